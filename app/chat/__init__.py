@@ -1,0 +1,1 @@
+"""Text in and out of a generator: prompts, detokenising and stop strings."""

@@ -1,0 +1,1 @@
+"""Encoder models: the embedder and the classifier."""

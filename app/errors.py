@@ -1,0 +1,73 @@
+"""Every error a user can meet, and the one table from error to HTTP status."""
+
+
+class RoundhouseError(Exception):
+    """An error whose message is written for the user. It pickles, so it can cross between deployments."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.param = param
+
+
+class ConfigError(RoundhouseError):
+    """The config cannot be served as written."""
+
+
+class LoadError(RoundhouseError):
+    """A model, an adapter or a file of examples is missing, damaged or cannot be served exactly."""
+
+
+class InvalidRequest(RoundhouseError):
+    """`param` names the field at fault."""
+
+
+class ContextLengthExceeded(InvalidRequest):
+    """The input is longer than the model, or its KV cache, can take."""
+
+
+class InvalidApiKey(RoundhouseError):
+    """A key is required and the request lacks it."""
+
+
+class ModelNotFound(RoundhouseError):
+    """No model has the requested name."""
+
+
+class ModelIdentityMismatch(RoundhouseError):
+    """The request expects other weights than those that would answer it."""
+
+
+class RequestTooLarge(RoundhouseError):
+    """The body is over the size limit."""
+
+
+class Overloaded(RoundhouseError):
+    """The model's slots and its queue are full."""
+
+
+class ModelFault(RoundhouseError):
+    """The model ran and gave no usable result, such as NaN."""
+
+
+class ModelUnavailable(RoundhouseError):
+    """The model failed to load, or its replica died."""
+
+
+class QueueTimeout(RoundhouseError):
+    """The request did not start in time, and never will."""
+
+
+HTTP_STATUS: dict[type[RoundhouseError], tuple[int, str]] = {
+    InvalidRequest: (400, "invalid_request"),
+    ContextLengthExceeded: (400, "context_length_exceeded"),
+    InvalidApiKey: (401, "invalid_api_key"),
+    ModelNotFound: (404, "model_not_found"),
+    ModelIdentityMismatch: (404, "model_identity_mismatch"),
+    RequestTooLarge: (413, "request_too_large"),
+    Overloaded: (429, "overloaded"),
+    ModelFault: (500, "model_fault"),
+    ModelUnavailable: (503, "model_unavailable"),
+    LoadError: (503, "model_unavailable"),
+    QueueTimeout: (504, "queue_timeout"),
+}

@@ -1,0 +1,1 @@
+"""The generator's engine: token ids in, token ids out."""
