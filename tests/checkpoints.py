@@ -1,0 +1,45 @@
+"""Small random models and adapters, saved by transformers and PEFT as real ones are."""
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# No size is a multiple of a vector width, so that every kernel meets a ragged edge.
+SHAPE = {
+    "hidden_size": 72,
+    "intermediate_size": 107,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 12,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.2,
+    "sliding_window": None,
+}
+
+
+def save_decoder(folder, architecture="llama", dtype=torch.float32, seed=0, **overrides):
+    """A random decoder with SmolLM2's tokenizer and chat template."""
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    tokens = {"vocab_size": len(tokenizer), "bos_token_id": 1, "eos_token_id": 2}
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **SHAPE | tokens | overrides))
+    for vector in (p for p in model.parameters() if p.ndim == 1):
+        vector.data += 0.2 * torch.randn_like(vector)  # biases of 0 and norms of 1 would hide mistakes
+    model.to(dtype).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def save_adapter(folder, base, seed=0, **options):
+    """A random adapter that is strong enough to change the text."""
+    torch.manual_seed(seed)
+    config = LoraConfig(**{"r": 8, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | options)
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32), config)
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            weight.data.normal_(std=0.1)
+    model.save_pretrained(folder)
+    return folder
