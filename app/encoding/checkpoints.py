@@ -1,0 +1,59 @@
+"""What loading any encoder involves: finding its files, and refusing weights that are not all there."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from transformers import PreTrainedModel
+
+from app.errors import LoadError
+
+MODEL_SUFFIXES = {".safetensors", ".bin", ".json", ".txt", ".model", ".jinja", ".py"}
+
+
+@contextmanager
+def loading(folder: Path) -> Iterator[None]:
+    """Libraries report a damaged checkpoint with all manner of exceptions."""
+    try:
+        yield
+    except LoadError:
+        raise
+    except Exception as error:
+        raise LoadError(f"The model in {folder} cannot be loaded: {describe(error)}") from error
+
+
+def describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+
+
+def module_folders(folder: Path) -> list[Path]:
+    """The folder of each sentence-transformers module, the transformer's first."""
+    listing = folder / "modules.json"
+    if not listing.exists():
+        return [folder]
+    return [folder / module["path"] for module in json.loads(listing.read_bytes())]
+
+
+def model_files(folder: Path) -> set[Path]:
+    """Every file that can change what the model computes."""
+    places = [folder, *module_folders(folder)]
+    return {file for place in places for file in place.glob("[!.]*") if file.suffix in MODEL_SUFFIXES}
+
+
+def refuse_missing_weights(folder: Path, missing: Iterable[str]) -> None:
+    """transformers fills them with random numbers and carries on."""
+    if names := sorted(missing):
+        raise LoadError(f"The checkpoint in {folder} lacks {len(names)} weights, such as {names[0]}.")
+
+
+def first_position(model: PreTrainedModel) -> int:
+    """RoBERTa and its kin number tokens from just above the padding id."""
+    padding_id: int | None = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None)
+    return 0 if padding_id is None else padding_id + 1
+
+
+def position_limit(model: PreTrainedModel) -> int | None:
+    """The most tokens that the model has positions for; None if they are relative."""
+    positions: int = getattr(model.config, "max_position_embeddings", -1)
+    return positions - first_position(model) if positions > 0 else None

@@ -1,0 +1,44 @@
+"""Cutting a batch of token rows into forward passes, and padding them."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Rows = list[list[int]]
+Ids = NDArray[np.int64]  # [rows, width]
+Vectors = NDArray[np.float32]  # [rows, dim]
+Network = Callable[[Ids, Ids], Vectors]  # takes token ids and their mask
+
+
+def token_budget(device: torch.device) -> int:
+    """Tokens in a pass: enough to keep the device busy, and no more, as other requests wait for its end."""
+    return 512 if device.type == "cpu" else 16384
+
+
+def in_passes(
+    forward: Callable[[Rows], Vectors], rows: Rows, budget: int, width: Callable[[int], int] = int
+) -> Vectors:
+    """`forward` over all the rows, in passes of similar lengths. `width` is what a length is padded to."""
+    passes = list(plan([width(len(row)) for row in rows], budget))
+    vectors = np.concatenate([forward([rows[index] for index in members]) for members in passes])
+    return vectors[np.argsort(np.concatenate(passes))]
+
+
+def plan(widths: list[int], budget: int) -> Iterator[list[int]]:
+    """The indices of each pass, narrowest first. A row wider than the budget gets a pass to itself."""
+    members: list[int] = []
+    for index in sorted(range(len(widths)), key=widths.__getitem__):
+        if members and (len(members) + 1) * widths[index] > budget:
+            yield members
+            members = []
+        members.append(index)
+    yield members
+
+
+def pad(rows: Rows, width: int, pad_id: int) -> tuple[Ids, Ids]:
+    mask = np.arange(width) < np.array([len(row) for row in rows])[:, None]
+    ids = np.full(mask.shape, pad_id, dtype=np.int64)
+    ids[mask] = np.concatenate(rows)
+    return ids, mask.astype(np.int64)
