@@ -1,1 +1,16 @@
-"""The few operations that a decoder is made of."""
+"""The few operations that a decoder is made of: once in plain torch, once compiled for the CPU."""
+
+import torch
+
+from app.kernels.interface import Kernels
+from app.kernels.reference import ReferenceKernels
+
+
+def pick_kernels(device: torch.device, dtype: torch.dtype, threads: int) -> Kernels:
+    if device.type == "cpu" and dtype == torch.float32:
+        from app.kernels.cpu import CpuKernels  # importing it compiles code
+
+        torch.set_num_threads(1)  # two pools of spinning threads would fight over the cores
+        return CpuKernels(threads)
+    torch.set_num_threads(threads)
+    return ReferenceKernels(device, dtype)

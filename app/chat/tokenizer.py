@@ -1,0 +1,138 @@
+"""From a request's prompt to token ids."""
+
+import inspect
+import json
+import re
+import secrets
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from app.errors import InvalidRequest, LoadError
+from app.messages import Chat, Prompt, Text
+
+# The files that decide what a prompt becomes, and when an answer ends.
+FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json")
+
+# transformers takes these for itself, `chat_template` among them, before a template sees its variables.
+_RESERVED = {
+    "messages",
+    "conversations",
+    *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
+}
+
+
+def read_template(folder: Path) -> str | None:
+    """The chat template that an adapter was saved with, if any."""
+    if (path := folder / "chat_template.jinja").is_file():
+        return path.read_text(encoding="utf-8-sig")
+    if (path := folder / "tokenizer_config.json").is_file():
+        template = json.loads(path.read_bytes()).get("chat_template")
+        return template if isinstance(template, str) else None
+    return None
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, vocab_size: int) -> None:
+        try:
+            self._library: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.backend: tokenizers.Tokenizer = self._library.backend_tokenizer
+        except Exception as error:
+            raise LoadError(f"Cannot load the tokenizer in {folder}: {error}") from error
+        if self.backend.get_vocab_size(with_added_tokens=False) < 16:
+            raise LoadError(f"{folder} has no tokenizer files.")  # transformers then makes up an empty one
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self._vocab_size = vocab_size
+        self.longest_token = max(map(len, self.backend.get_vocab()))
+        self.end_tokens = self._end_tokens(folder)
+
+        control = [
+            token.content for token in self.backend.get_added_tokens_decoder().values() if token.special
+        ]
+        self._control = re.compile("|".join(map(re.escape, control)) or "(?!)")
+        self._wedge = "".join(chr(0xE000 + secrets.randbelow(0x1000)) for _ in range(6))
+
+    def encode(self, prompt: Prompt, template: str | None = None) -> list[int]:
+        match prompt:
+            case Text(text, add_special_tokens):
+                ids = _encode(self.backend, text, add_special_tokens)
+            case Chat():
+                text = self._render(prompt, template)
+                ids = _encode(self._unwedging if self._wedge in text else self.backend, text, False)
+            case _:
+                ids = list(prompt)
+        self._check(ids, "prompt")
+        return ids
+
+    def decode(self, ids: list[int]) -> str:
+        self._check(ids, "tokens")
+        return str(self.backend.decode(ids, skip_special_tokens=False))
+
+    def _check(self, ids: list[int], param: str) -> None:
+        for token in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= token < self._vocab_size:
+                raise InvalidRequest(
+                    f"The token id {token} is not between 0 and {self._vocab_size - 1}.", param
+                )
+
+    def _render(self, chat: Chat, template: str | None) -> str:
+        if not (template or self._library.chat_template):
+            raise InvalidRequest("This model has no chat template. Use /v1/completions.", "messages")
+        if reserved := sorted(_RESERVED & chat.template_kwargs.keys()):
+            raise InvalidRequest(f"'{reserved[0]}' is not a template variable.", "chat_template_kwargs")
+        template = template or self._library.get_chat_template()
+        messages = chat.messages
+        if not re.search("['\"]developer['\"]", template):
+            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        try:
+            text: str = self._library.apply_chat_template(
+                self._wedged(messages),
+                chat_template=template,
+                add_generation_prompt=chat.add_generation_prompt,
+                tokenize=False,
+                **self._wedged(chat.template_kwargs),
+            )
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise InvalidRequest(
+                f"The model's chat template refused the messages: {error}", "messages"
+            ) from error
+        return text
+
+    def _wedged(self, value: Any) -> Any:
+        """Drive a wedge into each control token in a caller's text, so that it opens or closes no turn."""
+        match value:
+            case str():
+                return self._control.sub(lambda found: self._wedge.join(found[0]), value)
+            case list():
+                return [self._wedged(item) for item in value]
+            case dict():
+                return {self._wedged(key): self._wedged(item) for key, item in value.items()}
+        return value
+
+    @cached_property
+    def _unwedging(self) -> tokenizers.Tokenizer:
+        """The same tokenizer, but it pulls the wedges out once it has looked for control tokens."""
+        spec = json.loads(self.backend.to_str())
+        for token in spec["added_tokens"]:
+            token["normalized"] &= not token["special"]
+        steps = [{"type": "Replace", "pattern": {"String": self._wedge}, "content": ""}, spec["normalizer"]]
+        spec["normalizer"] = {"type": "Sequence", "normalizers": [step for step in steps if step]}
+        return tokenizers.Tokenizer.from_str(json.dumps(spec))
+
+    def _end_tokens(self, folder: Path) -> frozenset[int]:
+        found = [self._library.eos_token_id]
+        for path in (folder / "config.json", folder / "generation_config.json"):
+            ids = json.loads(path.read_bytes()).get("eos_token_id") if path.is_file() else None
+            found += ids if isinstance(ids, list) else [ids]
+        return frozenset(token for token in found if token is not None)
+
+
+def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    # Unlike `encode`, the batch call releases the GIL, which the engine's thread needs.
+    (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+    return list(encoding.ids)

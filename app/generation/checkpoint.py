@@ -1,0 +1,72 @@
+"""A decoder's files: its config and its tensors, checked as they are read."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig, PreTrainedConfig
+
+from app.errors import LoadError
+
+FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def read_config(folder: Path) -> PreTrainedConfig:
+    if not (folder / "config.json").is_file():
+        hint = (
+            " It is an adapter: list it under `adapters`."
+            if (folder / "adapter_config.json").exists()
+            else ""
+        )
+        raise LoadError(f"{folder} has no config.json.{hint}")
+    try:
+        # A model's own code would describe an architecture that we do not run, so it is never needed.
+        config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise LoadError(f"Cannot read {folder / 'config.json'}: {error}") from error
+    return config
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that transformers would load."""
+    if (single := folder / "model.safetensors").is_file():
+        return [single]
+    if (index := folder / "model.safetensors.index.json").is_file():
+        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+    raise LoadError(f"{folder} has no model.safetensors or model.safetensors.index.json.")
+
+
+class Tensors:
+    """Tensors by name, each to be taken once. What is missing, misshapen or left over is an error."""
+
+    def __init__(self, files: list[Path]) -> None:
+        self._folder = files[0].parent
+        self._files = {}
+        for path in files:
+            try:
+                file = safe_open(path, framework="pt")
+            except (OSError, SafetensorError) as error:
+                raise LoadError(f"Cannot read {path}: {error}") from error
+            self._files |= dict.fromkeys(file.keys(), file)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def take(self, name: str, *shape: int) -> torch.Tensor:
+        if name not in self._files:
+            raise LoadError(f"{self._folder} lacks the tensor {name}.")
+        tensor: torch.Tensor = self._files.pop(name).get_tensor(name)
+        if tensor.shape != shape:
+            raise LoadError(
+                f"{name} in {self._folder} has the shape {list(tensor.shape)}, not {list(shape)}."
+            )
+        if tensor.dtype not in FLOAT_TYPES:
+            raise LoadError(f"{name} in {self._folder} is {tensor.dtype}, not float32, float16 or bfloat16.")
+        return tensor
+
+    def refuse_leftovers(self) -> None:
+        # Old checkpoints saved the rotary frequencies, which transformers computes afresh as we do.
+        if unused := sorted(name for name in self._files if not name.endswith("rotary_emb.inv_freq")):
+            more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
+            raise LoadError(f"{self._folder} has tensors that would go unused: {unused[0]}{more}.")

@@ -1,0 +1,69 @@
+"""Norms and activations, written as loops that LLVM vectorises."""
+
+import math
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+
+from app.kernels.cpu.jit import F32, I32, Floats, Ints, inner, instruction, kernel
+from app.kernels.cpu.team import parallel
+
+_TASK_ROWS = 4
+_LOG2_E = np.float32(math.log2(math.e))
+_TAYLOR = tuple(np.float32(math.log(2) ** n / math.factorial(n)) for n in range(7, -1, -1))  # of 2 ** x
+
+
+@instruction(types.float32(types.float32))
+def _power_of_two(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
+    """`2 ** n` for a whole `n`. Adding 2 ** 23 leaves the biased exponent in the float's lowest bits."""
+    biased = builder.bitcast(builder.fadd(values[0], F32(2.0**23 + 127)), I32)
+    return builder.bitcast(builder.shl(biased, I32(23)), F32)
+
+
+def _exp(x: np.float32) -> np.float32:
+    """`e ** x` without a call to libm. Tiny results are 0, as products with them would be slow denormals."""
+    power = (np.float32(80) if x > np.float32(80) else x) * _LOG2_E
+    whole = np.rint(power)
+    series = np.float32(0)
+    for coefficient in _TAYLOR:
+        series = series * (power - whole) + coefficient
+    return np.float32(0) if x < np.float32(-60) else np.float32(series * _power_of_two(whole))
+
+
+exp = inner(_exp, fastmath={"contract"}, forceinline=True)
+
+
+@inner
+def normalise(x: Floats, weight: Floats, eps: float, out: Floats) -> None:
+    """RMS norm of one vector."""
+    squares = np.float32(0)
+    for index in range(len(x)):
+        squares += x[index] * x[index]
+    scale = np.float32(1 / math.sqrt(squares / len(x) + eps))
+    for index in range(len(x)):
+        out[index] = x[index] * scale * weight[index]
+
+
+@parallel
+def _rms_norm(task: int, x: Floats, weight: Floats, eps: float, out: Floats) -> None:
+    for row in range(task * _TASK_ROWS, min(len(x), (task + 1) * _TASK_ROWS)):
+        normalise(x[row], weight, eps, out[row])
+
+
+@kernel
+def rms_norm(board: Ints, x: Floats, weight: Floats, eps: float, out: Floats) -> None:
+    _rms_norm(board, (len(x) + _TASK_ROWS - 1) // _TASK_ROWS, (x, weight, eps, out))
+
+
+@parallel
+def _swiglu(row: int, gate_up: Floats, out: Floats) -> None:
+    gate, up, product = gate_up[row], gate_up[row, out.shape[1] :], out[row]
+    for index in range(len(product)):
+        product[index] = gate[index] / (np.float32(1) + exp(-gate[index])) * up[index]
+
+
+@kernel
+def swiglu(board: Ints, gate_up: Floats, out: Floats) -> None:
+    _swiglu(board, len(out), (gate_up, out))

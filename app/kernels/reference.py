@@ -1,0 +1,127 @@
+"""The kernels in plain torch: the definition that the fast ones are tested against. Runs on any device."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from app.kernels.interface import Attention, LowRank, Span, lora_runs
+
+Lora = dict[int, list[LowRank]]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    weight: Tensor
+    bias: Tensor | None
+    site: int
+
+
+@dataclass(frozen=True)
+class KvCache:
+    attention: Attention
+    keys: Tensor  # [slots, kv_heads, head_dim]
+    values: Tensor
+    qk_norm: Tensor | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    spans: Sequence[Span]
+    positions: Tensor  # [rows], on the host
+    slots: list[Tensor]  # for each span, where every token of its sequence lies in the cache
+    runs: list[tuple[Lora, int, int]]
+
+
+class ReferenceKernels:
+    name = "torch"
+    block_size = 16
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+
+    def vector(self, weight: Tensor) -> Tensor:
+        return weight.to(self.device, self.dtype, copy=True)  # never a view of the checkpoint's file
+
+    def matrix(self, weight: Tensor, bias: Tensor | None = None, site: int = 0) -> Matrix:
+        return Matrix(self.vector(weight), None if bias is None else self.vector(bias), site)
+
+    def lora(self, pairs: Mapping[int, Sequence[LowRank]], sites: int) -> Lora:
+        return {
+            site: [replace(pair, a=self.vector(pair.a), b=self.vector(pair.b)) for pair in group]
+            for site, group in pairs.items()
+        }
+
+    def kv_cache(self, attention: Attention, blocks: int) -> KvCache:
+        shape = (2, blocks * self.block_size, attention.kv_heads, attention.head_dim)
+        keys, values = torch.empty(shape, device=self.device, dtype=self.dtype)
+        qk_norm = None if attention.qk_norm is None else self.vector(attention.qk_norm)
+        return KvCache(attention, keys, values, qk_norm)
+
+    def plan(self, spans: Sequence[Span]) -> Plan:
+        def slots(span: Span) -> Tensor:
+            every = torch.tensor(span.blocks)[:, None] * self.block_size + torch.arange(self.block_size)
+            return every.flatten()[: span.start + span.length].to(self.device)
+
+        positions = torch.cat([torch.arange(span.start, span.start + span.length) for span in spans])
+        return Plan(spans, positions, [slots(span) for span in spans], list(lora_runs(spans)))
+
+    def embed(self, table: Matrix, tokens: Sequence[int]) -> Tensor:
+        return table.weight[list(tokens)]
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return weight * F.rms_norm(x.float(), weight.shape, eps=eps).to(x.dtype)
+
+    def linear(self, x: Tensor, matrix: Matrix, plan: Plan, add_to: Tensor | None = None) -> Tensor:
+        y = F.linear(x, matrix.weight, matrix.bias)
+        for lora, first, end in plan.runs:
+            for pair in lora.get(matrix.site, ()):
+                columns = slice(pair.column, pair.column + len(pair.b))
+                y[first:end, columns] += x[first:end] @ pair.a.T @ pair.b.T * pair.scale
+        return y if add_to is None else add_to.add_(y)
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return F.silu(gate) * up
+
+    def attend(self, qkv: Tensor, cache: KvCache, plan: Plan) -> Tensor:
+        shape = cache.attention
+        heads = qkv.unflatten(-1, (-1, shape.head_dim))
+        q, k, v = heads.tensor_split([shape.heads, shape.heads + shape.kv_heads], dim=1)
+        if cache.qk_norm is not None:
+            q, k = (
+                self.rms_norm(q, cache.qk_norm[0], shape.eps),
+                self.rms_norm(k, cache.qk_norm[1], shape.eps),
+            )
+        rotary = shape.rotary[plan.positions, None].to(qkv)
+        q, k = _rotate(q, rotary), _rotate(k, rotary)
+
+        outputs, row = [], 0
+        for span, slots in zip(plan.spans, plan.slots, strict=True):
+            rows = slice(row, row := row + span.length)
+            cache.keys[slots[span.start :]] = k[rows]
+            cache.values[slots[span.start :]] = v[rows]
+            visible = torch.ones(span.length, len(slots), dtype=torch.bool, device=self.device).tril(
+                span.start
+            )
+            if shape.window is not None:
+                visible = visible.triu(span.start - shape.window + 1)
+            query, keys, values = (
+                t.transpose(0, 1) for t in (q[rows], cache.keys[slots], cache.values[slots])
+            )
+            output = F.scaled_dot_product_attention(query, keys, values, visible, enable_gqa=True)
+            outputs.append(output.transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
+
+    def to_numpy(self, x: Tensor) -> NDArray[np.float32]:
+        return x.float().cpu().numpy()
+
+
+def _rotate(x: Tensor, rotary: Tensor) -> Tensor:
+    (cos, sin), (low, high) = rotary.chunk(2, dim=-1), x.chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)

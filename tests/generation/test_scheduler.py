@@ -1,0 +1,88 @@
+"""Seeded random histories of arrivals, cancellations and exhaustion, against a model of the KV cache."""
+
+import random
+
+import pytest
+
+from app.generation.blocks import BlockPool
+from app.generation.scheduler import Scheduler, Sequence
+
+BLOCK = 4
+
+
+class World:
+    """Each slot of its cache records which weights and which prefix its KV was computed from."""
+
+    def __init__(self, blocks, budget):
+        self.scheduler = Scheduler(BlockPool(blocks), BLOCK, budget)
+        self.cache = {}
+        self.lengths = {}  # live sequences, oldest first, and the length at which each ends
+
+    def arrive(self, tokens, fingerprint, length):
+        sequence = Sequence(tokens, fingerprint)
+        self.lengths[sequence] = length
+        self.scheduler.add(sequence)
+        return sequence
+
+    def leave(self, sequence):
+        del self.lengths[sequence]
+        self.scheduler.remove(sequence)
+
+    def step(self):
+        step = self.scheduler.schedule()
+        assert sum(count for s, count in step.items() if s.pending > 1) <= self.scheduler.prefill_budget
+        assert not self.lengths or next(iter(self.lengths)) in step, "the oldest must always move on"
+        assert all(s in step for s in self.scheduler.running if s.pending == 1), "prefill stalled a stream"
+        for sequence, count in step.items():
+            self.cache |= self.slots(sequence, range(sequence.computed, sequence.computed + count))
+        for sequence, count in step.items():
+            assert self.slots(sequence, range(sequence.computed + count)).items() <= self.cache.items()
+            self.scheduler.advance(sequence, count)
+            if sequence.pending == 0:
+                sequence.tokens.append(len(sequence.tokens) % 2)
+                if len(sequence.tokens) >= self.lengths[sequence]:
+                    self.leave(sequence)
+        held = {block for sequence in self.lengths for block in sequence.blocks}
+        assert len(held) + self.scheduler.pool.free == self.scheduler.pool.size
+        return step
+
+    @staticmethod
+    def slots(sequence, positions):
+        return {
+            (sequence.blocks[i // BLOCK], i % BLOCK): (sequence.fingerprint, tuple(sequence.tokens[: i + 1]))
+            for i in positions
+        }
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_no_wrong_kv_no_leak_and_no_starvation(seed):
+    rng = random.Random(seed)
+    blocks = rng.randint(2, 16)
+    world = World(blocks, budget=rng.randint(1, 20))
+    stems = [[rng.randrange(2) for _ in range(blocks * BLOCK)] for _ in range(3)]
+    for _ in range(150):
+        if rng.random() < 0.3:
+            length = rng.randint(2, blocks * BLOCK)
+            world.arrive(rng.choice(stems)[: rng.randrange(1, length)], rng.choice("ab"), length)
+        if world.lengths and rng.random() < 0.08:
+            world.leave(rng.choice(list(world.lengths)))
+        world.step()
+    for _ in range(sum(world.lengths.values())):
+        world.step()
+    assert not world.lengths
+    assert sorted(world.scheduler.pool.acquire([], blocks)) == list(range(blocks))
+
+
+def test_a_prefix_is_reused_only_under_the_same_weights():
+    world = World(blocks=16, budget=100)
+    for fingerprint, computed in [("a", 12), ("a", 4), ("b", 12)]:
+        sequence = world.arrive(list(range(12)), fingerprint, 13)
+        assert world.step() == {sequence: computed}
+
+
+def test_the_newest_is_preempted():
+    world = World(blocks=2, budget=100)
+    old, new = world.arrive([1] * 4, "a", 8), world.arrive([2] * 4, "a", 8)
+    assert world.step() == {old: 4, new: 4}
+    assert world.step() == {old: 1}
+    assert (world.scheduler.preemptions, list(world.scheduler.waiting)) == (1, [new])

@@ -1,0 +1,147 @@
+"""The Numba kernels against the torch ones."""
+
+import os
+import platform
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from app.kernels.cpu import CpuKernels
+from app.kernels.interface import Attention, LowRank, Span
+from app.kernels.reference import ReferenceKernels
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+@pytest.fixture(scope="module")
+def cpu():
+    return CpuKernels(threads=3)
+
+
+@pytest.fixture
+def reference():
+    torch.manual_seed(0)
+    return ReferenceKernels(torch.device("cpu"), torch.float32)
+
+
+def assert_close(fast, plain):
+    torch.testing.assert_close(torch.from_numpy(fast), plain, rtol=1e-4, atol=1e-4)
+
+
+def given(kernels, tensor):
+    return tensor.clone() if isinstance(kernels, ReferenceKernels) else tensor.numpy().copy()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("inputs", "outputs"), [(1, 1), (7, 33), (64, 64), (577, 100), (5000, 47), (16, 9000)]
+)
+def test_linear_of_any_size(cpu, reference, dtype, inputs, outputs):
+    weight, bias = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype), torch.randn(outputs).to(dtype)
+    for rows in (*range(1, 10), 17, 70):
+        x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs)
+
+        def run(k, add, x=x, residual=residual):
+            plan, target = k.plan([Span(0, len(x), [0])]), given(k, residual) if add else None
+            return k.linear(given(k, x), k.matrix(weight, bias if add else None), plan, target)
+
+        assert_close(run(cpu, False), run(reference, False))
+        assert_close(run(cpu, True), run(reference, True))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_weights_are_kept_without_loss(cpu, dtype):
+    weight = (torch.randn(75, 40) * torch.logspace(-7, 3, 40)).to(dtype)
+    matrix, identity = cpu.matrix(weight), np.eye(40, dtype=np.float32)
+    assert np.array_equal(cpu.linear(identity, matrix, cpu.plan([Span(0, 40, [0])])), weight.float().T)
+    assert np.array_equal(cpu.embed(matrix, range(75)), weight.float())
+
+
+def test_adapters_of_mixed_rank_type_and_target(cpu, reference):
+    def pair(rank, dtype, column, columns):
+        a, b = torch.randn(rank, 50) / 7, torch.randn(columns, rank) / rank**0.5
+        return LowRank(a.to(dtype), b.to(dtype), 0.7, column)
+
+    adapters = [
+        {
+            1: [
+                pair(1, torch.float32, 0, 45),
+                pair(16, torch.float16, 45, 20),
+                pair(9, torch.bfloat16, 65, 35),
+            ]
+        },
+        {1: [pair(150, torch.bfloat16, 65, 35)]},
+        {2: [pair(4, torch.float32, 0, 100)]},
+    ]
+    rows = [(0, 1), (0, 2), (None, 3), (1, 150), (2, 4), (0, 5)]
+    weight, x = torch.randn(100, 50), torch.randn(sum(length for _, length in rows), 50)
+
+    def run(k):
+        loras = {None: None} | {index: k.lora(pairs, sites=3) for index, pairs in enumerate(adapters)}
+        plan = k.plan([Span(0, length, [0], loras[index]) for index, length in rows])
+        return k.linear(given(k, x), k.matrix(weight, site=1), plan)
+
+    assert_close(run(cpu), run(reference))
+
+
+def test_norm_and_activation(cpu, reference):
+    x, weight = torch.randn(9, 214) * torch.logspace(-3, 2.5, 9)[:, None], torch.randn(214)
+    assert_close(cpu.rms_norm(x.numpy(), cpu.vector(weight), 1e-5), reference.rms_norm(x, weight, 1e-5))
+    torch.testing.assert_close(
+        torch.from_numpy(cpu.swiglu(x.numpy())), reference.swiglu(x), rtol=1e-5, atol=1e-9
+    )
+
+
+def attention_of(heads, kv_heads, head_dim, window=None, normed=False):
+    angles = torch.rand(700, head_dim // 2) * 6
+    qk_norm = torch.randn(2, head_dim) if normed else None
+    return Attention(
+        heads, kv_heads, head_dim, torch.cat([angles.cos(), angles.sin()], 1), window, qk_norm, 1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(9, 3, 64), (4, 4, 6), (7, 1, 80, None, True), (6, 2, 32, 50), (2, 1, 16, 300), (64, 1, 8)],
+    ids=str,
+)
+def test_paged_attention_over_prefill_and_decode(cpu, reference, shape):
+    attention = attention_of(*shape)
+    steps = [(300, 1, 31), (1, 1, 2), (270, 40, 1), (1, 1, 1)]  # rows of three sequences
+    width = (attention.heads + 2 * attention.kv_heads) * attention.head_dim
+    inputs = [torch.randn(sum(step), width) * 1.5 for step in steps]
+    blocks = random.Random(0).sample(range(120), 120)
+
+    def run(k):
+        cache, starts = k.kv_cache(attention, 120), [0, 0, 0]
+        for step, qkv in zip(steps, inputs, strict=True):
+            spans = [Span(starts[i], rows, blocks[i::3]) for i, rows in enumerate(step)]
+            yield k.attend(given(k, qkv), cache, k.plan(spans))
+            starts = [span.start + span.length for span in spans]
+
+    for fast, plain in zip(run(cpu), run(reference), strict=True):
+        assert_close(fast, plain)
+
+
+def test_nan_reaches_its_own_output_and_not_the_blocks_next_user(cpu):
+    cache, plan = cpu.kv_cache(attention_of(2, 1, 8), 1), cpu.plan([Span(0, 10, [0])])
+    for poisoned in (slice(0, 16), slice(16, 24), slice(24, 32)):  # queries, keys, values
+        qkv = np.ones((10, 32), np.float32)
+        qkv[:, poisoned] = np.nan
+        assert np.isnan(cpu.attend(qkv, cache, plan)).all()
+    assert np.allclose(cpu.attend(np.ones((3, 32), np.float32), cache, cpu.plan([Span(0, 3, [0])])), 1)
+
+
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or "NUMBA_CPU_NAME" in os.environ, reason="runs once, on x86"
+)
+def test_the_same_holds_with_256_bit_vectors():
+    avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", __file__], env=os.environ | avx2, capture_output=True
+    )
+    assert run.returncode == 0, run.stdout.decode()
