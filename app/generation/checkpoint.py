@@ -42,7 +42,7 @@ class Tensors:
 
     def __init__(self, files: list[Path]) -> None:
         self._folder = files[0].parent
-        self._files = {}
+        self._files: dict[str, safe_open] = {}
         for path in files:
             try:
                 file = safe_open(path, framework="pt")

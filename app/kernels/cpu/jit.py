@@ -42,7 +42,7 @@ def kernel(function: Function) -> Function:
 
 def inner(function: Function, **options: Any) -> Function:
     """Compile a function that only kernels call. It cannot allocate, so threads share no reference counts."""
-    bare = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    bare: dict[str, Any] = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return cast(Function, numba.njit(**_OPTIONS | bare | options)(function))
 
 

@@ -1,6 +1,7 @@
 """Matrices stored as panels: packing them, and multiplying by them on one thread."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numba
 import numpy as np
@@ -94,4 +95,4 @@ def _multiply(
 _SIGNATURE = types.void(*[types.int64] * 11)
 _function = numba.cfunc(_SIGNATURE, cache=True, error_model="numpy")(_multiply)
 binding.add_symbol("roundhouse_multiply", _function.address)
-_compiled = types.ExternalFunction("roundhouse_multiply", _SIGNATURE)
+_compiled: Any = types.ExternalFunction("roundhouse_multiply", _SIGNATURE)

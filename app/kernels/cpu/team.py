@@ -27,9 +27,9 @@ PATIENCE = 4000  # turns that an idle thread offers to the system before it slee
 
 _TASK = ir.FunctionType(ir.VoidType(), [I64, I64])  # (index, address of the arguments)
 
-_yield = types.ExternalFunction("sched_yield", types.int32())
-_read = types.ExternalFunction("read", types.intp(types.int32, types.intp, types.intp))
-_write = types.ExternalFunction("write", types.intp(types.int32, types.intp, types.intp))
+_yield: Any = types.ExternalFunction("sched_yield", types.int32())
+_read: Any = types.ExternalFunction("read", types.intp(types.int32, types.intp, types.intp))
+_write: Any = types.ExternalFunction("write", types.intp(types.int32, types.intp, types.intp))
 
 
 class Team:
@@ -55,7 +55,7 @@ def parallel(task: Callable[..., None]) -> Any:
     compiled: Any = inner(task)
 
     def job(typing: Any, board: Any, count: Any, arguments: Any) -> Any:
-        call = types.Dispatcher(compiled).get_call_type(typing, (types.int64, *arguments), {})
+        call: Any = types.Dispatcher(compiled).get_call_type(typing, (types.int64, *arguments), {})
 
         def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
             stored = cgutils.alloca_once_value(builder, values[2])
