@@ -1,0 +1,79 @@
+"""Starting and stopping the servers under test, on loopback."""
+
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import yaml
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    process: psutil.Process
+    start_seconds: float
+
+    def memory_gb(self) -> float:
+        """The proportional set size of all its processes."""
+        total = 0
+        for process in [self.process, *self.process.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                total += process.memory_full_info().pss
+        return total / 1e9
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+@contextmanager
+def running(command: list[str], port: int, ready_route: str) -> Iterator[Server]:
+    with tempfile.NamedTemporaryFile() as log:
+        began = time.perf_counter()
+        process = subprocess.Popen(command, stdout=log, stderr=log)
+        try:
+            while not _answers(f"http://127.0.0.1:{port}{ready_route}"):
+                if process.poll() is not None or time.perf_counter() - began > 600:
+                    raise RuntimeError(f"{command[0]} did not start:\n{Path(log.name).read_text()[-4000:]}")
+                time.sleep(0.25)
+            yield Server(
+                f"http://127.0.0.1:{port}/v1", psutil.Process(process.pid), time.perf_counter() - began
+            )
+        finally:
+            process.terminate()
+            process.wait()
+
+
+def _answers(url: str) -> bool:
+    try:
+        urllib.request.urlopen(url, timeout=5).close()
+    except OSError:
+        return False
+    return True
+
+
+def application(models: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """A Serve config with default deployments, in which no request is given up for waiting."""
+    args = {"models": {name: model | {"max_queue_wait_s": 0} for name, model in models.items()}}
+    return {"applications": [{"name": "roundhouse", "import_path": "app.main:build", "args": args}]}
+
+
+@contextmanager
+def roundhouse(config: dict[str, Any]) -> Iterator[Server]:
+    port = free_port()
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
+        yaml.safe_dump(config | {"http_options": {"host": "127.0.0.1", "port": port}}, file)
+        with running(
+            [str(Path(sys.executable).with_name("roundhouse")), "serve", file.name], port, "/ready"
+        ) as server:
+            yield server
