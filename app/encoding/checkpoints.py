@@ -1,11 +1,11 @@
-"""What loading any encoder involves: finding its files, and refusing weights that are not all there."""
+"""What loading any encoder involves: finding its files, and refusing a checkpoint that is not all there."""
 
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from app.errors import LoadError
 
@@ -45,6 +45,17 @@ def refuse_missing_weights(folder: Path, missing: Iterable[str]) -> None:
     """transformers fills them with random numbers and carries on."""
     if names := sorted(missing):
         raise LoadError(f"The checkpoint in {folder} lacks {len(names)} weights, such as {names[0]}.")
+
+
+def refuse_wrong_tokenizer(tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel) -> None:
+    """Without its files, transformers makes a tokenizer to which every word is unknown."""
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise LoadError(f"The checkpoint in {model.name_or_path} has no tokenizer files.")
+    if len(tokenizer) > model.config.vocab_size:
+        raise LoadError(
+            f"The tokenizer in {model.name_or_path} has {len(tokenizer)} tokens, "
+            f"and the model only {model.config.vocab_size}."
+        )
 
 
 def first_position(model: PreTrainedModel) -> int:

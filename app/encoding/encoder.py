@@ -3,7 +3,7 @@
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from app.encoding.checkpoints import position_limit
+from app.encoding.checkpoints import position_limit, refuse_wrong_tokenizer
 from app.encoding.passes import Ids, Rows, Vectors, pad
 
 
@@ -14,6 +14,7 @@ class Encoder(torch.nn.Module):
 
     def __init__(self, transformer: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__()
+        refuse_wrong_tokenizer(tokenizer, transformer)
         self.transformer = transformer
         self.tokenizer = tokenizer
         self.pad_id: int = tokenizer.pad_token_id or 0

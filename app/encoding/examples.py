@@ -2,6 +2,7 @@
 
 import csv
 import io
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -45,7 +46,8 @@ def _parse(lines: list[str]) -> list[Example]:
         text, label = row["text"], row["label"]
         if not text:
             raise ValueError(f"line {line} has the label '{label}' but no text.")
-        if (usual := spellings.setdefault(label.casefold(), label)) != label:
+        gist = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        if (usual := spellings.setdefault(gist, label)) != label:
             raise ValueError(f"line {line} spells the label '{usual}' as '{label}'. Use one spelling.")
         examples.append(Example(text, label))
     if len(spellings) < 2:
@@ -75,7 +77,7 @@ def _rows(lines: list[str], header: Header) -> Iterator[tuple[int, dict[str, str
             if any(cells) and _names(cells) != header.columns:
                 if len(cells) != len(header.columns):
                     raise ValueError(
-                        f"line {line} has {len(cells)} columns, and the header {len(header.columns)}. "
+                        f"line {line} should have {len(header.columns)} columns, not {len(cells)}. "
                         f"Put a text that contains {header.delimiter!r} in double quotes, "
                         f"and keep the {header.delimiter!r} before an empty label."
                     )

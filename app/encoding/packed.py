@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from app.encoding.checkpoints import first_position
-from app.encoding.passes import Rows, Vectors
+from app.encoding.passes import Ids, Rows, Vectors
 from app.encoding.sentence_encoder import SentenceEncoder
 
 FAMILY = {"bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta"}
@@ -30,8 +30,7 @@ def switch_to_packed(encoder: SentenceEncoder) -> bool:
     AttentionInterface.register(ATTENTION, _attend_within_texts)
     transformer.set_attn_implementation(ATTENTION)
     try:
-        packed = run_packed(encoder, probes)
-        exact = packed.shape == expected.shape and encoder.agree(packed, expected)
+        exact = encoder.agree(run_packed(encoder, probes), expected)
     except Exception:  # such as a module after the transformer that insists on a padding mask
         exact = False
     if not exact:
@@ -54,11 +53,11 @@ def run_packed(encoder: SentenceEncoder, rows: Rows) -> Vectors:
     return encoder.pool({"token_embeddings": hidden, "cu_seq_lens_q": bounds}).float().cpu().numpy()
 
 
-def _positions(row: list[int], first: int) -> np.ndarray:
+def _positions(row: list[int], first: int) -> Ids:
     if first == 0:
         return np.arange(len(row))
     counted = np.array(row) != first - 1  # RoBERTa skips a padding token even inside a text
-    return np.where(counted, counted.cumsum(), 0) + first - 1
+    return np.where(counted, counted.cumsum() + first - 1, first - 1)
 
 
 def _attend_within_texts(

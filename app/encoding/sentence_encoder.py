@@ -22,6 +22,8 @@ class SentenceEncoder(Encoder):
 
     def __init__(self, model: SentenceTransformer) -> None:
         first, *rest = model
+        if not isinstance(first, Transformer):
+            raise LoadError(f"The model starts with a {type(first).__name__} module, not a transformer.")
         super().__init__(first.auto_model, model.tokenizer)
         self.first = first
         self.pooling = torch.nn.Sequential(*(rest[:-1] if isinstance(rest[-1], Normalize) else rest))
@@ -39,10 +41,6 @@ class SentenceEncoder(Encoder):
             trust_remote_code=trust_remote_code,
             model_kwargs={"dtype": dtype},
         ).to(dtype)
-        if not isinstance(model[0], Transformer):
-            raise LoadError(
-                f"The model in {folder} starts with {type(model[0]).__name__}, not a transformer."
-            )
         encoder = cls(model)
         encoder._require_all_weights(module_folders(folder)[0])
         if not encoder.agree(
@@ -71,11 +69,12 @@ class SentenceEncoder(Encoder):
 
     def agree(self, ours: Vectors, theirs: Vectors) -> bool:
         tolerance = 1e-5 if self.transformer.dtype == torch.float32 else 1e-2
-        return bool((np.vecdot(unit(ours), unit(theirs)) > 1 - tolerance).all())
+        return ours.shape == theirs.shape and bool(np.vecdot(unit(ours), unit(theirs)).min() > 1 - tolerance)
 
     def _require_all_weights(self, folder: Path) -> None:
         # sentence-transformers keeps the report to itself. Loading again is cheap, as it only maps the files.
-        _, report = type(self.transformer).from_pretrained(
+        architecture: Any = type(self.transformer)
+        _, report = architecture.from_pretrained(
             folder, config=self.transformer.config, output_loading_info=True
         )
         unused = "pooler."  # BERT's next-sentence head, which many encoders are saved without
@@ -83,5 +82,5 @@ class SentenceEncoder(Encoder):
 
 
 def unit(vectors: Vectors) -> Vectors:
-    lengths: Vectors = np.linalg.norm(vectors, axis=1, keepdims=True)
-    return vectors / lengths.clip(min=1e-12)
+    lengths = np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
+    return np.asarray(vectors / lengths)

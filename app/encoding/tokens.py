@@ -1,5 +1,6 @@
 """Inputs as token ids that fit an encoder."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tokenizers import Tokenizer
@@ -28,8 +29,8 @@ class InputTokenizer:
         self._tokenizer.no_padding()
         self._prompt = prompt
         self._keep_end = keep_end
-        self.max_length = max_length
-        self.vocab_size: int = self._tokenizer.get_vocab_size()
+        self._max_length = max_length
+        self._vocab_size: int = self._tokenizer.get_vocab_size()
 
         special = self._tokenizer.encode("a").special_tokens_mask
         if max_length <= sum(special):
@@ -37,7 +38,7 @@ class InputTokenizer:
         closing_tokens = special[::-1].index(0)
         self._tail = max_length // 2 if keep_end else closing_tokens
 
-    def encode(self, inputs: list[str] | list[list[int]], truncate: bool) -> list[Tokens]:
+    def encode(self, inputs: Sequence[str | list[int]], truncate: bool) -> list[Tokens]:
         """Token ids are taken as they are, special tokens and all. An error names the input's index."""
         return [
             self._from_text(index, item, truncate)
@@ -47,7 +48,7 @@ class InputTokenizer:
         ]
 
     def _from_text(self, index: int, text: str, truncate: bool) -> Tokens:
-        window = self.max_length * MAX_CHARACTERS_PER_TOKEN
+        window = self._max_length * MAX_CHARACTERS_PER_TOKEN
         clipped = len(text) > window
         if clipped:
             if not truncate:
@@ -67,9 +68,9 @@ class InputTokenizer:
     def _from_ids(self, index: int, ids: list[int], truncate: bool) -> Tokens:
         tokens = self._fit(index, ids, truncate)
         for token in (min(ids), max(ids)):
-            if not 0 <= token < self.vocab_size:
+            if not 0 <= token < self._vocab_size:
                 raise InvalidRequest(
-                    f"Input {index} has the token id {token}; this model's are 0 to {self.vocab_size - 1}.",
+                    f"Input {index} has the token id {token}; this model's are 0 to {self._vocab_size - 1}.",
                     "input",
                 )
         return tokens
@@ -77,13 +78,13 @@ class InputTokenizer:
     def _fit(self, index: int, ids: list[int], truncate: bool) -> Tokens:
         if not ids:
             raise InvalidRequest(f"Input {index} has no tokens.", "input")
-        if len(ids) <= self.max_length:
+        if len(ids) <= self._max_length:
             return Tokens(ids, truncated=False)
         if not truncate:
             raise self._too_long(index, f"{len(ids)} tokens")
-        return Tokens(ids[: self.max_length - self._tail] + ids[len(ids) - self._tail :], truncated=True)
+        return Tokens(ids[: self._max_length - self._tail] + ids[len(ids) - self._tail :], truncated=True)
 
     def _too_long(self, index: int, size: str) -> ContextLengthExceeded:
         return ContextLengthExceeded(
-            f"Input {index} has {size}, and this model takes at most {self.max_length} tokens.", "input"
+            f"Input {index} has {size}, and this model takes at most {self._max_length} tokens.", "input"
         )

@@ -1,0 +1,49 @@
+import pytest
+import torch
+from transformers import AutoConfig, AutoModel, AutoTokenizer
+
+from app.sources import fetch
+
+
+@pytest.fixture(scope="session")
+def minilm():
+    return fetch("sentence-transformers/all-MiniLM-L6-v2")
+
+
+@pytest.fixture(scope="session")
+def sst2():
+    return fetch("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def private_process_state(tmp_path_factory):
+    """Exports go to a scratch cache, and the engines' thread budget does not outlast their tests."""
+    threads = torch.get_num_threads()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ROUNDHOUSE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def tiny(tmp_path, minilm):
+    """Saves a small random encoder with MiniLM's tokenizer."""
+
+    def save(architecture="bert", auto=AutoModel, seed=0, **overrides):
+        folder = tmp_path / f"{architecture}-{seed}"
+        tokenizer = AutoTokenizer.from_pretrained(minilm)
+        shape = {
+            "vocab_size": len(tokenizer),
+            "hidden_size": 24,
+            "intermediate_size": 40,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 2,
+            "max_position_embeddings": 100,
+            "initializer_range": 0.3,
+        }
+        torch.manual_seed(seed)
+        auto.from_config(AutoConfig.for_model(architecture, **shape | overrides)).save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        return folder
+
+    return save

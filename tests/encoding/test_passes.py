@@ -1,0 +1,20 @@
+import numpy as np
+import pytest
+
+from app.encoding.passes import in_passes
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_passes_keep_to_the_budget_and_results_to_their_rows(seed):
+    lengths = np.random.default_rng(seed).integers(1, 80, size=100)
+    rows = [[index] * length for index, length in enumerate(lengths)]
+    passes = []
+
+    def forward(batch):
+        passes.append([len(row) for row in batch])
+        return np.array([row[:1] for row in batch])
+
+    assert in_passes(forward, rows, budget=64)[:, 0].tolist() == list(range(100))
+    assert all(len(widths) == 1 or len(widths) * max(widths) <= 64 for widths in passes)
+    assert [width for widths in passes for width in widths] == sorted(lengths)
+    assert len(passes) < len(rows)
