@@ -45,6 +45,11 @@ class RequestTooLarge(RoundhouseError):
 class Overloaded(RoundhouseError):
     """The model's slots and its queue are full."""
 
+    def __init__(self, message: str, running: int = 0, queued: int = 0) -> None:
+        super().__init__(message)
+        self.running = running
+        self.queued = queued
+
 
 class ModelFault(RoundhouseError):
     """The model ran and gave no usable result, such as NaN."""

@@ -1,0 +1,30 @@
+"""The HTTP application: every route, behind the guard."""
+
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from app.api import failures
+from app.api.gateway import Gateway
+from app.api.guard import Guard
+from app.api.routes import (
+    classify,
+    openai_completions,
+    openai_embeddings,
+    openai_models,
+    status,
+    tokens,
+    vectors,
+)
+from app.errors import RoundhouseError
+
+
+def create_app(gateway: Gateway, api_key: str | None) -> FastAPI:
+    app = FastAPI(title="Roundhouse", redoc_url=None)
+    app.state.gateway = gateway
+    for routes in (openai_completions, openai_embeddings, openai_models, vectors, classify, tokens, status):
+        app.include_router(routes.router)
+    for error in (RoundhouseError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(error, failures.respond)
+    app.add_middleware(Guard, api_key=api_key, max_mib=gateway.config.max_request_mib)
+    return app

@@ -1,0 +1,52 @@
+"""What the HTTP layer needs from the models behind it. The ingress implements this with Ray handles."""
+
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from app.messages import (
+    Classification,
+    ClassifyRequest,
+    Delta,
+    Embeddings,
+    EmbedRequest,
+    GenerateRequest,
+    ModelInfo,
+    Prompt,
+    Started,
+    Target,
+)
+
+OnStart = Callable[[], None]
+Phase = Literal["loading", "ready", "sleeping", "failed"]
+
+
+@dataclass(frozen=True)
+class ModelState:
+    """One deployment, as the registry last saw it."""
+
+    phase: Phase
+    replicas: int  # those that can answer
+    max_ongoing: int  # per replica
+    max_queued: float  # infinite where the queue has no limit
+    info: ModelInfo | None = None
+    load_seconds: float | None = None
+    error: str | None = None
+    stats: dict[str, int] = field(default_factory=dict)  # summed over the replicas
+
+
+class Backend(Protocol):
+    """One deployment. A call waits for a free replica, and stops its work if it is cancelled or closed.
+
+    `on_start` is called when a replica takes the request. Failures are raised as RoundhouseError.
+    """
+
+    def generate(self, request: GenerateRequest) -> AsyncGenerator[Started | Delta]: ...
+
+    async def tokenize(self, target: Target, prompt: Prompt, on_start: OnStart) -> list[int]: ...
+
+    async def detokenize(self, target: Target, tokens: list[int], on_start: OnStart) -> str: ...
+
+    async def embed(self, request: EmbedRequest, on_start: OnStart) -> Embeddings: ...
+
+    async def classify(self, request: ClassifyRequest, on_start: OnStart) -> Classification: ...

@@ -1,0 +1,28 @@
+"""What routes give back: JSON, server-sent events, and headers that say who answered."""
+
+from typing import Any
+from urllib.parse import quote
+
+import pydantic_core
+from fastapi.responses import JSONResponse
+
+from app.api.routing import Decision
+
+
+class Json(JSONResponse):
+    """Several times faster than the standard library on a reply full of floats."""
+
+    def render(self, content: Any) -> bytes:
+        return pydantic_core.to_json(content)
+
+
+def server_sent_event(content: Any) -> bytes:
+    return b"data: " + pydantic_core.to_json(content) + b"\n\n"
+
+
+def provenance(fingerprint: str | None, decision: Decision | None = None) -> dict[str, str]:
+    headers = {"X-Model-Fingerprint": fingerprint} if fingerprint else {}
+    if decision:
+        headers["X-Route-Label"] = quote(decision.label, safe=" /:")  # a label may be in any script
+        headers["X-Route-Confidence"] = f"{decision.confidence:.4f}"
+    return headers

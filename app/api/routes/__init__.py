@@ -1,0 +1,1 @@
+"""A module for each wire protocol. Each only translates, to and from the gateway."""

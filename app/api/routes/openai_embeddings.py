@@ -1,0 +1,52 @@
+"""OpenAI's embeddings."""
+
+import base64
+from typing import Annotated, Any, ClassVar, Literal
+
+from fastapi import APIRouter
+from pydantic import Field, PositiveInt
+
+from app.api.inputs import Body, Fingerprint, Models
+from app.api.replies import Json, provenance
+from app.api.routes.openai_bodies import TokenIds
+from app.errors import InvalidRequest
+from app.messages import EmbedRequest, Target
+
+router = APIRouter(tags=["OpenAI"])
+
+
+class EmbeddingsBody(Body):
+    harmless = frozenset({"user"})
+    unsupported: ClassVar = {"prompt_name": []}
+
+    model: str
+    input: str | Annotated[list[str] | TokenIds | list[TokenIds], Field(min_length=1)]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: PositiveInt | None = None
+    truncate: bool | None = None
+
+    def request(self, fingerprint: str | None) -> EmbedRequest:
+        single = isinstance(self.input, str) or isinstance(self.input[0], int)
+        inputs: Any = [self.input] if single else self.input
+        return EmbedRequest(Target(self.model, fingerprint), inputs, truncate=self.truncate)
+
+
+@router.post("/v1/embeddings")
+async def embeddings(body: EmbeddingsBody, models: Models, pinned: Fingerprint = None) -> Json:
+    result = await models.embed(body.request(pinned))
+    dim = result.vectors.shape[1]
+    if body.dimensions not in (None, dim):
+        raise InvalidRequest(
+            f"Model '{body.model}' gives {dim} dimensions and no other number.", "dimensions"
+        )
+    if body.encoding_format == "base64":
+        vectors = [base64.b64encode(row.tobytes()).decode() for row in result.vectors.astype("<f4")]
+    else:
+        vectors = result.vectors.tolist()
+    reply = {
+        "object": "list",
+        "model": body.model,
+        "data": [{"object": "embedding", "index": i, "embedding": row} for i, row in enumerate(vectors)],
+        "usage": {"prompt_tokens": result.tokens, "total_tokens": result.tokens},
+    }
+    return Json(reply, headers=provenance(result.fingerprint))

@@ -1,0 +1,58 @@
+"""`/embed` and `/similarity`: embeddings for callers that need neither a model's name nor an SDK."""
+
+import time
+from typing import Annotated, Any
+
+from fastapi import APIRouter
+from pydantic import Field
+
+from app.api.gateway import Gateway
+from app.api.inputs import Body, Fingerprint, Models
+from app.api.replies import Json, provenance
+from app.errors import ModelNotFound
+from app.messages import Embeddings, EmbedRequest, Target
+
+router = APIRouter(tags=["Vectors"])
+Texts = Annotated[list[str], Field(min_length=1)]
+
+
+class EmbedBody(Body):
+    texts: Texts
+    normalize: bool = True
+    model: str | None = None
+
+
+class SimilarityBody(Body):
+    query: str
+    documents: Texts
+    model: str | None = None
+
+
+@router.post("/embed")
+async def embed(body: EmbedBody, models: Models, pinned: Fingerprint = None) -> Json:
+    began = time.perf_counter()
+    target = _target(models, body.model, pinned)
+    result = await models.embed(EmbedRequest(target, body.texts, body.normalize, truncate=True))
+    count, dim = result.vectors.shape
+    return _reply({"embeddings": result.vectors.tolist(), "dim": dim, "count": count}, result, began)
+
+
+@router.post("/similarity")
+async def similarity(body: SimilarityBody, models: Models, pinned: Fingerprint = None) -> Json:
+    began = time.perf_counter()
+    target = _target(models, body.model, pinned)
+    result = await models.embed(EmbedRequest(target, [body.query, *body.documents], truncate=True))
+    cosines = (result.vectors[1:] @ result.vectors[0]).clip(-1, 1)
+    return _reply({"scores": cosines.tolist()}, result, began)
+
+
+def _target(models: Gateway, model: str | None, fingerprint: str | None) -> Target:
+    name = models.first_embedder if model is None else model
+    if name is None:
+        raise ModelNotFound("This server has no embedder.", "model")
+    return Target(name, fingerprint)
+
+
+def _reply(content: dict[str, Any], result: Embeddings, began: float) -> Json:
+    content |= {"time_ms": round(1000 * (time.perf_counter() - began), 2), "truncated": result.truncated}
+    return Json(content, headers=provenance(result.fingerprint))

@@ -1,0 +1,157 @@
+"""Reads a Serve config file, and finds the mistakes that Ray would ignore or only meet after starting."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from ray.serve.config import AutoscalingConfig
+from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
+
+from app import sources
+from app.config import INGRESS, REGISTRY, Config, GeneratorConfig, RouterConfig, nearest, parse_config
+from app.encoding.examples import read_examples
+from app.errors import ConfigError, LoadError
+
+BUILDER = "app.main:build"
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    serve: ServeDeploySchema
+    models: dict[str, Config]  # by application; the file may also hold applications that are not ours
+
+
+def read_config_file(path: Path) -> ConfigFile:
+    """Raises a ConfigError with a line for each problem."""
+    document = _read_yaml(path)
+    problems = list(_unknown_keys(document, ServeDeploySchema, ""))
+    models = {}
+    try:
+        serve = ServeDeploySchema.model_validate(document)
+    except ValidationError as error:
+        raise _invalid(path, problems + _lines(error)) from None
+    ours = {index: app for index, app in enumerate(serve.applications) if app.import_path == BUILDER}
+    if not ours:
+        problems.append(f"applications: none has `import_path: {BUILDER}`")
+    for index, app in ours.items():
+        try:
+            config = models[app.name] = parse_config(app.args)
+            found = [*_deployment_problems(app, config), *_file_problems(app, config)]
+        except ConfigError as error:
+            found = error.message.splitlines()
+        problems += [f"applications.{index}.{problem}" for problem in found]
+    if problems:
+        raise _invalid(path, problems)
+    return ConfigFile(serve, models)
+
+
+def _invalid(path: Path, problems: list[str]) -> ConfigError:
+    return ConfigError("\n  ".join([f"{path} is not valid:", *problems]))
+
+
+def _lines(error: ValidationError, *prefix: str) -> list[str]:
+    lines = []
+    for problem in error.errors():
+        message = problem["msg"].removeprefix("Value error, ")
+        if message.startswith("max_queued_requests"):
+            message += " For no queue at all, give the model `queue: false`."
+        lines.append(f"{'.'.join(map(str, [*prefix, *problem['loc']]))}: {message}")
+    return lines
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """PyYAML lets the later of two equal keys win, which would drop a model without a word."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(
+                    problem=f"'{key.value}' is given twice", problem_mark=key.start_mark
+                )
+            seen.add(str(key.value))
+        return node
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            document = yaml.load(file, _UniqueKeyLoader)
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        raise _invalid(path, [" ".join(str(error).split())]) from None
+    if not isinstance(document, dict):
+        raise _invalid(path, ["it must be a mapping with the key 'applications'"])
+    return document
+
+
+def _unknown_keys(value: Any, annotation: Any, path: str) -> Iterator[str]:
+    """Walk Ray's own schemas, which ignore the keys that they do not know."""
+    schema = _schema_in(annotation)
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _unknown_keys(item, annotation, f"{path}{index}.")
+    elif schema and isinstance(value, dict):
+        for key, item in value.items():
+            if key in schema.model_fields:
+                yield from _unknown_keys(item, schema.model_fields[key].annotation, f"{path}{key}.")
+            else:
+                yield f"{path}{key}: unknown key (did you mean '{nearest(str(key), schema.model_fields)}'?)"
+
+
+def _schema_in(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_schema_in, get_args(annotation))), None)
+
+
+def _deployment_problems(app: ServeApplicationSchema, config: Config) -> Iterator[str]:
+    names = [*config.models, INGRESS, REGISTRY]
+    for index, deployment in enumerate(app.deployments):
+        path, name = f"deployments.{index}", deployment.name
+        if name not in names:
+            hint = config.owners.get(name) or nearest(name, names)  # an adapter is part of its base's
+            yield f"{path}.name: there is no deployment '{name}' (did you mean '{hint}'?)"
+        elif name in app.deployment_names[:index]:
+            yield f"{path}.name: '{name}' is listed twice"
+        if name == REGISTRY and {"num_replicas", "autoscaling_config"} & deployment.model_fields_set:
+            yield f"{path}: the registry always has one replica"
+        if isinstance(deployment.autoscaling_config, dict):
+            try:
+                AutoscalingConfig(**deployment.autoscaling_config)
+            except ValidationError as error:
+                yield from _lines(error, path, "autoscaling_config")
+
+
+def _file_problems(app: ServeApplicationSchema, config: Config) -> Iterator[str]:
+    if "working_dir" in app.runtime_env:
+        return  # relative paths mean that folder, which only the cluster unpacks
+    for name, model in config.models.items():
+        adapters = model.adapters if isinstance(model, GeneratorConfig) else {}
+        folders = {"source": model.source} | {f"adapters.{key}": source for key, source in adapters.items()}
+        for key, source in folders.items():
+            try:
+                if sources.is_local(source):
+                    sources.local_folder(source)
+            except LoadError as error:
+                yield f"args.models.{name}.{key}: {error.message}"
+        if isinstance(model, RouterConfig) and model.examples:
+            yield from (
+                f"args.models.{name}.{line}" for line in _example_problems(model.examples, model.routes)
+            )
+
+
+def _example_problems(path: str, routes: Iterable[str]) -> Iterator[str]:
+    try:
+        labels = {example.label for example in read_examples(path)} - {""}
+    except LoadError as error:
+        yield f"examples: {error.message}"
+        return
+    for label in routes:
+        if label not in labels:
+            yield f"routes: no example has the label '{label}' (did you mean '{nearest(label, labels)}'?)"

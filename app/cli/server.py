@@ -1,0 +1,114 @@
+"""Runs a config on a Ray of its own, from the first process to the last."""
+
+import logging
+import signal
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import psutil
+import ray
+from ray import serve
+from ray.serve.schema import HTTPOptionsSchema, ServeDeploySchema
+
+from app.cli.config_file import ConfigFile
+from app.deployments import controller
+from app.deployments.registry import REPORT_PERIOD_S
+from app.errors import ConfigError, LoadError
+
+_POLL_S = 0.5
+
+
+def run_server(file: ConfigFile) -> None:
+    http = file.serve.http_options
+    if "host" not in http.model_fields_set:
+        http.host = "127.0.0.1"  # Ray's default is every interface
+    _check_port(http)
+    began = time.monotonic()
+    with _local_ray() as stop:
+        _deploy(file.serve)
+        told: set[str] = set()
+        while not stop.wait(_POLL_S):
+            applications = controller.applications()
+            for line in _progress(file, applications):
+                if line not in told:
+                    told.add(line)
+                    print(f"[{time.monotonic() - began:3.0f} s] {line}", flush=True)
+            if all(app.status == "RUNNING" for app in applications.values()):
+                time.sleep(REPORT_PERIOD_S)  # until the ingress has heard it too
+                _print_urls(file)
+                stop.wait()
+
+
+def _print_urls(file: ConfigFile) -> None:
+    http = file.serve.http_options
+    origin = f"{'https' if http.ssl_certfile else 'http'}://{http.host}:{http.port}"
+    for app in file.serve.applications:
+        if app.name in file.models and app.route_prefix:
+            names = ", ".join(file.models[app.name].owners)
+            print(f"Ready at {origin}{app.route_prefix.rstrip('/')}/v1 with {names}", flush=True)
+
+
+def _check_port(http: HTTPOptionsSchema) -> None:
+    """Ray would find out later, and retry for ever."""
+    family = socket.AF_INET6 if ":" in http.host else socket.AF_INET
+    try:
+        socket.create_server((http.host, http.port), family=family).close()
+    except (OSError, OverflowError) as error:
+        raise ConfigError(
+            f"Cannot listen on {http.host}:{http.port}; change `http_options`. {error}"
+        ) from None
+
+
+@contextmanager
+def _local_ray() -> Iterator[threading.Event]:
+    """Gives an event that SIGINT and SIGTERM set. Whatever ends the block, no process of Ray outlives it."""
+    stop = threading.Event()
+    try:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        context: Any = ray.init(
+            address="local", include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR
+        )
+        for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # Ray has just set its own
+            signal.signal(signum, lambda *_: stop.set())
+        print(f"Ray has started. Logs: {context.address_info['session_dir']}/logs/serve", flush=True)
+        yield stop
+    finally:
+        processes = psutil.Process().children(recursive=True)
+        ray.shutdown()
+        for process in processes:  # a worker that is busy loading would not notice for a while
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(processes, timeout=5)
+
+
+def _deploy(config: ServeDeploySchema) -> None:
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    serve.start(
+        proxy_location=config.proxy_location,
+        http_options=config.http_options.model_dump(),
+        grpc_options=config.grpc_options.model_dump(),
+        tracing_config=config.tracing_config,
+        controller_options=config.controller_options,
+    )
+    controller.deploy(config)
+
+
+def _progress(file: ConfigFile, applications: dict[str, controller.Application]) -> Iterator[str]:
+    """A line on each model. Raises the cause if anything has failed."""
+    for name, app in applications.items():
+        models = file.models[name].models if name in file.models else {}
+        for model, deployment in app.deployments.items():
+            if deployment.failure:
+                raise LoadError(f"'{model}' failed to load: {deployment.failure}")
+            if "to be scheduled" in deployment.message:  # Serve's warning names the missing resources
+                yield deployment.message
+            elif model in models and deployment.status == "HEALTHY":
+                yield f"{model} is {'ready' if deployment.running else 'asleep until it is asked for'}"
+            elif model in models:
+                yield f"{model} is loading {models[model].source}"
+        if app.status == "DEPLOY_FAILED":
+            raise LoadError(f"'{name}' failed to deploy: {app.message}")

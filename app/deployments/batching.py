@@ -1,0 +1,86 @@
+"""Gathers small embedding requests, so that many of them cost one Ray call."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any
+
+from ray import serve
+
+from app.api.backends import OnStart
+from app.errors import RoundhouseError
+from app.messages import Embeddings, EmbedRequest
+
+Outcome = Embeddings | RoundhouseError
+Send = Callable[[list[EmbedRequest], OnStart], Coroutine[Any, Any, list[Outcome]]]
+
+# The ingress has no tokenizer, so it weighs requests in rough units of 64 tokens.
+_TOKENS_PER_UNIT, _CHARACTERS_PER_TOKEN = 64, 4
+_BATCH_UNITS = 64
+_BULK_UNITS = 16
+# One runs while the next is on its way, and a third exceeds the autoscaler's default target of two.
+_BATCHES_PER_REPLICA = 3
+
+
+@dataclass
+class _Caller:
+    request: EmbedRequest
+    on_start: OnStart
+    units: int
+    left: asyncio.Future[None] = field(default_factory=asyncio.Future)
+
+
+class EmbedBatcher:
+    """No request waits for company: batches form only while all earlier ones are still in flight."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._queues: dict[int, Callable[[_Caller], Awaitable[Outcome]]] = {}
+
+    async def embed(self, request: EmbedRequest, on_start: OnStart, replicas: int) -> Embeddings:
+        caller = _Caller(request, on_start, _weigh(request))
+        if caller.units > _BULK_UNITS:  # it would hold up the rest of its batch
+            [outcome] = await self._send([request], on_start)
+        else:
+            try:
+                outcome = await self._queue(max(replicas, 1))(caller)
+            finally:
+                caller.left.set_result(None)
+        if isinstance(outcome, RoundhouseError):
+            raise outcome
+        return outcome
+
+    def _queue(self, replicas: int) -> Callable[[_Caller], Awaitable[Outcome]]:
+        """`serve.batch` fixes how many batches are in flight, so each number of replicas has its own."""
+        if replicas not in self._queues:
+
+            @serve.batch(
+                max_batch_size=_BATCH_UNITS,
+                batch_size_fn=lambda callers: sum(caller.units for caller in callers),
+                batch_wait_timeout_s=0,
+                max_concurrent_batches=_BATCHES_PER_REPLICA * replicas,
+            )
+            async def embed(callers: list[_Caller]) -> list[Outcome]:
+                return await self._send_while_wanted(callers)
+
+            self._queues[replicas] = embed
+        return self._queues[replicas]
+
+    async def _send_while_wanted(self, callers: list[_Caller]) -> list[Outcome]:
+        def on_start() -> None:
+            for caller in callers:
+                caller.on_start()
+
+        call = asyncio.create_task(self._send([caller.request for caller in callers], on_start))
+        deserted: asyncio.Future[Any] = asyncio.gather(*(caller.left for caller in callers))
+        await asyncio.wait([call, deserted], return_when=asyncio.FIRST_COMPLETED)
+        if call.cancel():
+            return [RoundhouseError("Every caller has left.")] * len(callers)
+        return call.result()
+
+
+def _weigh(request: EmbedRequest) -> int:
+    tokens = (
+        len(item) // _CHARACTERS_PER_TOKEN if isinstance(item, str) else len(item) for item in request.inputs
+    )
+    return 1 + sum(count + 2 for count in tokens) // _TOKENS_PER_UNIT

@@ -1,0 +1,27 @@
+"""Makes a replica's process use what Ray gave it."""
+
+import os
+
+import psutil
+import ray
+
+
+def claim_resources(threads: int | None) -> int:
+    """Hide the GPUs of others, and fix and return the number of threads. Call before importing torch."""
+    context = ray.get_runtime_context()
+    if not context.get_accelerator_ids().get("GPU"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if threads is None:
+        # Up to one CPU is a ticket for placement, such as lets several models share a laptop.
+        reserved = context.get_assigned_resources().get("CPU", 0)
+        threads = int(reserved) if reserved > 1 else _cores(context.get_node_id())
+    for pool in ("OMP_NUM_THREADS", "NUMBA_NUM_THREADS", "RAYON_NUM_THREADS"):
+        os.environ[pool] = str(threads)
+    return threads
+
+
+def _cores(node_id: str) -> int:
+    """The node's physical cores, as far as its container may use them."""
+    [node] = [node for node in ray.nodes() if node["NodeID"] == node_id]
+    allowed = max(1, int(node["Resources"].get("CPU", 1)))
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)

@@ -1,0 +1,66 @@
+"""The application builder: a config in, a Serve application out."""
+
+from contextlib import suppress
+from typing import Any
+
+from ray import serve
+
+from app import sources
+from app.config import INGRESS, REGISTRY, GeneratorConfig, ModelConfig, parse_config
+from app.deployments.ingress import Ingress
+from app.deployments.models import EmbedderReplica, GeneratorReplica, RouterReplica
+from app.deployments.registry import Registry
+from app.errors import LoadError
+
+# What a model gets where the file's `deployments` do not say: its class, slots, queue and CPUs.
+# The CPUs are small, so that any handful of models can be placed on a laptop.
+_DEFAULTS: dict[str, tuple[type[Any], int, int, float]] = {
+    "generator": (GeneratorReplica, 16, 64, 0.25),
+    "embedder": (EmbedderReplica, 64, 256, 0.1),
+    "router": (RouterReplica, 16, 256, 0.1),
+}
+_INTERNAL = {"enable_access_log": False}  # the ingress logs each request already
+
+
+def build(args: dict[str, Any]) -> serve.Application:
+    config = parse_config(args)
+    registry = serve.deployment(
+        Registry,
+        name=REGISTRY,
+        max_ongoing_requests=1000,
+        ray_actor_options={"num_cpus": 0},
+        logging_config=_INTERNAL,
+    ).bind()
+    models = {name: _bind_model(name, model, registry) for name, model in config.models.items()}
+    ingress: type[Any] = serve.ingress()(Ingress)
+    return serve.deployment(
+        ingress,
+        name=INGRESS,
+        max_ongoing_requests=10_000,  # this caps the whole application; each model has limits of its own
+        ray_actor_options={"num_cpus": 0},
+    ).bind(config, models, registry)
+
+
+def _bind_model(name: str, model: ModelConfig, registry: serve.Application) -> serve.Application:
+    replica, slots, queue, cpus = _DEFAULTS[model.kind]
+    return serve.deployment(
+        replica,
+        name=name,
+        max_ongoing_requests=slots,
+        max_queued_requests=queue,
+        ray_actor_options={"num_cpus": cpus},
+        # Ray polls a full replica for a free slot. Its default pause grows to half a second.
+        request_router_config={"initial_backoff_s": 0.01, "max_backoff_s": 0.05},
+        max_constructor_retry_count=2,
+        logging_config=_INTERNAL,
+    ).bind(model, _pin_revisions(model), registry)
+
+
+def _pin_revisions(model: ModelConfig) -> dict[str, str | None]:
+    """The hub's commit for each source, so that a replica started next week loads the same weights."""
+    adapters = model.adapters.values() if isinstance(model, GeneratorConfig) else ()
+    pinned = {}
+    for source, revision in (dict.fromkeys(adapters) | {model.source: model.revision}).items():
+        with suppress(LoadError):  # the replica meets the same error, and fails only its own model
+            pinned[source] = sources.resolve_revision(source, revision)
+    return pinned

@@ -1,0 +1,72 @@
+"""The HTTP application over a backend that records what it is asked. tests/e2e has the real ones."""
+
+import numpy as np
+import pytest
+from fastapi.testclient import TestClient
+
+from app.api.application import create_app
+from app.api.backends import ModelState
+from app.api.gateway import Gateway
+from app.config import parse_config
+from app.messages import Classification, Delta, Embeddings, ModelInfo, Started
+
+ROUTER = {"kind": "router", "source": "org/router"}
+MODELS = {
+    "chat": {"kind": "generator", "source": "org/base", "adapters": {"sql": "org/sql"}},
+    "embed": {"kind": "embedder", "source": "org/embedder"},
+    "auto": ROUTER | {"routes": {"数据": "sql"}, "default": "chat", "min_confidence": 0.6},
+    "outer": ROUTER | {"default": "auto"},
+    "judge": ROUTER,
+}
+
+
+class ScriptedBackend:
+    def __init__(self):
+        self.requests = []
+        self.events = [Started("abc", 5, 2), Delta("Hel", [1]), Delta("", [2]), Delta("lo", [3, 4], "stop")]
+        self.probs = [0.9, 0.1]
+
+    async def generate(self, request):
+        self.requests.append(request)
+        for event in self.events:
+            if isinstance(event, Exception):
+                raise event
+            yield event
+
+    async def embed(self, request, on_start):
+        self.requests.append(request)
+        return Embeddings("def", np.tile(np.float32([0.6, 0.8]), (len(request.inputs), 1)), 7, 0)
+
+    async def classify(self, request, on_start):
+        self.requests.append(request)
+        return Classification("123", ("数据", "other"), np.float32([self.probs] * len(request.texts)))
+
+
+@pytest.fixture
+def backend():
+    return ScriptedBackend()
+
+
+@pytest.fixture
+def connect(backend):
+    def connect(api_key=None, **args):
+        state = ModelState("ready", 1, 4, 4, ModelInfo("abc", "cpu", "float32", "test", 64))
+        config = parse_config({"models": MODELS, **args})
+        gateway = Gateway(config, dict.fromkeys(MODELS, backend), dict.fromkeys(MODELS, state))
+        return TestClient(create_app(gateway, api_key), raise_server_exceptions=False)
+
+    return connect
+
+
+@pytest.fixture
+def client(connect):
+    return connect()
+
+
+@pytest.fixture
+def chat(client):
+    def chat(headers=None, **body):
+        body = {"model": "chat", "messages": [{"role": "user", "content": "Hi"}]} | body
+        return client.post("/v1/chat/completions", json=body, headers=headers)
+
+    return chat

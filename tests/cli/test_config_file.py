@@ -1,0 +1,93 @@
+import socket
+import subprocess
+
+import pytest
+import yaml
+
+from app.cli.config_file import read_config_file
+from app.errors import ConfigError
+from tests.servers import BIN, ROOT, shipped
+
+DEFAULT = (ROOT / "serve_config.yaml").read_text()
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    return tmp_path / "config.yaml"
+
+
+def roundhouse(*arguments):
+    return subprocess.run(
+        [BIN / "roundhouse", *arguments], cwd=ROOT, capture_output=True, text=True, timeout=120
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        (DEFAULT, "chat sql json embed auto"),
+        ("\ufeff" + DEFAULT.replace("\n", "\r\n"), "chat sql json embed auto"),
+        ((ROOT / "configs/qwen-designgym.yaml").read_text(), "base sft grpo smoke"),
+        (shipped("cluster/rayservice.yaml")["spec"]["serveConfigV2"], "chat sql json embed auto"),
+    ],
+    ids=["default", "saved-on-windows", "qwen", "kuberay"],
+)
+def test_the_shipped_configs_are_valid(path, text, names):
+    path.write_bytes(text.encode())
+    assert list(read_config_file(path).models["roundhouse"].owners) == names.split()
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ("http_options", "http_option", "http_option: unknown key (did you mean 'http_options'?)"),
+        ("max_queued_requests: 64", "max_queue: 64", "deployments.0.max_queue: unknown key"),
+        ("num_cpus: 1", "cpus: 1", "ray_actor_options.cpus: unknown key (did you mean 'num_cpus'?)"),
+        ("max_replicas", "max_replica", "autoscaling_config.max_replica: unknown key"),
+        ("min_replicas: 1", "min_replicas: 9", "autoscaling_config: max_replicas (1) must be greater"),
+        ("max_ongoing_requests: 64", "max_ongoing_requests: many", "deployments.1.max_ongoing_requests"),
+        ("max_queued_requests: 64", "max_queued_requests: 0", "`queue: false`"),
+        ("- name: embed", "- name: embeder", "no deployment 'embeder' (did you mean 'embed'?)"),
+        ("- name: embed", "- name: sql", "no deployment 'sql' (did you mean 'chat'?)"),
+        ("- name: embed", "- name: chat", "'chat' is listed twice"),
+        ("json: ./demos", "sql: ./demos", "'sql' is given twice"),
+        ("./demos/sql", "./demos/slq", "args.models.chat.adapters.sql: There is no folder"),
+        ("routes.csv", "route.csv", "args.models.auto.examples: "),
+        (
+            "database: sql",
+            "databases: sql",
+            "no example has the label 'databases' (did you mean 'database'?)",
+        ),
+        ("default: chat", "defualt: chat", "applications.0.args.models.auto: unknown key 'defualt'"),
+        ("app.main:build", "app.main:biuld", "none has `import_path: app.main:build`"),
+        ("    args:", "\targs:", "line 9"),
+        (DEFAULT, "", "must be a mapping"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_a_mistake_anywhere_in_the_file_is_named(path, right, wrong, message):
+    path.write_text(DEFAULT.replace(right, wrong))
+    with pytest.raises(ConfigError) as caught:
+        read_config_file(path)
+    assert message in caught.value.message
+
+
+def test_check_says_what_is_served_or_exits_with_the_cause():
+    valid, missing = roundhouse("check"), roundhouse("check", "nothing.yaml")
+
+    assert (valid.returncode, valid.stdout.split(": ")[-1]) == (0, "chat, sql, json, embed, auto\n")
+    assert (missing.returncode, missing.stderr) == (
+        1,
+        "Cannot read nothing.yaml: No such file or directory.\n",
+    )
+
+
+def test_serve_refuses_a_port_in_use_before_it_starts_ray(path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        path.write_text(yaml.safe_dump(shipped("serve_config.yaml") | {"http_options": {"port": port}}))
+        result = roundhouse("serve", path)
+
+    assert (result.returncode, result.stdout) == (1, "")
+    assert result.stderr.startswith(f"Cannot listen on 127.0.0.1:{port}")

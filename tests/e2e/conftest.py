@@ -1,0 +1,36 @@
+import pytest
+
+from tests.checkpoints import save_adapter, save_decoder
+from tests.servers import MINILM, serve_file, start_server
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A random Qwen2 whose context is long enough to keep a slot busy, and three adapters for it."""
+    folder = tmp_path_factory.mktemp("tiny")
+    base = save_decoder(folder / "base", "qwen2", max_position_embeddings=32768)
+    adapters = [save_adapter(folder / f"adapter{seed}", base, seed=seed) for seed in (1, 2, 3)]
+    return str(base), [str(adapter) for adapter in adapters]
+
+
+@pytest.fixture(scope="session")
+def server(tiny):
+    """One server for every test that leaves it as it was. `tiny` has two slots and a queue of two."""
+    base, adapters = tiny
+    generator = {"kind": "generator", "source": base, "max_tokens": 30000, "kv_cache_gb": 0.1, "threads": 1}
+    models = {
+        "tiny": generator | {"adapters": {"a": adapters[0], "b": adapters[1]}, "max_queue_wait_s": 8},
+        "embed": {"kind": "embedder", "source": MINILM, "max_inputs": 4096, "max_queue_wait_s": 0},
+        "sleepy": generator | {"queue": False},
+    }
+    deployments = [
+        {"name": "tiny", "max_ongoing_requests": 2, "max_queued_requests": 2},
+        {
+            "name": "sleepy",
+            "max_ongoing_requests": 4,
+            "max_queued_requests": 1,  # fewer than the slots, so that Ray alone would refuse a burst
+            "autoscaling_config": {"min_replicas": 0, "max_replicas": 1, "target_ongoing_requests": 2},
+        },
+    ]
+    with start_server(serve_file(models, deployments, max_request_mib=8), api_key="secret") as server:
+        yield server

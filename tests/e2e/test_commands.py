@@ -1,0 +1,84 @@
+"""Whole runs of a command, from its start to its exit."""
+
+import json
+import signal
+
+import openai
+import pytest
+
+from tests.servers import RAY_SERVE_RUN, eventually, serve_file, shipped, start_server
+
+
+def ask(server, model, question):
+    """The streamed text, the model that gave it, and the headers."""
+    messages = [{"role": "user", "content": question}]
+    stream = server.openai.chat.completions.create(
+        model=model, messages=messages, temperature=0, max_tokens=60, stream=True
+    )
+    chunks = list(stream)
+    return "".join(c.choices[0].delta.content for c in chunks), chunks[0].model, stream.response.headers
+
+
+def test_the_default_config_serves_the_official_client_and_sigterm_leaves_nothing():
+    question = "How many orders were placed in March?"
+    note = "Hi, this is Maria Lopez from Lisbon. You can reach me at maria@example.com."
+    with start_server(shipped("serve_config.yaml")) as server:
+        assert "Paris" in ask(server, "chat", "What is the capital of France?")[0]
+        sql, _, _ = ask(server, "sql", question)
+        assert sql.startswith("SELECT")
+        assert "maria@example.com" in json.loads(ask(server, "json", note)[0]).values()
+
+        text, model, headers = ask(server, "auto", question)
+        assert (text, model, headers["X-Route-Label"]) == (sql, "sql", "database")
+        assert headers["X-Model-Fingerprint"] == server.status("chat")["adapters"]["sql"]
+        inputs = [question, note, "Tell me a joke about cats."]
+        decisions = server.http.post("/classify", json={"model": "auto", "input": inputs}).json()["data"]
+        assert [decision["route"] for decision in decisions] == ["sql", "json", "chat"]
+        assert server.status("auto")["runtime"] == "onnx"
+        assert len(server.openai.embeddings.create(model="embed", input="hello").data[0].embedding) == 384
+
+        assert server.stop(signal.SIGTERM) == 0
+        assert server.processes() == []
+
+
+def test_rays_own_command_serves_the_qwen_config_beside_a_model_that_fails(tiny, tmp_path):
+    base, adapters = tiny
+    document = shipped("configs/qwen-designgym.yaml")
+    models = document["applications"][0]["args"]["models"]
+    models["base"] |= {
+        "source": base,
+        "adapters": dict(zip(models["base"]["adapters"], adapters, strict=True)),
+    }
+    models["broken"] = {"kind": "embedder", "source": str(tmp_path / "gone")}
+
+    with start_server(document, RAY_SERVE_RUN, wait_for="/health") as server:
+        answers = [ask(server, model, "Hello") for model in ("base", "sft", "grpo", "smoke")]
+        assert len({text for text, _, _ in answers}) == 4
+
+        with pytest.raises(openai.InternalServerError, match=r"no folder .*gone") as caught:
+            server.openai.embeddings.create(model="broken", input="hello")
+        assert (caught.value.status_code, caught.value.code) == (503, "model_unavailable")
+        assert server.status("broken")["state"] == "failed"
+        assert server.http.get("/ready").status_code == 503
+
+        request = {"model": "base", "prompt": "Hi", "max_tokens": 4096, "ignore_eos": True, "stream": True}
+        with server.http.stream("POST", "/v1/completions", json=request):
+            assert server.status("base")["running"] == 1
+        eventually(lambda: server.status("base")["running"] == 0)
+
+
+def test_a_model_that_cannot_load_ends_the_command_with_its_cause(tiny):
+    model = {"kind": "generator", "source": tiny[0], "adapters": {"remote": "no such/hub id"}}
+    with start_server(serve_file({"chat": model}), wait_for=None) as server:
+        assert server.process.wait(300) == 1
+        assert server.output.splitlines()[-1].startswith("'chat' failed to load: 'no such/hub id' is not a")
+        assert server.processes() == []
+
+
+def test_sigint_while_loading_leaves_nothing(tiny):
+    with start_server(
+        serve_file({"chat": {"kind": "generator", "source": tiny[0]}}), wait_for=None
+    ) as server:
+        eventually(lambda: "chat is loading" in server.output, timeout=300)
+        assert server.stop(signal.SIGINT) == 0
+        assert server.processes() == []

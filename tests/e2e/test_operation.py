@@ -1,0 +1,81 @@
+import ipaddress
+from contextlib import suppress
+
+import httpx
+import psutil
+
+from tests.servers import eventually
+
+
+def process_of(server, deployment):
+    """Ray puts the deployment's name in the title of a replica's process."""
+    title = f"ServeReplica:roundhouse:{deployment}"
+    return next((p for p in server.processes() if title in " ".join(p.cmdline())), None)
+
+
+def test_every_listener_is_on_loopback(server):
+    listeners = []
+    for process in server.processes():
+        with suppress(psutil.NoSuchProcess):
+            listeners += [c.laddr for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
+    hosts = {ipaddress.ip_address(listener.ip.removeprefix("::ffff:")) for listener in listeners}
+
+    assert server.port in {listener.port for listener in listeners}
+    assert all(host.is_loopback for host in hosts), listeners
+
+
+def test_only_the_models_load_torch(server):
+    def has_torch(process):
+        return any("libtorch" in mapping.path for mapping in process.memory_maps())
+
+    assert has_torch(process_of(server, "tiny"))
+    for process in (
+        psutil.Process(server.process.pid),
+        *(process_of(server, n) for n in ("ingress", "registry")),
+    ):
+        assert not has_torch(process)
+
+
+def test_status_and_health_describe_the_models(server):
+    expected = {"state": "ready", "replicas": 1, "device": "cpu", "dtype": "float32", "load_error": None}
+    health = {"status": "ok", "model": "embed", "device": "cpu", "max_len": 256, "dim": 384}
+    parents = {"tiny": None, "a": "tiny", "b": "tiny", "embed": None, "sleepy": None}
+
+    assert server.status("tiny").items() >= expected.items()
+    assert server.status("tiny")["load_seconds"] > 0
+    assert server.http.get("/health").json() == health
+    assert {model.id: model.parent for model in server.openai.models.list()} == parents
+    assert f"Ready at {server.url}/v1" in eventually(lambda: "Ready" in server.output and server.output)
+
+
+def test_the_key_and_the_size_limit_hold_behind_rays_proxy(server):
+    chunks = (b" " * 2**20 for _ in range(9))
+
+    assert httpx.get(f"{server.url}/v1/models", trust_env=False).status_code == 401
+    assert server.http.post("/v1/completions", content=b" " * 9 * 2**20).status_code == 413
+    assert server.http.post("/v1/completions", content=chunks).status_code == 413
+
+
+def test_models_answer_while_the_registry_restarts(server):
+    registry = process_of(server, "registry")
+    registry.kill()
+
+    def answers_until_a_new_registry_has_heard_from_all():
+        assert server.http.post("/embed", json={"texts": ["still here"]}).status_code == 200
+        successor = process_of(server, "registry")
+        return successor and successor != registry and server.status("embed")["fingerprint"]
+
+    eventually(answers_until_a_new_registry_has_heard_from_all, timeout=120)
+
+
+def test_the_death_of_a_replica_ends_its_stream_with_an_error_and_it_is_replaced(server):
+    request = {"model": "tiny", "prompt": "Hi", "max_tokens": 30000, "ignore_eos": True, "stream": True}
+    with server.http.stream("POST", "/v1/completions", json=request) as response:
+        lines = filter(None, response.iter_lines())
+        next(lines)
+        process_of(server, "tiny").kill()
+        *_, last = lines
+
+    assert '"code":"model_unavailable"' in last
+    request = {"model": "tiny", "prompt": "Hi", "max_tokens": 1}
+    eventually(lambda: server.http.post("/v1/completions", json=request).status_code == 200, timeout=180)

@@ -1,0 +1,124 @@
+"""Real servers for tests and benchmarks, each with its own port, Ray and folder."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+import yaml
+
+from app.cli.environment import private_home
+
+ROOT = Path(__file__).parents[1]
+BIN = Path(sys.executable).parent
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+ROUNDHOUSE = (BIN / "roundhouse", "serve")
+RAY_SERVE_RUN = (BIN / "serve", "run", "--address=local")
+
+
+def serve_file(models, deployments=(), **args):
+    """The content of a config file."""
+    application = {"name": "roundhouse", "import_path": "app.main:build", "args": {"models": models, **args}}
+    return {"applications": [application | {"deployments": list(deployments)}]}
+
+
+def shipped(path):
+    return yaml.safe_load((ROOT / path).read_text())
+
+
+def eventually(condition, timeout=60):
+    """Wait for a truthy result and return it. The timeout only ends a test that would hang."""
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.1)
+    return result
+
+
+class Server:
+    def __init__(self, process, port, folder, api_key):
+        self.process = process
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}"
+        self.folder = folder
+        headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=300, trust_env=False)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key or "none", max_retries=0)
+
+    @property
+    def output(self):
+        return (self.folder / "output").read_text()
+
+    def status(self, model):
+        return self.http.get("/status").json()["models"][model]
+
+    def wait_for(self, path, timeout=600):
+        """Until GET `path` gives 200."""
+
+        def answers():
+            assert self.process.poll() is None, self.output
+            with suppress(httpx.TransportError):
+                return self.http.get(path).status_code == 200
+
+        eventually(answers, timeout)
+
+    def processes(self):
+        """All that this server has started, orphans too: they share its session."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                if os.getsid(process.pid) == self.process.pid and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+        return found
+
+    def stop(self, signum=signal.SIGINT):
+        self.process.send_signal(signum)
+        return self.process.wait(120)
+
+
+@contextmanager
+def start_server(document, command=ROUNDHOUSE, api_key=None, wait_for="/ready"):
+    """Serve the config `document` on a free port, from the repository's root."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    # Not pytest's folder: the path of a Unix socket, which Ray keeps here, must be short.
+    with tempfile.TemporaryDirectory(prefix="rh", dir="/tmp") as name:
+        folder = Path(name)
+        config = folder / "config.yaml"
+        http_options = document.get("http_options", {}) | {"port": port}
+        config.write_text(yaml.safe_dump(document | {"http_options": http_options}, sort_keys=False))
+        environment = os.environ | {"RAY_TMPDIR": name, "ROUNDHOUSE_API_KEY": api_key or ""}
+        if command != ROUNDHOUSE:  # which makes its own
+            (folder / "home").mkdir()
+            environment |= private_home(folder / "home")
+        with (folder / "output").open("w") as output:
+            process = subprocess.Popen(
+                [*command, config],
+                cwd=ROOT,
+                env=environment,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        server = Server(process, port, folder, api_key)
+        try:
+            if wait_for:
+                server.wait_for(wait_for)
+            yield server
+        finally:
+            server.http.close()
+            server.openai.close()
+            with suppress(subprocess.TimeoutExpired):
+                server.stop()
+            for leftover in server.processes():
+                with suppress(psutil.NoSuchProcess):
+                    leftover.kill()
+            process.wait()
