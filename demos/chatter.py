@@ -23,6 +23,11 @@ SLOTS = {
     "purpose": "ask for a day off|thank a colleague|apologise for a late order|invite friends to dinner",
     "tongue": "Spanish|French|German|Italian|Japanese",
     "phrase": "good morning|where is the station?|thank you very much|I would like a coffee",
+    "account": "bank account|credit card|phone plan|insurance|pension|mortgage|electricity bill|taxes",
+    "belonging": "keys|wallet|passport|laptop|parcel|suitcase|bike|car",
+    "venue": "restaurant|hotel|pharmacy|museum|gym|petrol station|supermarket",
+    "dish": "lasagna|curry|chicken soup|tacos|banana bread|ramen",
+    "figure": "Napoleon|Ada Lovelace|Mozart|Cleopatra|Isaac Newton|Frida Kahlo",
     "day": "Monday|Friday|Saturday|the weekend|my birthday",
 }
 
@@ -98,6 +103,40 @@ Convert {number} miles to kilometres.
 Tom has {number} apples and gives {small} to Mia. How many are left?
 A pen costs ${small}. How much do {number} pens cost?
 A train leaves at {small}pm and travels for 3 hours. When does it arrive?
+Who was {figure}?
+Where was {figure} born?
+i have a question about my {account}
+how do i lower the cost of my {account}
+how much should i be paying for my {account}
+is there a fee if i change my {account}
+where can i see the status of my {account}
+i need help, something is wrong with my {account}
+what does the rate on my {account} mean
+i can't find my {belonging}, what should i do
+who should i call about a missing {belonging}
+how long until i get my new {belonging}
+is there a good {venue} near me
+how do i choose a {venue} in {place}
+when does a {venue} usually open on {day}
+do i need to book ahead at a {venue}
+what time is it in {place}
+do i need a visa to fly to {place}
+what's the best way to get to the airport
+i'm in the mood for {dish} tonight
+how long does {dish} keep in the fridge
+what do i need to buy to make {dish}
+remind me to water the plants on {day}
+set a timer for {small} minutes
+what's on my to-do list
+how many days off should i take this year
+how much should i earn at my age
+play some music
+please speak more slowly
+i'm not sure
+never mind, cancel that
+that is correct
+where are you from and who made you
+how often should i service my car
 """.splitlines()
 
 

@@ -123,7 +123,7 @@ def make_adapter(name: str, make: Maker) -> None:
 
 
 def write_routes() -> None:
-    classes = [("database", question, 110), ("extraction", note, 110), ("general", chatter, 260)]
+    classes = [("database", question, 110), ("extraction", note, 110), ("general", chatter, 360)]
     with (HERE / "routes.csv").open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(["text", "label"])
