@@ -50,7 +50,7 @@ def _bind_model(name: str, model: ModelConfig, registry: serve.Application) -> s
         max_queued_requests=queue,
         ray_actor_options={"num_cpus": cpus},
         # Ray polls a full replica for a free slot. Its default pause grows to half a second.
-        request_router_config={"initial_backoff_s": 0.01, "max_backoff_s": 0.05},
+        request_router_config={"initial_backoff_s": 0.01, "max_backoff_s": 0.1},
         max_constructor_retry_count=2,
         logging_config=_INTERNAL,
     ).bind(model, _pin_revisions(model), registry)

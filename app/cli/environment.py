@@ -19,6 +19,7 @@ _TUNING = {
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
     # It would hold back a traceback until a thousand more lines are logged.
     "RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE": "1",
+    # Under `uv run`, Ray would upload the folder and build a second environment.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
 _PRIVACY = {

@@ -2,12 +2,9 @@
 
 import asyncio
 import os
-from contextlib import suppress
 from typing import Any
 
 from fastapi import FastAPI
-from ray.exceptions import RayError
-from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from app.api.application import create_app
@@ -15,7 +12,7 @@ from app.api.gateway import Gateway
 from app.config import Config
 from app.deployments.link import Link
 from app.deployments.loopback import confine_to_loopback
-from app.deployments.registry import REPORT_PERIOD_S
+from app.deployments.registry import keep_in_touch
 
 
 class Ingress:
@@ -26,15 +23,12 @@ class Ingress:
         self._registry = registry
         self._links = {name: Link(handle) for name, handle in handles.items()}
         self._gateway = Gateway(config, self._links, await self._registry.states.remote())
-        self._follower = asyncio.create_task(self._follow_registry())
+        self._follower = asyncio.create_task(keep_in_touch(self._refresh))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return create_app(self._gateway, os.environ.get("ROUNDHOUSE_API_KEY"))
 
-    async def _follow_registry(self) -> None:
-        while True:
-            await asyncio.sleep(REPORT_PERIOD_S)
-            with suppress(RayError, RayServeException):  # the last states serve while the registry restarts
-                self._gateway.update(await self._registry.states.remote())
-            for name, link in self._links.items():
-                link.replicas = self._gateway.gates[name].state.replicas
+    async def _refresh(self) -> None:
+        self._gateway.update(await self._registry.states.remote())
+        for name, link in self._links.items():
+            link.replicas = self._gateway.gates[name].state.replicas

@@ -4,7 +4,9 @@ It is off the request path, and all that it holds is reported again within secon
 """
 
 import asyncio
+import logging
 from collections import Counter
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from ray import serve
@@ -14,7 +16,18 @@ from app.deployments import controller
 from app.deployments.loopback import confine_to_loopback
 from app.messages import ModelInfo
 
+logger = logging.getLogger("ray.serve")
 REPORT_PERIOD_S = 1.0
+
+
+async def keep_in_touch(call: Callable[[], Awaitable[None]]) -> None:
+    """Repeat a call to the registry for ever. The caller goes on serving while the registry restarts."""
+    while True:
+        await asyncio.sleep(REPORT_PERIOD_S)
+        try:
+            await call()
+        except Exception as error:
+            logger.warning("The registry did not answer: %r", error)
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,12 @@ from typing import Any, Generic, TypeVar
 
 from ray import serve
 from ray.exceptions import RayError
-from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from app import sources
 from app.config import BackendConfig
 from app.deployments.loopback import confine_to_loopback
-from app.deployments.registry import REPORT_PERIOD_S, Report
+from app.deployments.registry import Report, keep_in_touch
 from app.deployments.resources import claim_resources
 from app.errors import LoadError, RoundhouseError
 from app.messages import ModelInfo
@@ -57,8 +56,9 @@ class ModelReplica(ABC, Generic[ConfigT]):
         self._load_seconds = round(time.monotonic() - began, 2)
         for warning in self._info.warnings:
             logger.warning(warning)
-        await self._report()
-        self._reporter = asyncio.create_task(self._keep_reporting())
+        with suppress(RayError):  # a loaded model is worth more than its first report
+            await self._report()
+        self._reporter = asyncio.create_task(keep_in_touch(self._report))
 
     @abstractmethod
     def load(self, folder: Path, threads: int) -> ModelInfo:
@@ -87,10 +87,4 @@ class ModelReplica(ABC, Generic[ConfigT]):
 
     async def _report(self) -> None:
         report = Report(self._info, self._load_seconds, self.stats())
-        with suppress(RayError, RayServeException):  # the registry is restarting, and will get the next one
-            await self._registry.report.remote(self.name, self._id, report)
-
-    async def _keep_reporting(self) -> None:
-        while True:
-            await asyncio.sleep(REPORT_PERIOD_S)
-            await self._report()
+        await self._registry.report.remote(self.name, self._id, report)

@@ -21,10 +21,12 @@ def server(tiny):
     models = {
         "tiny": generator | {"adapters": {"a": adapters[0], "b": adapters[1]}, "max_queue_wait_s": 8},
         "embed": {"kind": "embedder", "source": MINILM, "max_inputs": 4096, "max_queue_wait_s": 0},
+        "narrow": {"kind": "embedder", "source": MINILM, "threads": 1, "max_queue_wait_s": 0.5},
         "sleepy": generator | {"queue": False},
     }
     deployments = [
         {"name": "tiny", "max_ongoing_requests": 2, "max_queued_requests": 2},
+        {"name": "narrow", "max_ongoing_requests": 1, "max_queued_requests": 1},
         {
             "name": "sleepy",
             "max_ongoing_requests": 4,

@@ -84,3 +84,16 @@ def test_a_sleeping_model_wakes_and_without_a_queue_fills_exactly_its_slots(serv
             slots.enter_context(occupy(server, "sleepy"))
         eventually(lambda: load(server, "sleepy") == (4, 0, 4))
         assert complete(server, "sleepy").status_code == 429
+
+
+def test_an_embedders_limits_count_client_requests_and_spare_one_that_has_started(server):
+    def embed(texts):
+        return server.http.post("/embed", json={"model": "narrow", "texts": texts}).status_code
+
+    with ThreadPoolExecutor() as pool:
+        bulk = pool.submit(embed, ["word " * 250] * 120)
+        eventually(lambda: load(server, "narrow") == (1, 0, 0))
+        small = list(pool.map(embed, [["one"], ["two"]]))
+
+    assert (bulk.result(), sorted(small)) == (200, [429, 504])
+    assert embed(["three"]) == 200

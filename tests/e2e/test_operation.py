@@ -6,6 +6,8 @@ import psutil
 
 from tests.servers import eventually
 
+ENDLESS = {"model": "tiny", "prompt": "Hi", "max_tokens": 30000, "ignore_eos": True, "stream": True}
+
 
 def process_of(server, deployment):
     """Ray puts the deployment's name in the title of a replica's process."""
@@ -39,7 +41,7 @@ def test_only_the_models_load_torch(server):
 def test_status_and_health_describe_the_models(server):
     expected = {"state": "ready", "replicas": 1, "device": "cpu", "dtype": "float32", "load_error": None}
     health = {"status": "ok", "model": "embed", "device": "cpu", "max_len": 256, "dim": 384}
-    parents = {"tiny": None, "a": "tiny", "b": "tiny", "embed": None, "sleepy": None}
+    parents = {"tiny": None, "a": "tiny", "b": "tiny", "embed": None, "narrow": None, "sleepy": None}
 
     assert server.status("tiny").items() >= expected.items()
     assert server.status("tiny")["load_seconds"] > 0
@@ -57,20 +59,17 @@ def test_the_key_and_the_size_limit_hold_behind_rays_proxy(server):
 
 
 def test_models_answer_while_the_registry_restarts(server):
-    registry = process_of(server, "registry")
-    registry.kill()
-
-    def answers_until_a_new_registry_has_heard_from_all():
+    def embeds_until_the_status_shows_a_newer_stream():
         assert server.http.post("/embed", json={"texts": ["still here"]}).status_code == 200
-        successor = process_of(server, "registry")
-        return successor and successor != registry and server.status("embed")["fingerprint"]
+        return server.status("tiny")["engine"].get("running") == 1
 
-    eventually(answers_until_a_new_registry_has_heard_from_all, timeout=120)
+    process_of(server, "registry").kill()
+    with server.http.stream("POST", "/v1/completions", json=ENDLESS):
+        eventually(embeds_until_the_status_shows_a_newer_stream, timeout=120)
 
 
 def test_the_death_of_a_replica_ends_its_stream_with_an_error_and_it_is_replaced(server):
-    request = {"model": "tiny", "prompt": "Hi", "max_tokens": 30000, "ignore_eos": True, "stream": True}
-    with server.http.stream("POST", "/v1/completions", json=request) as response:
+    with server.http.stream("POST", "/v1/completions", json=ENDLESS) as response:
         lines = filter(None, response.iter_lines())
         next(lines)
         process_of(server, "tiny").kill()
