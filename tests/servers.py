@@ -34,12 +34,12 @@ def shipped(path):
     return yaml.safe_load((ROOT / path).read_text())
 
 
-def eventually(condition, timeout=60):
+def eventually(condition, timeout=60, pause=0.1):
     """Wait for a truthy result and return it. The timeout only ends a test that would hang."""
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.1)
+        time.sleep(pause)
     return result
 
 
@@ -68,7 +68,7 @@ class Server:
             with suppress(httpx.TransportError):
                 return self.http.get(path).status_code == 200
 
-        eventually(answers, timeout)
+        eventually(answers, timeout, pause=0.5)  # each probe takes CPU from the models that are loading
 
     def processes(self):
         """All that this server has started, orphans too: they share its session."""
@@ -79,7 +79,7 @@ class Server:
                     found.append(process)
         return found
 
-    def stop(self, signum=signal.SIGINT):
+    def stop(self, signum=signal.SIGTERM):
         self.process.send_signal(signum)
         return self.process.wait(120)
 

@@ -24,7 +24,9 @@ class Gate:
 
     @property
     def running(self) -> int:
-        return min(self._admitted, self.state.replicas * self.state.max_ongoing)
+        """The requests that have a slot. A replica may be at work a moment before the state shows it."""
+        started = self._admitted - len(self._deadlines)
+        return max(started, min(self._admitted, self.state.replicas * self.state.max_ongoing))
 
     @property
     def queued(self) -> int:

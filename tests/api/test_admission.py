@@ -70,3 +70,15 @@ def test_there_is_no_deadline_once_started_or_with_a_limit_of_zero(limit, starts
             return await asyncio.sleep(0.05, "done")
 
     assert asyncio.run(work()) == "done"
+
+
+def test_a_started_request_is_running_even_if_its_replica_is_not_known_yet():
+    gate = make_gate(LOADING)
+
+    async def count():
+        async with gate.admit() as on_start:
+            before = gate.running, gate.queued
+            on_start()
+            return before, (gate.running, gate.queued)
+
+    assert asyncio.run(count()) == ((0, 1), (1, 0))

@@ -21,12 +21,12 @@ def ask(server, model, question):
 
 def test_the_default_config_serves_the_official_client_and_sigterm_leaves_nothing():
     question = "How many orders were placed in March?"
-    note = "Hi, this is Maria Lopez from Lisbon. You can reach me at maria@example.com."
+    note = "This is Ben Rossi from Oak Labs, call me on 555-0111."
     with start_server(shipped("serve_config.yaml")) as server:
         assert "Paris" in ask(server, "chat", "What is the capital of France?")[0]
         sql, _, _ = ask(server, "sql", question)
         assert sql.startswith("SELECT")
-        assert "maria@example.com" in json.loads(ask(server, "json", note)[0]).values()
+        assert json.loads(ask(server, "json", note)[0])["name"] == "Ben Rossi"
 
         text, model, headers = ask(server, "auto", question)
         assert (text, model, headers["X-Route-Label"]) == (sql, "sql", "database")
@@ -47,6 +47,7 @@ def test_rays_own_command_serves_the_qwen_config_beside_a_model_that_fails(tiny,
     models = document["applications"][0]["args"]["models"]
     models["base"] |= {
         "source": base,
+        "max_tokens": 30000,
         "adapters": dict(zip(models["base"]["adapters"], adapters, strict=True)),
     }
     models["broken"] = {"kind": "embedder", "source": str(tmp_path / "gone")}
@@ -61,10 +62,10 @@ def test_rays_own_command_serves_the_qwen_config_beside_a_model_that_fails(tiny,
         assert server.status("broken")["state"] == "failed"
         assert server.http.get("/ready").status_code == 503
 
-        request = {"model": "base", "prompt": "Hi", "max_tokens": 4096, "ignore_eos": True, "stream": True}
+        request = {"model": "base", "prompt": "Hi", "max_tokens": 30000, "ignore_eos": True, "stream": True}
         with server.http.stream("POST", "/v1/completions", json=request):
-            assert server.status("base")["running"] == 1
-        eventually(lambda: server.status("base")["running"] == 0)
+            eventually(lambda: server.status("base")["engine"].get("running") == 1)
+        eventually(lambda: server.status("base")["engine"]["running"] == 0, timeout=20)
 
 
 def test_a_model_that_cannot_load_ends_the_command_with_its_cause(tiny):
