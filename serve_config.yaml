@@ -23,6 +23,7 @@ applications:
           examples: ./demos/routes.csv
           routes: {database: sql, extraction: json}
           default: chat
+          min_confidence: 0.7
 
     # What each model gets, in Ray's own keys.
     deployments:

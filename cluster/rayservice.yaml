@@ -26,6 +26,7 @@ spec:
               examples: ./demos/routes.csv
               routes: {database: sql, extraction: json}
               default: chat
+              min_confidence: 0.7
         deployments:
           - name: chat
             ray_actor_options: {num_cpus: 4}

@@ -155,22 +155,25 @@ class TextGenerator:
         if size > context * self._tokenizer.longest_token:
             unit = "tokens" if isinstance(prompt, list) else "characters"
             raise ContextLengthExceeded(
-                f"The input has {size} {unit}, and the context holds {context} tokens."
+                f"The input has {size} {unit}, and the context holds {context} tokens.", _field(prompt)
             )
 
     def _max_tokens(self, request: GenerateRequest, prompt_tokens: int) -> int:
-        param = "messages" if isinstance(request.prompt, Chat) else "prompt"
         if prompt_tokens == 0:
-            raise InvalidRequest("The prompt is empty.", param)
+            raise InvalidRequest("The prompt is empty.", _field(request.prompt))
         context = self._base.context_length
         wanted = min(request.max_tokens or max(1, context - prompt_tokens), self._config.max_tokens)
         if prompt_tokens + wanted > context:
             raise ContextLengthExceeded(
                 f"The prompt has {prompt_tokens} tokens and the answer may take {wanted}, "
                 f"but the context of '{request.target.model}' holds {context}.",
-                param,
+                _field(request.prompt),
             )
         return wanted
 
     def _interval(self) -> float:
         return max(SHORTEST_INTERVAL_S, self._streams / DELTAS_PER_SECOND)
+
+
+def _field(prompt: Prompt) -> str:
+    return "messages" if isinstance(prompt, Chat) else "prompt"

@@ -19,6 +19,8 @@ _TUNING = {
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
     # It would hold back a traceback until a thousand more lines are logged.
     "RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE": "1",
+    # The controller's loop, ten times a second by default, takes CPU from the models even when idle.
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
     # Under `uv run`, Ray would upload the folder and build a second environment.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }

@@ -5,6 +5,7 @@ An expected error is an item too, because Serve logs a traceback for each one th
 """
 
 import asyncio
+import gc
 import logging
 import time
 from abc import ABC, abstractmethod
@@ -75,6 +76,7 @@ class ModelReplica(ABC, Generic[ConfigT]):
 
     async def _load_or_report(self) -> ModelInfo:
         threads = claim_resources(self.config.threads)
+        gc.disable()  # importing torch and transformers makes a million objects, and next to no garbage
         try:
             folder = await self.in_thread(self.fetch, self.config.source, self.config.revision)
             return await self.in_thread(self.load, folder, threads)
@@ -84,6 +86,9 @@ class ModelReplica(ABC, Generic[ConfigT]):
             )
             await self._registry.report_failure.remote(self.name, cause)
             raise LoadError(cause) from error
+        finally:
+            gc.freeze()
+            gc.enable()
 
     async def _report(self) -> None:
         report = Report(self._info, self._load_seconds, self.stats())

@@ -15,8 +15,9 @@ def claim_resources(threads: int | None) -> int:
         # Up to one CPU is a ticket for placement, such as lets several models share a laptop.
         reserved = context.get_assigned_resources().get("CPU", 0)
         threads = int(reserved) if reserved > 1 else _cores(context.get_node_id())
-    for pool in ("OMP_NUM_THREADS", "NUMBA_NUM_THREADS", "RAYON_NUM_THREADS"):
+    for pool in ("OMP_NUM_THREADS", "RAYON_NUM_THREADS"):
         os.environ[pool] = str(threads)
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # torch's idle threads would spin on shared cores
     return threads
 
 

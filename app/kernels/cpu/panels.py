@@ -29,9 +29,13 @@ class Panels:
         form = Format(weight.dtype, width)
         if spare := -len(weight) % width:
             weight = F.pad(weight, (0, 0, 0, spare))
-        halves = 2 if form.interleaved else 1
-        ordered = weight.unflatten(0, (-1, halves, width // halves)).permute(0, 3, 2, 1)
-        return cls(ordered.clone(memory_format=torch.contiguous_format).flatten(2), FORMATS.index(form))
+        if form.interleaved:
+            weight = weight.unflatten(0, (-1, 2, LANES)).transpose(1, 2).flatten(0, 2)
+        source = weight.unflatten(0, (-1, width)).transpose(1, 2)
+        data = torch.empty(source.shape, dtype=weight.dtype)
+        bits = torch.int16 if weight.itemsize == 2 else torch.int32
+        np.copyto(data.view(bits).numpy(), source.view(bits).numpy())  # three times as fast as torch's copy
+        return cls(data, FORMATS.index(form))
 
     def rows(self, outputs: torch.Tensor) -> torch.Tensor:
         """Those rows of the matrix that was packed, so that a tied embedding needs no copy of its own."""
