@@ -41,6 +41,7 @@ def peft(adapters: dict[str, Path], rounds: list[Round]) -> Iterator[float]:
         began = time.perf_counter()
         model.eval().generate(
             input_ids=torch.tensor(prompts),
+            attention_mask=torch.ones(CLIENTS, TOKENS_IN),
             adapter_names=list(names),
             do_sample=False,
             min_new_tokens=TOKENS_OUT,
