@@ -15,6 +15,7 @@ from pydantic import (
     PositiveInt,
     StringConstraints,
     ValidationError,
+    field_validator,
     model_validator,
 )
 from pydantic_core import ErrorDetails
@@ -62,6 +63,16 @@ class BackendConfig(Section):
     max_queue_wait_s: NonNegativeFloat = 30
     cold_start_timeout_s: NonNegativeFloat = 300
 
+    @property
+    def sources(self) -> dict[str, str]:
+        """Every folder or hub id that the model needs, by the path of its key."""
+        return {"source": self.source}
+
+
+class SpeculationConfig(Section):
+    draft_model: Source | None = None  # None: look guesses up in the sequence itself
+    max_draft_tokens: Annotated[int, Field(ge=1, le=15)] = 7
+
 
 class GeneratorConfig(BackendConfig):
     kind: Literal["generator"] = "generator"
@@ -69,6 +80,24 @@ class GeneratorConfig(BackendConfig):
     context_length: PositiveInt | None = None
     max_tokens: PositiveInt = 4096
     kv_cache_gb: PositiveFloat = 1.0
+    quantization: Literal["int8"] | None = None
+    speculation: SpeculationConfig | None = None
+
+    @field_validator("speculation", mode="before")
+    @classmethod
+    def _on_or_off(cls, value: Any) -> Any:
+        return {True: {}, False: None}[value] if isinstance(value, bool) else value
+
+    @property
+    def draft_model(self) -> str | None:
+        return self.speculation.draft_model if self.speculation else None
+
+    @property
+    def sources(self) -> dict[str, str]:
+        draft = {"speculation.draft_model": self.draft_model} if self.draft_model else {}
+        return (
+            super().sources | draft | {f"adapters.{name}": source for name, source in self.adapters.items()}
+        )
 
 
 class EmbedderConfig(BackendConfig):

@@ -6,7 +6,7 @@ from typing import Any
 from ray import serve
 
 from app import sources
-from app.config import INGRESS, REGISTRY, GeneratorConfig, ModelConfig, parse_config
+from app.config import INGRESS, REGISTRY, ModelConfig, parse_config
 from app.deployments.ingress import Ingress
 from app.deployments.models import EmbedderReplica, GeneratorReplica, RouterReplica
 from app.deployments.registry import Registry
@@ -19,6 +19,7 @@ _DEFAULTS: dict[str, tuple[type[Any], int, int, float]] = {
     "embedder": (EmbedderReplica, 64, 256, 0.1),
     "router": (RouterReplica, 16, 256, 0.1),
 }
+_DRAIN_S = 3600  # for a replica that is scaled away to finish its streams; Ray would give it 20
 _INTERNAL = {"enable_access_log": False}  # the ingress logs each request already
 
 
@@ -38,6 +39,7 @@ def build(args: dict[str, Any]) -> serve.Application:
         name=INGRESS,
         max_ongoing_requests=10_000,  # this caps the whole application; each model has limits of its own
         ray_actor_options={"num_cpus": 0},
+        graceful_shutdown_timeout_s=_DRAIN_S,
     ).bind(config, models, registry)
 
 
@@ -52,15 +54,15 @@ def _bind_model(name: str, model: ModelConfig, registry: serve.Application) -> s
         # Ray polls a full replica for a free slot. Its default pause grows to half a second.
         request_router_config={"initial_backoff_s": 0.01, "max_backoff_s": 0.1},
         max_constructor_retry_count=2,
+        graceful_shutdown_timeout_s=_DRAIN_S,
         logging_config=_INTERNAL,
     ).bind(model, _pin_revisions(model), registry)
 
 
 def _pin_revisions(model: ModelConfig) -> dict[str, str | None]:
     """The hub's commit for each source, so that a replica started next week loads the same weights."""
-    adapters = model.adapters.values() if isinstance(model, GeneratorConfig) else ()
     pinned = {}
-    for source, revision in (dict.fromkeys(adapters) | {model.source: model.revision}).items():
+    for source, revision in (dict.fromkeys(model.sources.values()) | {model.source: model.revision}).items():
         with suppress(LoadError):  # the replica meets the same error, and fails only its own model
             pinned[source] = sources.resolve_revision(source, revision)
     return pinned

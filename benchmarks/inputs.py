@@ -1,6 +1,7 @@
 """Seeded inputs: prompts that share no prefix, and adapters that share no weights."""
 
 import random
+import re
 from pathlib import Path
 
 import torch
@@ -13,24 +14,26 @@ from app.sources import cache_folder, fetch
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct"
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 RANK = 16
 
 
 class Words:
     """Random whole words of a model's vocabulary, one token each. No two draws are alike."""
 
-    def __init__(self, model: str, seed: int) -> None:
+    def __init__(self, model: str, seed: int | str) -> None:
         self._tokenizer = AutoTokenizer.from_pretrained(model)
-        texts = self._tokenizer.batch_decode([[token] for token in range(8000)])
-        self._tokens = [token for token, text in enumerate(texts) if _is_word(text)]
+        self._tokens = [token for token in range(8000) if self._is_word(token)]
         self._random = random.Random(seed)
 
     def tokens(self, count: int) -> list[int]:
         return self._random.choices(self._tokens, k=count)
 
+    def text(self, shortest: int, longest: int) -> str:
+        return str(self._tokenizer.decode(self.tokens(self._random.randint(shortest, longest)))).strip()
 
-def _is_word(text: str) -> bool:
-    return text.startswith(" ") and text.isascii() and text[1:].isalpha()
+    def _is_word(self, token: int) -> bool:
+        return re.fullmatch("([a-z]+) \\1", self._tokenizer.decode([token, token]).strip()) is not None
 
 
 def random_adapters(model: str, count: int) -> dict[str, Path]:

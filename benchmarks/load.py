@@ -3,7 +3,8 @@
 import asyncio
 import json
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -30,7 +31,7 @@ class Stream:
         return [later - earlier for earlier, later in pairwise(self.arrivals)]
 
 
-def completion(prompt: list[int], tokens: int, **fields: Any) -> Body:
+def completion(prompt: list[int] | str, tokens: int, **fields: Any) -> Body:
     """Exactly `tokens` tokens, greedy and streamed."""
     options = {
         "temperature": 0,
@@ -41,11 +42,11 @@ def completion(prompt: list[int], tokens: int, **fields: Any) -> Body:
     return {"prompt": prompt, "max_tokens": tokens} | options | fields
 
 
-class Client:
+class Client(AbstractAsyncContextManager["Client"]):
     def __init__(self, url: str) -> None:
         self._session = aiohttp.ClientSession(url.rstrip("/") + "/", timeout=aiohttp.ClientTimeout(total=900))
 
-    async def close(self) -> None:
+    async def __aexit__(self, *_: object) -> None:
         await self._session.close()
 
     async def stream(self, body: Body) -> Stream:
@@ -65,6 +66,11 @@ class Client:
             raise RuntimeError(f"Asked for {body['max_tokens']} tokens and got {stream.tokens}.")
         return stream
 
+    async def embed(self, body: Body) -> int:
+        """Gives the number of vectors."""
+        async with await self._post("embeddings", {"encoding_format": "base64"} | body) as response:
+            return len((await response.json())["data"])
+
     async def _post(self, route: str, body: Body) -> aiohttp.ClientResponse:
         response = await self._session.post(route, json=body)
         if not response.ok:
@@ -73,7 +79,7 @@ class Client:
 
 
 async def closed_loop(
-    send: Callable[[Body], Awaitable[Result]], bodies: Sequence[Body], clients: int
+    send: Callable[[Body], Awaitable[Result]], bodies: Iterable[Body], clients: int
 ) -> tuple[list[Result], float]:
     """Each client sends the next body as soon as its last is answered. Gives the results and the seconds."""
     remaining, results = iter(bodies), []

@@ -15,6 +15,8 @@ from typing import Any
 import psutil
 import yaml
 
+CORES = psutil.cpu_count(logical=False) or 1
+
 
 @dataclass(frozen=True)
 class Server:
@@ -22,10 +24,26 @@ class Server:
     process: psutil.Process
     start_seconds: float
 
+    @property
+    def processes(self) -> list[psutil.Process]:
+        return [self.process, *self.process.children(recursive=True)]
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Even an idle Ray takes some of the CPU."""
+        processes = self.processes
+        try:
+            for process in processes:
+                process.suspend()
+            yield
+        finally:
+            for process in processes:
+                process.resume()
+
     def memory_gb(self) -> float:
         """The proportional set size of all its processes."""
         total = 0
-        for process in [self.process, *self.process.children(recursive=True)]:
+        for process in self.processes:
             with suppress(psutil.NoSuchProcess):
                 total += process.memory_full_info().pss
         return total / 1e9
@@ -60,6 +78,11 @@ def _answers(url: str) -> bool:
     except OSError:
         return False
     return True
+
+
+def generator(source: str, adapters: dict[str, Path] | None = None, **keys: Any) -> dict[str, Any]:
+    folders = {name: str(folder) for name, folder in (adapters or {}).items()}
+    return {"kind": "generator", "source": source, "adapters": folders} | keys
 
 
 def application(models: dict[str, dict[str, Any]]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.inputs import SMALL, Words, random_adapters
 from benchmarks.load import Client, closed_loop, completion
-from benchmarks.servers import application, roundhouse
+from benchmarks.servers import application, generator, roundhouse
 
 CLIENTS, TOKENS_IN, TOKENS_OUT, ROUNDS = 16, 128, 64, 3
 
@@ -20,14 +20,10 @@ Round = list[tuple[str, list[int]]]  # adapter and prompt
 
 
 async def ours(adapters: dict[str, Path], rounds: list[Round]) -> list[float]:
-    model = {"kind": "generator", "source": SMALL, "adapters": {k: str(v) for k, v in adapters.items()}}
-    with roundhouse(application({"base": model})) as server:
-        client, seconds = Client(server.url), []
-        for requests in rounds:
-            bodies = [completion(prompt, TOKENS_OUT, model=name) for name, prompt in requests]
-            seconds.append((await closed_loop(client.stream, bodies, CLIENTS))[1])
-        await client.close()
-    return seconds
+    with roundhouse(application({"base": generator(SMALL, adapters)})) as server:
+        async with Client(server.url) as client:
+            batches = [[completion(prompt, TOKENS_OUT, model=name) for name, prompt in one] for one in rounds]
+            return [(await closed_loop(client.stream, bodies, CLIENTS))[1] for bodies in batches]
 
 
 def peft(adapters: dict[str, Path], rounds: list[Round]) -> Iterator[float]:

@@ -2,15 +2,20 @@
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import pydantic_core
 from fastapi import Depends, Header, Request
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from app.api.gateway import Gateway
 from app.config import nearest
 from app.errors import InvalidRequest
+
+Item = TypeVar("Item")
+# Validation runs on the event loop, and an error for each of a million items would hold it for seconds.
+Items = Annotated[list[Item], Field(fail_fast=True)]
+Some = Annotated[Items[Item], Field(min_length=1)]
 
 
 class Part(BaseModel):

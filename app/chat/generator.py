@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from app.chat import tokenizer
@@ -37,19 +37,26 @@ class Model:
     """What a name stands for: the base alone, or with one adapter."""
 
     fingerprint: str
+    end_tokens: frozenset[int]
     lora: Lora | None = None
-    template: str | None = None  # None: the base's
+    dialect: tokenizer.Dialect = tokenizer.AS_BASE
 
 
 class TextGenerator:
     def __init__(
-        self, name: str, config: GeneratorConfig, folder: Path, adapters: dict[str, Path], threads: int
+        self,
+        name: str,
+        config: GeneratorConfig,
+        folder: Path,
+        adapters: dict[str, Path],
+        threads: int,
+        draft: Path | None = None,
     ) -> None:
         self._config = config
-        self._base = base = load_base(config, folder, threads)
+        self._base = base = load_base(config, folder, threads, draft)
         self._tokenizer = tokenizer.Tokenizer(folder, base.decoder.vocab_size)
         text_files = [path for file in tokenizer.FILES if (path := folder / file).is_file()]
-        bare = Model(fingerprint(text_files, base.fingerprint))
+        bare = Model(fingerprint(text_files, base.fingerprint), self._tokenizer.end_tokens())
         self._warnings = list(base.warnings)
         self._models = {name: bare} | {
             key: self._load_adapter(key, path, bare) for key, path in adapters.items()
@@ -66,7 +73,7 @@ class TextGenerator:
             warnings=tuple(self._warnings),
         )
         self._streams = 0
-        self._engine = Engine(base.decoder, base.scheduler)
+        self._engine = Engine(base.decoder, base.scheduler, base.speculator)
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Started | Delta, None]:
         """Closing or cancelling this frees the request's KV blocks."""
@@ -77,16 +84,17 @@ class TextGenerator:
             fingerprint=model.fingerprint,
             prompt_tokens=len(prompt),
             max_tokens=self._max_tokens(request, len(prompt)),
-            end_tokens=frozenset() if request.ignore_eos else self._tokenizer.end_tokens,
-            detokenizer=Detokenizer(
-                self._tokenizer.backend, [] if isinstance(request.prompt, Chat) else prompt
-            ),
+            end_tokens=frozenset() if request.ignore_eos else model.end_tokens,
+            detokenizer=Detokenizer(self._tokenizer.backend, not isinstance(request.prompt, Chat)),
             stops=StopStrings(request.stop),
             interval=self._interval if request.stream else lambda: math.inf,
             send=lambda event: loop.call_soon_threadsafe(events.put_nowait, event),
         )
         job = Job(
-            Sequence(prompt, model.fingerprint), model.lora, Sampler(request.sampling, len(prompt)), reply
+            Sequence(prompt, model.fingerprint, limit=len(prompt) + reply.max_tokens),
+            model.lora,
+            Sampler(request.sampling, len(prompt)),
+            reply,
         )
         self._engine.submit(job)
         self._streams += request.stream
@@ -103,9 +111,9 @@ class TextGenerator:
             self._engine.cancel(job)
 
     async def tokenize(self, target: Target, prompt: Prompt) -> list[int]:
-        template = self._model(target).template
+        dialect = self._model(target).dialect
         self._refuse_hopeless(prompt)
-        return await asyncio.to_thread(self._tokenizer.encode, prompt, template)
+        return await asyncio.to_thread(self._tokenizer.encode, prompt, dialect)
 
     async def detokenize(self, target: Target, ids: list[int]) -> str:
         self._model(target)
@@ -124,13 +132,16 @@ class TextGenerator:
     def _load_adapter(self, name: str, folder: Path, bare: Model) -> Model:
         try:
             adapter = peft_files.load_adapter(folder, self._base.decoder)
+            dialect = tokenizer.Dialect.read(folder)
+            end_tokens = self._tokenizer.end_tokens(dialect)
         except LoadError as error:
             raise LoadError(f"Adapter '{name}': {error.message}") from error
         if adapter.trained_on and Path(adapter.trained_on).name != Path(self._config.source).name:
             self._warnings.append(f"Adapter '{name}' fits, but was trained on '{adapter.trained_on}'.")
-        template = tokenizer.read_template(folder)
         files = [folder / peft_files.CONFIG, folder / peft_files.WEIGHTS]
-        return Model(fingerprint(files, bare.fingerprint, template), adapter.lora, template)
+        return Model(
+            fingerprint(files, bare.fingerprint, *astuple(dialect)), end_tokens, adapter.lora, dialect
+        )
 
     def _model(self, target: Target) -> Model:
         if target.model not in self._models:

@@ -7,15 +7,27 @@ from tokenizers.decoders import DecodeStream
 class Detokenizer:
     """Gives only whole characters, however the tokens split them."""
 
-    def __init__(self, tokenizer: Tokenizer, context: list[int]) -> None:
-        """`context` is the text being continued. Some tokenizers drop the first space of a text."""
+    def __init__(self, tokenizer: Tokenizer, continuing: bool) -> None:
+        """Some tokenizers drop the first space of a text, which one that is `continuing` must keep."""
         self._tokenizer = tokenizer
-        self._stream = DecodeStream(skip_special_tokens=True)
-        for token in context[-8:]:
-            self.push(token)
+        self._stream = self._mid_text() if continuing else DecodeStream(skip_special_tokens=True)
+        self._unsent: list[int] = []
 
     def push(self, token: int) -> str:
-        return self._stream.step(self._tokenizer, token) or ""
+        self._unsent.append(token)
+        try:
+            text = self._stream.step(self._tokenizer, token)
+        except Exception:  # with byte fallback, a stray byte also spoils the bytes before it, which are sent
+            self._stream = self._mid_text()
+            text = self._stream.step(self._tokenizer, self._unsent)
+        if text:
+            self._unsent = []
+        return text or ""
+
+    def _mid_text(self) -> DecodeStream:
+        stream = DecodeStream(skip_special_tokens=True)
+        stream.step(self._tokenizer, self._tokenizer.encode("a", add_special_tokens=False).ids)
+        return stream
 
 
 class StopStrings:

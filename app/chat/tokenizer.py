@@ -4,6 +4,7 @@ import inspect
 import json
 import re
 import secrets
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,10 @@ from app.errors import InvalidRequest, LoadError
 from app.messages import Chat, Prompt, Text
 
 # The files that decide what a prompt becomes, and when an answer ends.
-FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json")
+FILES = (
+    *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"),
+    *("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "generation_config.json"),
+)
 
 # transformers takes these for itself, `chat_template` among them, before a template sees its variables.
 _RESERVED = {
@@ -26,14 +30,30 @@ _RESERVED = {
 }
 
 
-def read_template(folder: Path) -> str | None:
-    """The chat template that an adapter was saved with, if any."""
-    if (path := folder / "chat_template.jinja").is_file():
-        return path.read_text(encoding="utf-8-sig")
-    if (path := folder / "tokenizer_config.json").is_file():
-        template = json.loads(path.read_bytes()).get("chat_template")
-        return template if isinstance(template, str) else None
-    return None
+@dataclass(frozen=True)
+class Dialect:
+    """How an adapter was trained to be spoken to. None: as its base is."""
+
+    template: str | None = None
+    end_token: str | None = None
+
+    @classmethod
+    def read(cls, folder: Path) -> "Dialect":
+        path, jinja = folder / "tokenizer_config.json", folder / "chat_template.jinja"
+        try:
+            config = json.loads(path.read_bytes()) if path.is_file() else {}
+            template = (
+                jinja.read_text(encoding="utf-8-sig") if jinja.is_file() else config.get("chat_template")
+            )
+        except ValueError as error:
+            raise LoadError(f"Cannot read the tokenizer files in {folder}: {error}") from error
+        if isinstance(template, list):
+            template = {named["name"]: named["template"] for named in template}.get("default")
+        end_token = config.get("eos_token")
+        return cls(template, end_token["content"] if isinstance(end_token, dict) else end_token)
+
+
+AS_BASE = Dialect()
 
 
 class Tokenizer:
@@ -49,7 +69,7 @@ class Tokenizer:
         self.backend.no_padding()
         self._vocab_size = vocab_size
         self.longest_token = max(map(len, self.backend.get_vocab()))
-        self.end_tokens = self._end_tokens(folder)
+        self._end_tokens = self._read_end_tokens(folder)
 
         control = [
             token.content for token in self.backend.get_added_tokens_decoder().values() if token.special
@@ -57,12 +77,12 @@ class Tokenizer:
         self._control = re.compile("|".join(map(re.escape, control)) or "(?!)")
         self._wedge = "".join(chr(0xE000 + secrets.randbelow(0x1000)) for _ in range(6))
 
-    def encode(self, prompt: Prompt, template: str | None = None) -> list[int]:
+    def encode(self, prompt: Prompt, dialect: Dialect = AS_BASE) -> list[int]:
         match prompt:
             case Text(text, add_special_tokens):
                 ids = _encode(self.backend, text, add_special_tokens)
             case Chat():
-                text = self._render(prompt, template)
+                text = self._render(prompt, dialect)
                 ids = _encode(self._unwedging if self._wedge in text else self.backend, text, False)
             case _:
                 ids = list(prompt)
@@ -73,6 +93,13 @@ class Tokenizer:
         self._check(ids, "tokens")
         return str(self.backend.decode(ids, skip_special_tokens=False))
 
+    def end_tokens(self, dialect: Dialect = AS_BASE) -> frozenset[int]:
+        if dialect.end_token is None:
+            return self._end_tokens
+        if (own := self.backend.token_to_id(dialect.end_token)) is None:
+            raise LoadError(f"Its end token {dialect.end_token!r} is not in the base model's vocabulary.")
+        return self._end_tokens | {own}
+
     def _check(self, ids: list[int], param: str) -> None:
         for token in (min(ids, default=0), max(ids, default=0)):
             if not 0 <= token < self._vocab_size:
@@ -80,13 +107,13 @@ class Tokenizer:
                     f"The token id {token} is not between 0 and {self._vocab_size - 1}.", param
                 )
 
-    def _render(self, chat: Chat, template: str | None) -> str:
-        if not (template or self._library.chat_template):
+    def _render(self, chat: Chat, dialect: Dialect) -> str:
+        if not (dialect.template or self._library.chat_template):
             raise InvalidRequest("This model has no chat template. Use /v1/completions.", "messages")
         if reserved := sorted(_RESERVED & chat.template_kwargs.keys()):
             raise InvalidRequest(f"'{reserved[0]}' is not a template variable.", "chat_template_kwargs")
-        template = template or self._library.get_chat_template()
-        messages = chat.messages
+        template = dialect.template or self._library.get_chat_template()
+        messages, own = chat.messages, {"eos_token": dialect.end_token} if dialect.end_token else {}
         if not re.search("['\"]developer['\"]", template):
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         try:
@@ -95,7 +122,7 @@ class Tokenizer:
                 chat_template=template,
                 add_generation_prompt=chat.add_generation_prompt,
                 tokenize=False,
-                **self._wedged(chat.template_kwargs),
+                **own | self._wedged(chat.template_kwargs),
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise InvalidRequest(
@@ -124,7 +151,7 @@ class Tokenizer:
         spec["normalizer"] = {"type": "Sequence", "normalizers": [step for step in steps if step]}
         return tokenizers.Tokenizer.from_str(json.dumps(spec))
 
-    def _end_tokens(self, folder: Path) -> frozenset[int]:
+    def _read_end_tokens(self, folder: Path) -> frozenset[int]:
         found = [self._library.eos_token_id]
         for path in (folder / "config.json", folder / "generation_config.json"):
             ids = json.loads(path.read_bytes()).get("eos_token_id") if path.is_file() else None

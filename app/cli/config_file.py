@@ -11,7 +11,7 @@ from ray.serve.config import AutoscalingConfig
 from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
 
 from app import sources
-from app.config import INGRESS, REGISTRY, Config, GeneratorConfig, RouterConfig, nearest, parse_config
+from app.config import INGRESS, REGISTRY, Config, RouterConfig, nearest, parse_config
 from app.encoding.examples import read_examples
 from app.errors import ConfigError, LoadError
 
@@ -132,9 +132,7 @@ def _file_problems(app: ServeApplicationSchema, config: Config) -> Iterator[str]
     if "working_dir" in app.runtime_env:
         return  # relative paths mean that folder, which only the cluster unpacks
     for name, model in config.models.items():
-        adapters = model.adapters if isinstance(model, GeneratorConfig) else {}
-        folders = {"source": model.source} | {f"adapters.{key}": source for key, source in adapters.items()}
-        for key, source in folders.items():
+        for key, source in model.sources.items():
             try:
                 if sources.is_local(source):
                     sources.local_folder(source)

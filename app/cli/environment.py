@@ -15,12 +15,22 @@ _TUNING = {
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
     # That mode limits messages between deployments to 4 MiB, which a reply of embeddings can exceed.
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
-    # It also opens ports for a load balancer that is not there, and delays a shutdown for it.
+    # It also opens ports for a load balancer that is not there. `ingress_on_port` turns that to account.
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
     # It would hold back a traceback until a thousand more lines are logged.
     "RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE": "1",
-    # The controller's loop, ten times a second by default, takes CPU from the models even when idle.
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
+    # Each of Ray's processes wakes up to a hundred times a second, and takes a core from the models.
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
+    "RAY_get_check_signal_interval_milliseconds": "1000",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "5000",
+    "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
+    "RAY_task_events_report_interval_ms": "0",  # they are for the dashboard, which is off
+    "RAY_event_stats": "0",
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
+    "LOG_NAME_UPDATE_INTERVAL_S": "30",
+    "REPORTER_UPDATE_INTERVAL_MS": "30000",
     # Under `uv run`, Ray would upload the folder and build a second environment.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
@@ -29,6 +39,18 @@ _PRIVACY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps the node's address on loopback
 }
 _BOOTSTRAP = "ray_bootstrap_config.yaml"
+
+
+def ingress_on_port(port: int) -> dict[str, str]:
+    """Has the one ingress replica listen on `port` itself, so that no proxy stands before it."""
+    return {
+        "RAY_SERVE_ENABLE_DIRECT_INGRESS": "1",
+        "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": str(port),
+        "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": str(port + 1),
+        # The replacement of a replica that died needs the same port, and at once.
+        "RAY_SERVE_PORT_QUARANTINE_S": "0",
+        "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
+    }
 
 
 def private_home(folder: Path) -> dict[str, str]:

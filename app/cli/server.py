@@ -1,6 +1,7 @@
 """Runs a config on a Ray of its own, from the first process to the last."""
 
 import logging
+import os
 import signal
 import socket
 import threading
@@ -15,6 +16,8 @@ from ray import serve
 from ray.serve.schema import HTTPOptionsSchema, ServeDeploySchema
 
 from app.cli.config_file import ConfigFile
+from app.cli.environment import ingress_on_port
+from app.config import INGRESS
 from app.deployments import controller
 from app.deployments.registry import REPORT_PERIOD_S
 from app.errors import ConfigError, LoadError
@@ -27,9 +30,10 @@ def run_server(file: ConfigFile) -> None:
     if "host" not in http.model_fields_set:
         http.host = "127.0.0.1"  # Ray's default is every interface
     _check_port(http)
+    config = _without_proxy(file.serve) if _has_one_ingress_replica(file) else file.serve
     began = time.monotonic()
     with _local_ray() as stop:
-        _deploy(file.serve)
+        _deploy(config)
         told: set[str] = set()
         while not stop.wait(_POLL_S):
             applications = controller.applications()
@@ -41,6 +45,28 @@ def run_server(file: ConfigFile) -> None:
                 time.sleep(REPORT_PERIOD_S)  # until the ingress has heard it too
                 _print_urls(file)
                 stop.wait()
+
+
+def _has_one_ingress_replica(file: ConfigFile) -> bool:
+    first, *others = file.serve.applications
+    ingress = [
+        deployment.model_dump(exclude_unset=True)
+        for deployment in first.deployments
+        if deployment.name == INGRESS
+    ]
+    scales = any(keys.get("num_replicas", 1) != 1 or keys.get("autoscaling_config") for keys in ingress)
+    return not others and not scales
+
+
+def _without_proxy(config: ServeDeploySchema) -> ServeDeploySchema:
+    """Serve's proxy costs as much CPU as the ingress, and has no replicas to choose between.
+
+    It cannot be turned off, so it moves to a port that nobody uses.
+    """
+    os.environ.update(ingress_on_port(config.http_options.port))
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        aside = config.http_options.model_copy(update={"port": spare.getsockname()[1]})
+    return config.model_copy(update={"http_options": aside})
 
 
 def _print_urls(file: ConfigFile) -> None:

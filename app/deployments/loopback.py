@@ -1,20 +1,26 @@
-"""Keeps a replica of a local Ray off the network."""
+"""How a replica of a local Ray opens its ports: off the network, and again at once after a restart."""
 
 import ipaddress
+from typing import Any
 
 import ray
 from ray._common.tls_utils import add_port_to_grpc_server
 from ray.serve._private import replica
+from ray.serve._private.http_util import start_asgi_http_server
 
 
 def confine_to_loopback() -> None:
-    """Call this in a constructor.
-
-    Once the constructor returns, Serve opens the replica's gRPC port on every interface, and has no setting
-    for that. On a node whose address is loopback, no caller can be anywhere else.
-    """
+    """Call this in a constructor. Serve opens the ports once that returns, and has no settings for this."""
     node = ray.util.get_node_ip_address()
-    if ipaddress.ip_address(node).is_loopback:
-        vars(replica)["add_port_to_grpc_server"] = lambda server, _: add_port_to_grpc_server(
-            server, f"{node}:0"
-        )
+    if not ipaddress.ip_address(node).is_loopback:
+        return
+
+    def add_grpc_port(server: Any, everywhere: str) -> Any:
+        """On a node whose address is loopback, no caller can be anywhere else."""
+        return add_port_to_grpc_server(server, f"{node}:0")
+
+    def start_http_server(*args: Any, **options: Any) -> Any:
+        """As Serve's proxy does. The last server's closed connections would block the port for a minute."""
+        return start_asgi_http_server(*args, **options | {"enable_so_reuseport": True})
+
+    vars(replica).update(add_port_to_grpc_server=add_grpc_port, start_asgi_http_server=start_http_server)

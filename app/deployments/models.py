@@ -1,11 +1,14 @@
 """The deployment of each kind of model: an engine, and the calls that reach it."""
 
-from collections.abc import AsyncIterator
+import contextvars
+import threading
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from pathlib import Path
+from typing import Any
 
 from app.config import EmbedderConfig, GeneratorConfig, RouterConfig
-from app.deployments.replica import ACCEPTED, ModelReplica, Reply, as_value
+from app.deployments.replica import ACCEPTED, ConfigT, ModelReplica, Reply, Result, as_value
 from app.errors import RoundhouseError
 from app.messages import (
     Classification,
@@ -24,10 +27,11 @@ from app.messages import (
 class GeneratorReplica(ModelReplica[GeneratorConfig]):
     def load(self, folder: Path, threads: int) -> ModelInfo:
         adapters = {name: self.fetch(source) for name, source in self.config.adapters.items()}
+        draft = self.fetch(self.config.draft_model) if self.config.draft_model else None
 
         from app.chat.generator import TextGenerator
 
-        self._engine = TextGenerator(self.name, self.config, folder, adapters, threads)
+        self._engine = TextGenerator(self.name, self.config, folder, adapters, threads, draft)
         return self._engine.info
 
     def stats(self) -> dict[str, int]:
@@ -53,7 +57,20 @@ class GeneratorReplica(ModelReplica[GeneratorConfig]):
         yield await as_value(self._engine.detokenize(target, tokens))
 
 
-class EmbedderReplica(ModelReplica[EmbedderConfig]):
+class EncoderReplica(ModelReplica[ConfigT]):
+    async def in_passes(self, work: Callable[..., Result], *args: Any) -> Result:
+        """Cancelling does not stop a thread, and work that nobody waits for would pile up unseen."""
+        from app.encoding.passes import caller_left
+
+        left, context = threading.Event(), contextvars.Context()
+        context.run(caller_left.set, left)
+        try:
+            return await self.in_thread(context.run, work, *args)
+        finally:
+            left.set()
+
+
+class EmbedderReplica(EncoderReplica[EmbedderConfig]):
     def load(self, folder: Path, threads: int) -> ModelInfo:
         from app.encoding.embedder import Embedder
 
@@ -62,10 +79,10 @@ class EmbedderReplica(ModelReplica[EmbedderConfig]):
 
     async def embed(self, requests: list[EmbedRequest]) -> Reply[list[Embeddings | RoundhouseError]]:
         yield ACCEPTED
-        yield await self.in_thread(self._engine.embed, requests)
+        yield await self.in_passes(self._engine.embed, requests)
 
 
-class RouterReplica(ModelReplica[RouterConfig]):
+class RouterReplica(EncoderReplica[RouterConfig]):
     def load(self, folder: Path, threads: int) -> ModelInfo:
         from app.encoding.classifier import Classifier
 
@@ -74,4 +91,4 @@ class RouterReplica(ModelReplica[RouterConfig]):
 
     async def classify(self, request: ClassifyRequest) -> Reply[Classification]:
         yield ACCEPTED
-        yield await as_value(self.in_thread(self._engine.classify, request))
+        yield await as_value(self.in_passes(self._engine.classify, request))

@@ -61,6 +61,8 @@ class Registry:
         return {name: self._state(name, deployment) for name, deployment in deployments.items()}
 
     def _state(self, name: str, deployment: controller.Deployment) -> ModelState:
+        if not deployment.wanted_replicas:
+            self._errors.pop(name, None)  # or it would fail the request that wakes the model for another try
         error = self._errors.get(name) or deployment.failure
         latest = self._latest.get(name)
         stats: Counter[str] = Counter()
@@ -82,5 +84,5 @@ def _phase(deployment: controller.Deployment, error: str | None) -> Phase:
     if deployment.running:
         return "ready"
     if not deployment.wanted_replicas and not deployment.failure:
-        return "sleeping"  # even after a failed load: the next request should wake it for another try
+        return "sleeping"
     return "failed" if error else "loading"

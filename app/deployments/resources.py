@@ -17,7 +17,8 @@ def claim_resources(threads: int | None) -> int:
         threads = int(reserved) if reserved > 1 else _cores(context.get_node_id())
     for pool in ("OMP_NUM_THREADS", "RAYON_NUM_THREADS"):
         os.environ[pool] = str(threads)
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # torch's idle threads would spin on shared cores
+    # torch's idle threads should bridge the gap to its next operation, but then leave the cores to others.
+    os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     return threads
 
 

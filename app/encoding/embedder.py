@@ -11,7 +11,7 @@ from app.encoding.checkpoints import loading, model_files, position_limit
 from app.encoding.packed import run_packed, switch_to_packed
 from app.encoding.passes import Rows, Vectors, in_passes, token_budget
 from app.encoding.sentence_encoder import SentenceEncoder, unit
-from app.encoding.threads import forward_thread, limit_threads
+from app.encoding.threads import Lanes, limit_threads
 from app.encoding.tokens import InputTokenizer, Tokens
 from app.errors import InvalidRequest, LoadError, ModelFault, ModelIdentityMismatch, RoundhouseError
 from app.messages import Embeddings, EmbedRequest, ModelInfo
@@ -26,7 +26,7 @@ class Embedder:
         self._name = name
         self._config = config
         self._budget = token_budget(device)
-        self._thread = forward_thread(name)
+        self._lanes = Lanes(threads if device.type == "cpu" else 1)
 
         with loading(folder):
             encoder = SentenceEncoder.load(folder, device, dtype, config.trust_remote_code)
@@ -55,7 +55,8 @@ class Embedder:
                 outcomes[index] = error
 
         if rows := [tokens.ids for inputs in admitted.values() for tokens in inputs]:
-            vectors = in_passes(self._take_turn, rows, self._budget)
+            with self._lanes.caller():
+                vectors = in_passes(self._take_turn, rows, self._budget)
             for index, inputs in admitted.items():
                 own, vectors = np.split(vectors, [len(inputs)])
                 outcomes[index] = self._answer(requests[index], inputs, own)
@@ -73,7 +74,7 @@ class Embedder:
         return self._tokenizer.encode(request.inputs, truncate)
 
     def _take_turn(self, rows: Rows) -> Vectors:
-        return self._thread.submit(self._forward, rows).result()
+        return self._lanes.submit(self._forward, rows).result()
 
     def _answer(
         self, request: EmbedRequest, inputs: list[Tokens], vectors: Vectors

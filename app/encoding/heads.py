@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from sklearn.linear_model import LogisticRegression
 from transformers import PreTrainedConfig
@@ -34,4 +35,14 @@ def fit_head(vectors: Vectors, labels: list[str]) -> Head:
     """Logistic regression has one optimum and takes no random step to it, so all replicas get the same."""
     model = LogisticRegression(C=INVERSE_PENALTY, class_weight="balanced", tol=1e-6, max_iter=2000)
     model.fit(unit(vectors).astype(float), labels)
-    return Head(tuple(model.classes_.tolist()), lambda new: model.predict_proba(unit(new)).astype(new.dtype))
+    weights, offsets = model.coef_.T, model.intercept_
+    if len(offsets) == 1:  # of two labels, the first has a logit of 0
+        weights, offsets = np.pad(weights, [(0, 0), (1, 0)]), np.pad(offsets, (1, 0))
+
+    def probabilities(new: Vectors) -> Vectors:
+        """As `predict_proba`, which would spend a millisecond checking its input."""
+        logits = unit(new) @ weights + offsets
+        odds = np.exp(logits - logits.max(axis=1, keepdims=True))
+        return np.asarray(odds / odds.sum(axis=1, keepdims=True), np.float32)
+
+    return Head(tuple(model.classes_.tolist()), probabilities)

@@ -35,7 +35,7 @@ class OnnxNetwork:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         options.inter_op_num_threads = 1
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs, cores are shared
         self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
         for probe in probes:
             self._verify(probe)

@@ -1,6 +1,9 @@
 """Cutting a batch of token rows into forward passes, and padding them."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from contextvars import ContextVar
+from threading import Event
 
 import numpy as np
 import torch
@@ -10,6 +13,10 @@ Rows = list[list[int]]
 Ids = NDArray[np.int64]  # [rows, width]
 Vectors = NDArray[np.float32]  # [rows, dim]
 Network = Callable[[Ids, Ids], Vectors]  # takes token ids and their mask
+
+
+# Set around a call whose caller may leave. Once the event is set, no further pass of that call begins.
+caller_left: ContextVar[Event | None] = ContextVar("caller_left", default=None)
 
 
 def token_budget(device: torch.device) -> int:
@@ -22,8 +29,12 @@ def in_passes(
 ) -> Vectors:
     """`forward` over all the rows, in passes of similar lengths. `width` is what a length is padded to."""
     passes = list(plan([width(len(row)) for row in rows], budget))
-    vectors = np.concatenate([forward([rows[index] for index in members]) for members in passes])
-    return vectors[np.argsort(np.concatenate(passes))]
+    vectors = []
+    for members in passes:
+        if (left := caller_left.get()) and left.is_set():
+            raise CancelledError
+        vectors.append(forward([rows[index] for index in members]))
+    return np.concatenate(vectors)[np.argsort(np.concatenate(passes))]
 
 
 def plan(widths: list[int], budget: int) -> Iterator[list[int]]:

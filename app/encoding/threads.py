@@ -1,10 +1,15 @@
 """An encoder's share of the machine."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 
 import torch
 from threadpoolctl import threadpool_limits
+
+from app.encoding.passes import Rows, Vectors
 
 
 def limit_threads(threads: int) -> None:
@@ -21,3 +26,34 @@ def forward_thread(name: str) -> ThreadPoolExecutor:
     many they are, the model uses one thread budget.
     """
     return ThreadPoolExecutor(max_workers=1, thread_name_prefix=f"{name}-forward")
+
+
+class Lanes:
+    """Runs a torch model's passes on CPU threads. Alone, a caller's pass is split over all of them.
+
+    Split operations leave threads waiting for each other for much of the time. So when there are callers
+    enough for every thread, each pass gets one to itself. Callers still take turns.
+    """
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._callers: set[int] = set()
+        self._wide = ThreadPoolExecutor(1, initializer=_use_threads, initargs=(threads,))
+        self._narrow = ThreadPoolExecutor(threads, initializer=_use_threads, initargs=(1,))
+
+    @contextmanager
+    def caller(self) -> Iterator[None]:
+        self._callers.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            self._callers.remove(threading.get_ident())
+
+    def submit(self, forward: Callable[[Rows], Vectors], rows: Rows) -> Future[Vectors]:
+        crowded = len(self._callers) >= self._threads > 1
+        return (self._narrow if crowded else self._wide).submit(forward, rows)
+
+
+def _use_threads(count: int) -> None:
+    torch.get_num_threads()  # a thread's first call resets its count to the process's
+    torch.set_num_threads(count)

@@ -13,6 +13,8 @@ from app.errors import LoadError
 from app.generation.checkpoint import Tensors
 from app.kernels.interface import Attention, Kernels, KvCache, Matrix, Span, Vector
 
+Logits = NDArray[np.float32]  # [rows, vocabulary]
+
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with the length of the sequence
 
@@ -46,6 +48,7 @@ class Decoder:
         self.vocab_size: int = config.vocab_size
         self.projections: dict[str, Projection] = {}  # by module name, as adapters know them
         self.sites = 1
+        self._hidden_size: int = config.hidden_size
         self._eps = float(config.rms_norm_eps)
 
         rotary = _rotary_table(config, positions)
@@ -60,7 +63,13 @@ class Decoder:
             self._head = kernels.matrix(tensors.take("lm_head.weight", *shape))
         tensors.refuse_leftovers()
 
-    def forward(self, tokens: Sequence[int], spans: Sequence[Span], wanted: list[int]) -> NDArray[np.float32]:
+    @property
+    def weights(self) -> int:
+        """How many a step reads."""
+        layers = sum(projection.inputs * projection.outputs for projection in self.projections.values())
+        return layers + self.vocab_size * self._hidden_size
+
+    def forward(self, tokens: Sequence[int], spans: Sequence[Span], wanted: list[int]) -> Logits:
         """Run the packed `tokens` of all `spans`, and return the logits of the `wanted` rows."""
         k, plan = self.kernels, self.kernels.plan(spans)
         x = k.embed(self._embedding, tokens)

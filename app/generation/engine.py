@@ -7,10 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+
 from app.errors import ModelFault, ModelUnavailable, RoundhouseError
-from app.generation.decoder import Decoder
+from app.generation.decoder import Decoder, Logits
 from app.generation.sampling import Sampler
 from app.generation.scheduler import Scheduler, Sequence
+from app.generation.speculation import Drafts, Speculator
 from app.kernels.interface import Lora, Span
 
 logger = logging.getLogger(__name__)
@@ -39,9 +42,10 @@ class Job:
 class Engine:
     """Any thread may submit and cancel jobs. All else happens on the engine's own, so nothing is locked."""
 
-    def __init__(self, decoder: Decoder, scheduler: Scheduler) -> None:
+    def __init__(self, decoder: Decoder, scheduler: Scheduler, speculator: Speculator | None = None) -> None:
         self._decoder = decoder
         self._scheduler = scheduler
+        self._speculator = speculator
         self._jobs: dict[Sequence, Job] = {}
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._loop, name="engine", daemon=True)
@@ -70,6 +74,8 @@ class Engine:
             "kv_blocks_used": pool.size - pool.free,
             "kv_blocks_total": pool.size,
             "preemptions": scheduler.preemptions,
+            "drafted_tokens": self._speculator.drafted if self._speculator else 0,
+            "accepted_tokens": self._speculator.accepted if self._speculator else 0,
         }
 
     def _loop(self) -> None:
@@ -77,6 +83,9 @@ class Engine:
             while self._read_inbox():
                 self._step()
         finally:
+            while not self._inbox.empty():
+                if change := self._inbox.get():
+                    change()
             for job in self._jobs.values():
                 job.listener.fail(ModelUnavailable("The engine has stopped."))
 
@@ -93,35 +102,52 @@ class Engine:
         counts = self._scheduler.schedule()
         # Rows of one adapter lie together, so that its weights are read once.
         jobs = sorted((self._jobs[sequence] for sequence in counts), key=lambda job: job.sequence.fingerprint)
-        tokens: list[int] = []
-        spans, wanted = [], {}
         for job in jobs:
-            sequence, count = job.sequence, counts[job.sequence]
             if not job.started:
                 job.started = True
-                job.listener.start(sequence.computed)
-            tokens += sequence.tokens[sequence.computed : sequence.computed + count]
-            spans.append(Span(sequence.computed, count, sequence.blocks, job.lora))
-            if count == sequence.pending:
-                wanted[job] = len(tokens) - 1
-
+                job.listener.start(job.sequence.computed)
         try:
-            logits = self._decoder.forward(tokens, spans, list(wanted.values()))
+            drafts = self._speculator.draft(counts) if self._speculator else {}
+            results = self._forward(jobs, counts, drafts)
         except Exception as error:
             for job in jobs:
                 self._fail(job, error)
             return
-
-        for sequence, count in counts.items():
-            self._scheduler.advance(sequence, count)
-        for job, row in zip(wanted, logits, strict=True):
+        for job, logits in zip(jobs, results, strict=True):
+            self._scheduler.advance(job.sequence, counts[job.sequence])
             try:
-                token = job.sampler.choose(row, job.sequence.tokens)
-                job.sequence.tokens.append(token)
-                if not job.listener.accept(token):
-                    self._remove(job)
+                self._emit(job, logits, drafts.get(job.sequence, []))
             except Exception as error:
                 self._fail(job, error)
+
+    def _forward(self, jobs: list[Job], counts: dict[Sequence, int], drafts: Drafts) -> list[Logits]:
+        """For each job, the logits after its last token and after each drafted one; none in mid-prompt."""
+        tokens: list[int] = []
+        wanted: list[int] = []
+        spans, ends = [], []
+        for job in jobs:
+            sequence, count, draft = job.sequence, counts[job.sequence], drafts.get(job.sequence, [])
+            tokens += sequence.tokens[sequence.computed : sequence.computed + count] + draft
+            spans.append(Span(sequence.computed, count + len(draft), sequence.blocks, job.lora))
+            if count == sequence.pending:
+                wanted += range(len(tokens) - len(draft) - 1, len(tokens))
+            ends.append(len(wanted))
+        return np.split(self._decoder.forward(tokens, spans, wanted), ends[:-1])
+
+    def _emit(self, job: Job, logits: Logits, draft: list[int]) -> None:
+        sequence, accepted, goes_on = job.sequence, 0, True
+        for row, guess in zip(logits, [*draft, None], strict=False):
+            token = job.sampler.choose(row, sequence.tokens)
+            sequence.tokens.append(token)
+            goes_on = job.listener.accept(token)
+            if token != guess or not goes_on:
+                break
+            accepted += 1
+        if self._speculator and draft:
+            self._scheduler.advance(sequence, accepted)  # the KV of a right guess is already in place
+            self._speculator.record(sequence, len(draft), accepted)
+        if not goes_on:
+            self._remove(job)
 
     def _add(self, job: Job) -> None:
         self._jobs[job.sequence] = job
@@ -130,6 +156,8 @@ class Engine:
     def _remove(self, job: Job) -> None:
         if self._jobs.pop(job.sequence, None):
             self._scheduler.remove(job.sequence)
+            if self._speculator:
+                self._speculator.forget(job.sequence)
 
     def _fail(self, job: Job, error: Exception) -> None:
         self._remove(job)

@@ -1,7 +1,9 @@
-"""From a config and a folder to a decoder and a KV pool that fit each other."""
+"""From a config and its folders to decoders, a KV pool and a scheduler that fit each other."""
 
 from dataclasses import dataclass
 from pathlib import Path
+
+from transformers import AutoTokenizer, PreTrainedConfig
 
 from app.config import GeneratorConfig
 from app.devices import dtype_name, pick_device, pick_dtype
@@ -10,44 +12,84 @@ from app.generation.blocks import BlockPool
 from app.generation.checkpoint import Tensors, read_config, weight_files
 from app.generation.decoder import Decoder, check_supported, kv_values_per_token
 from app.generation.scheduler import Scheduler
+from app.generation.speculation import Drafter, DraftModel, Lookup, Speculator
 from app.kernels import pick_kernels
-from app.kernels.interface import Span
+from app.kernels.interface import Kernels, Span
 from app.sources import fingerprint
 
 # Prompt tokens in a step. Running streams pause while they are computed, and a GPU gets through more.
-PREFILL_BUDGET = {"cpu": 256, "mps": 512, "cuda": 4096}
+PREFILL_BUDGET = {"cpu": 128, "mps": 512, "cuda": 4096}
+# A step of this many rows is bound by arithmetic, no longer by memory, so it has none spare for guesses.
+FULL_BATCH = {"cpu": 16, "mps": 32, "cuda": 128}
 
 
 @dataclass(frozen=True)
 class Base:
     decoder: Decoder
     scheduler: Scheduler
+    speculator: Speculator | None
     context_length: int
     fingerprint: str
     warnings: list[str]
 
 
-def load_base(config: GeneratorConfig, folder: Path, threads: int) -> Base:
-    model = read_config(folder)
-    check_supported(model)
+def load_base(config: GeneratorConfig, folder: Path, threads: int, draft_folder: Path | None = None) -> Base:
+    models = {path: read_config(path) for path in (folder, draft_folder) if path}
+    for model in models.values():
+        check_supported(model)
     device = pick_device(config)
-    kernels = pick_kernels(device, pick_dtype(config, device), threads)
+    kernels = pick_kernels(device, pick_dtype(config, device), threads, config.quantization == "int8")
 
-    token_bytes = kv_values_per_token(model) * kernels.dtype.itemsize
-    blocks = int(config.kv_cache_gb * 2**30) // (token_bytes * kernels.block_size)
-    capacity, longest = blocks * kernels.block_size, model.max_position_embeddings
-    context_length = config.context_length or min(longest, capacity)
-    too_small = f"`kv_cache_gb: {config.kv_cache_gb}` holds {capacity} tokens of this model"
-    if context_length > longest:
-        raise LoadError(f"`context_length: {context_length}` is more than this model's {longest} positions.")
-    if not 0 < context_length <= capacity:
-        raise LoadError(f"{too_small}, too few for a context of {context_length or longest}.")
-    shortened = config.context_length is None and capacity < longest
-    warnings = [f"{too_small}, so its context is that and not {longest}."] if shortened else []
-
-    files = weight_files(folder)
-    decoder = Decoder(model, Tensors(files), kernels, context_length, blocks)
-    decoder.forward([0], [Span(0, 1, [0])], [0])  # compiles the kernels before any request waits for them
+    token_values = sum(kv_values_per_token(models[path]) for path in (folder, draft_folder) if path)
+    blocks = int(config.kv_cache_gb * 2**30) // (token_values * kernels.dtype.itemsize * kernels.block_size)
+    context_length, warnings = _context_length(config, models[folder], blocks * kernels.block_size)
+    decoder = _load_decoder(folder, models[folder], kernels, context_length, blocks)
     scheduler = Scheduler(BlockPool(blocks), kernels.block_size, PREFILL_BUDGET[device.type])
-    identity = fingerprint([folder / "config.json", *files], dtype_name(kernels.dtype))
-    return Base(decoder, scheduler, context_length, identity, warnings)
+
+    speculator = None
+    if config.speculation:
+        drafter: Drafter = Lookup()
+        if draft_folder:
+            _check_same_vocabulary(folder, draft_folder)
+            small = _load_decoder(draft_folder, models[draft_folder], kernels, context_length, blocks)
+            cost = small.weights / decoder.weights
+            drafter = DraftModel(small, cost, decoder.vocab_size, scheduler.prefill_budget)
+        speculator = Speculator(
+            drafter, scheduler, config.speculation.max_draft_tokens, FULL_BATCH[device.type]
+        )
+
+    settings = filter(None, [dtype_name(kernels.dtype), config.quantization])
+    identity = fingerprint([folder / "config.json", *weight_files(folder)], *settings)
+    return Base(decoder, scheduler, speculator, context_length, identity, warnings)
+
+
+def _load_decoder(
+    folder: Path, model: PreTrainedConfig, kernels: Kernels, positions: int, blocks: int
+) -> Decoder:
+    decoder = Decoder(model, Tensors(weight_files(folder)), kernels, positions, blocks)
+    decoder.forward([0], [Span(0, 1, [0])], [0])  # compiles the kernels before any request waits for them
+    return decoder
+
+
+def _context_length(config: GeneratorConfig, model: PreTrainedConfig, capacity: int) -> tuple[int, list[str]]:
+    """No request may be larger than the KV pool, or it would be preempted for ever."""
+    longest = model.max_position_embeddings
+    length = config.context_length or min(longest, capacity)
+    too_small = f"`kv_cache_gb: {config.kv_cache_gb}` holds {capacity} tokens of this model"
+    if length > longest:
+        raise LoadError(f"`context_length: {length}` is more than this model's {longest} positions.")
+    if not 0 < length <= capacity:
+        raise LoadError(f"{too_small}, too few for a context of {length or longest}.")
+    shortened = config.context_length is None and capacity < longest
+    return length, [f"{too_small}, so its context is that and not {longest}."] if shortened else []
+
+
+def _check_same_vocabulary(folder: Path, draft_folder: Path) -> None:
+    ours, theirs = (
+        AutoTokenizer.from_pretrained(path, trust_remote_code=False).get_vocab()
+        for path in (folder, draft_folder)
+    )
+    if ours != theirs:
+        raise LoadError(
+            f"The draft model in {draft_folder} has another vocabulary than the model it drafts for."
+        )

@@ -10,6 +10,7 @@ from app.generation.blocks import BlockPool, block_key
 class Sequence:
     tokens: list[int]  # the prompt, then what has been generated
     fingerprint: str  # of the weights that compute it; KV is shared only under the same one
+    limit: int  # the length at which it ends, at the latest
     computed: int = 0  # how many tokens have their KV in `blocks`
     blocks: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)  # of its full blocks
@@ -40,15 +41,31 @@ class Scheduler:
 
     def schedule(self) -> dict[Sequence, int]:
         """The next step: how many of its pending tokens each sequence computes."""
-        step: dict[Sequence, int] = {}
-        budget = self.prefill_budget
-        while (sequence := self._next(len(step), budget)) is not None:
-            if sequence.pending == 1:
-                step[sequence] = 1
-            else:
-                step[sequence] = min(sequence.pending, budget)
-                budget -= step[sequence]
+        index = 0
+        while index < len(self.running) and self._grow(self.running[index]):
+            index += 1
+        # A prompt is sure of only half the budget, so that a long one does not shut out all behind it.
+        half = (self.prefill_budget + 1) // 2
+        prompts = [sequence for sequence in self.running if sequence.pending > 1]
+        while sum(min(prompt.pending, half) for prompt in prompts) < self.prefill_budget and self._admit():
+            prompts.append(self.running[-1])
+
+        step, budget = (
+            {sequence: int(sequence.pending == 1) for sequence in self.running},
+            self.prefill_budget,
+        )
+        for most in (half, self.prefill_budget):
+            for prompt in prompts:
+                more = min(min(prompt.pending, most) - step[prompt], budget)
+                step[prompt] += more
+                budget -= more
         return {sequence: count for sequence, count in step.items() if count}
+
+    def reserve(self, sequence: Sequence, tokens: int) -> bool:
+        """Make room for more tokens than a running sequence has, if that takes nobody's blocks."""
+        blocks = self.pool.acquire([], self._missing(len(sequence.tokens) + tokens, sequence.blocks))
+        sequence.blocks += blocks or []
+        return blocks is not None
 
     def advance(self, sequence: Sequence, count: int) -> None:
         """Record that `count` more tokens have their KV, and offer the blocks that this filled for reuse."""
@@ -58,36 +75,30 @@ class Scheduler:
         for index in range(before, len(keys)):
             self.pool.publish(sequence.blocks[index], keys[index])
 
-    def _next(self, index: int, budget: int) -> Sequence | None:
-        """The sequence at this place in line, with blocks for all its tokens, if there is room for it."""
-        if index < len(self.running):
-            sequence = self.running[index]
-            return sequence if self._grow(sequence) else None
-        return self._admit() if self.waiting and budget else None
-
     def _grow(self, sequence: Sequence) -> bool:
-        while (blocks := self.pool.acquire([], self._missing(sequence, sequence.blocks))) is None:
+        while not self.reserve(sequence, 0):
             newest = self.running.pop()
             self._release(newest)
             self.waiting.appendleft(newest)
             self.preemptions += 1
             if newest is sequence:
                 return False
-        sequence.blocks += blocks
         return True
 
-    def _admit(self) -> Sequence | None:
+    def _admit(self) -> bool:
+        if not self.waiting:
+            return False
         sequence = self.waiting[0]
         cached = self.pool.find(self._keys(sequence, len(sequence.tokens) - 1))  # the last one gives logits
-        blocks = self.pool.acquire(cached, self._missing(sequence, cached))
+        blocks = self.pool.acquire(cached, self._missing(len(sequence.tokens), cached))
         if blocks is None:
-            return None
+            return False
         sequence.blocks, sequence.computed = blocks, len(cached) * self.block_size
         self.running.append(self.waiting.popleft())
-        return sequence
+        return True
 
-    def _missing(self, sequence: Sequence, blocks: list[int]) -> int:
-        return -(-len(sequence.tokens) // self.block_size) - len(blocks)
+    def _missing(self, tokens: int, blocks: list[int]) -> int:
+        return max(0, -(-tokens // self.block_size) - len(blocks))
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)

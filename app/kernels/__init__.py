@@ -2,15 +2,18 @@
 
 import torch
 
+from app.errors import LoadError
 from app.kernels.interface import Kernels
 from app.kernels.reference import ReferenceKernels
 
 
-def pick_kernels(device: torch.device, dtype: torch.dtype, threads: int) -> Kernels:
+def pick_kernels(device: torch.device, dtype: torch.dtype, threads: int, int8: bool = False) -> Kernels:
     if device.type == "cpu" and dtype == torch.float32:
         from app.kernels.cpu import CpuKernels  # importing it compiles code
 
         torch.set_num_threads(1)  # two pools of spinning threads would fight over the cores
-        return CpuKernels(threads)
+        return CpuKernels(threads, int8)
+    if int8:
+        raise LoadError("`quantization: int8` needs `device: cpu` and float32 arithmetic.")
     torch.set_num_threads(threads)
     return ReferenceKernels(device, dtype)

@@ -3,7 +3,9 @@ import json
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from pydantic import ValidationError
 
+from app.api.routes.openai_bodies import CompletionBody
 from app.errors import ModelFault
 from app.messages import Chat, GenerateRequest, Sampling, Target, Text
 
@@ -125,3 +127,22 @@ def test_a_misspelt_model_is_not_found_and_the_names_are_listed(chat, client):
     for response in (chat(model="sq1"), client.get("/v1/models/sq1")):
         assert (response.status_code, response.json()["error"]["code"]) == (404, "model_not_found")
         assert "chat, sql, embed" in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("body", "param"),
+    [
+        ({"messages": [{"role": "user", "content": ""}] * 4097}, "messages"),
+        ({"messages": [{"role": "user", "content": "", "name": "n" * 257}]}, "messages.0.name"),
+        ({"chat_template_kwargs": {"x": [0] * 2**20}}, "chat_template_kwargs"),
+    ],
+)
+def test_input_past_a_limit_is_refused(chat, body, param):
+    response = chat(**body)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+
+
+def test_a_list_of_faults_is_not_read_to_its_end():
+    with pytest.raises(ValidationError) as caught:
+        CompletionBody(model="chat", prompt=[-1] * 1000)
+    assert caught.value.error_count() < 10

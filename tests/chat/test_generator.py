@@ -1,79 +1,19 @@
 """The whole generator in one process: an answer must not depend on what else the engine is doing."""
 
 import asyncio
+import json
 import shutil
-from dataclasses import dataclass
 
 import pytest
 import torch
 from peft import PeftModel
-from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from app.chat.generator import TextGenerator
-from app.config import GeneratorConfig
 from app.errors import ContextLengthExceeded, InvalidRequest, LoadError, ModelFault, ModelIdentityMismatch
 from app.messages import Chat, GenerateRequest, Sampling, Target, Text
 from app.sources import fetch
-from tests.checkpoints import SMOLLM, save_adapter, save_decoder
-
-NAMES = ["base", "a", "b"]
-PROMPT = list(range(100, 170))
-GREEDY = Sampling(temperature=0)
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    save_decoder(folder / "base")
-    save_adapter(folder / "a", folder / "base", seed=1)
-    save_adapter(folder / "b", folder / "base", seed=2, r=3, use_rslora=True)
-    weights = shutil.copytree(folder / "a", folder / "nan") / "adapter_model.safetensors"
-    save_file({name: tensor * torch.nan for name, tensor in load_file(weights).items()}, weights)
-    return folder
-
-
-@pytest.fixture
-def start(folder):
-    started = []
-
-    def start(base=folder / "base", adapters=None, **config):
-        adapters = {name: folder / name for name in ("a", "b", "nan")} if adapters is None else adapters
-        started.append(TextGenerator("base", GeneratorConfig(source=str(base), **config), base, adapters, 2))
-        return started[-1]
-
-    yield start
-    for generator in started:
-        generator.close()
-
-
-@dataclass
-class Answer:
-    cached: int
-    tokens: list
-    text: str
-    finish: str
-
-
-def request(model="base", prompt=PROMPT, sampling=GREEDY, max_tokens=40, **options):
-    return GenerateRequest(Target(model), prompt, sampling, max_tokens, **options)
-
-
-async def answer(generator, request):
-    started, *deltas = [event async for event in generator.generate(request)]
-    tokens = [token for delta in deltas for token in delta.token_ids]
-    return Answer(started.cached_tokens, tokens, "".join(d.text for d in deltas), deltas[-1].finish_reason)
-
-
-def alone(generator, request):
-    return asyncio.run(answer(generator, request))
-
-
-def together(generator, requests):
-    async def run():
-        return await asyncio.gather(*(answer(generator, r) for r in requests), return_exceptions=True)
-
-    return asyncio.run(run())
+from tests.chat.asking import GREEDY, NAMES, PROMPT, alone, answer, request, together
+from tests.checkpoints import SMOLLM, save_decoder
 
 
 def test_greedy_text_is_that_of_peft(start, folder):
@@ -174,15 +114,26 @@ def test_fingerprints_follow_content_not_names(start, folder, tmp_path):
     assert not {other.fingerprint, *other.adapters.values()} & {first.fingerprint, *first.adapters.values()}
 
 
-def test_an_adapter_brings_its_own_template(start, folder, tmp_path):
+def test_an_adapter_brings_its_own_template_and_end_token(start, folder, tmp_path):
+    third = alone(start(), request("a")).tokens[2]
+    end = AutoTokenizer.from_pretrained(SMOLLM).convert_ids_to_tokens(third)
     own = shutil.copytree(folder / "a", tmp_path / "own")
-    (own / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
+    (own / "chat_template.jinja").write_text("Q: {{ messages[0].content }}{{ eos_token }}")
+    (own / "tokenizer_config.json").write_text(json.dumps({"eos_token": end}))
     generator, target = start(adapters={"own": own}), Target("own")
     ids = asyncio.run(generator.tokenize(target, Chat([{"role": "user", "content": "why"}])))
-    assert asyncio.run(generator.detokenize(target, ids)) == "Q: why"
+    assert asyncio.run(generator.detokenize(target, ids)) == f"Q: why{end}"
+    stopped = alone(generator, request("own"))
+    assert (stopped.tokens[2:], stopped.finish) == ([third], "stop")
 
 
 def test_half_precision_runs_on_the_reference_kernels(start):
     generator = start(dtype="bfloat16")
     assert (generator.info.runtime, generator.info.dtype) == ("torch", "bfloat16")
     assert len(alone(generator, request("a")).tokens) == 40
+
+
+def test_int8_is_a_model_of_its_own(start):
+    assert start(quantization="int8").info.fingerprint != start().info.fingerprint
+    with pytest.raises(LoadError, match="int8"):
+        start(quantization="int8", dtype="float16")

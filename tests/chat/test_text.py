@@ -1,7 +1,7 @@
 import random
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models
 from transformers import AutoTokenizer
 
 from app.chat.text import Detokenizer, StopStrings
@@ -10,17 +10,27 @@ from tests.checkpoints import SMOLLM
 
 def test_a_split_character_is_sent_whole():
     tokenizer, text = AutoTokenizer.from_pretrained(SMOLLM).backend_tokenizer, "你好，鑫淼 🧑‍🚀 naïve"  # noqa: RUF001
-    detokenizer = Detokenizer(tokenizer, [])
+    detokenizer = Detokenizer(tokenizer, continuing=False)
     pieces = [detokenizer.push(token) for token in tokenizer.encode(text).ids]
     assert "" in pieces
     assert "".join(pieces) == text
 
 
-def test_a_continuation_keeps_its_leading_space():
-    tokenizer = Tokenizer(models.WordLevel({"▁a": 0, "▁b": 1}))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
-    assert Detokenizer(tokenizer, [0]).push(1) == " b"
-    assert Detokenizer(tokenizer, []).push(1) == "b"
+@pytest.mark.parametrize(
+    ("continuing", "tokens", "text"),
+    [
+        (False, [257, 257], "hi hi"),
+        (True, [257, 257], " hi hi"),
+        (True, [*"😀".encode(), 257], "😀 hi"),
+        (False, [257, 10, 0xF0, 257, 257], "hi\n\ufffd hi hi"),
+    ],
+)
+def test_a_tokenizer_with_byte_fallback(continuing, tokens, text):
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"a": 256, "▁hi": 257}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    assert "".join(map(Detokenizer(tokenizer, continuing).push, tokens)) == text
 
 
 @pytest.mark.parametrize("seed", range(200))

@@ -1,7 +1,7 @@
 import pytest
 from transformers import AutoTokenizer
 
-from app.chat.tokenizer import Tokenizer
+from app.chat.tokenizer import Dialect, Tokenizer
 from app.errors import InvalidRequest, LoadError
 from app.messages import Chat, Text
 from app.sources import fetch
@@ -39,18 +39,18 @@ def test_control_tokens_in_a_raw_prompt_are_the_callers_choice(tokenizer):
 def test_developer_is_system_unless_the_template_knows_it(tokenizer):
     assert tokenizer.encode(chat("Be brief.", "developer")) == tokenizer.encode(chat("Be brief.", "system"))
     knowing = "{{ 'yes' if messages[0].role == 'developer' }}"
-    assert tokenizer.decode(tokenizer.encode(chat("", "developer"), knowing)) == "yes"
+    assert tokenizer.decode(tokenizer.encode(chat("", "developer"), Dialect(knowing))) == "yes"
 
 
 def test_template_variables_reach_the_template_but_cannot_replace_it(tokenizer):
-    assert tokenizer.decode(tokenizer.encode(chat("", mood="calm"), "{{ mood }}")) == "calm"
+    assert tokenizer.decode(tokenizer.encode(chat("", mood="calm"), Dialect("{{ mood }}"))) == "calm"
     with pytest.raises(InvalidRequest, match="chat_template"):
         tokenizer.encode(chat("", chat_template="{{ 7 * 7 }}"))
 
 
 def test_a_templates_objection_is_passed_on(tokenizer):
     with pytest.raises(InvalidRequest, match="roles must alternate"):
-        tokenizer.encode(chat(""), "{{ raise_exception('roles must alternate') }}")
+        tokenizer.encode(chat(""), Dialect("{{ raise_exception('roles must alternate') }}"))
 
 
 @pytest.mark.parametrize("token", [-1, 49152, 2**70])

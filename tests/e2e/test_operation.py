@@ -50,7 +50,7 @@ def test_status_and_health_describe_the_models(server):
     assert f"Ready at {server.url}/v1" in eventually(lambda: "Ready" in server.output and server.output)
 
 
-def test_the_key_and_the_size_limit_hold_behind_rays_proxy(server):
+def test_the_key_and_the_size_limit_hold(server):
     chunks = (b" " * 2**20 for _ in range(9))
 
     assert httpx.get(f"{server.url}/v1/models", trust_env=False).status_code == 401
@@ -78,3 +78,11 @@ def test_the_death_of_a_replica_ends_its_stream_with_an_error_and_it_is_replaced
     assert '"code":"model_unavailable"' in last
     request = {"model": "tiny", "prompt": "Hi", "max_tokens": 1}
     eventually(lambda: server.http.post("/v1/completions", json=request).status_code == 200, timeout=180)
+
+
+def test_the_replacement_of_a_dead_ingress_takes_over_its_port(server):
+    assert server.http.get("/health", headers={"Connection": "close"}).status_code == 200
+    ingress = process_of(server, "ingress")
+    assert server.port in {connection.laddr.port for connection in ingress.net_connections()}
+    ingress.kill()
+    server.wait_for("/ready", timeout=50)  # sooner than the closed connection expires

@@ -159,7 +159,7 @@ def test_nan_fails_only_the_request_that_meets_it(tiny, oracle):
 
 
 def test_a_small_call_waits_for_one_pass_of_a_bulk_call(embedder, monkeypatch):
-    forward, submit = embedder._forward, embedder._thread.submit
+    forward, submit = embedder._forward, embedder._lanes.submit
     submitted, release, sizes = Queue(), threading.Event(), []
 
     def held_forward(rows):
@@ -173,7 +173,7 @@ def test_a_small_call_waits_for_one_pass_of_a_bulk_call(embedder, monkeypatch):
         return future
 
     monkeypatch.setattr(embedder, "_forward", held_forward)
-    monkeypatch.setattr(embedder._thread, "submit", announced_submit)
+    monkeypatch.setattr(embedder._lanes, "submit", announced_submit)
     with ThreadPoolExecutor() as callers:
         for inputs in (["word " * 30] * 64, ["small"]):
             callers.submit(embed, embedder, inputs)
@@ -222,3 +222,11 @@ def test_load_errors_give_the_cause(tiny):
     (folder / "model.safetensors").write_bytes(b"half a download")
     with pytest.raises(LoadError, match="cannot be loaded: SafetensorError"):
         load(folder)
+
+
+def test_callers_in_a_crowd_get_the_vectors_that_they_get_alone(minilm):
+    embedder = Embedder("embed", EmbedderConfig(source=str(minilm), device="cpu"), minilm, threads=2)
+    batches = [[f"{text} {index}" for text in TEXTS * 3] for index in range(4)]
+    with ThreadPoolExecutor(4) as callers:
+        crowded = list(callers.map(lambda texts: embed(embedder, texts).vectors, batches))
+    np.testing.assert_allclose(crowded, [embed(embedder, texts).vectors for texts in batches], atol=1e-5)

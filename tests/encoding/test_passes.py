@@ -1,7 +1,11 @@
+import contextvars
+import threading
+from concurrent.futures import CancelledError
+
 import numpy as np
 import pytest
 
-from app.encoding.passes import in_passes
+from app.encoding.passes import caller_left, in_passes
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -18,3 +22,16 @@ def test_passes_keep_to_the_budget_and_results_to_their_rows(seed):
     assert all(len(widths) == 1 or len(widths) * max(widths) <= 64 for widths in passes)
     assert [width for widths in passes for width in widths] == sorted(lengths)
     assert len(passes) < len(rows)
+
+
+def test_no_pass_begins_after_the_caller_has_left():
+    left, context, passes = threading.Event(), contextvars.Context(), []
+    context.run(caller_left.set, left)
+
+    def forward(rows):
+        passes.append(rows)
+        left.set()
+
+    with pytest.raises(CancelledError):
+        context.run(in_passes, forward, [[1] * 10] * 5, 10)
+    assert len(passes) == 1

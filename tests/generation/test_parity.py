@@ -101,6 +101,16 @@ def test_adapters_of_every_supported_kind_in_one_batch(tmp_path, llama, kernels)
     assert_parity(llama, adapters, kernels)
 
 
+def test_int8_with_an_adapter_on_weights_that_need_no_rounding(tmp_path):
+    base = save_decoder(tmp_path / "base", vocab_size=301, tie_word_embeddings=True)
+    tensors = load_file(base / "model.safetensors")
+    for matrix in (tensor for tensor in tensors.values() if tensor.ndim == 2):
+        matrix.copy_((matrix * 256).round().clamp(-127, 127) / 256)
+        matrix[:, ::64] = 127 / 256
+    save_file(tensors, base / "model.safetensors")
+    assert_parity(base, [save_adapter(tmp_path / "adapter", base)], CpuKernels(2, int8=True))
+
+
 def test_a_sharded_checkpoint(tmp_path, llama, kernels):
     AutoModelForCausalLM.from_pretrained(llama).save_pretrained(tmp_path, max_shard_size="100KB")
     assert len(weight_files(tmp_path)) > 1

@@ -19,7 +19,7 @@ class World:
         self.lengths = {}  # live sequences, oldest first, and the length at which each ends
 
     def arrive(self, tokens, fingerprint, length):
-        sequence = Sequence(tokens, fingerprint)
+        sequence = Sequence(tokens, fingerprint, length)
         self.lengths[sequence] = length
         self.scheduler.add(sequence)
         return sequence
@@ -66,6 +66,9 @@ def test_no_wrong_kv_no_leak_and_no_starvation(seed):
             world.arrive(rng.choice(stems)[: rng.randrange(1, length)], rng.choice("ab"), length)
         if world.lengths and rng.random() < 0.08:
             world.leave(rng.choice(list(world.lengths)))
+        if world.scheduler.running and rng.random() < 0.2:  # as for drafted tokens
+            sequence = rng.choice(world.scheduler.running)
+            world.scheduler.reserve(sequence, rng.randint(0, sequence.limit - len(sequence.tokens)))
         world.step()
     for _ in range(sum(world.lengths.values())):
         world.step()
@@ -86,3 +89,11 @@ def test_the_newest_is_preempted():
     assert world.step() == {old: 4, new: 4}
     assert world.step() == {old: 1}
     assert (world.scheduler.preemptions, list(world.scheduler.waiting)) == (1, [new])
+
+
+def test_a_long_prompt_does_not_shut_out_a_short_one():
+    world = World(blocks=40, budget=16)
+    long = world.arrive([1] * 100, "a", 101)
+    assert world.step() == {long: 16}
+    short = world.arrive([2] * 3, "a", 4)
+    assert world.step() == {long: 13, short: 3}

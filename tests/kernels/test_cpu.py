@@ -61,6 +61,22 @@ def test_weights_are_kept_without_loss(cpu, dtype):
     assert np.array_equal(cpu.embed(matrix, range(75)), weight.float())
 
 
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (64, 64), (200, 75)])
+def test_int8_is_within_half_a_step_and_multiplies_as_its_rounded_weights(inputs, outputs):
+    kernels, weight = CpuKernels(2, int8=True), torch.randn(outputs, inputs).bfloat16()
+    weight[-1], weight[:, 64:128] = 0, weight[:, 64:128] * 8
+    matrix = kernels.matrix(weight)
+    rounded = torch.from_numpy(kernels.embed(matrix, range(outputs)))
+    for ours, true in zip(rounded.split(64, dim=1), weight.float().split(64, dim=1), strict=True):
+        assert ((ours - true).abs() <= true.abs().amax(1, keepdim=True) / 253.9).all()
+    for rows in (1, 5, 19):
+        x, plan = torch.randn(rows, inputs), kernels.plan([Span(0, rows, [0])])
+        assert_close(kernels.linear(x.numpy(), matrix, plan), x @ rounded.T)
+        assert_close(
+            kernels.linear(x.numpy(), matrix, plan, np.ones((rows, outputs), "f")), x @ rounded.T + 1
+        )
+
+
 def test_adapters_of_mixed_rank_type_and_target(cpu, reference):
     def pair(rank, dtype, column, columns):
         a, b = torch.randn(rank, 50) / 7, torch.randn(columns, rank) / rank**0.5

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 from fastapi import APIRouter
 from pydantic import Field
 
-from app.api.inputs import Body, Fingerprint, Models
+from app.api.inputs import Body, Fingerprint, Models, Some
 from app.api.replies import Json, provenance
 from app.messages import ClassifyRequest, Target
 
@@ -16,7 +16,7 @@ class ClassifyBody(Body):
     unsupported: ClassVar = {"history": [[]], "features": [[]]}
 
     model: str
-    input: str | Annotated[list[str], Field(min_length=1, max_length=2048)]
+    input: str | Annotated[Some[str], Field(max_length=2048)]
     truncate: bool = False
 
 

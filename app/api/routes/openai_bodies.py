@@ -3,13 +3,14 @@
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic_core import to_json
 
-from app.api.inputs import Body, Part
+from app.api.inputs import Body, Items, Part, Some
 from app.errors import InvalidRequest
 from app.messages import Chat, GenerateRequest, Prompt, Sampling, Target, Text
 
-TokenIds = Annotated[list[NonNegativeInt], Field(min_length=1)]
+TokenIds = Some[NonNegativeInt]
 Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
@@ -27,15 +28,22 @@ class Message(Part):
     unsupported: ClassVar = {"tool_calls": [[]], "tool_call_id": [], "function_call": [], "audio": []}
 
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
-    name: str | None = None
+    content: str | Annotated[Items[TextPart], Field(max_length=256)]
+    name: Annotated[str, Field(max_length=256)] | None = None
 
     def flattened(self) -> dict[str, Any]:
         text = self.content if isinstance(self.content, str) else "\n".join(p.text for p in self.content)
         return {"role": self.role, "content": text} | ({"name": self.name} if self.name else {})
 
 
-Messages = Annotated[list[Message], Field(min_length=1)]
+def _small(variables: dict[str, Any]) -> dict[str, Any]:
+    if len(to_json(variables)) > 2**20:
+        raise ValueError("It is over the limit of 1 MiB")
+    return variables
+
+
+Messages = Annotated[Some[Message], Field(max_length=4096)]
+TemplateVariables = Annotated[dict[str, Any], AfterValidator(_small)]
 
 
 class StreamOptions(Part):
@@ -66,7 +74,7 @@ class GenerationBody(Body):
     frequency_penalty: Penalty = 0.0
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=64)] = Field(default=[])
+    stop: Stop | Annotated[Items[Stop], Field(max_length=64)] = Field(default=[])
     ignore_eos: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -103,7 +111,7 @@ class ChatBody(GenerationBody):
 
     messages: Messages
     max_completion_tokens: PositiveInt | None = None
-    chat_template_kwargs: dict[str, Any] = Field(default={})
+    chat_template_kwargs: TemplateVariables = Field(default={})
 
     def request(self, fingerprint: str | None) -> GenerateRequest:
         chat = Chat([message.flattened() for message in self.messages], self.chat_template_kwargs)
@@ -113,7 +121,7 @@ class ChatBody(GenerationBody):
 class CompletionBody(GenerationBody):
     unsupported: ClassVar = GenerationBody.unsupported | {"best_of": [1], "suffix": [""]}
 
-    prompt: str | TokenIds | list[str] | list[TokenIds]
+    prompt: str | TokenIds | Items[str] | Items[TokenIds]
     max_tokens: PositiveInt | None = 16  # OpenAI's default on this route
     add_special_tokens: bool = True
 

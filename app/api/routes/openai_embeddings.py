@@ -1,12 +1,12 @@
 """OpenAI's embeddings."""
 
 import base64
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from fastapi import APIRouter
-from pydantic import Field, PositiveInt
+from pydantic import PositiveInt
 
-from app.api.inputs import Body, Fingerprint, Models
+from app.api.inputs import Body, Fingerprint, Models, Some
 from app.api.replies import Json, provenance
 from app.api.routes.openai_bodies import TokenIds
 from app.errors import InvalidRequest
@@ -20,7 +20,7 @@ class EmbeddingsBody(Body):
     unsupported: ClassVar = {"prompt_name": []}
 
     model: str
-    input: str | Annotated[list[str] | TokenIds | list[TokenIds], Field(min_length=1)]
+    input: str | Some[str] | TokenIds | Some[TokenIds]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: PositiveInt | None = None
     truncate: bool | None = None

@@ -1,13 +1,13 @@
 """vLLM's `/tokenize` and `/detokenize`."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from fastapi import APIRouter
 from pydantic import Field, NonNegativeInt
 
-from app.api.inputs import Body, Fingerprint, Models
+from app.api.inputs import Body, Fingerprint, Items, Models
 from app.api.replies import Json, provenance
-from app.api.routes.openai_bodies import Messages
+from app.api.routes.openai_bodies import Messages, TemplateVariables
 from app.errors import InvalidRequest
 from app.messages import Chat, Prompt, Target, Text
 
@@ -22,7 +22,7 @@ class TokenizeBody(Body):
     add_special_tokens: bool | None = None
     messages: Messages | None = None
     add_generation_prompt: bool = True
-    chat_template_kwargs: dict[str, Any] = Field(default={})
+    chat_template_kwargs: TemplateVariables = Field(default={})
 
     def as_prompt(self) -> Prompt:
         if self.prompt is not None and self.messages is None:
@@ -39,7 +39,7 @@ class TokenizeBody(Body):
 
 class DetokenizeBody(Body):
     model: str
-    tokens: list[NonNegativeInt]
+    tokens: Items[NonNegativeInt]
 
 
 @router.post("/tokenize")

@@ -1,30 +1,28 @@
 """`/embed` and `/similarity`: embeddings for callers that need neither a model's name nor an SDK."""
 
 import time
-from typing import Annotated, Any
+from typing import Any
 
 from fastapi import APIRouter
-from pydantic import Field
 
 from app.api.gateway import Gateway
-from app.api.inputs import Body, Fingerprint, Models
+from app.api.inputs import Body, Fingerprint, Models, Some
 from app.api.replies import Json, provenance
 from app.errors import ModelNotFound
 from app.messages import Embeddings, EmbedRequest, Target
 
 router = APIRouter(tags=["Vectors"])
-Texts = Annotated[list[str], Field(min_length=1)]
 
 
 class EmbedBody(Body):
-    texts: Texts
+    texts: Some[str]
     normalize: bool = True
     model: str | None = None
 
 
 class SimilarityBody(Body):
     query: str
-    documents: Texts
+    documents: Some[str]
     model: str | None = None
 
 

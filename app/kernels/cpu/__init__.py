@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from app.kernels.cpu import attention, elementwise, linear
 from app.kernels.cpu.jit import LANES, Floats, Ints
-from app.kernels.cpu.panels import Panels
+from app.kernels.cpu.panels import Int8Panels, Panels
 from app.kernels.cpu.team import Team
 from app.kernels.cpu.tiles import PANEL
 from app.kernels.interface import Attention, LowRank, Span, lora_runs
@@ -51,7 +51,8 @@ class CpuKernels:
     dtype = torch.float32
     block_size = PANEL
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, int8: bool = False) -> None:
+        self._pack = Int8Panels.quantise if int8 else Panels.pack
         self._team = Team(threads)
         self._board = self._team.board
 
@@ -59,7 +60,7 @@ class CpuKernels:
         return weight.to(torch.float32, copy=True).numpy()
 
     def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None, site: int = 0) -> Matrix:
-        panels = Panels.pack(weight)
+        panels = self._pack(weight)
         offsets = self.vector(torch.empty(0) if bias is None else bias)
         return Matrix(panels, panels.data.data_ptr(), len(weight), offsets, site)
 

@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from app.kernels.cpu.elementwise import exp, normalise
-from app.kernels.cpu.jit import Floats, Ints, inner, kernel, scratch
+from app.kernels.cpu.jit import Floats, Ints, inner, kernel, scratch, use_widest_vectors
 from app.kernels.cpu.panels import FLOAT32, multiply
 from app.kernels.cpu.team import parallel
 from app.kernels.cpu.tiles import PANEL
@@ -20,7 +20,7 @@ POSITION, TABLE, REMAINING = range(3)  # where its sequence's blocks begin in `b
 
 _QUERIES = 48  # rows of scores in a task
 _KEYS = 256  # scored at a time. The softmax is carried across these stretches, so scratch space is fixed.
-_LOWEST = np.float32(-3e38)
+_LOWEST, _HIDDEN = np.float32(-1e37), np.float32(-2e37)  # a hidden score has no weight even beside the lowest
 
 _scores = scratch(_QUERIES * (_KEYS + 16))  # spare columns keep the rows out of each other's cache sets
 _running = scratch(2 * _QUERIES)
@@ -55,12 +55,12 @@ def _prepare(
     for member in range(group):
         query = qkv[row, head * group + member]
         if len(qk_norm):
-            normalise(query, qk_norm[0], eps, query)
+            normalise(query, qk_norm[0], eps)
         _rotate(query, rotary[position], 1 / math.sqrt(dim), queries[head, row, member])
 
     key, value = qkv[row, kv_heads * group + head], qkv[row, kv_heads * (group + 1) + head]
     if len(qk_norm):
-        normalise(key, qk_norm[1], eps, key)
+        normalise(key, qk_norm[1], eps)
     _rotate(key, rotary[position], 1.0, key)
     block, slot = blocks[tokens[row, TABLE] + position // PANEL], position % PANEL
     for i in range(dim):
@@ -79,18 +79,19 @@ largest = inner(_largest, fastmath=True)  # a NaN may be passed over here; `exp`
 
 @inner
 def _soften(scores: Floats, first: int, end: int, running: Floats, output: Floats) -> None:
-    """Turn a stretch of one query's scores into weights, of which only `first:end` may be seen.
+    """Turn whole blocks of one query's scores into weights, of which only `first:end` may be seen.
 
     `running` is its largest score and its sum of weights so far; `output` is rescaled to match.
     """
-    seen = scores[first:end]
-    peak = largest(seen, running[0])
-    total = np.float32(0)
+    use_widest_vectors()
+    scores[:first].fill(_HIDDEN)
+    scores[end:].fill(_HIDDEN)
+    seen = scores[: (end + PANEL - 1) // PANEL * PANEL]  # the same for this query in any batch, as is its sum
+    peak, total = largest(seen, running[0]), np.float32(0)
     for i in range(len(seen)):
         seen[i] = exp(seen[i] - peak)
         total += seen[i]
-    scores[:first] = 0
-    scores[end:] = 0
+    scores[len(seen) :].fill(0)
     shrink = exp(running[0] - peak)
     running[0], running[1] = peak, running[1] * shrink + total
     for i in range(len(output)):
@@ -123,40 +124,28 @@ def _attend(
     running = _running(len(q), 2)
     for row in range(len(q)):
         running[row, 0], running[row, 1] = _LOWEST, 0
-        output[row] = 0
+        output[row].fill(0)
 
     for start in range(oldest // _KEYS * _KEYS, length, _KEYS):
         count = min(_KEYS, length - start)
         stretch = table[start // PANEL : (start + count + PANEL - 1) // PANEL]
+        last = len(stretch) - 1
         for i in range(len(stretch)):
-            then = (
-                _address(keys, stretch[i + 1], head)
-                if i + 1 < len(stretch)
-                else _address(values, stretch[0], head)
-            )
-            multiply(
-                q,
-                _address(keys, stretch[i], head),
-                FLOAT32,
-                scores[:, i * PANEL : (i + 1) * PANEL],
-                False,
-                then,
-            )
+            then = _address(keys, stretch[i + 1], head) if i < last else _address(values, stretch[0], head)
+            block = scores[:, i * PANEL : (i + 1) * PANEL]
+            multiply(q, _address(keys, stretch[i], head), FLOAT32, block, False, then)
         for row in range(len(q)):
             end = tokens[(low + row) // group, POSITION] + 1 - start
-            _soften(scores[row, :count], max(0, end - window), max(0, end), running[row], output[row])
+            padded = scores[row, : len(stretch) * PANEL]
+            _soften(padded, max(0, end - window), max(0, end), running[row], output[row])
         for i in range(len(stretch)):
             # Slots past the sequence's end hold leftovers, which may be NaN: never read them.
             weights = scores[:, i * PANEL : min(count, (i + 1) * PANEL)]
-            here, then = (
-                _address(values, stretch[i], head),
-                _address(values, stretch[min(i + 1, len(stretch) - 1)], head),
-            )
+            here = _address(values, stretch[i], head)
+            then = _address(values, stretch[min(i + 1, last)], head)
             for column in range(0, dim, PANEL):
-                offset = 4 * column * PANEL
-                multiply(
-                    weights, here + offset, FLOAT32, output[:, column : column + PANEL], True, then + offset
-                )
+                offset, features = 4 * column * PANEL, output[:, column : column + PANEL]
+                multiply(weights, here + offset, FLOAT32, features, True, then + offset)
 
     for row in range(len(q)):
         result, share = out[(low + row) // group, head, (low + row) % group], np.float32(1) / running[row, 1]

@@ -7,10 +7,9 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from app.kernels.cpu.jit import F32, I32, Floats, Ints, inner, instruction, kernel
+from app.kernels.cpu.jit import F32, I32, Floats, Ints, inner, instruction, kernel, use_widest_vectors
 from app.kernels.cpu.team import parallel
 
-_TASK_ROWS = 4
 _LOG2_E = np.float32(math.log2(math.e))
 _TAYLOR = tuple(np.float32(math.log(2) ** n / math.factorial(n)) for n in range(7, -1, -1))  # of 2 ** x
 
@@ -36,29 +35,31 @@ exp = inner(_exp, fastmath={"contract"}, forceinline=True)
 
 
 @inner
-def normalise(x: Floats, weight: Floats, eps: float, out: Floats) -> None:
-    """RMS norm of one vector."""
+def normalise(x: Floats, weight: Floats, eps: float) -> None:
+    """RMS norm of one vector, in place."""
     squares = np.float32(0)
     for index in range(len(x)):
         squares += x[index] * x[index]
     scale = np.float32(1 / math.sqrt(squares / len(x) + eps))
     for index in range(len(x)):
-        out[index] = x[index] * scale * weight[index]
+        x[index] *= scale * weight[index]
 
 
 @parallel
-def _rms_norm(task: int, x: Floats, weight: Floats, eps: float, out: Floats) -> None:
-    for row in range(task * _TASK_ROWS, min(len(x), (task + 1) * _TASK_ROWS)):
-        normalise(x[row], weight, eps, out[row])
+def _rms_norm(row: int, x: Floats, weight: Floats, eps: float, out: Floats) -> None:
+    for index in range(x.shape[1]):
+        out[row, index] = x[row, index]
+    normalise(out[row], weight, eps)
 
 
 @kernel
 def rms_norm(board: Ints, x: Floats, weight: Floats, eps: float, out: Floats) -> None:
-    _rms_norm(board, (len(x) + _TASK_ROWS - 1) // _TASK_ROWS, (x, weight, eps, out))
+    _rms_norm(board, len(x), (x, weight, eps, out))
 
 
 @parallel
 def _swiglu(row: int, gate_up: Floats, out: Floats) -> None:
+    use_widest_vectors()
     gate, up, product = gate_up[row], gate_up[row, out.shape[1] :], out[row]
     for index in range(len(product)):
         product[index] = gate[index] / (np.float32(1) + exp(-gate[index])) * up[index]

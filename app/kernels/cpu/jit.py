@@ -60,6 +60,14 @@ def instruction(signature: Any) -> Callable[[Emit], Any]:
     return define
 
 
+@instruction(types.void())
+def use_widest_vectors(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
+    """For the loops of the calling function. Left alone, LLVM uses only half of an AVX-512 register."""
+    set.add(
+        builder.function.attributes, f'"prefer-vector-width"="{32 * LANES}"'
+    )  # llvmlite's own add refuses it
+
+
 def scratch(capacity: int) -> Any:
     """`scratch(capacity)(rows, columns)` gives a kernel an array of floats on its own stack."""
 

@@ -26,7 +26,7 @@ _low_rank = scratch(RUN_ROWS * RANK_STEP)
 
 @parallel
 def _base(
-    task: int, x: Floats, panels: int, form: int, y: Floats, add: bool, rows: int, columns: int
+    task: int, x: Floats, panels: int, form: int, bias: Floats, y: Floats, add: bool, rows: int, columns: int
 ) -> None:
     across = (y.shape[1] + columns - 1) // columns
     row, column = task // across * rows, task % across * columns
@@ -34,6 +34,11 @@ def _base(
     first = panels + column // PANEL * size
     block = y[row : row + rows, column : column + columns]
     multiply(x[row : row + rows], first, form, block, add, first + columns // PANEL * size)
+    offsets = bias[column : column + columns]
+    for line in range(row, row + len(block)):
+        outputs = y[line, column:]
+        for index in range(len(offsets)):
+            outputs[index] += offsets[index]
 
 
 @parallel
@@ -78,11 +83,7 @@ def linear(
     rows = (len(x) + down * TILE_ROWS - 1) // (down * TILE_ROWS) * TILE_ROWS  # evened out
     columns = max(1, _TASK_WEIGHTS // (x.shape[1] * PANEL)) * PANEL
     across = (y.shape[1] + columns - 1) // columns
-    _base(board, down * across, (x, panels, form, y, add, rows, columns))
-
-    for row in range(len(y)):
-        for column in range(len(bias)):
-            y[row, column] += bias[column]
+    _base(board, down * across, (x, panels, form, bias, y, add, rows, columns))
 
     parts = 0
     for adapter in range(len(pairs)):

@@ -11,9 +11,10 @@ from llvmlite import binding
 from numba import types
 
 from app.kernels.cpu.jit import LANES, Floats, inner, row_at, scratch
-from app.kernels.cpu.tiles import FORMATS, PANEL, TILE_ROWS, Format, tile
+from app.kernels.cpu.tiles import FORMATS, INT8_GROUP, PANEL, TILE_ROWS, Format, tile
 
 FLOAT32 = FORMATS.index(Format(torch.float32, PANEL))
+INT8 = FORMATS.index(Format(torch.int8, PANEL))
 _WIDTHS = tuple(form.width for form in FORMATS)
 _ROW_BYTES = tuple(form.width * form.dtype.itemsize for form in FORMATS)
 
@@ -46,9 +47,34 @@ class Panels:
         return self.data[outputs // form.width, :, column].float()
 
 
+@dataclass(frozen=True)
+class Int8Panels(Panels):
+    """`data` is `[panels, groups, bytes]`. Each group of an output's weights has a scale of its own."""
+
+    depth: int
+
+    @classmethod
+    def quantise(cls, weight: torch.Tensor) -> "Int8Panels":
+        padded = F.pad(weight, (0, -weight.shape[1] % INT8_GROUP, 0, -len(weight) % PANEL))
+        groups = padded.unflatten(1, (-1, INT8_GROUP)).unflatten(0, (-1, PANEL)).permute(0, 2, 3, 1)
+        data = torch.empty(*groups.shape[:2], (4 + INT8_GROUP) * PANEL, dtype=torch.int8)
+        for packed, panel in zip(data, groups, strict=True):  # a float32 copy of the whole could be gigabytes
+            scales = panel.abs().amax(dim=1, keepdim=True).float() / 127
+            packed[:, : 4 * PANEL] = scales.flatten(1).view(torch.int8)
+            packed[:, 4 * PANEL :] = (panel / scales.clamp(min=1e-30)).round().flatten(1)
+        return cls(data, INT8, weight.shape[1])
+
+    def rows(self, outputs: torch.Tensor) -> torch.Tensor:
+        panel, column = outputs // PANEL, outputs % PANEL
+        scales = self.data.view(torch.float32)[panel, :, column]
+        integers = self.data.unflatten(2, (-1, PANEL))[panel, :, 4:, column]
+        return (integers * scales[..., None]).flatten(1)[:, : self.depth]
+
+
 @inner
 def panel_bytes(form: int, depth: int) -> int:
-    return _ROW_BYTES[form] * depth
+    rows = (depth + INT8_GROUP - 1) // INT8_GROUP * (4 + INT8_GROUP) if form == INT8 else depth
+    return _ROW_BYTES[form] * rows
 
 
 @inner
@@ -75,23 +101,29 @@ def _multiply(
     then: int,
 ) -> None:
     width, size = _WIDTHS[form], panel_bytes(form, depth)
-    passes = (rows + TILE_ROWS - 1) // TILE_ROWS
-    ahead_step = (_ROW_BYTES[form] + passes - 1) // passes  # each pass fetches its part of the next panel
+    group = INT8_GROUP if form == INT8 else depth
+    steps = (rows + TILE_ROWS - 1) // TILE_ROWS * depth
+    ahead_step = (size + steps - 1) // steps  # each pass over a panel fetches its part of the next
     edge = _edge(TILE_ROWS, PANEL)
     for column in range(0, columns, width):
         ahead = panel + size if column + width < columns else then
+        whole = column + width <= columns
         for row in range(0, rows, TILE_ROWS):
             height = min(TILE_ROWS, rows - row)
             inputs, outputs = x + row * x_stride, y + row * y_stride + 4 * column
-            whole = column + width <= columns
-            target = (outputs, y_stride, add) if whole else (np.int64(edge.ctypes.data), 4 * PANEL, 0)
-            tile((form, height), (inputs, x_stride, panel, depth, *target, ahead, ahead_step))
-            if not whole:
-                for line in range(height):
-                    output = row_at(outputs + line * y_stride, columns - column)[0]
-                    for index in range(len(output)):
-                        output[index] = edge[line, index] + (output[index] if add else np.float32(0))
-            ahead += ahead_step * depth
+            target = (outputs, y_stride) if whole else (np.int64(edge.ctypes.data), 4 * PANEL)
+            for start in range(0, depth, group):
+                span, adding = min(group, depth - start), int(start > 0 or (whole and add != 0))
+                weights = panel + panel_bytes(form, start)
+                tile(
+                    (form, height),
+                    (inputs + 4 * start, x_stride, weights, span, *target, adding, ahead, ahead_step),
+                )
+                ahead += ahead_step * span
+            for line in range(0 if whole else height):
+                output = row_at(outputs + line * y_stride, columns - column)[0]
+                for index in range(len(output)):
+                    output[index] = edge[line, index] + (output[index] if add else np.float32(0))
         panel += size
 
 

@@ -106,7 +106,7 @@ def _cell(board: Ints, row: int, column: int) -> int:
 def _work(board: Ints, seat: int) -> bool:
     """Run tasks until none is left to claim, and say whether there was any."""
     job = threads = len(board) - 1
-    worked = False
+    done = 0
     for turn in range(threads):
         share = (seat + turn) % threads
         unclaimed = _cell(board, share, UNCLAIMED)
@@ -114,9 +114,10 @@ def _work(board: Ints, seat: int) -> bool:
             left = _add(unclaimed, -1)
             if left > 0:  # the job cannot end before this task does, so the board holds still
                 _call(board[job, ENTRY], (board[share, SHARE_END] - left, board[job, ARGUMENTS]))
-                _add(_cell(board, job, UNFINISHED), -1)
-                worked = True
-    return worked
+                done += 1
+    if done:
+        _add(_cell(board, job, UNFINISHED), -done)
+    return done > 0
 
 
 def _run(board: Ints, count: int, entry: int, arguments: int) -> None:

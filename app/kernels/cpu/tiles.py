@@ -30,12 +30,15 @@ class Format(NamedTuple):
         return self.dtype == torch.bfloat16 and self.width == PANEL
 
 
+# An int8 panel is a series of groups: a float32 scale for each output, then this many rows of weights.
+INT8_GROUP = 64
+
 # The narrow panels are for adapters, whose rank would leave a wide one half empty.
 FORMATS = [
     Format(dtype, width)
     for width in (PANEL, LANES)
     for dtype in (torch.float32, torch.float16, torch.bfloat16)
-]
+] + [Format(torch.int8, PANEL)]
 
 _FLOATS, _INTS, _BYTE = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES), ir.IntType(8)
 
@@ -75,6 +78,8 @@ def _emit_tile(b: ir.IRBuilder, form: Format, rows: int, operands: _Operands) ->
     fma = _declare(b, f"llvm.fmuladd.v{LANES}f32", _FLOATS, _FLOATS, _FLOATS, _FLOATS)
     prefetch = _declare(b, "llvm.prefetch.p0", ir.VoidType(), _BYTE.as_pointer(), I32, I32, I32)
     row_bytes = form.width * form.dtype.itemsize
+    scaled = form.dtype == torch.int8
+    first_row = b.add(operands.panel, I64(4 * form.width if scaled else 0))
     inputs = [_at(b, operands.x, b.mul(operands.x_stride, I64(row)), F32) for row in range(rows)]
     sums = [[cgutils.alloca_once_value(b, _FLOATS(None)) for _ in range(form.width // LANES)] for _ in inputs]
 
@@ -82,12 +87,17 @@ def _emit_tile(b: ir.IRBuilder, form: Format, rows: int, operands: _Operands) ->
         ahead = _at(b, operands.ahead, b.mul(loop.index, operands.ahead_step), _BYTE)
         for line in range(0, row_bytes, 64):
             b.call(prefetch, [b.gep(ahead, [I64(line)]), I32(0), I32(2), I32(1)])  # to read, into L2
-        weights = _widen(b, form, _at(b, operands.panel, b.mul(loop.index, I64(row_bytes)), _BYTE))
+        weights = _widen(b, form, _at(b, first_row, b.mul(loop.index, I64(row_bytes)), _BYTE))
         for x, totals in zip(inputs, sums, strict=True):
             spread = _spread(b, b.load(b.gep(x, [loop.index])))
             for total, weight in zip(totals, weights, strict=True):
                 b.store(b.call(fma, [spread, weight, b.load(total)]), total)
 
+    if scaled:
+        scales = _widen(b, Format(torch.float32, form.width), _at(b, operands.panel, I64(0), _BYTE))
+        for totals in sums:
+            for total, scale in zip(totals, scales, strict=True):
+                b.store(b.fmul(b.load(total), scale), total)
     outputs = [
         (total, b.gep(_at(b, operands.y, b.mul(operands.y_stride, I64(row)), _FLOATS), [I64(index)]))
         for row, totals in enumerate(sums)
@@ -118,6 +128,8 @@ def _widen(b: ir.IRBuilder, form: Format, row: ir.Value) -> list[ir.Value]:
         return [b.bitcast(b.shl(b.zext(bits, _INTS), sixteen), _FLOATS) for bits in load(ir.IntType(16))]
     if form.dtype == torch.float16:
         return [b.fpext(halves, _FLOATS) for halves in load(ir.HalfType())]
+    if form.dtype == torch.int8:
+        return [b.sitofp(integers, _FLOATS) for integers in load(_BYTE)]
     return load(F32)
 
 

@@ -1,0 +1,190 @@
+"""What a feature gains or costs: Roundhouse with it against Roundhouse without, in turns on one server."""
+
+import asyncio
+import itertools
+import statistics
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from app.chat.generator import TextGenerator
+from app.config import GeneratorConfig
+from app.messages import GenerateRequest, Sampling, Target
+from app.sources import fetch
+from benchmarks.inputs import ENCODER, LARGE, SMALL, Words, random_adapters
+from benchmarks.load import Body, Client, closed_loop, completion
+from benchmarks.perplexity import perplexity
+from benchmarks.servers import CORES, application, generator, roundhouse
+from benchmarks.workloads import TOKENS_OUT, Embed, Figures, Generate
+
+Experiment = Callable[[int], AsyncIterator[Figures]]  # takes the number of repeats
+
+PASSAGE = (
+    "The depot opened in the spring, when the line reached the river. Twelve engines were kept there, each "
+    "in its own stall around a turntable. At night the crews raked out the fires, washed the boilers and "
+    "oiled every joint, and by morning the engines stood ready for the climb to the pass. The depot closed "
+    "sixty years later, and the building is now a market hall."
+)
+COPYING = [f"{task}\n\n{PASSAGE}" for task in ("Repeat this text exactly:", "Copy out the following text:")]
+INVENTING = ["Write a short story about a lighthouse keeper.", "Explain why the sky is blue."]
+
+
+@asynccontextmanager
+async def _serving(**models: dict[str, Any]) -> AsyncIterator[Client]:
+    with roundhouse(application(models)) as server:
+        async with Client(server.url) as client:
+            yield client
+
+
+def _select(adapter: int | None) -> Body:
+    return {"model": "base" if adapter is None else f"lora{adapter}"}
+
+
+async def many_adapters(repeats: int) -> AsyncIterator[Figures]:
+    """16 clients over 200 adapters, as a share of the throughput over 8"""
+    words, work, turn = Words(SMALL, 0), Generate(16, 16, adapters=8), itertools.count()
+    async with _serving(base=generator(SMALL, random_adapters(SMALL, 200))) as client:
+        for _ in range(repeats):
+            few = (await work(client, _select, words))["tokens/s"]
+            many = (await work(client, lambda _: _select(next(turn) * 37 % 200), words))["tokens/s"]
+            yield {"share": many / few, "200 adapters, tokens/s": many, "8 adapters, tokens/s": few}
+
+
+async def prefix_reuse(repeats: int) -> AsyncIterator[Figures]:
+    """First token with a 1,024-token prefix already seen and 16 new tokens: how many times sooner"""
+    words = Words(SMALL, 0)
+    async with _serving(base=generator(SMALL, random_adapters(SMALL, 1))) as client:
+        for _ in range(repeats):
+            prefix = words.tokens(1024)
+            bodies = [completion(prefix + words.tokens(16), 1, model="lora0") for _ in range(2)]
+            cold, warm = [(await client.stream(body)).first_token for body in bodies]
+            yield {"times sooner": cold / warm, "cold, ms": 1000 * cold, "warm, ms": 1000 * warm}
+
+
+async def long_prompt(repeats: int) -> AsyncIterator[Figures]:
+    """Longest pause of 8 streams while a 2,048-token prompt arrives, as a share of its prefill when alone"""
+    words = Words(SMALL, 0)
+    async with _serving(base=generator(SMALL, random_adapters(SMALL, 8))) as client:
+        for _ in range(repeats):
+            prefill = (await client.stream(completion(words.tokens(2048), 1, model="lora0"))).first_token
+            bodies = [completion(words.tokens(16), 200, **_select(index)) for index in range(8)]
+            running = asyncio.gather(*map(client.stream, bodies))
+            await asyncio.sleep(1)
+            late = await client.stream(completion(words.tokens(2048), 1, model="lora0"))
+            streams = await running
+            if not all(s.arrivals[0] < late.sent and late.arrivals[0] < s.arrivals[-1] for s in streams):
+                raise RuntimeError("The streams did not run throughout the prefill.")
+            pause = max(pause for stream in streams for pause in stream.pauses)
+            yield {"share": pause / prefill, "longest pause, ms": 1000 * pause, "prefill, ms": 1000 * prefill}
+
+
+def _speculation(model: str, setting: Any) -> Experiment:
+    async def experiment(repeats: int) -> AsyncIterator[Figures]:
+        tokenizer = AutoTokenizer.from_pretrained(model)
+        async with _serving(off=generator(model), on=generator(model, speculation=setting)) as client:
+
+            async def speedup(questions: list[str], repeat: int) -> float:
+                seconds = {"off": 0.0, "on": 0.0}
+                for question in questions:
+                    chat = [
+                        {"role": "system", "content": f"Conversation {repeat}."},
+                        {"role": "user", "content": question},
+                    ]
+                    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+                    streams = {
+                        name: await client.stream(completion(prompt, TOKENS_OUT, model=name))
+                        for name in seconds
+                    }
+                    if streams["on"].text != streams["off"].text:
+                        raise RuntimeError("Speculation changed the text.")
+                    for name, stream in streams.items():
+                        seconds[name] += stream.arrivals[-1] - stream.sent
+                return seconds["off"] / seconds["on"]
+
+            for repeat in range(repeats):
+                yield {
+                    "copying": await speedup(COPYING, repeat),
+                    "inventing": await speedup(INVENTING, repeat),
+                }
+
+    return experiment
+
+
+async def routing(repeats: int) -> AsyncIterator[Figures]:
+    """Time that routing a short, new prompt adds on an idle server, at p50"""
+    words = Words(SMALL, 0)
+    router = {"kind": "router", "source": ENCODER, "examples": "./demos/routes.csv", "default": "base"}
+    async with _serving(base=generator(SMALL), auto=router) as client:
+        for _ in range(repeats):
+            times: dict[str, list[float]] = {"base": [], "auto": []}
+            for name in list(times) * 40:
+                await asyncio.sleep(0.05)
+                times[name].append(
+                    (await client.stream(completion(words.text(10, 10), 1, model=name))).first_token
+                )
+            direct, routed = (1000 * statistics.median(seconds) for seconds in times.values())
+            yield {"added, ms": routed - direct, "direct, ms": direct}
+
+
+async def sharing(repeats: int) -> AsyncIterator[Figures]:
+    """Generating and embedding at once: the sum of each one's throughput as a share of its own alone"""
+    words, encoder_words = Words(SMALL, 0), Words(ENCODER, 0)
+    generate, embed = Generate(16, 16, adapters=8), Embed(4, 4, 32)
+    embedder = {"kind": "embedder", "source": ENCODER}
+    async with _serving(base=generator(SMALL, random_adapters(SMALL, 8)), embed=embedder) as client:
+        for _ in range(repeats):
+            tokens_alone = (await generate(client, _select, words))["tokens/s"]
+            texts_alone = (await embed(client, lambda _: {"model": "embed"}, encoder_words))["texts/s"]
+            plenty = replace(embed, requests=200).bodies(lambda _: {"model": "embed"}, encoder_words)
+            generating = asyncio.create_task(generate(client, _select, words))
+            meanwhile = itertools.takewhile(lambda _, task=generating: not task.done(), plenty)
+            began = time.perf_counter()
+            counts, _ = await closed_loop(client.embed, meanwhile, embed.clients)
+            await generating
+            seconds = time.perf_counter() - began  # until both are done, so that neither runs for free
+            tokens, texts = (
+                generate.requests * TOKENS_OUT / seconds / tokens_alone,
+                sum(counts) / seconds / texts_alone,
+            )
+            yield {"together": tokens + texts, "generation": tokens, "embedding": texts}
+
+
+async def overhead(repeats: int) -> AsyncIterator[Figures]:
+    """What HTTP and Ray cost, as a share of the bare engine's throughput at 16 clients over 8 adapters"""
+    words, work, adapters = Words(SMALL, 0), Generate(16, 16, adapters=8), random_adapters(SMALL, 8)
+    engine = TextGenerator("base", GeneratorConfig(source=SMALL), fetch(SMALL), adapters, CORES)
+
+    async def ask(body: Body) -> None:
+        request = GenerateRequest(
+            Target(body["model"]), body["prompt"], Sampling(0), TOKENS_OUT, ignore_eos=True
+        )
+        async for _ in engine.generate(request):
+            pass
+
+    with roundhouse(application({"base": generator(SMALL, adapters)})) as server:
+        for _ in range(repeats):
+            with server.suspended():
+                _, seconds = await closed_loop(ask, work.bodies(_select, words), work.clients)
+            await asyncio.sleep(1)  # for Ray to catch up with its timers
+            async with Client(server.url) as client:
+                served = (await work(client, _select, words))["tokens/s"]
+            bare = work.requests * TOKENS_OUT / seconds
+            yield {"cost": 1 - served / bare, "bare, tokens/s": bare, "served, tokens/s": served}
+    engine.close()
+
+
+EXPERIMENTS: dict[str, Experiment] = {
+    "200 adapters, against 8": many_adapters,
+    "Prefix reuse": prefix_reuse,
+    "A long prompt among streams": long_prompt,
+    "Speculation by lookup, 135M: speed-up": _speculation(SMALL, True),
+    "Speculation by 135M for 360M: speed-up": _speculation(LARGE, {"draft_model": SMALL}),
+    "Routing": routing,
+    "Sharing the cores": sharing,
+    "HTTP and Ray": overhead,
+    "Int8 perplexity": perplexity,
+}

@@ -1,0 +1,60 @@
+"""The same requests to Roundhouse and to a peer, each alone on the machine."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from benchmarks.contenders import Contender, Setup
+from benchmarks.inputs import ENCODER, LARGE, SMALL, Words
+from benchmarks.load import Client
+from benchmarks.workloads import Embed, Figures, Generate
+
+
+@dataclass(frozen=True)
+class Row:
+    title: str
+    setup: Setup
+    workload: Generate | Embed
+
+
+def _generation(size: str, model: str) -> list[Row]:
+    return [
+        Row(f"{size}, 16 clients over 8 adapters", Setup(model, adapters=8), Generate(16, 16, adapters=8)),
+        Row(f"{size}, 16 clients, base model", Setup(model, adapters=8), Generate(16, 16)),
+        Row(f"{size}, 1 client, 1 adapter", Setup(model, adapters=8), Generate(1, 2, adapters=1)),
+    ]
+
+
+ROWS = [
+    *_generation("135M", SMALL),
+    Row("135M int8, 1 client, 1 adapter", Setup(SMALL, 1, int8=True, slots=1), Generate(1, 2, adapters=1)),
+    Row(
+        "135M, context of 2,048, 4 clients over 4 adapters",
+        Setup(SMALL, 4, slots=4, context=2304),
+        Generate(4, 4, 4, 1984),
+    ),
+    *_generation("360M", LARGE),
+    Row("Embedding, 4 clients of 32 texts", Setup(ENCODER, slots=8), Embed(4, 8, 32)),
+    Row("Embedding, 32 clients of 1 text", Setup(ENCODER, slots=8), Embed(32, 256, 1)),
+]
+
+Results = dict[str, list[Figures]]  # by contender, a set of figures for each repeat
+
+
+async def compare(
+    rows: list[Row], contenders: list[Contender], repeats: int
+) -> AsyncIterator[tuple[Row, Results]]:
+    for setup in dict.fromkeys(row.setup for row in rows):
+        results: dict[Row, Results] = {row: {} for row in rows if row.setup == setup}
+        for contender in contenders:
+            with contender.serve(setup) as endpoint:
+                async with Client(endpoint.url) as client:
+                    for row, by_contender in results.items():
+                        words = Words(setup.model, seed=row.title)
+                        await row.workload.warm_up(client, endpoint.select, words)
+                        by_contender[contender.name] = [
+                            await row.workload(client, endpoint.select, words)
+                            | {"memory, GB": endpoint.memory_gb()}
+                            for _ in range(repeats)
+                        ]
+        for item in results.items():
+            yield item
