@@ -78,6 +78,8 @@ class LlamaServer:
         command += ["--parallel", setup.slots, "--ctx-size", setup.slots * setup.context]
         if setup.model == ENCODER:
             command += ["--embeddings"]
+        elif setup.context <= 256:
+            command += ["--flash-attn", "on", "--kv-unified"]  # its quickest for short contexts
         for name, folder in (random_adapters(setup.model, setup.adapters) if setup.adapters else {}).items():
             adapter = self._convert(
                 "convert_lora_to_gguf.py", f"{setup.model}-{name}", "f16", folder, "--base", base
