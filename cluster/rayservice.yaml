@@ -1,4 +1,4 @@
-# Roundhouse on Kubernetes, with KubeRay 1.7. It is checked against the schemas, and has never run on a cluster.
+# Roundhouse on Kubernetes, with KubeRay 1.7. It has never run on a cluster.
 #
 # It needs two things from you:
 # - An image with bash, wget and a checkout installed by `pip install .`, as its working directory.
@@ -52,7 +52,9 @@ spec:
                   valueFrom: {secretKeyRef: {name: roundhouse, key: api-key}}
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                 - {name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1"}
-                - {name: RAY_SERVE_ENABLE_DIRECT_INGRESS, value: "0"}
+                - {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
+                # Each change of ingress replicas reloads HAProxy, which would cut streams 120 s later.
+                - {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "3600"}
                 - {name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH, value: "2147483647"}
               resources:
                 limits: {cpu: "2", memory: 4Gi}
