@@ -3,7 +3,7 @@
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -28,6 +28,7 @@ class Endpoint:
     url: str
     select: Callable[[int | None], Body]  # the request fields that choose an adapter, or the bare model
     memory_gb: Callable[[], float]
+    suspended: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
 class Contender(Protocol):
@@ -47,7 +48,7 @@ class Roundhouse:
             adapters = random_adapters(setup.model, setup.adapters)
             model = servers.generator(setup.model, adapters, quantization="int8" if setup.int8 else None)
         with servers.roundhouse(servers.application({"base": model})) as server:
-            yield Endpoint(server.url, _by_name("base"), server.memory_gb)
+            yield Endpoint(server.url, _by_name("base"), server.memory_gb, server.suspended)
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ class LlamaServer:
             }
 
         with servers.running([*map(str, command), *self.options], port, "/health") as server:
-            yield Endpoint(server.url, select, server.memory_gb)
+            yield Endpoint(server.url, select, server.memory_gb, server.suspended)
 
     def _convert(self, script: str, name: str, kind: str, *arguments: Path | str) -> Path:
         path = cache_folder("benchmarks") / f"{Path(name).name}-{kind}.gguf"

@@ -39,6 +39,7 @@ class Server:
         finally:
             for process in processes:
                 process.resume()
+            time.sleep(1)  # for it to catch up with its timers
 
     def memory_gb(self) -> float:
         """The proportional set size of all its processes."""

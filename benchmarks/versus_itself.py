@@ -169,7 +169,6 @@ async def overhead(repeats: int) -> AsyncIterator[Figures]:
         for _ in range(repeats):
             with server.suspended():
                 _, seconds = await closed_loop(ask, work.bodies(_select, words), work.clients)
-            await asyncio.sleep(1)  # for Ray to catch up with its timers
             async with Client(server.url) as client:
                 served = (await work(client, _select, words))["tokens/s"]
             bare = work.requests * TOKENS_OUT / seconds

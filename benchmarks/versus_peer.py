@@ -1,9 +1,11 @@
 """The same requests to Roundhouse and to a peer, each alone on the machine."""
 
 from collections.abc import AsyncIterator
+from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import product
 
-from benchmarks.contenders import Contender, Setup
+from benchmarks.contenders import Contender, Endpoint, Setup
 from benchmarks.inputs import ENCODER, LARGE, SMALL, Words
 from benchmarks.load import Client
 from benchmarks.workloads import Embed, Figures, Generate
@@ -43,18 +45,25 @@ Results = dict[str, list[Figures]]  # by contender, a set of figures for each re
 async def compare(
     rows: list[Row], contenders: list[Contender], repeats: int
 ) -> AsyncIterator[tuple[Row, Results]]:
+    """The servers alternate for every repeat, as a shared machine's speed drifts from minute to minute."""
     for setup in dict.fromkeys(row.setup for row in rows):
-        results: dict[Row, Results] = {row: {} for row in rows if row.setup == setup}
-        for contender in contenders:
-            with contender.serve(setup) as endpoint:
-                async with Client(endpoint.url) as client:
-                    for row, by_contender in results.items():
-                        words = Words(setup.model, seed=row.title)
-                        await row.workload.warm_up(client, endpoint.select, words)
-                        by_contender[contender.name] = [
-                            await row.workload(client, endpoint.select, words)
-                            | {"memory, GB": endpoint.memory_gb()}
-                            for _ in range(repeats)
-                        ]
-        for item in results.items():
-            yield item
+        with ExitStack() as stack:
+            endpoints = {
+                contender.name: stack.enter_context(contender.serve(setup)) for contender in contenders
+            }
+            for row in (row for row in rows if row.setup == setup):
+                results: Results = {name: [] for name in endpoints}
+                for repeat, name in product(range(repeats), endpoints):
+                    words = Words(setup.model, seed=f"{row.title} {repeat}")
+                    others = [other for other in endpoints.values() if other is not endpoints[name]]
+                    results[name].append(await _measure_alone(row, endpoints[name], others, words))
+                yield row, results
+
+
+async def _measure_alone(row: Row, endpoint: Endpoint, others: list[Endpoint], words: Words) -> Figures:
+    with ExitStack() as stack:
+        for other in others:
+            stack.enter_context(other.suspended())
+        async with Client(endpoint.url) as client:
+            await row.workload.warm_up(client, endpoint.select, words)
+            return await row.workload(client, endpoint.select, words) | {"memory, GB": endpoint.memory_gb()}

@@ -14,7 +14,12 @@ LONG = {"model": "chat", "prompt": "Once", "max_tokens": 8000, "ignore_eos": Tru
 
 def test_streams_outlive_the_ingress_scaling_up_and_down():
     scaling = {"min_replicas": 1, "max_replicas": 2, "target_ongoing_requests": 4}
-    scaling |= {"upscale_delay_s": 0, "downscale_delay_s": 0, "metrics_interval_s": 1, "look_back_period_s": 2}
+    scaling |= {
+        "upscale_delay_s": 0,
+        "downscale_delay_s": 0,
+        "metrics_interval_s": 1,
+        "look_back_period_s": 2,
+    }
     models = {"chat": {"kind": "generator", "source": SMOLLM, "max_tokens": 8000, "threads": 1}}
     document = serve_file(models, [{"name": "ingress", "autoscaling_config": scaling}])
     with start_server(document) as server, ExitStack() as kept:

@@ -102,14 +102,15 @@ def _multiply(
 ) -> None:
     width, size = _WIDTHS[form], panel_bytes(form, depth)
     group = INT8_GROUP if form == INT8 else depth
-    steps = (rows + TILE_ROWS - 1) // TILE_ROWS * depth
-    ahead_step = (size + steps - 1) // steps  # each pass over a panel fetches its part of the next
+    fetching = min(rows, 2 * TILE_ROWS)  # the passes for these rows each fetch their part of the next panel
+    steps = (fetching + TILE_ROWS - 1) // TILE_ROWS * depth
+    share = (size + steps - 1) // steps
     edge = _edge(TILE_ROWS, PANEL)
     for column in range(0, columns, width):
         ahead = panel + size if column + width < columns else then
         whole = column + width <= columns
         for row in range(0, rows, TILE_ROWS):
-            height = min(TILE_ROWS, rows - row)
+            height, ahead_step = min(TILE_ROWS, rows - row), share if row < fetching else 0
             inputs, outputs = x + row * x_stride, y + row * y_stride + 4 * column
             target = (outputs, y_stride) if whole else (np.int64(edge.ctypes.data), 4 * PANEL)
             for start in range(0, depth, group):

@@ -40,6 +40,7 @@ FORMATS = [
     for dtype in (torch.float32, torch.float16, torch.bfloat16)
 ] + [Format(torch.int8, PANEL)]
 
+_UNROLL = 4
 _FLOATS, _INTS, _BYTE = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES), ir.IntType(8)
 
 
@@ -83,15 +84,26 @@ def _emit_tile(b: ir.IRBuilder, form: Format, rows: int, operands: _Operands) ->
     inputs = [_at(b, operands.x, b.mul(operands.x_stride, I64(row)), F32) for row in range(rows)]
     sums = [[cgutils.alloca_once_value(b, _FLOATS(None)) for _ in range(form.width // LANES)] for _ in inputs]
 
-    with cgutils.for_range(b, operands.depth) as loop:
+    def step(index: ir.Value) -> None:
+        weights = _widen(b, form, _at(b, first_row, b.mul(index, I64(row_bytes)), _BYTE))
+        for x, totals in zip(inputs, sums, strict=True):
+            spread = _spread(b, b.load(b.gep(x, [index])))
+            for total, weight in zip(totals, weights, strict=True):
+                b.store(b.call(fma, [spread, weight, b.load(total)]), total)
+
+    # Most of a prefill is full tiles with nothing to fetch. They are bound by the count of instructions.
+    unrolled = I64(0)
+    if rows == TILE_ROWS:
+        idle = cgutils.is_false(b, operands.ahead_step)
+        unrolled = b.select(idle, b.and_(operands.depth, I64(-_UNROLL)), unrolled)
+        with cgutils.for_range_slice(b, I64(0), unrolled, I64(_UNROLL)) as (index, _):
+            for offset in range(_UNROLL):
+                step(b.add(index, I64(offset)))
+    with cgutils.for_range(b, operands.depth, start=unrolled) as loop:
         ahead = _at(b, operands.ahead, b.mul(loop.index, operands.ahead_step), _BYTE)
         for line in range(0, row_bytes, 64):
             b.call(prefetch, [b.gep(ahead, [I64(line)]), I32(0), I32(2), I32(1)])  # to read, into L2
-        weights = _widen(b, form, _at(b, first_row, b.mul(loop.index, I64(row_bytes)), _BYTE))
-        for x, totals in zip(inputs, sums, strict=True):
-            spread = _spread(b, b.load(b.gep(x, [loop.index])))
-            for total, weight in zip(totals, weights, strict=True):
-                b.store(b.call(fma, [spread, weight, b.load(total)]), total)
+        step(loop.index)
 
     if scaled:
         scales = _widen(b, Format(torch.float32, form.width), _at(b, operands.panel, I64(0), _BYTE))
