@@ -21,6 +21,7 @@ def confine_to_loopback() -> None:
 
     def start_http_server(*args: Any, **options: Any) -> Any:
         """As Serve's proxy does. The last server's closed connections would block the port for a minute."""
-        return start_asgi_http_server(*args, **options | {"enable_so_reuseport": True})
+        options["enable_so_reuseport"] = True
+        return start_asgi_http_server(*args, **options)
 
     vars(replica).update(add_port_to_grpc_server=add_grpc_port, start_asgi_http_server=start_http_server)

@@ -9,6 +9,7 @@ from tests.servers import eventually, serve_file, start_server
 
 # Longer than the 20 s for which Ray would let a replica drain. With 180 it also outlasts HAProxy's 120 s.
 SECONDS = float(os.environ.get("STREAM_SECONDS", 25))
+SCALED_DOWN = "Removing 1 replica from Deployment(name='ingress'"
 LONG = {"model": "chat", "prompt": "Once", "max_tokens": 8000, "ignore_eos": True, "stream": True}
 
 
@@ -23,7 +24,7 @@ def test_streams_outlive_the_ingress_scaling_up_and_down():
     models = {"chat": {"kind": "generator", "source": SMOLLM, "max_tokens": 8000, "threads": 1}}
     document = serve_file(models, [{"name": "ingress", "autoscaling_config": scaling}])
     with start_server(document) as server, ExitStack() as kept:
-        [log] = server.folder.glob("ray/session_latest/logs/serve/controller*.log")
+        logs = list(server.folder.glob("ray/session_latest/logs/serve/controller*.log"))
 
         def open_stream(stack):
             response = stack.enter_context(server.http.stream("POST", "/v1/completions", json=LONG))
@@ -38,7 +39,7 @@ def test_streams_outlive_the_ingress_scaling_up_and_down():
                 open_stream(crowd)
             eventually(an_idle_replica_answers, timeout=120)
             streams.append(open_stream(kept))  # it goes to the idle one, so each replica now has a stream
-        eventually(lambda: "Removing 1 replica from Deployment(name='ingress'" in log.read_text())
+        eventually(lambda: any(SCALED_DOWN in log.read_text() for log in logs))
 
         until = time.monotonic() + SECONDS
         while time.monotonic() < until:

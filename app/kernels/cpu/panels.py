@@ -68,7 +68,7 @@ class Int8Panels(Panels):
         panel, column = outputs // PANEL, outputs % PANEL
         scales = self.data.view(torch.float32)[panel, :, column]
         integers = self.data.unflatten(2, (-1, PANEL))[panel, :, 4:, column]
-        return (integers * scales[..., None]).flatten(1)[:, : self.depth]
+        return torch.mul(integers, scales[..., None]).flatten(1)[:, : self.depth]
 
 
 @inner
