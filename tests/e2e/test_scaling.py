@@ -38,7 +38,7 @@ def test_streams_outlive_the_ingress_scaling_up_and_down():
             for _ in range(7):
                 open_stream(crowd)
             eventually(an_idle_replica_answers, timeout=120)
-            streams.append(open_stream(kept))  # it goes to the idle one, so each replica now has a stream
+            streams += [open_stream(kept), open_stream(kept)]  # at least one goes to the idle replica
         eventually(lambda: any(SCALED_DOWN in log.read_text() for log in logs))
 
         until = time.monotonic() + SECONDS
@@ -46,4 +46,4 @@ def test_streams_outlive_the_ingress_scaling_up_and_down():
             for stream in streams:
                 assert '"finish_reason":null' in next(stream)
         assert sum("roundhouse:ingress" in process.cmdline()[0] for process in server.processes()) == 2
-        eventually(lambda: server.status("chat")["engine"]["running"] == 2)
+        eventually(lambda: server.status("chat")["engine"]["running"] == len(streams))
