@@ -1,5 +1,6 @@
 """Starting and stopping the servers under test, on loopback."""
 
+import signal
 import socket
 import subprocess
 import sys
@@ -33,12 +34,10 @@ class Server:
         """Even an idle Ray takes some of the CPU."""
         processes = self.processes
         try:
-            for process in processes:
-                process.suspend()
+            _signal_all(processes, signal.SIGSTOP)
             yield
         finally:
-            for process in processes:
-                process.resume()
+            _signal_all(processes, signal.SIGCONT)
             time.sleep(1)  # for it to catch up with its timers
 
     def memory_gb(self) -> float:
@@ -48,6 +47,12 @@ class Server:
             with suppress(psutil.NoSuchProcess):
                 total += process.memory_full_info().pss
         return total / 1e9
+
+
+def _signal_all(processes: list[psutil.Process], signum: int) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):  # Ray's idle workers come and go
+            process.send_signal(signum)
 
 
 def free_port() -> int:
