@@ -8,21 +8,35 @@ from app.api import failures
 from app.api.gateway import Gateway
 from app.api.guard import Guard
 from app.api.routes import (
+    anthropic,
     classify,
-    openai_completions,
+    completions,
     openai_embeddings,
     openai_models,
+    responses,
     status,
     tokens,
     vectors,
 )
 from app.errors import RoundhouseError
 
+_ROUTES = (
+    completions,
+    responses,
+    openai_embeddings,
+    openai_models,
+    anthropic,
+    vectors,
+    classify,
+    tokens,
+    status,
+)
+
 
 def create_app(gateway: Gateway, api_key: str | None) -> FastAPI:
     app = FastAPI(title="Roundhouse", redoc_url=None)
     app.state.gateway = gateway
-    for routes in (openai_completions, openai_embeddings, openai_models, vectors, classify, tokens, status):
+    for routes in _ROUTES:
         app.include_router(routes.router)
     for error in (RoundhouseError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(error, failures.respond)

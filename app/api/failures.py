@@ -10,9 +10,10 @@ from starlette.types import Scope
 from app.api.replies import Json
 from app.errors import HTTP_STATUS, InvalidRequest, Overloaded, RoundhouseError
 
-# These routes answer {"error": "text"}; all others answer in OpenAI's shape.
 _PLAIN_ROUTES = ("/embed", "/similarity")
+_ANTHROPIC_ROUTES = "/v1/messages"  # and all below it
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -32,6 +33,13 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {"message": message, "type": kind, "param": param, "code": code, **counts}
 
 
+def describe_as_anthropic(error: Exception) -> dict[str, Any]:
+    """Anthropic's envelope. What OpenAI's object says beyond it is kept."""
+    status, details = describe(error)
+    kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    return {"type": "error", "error": details | {"type": kind}}
+
+
 def route_path(scope: Scope) -> str:
     """The path without the application's route prefix."""
     return str(scope["path"]).removeprefix(scope.get("root_path", ""))
@@ -39,9 +47,11 @@ def route_path(scope: Scope) -> str:
 
 async def respond(request: Request, error: Exception) -> Json:
     status, details = describe(error)
-    plain = route_path(request.scope) in _PLAIN_ROUTES
     headers = error.headers if isinstance(error, HTTPException) else _HEADERS.get(status)
-    return Json({"error": details["message"] if plain else details}, status, headers)
+    path = route_path(request.scope)
+    if path.startswith(_ANTHROPIC_ROUTES):
+        return Json(describe_as_anthropic(error), status, headers)
+    return Json({"error": details["message"] if path in _PLAIN_ROUTES else details}, status, headers)
 
 
 def _name_the_field(error: RequestValidationError) -> InvalidRequest:
@@ -53,7 +63,17 @@ def _name_the_field(error: RequestValidationError) -> InvalidRequest:
         key=lambda found: (len(found[0]), not found[1]["type"].endswith("_type")),
     )
     param = ".".join(path)
-    return InvalidRequest(f"'{param}': {problem['msg'].removeprefix('Value error, ')}.", param)
+    return InvalidRequest(f"'{param}': {_complaint(problem)}.", param)
+
+
+def _complaint(problem: dict[str, Any]) -> str:
+    match problem["type"]:
+        case "union_tag_invalid":
+            return f"Input should be one of {problem['ctx']['expected_tags']}"
+        case "union_tag_not_found":
+            return "Field required"
+        case _:
+            return str(problem["msg"]).removeprefix("Value error, ")
 
 
 def _path_in(body: Any, problem: dict[str, Any]) -> list[str]:
@@ -61,8 +81,10 @@ def _path_in(body: Any, problem: dict[str, Any]) -> list[str]:
     path = []
     for step in problem["loc"][1:]:
         if step in body if isinstance(body, dict) else isinstance(step, int):
-            path.append(str(step))
+            path.append(str(step)[:100])
             body = body[step]
     if problem["type"] == "missing" and path[-1:] != [problem["loc"][-1]]:
         path.append(problem["loc"][-1])
+    if problem["type"].startswith("union_tag"):
+        path.append(problem["ctx"]["discriminator"].strip("'"))
     return path

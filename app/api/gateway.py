@@ -1,13 +1,13 @@
 """The one path from a request to a model, whatever protocol it came in: find, route, admit, call."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import TypeVar, cast
 
 from app.api.admission import Gate
 from app.api.backends import Backend, ModelState
-from app.api.routing import Decision, decide, routed_text
+from app.api.routing import Decision, decide, routed_text, unanimous
 from app.config import BackendConfig, Config, EmbedderConfig, GeneratorConfig, RouterConfig
 from app.errors import InvalidRequest, ModelNotFound
 from app.messages import (
@@ -29,7 +29,7 @@ Kind = TypeVar("Kind", bound=BackendConfig)
 class Generation:
     """A generation that has produced its first token."""
 
-    model: str  # the one that answers, which is never a router
+    request: GenerateRequest  # its target is the model that answers, which is never a router
     decision: Decision | None  # what sent the request there
     started: Started
     deltas: AsyncIterator[Delta]
@@ -67,14 +67,14 @@ class Gateway:
     @asynccontextmanager
     async def generate(self, request: GenerateRequest) -> AsyncIterator[Generation]:
         """Entering waits for the first token, so that errors up to then can be an HTTP status."""
-        model, decision = await self._route(request.target.model, request.prompt)
-        request = replace(request, target=replace(request.target, model=model))
-        gate, backend, _ = self._find(model, GeneratorConfig)
+        target, decision = await self.route(request.target, request.prompts)
+        request = replace(request, target=target)
+        gate, backend, _ = self._find(target.model, GeneratorConfig)
         async with gate.admit() as on_start, aclosing(backend.generate(request)) as events:
             started = cast(Started, await anext(events))
             on_start()
             deltas = cast(AsyncIterator[Delta], events)
-            yield Generation(model, decision, started, _prepend(await anext(deltas), deltas))
+            yield Generation(request, decision, started, _prepend(await anext(deltas), deltas))
 
     async def tokenize(self, target: Target, prompt: Prompt) -> list[int]:
         gate, backend, _ = self._find(target.model, GeneratorConfig)
@@ -97,16 +97,17 @@ class Gateway:
             classification = await backend.classify(request, on_start)
         return classification, decide(router, classification)
 
-    async def _route(self, model: str, prompt: Prompt) -> tuple[str, Decision | None]:
-        """Follow routers from `model` to one that is none. The config has no cycles."""
-        decision = None
+    async def route(self, target: Target, prompts: Sequence[Prompt]) -> tuple[Target, Decision | None]:
+        """Follow routers from `target` to a model that is none. The config has no cycles."""
+        model, decision = target.model, None
         while isinstance(router := self.config.models.get(model), RouterConfig):
             if router.default is None:
                 raise InvalidRequest(f"Router '{model}' only classifies: it has no routes.", "model")
-            request = ClassifyRequest(Target(model), [routed_text(prompt)], truncate=True)
-            _, [decision] = await self.classify(request)
+            request = ClassifyRequest(Target(model), list(map(routed_text, prompts)), truncate=True)
+            _, decisions = await self.classify(request)
+            decision = unanimous(decisions)
             model = decision.route or router.default
-        return model, decision
+        return replace(target, model=model), decision
 
     def _find(self, model: str, kind: type[Kind]) -> tuple[Gate, Backend, Kind]:
         owner = self.owner(model)

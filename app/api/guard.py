@@ -41,10 +41,13 @@ class Guard:
     def _check_key(self, request: Request) -> None:
         if not self._api_key or route_path(request.scope) in _OPEN_ROUTES:
             return
-        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-        given = key.strip().encode("latin-1")  # the bytes as they were sent
-        if scheme.lower() != "bearer" or not secrets.compare_digest(given, self._api_key.encode()):
-            raise InvalidApiKey("The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.")
+        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+        keys = (token if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", ""))
+        given = [key.strip().encode("latin-1") for key in keys]  # the bytes as they were sent
+        if not any(secrets.compare_digest(key, self._api_key.encode()) for key in given):
+            raise InvalidApiKey(
+                "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'X-Api-Key: KEY'."
+            )
 
     async def _read(self, request: Request) -> bytes:
         self._check_size(int(request.headers.get("Content-Length", 0)))

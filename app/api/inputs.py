@@ -2,11 +2,12 @@
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
+from functools import cache
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import pydantic_core
 from fastapi import Depends, Header, Request
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, model_validator
 
 from app.api.gateway import Gateway
 from app.config import nearest
@@ -16,6 +17,7 @@ Item = TypeVar("Item")
 # Validation runs on the event loop, and an error for each of a million items would hold it for seconds.
 Items = Annotated[list[Item], Field(fail_fast=True)]
 Some = Annotated[Items[Item], Field(min_length=1)]
+TokenIds = Some[NonNegativeInt]
 
 
 class Part(BaseModel):
@@ -27,6 +29,8 @@ class Part(BaseModel):
     harmless: ClassVar[frozenset[str]] = frozenset()
     # Features that we lack, each with the values that ask for nothing.
     unsupported: ClassVar[dict[str, list[Any]]] = {}
+    # What to tell a client that asks for one, where there is more to say than to leave it out.
+    advice: ClassVar[dict[str, str]] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -34,13 +38,19 @@ class Part(BaseModel):
         if not isinstance(data, dict):
             return data
         given = {key: value for key, value in data.items() if value is not None and key not in cls.harmless}
-        for key in [key for key in given if key not in cls.model_fields]:
+        for key in [key for key in given if key not in _keys(cls)]:
             if key not in cls.unsupported:
-                hint = nearest(key[:100], cls.model_fields)
+                hint = nearest(key[:100], _keys(cls))
                 raise InvalidRequest(f"Unknown parameter {key[:100]!r} (did you mean '{hint}'?).", key[:100])
             if not any(_same(given[key], neutral) for neutral in cls.unsupported[key]):
-                raise InvalidRequest(f"This server does not support '{key}'; leave it out.", key)
+                advice = cls.advice.get(key, "leave it out")
+                raise InvalidRequest(f"This server does not support '{key}'; {advice}.", key)
         return given
+
+
+@cache
+def _keys(part: type[Part]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in part.model_fields.items())
 
 
 def _same(value: Any, other: Any) -> bool:

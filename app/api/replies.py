@@ -1,4 +1,4 @@
-"""What routes give back: JSON, server-sent events, and headers that say who answered."""
+"""What routes give back: JSON, and headers that say who answered."""
 
 from typing import Any
 from urllib.parse import quote
@@ -14,10 +14,6 @@ class Json(JSONResponse):
 
     def render(self, content: Any) -> bytes:
         return pydantic_core.to_json(content)
-
-
-def server_sent_event(content: Any) -> bytes:
-    return b"data: " + pydantic_core.to_json(content) + b"\n\n"
 
 
 def provenance(fingerprint: str | None, decision: Decision | None = None) -> dict[str, str]:

@@ -26,6 +26,15 @@ def decide(router: RouterConfig, classification: Classification) -> list[Decisio
     return decisions
 
 
+def unanimous(decisions: list[Decision]) -> Decision:
+    """The first prompt's decision, if all prompts go the same way: a reply names one model."""
+    routes = sorted({str(decision.route) for decision in decisions})
+    if len(routes) > 1:
+        message = f"The prompts would go to different models ({', '.join(routes)}). Send them one by one."
+        raise InvalidRequest(message, "prompt")
+    return decisions[0]
+
+
 def routed_text(prompt: Prompt) -> str:
     """The part of a prompt that a router judges: a chat's last user turn, or else its last message."""
     match prompt:

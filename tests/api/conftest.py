@@ -1,6 +1,10 @@
 """The HTTP application over a backend that records what it is asked. tests/e2e has the real ones."""
 
+from functools import cache
+
+import anthropic
 import numpy as np
+import openai
 import pytest
 from fastapi.testclient import TestClient
 
@@ -33,13 +37,33 @@ class ScriptedBackend:
                 raise event
             yield event
 
+    async def tokenize(self, target, prompt, on_start):
+        self.requests.append((target, prompt))
+        return [1, 2, 3]
+
+    async def detokenize(self, target, tokens, on_start):
+        return "Hello"
+
     async def embed(self, request, on_start):
         self.requests.append(request)
         return Embeddings("def", np.tile(np.float32([0.6, 0.8]), (len(request.inputs), 1)), 7, 0)
 
     async def classify(self, request, on_start):
         self.requests.append(request)
-        return Classification("123", ("数据", "other"), np.float32([self.probs] * len(request.texts)))
+        probs = [self.probs[::-1] if text == "other" else self.probs for text in request.texts]
+        return Classification("123", ("数据", "other"), np.float32(probs))
+
+
+def make_gateway(backend, **args):
+    state = ModelState("ready", 1, 4, 4, ModelInfo("abc", "cpu", "float32", "test", 64))
+    config = parse_config({"models": MODELS, **args})
+    return Gateway(config, dict.fromkeys(MODELS, backend), dict.fromkeys(MODELS, state))
+
+
+@cache
+def application(api_key, **args):
+    """Building one takes longer than most tests do, so they share it and bring their own gateway."""
+    return create_app(make_gateway(None, **args), api_key)
 
 
 @pytest.fixture
@@ -50,10 +74,9 @@ def backend():
 @pytest.fixture
 def connect(backend):
     def connect(api_key=None, **args):
-        state = ModelState("ready", 1, 4, 4, ModelInfo("abc", "cpu", "float32", "test", 64))
-        config = parse_config({"models": MODELS, **args})
-        gateway = Gateway(config, dict.fromkeys(MODELS, backend), dict.fromkeys(MODELS, state))
-        return TestClient(create_app(gateway, api_key), raise_server_exceptions=False)
+        app = application(api_key, **args)
+        app.state.gateway = make_gateway(backend, **args)
+        return TestClient(app, raise_server_exceptions=False)
 
     return connect
 
@@ -61,6 +84,20 @@ def connect(backend):
 @pytest.fixture
 def client(connect):
     return connect()
+
+
+@pytest.fixture
+def openai_sdk(client):
+    """It holds every reply and event to the SDK's own types."""
+    options = {"api_key": "none", "max_retries": 0, "_strict_response_validation": True}
+    return openai.OpenAI(base_url=f"{client.base_url}/v1", http_client=client, **options)
+
+
+@pytest.fixture
+def anthropic_sdk(connect):
+    client = connect("secret")
+    options = {"api_key": "secret", "max_retries": 0, "_strict_response_validation": True}
+    return anthropic.Anthropic(base_url=client.base_url, http_client=client, **options)
 
 
 @pytest.fixture

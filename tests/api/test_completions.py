@@ -1,13 +1,14 @@
 import json
+import math
 
 import pytest
-from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from pydantic import ValidationError
 
-from app.api.routes.openai_bodies import CompletionBody
+from app.api.routes.completions.bodies import CompletionBody
 from app.errors import ModelFault
-from app.messages import Chat, GenerateRequest, Sampling, Target, Text
+from app.messages import Chat, Delta, GenerateRequest, Logprob, Sampling, Target, Tool
+from tests.api.scripts import QUESTION
 
 
 def events(response):
@@ -26,12 +27,22 @@ def test_every_parameter_reaches_the_generator(chat, backend):
         max_completion_tokens=9,
         stop="END",
         ignore_eos=True,
+        logit_bias={"7": -100},
         **sampling,
     )
     prompt = Chat([{"role": "developer", "content": "one\ntwo", "name": "dev"}], {"enable_thinking": False})
+    expected = Sampling(**sampling, logit_bias={7: -100})
     assert backend.requests == [
-        GenerateRequest(Target("sql", "abc"), prompt, Sampling(**sampling), 9, ("END",), True, stream=False)
+        GenerateRequest(Target("sql", "abc"), prompt, expected, 9, ("END",), True, stream=False)
     ]
+
+
+def test_sampling_that_was_not_sent_is_left_to_the_model(chat, backend):
+    chat(temperature=1.0, top_p=None)
+    unset = backend.requests[0].unset
+
+    assert {"top_p", "top_k", "repetition_penalty"} <= unset
+    assert "temperature" not in unset
 
 
 def test_a_whole_reply_has_openais_shape(chat):
@@ -47,9 +58,9 @@ def test_a_whole_reply_has_openais_shape(chat):
 
 def test_a_stream_has_openais_shape(chat):
     *chunks, done = events(chat(stream=True, stream_options={"include_usage": True}))
-    first, second, usage = map(ChatCompletionChunk.model_validate_json, chunks)
+    opening, first, second, usage = map(ChatCompletionChunk.model_validate_json, chunks)
 
-    assert (first.choices[0].delta.role, first.choices[0].delta.content) == ("assistant", "Hel")
+    assert (opening.choices[0].delta.role, first.choices[0].delta.content) == ("assistant", "Hel")
     assert (second.choices[0].delta.content, second.choices[0].finish_reason) == ("lo", "stop")
     assert (usage.choices, usage.usage.completion_tokens, done) == ([], 4, "[DONE]")
 
@@ -65,24 +76,15 @@ def test_a_failure_before_the_first_token_is_a_status_and_after_it_an_event(chat
     assert early.json()["error"]["code"] == "model_fault"
 
 
-@pytest.mark.parametrize(
-    ("given", "prompt"), [("a", Text("a")), (["a"], Text("a")), ([7], [7]), ([[7, 8]], [7, 8])]
-)
-def test_a_text_completion_takes_one_prompt_in_any_form(client, backend, given, prompt):
-    response = client.post("/v1/completions", json={"model": "chat", "prompt": given})
-
-    assert Completion.model_validate(response.json()).choices[0].text == "Hello"
-    assert (backend.requests[0].prompt, backend.requests[0].max_tokens) == (prompt, 16)
-
-
-@pytest.mark.parametrize("prompt", [[], ["a", "b"], [[1], [2]], [-1], 3])
-def test_other_prompts_are_refused(client, prompt):
-    response = client.post("/v1/completions", json={"model": "chat", "prompt": prompt})
-    assert (response.status_code, response.json()["error"]["param"].split(".")[0]) == (400, "prompt")
-
-
 def test_parameters_that_ask_for_nothing_are_accepted(chat, backend):
-    neutral = {"n": 1, "logprobs": False, "tools": [], "response_format": {"type": "text"}, "user": "me"}
+    neutral = {
+        "n": 1,
+        "logprobs": False,
+        "echo": False,
+        "tools": [],
+        "response_format": {"type": "text"},
+        "user": "me",
+    }
     echoed = {"role": "assistant", "content": "Hi", "refusal": None, "tool_calls": None, "annotations": []}
 
     assert chat(messages=[echoed], temperature=None, top_k=-1, **neutral).status_code == 200
@@ -92,13 +94,15 @@ def test_parameters_that_ask_for_nothing_are_accepted(chat, backend):
 @pytest.mark.parametrize(
     ("body", "param"),
     [
-        ({"n": 2}, "n"),
-        ({"logprobs": True}, "logprobs"),
+        ({"n": 0}, "n"),
+        ({"echo": True}, "echo"),
+        ({"top_logprobs": 3}, "top_logprobs"),
         ({"logprobs": 0}, "logprobs"),
-        ({"logit_bias": {"5": 1}}, "logit_bias"),
-        ({"tools": [{"type": "function"}]}, "tools"),
-        ({"tool_choice": "required"}, "tool_choice"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"logit_bias": {"5": 101}}, "logit_bias.5"),
+        ({"logit_bias": {"five": 1}}, "logit_bias.five"),
+        ({"chat_template_kwargs": {"enable_thinking": "false"}}, "chat_template_kwargs"),
+        ({"reasoning_effort": "some"}, "reasoning_effort"),
+        ({"continue_final_message": True}, "continue_final_message"),
         ({"temprature": 0}, "temprature"),
         ({"temperature": 3}, "temperature"),
         ({"temperature": "0"}, "temperature"),
@@ -109,10 +113,11 @@ def test_parameters_that_ask_for_nothing_are_accepted(chat, backend):
         ({"model": "embed"}, "model"),
         ({"model": "judge"}, "model"),
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "tool", "content": "4"}]}, "messages.0.role"),
+        ({"messages": [{"role": "function", "content": "4"}]}, "messages.0.role"),
+        ({"messages": [{"content": "4"}]}, "messages.0.role"),
+        ({"messages": [{"role": "tool", "content": "4"}]}, "messages.0.tool_call_id"),
         ({"messages": [{"role": "user"}]}, "messages.0.content"),
         ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "messages.0.content.0.text"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "image_url"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(chat, backend, body, param):
@@ -121,6 +126,70 @@ def test_what_cannot_be_honoured_is_refused_by_name(chat, backend, body, param):
 
     assert (response.status_code, error["code"], error["param"]) == (400, "invalid_request", param)
     assert backend.requests == []
+
+
+@pytest.mark.parametrize("kind", ["image_url", "input_audio", "file"])
+def test_media_are_refused_with_the_reason(chat, kind):
+    parts = [{"type": "text", "text": "What is this?"}, {"type": kind, kind: {}}]
+    error = chat(messages=[{"role": "user", "content": parts}]).json()["error"]
+
+    assert error["param"] == "messages.0.content.1"
+    assert "take text only" in error["message"]
+
+
+def test_a_final_message_is_continued_and_tokenized_alike(chat, client, backend):
+    body = {"model": "chat", "messages": [{"role": "assistant", "content": "Once"}]}
+    body |= {"continue_final_message": True, "tools": [{"type": "function", "function": {"name": "now"}}]}
+    chat(**body)
+    assert client.post("/tokenize", json=body).json()["count"] == 3
+
+    generated, (_, tokenized) = backend.requests
+    assert generated.prompt == tokenized == Chat(body["messages"], {}, False, (Tool("now"),), True)
+    assert chat(**body, add_generation_prompt=True).status_code == 400
+
+
+@pytest.mark.parametrize(
+    ("body", "switch", "budget"),
+    [
+        ({}, None, None),
+        ({"reasoning_effort": "none"}, False, None),
+        ({"reasoning_effort": "minimal"}, True, 128),
+        ({"reasoning_effort": "high"}, True, 8192),
+        ({"reasoning_effort": "xhigh"}, True, None),
+        ({"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": False}}, False, 512),
+        ({"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": None}}, True, 512),
+        ({"reasoning_effort": "low", "thinking_token_budget": 0}, True, 0),
+    ],
+)
+def test_effort_switches_thinking_and_bounds_it(chat, backend, body, switch, budget):
+    chat(**body)
+    [request] = backend.requests
+    assert (request.prompt.template_kwargs.get("enable_thinking"), request.thinking_budget) == (
+        switch,
+        budget,
+    )
+
+
+def test_interleaved_choices_are_told_apart_with_their_logprobs(openai_sdk, backend):
+    half = Logprob(b"\xe4\xb8", -0.5, (Logprob(b"a", -0.25), Logprob(b"b", -math.inf)))
+    backend.events[1:] = [
+        Delta("b", [1], choice=1, logprobs=(Logprob(b"b", -1.0),)),
+        Delta("", [2], logprobs=(half,)),
+        Delta("", [0], "stop", choice=1),
+        Delta("中", [3], "length", logprobs=(Logprob(b"\xad", -2.0),)),
+    ]
+    request = QUESTION | {"n": 2, "logprobs": True, "top_logprobs": 2}
+    whole = openai_sdk.chat.completions.create(**request)
+    with openai_sdk.chat.completions.stream(**request) as stream:
+        streamed = stream.until_done().current_completion_snapshot
+
+    assert (backend.requests[0].n, backend.requests[0].logprobs, whole.usage.completion_tokens) == (2, 2, 4)
+    for reply in (whole, streamed):
+        said = [(choice.message.content, choice.finish_reason) for choice in reply.choices]
+        assert said == [("中", "length"), ("b", "stop")]
+        entries = reply.choices[0].logprobs.content
+        assert bytes(byte for entry in entries for byte in entry.bytes).decode() == "中"
+        assert [(top.token, top.logprob) for top in entries[0].top_logprobs] == [("a", -0.25), ("b", -9999)]
 
 
 def test_a_misspelt_model_is_not_found_and_the_names_are_listed(chat, client):
@@ -135,6 +204,14 @@ def test_a_misspelt_model_is_not_found_and_the_names_are_listed(chat, client):
         ({"messages": [{"role": "user", "content": ""}] * 4097}, "messages"),
         ({"messages": [{"role": "user", "content": "", "name": "n" * 257}]}, "messages.0.name"),
         ({"chat_template_kwargs": {"x": [0] * 2**20}}, "chat_template_kwargs"),
+        ({"n": 129}, "n"),
+        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        ({"logit_bias": dict.fromkeys(map(str, range(4097)), 1)}, "logit_bias"),
+        ({"tools": [{"function": {"name": f"f{i}"}} for i in range(513)]}, "tools"),
+        ({"tools": [{"function": {"name": "f", "description": "d" * 2**22}}]}, "tools"),
+        ({"guided_json": {"const": "c" * 2**20}}, "guided_json"),
+        ({"guided_json": '{"items":' * 64 + "{}" + "}" * 64}, "guided_json"),
+        ({"guided_regex": "a" * (2**16 + 1)}, "guided_regex"),
     ],
 )
 def test_input_past_a_limit_is_refused(chat, body, param):

@@ -22,6 +22,11 @@ def test_a_key_guards_all_but_probes_and_the_reference(connect, path, authorizat
     assert ("invalid_api_key" in response.text) == (status == 401)
 
 
+@pytest.mark.parametrize(("key", "status"), [("secret", 200), ("wrong", 401)])
+def test_the_key_may_come_in_anthropics_header(connect, key, status):
+    assert connect("secret").get("/v1/models", headers={"x-api-key": key}).status_code == status
+
+
 @pytest.mark.parametrize("declared", [True, False])
 def test_a_body_over_the_limit_is_refused(connect, declared):
     body = b" " * (2**20 + 1)

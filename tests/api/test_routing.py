@@ -29,6 +29,19 @@ def test_the_last_user_turn_is_judged_and_a_pin_applies_to_the_model_that_answer
     assert backend.requests[1].target == Target("sql", "abc")
 
 
+def test_batched_prompts_are_judged_in_one_call_and_must_agree(client, backend):
+    agreed = client.post("/v1/completions", json={"model": "auto", "prompt": ["a", "b"]})
+    assert (agreed.json()["model"], backend.requests[0].texts, len(backend.requests)) == (
+        "sql",
+        ["a", "b"],
+        2,
+    )
+
+    split = client.post("/v1/completions", json={"model": "auto", "prompt": ["a", "other"]})
+    assert split.status_code == 400
+    assert "different models (chat, sql)" in split.json()["error"]["message"]
+
+
 def test_token_ids_cannot_be_routed(client):
     response = client.post("/v1/completions", json={"model": "auto", "prompt": [1, 2]})
     assert (response.status_code, response.json()["error"]["param"]) == (400, "prompt")

@@ -6,9 +6,8 @@ from typing import Any, ClassVar, Literal
 from fastapi import APIRouter
 from pydantic import PositiveInt
 
-from app.api.inputs import Body, Fingerprint, Models, Some
+from app.api.inputs import Body, Fingerprint, Models, Some, TokenIds
 from app.api.replies import Json, provenance
-from app.api.routes.openai_bodies import TokenIds
 from app.errors import InvalidRequest
 from app.messages import EmbedRequest, Target
 

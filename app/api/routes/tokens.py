@@ -3,29 +3,32 @@
 from typing import ClassVar
 
 from fastapi import APIRouter
-from pydantic import Field, NonNegativeInt
+from pydantic import NonNegativeInt
 
+from app.api.generating.fields import Messages
 from app.api.inputs import Body, Fingerprint, Items, Models
 from app.api.replies import Json, provenance
-from app.api.routes.openai_bodies import Messages, TemplateVariables
+from app.api.routes.completions.bodies import Templated
+from app.api.routes.completions.messages import Message
 from app.errors import InvalidRequest
-from app.messages import Chat, Prompt, Target, Text
+from app.messages import Prompt, Target, Text
 
 router = APIRouter(tags=["Tokens"])
 
 
-class TokenizeBody(Body):
-    unsupported: ClassVar = {"return_token_strs": [False], "continue_final_message": [False], "tools": [[]]}
+class TokenizeBody(Body, Templated):
+    unsupported: ClassVar = {"return_token_strs": [False]}
 
     model: str
     prompt: str | None = None
     add_special_tokens: bool | None = None
-    messages: Messages | None = None
-    add_generation_prompt: bool = True
-    chat_template_kwargs: TemplateVariables = Field(default={})
+    messages: Messages[Message] | None = None
 
     def as_prompt(self) -> Prompt:
         if self.prompt is not None and self.messages is None:
+            if self.tools or self.continue_final_message:
+                param = "tools" if self.tools else "continue_final_message"
+                raise InvalidRequest(f"'{param}' goes with 'messages', not with 'prompt'.", param)
             return Text(self.prompt, self.add_special_tokens is not False)
         if self.prompt is not None or self.messages is None:
             raise InvalidRequest("Give either 'prompt' or 'messages'.", "prompt")
@@ -33,8 +36,7 @@ class TokenizeBody(Body):
             raise InvalidRequest(
                 "The chat template alone adds a chat's special tokens.", "add_special_tokens"
             )
-        messages = [message.flattened() for message in self.messages]
-        return Chat(messages, self.chat_template_kwargs, self.add_generation_prompt)
+        return self.chat(self.messages)
 
 
 class DetokenizeBody(Body):

@@ -1,0 +1,37 @@
+"""Whether the model thinks before it answers, and for how long."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator
+
+from app.api.generating.fields import JsonObject
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_BUDGETS: dict[Effort | None, int] = {"minimal": 128, "low": 512, "medium": 2048, "high": 8192}
+
+
+@dataclass(frozen=True)
+class Thinking:
+    enabled: bool | None = None  # None: as the model's template has it
+    budget: int | None = None  # in tokens
+
+    @classmethod
+    def of(cls, effort: Effort | None) -> Self:
+        return cls(None if effort is None else effort != "none", _BUDGETS.get(effort))
+
+    def switch(self, variables: dict[str, Any]) -> dict[str, Any]:
+        """A template's `variables` with the switch set, unless the client has set it there."""
+        return variables if self.enabled is None else {"enable_thinking": self.enabled} | variables
+
+
+def _check_switch(variables: dict[str, Any]) -> dict[str, Any]:
+    """A template would take the string "false" for true."""
+    if variables.get("enable_thinking") is None:
+        return {name: value for name, value in variables.items() if name != "enable_thinking"}
+    if not isinstance(variables["enable_thinking"], bool):
+        raise ValueError("'enable_thinking' must be true or false")
+    return variables
+
+
+TemplateVariables = Annotated[JsonObject, AfterValidator(_check_switch)]

@@ -1,0 +1,28 @@
+"""Anthropic's Messages API."""
+
+from fastapi import APIRouter, Response
+
+from app.api.inputs import Fingerprint, Lifetime, Models
+from app.api.replies import Json, provenance
+from app.api.routes.anthropic.body import ConversationBody, MessagesBody
+from app.api.routes.anthropic.reply import MessageReply
+from app.messages import Target
+
+router = APIRouter(tags=["Anthropic"])
+
+
+@router.post("/v1/messages")
+async def create_message(
+    body: MessagesBody, models: Models, lifetime: Lifetime, pinned: Fingerprint = None
+) -> Response:
+    generation = await lifetime.enter_async_context(models.generate(body.request(pinned)))
+    return await MessageReply(generation, body.shows_thoughts).respond()
+
+
+@router.post("/v1/messages/count_tokens")
+async def count_tokens(body: ConversationBody, models: Models, pinned: Fingerprint = None) -> Json:
+    chat = body.chat()
+    target, decision = await models.route(Target(body.model, pinned), [chat])
+    tokens = await models.tokenize(target, chat)
+    headers = provenance(pinned or models.fingerprint(target.model), decision)
+    return Json({"input_tokens": len(tokens)}, headers=headers)
