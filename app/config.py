@@ -74,6 +74,22 @@ class SpeculationConfig(Section):
     max_draft_tokens: Annotated[int, Field(ge=1, le=15)] = 7
 
 
+class SamplingConfig(Section):
+    """Defaults, for what a request leaves unsaid."""
+
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_k: Annotated[int, Field(ge=0)] | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True)
+
+
 class GeneratorConfig(BackendConfig):
     kind: Literal["generator"] = "generator"
     adapters: dict[Name, Source] = {}
@@ -82,6 +98,8 @@ class GeneratorConfig(BackendConfig):
     kv_cache_gb: PositiveFloat = 1.0
     quantization: Literal["int8"] | None = None
     speculation: SpeculationConfig | None = None
+    sampling: SamplingConfig = SamplingConfig()
+    thinking_sampling: SamplingConfig = SamplingConfig()
 
     @field_validator("speculation", mode="before")
     @classmethod

@@ -42,12 +42,25 @@ class ModelInfo:
 
 
 @dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None  # a JSON Schema; None: it takes no arguments
+
+
+@dataclass(frozen=True)
 class Chat:
-    """Messages as chat templates take them: each has a `role` and a string `content`."""
+    """Messages as chat templates take them: each has a `role` and a string `content`.
+
+    An assistant's may have `reasoning_content`, and `tool_calls` in OpenAI's shape but with `arguments`
+    as a dict. The result of a call has the role `tool` and a `tool_call_id`.
+    """
 
     messages: list[dict[str, Any]]
-    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    template_kwargs: dict[str, Any] = field(default_factory=dict)  # `enable_thinking` is one
     add_generation_prompt: bool = True
+    tools: tuple[Tool, ...] = ()
+    continue_final_message: bool = False  # the answer goes on from the last message, which is the assistant's
 
 
 @dataclass(frozen=True)
@@ -71,20 +84,50 @@ class Sampling:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     seed: int | None = None
+    logit_bias: dict[int, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    mode: Literal["auto", "none", "required"] = "auto"
+    names: tuple[str, ...] = ()  # the only tools that may be called; empty: any
+    parallel: bool = True
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """What the answer, after any reasoning, must be."""
+
+    kind: Literal["json", "regex", "choice"]
+    value: Any  # a JSON Schema, a pattern, or a list of texts
+    param: str  # the field that asked for it, for errors
 
 
 @dataclass(frozen=True)
 class GenerateRequest:
+    """It has `n` choices for each prompt, numbered prompt by prompt. All come from the same weights."""
+
     target: Target
-    prompt: Prompt
+    prompt: Prompt | tuple[Prompt, ...]
     sampling: Sampling = Sampling()
     max_tokens: int | None = None  # None: up to the server's cap or the end of the context
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
     stream: bool = True  # False: nobody is reading along, so later text may come in one piece
+    unset: frozenset[str] = frozenset()  # the fields of `sampling` that are left to the model's defaults
+    n: int = 1
+    logprobs: int | None = None  # how many alternatives to give beside each token's; None: no logprobs
+    echo: bool = False  # each choice starts with its prompt; `max_tokens` may then be 0
+    tool_choice: ToolChoice = ToolChoice()
+    constraint: Constraint | None = None
+    thinking_budget: int | None = None  # in tokens
+
+    @property
+    def prompts(self) -> tuple[Prompt, ...]:
+        return self.prompt if isinstance(self.prompt, tuple) else (self.prompt,)
 
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True)
@@ -92,17 +135,43 @@ class Started:
     """A generation's first event: it has left the queue and joined the batch."""
 
     fingerprint: str
-    prompt_tokens: int
+    prompt_tokens: int  # of all its prompts, each counted once
     cached_tokens: int
 
 
 @dataclass(frozen=True)
+class CallDelta:
+    """A piece of a tool call. A call's first piece has its name, and is sent before any of the next call."""
+
+    index: int
+    arguments: str  # JSON, once all pieces are joined
+    name: str | None = None
+
+
+@dataclass(frozen=True)
+class Logprob:
+    token: bytes  # not always whole characters
+    logprob: float | None  # None for the first token of an echoed prompt
+    top: tuple["Logprob", ...] = ()  # the likeliest tokens in its place, likeliest first
+
+
+@dataclass(frozen=True)
 class Delta:
-    """One or more new tokens and the text that they settle. The last delta has a `finish_reason`."""
+    """New tokens of one choice, and what they settle: `reasoning`, then `text`, then `calls`.
+
+    A choice's last delta has a `finish_reason`. An echoed prompt comes as `text` and `logprobs`, with no ids.
+    """
 
     text: str
     token_ids: list[int]
     finish_reason: FinishReason | None = None
+    choice: int = 0
+    reasoning: str = ""
+    calls: tuple[CallDelta, ...] = ()
+    logprobs: tuple[Logprob, ...] = ()
+    stop_string: str | None = None  # the one that ended the choice
+    reasoning_tokens: int = 0  # how many of `token_ids` were thought
+    cached_tokens: int = 0  # of a later prompt, which `Started` could not count
 
 
 # Encoding

@@ -2,44 +2,29 @@
 
 import asyncio
 import math
+from collections import deque
 from collections.abc import AsyncGenerator
-from dataclasses import astuple, dataclass
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from dataclasses import astuple, replace
 from pathlib import Path
 
 from app.chat import tokenizer
-from app.chat.reply import Event, Reply
-from app.chat.text import Detokenizer, StopStrings
+from app.chat.model import Model, Question, sampling_defaults
+from app.chat.reply import Admitted, Event
 from app.config import GeneratorConfig
 from app.devices import dtype_name
-from app.errors import (
-    ContextLengthExceeded,
-    InvalidRequest,
-    LoadError,
-    ModelIdentityMismatch,
-    RoundhouseError,
-)
+from app.errors import LoadError, ModelIdentityMismatch, RoundhouseError
 from app.generation import adapters as peft_files
 from app.generation.engine import Engine, Job
 from app.generation.loading import load_base
-from app.generation.sampling import Sampler
-from app.generation.scheduler import Sequence
-from app.kernels.interface import Lora
-from app.messages import Chat, Delta, GenerateRequest, ModelInfo, Prompt, Started, Target, Text
+from app.messages import Chat, Delta, GenerateRequest, ModelInfo, Prompt, Started, Target
 from app.sources import fingerprint
 
 # A delta costs Ray about as much CPU as a token costs the model, so all streams share one allowance.
 DELTAS_PER_SECOND = 30
 SHORTEST_INTERVAL_S = 0.05
-
-
-@dataclass(frozen=True)
-class Model:
-    """What a name stands for: the base alone, or with one adapter."""
-
-    fingerprint: str
-    end_tokens: frozenset[int]
-    lora: Lora | None = None
-    dialect: tokenizer.Dialect = tokenizer.AS_BASE
+CHOICES_AT_ONCE = 8  # of one request, so that it cannot crowd the others out of the batch
 
 
 class TextGenerator:
@@ -56,7 +41,14 @@ class TextGenerator:
         self._base = base = load_base(config, folder, threads, draft)
         self._tokenizer = tokenizer.Tokenizer(folder, base.decoder.vocab_size)
         text_files = [path for file in tokenizer.FILES if (path := folder / file).is_file()]
-        bare = Model(fingerprint(text_files, base.fingerprint), self._tokenizer.end_tokens())
+        bare = Model(
+            fingerprint(text_files, base.fingerprint),
+            config,
+            base.context_length,
+            self._tokenizer,
+            self._tokenizer.end_tokens(),
+            sampling_defaults(folder),
+        )
         self._warnings = list(base.warnings)
         self._models = {name: bare} | {
             key: self._load_adapter(key, path, bare) for key, path in adapters.items()
@@ -73,52 +65,32 @@ class TextGenerator:
             warnings=tuple(self._warnings),
         )
         self._streams = 0
+        self._compilers = ThreadPoolExecutor(4)  # slow grammars must not take the threads that tokenise
         self._engine = Engine(base.decoder, base.scheduler, base.speculator)
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Started | Delta, None]:
         """Closing or cancelling this frees the request's KV blocks."""
         model = self._model(request.target)
-        prompt = await self.tokenize(request.target, request.prompt)
-        loop, events = asyncio.get_running_loop(), asyncio.Queue[Event]()
-        reply = Reply(
-            fingerprint=model.fingerprint,
-            prompt_tokens=len(prompt),
-            max_tokens=self._max_tokens(request, len(prompt)),
-            end_tokens=frozenset() if request.ignore_eos else model.end_tokens,
-            detokenizer=Detokenizer(self._tokenizer.backend, not isinstance(request.prompt, Chat)),
-            stops=StopStrings(request.stop),
-            interval=self._interval if request.stream else lambda: math.inf,
-            send=lambda event: loop.call_soon_threadsafe(events.put_nowait, event),
-        )
-        job = Job(
-            Sequence(prompt, model.fingerprint, limit=len(prompt) + reply.max_tokens),
-            model.lora,
-            Sampler(request.sampling, len(prompt)),
-            reply,
-        )
-        self._engine.submit(job)
-        self._streams += request.stream
-        try:
-            while True:
-                event = await events.get()
-                if isinstance(event, RoundhouseError):
-                    raise event
-                yield event
-                if isinstance(event, Delta) and event.finish_reason:
-                    return
-        finally:
-            self._streams -= request.stream
-            self._engine.cancel(job)
+        has_grammar = request.constraint or any(isinstance(p, Chat) and p.tools for p in request.prompts)
+        threads = self._compilers if has_grammar else None
+        questions = await asyncio.get_running_loop().run_in_executor(threads, model.prepare, request)
+        cached: dict[int, int] = {}
+        async with aclosing(self._answer(model, questions, request)) as events:
+            async for event in events:
+                if isinstance(event, Delta):
+                    yield replace(event, cached_tokens=cached.pop(event.choice, 0))
+                elif event.choice == 0:
+                    yield Started(
+                        model.fingerprint, sum(len(q.tokens) for q in questions), event.cached_tokens
+                    )
+                elif event.choice % request.n == 0:
+                    cached[event.choice] = event.cached_tokens
 
     async def tokenize(self, target: Target, prompt: Prompt) -> list[int]:
-        dialect = self._model(target).dialect
-        self._refuse_hopeless(prompt)
-        return await asyncio.to_thread(self._tokenizer.encode, prompt, dialect)
+        return await asyncio.to_thread(self._model(target).encode, prompt)
 
     async def detokenize(self, target: Target, ids: list[int]) -> str:
-        self._model(target)
-        self._refuse_hopeless(ids)
-        return await asyncio.to_thread(self._tokenizer.decode, ids)
+        return await asyncio.to_thread(self._model(target).decode, ids)
 
     def check_health(self) -> None:
         self._engine.check_health()
@@ -128,6 +100,7 @@ class TextGenerator:
 
     def close(self) -> None:
         self._engine.close()
+        self._compilers.shutdown(cancel_futures=True)
 
     def _load_adapter(self, name: str, folder: Path, bare: Model) -> Model:
         try:
@@ -139,9 +112,8 @@ class TextGenerator:
         if adapter.trained_on and Path(adapter.trained_on).name != Path(self._config.source).name:
             self._warnings.append(f"Adapter '{name}' fits, but was trained on '{adapter.trained_on}'.")
         files = [folder / peft_files.CONFIG, folder / peft_files.WEIGHTS]
-        return Model(
-            fingerprint(files, bare.fingerprint, *astuple(dialect)), end_tokens, adapter.lora, dialect
-        )
+        identity = fingerprint(files, bare.fingerprint, *astuple(dialect))
+        return replace(bare, fingerprint=identity, end_tokens=end_tokens, lora=adapter.lora, dialect=dialect)
 
     def _model(self, target: Target) -> Model:
         if target.model not in self._models:
@@ -153,38 +125,41 @@ class TextGenerator:
         target.check(model.fingerprint)
         return model
 
-    def _refuse_hopeless(self, prompt: Prompt) -> None:
-        """Tokenising megabytes takes long, and their length alone shows that they cannot fit."""
-        match prompt:
-            case Text(text):
-                size = len(text)
-            case Chat(messages):
-                size = sum(len(message["content"]) + 1 for message in messages)
-            case _:
-                size = len(prompt)
-        context = self._base.context_length
-        if size > context * self._tokenizer.longest_token:
-            unit = "tokens" if isinstance(prompt, list) else "characters"
-            raise ContextLengthExceeded(
-                f"The input has {size} {unit}, and the context holds {context} tokens.", _field(prompt)
-            )
+    async def _answer(
+        self, model: Model, questions: list[Question], request: GenerateRequest
+    ) -> AsyncGenerator[Admitted | Delta, None]:
+        """Run every choice. The first goes ahead alone, so that the others find its prompt in the cache."""
+        loop, events = asyncio.get_running_loop(), asyncio.Queue[Event]()
+        interval = self._interval if request.stream else lambda: math.inf
+        waiting = deque(enumerate(question for question in questions for _ in range(request.n)))
+        running: dict[int, Job] = {}
 
-    def _max_tokens(self, request: GenerateRequest, prompt_tokens: int) -> int:
-        if prompt_tokens == 0:
-            raise InvalidRequest("The prompt is empty.", _field(request.prompt))
-        context = self._base.context_length
-        wanted = min(request.max_tokens or max(1, context - prompt_tokens), self._config.max_tokens)
-        if prompt_tokens + wanted > context:
-            raise ContextLengthExceeded(
-                f"The prompt has {prompt_tokens} tokens and the answer may take {wanted}, "
-                f"but the context of '{request.target.model}' holds {context}.",
-                _field(request.prompt),
-            )
-        return wanted
+        def send(event: Event) -> None:
+            loop.call_soon_threadsafe(events.put_nowait, event)
+
+        def top_up(count: int) -> None:
+            while waiting and len(running) < count:
+                choice, question = waiting.popleft()
+                running[choice] = model.job(question, choice, interval, send)
+                self._engine.submit(running[choice])
+
+        streams = request.stream * min(len(waiting), CHOICES_AT_ONCE)
+        self._streams += streams
+        try:
+            top_up(1)
+            while running:
+                event = await events.get()
+                if isinstance(event, RoundhouseError):
+                    raise event
+                if isinstance(event, Delta):
+                    if event.finish_reason:
+                        del running[event.choice]
+                    top_up(CHOICES_AT_ONCE)
+                yield event
+        finally:
+            self._streams -= streams
+            for job in running.values():
+                self._engine.cancel(job)
 
     def _interval(self) -> float:
         return max(SHORTEST_INTERVAL_S, self._streams / DELTAS_PER_SECOND)
-
-
-def _field(prompt: Prompt) -> str:
-    return "messages" if isinstance(prompt, Chat) else "prompt"

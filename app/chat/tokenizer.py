@@ -4,6 +4,7 @@ import inspect
 import json
 import re
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +14,9 @@ import jinja2
 import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
+from app.chat import tool_prompts
+from app.chat.formats import Format, is_marker
+from app.chat.vocabulary import Vocabulary
 from app.errors import InvalidRequest, LoadError
 from app.messages import Chat, Prompt, Text
 
@@ -36,6 +40,7 @@ class Dialect:
 
     template: str | None = None
     end_token: str | None = None
+    response_template: dict[str, Any] | None = None
 
     @classmethod
     def read(cls, folder: Path) -> "Dialect":
@@ -50,7 +55,8 @@ class Dialect:
         if isinstance(template, list):
             template = {named["name"]: named["template"] for named in template}.get("default")
         end_token = config.get("eos_token")
-        return cls(template, end_token["content"] if isinstance(end_token, dict) else end_token)
+        end_token = end_token["content"] if isinstance(end_token, dict) else end_token
+        return cls(template, end_token, config.get("response_template"))
 
 
 AS_BASE = Dialect()
@@ -67,15 +73,30 @@ class Tokenizer:
             raise LoadError(f"{folder} has no tokenizer files.")  # transformers then makes up an empty one
         self.backend.no_truncation()
         self.backend.no_padding()
-        self._vocab_size = vocab_size
+        self.vocab_size = vocab_size
         self.longest_token = max(map(len, self.backend.get_vocab()))
         self._end_tokens = self._read_end_tokens(folder)
 
-        control = [
-            token.content for token in self.backend.get_added_tokens_decoder().values() if token.special
-        ]
-        self._control = re.compile("|".join(map(re.escape, control)) or "(?!)")
+        control = {i: t.content for i, t in self.backend.get_added_tokens_decoder().items() if t.special}
+        self._control = re.compile("|".join(map(re.escape, control.values())) or "(?!)")
         self._wedge = "".join(chr(0xE000 + secrets.randbelow(0x1000)) for _ in range(6))
+        self._response_template = getattr(self._library, "response_template", None)
+        marking = {i for i, text in control.items() if is_marker(text, self._response_template)}
+        self.markers = frozenset(marking - self._end_tokens)
+        self._vocabulary = None
+        with suppress(ValueError):  # now, because it holds the GIL for a good part of a second
+            self._vocabulary = Vocabulary(self.backend, vocab_size, self.markers)
+
+    def vocabulary(self) -> Vocabulary:
+        if self._vocabulary is None:
+            raise InvalidRequest(
+                "This model's tokens are no sequences of bytes, so it has no tools, constraints or logprobs."
+            )
+        return self._vocabulary
+
+    def format(self, dialect: Dialect = AS_BASE) -> Format:
+        shipped = dialect.response_template or self._response_template
+        return Format.of(self._template(dialect, with_tools=True) or "", shipped)
 
     def encode(self, prompt: Prompt, dialect: Dialect = AS_BASE) -> list[int]:
         match prompt:
@@ -86,11 +107,11 @@ class Tokenizer:
                 ids = _encode(self._unwedging if self._wedge in text else self.backend, text, False)
             case _:
                 ids = list(prompt)
-        self._check(ids, "prompt")
+        self.check(ids, "prompt")
         return ids
 
     def decode(self, ids: list[int]) -> str:
-        self._check(ids, "tokens")
+        self.check(ids, "tokens")
         return str(self.backend.decode(ids, skip_special_tokens=False))
 
     def end_tokens(self, dialect: Dialect = AS_BASE) -> frozenset[int]:
@@ -100,35 +121,61 @@ class Tokenizer:
             raise LoadError(f"Its end token {dialect.end_token!r} is not in the base model's vocabulary.")
         return self._end_tokens | {own}
 
-    def _check(self, ids: list[int], param: str) -> None:
+    def check(self, ids: list[int], param: str) -> None:
         for token in (min(ids, default=0), max(ids, default=0)):
-            if not 0 <= token < self._vocab_size:
+            if not 0 <= token < self.vocab_size:
                 raise InvalidRequest(
-                    f"The token id {token} is not between 0 and {self._vocab_size - 1}.", param
+                    f"The token id {token} is not between 0 and {self.vocab_size - 1}.", param
                 )
 
+    def _template(self, dialect: Dialect, with_tools: bool) -> str | None:
+        templates = dialect.template or self._library.chat_template
+        if isinstance(templates, dict):
+            return (with_tools and templates.get("tool_use")) or templates.get("default")
+        return templates or None
+
     def _render(self, chat: Chat, dialect: Dialect) -> str:
-        if not (dialect.template or self._library.chat_template):
+        template = self._template(dialect, with_tools=bool(chat.tools))
+        if template is None:
             raise InvalidRequest("This model has no chat template. Use /v1/completions.", "messages")
         if reserved := sorted(_RESERVED & chat.template_kwargs.keys()):
             raise InvalidRequest(f"'{reserved[0]}' is not a template variable.", "chat_template_kwargs")
-        template = dialect.template or self._library.get_chat_template()
-        messages, own = chat.messages, {"eos_token": dialect.end_token} if dialect.end_token else {}
+        messages, own = (
+            self._wedged(chat.messages),
+            {"eos_token": dialect.end_token} if dialect.end_token else {},
+        )
         if not re.search("['\"]developer['\"]", template):
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+
+        form, tools = self.format(dialect), self._wedged([tool_prompts.describe(tool) for tool in chat.tools])
+        if form.native_tools and "tool_calls" in template:
+            messages = tool_prompts.for_native_template(messages, form.calls)
+        else:
+            described = [] if form.native_tools else tools
+            messages = tool_prompts.as_plain_turns(messages, described, self._takes_system(template))
         try:
             text: str = self._library.apply_chat_template(
-                self._wedged(messages),
+                messages,
+                tools=(form.native_tools and tools) or None,
                 chat_template=template,
-                add_generation_prompt=chat.add_generation_prompt,
+                add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
+                continue_final_message=chat.continue_final_message,
                 tokenize=False,
                 **own | self._wedged(chat.template_kwargs),
             )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+        except (jinja2.TemplateError, ArithmeticError, LookupError, TypeError, ValueError) as error:
             raise InvalidRequest(
-                f"The model's chat template refused the messages: {error}", "messages"
+                f"The model's chat template refused the messages: {str(error)[:500]}", "messages"
             ) from error
         return text
+
+    def _takes_system(self, template: str) -> bool:
+        probe = [{"role": "system", "content": self._wedge}, {"role": "user", "content": ""}]
+        with suppress(Exception):
+            return self._wedge in self._library.apply_chat_template(
+                probe, chat_template=template, tokenize=False
+            )
+        return False
 
     def _wedged(self, value: Any) -> Any:
         """Drive a wedge into each control token in a caller's text, so that it opens or closes no turn."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from app.errors import ModelFault, ModelUnavailable, RoundhouseError
 from app.generation.decoder import Decoder, Logits
-from app.generation.sampling import Sampler
+from app.generation.sampling import Mask, Row, Sampler
 from app.generation.scheduler import Scheduler, Sequence
 from app.generation.speculation import Drafts, Speculator
 from app.kernels.interface import Lora, Span
@@ -24,7 +24,13 @@ class Listener(Protocol):
 
     def start(self, cached_tokens: int) -> None: ...
 
-    def accept(self, token: int) -> bool:
+    def read_prompt(self, position: int, logits: Logits) -> None:
+        """Take the logits after each token from `position` on, if the sequence is `scoring`."""
+
+    def allowed(self) -> Mask | None:
+        """The tokens that may come next; None for any."""
+
+    def accept(self, token: int, logits: Row) -> bool:
         """Take the next token, and say whether another is wanted."""
 
     def fail(self, error: RoundhouseError) -> None: ...
@@ -114,9 +120,13 @@ class Engine:
                 self._fail(job, error)
             return
         for job, logits in zip(jobs, results, strict=True):
-            self._scheduler.advance(job.sequence, counts[job.sequence])
+            sequence, position = job.sequence, job.sequence.computed
+            self._scheduler.advance(sequence, counts[sequence])
             try:
-                self._emit(job, logits, drafts.get(job.sequence, []))
+                if sequence.scoring:
+                    of_prompt, logits = np.split(logits, [sequence.scored - 1 - position])
+                    job.listener.read_prompt(position, of_prompt)
+                self._emit(job, logits, drafts.get(sequence, []))
             except Exception as error:
                 self._fail(job, error)
 
@@ -129,7 +139,9 @@ class Engine:
             sequence, count, draft = job.sequence, counts[job.sequence], drafts.get(job.sequence, [])
             tokens += sequence.tokens[sequence.computed : sequence.computed + count] + draft
             spans.append(Span(sequence.computed, count + len(draft), sequence.blocks, job.lora))
-            if count == sequence.pending:
+            if sequence.scoring:
+                wanted += range(len(tokens) - len(draft) - count, len(tokens))
+            elif count == sequence.pending:
                 wanted += range(len(tokens) - len(draft) - 1, len(tokens))
             ends.append(len(wanted))
         return np.split(self._decoder.forward(tokens, spans, wanted), ends[:-1])
@@ -137,9 +149,9 @@ class Engine:
     def _emit(self, job: Job, logits: Logits, draft: list[int]) -> None:
         sequence, accepted, goes_on = job.sequence, 0, True
         for row, guess in zip(logits, [*draft, None], strict=False):
-            token = job.sampler.choose(row, sequence.tokens)
+            token = job.sampler.choose(row, sequence.tokens, job.listener.allowed())
             sequence.tokens.append(token)
-            goes_on = job.listener.accept(token)
+            goes_on = job.listener.accept(token, row)
             if token != guess or not goes_on:
                 break
             accepted += 1

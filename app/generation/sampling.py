@@ -8,6 +8,14 @@ from numpy.typing import NDArray
 from app.errors import ModelFault
 from app.messages import Sampling
 
+Row = NDArray[np.float32]  # one position's logits
+Mask = NDArray[np.bool_]  # over the vocabulary
+
+
+def check_finite(logits: Row) -> None:
+    if not np.isfinite(logits.max()):
+        raise ModelFault("The model gave logits that are not finite. Its weights are damaged or overflow.")
+
 
 class Sampler:
     """Its choice depends only on the logits, the tokens so far and the seed, never on the batch or on how
@@ -17,18 +25,26 @@ class Sampler:
         self._settings = settings
         self._prompt_length = prompt_length
         self._seed = secrets.randbits(64) if settings.seed is None else settings.seed % 2**64
+        self._biased = np.array(list(settings.logit_bias), int)
+        self._biases = np.array(list(settings.logit_bias.values()), np.float32)
 
-    def choose(self, logits: NDArray[np.float32], tokens: list[int]) -> int:
-        if not np.isfinite(logits.max()):
-            raise ModelFault(
-                "The model gave logits that are not finite. Its weights are damaged or overflow."
-            )
+    def choose(self, logits: Row, tokens: list[int], allowed: Mask | None = None) -> int:
+        check_finite(logits)
+        if len(self._biased):
+            logits = logits.copy()
+            logits[self._biased] += self._biases
         scores = self._penalised(logits, tokens)
+        if allowed is None:
+            return self._draw(scores, len(tokens))
+        candidates = np.flatnonzero(allowed)
+        return int(candidates[self._draw(scores[candidates], len(tokens))])
+
+    def _draw(self, scores: NDArray[np.floating], position: int) -> int:
         if self._settings.temperature == 0:
             return int(scores.argmax())
         candidates, weights = self._distribution(scores)
         totals = weights.cumsum(dtype=np.float64)
-        draw = np.random.default_rng([self._seed, len(tokens)]).random()
+        draw = np.random.default_rng([self._seed, position]).random()
         return int(candidates[totals.searchsorted(draw * totals[-1], side="right")])
 
     def _penalised(self, logits: NDArray[np.floating], tokens: list[int]) -> NDArray[np.floating]:

@@ -11,6 +11,7 @@ class Sequence:
     tokens: list[int]  # the prompt, then what has been generated
     fingerprint: str  # of the weights that compute it; KV is shared only under the same one
     limit: int  # the length at which it ends, at the latest
+    scored: int = 0  # how many tokens' logits are wanted too, which no cache holds
     computed: int = 0  # how many tokens have their KV in `blocks`
     blocks: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)  # of its full blocks
@@ -18,6 +19,10 @@ class Sequence:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def scoring(self) -> bool:
+        return len(self.tokens) <= self.scored
 
 
 class Scheduler:
@@ -89,7 +94,8 @@ class Scheduler:
         if not self.waiting:
             return False
         sequence = self.waiting[0]
-        cached = self.pool.find(self._keys(sequence, len(sequence.tokens) - 1))  # the last one gives logits
+        reusable = 0 if sequence.scoring else len(sequence.tokens) - 1  # the last one gives logits
+        cached = self.pool.find(self._keys(sequence, reusable))
         blocks = self.pool.acquire(cached, self._missing(len(sequence.tokens), cached))
         if blocks is None:
             return False

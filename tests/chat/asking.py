@@ -1,7 +1,7 @@
 """Asking a generator in this process."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from app.messages import GenerateRequest, Sampling, Target
 
@@ -16,6 +16,22 @@ class Answer:
     tokens: list
     text: str
     finish: str
+    reasoning: str
+    calls: list
+    deltas: list = field(compare=False)
+
+    @classmethod
+    def of(cls, cached, deltas):
+        pieces = [piece for delta in deltas for piece in delta.calls]
+        return cls(
+            cached,
+            [token for delta in deltas for token in delta.token_ids],
+            "".join(delta.text for delta in deltas),
+            deltas[-1].finish_reason,
+            "".join(delta.reasoning for delta in deltas),
+            [(c.name, "".join(p.arguments for p in pieces if p.index == c.index)) for c in pieces if c.name],
+            deltas,
+        )
 
 
 def request(model="base", prompt=PROMPT, sampling=GREEDY, max_tokens=40, **options):
@@ -24,8 +40,7 @@ def request(model="base", prompt=PROMPT, sampling=GREEDY, max_tokens=40, **optio
 
 async def answer(generator, request):
     started, *deltas = [event async for event in generator.generate(request)]
-    tokens = [token for delta in deltas for token in delta.token_ids]
-    return Answer(started.cached_tokens, tokens, "".join(d.text for d in deltas), deltas[-1].finish_reason)
+    return Answer.of(started.cached_tokens, deltas)
 
 
 def alone(generator, request):

@@ -10,9 +10,9 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from app.errors import ContextLengthExceeded, InvalidRequest, LoadError, ModelFault, ModelIdentityMismatch
-from app.messages import Chat, GenerateRequest, Sampling, Target, Text
+from app.messages import Chat, Constraint, GenerateRequest, Sampling, Target, Text
 from app.sources import fetch
-from tests.chat.asking import GREEDY, NAMES, PROMPT, alone, answer, request, together
+from tests.chat.asking import GREEDY, NAMES, PROMPT, Answer, alone, answer, request, together
 from tests.checkpoints import SMOLLM, save_decoder
 
 
@@ -137,3 +137,73 @@ def test_int8_is_a_model_of_its_own(start):
     assert start(quantization="int8").info.fingerprint != start().info.fingerprint
     with pytest.raises(LoadError, match="int8"):
         start(quantization="int8", dtype="float16")
+
+
+def choices(generator, request):
+    async def run():
+        return [event async for event in generator.generate(request)]
+
+    started, *deltas = asyncio.run(run())
+    count = len(request.prompts) * request.n
+    return started, [Answer.of(0, [d for d in deltas if d.choice == index]) for index in range(count)]
+
+
+def test_each_choice_is_what_its_prompt_and_seed_give_alone(start):
+    generator, prompts = start(), (PROMPT, [*PROMPT, 7], [8, 9])
+    started, answers = choices(generator, request("a", prompts, Sampling(seed=5), max_tokens=6, n=4))
+    assert started.prompt_tokens == 70 + 71 + 2
+    assert sum(delta.cached_tokens for answer in answers for delta in answer.deltas) == 64
+    expected = [request("a", p, Sampling(seed=5 + i), max_tokens=6) for p in prompts for i in range(4)]
+    assert [answer.tokens for answer in answers] == [
+        answer.tokens for answer in together(generator, expected)
+    ]
+
+
+@pytest.mark.parametrize("max_tokens", [0, 3])
+def test_echoed_and_generated_logprobs_are_transformers(start, folder, max_tokens):
+    generator, prompt = start(), list(range(100, 400))  # several chunks, and cached by the first call
+    alone(generator, request(prompt=prompt, max_tokens=1))
+    answer = alone(generator, request(prompt=prompt, max_tokens=max_tokens, echo=True, logprobs=2))
+    tokens = torch.tensor(prompt + answer.tokens)
+    with torch.no_grad():
+        theirs = (
+            AutoModelForCausalLM.from_pretrained(folder / "base")(tokens[None]).logits[0, :-1].log_softmax(1)
+        )
+
+    first, *rest = [logprob for delta in answer.deltas for logprob in delta.logprobs]
+    assert (first.logprob, len(answer.tokens), answer.finish) == (None, max_tokens, "length")
+    assert answer.deltas[0].text == asyncio.run(generator.detokenize(Target("base"), prompt))
+    ours = torch.tensor([[score.logprob, *(best.logprob for best in score.top)] for score in rest])
+    wanted = torch.cat([theirs.gather(1, tokens[1:, None]), theirs.topk(2).values], dim=1)
+    torch.testing.assert_close(ours, wanted, atol=2e-3, rtol=0)
+
+
+def test_logit_bias_forces_and_bans(start):
+    generator = start()
+    [usual] = alone(generator, request(max_tokens=1)).tokens
+    for bias, holds in [({500: 100}, lambda token: token == 500), ({usual: -100}, usual.__ne__)]:
+        assert holds(alone(generator, request(sampling=Sampling(0, logit_bias=bias), max_tokens=1)).tokens[0])
+    with pytest.raises(InvalidRequest, match="99999"):
+        alone(generator, request(sampling=Sampling(logit_bias={99999: 1})))
+
+
+def test_grammars_in_a_mixed_batch_with_speculation_harm_nobody(start):
+    digits = Constraint("regex", "(12345 ){6}", "p")
+    requests = [
+        request("a"),
+        request("b", constraint=digits),
+        request("nan", constraint=digits),
+        request("base", constraint=Constraint("json", {"$ref": "#"}, "p")),
+    ]
+    free, held, damaged, hopeless = together(start(speculation=True), requests)
+    assert free.tokens == alone(start(), requests[0]).tokens
+    assert held.text == "12345 " * 6
+    assert (type(damaged), type(hopeless)) == (ModelFault, InvalidRequest)
+
+
+def test_sampling_defaults_come_from_the_generation_config(start, folder, tmp_path):
+    base = shutil.copytree(folder / "base", tmp_path / "base")
+    (base / "generation_config.json").write_text('{"top_k": 1, "temperature": 99, "top_p": null}')
+    generator = start(base, {})
+    unsaid = request(sampling=Sampling(), unset=frozenset({"top_k", "temperature", "top_p"}))
+    assert alone(generator, unsaid).tokens == alone(generator, request()).tokens
