@@ -1,6 +1,8 @@
 """The types of the fields that several protocols have, each with its limit."""
 
 import json
+from collections.abc import Iterator
+from itertools import accumulate
 from typing import Annotated, Any
 
 import pydantic_core
@@ -10,6 +12,7 @@ from app.api.inputs import Item, Items, Some
 
 MAX_DEPTH = 64
 MAX_TOOLS = 512
+MAX_VALUES = 100_000
 TEXT_ONLY = "models here take text only, and no images, audio or files"
 _MEDIA = ("image", "audio", "video", "file", "document")
 
@@ -20,14 +23,27 @@ def _check_size(value: Any, mib: int) -> Any:
     return value
 
 
+def _level_sizes(value: Any) -> Iterator[int]:
+    """How many values lie at each depth. A level is counted before it is read."""
+    level = [value]
+    while containers := [node for node in level if isinstance(node, dict | list)]:
+        yield sum(map(len, containers))
+        level = [
+            child for node in containers for child in (node.values() if isinstance(node, dict) else node)
+        ]
+
+
 def _check_size_and_depth(value: Any) -> Any:
-    level = [_check_size(value, mib=1)]
-    for _ in range(MAX_DEPTH):
-        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-        level = [child for child in children if isinstance(child, dict | list)]
-    if level:
+    if len(list(_level_sizes(_check_size(value, mib=1)))) > MAX_DEPTH:
         raise ValueError(f"It is nested deeper than the limit of {MAX_DEPTH} levels")
     return value
+
+
+def _check_count(messages: Any) -> Any:
+    """The limits of lists within lists multiply, to more than the event loop has time to validate."""
+    if any(total > MAX_VALUES for total in accumulate(_level_sizes(messages))):
+        raise ValueError(f"It is over the limit of {MAX_VALUES:,} JSON values")
+    return messages
 
 
 def _decode_object(value: Any) -> Any:
@@ -73,7 +89,7 @@ TokenCount = Annotated[int, Field(ge=0, lt=2**31)]
 Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 Stops = Annotated[Items[Stop], Field(max_length=64)]
 
-Messages = Annotated[Some[Item], Field(max_length=4096)]
+Messages = Annotated[Some[Item], Field(max_length=4096), BeforeValidator(_check_count)]
 Parts = Annotated[Items[Annotated[Item, BeforeValidator(_refuse_media)]], Field(max_length=256)]
 
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]

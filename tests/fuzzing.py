@@ -1,0 +1,134 @@
+"""Seeded Schemathesis runs against the OpenAPI document of an application or of a running server."""
+
+import json
+from collections import Counter, defaultdict
+
+import httpx
+import hypothesis
+import schemathesis
+from fastapi.testclient import TestClient
+from hypothesis import strategies
+
+KINDS = {"/v1/embeddings": "embedder", "/embed": "embedder", "/similarity": "embedder", "/classify": "router"}
+LENGTHS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+CONSTRAINTS = ("response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice")
+SCHEMAS = [
+    {"type": "object"},
+    {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
+    {"type": "object", "properties": {"next": {"$ref": "#"}, "n": {"type": "integer", "minimum": 3}}},
+    {"type": "array", "items": {"enum": [1, "二", None]}, "uniqueItems": True},
+    {"type": "string", "minLength": 2, "maxLength": 1},
+]
+TOKEN_IDS = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 200}, "minItems": 1}
+# Left to the document alone, nearly every request would be refused at the door, or would run for minutes.
+NARROWED = {
+    **{name: {"type": "integer", "minimum": 1, "maximum": 8} for name in LENGTHS},
+    "n": {"type": "integer", "minimum": 1, "maximum": 3},
+    "tokens": TOKEN_IDS,
+    "logit_bias": {"enum": [{}, {"5": 100}, {"0": -100, "7": 0.5}]},
+}
+SCHEMA_FIELDS = ("parameters", "input_schema", "schema", "json", "guided_json")
+STREAM_FAILURES = ('data: {"error":', "event: error\n", "event: response.failed\n")
+
+
+def fuzz(target, headers, models, examples, seed=0):
+    """Send `examples` requests to each route that takes a body, and a quarter as many that break its schema.
+
+    `target` is a base URL or an ASGI application. `models` has names by kind: `generator`, `embedder` and
+    `router`. Any 5xx, or a failure within a stream, fails an assertion that shows the request. The result
+    counts, for each route, the statuses of the requests that were meant to be valid.
+    """
+    if isinstance(target, str):
+        http = httpx.Client(base_url=target, headers=headers, timeout=300, trust_env=False)
+    else:
+        http = TestClient(target, headers=headers, raise_server_exceptions=False)
+    statuses = defaultdict(Counter)
+    with http:
+        document = http.get("/openapi.json").json()
+        for component in document["components"]["schemas"].values():
+            _narrow(component)
+        api = schemathesis.openapi.from_dict(document)
+        for path in (path for path, methods in document["paths"].items() if "post" in methods):
+            names = models[KINDS.get(path, "generator")]
+            for body in _bodies(api[path]["POST"], "POSITIVE", names, examples, seed):
+                statuses[path][_send(http, path, _reconciled(path, body))] += 1
+            for body in _bodies(api[path]["POST"], "NEGATIVE", names, examples // 4 + 1, seed):
+                _send(http, path, body)
+    return dict(statuses)
+
+
+def _narrow(component):
+    properties = component.get("properties", {})
+    component["additionalProperties"] = False
+    for name in properties.keys() & NARROWED:
+        properties[name] = NARROWED[name]
+    for name in properties.keys() & SCHEMA_FIELDS:
+        properties[name] = {"anyOf": [{"enum": SCHEMAS}, properties[name]]}
+    lengths = [name for name in LENGTHS if name in properties]
+    component["required"] = list(dict.fromkeys(component.get("required", []) + lengths[:1]))
+
+
+def _bodies(operation, mode, names, examples, seed):
+    bodies = []
+    cases = operation.as_strategy(schemathesis.GenerationMode[mode], headers={})
+
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=examples,
+        database=None,
+        deadline=None,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(cases, strategies.sampled_from(names))
+    def collect(case, model):
+        bodies.append(case.body | {"model": model} if isinstance(case.body, dict) else case.body)
+
+    collect()
+    return bodies
+
+
+def _reconciled(path, body):
+    """`body` less most of the quarrels between its fields, which a JSON Schema cannot rule out."""
+    body = json.loads(json.dumps(body), parse_float=_whole_if_possible)
+    dropped = set([name for name in CONSTRAINTS if body.get(name)][1:])
+    if body.get("messages"):
+        dropped |= {"prompt", "add_special_tokens"}
+    elif path == "/tokenize":
+        body["prompt"] = body.get("prompt") or ""
+        dropped.add("tools")
+    if not body.get("logprobs"):
+        dropped.add("top_logprobs")
+    if not body.get("messages") or body["messages"][-1]["role"] != "assistant":
+        dropped.add("continue_final_message")
+    if body.get("continue_final_message"):
+        dropped.add("add_generation_prompt")
+    body = {name: value for name, value in body.items() if name not in dropped}
+    if outputs := body.get("structured_outputs"):
+        body["structured_outputs"] = dict([outputs.popitem()])
+    tools = {tool.get("function", tool)["name"]: tool for tool in body.get("tools", [])}
+    if tools:
+        body["tools"] = list(tools.values())
+        body["tool_choice"] = _renamed(body.get("tool_choice"), next(iter(tools)))
+    else:
+        body.pop("tool_choice", None)
+    return body
+
+
+def _whole_if_possible(number):
+    """To JSON Schema 3.0 is an integer; to the server it is not."""
+    return int(float(number)) if float(number).is_integer() else float(number)
+
+
+def _renamed(choice, name):
+    if isinstance(choice, dict):
+        return {key: name if key == "name" else _renamed(value, name) for key, value in choice.items()}
+    return [_renamed(item, name) for item in choice] if isinstance(choice, list) else choice
+
+
+def _send(http, path, body):
+    content = body if isinstance(body, bytes) else json.dumps(body, default=repr)
+    response = http.post(path, content=content, headers={"Content-Type": "application/json"})
+    broke_off = any(mark in response.text for mark in STREAM_FAILURES)
+    assert response.status_code < 500 and not broke_off, f"POST {path} {content}\n{response.text[-2000:]}"
+    return response.status_code
