@@ -65,6 +65,23 @@ async def prefix_reuse(repeats: int) -> AsyncIterator[Figures]:
             yield {"times sooner": cold / warm, "cold, ms": 1000 * cold, "warm, ms": 1000 * warm}
 
 
+async def constrained(repeats: int) -> AsyncIterator[Figures]:
+    """What a JSON schema on every request costs, as a share of throughput at 16 clients over 8 adapters"""
+    words, work = Words(SMALL, 0), Generate(16, 16, adapters=8)
+    fields = {
+        "name": {"type": "string", "maxLength": 30},
+        "age": {"type": "integer"},
+        "note": {"type": "string"},
+    }
+    person = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    held = {"guided_json": {"type": "array", "items": person, "minItems": 20}}  # too long to end early
+    async with _serving(base=generator(SMALL, random_adapters(SMALL, 8))) as client:
+        for _ in range(repeats):
+            free = (await work(client, _select, words))["tokens/s"]
+            bound = (await work(client, lambda adapter: _select(adapter) | held, words))["tokens/s"]
+            yield {"cost": 1 - bound / free, "free, tokens/s": free, "constrained, tokens/s": bound}
+
+
 async def long_prompt(repeats: int) -> AsyncIterator[Figures]:
     """Longest pause of 8 streams while a 2,048-token prompt arrives, as a share of its prefill when alone"""
     words = Words(SMALL, 0)
@@ -179,6 +196,7 @@ async def overhead(repeats: int) -> AsyncIterator[Figures]:
 EXPERIMENTS: dict[str, Experiment] = {
     "200 adapters, against 8": many_adapters,
     "Prefix reuse": prefix_reuse,
+    "Constrained decoding": constrained,
     "A long prompt among streams": long_prompt,
     "Speculation by lookup, 135M: speed-up": _speculation(SMALL, True),
     "Speculation by 135M for 360M: speed-up": _speculation(LARGE, {"draft_model": SMALL}),

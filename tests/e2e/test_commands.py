@@ -31,6 +31,15 @@ def test_the_default_config_serves_the_official_client_and_sigterm_leaves_nothin
         text, model, headers = ask(server, "auto", question)
         assert (text, model, headers["X-Route-Label"]) == (sql, "sql", "database")
         assert headers["X-Model-Fingerprint"] == server.status("chat")["adapters"]["sql"]
+        tool = {"name": "run", "parameters": {"type": "object", "properties": {"dry": {"type": "boolean"}}}}
+        routed = server.openai.chat.completions.create(
+            model="auto",
+            messages=[{"role": "user", "content": question}],
+            tools=[{"type": "function", "function": tool}],
+            tool_choice="required",
+            parallel_tool_calls=False,
+        )
+        assert (routed.model, routed.choices[0].message.tool_calls[0].function.name) == ("sql", "run")
         inputs = [question, note, "Tell me a joke about cats."]
         decisions = server.http.post("/classify", json={"model": "auto", "input": inputs}).json()["data"]
         assert [decision["route"] for decision in decisions] == ["sql", "json", "chat"]

@@ -41,7 +41,15 @@ def test_only_the_models_load_torch(server):
 def test_status_and_health_describe_the_models(server):
     expected = {"state": "ready", "replicas": 1, "device": "cpu", "dtype": "float32", "load_error": None}
     health = {"status": "ok", "model": "embed", "device": "cpu", "max_len": 256, "dim": 384}
-    parents = {"tiny": None, "a": "tiny", "b": "tiny", "embed": None, "narrow": None, "sleepy": None}
+    parents = {
+        "tiny": None,
+        "a": "tiny",
+        "b": "tiny",
+        "taught": "tiny",
+        "embed": None,
+        "narrow": None,
+        "sleepy": None,
+    }
 
     assert server.status("tiny").items() >= expected.items()
     assert server.status("tiny")["load_seconds"] > 0
