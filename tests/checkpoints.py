@@ -23,13 +23,19 @@ SHAPE = {
 def save_decoder(folder, architecture="llama", dtype=torch.float32, seed=0, **overrides):
     """A random decoder with SmolLM2's tokenizer and chat template."""
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
-    tokens = {"vocab_size": len(tokenizer), "bos_token_id": 1, "eos_token_id": 2}
+    save_weights(folder, architecture, dtype, seed, **{"vocab_size": len(tokenizer)} | overrides)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def save_weights(folder, architecture="llama", dtype=torch.float32, seed=0, **overrides):
+    """A random decoder without a tokenizer."""
+    tokens = {"bos_token_id": 1, "eos_token_id": 2}
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **SHAPE | tokens | overrides))
     for vector in (p for p in model.parameters() if p.ndim == 1):
         vector.data += 0.2 * torch.randn_like(vector)  # biases of 0 and norms of 1 would hide mistakes
     model.to(dtype).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
     return folder
 
 

@@ -34,6 +34,7 @@ _HONOURED = {
 _HARMLESS = {
     "auto_mapping",
     "eva_config",
+    "fan_in_fan_out",  # says how the base stores its weights; the pairs are saved the same way regardless
     "inference_mode",
     "lora_dropout",
     "megatron_core",
@@ -58,9 +59,7 @@ class Adapter:
 
 def load_adapter(folder: Path, decoder: Decoder) -> Adapter:
     config = _read_config(folder / CONFIG)
-    if check_target_module_exists(config, "lm_head") or check_target_module_exists(
-        config, "model.embed_tokens"
-    ):
+    if any(check_target_module_exists(config, name) for name in (decoder.embedding_name, decoder.head_name)):
         raise LoadError(
             f"{folder / CONFIG} targets the embeddings or the output head, which is not supported."
         )

@@ -1,6 +1,7 @@
 """A decoder's files: its config and its tensors, checked as they are read."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -10,6 +11,8 @@ from transformers import AutoConfig, PreTrainedConfig
 from app.errors import LoadError
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+# Their publisher ships a copy of the code that transformers has, so that old versions can load them.
+_CODE_IS_A_COPY = ("phi", "phi3")
 
 
 def read_config(folder: Path) -> PreTrainedConfig:
@@ -25,6 +28,10 @@ def read_config(folder: Path) -> PreTrainedConfig:
         config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise LoadError(f"Cannot read {folder / 'config.json'}: {error}") from error
+    if getattr(config, "quantization_config", None):
+        raise LoadError("Cannot serve a quantised checkpoint exactly.")
+    if "AutoModelForCausalLM" in getattr(config, "auto_map", {}) and config.model_type not in _CODE_IS_A_COPY:
+        raise LoadError("Cannot serve a model with its own code exactly.")
     return config
 
 
@@ -53,6 +60,14 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """The narrowest type that holds them all without rounding."""
+        stored = {file.get_slice(name).get_dtype() for name, file in self._files.items()}
+        if stored == {"F16"}:
+            return torch.float16
+        return torch.bfloat16 if stored == {"BF16"} else torch.float32
+
     def take(self, name: str, *shape: int) -> torch.Tensor:
         if name not in self._files:
             raise LoadError(f"{self._folder} lacks the tensor {name}.")
@@ -66,7 +81,11 @@ class Tensors:
         return tensor
 
     def refuse_leftovers(self) -> None:
-        # Old checkpoints saved the rotary frequencies, which transformers computes afresh as we do.
-        if unused := sorted(name for name in self._files if not name.endswith("rotary_emb.inv_freq")):
-            more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
-            raise LoadError(f"{self._folder} has tensors that would go unused: {unused[0]}{more}.")
+        refuse_unused(self._folder, self._files)
+
+
+def refuse_unused(source: Path, names: Iterable[str]) -> None:
+    # Old checkpoints saved the rotary frequencies, which transformers computes afresh as we do.
+    if unused := sorted(name for name in names if not name.endswith("rotary_emb.inv_freq")):
+        more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
+        raise LoadError(f"{source} has tensors that would go unused: {unused[0]}{more}.")

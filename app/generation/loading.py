@@ -3,14 +3,16 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from transformers import AutoTokenizer, PreTrainedConfig
+from transformers import AutoTokenizer
 
 from app.config import GeneratorConfig
 from app.devices import dtype_name, pick_device, pick_dtype
 from app.errors import LoadError
 from app.generation.blocks import BlockPool
 from app.generation.checkpoint import Tensors, read_config, weight_files
-from app.generation.decoder import Decoder, check_supported, kv_values_per_token
+from app.generation.decoder import Decoder
+from app.generation.driven import DrivenDecoder
+from app.generation.native import NativeDecoder, is_llama_shaped
 from app.generation.scheduler import Scheduler
 from app.generation.speculation import Drafter, DraftModel, Lookup, Speculator
 from app.kernels import pick_kernels
@@ -34,24 +36,29 @@ class Base:
 
 
 def load_base(config: GeneratorConfig, folder: Path, threads: int, draft_folder: Path | None = None) -> Base:
-    models = {path: read_config(path) for path in (folder, draft_folder) if path}
-    for model in models.values():
-        check_supported(model)
     device = pick_device(config)
     kernels = pick_kernels(device, pick_dtype(config, device), threads, config.quantization == "int8")
+    decoder = load_decoder(folder, kernels)
+    small = _load_draft(draft_folder, folder, kernels) if draft_folder else None
+    decoders = [decoder, small] if small else [decoder]
 
-    token_values = sum(kv_values_per_token(models[path]) for path in (folder, draft_folder) if path)
+    token_values = sum(each.kv_values_per_token for each in decoders)
     blocks = int(config.kv_cache_gb * 2**30) // (token_values * kernels.dtype.itemsize * kernels.block_size)
-    context_length, warnings = _context_length(config, models[folder], blocks * kernels.block_size)
-    decoder = _load_decoder(folder, models[folder], kernels, context_length, blocks)
+    context_length, warnings = _context_length(config, decoder.positions, blocks * kernels.block_size)
+    # Past its last position a native draft only guesses worse, but a driven one may have no embedding.
+    if isinstance(small, DrivenDecoder) and small.positions < context_length:
+        raise LoadError(
+            f"The draft model has {small.positions} positions. Set `context_length` to no more than that."
+        )
+    for each in decoders:
+        each.allocate(context_length, blocks)
+        each.forward([0], [Span(0, 1, [0])], [0])  # compiles the kernels before any request waits for them
     scheduler = Scheduler(BlockPool(blocks), kernels.block_size, PREFILL_BUDGET[device.type])
 
     speculator = None
     if config.speculation:
         drafter: Drafter = Lookup()
-        if draft_folder:
-            _check_same_vocabulary(folder, draft_folder)
-            small = _load_decoder(draft_folder, models[draft_folder], kernels, context_length, blocks)
+        if small:
             cost = small.weights / decoder.weights
             drafter = DraftModel(small, cost, decoder.vocab_size, scheduler.prefill_budget)
         speculator = Speculator(
@@ -63,17 +70,15 @@ def load_base(config: GeneratorConfig, folder: Path, threads: int, draft_folder:
     return Base(decoder, scheduler, speculator, context_length, identity, warnings)
 
 
-def _load_decoder(
-    folder: Path, model: PreTrainedConfig, kernels: Kernels, positions: int, blocks: int
-) -> Decoder:
-    decoder = Decoder(model, Tensors(weight_files(folder)), kernels, positions, blocks)
-    decoder.forward([0], [Span(0, 1, [0])], [0])  # compiles the kernels before any request waits for them
-    return decoder
+def load_decoder(folder: Path, kernels: Kernels) -> Decoder:
+    config = read_config(folder)
+    if is_llama_shaped(config):
+        return NativeDecoder(config, Tensors(weight_files(folder)), kernels)
+    return DrivenDecoder(config, folder, kernels)
 
 
-def _context_length(config: GeneratorConfig, model: PreTrainedConfig, capacity: int) -> tuple[int, list[str]]:
+def _context_length(config: GeneratorConfig, longest: int, capacity: int) -> tuple[int, list[str]]:
     """No request may be larger than the KV pool, or it would be preempted for ever."""
-    longest = model.max_position_embeddings
     length = config.context_length or min(longest, capacity)
     too_small = f"`kv_cache_gb: {config.kv_cache_gb}` holds {capacity} tokens of this model"
     if length > longest:
@@ -84,7 +89,8 @@ def _context_length(config: GeneratorConfig, model: PreTrainedConfig, capacity: 
     return length, [f"{too_small}, so its context is that and not {longest}."] if shortened else []
 
 
-def _check_same_vocabulary(folder: Path, draft_folder: Path) -> None:
+def _load_draft(draft_folder: Path, folder: Path, kernels: Kernels) -> Decoder:
+    draft = load_decoder(draft_folder, kernels)
     ours, theirs = (
         AutoTokenizer.from_pretrained(path, trust_remote_code=False).get_vocab()
         for path in (folder, draft_folder)
@@ -93,3 +99,4 @@ def _check_same_vocabulary(folder: Path, draft_folder: Path) -> None:
         raise LoadError(
             f"The draft model in {draft_folder} has another vocabulary than the model it drafts for."
         )
+    return draft

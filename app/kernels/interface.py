@@ -4,6 +4,7 @@ Each implementation lays out weights, caches and activations as it likes, so tho
 a decoder only hands back what it was given.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -38,10 +39,20 @@ class Attention:
     heads: int
     kv_heads: int
     head_dim: int
-    rotary: torch.Tensor  # [positions, head_dim]: the cosines, then the sines
+    rotary: torch.Tensor | None = None  # [positions, head_dim]: the cosines, then the sines
     window: int | None = None  # how many tokens a query sees, itself included
     qk_norm: torch.Tensor | None = None  # [2, head_dim]: RMS weights of queries and of keys
     eps: float = 0.0
+    scale: float | None = None  # of the scores, where it is not 1 / sqrt(head_dim)
+    softcap: float | None = None  # a score becomes `softcap * tanh(score / softcap)`
+
+    @property
+    def score_scale(self) -> float:
+        return self.scale or 1 / math.sqrt(self.head_dim)
+
+    @property
+    def kv_values_per_token(self) -> int:
+        return 2 * self.kv_heads * self.head_dim
 
 
 @dataclass(frozen=True)
@@ -100,3 +111,9 @@ class Kernels(Protocol):
         """Rotate queries and keys, store keys and values, and attend causally within each sequence."""
 
     def to_numpy(self, x: Rows) -> NDArray[np.float32]: ...
+
+    # For a decoder that leaves some of its work to torch
+
+    def from_torch(self, x: torch.Tensor) -> Rows: ...
+
+    def to_torch(self, x: Rows) -> torch.Tensor: ...

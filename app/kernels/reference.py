@@ -98,8 +98,9 @@ class ReferenceKernels:
                 self.rms_norm(q, cache.qk_norm[0], shape.eps),
                 self.rms_norm(k, cache.qk_norm[1], shape.eps),
             )
-        rotary = shape.rotary[plan.positions, None].to(qkv)
-        q, k = _rotate(q, rotary), _rotate(k, rotary)
+        if shape.rotary is not None:
+            rotary = shape.rotary[plan.positions, None].to(qkv)
+            q, k = _rotate(q, rotary), _rotate(k, rotary)
 
         outputs, row = [], 0
         for span, slots in zip(plan.spans, plan.slots, strict=True):
@@ -114,12 +115,29 @@ class ReferenceKernels:
             query, keys, values = (
                 t.transpose(0, 1) for t in (q[rows], cache.keys[slots], cache.values[slots])
             )
-            output = F.scaled_dot_product_attention(query, keys, values, visible, enable_gqa=True)
-            outputs.append(output.transpose(0, 1).flatten(1))
+            outputs.append(_weigh(query, keys, values, visible, shape).transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
     def to_numpy(self, x: Tensor) -> NDArray[np.float32]:
         return x.float().cpu().numpy()
+
+    def from_torch(self, x: Tensor) -> Tensor:
+        return x
+
+    def to_torch(self, x: Tensor) -> Tensor:
+        return x
+
+
+def _weigh(query: Tensor, keys: Tensor, values: Tensor, visible: Tensor, shape: Attention) -> Tensor:
+    """One sequence's attention, on `[heads, tokens, head_dim]`."""
+    if shape.softcap is None:
+        return F.scaled_dot_product_attention(
+            query, keys, values, visible, scale=shape.score_scale, enable_gqa=True
+        )
+    scores = query.unflatten(0, (shape.kv_heads, -1)) @ keys[:, None].mT * shape.score_scale
+    capped = shape.softcap * torch.tanh(scores.float() / shape.softcap)
+    weights = capped.masked_fill(~visible, -torch.inf).softmax(dim=-1)
+    return (weights.to(values.dtype) @ values[:, None]).flatten(0, 1)
 
 
 def _rotate(x: Tensor, rotary: Tensor) -> Tensor:

@@ -1,65 +1,26 @@
 """Our logits against those of transformers and PEFT, in float32."""
 
-import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
-from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from app.errors import LoadError
 from app.generation.adapters import load_adapter
-from app.generation.checkpoint import Tensors, read_config, weight_files
-from app.generation.decoder import Decoder, check_supported
+from app.generation.checkpoint import weight_files
+from app.generation.native import NativeDecoder
 from app.kernels.cpu import CpuKernels
 from app.kernels.interface import Span
-from app.kernels.reference import ReferenceKernels
 from app.sources import fetch
-from tests.checkpoints import SMOLLM, save_adapter, save_decoder
-
-TOKENS = torch.randint(300, (45,), generator=torch.Generator().manual_seed(0)).tolist()
-
-
-@pytest.fixture(params=["numba", "torch"])
-def kernels(request):
-    return CpuKernels(2) if request.param == "numba" else ReferenceKernels(torch.device("cpu"), torch.float32)
+from tests.checkpoints import SMOLLM, save_adapter, save_decoder, save_weights
+from tests.generation.parity import TOKENS, assert_parity, edit_json, load
 
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     return save_decoder(tmp_path_factory.mktemp("llama"), vocab_size=301)
-
-
-def load(folder, kernels):
-    config = read_config(folder)
-    check_supported(config)
-    return Decoder(config, Tensors(weight_files(folder)), kernels, positions=64, blocks=32)
-
-
-def expected(base, adapter):
-    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
-    model = PeftModel.from_pretrained(model, adapter) if adapter else model
-    with torch.no_grad():
-        return model(torch.tensor([TOKENS])).logits[0]
-
-
-def assert_parity(base, adapters, kernels):
-    """The base and all adapters in one batch: two prefill chunks, then a decode step."""
-    decoder = load(base, kernels)
-    loras = [None, *(load_adapter(folder, decoder).lora for folder in adapters)]
-    pieces = []
-    for start, end in [(0, 20), (20, 44), (44, 45)]:
-        spans = [Span(start, end - start, range(3 * i, 3 * i + 3), lora) for i, lora in enumerate(loras)]
-        tokens = TOKENS[start:end] * len(loras)
-        logits = decoder.forward(tokens, spans, list(range(len(tokens))))
-        pieces.append(torch.from_numpy(logits).unflatten(0, (len(loras), -1)))
-    ours = torch.cat(pieces, dim=1)
-    for logits, adapter in zip(ours, [None, *adapters], strict=True):
-        torch.testing.assert_close(logits, expected(base, adapter), atol=5e-4, rtol=1e-4)
-    assert all((logits - ours[0]).abs().max() > 0.1 for logits in ours[1:])
 
 
 def rope(kind, **values):
@@ -81,7 +42,8 @@ LLAMA3 = rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, original_max_
 )
 def test_each_architecture(tmp_path, kernels, architecture, dtype, overrides):
     base = save_decoder(tmp_path / "base", architecture, dtype, vocab_size=301, **overrides)
-    assert_parity(base, [save_adapter(tmp_path / "adapter", base)], kernels)
+    decoder = assert_parity(base, [save_adapter(tmp_path / "adapter", base)], kernels)
+    assert isinstance(decoder, NativeDecoder)
 
 
 def test_real_weights(tmp_path, kernels):
@@ -115,10 +77,6 @@ def test_a_sharded_checkpoint(tmp_path, llama, kernels):
     AutoModelForCausalLM.from_pretrained(llama).save_pretrained(tmp_path, max_shard_size="100KB")
     assert len(weight_files(tmp_path)) > 1
     assert_parity(tmp_path, [], kernels)
-
-
-def edit_json(path: Path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 @pytest.mark.parametrize(
@@ -156,10 +114,8 @@ def test_a_half_copied_adapter_is_refused(tmp_path, llama):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        (rope("dynamic"), "dynamic"),
-        ({"hidden_act": "gelu"}, "gelu"),
+        ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "its own code"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantised"),
-        ({"model_type": "gpt_neox"}, "gpt_neox"),
         ({"num_hidden_layers": 1}, "unused"),
     ],
 )
@@ -170,8 +126,9 @@ def test_a_model_that_would_not_be_exact_is_refused(tmp_path, llama, changes, ca
         load(tmp_path, CpuKernels(1))
 
 
-def test_loaded_weights_do_not_follow_their_file(tmp_path, llama, kernels):
-    shutil.copytree(llama, tmp_path, dirs_exist_ok=True)
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_loaded_weights_do_not_follow_their_file(tmp_path, kernels, architecture):
+    save_weights(tmp_path, architecture, vocab_size=301)
     decoder, path = load(tmp_path, kernels), tmp_path / "model.safetensors"
     before = decoder.forward(TOKENS, [Span(0, 45, range(3))], [44])
     save_file({name: tensor * 2 for name, tensor in load_file(path).items()}, tmp_path / "other")

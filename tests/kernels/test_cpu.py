@@ -112,7 +112,9 @@ def test_norm_and_activation(cpu, reference):
     )
 
 
-def attention_of(heads, kv_heads, head_dim, window=None, normed=False):
+def attention_of(heads, kv_heads, head_dim, window=None, normed=False, softcap=None):
+    if softcap:  # as Gemma 2 comes: rotated by its own code, and with a scale of its own
+        return Attention(heads, kv_heads, head_dim, window=window, scale=0.3, softcap=softcap)
     angles = torch.rand(700, head_dim // 2) * 6
     qk_norm = torch.randn(2, head_dim) if normed else None
     return Attention(
@@ -122,7 +124,15 @@ def attention_of(heads, kv_heads, head_dim, window=None, normed=False):
 
 @pytest.mark.parametrize(
     "shape",
-    [(9, 3, 64), (4, 4, 6), (7, 1, 80, None, True), (6, 2, 32, 50), (2, 1, 16, 300), (64, 1, 8)],
+    [
+        (9, 3, 64),
+        (4, 4, 6),
+        (7, 1, 80, None, True),
+        (6, 2, 32, 50),
+        (2, 1, 16, 300),
+        (64, 1, 8),
+        (4, 2, 33, 280, False, 2.0),
+    ],
     ids=str,
 )
 def test_paged_attention_over_prefill_and_decode(cpu, reference, shape):

@@ -34,7 +34,8 @@ class Lora:
 @dataclass(frozen=True)
 class KvCache:
     width: int
-    operands: tuple[Floats, Floats, Floats, Floats, float, int]  # keys, values, rotary, qk_norm, eps, window
+    tables: tuple[Floats, Floats, Floats, Floats]  # keys, values, rotary, qk_norm
+    settings: tuple[float, float, float, int]  # eps, scale, softcap, window
 
 
 @dataclass(frozen=True)
@@ -82,9 +83,12 @@ class CpuKernels:
         keys = torch.empty(blocks, heads, dim, PANEL).numpy()
         values = torch.empty(blocks, heads, -(-dim // PANEL), PANEL, PANEL).numpy()
         qk_norm = self.vector(torch.empty(0, dim) if attention.qk_norm is None else attention.qk_norm)
-        window = attention.window or len(attention.rotary)
+        rotary = torch.empty(0, dim) if attention.rotary is None else attention.rotary
+        softcap, window = float(attention.softcap or 0), attention.window or blocks * PANEL
         return KvCache(
-            attention.heads * dim, (keys, values, attention.rotary.numpy(), qk_norm, attention.eps, window)
+            attention.heads * dim,
+            (keys, values, rotary.numpy(), qk_norm),
+            (attention.eps, float(attention.score_scale), softcap, window),
         )
 
     def plan(self, spans: Sequence[Span]) -> Plan:
@@ -125,8 +129,14 @@ class CpuKernels:
 
     def attend(self, qkv: Floats, cache: KvCache, plan: Plan) -> Floats:
         out = np.empty((len(qkv), cache.width), np.float32)
-        attention.attend(self._board, qkv, *cache.operands, plan.tokens, plan.blocks, out)
+        attention.attend(self._board, qkv, *cache.tables, *cache.settings, plan.tokens, plan.blocks, out)
         return out
 
     def to_numpy(self, x: Floats) -> Floats:
         return x
+
+    def from_torch(self, x: torch.Tensor) -> Floats:
+        return x.contiguous().numpy()
+
+    def to_torch(self, x: Floats) -> torch.Tensor:
+        return torch.from_numpy(x)

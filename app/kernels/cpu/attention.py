@@ -5,8 +5,6 @@ are one panel, `[head_dim, tokens]`, and its values are panels of `[tokens, PANE
 that share a KV head are rows of the same product, so each block is read once for the group.
 """
 
-import math
-
 import numpy as np
 
 from app.kernels.cpu.elementwise import exp, normalise
@@ -27,9 +25,14 @@ _running = scratch(2 * _QUERIES)
 
 
 @inner
-def _rotate(x: Floats, rotary: Floats, scale: float, out: Floats) -> None:
+def _rotate(x: Floats, rotary: Floats, position: int, scale: float, out: Floats) -> None:
     half, factor = len(x) // 2, np.float32(scale)
-    cos, sin, low, high, out_high = rotary[:half], rotary[half:], x[:half], x[half:], out[half:]
+    if not len(rotary):
+        for i in range(len(x)):
+            out[i] = x[i] * factor
+        return
+    cos, sin = rotary[position, :half], rotary[position, half:]
+    low, high, out_high = x[:half], x[half:], out[half:]
     for i in range(half):
         a, b = low[i], high[i]
         out[i], out_high[i] = (a * cos[i] - b * sin[i]) * factor, (b * cos[i] + a * sin[i]) * factor
@@ -45,6 +48,7 @@ def _prepare(
     rotary: Floats,
     qk_norm: Floats,
     eps: float,
+    scale: float,
     tokens: Ints,
     blocks: Ints,
 ) -> None:
@@ -56,12 +60,12 @@ def _prepare(
         query = qkv[row, head * group + member]
         if len(qk_norm):
             normalise(query, qk_norm[0], eps)
-        _rotate(query, rotary[position], 1 / math.sqrt(dim), queries[head, row, member])
+        _rotate(query, rotary, position, scale, queries[head, row, member])
 
     key, value = qkv[row, kv_heads * group + head], qkv[row, kv_heads * (group + 1) + head]
     if len(qk_norm):
         normalise(key, qk_norm[1], eps)
-    _rotate(key, rotary[position], 1.0, key)
+    _rotate(key, rotary, position, 1.0, key)
     block, slot = blocks[tokens[row, TABLE] + position // PANEL], position % PANEL
     for i in range(dim):
         keys[block, head, i, slot] = key[i]
@@ -75,6 +79,16 @@ def _largest(x: Floats, largest: np.float32) -> np.float32:
 
 
 largest = inner(_largest, fastmath=True)  # a NaN may be passed over here; `exp` will not
+
+
+@inner
+def _cap(scores: Floats, softcap: np.float32) -> None:
+    """`softcap * tanh(scores / softcap)`, in place."""
+    use_widest_vectors()
+    one, slope = np.float32(1), np.float32(2) / softcap
+    for i in range(len(scores)):
+        grown = exp(scores[i] * slope)
+        scores[i] = softcap * ((grown - one) / (grown + one))
 
 
 @inner
@@ -105,6 +119,7 @@ def _attend(
     sums: Floats,
     keys: Floats,
     values: Floats,
+    softcap: float,
     window: int,
     tokens: Ints,
     blocks: Ints,
@@ -137,6 +152,8 @@ def _attend(
         for row in range(len(q)):
             end = tokens[(low + row) // group, POSITION] + 1 - start
             padded = scores[row, : len(stretch) * PANEL]
+            if softcap:
+                _cap(padded, np.float32(softcap))
             _soften(padded, max(0, end - window), max(0, end), running[row], output[row])
         for i in range(len(stretch)):
             # Slots past the sequence's end hold leftovers, which may be NaN: never read them.
@@ -167,6 +184,8 @@ def attend(
     rotary: Floats,
     qk_norm: Floats,
     eps: float,
+    scale: float,
+    softcap: float,
     window: int,
     tokens: Ints,
     blocks: Ints,
@@ -176,7 +195,8 @@ def attend(
     group = out.shape[1] // (kv_heads * dim)
     queries = np.empty((kv_heads, rows, group, dim), np.float32)
     heads = qkv.reshape(rows, kv_heads * (group + 2), dim)
-    _prepare(board, kv_heads * rows, (heads, queries, keys, values, rotary, qk_norm, eps, tokens, blocks))
+    operands = heads, queries, keys, values, rotary, qk_norm, eps, scale, tokens, blocks
+    _prepare(board, kv_heads * rows, operands)
 
     # From here on, a KV head's queries are a list of `rows * group`, cut into pieces within each span.
     pieces, count, low = np.empty((rows * group, 2), np.int64), 0, 0
@@ -186,4 +206,5 @@ def attend(
         count, low = count + 1, high
     listed = queries.reshape(kv_heads, rows * group, dim)
     sums, grouped = np.empty(listed.shape, np.float32), out.reshape(rows, kv_heads, group, dim)
-    _attend(board, count * kv_heads, (listed, sums, keys, values, window, tokens, blocks, pieces, grouped))
+    arguments = listed, sums, keys, values, softcap, window, tokens, blocks, pieces, grouped
+    _attend(board, count * kv_heads, arguments)

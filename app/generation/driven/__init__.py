@@ -1,0 +1,88 @@
+"""The second decoder. It drives a transformers model, whose heavy layers it has moved onto our kernels.
+
+The model sees a step as a batch of one, with each token at its own position. Attention is the only layer
+that should look across tokens, and there we keep the sequences apart. A check at load holds it to that.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import PreTrainedConfig
+
+from app.errors import LoadError
+from app.generation.decoder import Logits
+from app.generation.driven.layers import PAGED, Step, move_onto_kernels
+from app.generation.driven.model import Inexact, exact_positions, load_model
+from app.generation.driven.survey import survey_attention
+from app.kernels.interface import Kernels, KvCache, Span
+
+
+class DrivenDecoder:
+    def __init__(self, config: PreTrainedConfig, folder: Path, kernels: Kernels) -> None:
+        self.kernels = kernels
+        self._step = Step(kernels)
+        self._caches: list[KvCache] = []
+        try:
+            self._adopt(config, folder)
+        except LoadError:
+            raise
+        except Exception as error:  # any architecture may turn up here, and fail in its own way
+            reason = error if isinstance(error, Inexact) else f"its code fails on our kernels with {error!r}"
+            raise LoadError(f"Cannot serve the architecture '{config.model_type}': {reason}.") from error
+
+    def allocate(self, positions: int, blocks: int) -> None:
+        self._caches = [self.kernels.kv_cache(attention, blocks) for attention in self._attentions]
+
+    @torch.inference_mode()
+    def forward(self, tokens: Sequence[int], spans: Sequence[Span], wanted: list[int]) -> Logits:
+        positions = [span.start + row for span in spans for row in range(span.length)]
+        with self._step.over(spans, self._caches):
+            output = self._model(
+                input_ids=self._indices(tokens)[None],
+                position_ids=self._indices(positions)[None],
+                logits_to_keep=self._indices(wanted),
+                use_cache=False,
+                step=self._step,
+            )
+        logits: Logits = output.logits[0].float().cpu().numpy()
+        return logits
+
+    def _adopt(self, config: PreTrainedConfig, folder: Path) -> None:
+        self._model = model = load_model(config, folder, self.kernels.dtype)
+        self.positions = exact_positions(config)
+        names = {module: name for name, module in model.named_modules()}
+        head = model.get_output_embeddings()
+        self.embedding_name, self.head_name = names[model.get_input_embeddings()], names[head]
+        self.vocab_size, head_weights = len(head.weight), head.weight.numel()
+
+        self.projections = move_onto_kernels(model, self._step)
+        self.sites = len(self.projections) + 1
+        left_to_torch = sum(parameter.numel() for parameter in model.parameters())
+        self.weights = head_weights + left_to_torch + sum(each.weights for each in self.projections.values())
+
+        self._attentions = survey_attention(model, self._step, self.positions)
+        self.kv_values_per_token = sum(attention.kv_values_per_token for attention in self._attentions)
+        self._check_against_eager_attention()
+
+    def _check_against_eager_attention(self) -> None:
+        """A text that is cut in two and packed behind another must give the logits that it gives alone."""
+        text = np.random.default_rng(0).integers(self.vocab_size, size=12).tolist()
+        self._model.set_attn_implementation("eager")
+        with torch.inference_mode(), self._step.over([Span(0, 12, [0])]):
+            alone = (
+                self._model(self._indices(text)[None], use_cache=False).logits[0, 7:].float().cpu().numpy()
+            )
+
+        self._model.set_attn_implementation(PAGED)
+        self.allocate(positions=12, blocks=2)
+        self.forward(text[:7], [Span(0, 7, [0])], [])
+        packed = self.forward(text[:3] + text[7:], [Span(0, 3, [1]), Span(7, 5, [0])], list(range(3, 8)))
+
+        error = np.linalg.norm(packed - alone) / np.linalg.norm(alone)
+        if not error < torch.finfo(self.kernels.dtype).eps ** 0.5:  # half of the digits must agree
+            raise Inexact(f"in a packed batch its logits are {error:.2%} off those of its own attention")
+
+    def _indices(self, values: Sequence[int]) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self.kernels.device)
