@@ -16,6 +16,22 @@ def test_a_name_beside_a_folder_of_that_name_is_never_taken_to_the_hub(tmp_path,
         sources.fetch("adapters/slq")
 
 
+@pytest.mark.parametrize(
+    ("source", "local"),
+    [
+        ("model.gguf", True),
+        ("org/model.gguf", True),
+        ("org/repo/model.gguf", True),
+        ("./org/repo:model.gguf", True),
+        (":model.gguf", True),
+        ("org/repo:model.gguf", False),
+        ("org/repo:q8/model.gguf", False),
+    ],
+)
+def test_a_gguf_file_is_on_the_hub_only_if_a_colon_names_its_repository(source, local):
+    assert sources.is_local(source) == local
+
+
 def test_a_hub_model_is_fetched_at_the_resolved_commit():
     commit = sources.resolve_revision(MINILM, None)
     folder = sources.fetch(MINILM, commit)

@@ -133,9 +133,11 @@ def _file_problems(app: ServeApplicationSchema, config: Config) -> Iterator[str]
         return  # relative paths mean that folder, which only the cluster unpacks
     for name, model in config.models.items():
         for key, source in model.sources.items():
+            if sources.is_gguf(source) and (model.kind != "generator" or key.startswith("adapters.")):
+                yield f"args.models.{name}.{key}: only a generator or its draft model can be a GGUF file"
             try:
                 if sources.is_local(source):
-                    sources.local_folder(source)
+                    sources.local_path(source)
             except LoadError as error:
                 yield f"args.models.{name}.{key}: {error.message}"
         if isinstance(model, RouterConfig) and model.examples:

@@ -53,6 +53,8 @@ def test_the_shipped_configs_are_valid(path, text, names):
         ("- name: embed", "- name: chat", "'chat' is listed twice"),
         ("json: ./demos", "sql: ./demos", "'sql' is given twice"),
         ("./demos/sql", "./demos/slq", "args.models.chat.adapters.sql: There is no folder"),
+        ("./demos/sql", "my-team/sql:f16.gguf", "adapters.sql: only a generator or its draft model can be"),
+        ("HuggingFaceTB/SmolLM2-360M-Instruct", "smol.gguf", "chat.source: There is no file"),
         ("routes.csv", "route.csv", "args.models.auto.examples: "),
         (
             "database: sql",

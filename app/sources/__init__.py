@@ -1,0 +1,125 @@
+"""Where a model's files are, and the fingerprint of what is in them."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import huggingface_hub
+import platformdirs
+
+from app.errors import LoadError
+
+# Enough to load any model that we serve, and none of the ONNX, TensorFlow or training copies beside it.
+_WANTED = ["*.safetensors", "*.json", "*.jinja", "*.txt", "*.model", "*.py"]
+_UNWANTED = ["onnx/*", "openvino/*", "original/*", "checkpoint-*", "consolidated*"]
+
+_GGUF_LAYOUT = 1  # raise it when the same file would be unpacked differently
+
+
+def cache_folder(purpose: str) -> Path:
+    """A folder for files that are slow to make and safe to delete."""
+    folder = Path(os.environ.get("ROUNDHOUSE_CACHE") or platformdirs.user_cache_dir("roundhouse")) / purpose
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def is_gguf(source: str) -> bool:
+    return source.endswith(".gguf")
+
+
+def is_local(source: str) -> bool:
+    """Whether `source` means a path, be it there or not. The hub's are `org/repo` and `org/repo:x.gguf`.
+
+    `adapters/sql` is a valid hub id too. Next to an `adapters` folder it is taken as a path, so that a
+    typing mistake cannot fetch a stranger's weights.
+    """
+    repo, file = _split(source)
+    if is_gguf(source) and not (repo and file):
+        return True
+    parts = Path(repo).parts
+    return source.startswith((".", "~", "/")) or len(parts) > 2 or Path(parts[0]).exists()
+
+
+def local_path(source: str) -> Path:
+    path = Path(source).expanduser().absolute()
+    if is_gguf(source):
+        if not path.is_file():
+            raise LoadError(f"There is no file {path}. A file on the hub is written `org/repo:file.gguf`.")
+    elif not path.is_dir():
+        raise LoadError(f"There is no folder {path}.")
+    return path
+
+
+def resolve_revision(source: str, revision: str | None) -> str | None:
+    """The commit that a hub source stands for right now; None for a path."""
+    if is_local(source):
+        return None
+    repo, _ = _split(source)
+    with _hub_errors(source):
+        return huggingface_hub.resolve_revision(repo, revision=revision).resolved
+
+
+def fetch(source: str, revision: str | None = None) -> Path:
+    """The folder that holds `source`: downloaded first if it is on the hub, and unpacked if it is GGUF."""
+    path = local_path(source) if is_local(source) else _download(source, revision)
+    return _unpacked(path) if is_gguf(source) else path
+
+
+def _split(source: str) -> tuple[str, str]:
+    """The repository, and the file in it if one is named."""
+    repo, _, file = source.partition(":") if is_gguf(source) else (source, "", "")
+    return repo, file
+
+
+def _download(source: str, revision: str | None) -> Path:
+    repo, file = _split(source)
+    with _hub_errors(source):
+        if file:
+            return Path(huggingface_hub.hf_hub_download(repo, file, revision=revision))
+        return Path(
+            huggingface_hub.snapshot_download(
+                repo, revision=revision, allow_patterns=_WANTED, ignore_patterns=_UNWANTED
+            )
+        )
+
+
+def _unpacked(file: Path) -> Path:
+    """A GGUF file as a folder in the cache, made once for its content. It appears whole or not at all."""
+    folder = cache_folder("gguf") / fingerprint([file], _GGUF_LAYOUT)
+    if folder.is_dir():
+        return folder
+
+    from app.sources.gguf_file import unpack  # it imports torch
+
+    with tempfile.TemporaryDirectory(prefix="unfinished-", dir=folder.parent) as scratch:
+        draft = Path(scratch) / "model"
+        try:
+            unpack(file, draft)
+            draft.rename(folder)
+        except Exception as error:  # a damaged file fails in many ways
+            if not folder.is_dir():  # or another replica got there first
+                raise LoadError(f"Cannot unpack {file}: {str(error).rstrip('.')}.") from error
+    return folder
+
+
+@contextmanager
+def _hub_errors(source: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cause = " ".join(str(error).split())
+        raise LoadError(
+            f"'{source}' is not a folder here, and the model hub did not give it: {cause}"
+        ) from error
+
+
+def fingerprint(files: Iterable[Path], *settings: object) -> str:
+    """A hash of the files' content, wherever they lie, and of any settings that change what they compute."""
+    digest = hashlib.sha256(repr(settings).encode())
+    for path in sorted(files):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:32]

@@ -1,0 +1,195 @@
+"""A GGUF file as a source, against the model that it was written from."""
+
+import shutil
+from contextlib import closing
+
+import huggingface_hub
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from app import sources
+from app.chat.generator import TextGenerator
+from app.config import GeneratorConfig
+from app.errors import LoadError
+from app.kernels.cpu import CpuKernels
+from app.kernels.interface import Span
+from tests.chat.asking import PROMPT, request, together
+from tests.checkpoints import save_adapter, save_weights
+from tests.generation.parity import TOKENS, expected, load
+from tests.gguf_files import TEMPLATE, VOCABULARY, save_gguf
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROUNDHOUSE_CACHE", str(tmp_path / "cache"))
+    return sources.cache_folder("gguf")
+
+
+def save(folder, architecture, **overrides):
+    return save_weights(folder, architecture, vocab_size=len(VOCABULARY), pad_token_id=0, **overrides)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    whole_blocks = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "head_dim": 16}
+    return save(tmp_path_factory.mktemp("llama"), "llama", **whole_blocks)
+
+
+def assert_same_logits(file, original):
+    decoder = load(sources.fetch(str(file)), CpuKernels(2))
+    logits = decoder.forward(TOKENS, [Span(0, 45, range(3))], list(range(45)))
+    torch.testing.assert_close(torch.from_numpy(logits), expected(original, None), atol=5e-4, rtol=1e-4)
+
+
+def rope(kind, theta=1e4, **values):
+    return {"rope_type": kind, "rope_theta": theta, **values}
+
+
+GEMMA = {"sliding_window": 9, "query_pre_attn_scalar": 12}
+SHORT, LONG = [1.0, 1.5, 2.0], [4.0, 8.0, 9.0]
+CASES = {  # the original's architecture and config; the file's metadata and further tensors
+    "qwen2": ("qwen2", {"rope_parameters": rope("default", 500.0)}, {"rope.freq_base": 500.0}, {}),
+    "qwen3": (
+        "qwen3",
+        {"head_dim": 20, "rope_parameters": rope("yarn", factor=4.0, original_max_position_embeddings=512)},
+        {
+            "rope.scaling.type": "yarn",
+            "rope.scaling.factor": 4.0,
+            "rope.scaling.original_context_length": 512,
+        },
+        {},
+    ),
+    "gemma2": (
+        "gemma2",
+        GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 4.0},
+        {"attention.sliding_window": 9, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 4.0},
+        {},
+    ),
+    "gemma3": (
+        "gemma3_text",
+        GEMMA | {"num_hidden_layers": 6, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+        {"attention.sliding_window": 9, "rope.freq_base": 1e6, "rope.scaling.factor": 8.0},
+        {},
+    ),
+    "phi3": (
+        "phi3",
+        {
+            "sliding_window": 9,
+            "original_max_position_embeddings": 64,
+            "rope_parameters": rope(
+                "longrope",
+                partial_rotary_factor=0.5,
+                short_factor=SHORT,
+                long_factor=LONG,
+                attention_factor=1.25,
+            ),
+        },
+        {
+            "attention.sliding_window": 9,
+            "rope.dimension_count": 6,
+            "rope.scaling.original_context_length": 64,
+            "rope.scaling.attn_factor": 1.25,
+        },
+        {"rope_factors_short.weight": np.array(SHORT), "rope_factors_long.weight": np.array(LONG)},
+    ),
+    "gpt2": ("gpt2", {}, {}, {}),
+}
+
+
+@pytest.mark.parametrize("architecture", CASES)
+def test_each_architecture(tmp_path, architecture):
+    model_type, config, metadata, extra = CASES[architecture]
+    original = save(tmp_path / "original", model_type, **config)
+    assert_same_logits(save_gguf(tmp_path / "m.gguf", original, architecture, metadata, extra), original)
+
+
+def test_llama_3_keeps_its_rotary_scaling(tmp_path):
+    bands = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+    scaling = {"rope_parameters": rope("llama3", 5e5, factor=32.0, **bands), "max_position_embeddings": 16384}
+    original = save(tmp_path / "original", "llama", **scaling)
+    frequencies, _ = ROPE_INIT_FUNCTIONS["llama3"](AutoConfig.from_pretrained(original))
+    extra = {"rope_freqs.weight": (5e5 ** -(torch.arange(6) / 6) / frequencies).numpy()}
+    assert_same_logits(
+        save_gguf(tmp_path / "m.gguf", original, "llama", {"rope.freq_base": 5e5}, extra), original
+    )
+
+
+def test_the_tokenizer_template_and_end_tokens_come_from_the_file(tmp_path, llama):
+    folder = sources.fetch(str(save_gguf(tmp_path / "m.gguf", llama, "llama")))
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+
+    assert tokenizer.backend_tokenizer.encode("hi!<|im_end|>").tokens == ["<s>", "hi", "!", "<|im_end|>"]
+    assert tokenizer.chat_template == TEMPLATE
+    assert GenerationConfig.from_pretrained(folder).eos_token_id == [1, 2]
+
+
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_a_quantised_file_serves_an_adapter_of_the_original(tmp_path, llama, quantization):
+    source = str(save_gguf(tmp_path / "m.gguf", llama, "llama", quantised=True))
+    folder, adapter = sources.fetch(source), save_adapter(tmp_path / "a", llama)
+    config = GeneratorConfig(source=source, quantization=quantization)
+    with closing(TextGenerator("base", config, folder, {"a": adapter}, threads=2)) as generator:
+        answers = together(
+            generator, [request(name, max_tokens=8, ignore_eos=True) for name in ("base", "a")]
+        )
+
+    assert {tensor.dtype for tensor in load_file(folder / "model.safetensors").values()} == {torch.float16}
+    assert answers[0].tokens != answers[1].tokens
+    for answer, lora in zip(answers, [None, adapter], strict=True):
+        logits = expected(llama, lora, PROMPT + answer.tokens[:-1])[-8:]
+        shortfall = logits.amax(dim=1) - logits[range(8), answer.tokens]
+        assert shortfall.max() < 0.3  # rounding may only decide a near-tie
+
+
+def test_a_file_is_unpacked_once_for_its_content_and_the_same_anywhere(tmp_path, llama, monkeypatch):
+    file = save_gguf(tmp_path / "m.gguf", llama, "llama")
+    copy = str(shutil.copy(file, tmp_path / "copy.gguf"))
+    folder = sources.fetch(str(file))
+    written = (folder / "model.safetensors").stat().st_mtime_ns
+
+    assert sources.fetch(copy) == folder
+    assert (folder / "model.safetensors").stat().st_mtime_ns == written
+    assert sources.fetch(str(save_gguf(file, llama, "llama", quantised=True))) != folder
+    monkeypatch.setenv("ROUNDHOUSE_CACHE", str(tmp_path / "another-machine"))
+    assert sources.fingerprint(sources.fetch(copy).iterdir()) == sources.fingerprint(folder.iterdir())
+
+
+def test_only_the_named_file_is_taken_from_the_hub(tmp_path, llama, monkeypatch):
+    hub = {("org/repo", "q8/m.gguf", "abc"): save_gguf(tmp_path / "blob", llama, "llama")}
+    monkeypatch.setattr(
+        huggingface_hub, "hf_hub_download", lambda repo, file, revision: hub[repo, file, revision]
+    )
+    assert (sources.fetch("org/repo:q8/m.gguf", "abc") / "model.safetensors").is_file()
+
+
+@pytest.mark.parametrize(
+    ("architecture", "metadata", "extra", "cause"),
+    [
+        ("granite", {}, {}, "'granite' is not one of llama"),
+        ("llama", {"expert_count": 8}, {}, "mixture of experts"),
+        ("llama", {"rope.scaling.type": "longrope"}, {}, "rotary scaling 'longrope'"),
+        ("llama", {}, {"rope_freqs.weight": np.arange(1, 9)}, "not scaled as Llama 3"),
+        ("llama", {}, {"blk.0.attn_sinks.weight": np.ones(4)}, "1 of its tensors would go unused"),
+        ("llama", {}, {"blk.1.ffn_up.weight": None}, "lacks the tensor model.layers.1.mlp.up_proj"),
+    ],
+)
+def test_a_file_that_would_not_be_exact_is_refused(
+    tmp_path, llama, cache, architecture, metadata, extra, cause
+):
+    file = save_gguf(tmp_path / "m.gguf", llama, architecture, metadata, extra)
+    with pytest.raises(LoadError, match=cause):
+        sources.fetch(str(file))
+    assert not list(cache.iterdir())
+
+
+@pytest.mark.parametrize("end", [0, 100, -100])
+def test_a_half_copied_file_is_refused(tmp_path, llama, cache, end):
+    file = save_gguf(tmp_path / "m.gguf", llama, "llama")
+    file.write_bytes(file.read_bytes()[:end])
+    with pytest.raises(LoadError, match=r"Cannot unpack .*m\.gguf"):
+        sources.fetch(str(file))
+    assert not list(cache.iterdir())
