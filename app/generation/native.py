@@ -47,7 +47,7 @@ class NativeDecoder:
         self.embedding_name, self.head_name = "model.embed_tokens", "lm_head"
         self._config = config
         self._eps = float(config.rms_norm_eps)
-        self._caches: list[KvCache] = []
+        self.caches: list[KvCache] = []
 
         self._layers = [self._load_layer(config, tensors, index) for index in range(config.num_hidden_layers)]
         self._norm = kernels.vector(tensors.take("model.norm.weight", config.hidden_size))
@@ -62,14 +62,14 @@ class NativeDecoder:
 
     def allocate(self, positions: int, blocks: int) -> None:
         rotary = _rotary_table(self._config, positions)
-        self._caches = [
+        self.caches = [
             self.kernels.kv_cache(replace(layer.attention, rotary=rotary), blocks) for layer in self._layers
         ]
 
     def forward(self, tokens: Sequence[int], spans: Sequence[Span], wanted: list[int]) -> Logits:
         k, plan = self.kernels, self.kernels.plan(spans)
         x = k.embed(self._embedding, tokens)
-        for layer, cache in zip(self._layers, self._caches, strict=True):
+        for layer, cache in zip(self._layers, self.caches, strict=True):
             qkv = k.linear(k.rms_norm(x, layer.attention_norm, self._eps), layer.qkv, plan)
             x = k.linear(k.attend(qkv, cache, plan), layer.out, plan, add_to=x)
             gate_up = k.linear(k.rms_norm(x, layer.mlp_norm, self._eps), layer.gate_up, plan)

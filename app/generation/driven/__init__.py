@@ -23,7 +23,7 @@ class DrivenDecoder:
     def __init__(self, config: PreTrainedConfig, folder: Path, kernels: Kernels) -> None:
         self.kernels = kernels
         self._step = Step(kernels)
-        self._caches: list[KvCache] = []
+        self.caches: list[KvCache] = []
         try:
             self._adopt(config, folder)
         except LoadError:
@@ -33,12 +33,12 @@ class DrivenDecoder:
             raise LoadError(f"Cannot serve the architecture '{config.model_type}': {reason}.") from error
 
     def allocate(self, positions: int, blocks: int) -> None:
-        self._caches = [self.kernels.kv_cache(attention, blocks) for attention in self._attentions]
+        self.caches = [self.kernels.kv_cache(attention, blocks) for attention in self._attentions]
 
     @torch.inference_mode()
     def forward(self, tokens: Sequence[int], spans: Sequence[Span], wanted: list[int]) -> Logits:
         positions = [span.start + row for span in spans for row in range(span.length)]
-        with self._step.over(spans, self._caches):
+        with self._step.over(spans, self.caches):
             output = self._model(
                 input_ids=self._indices(tokens)[None],
                 position_ids=self._indices(positions)[None],
