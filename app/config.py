@@ -90,12 +90,18 @@ class SamplingConfig(Section):
         return self.model_dump(exclude_none=True)
 
 
+class DiskCacheConfig(Section):
+    path: Source
+    max_gb: PositiveFloat = 10
+
+
 class GeneratorConfig(BackendConfig):
     kind: Literal["generator"] = "generator"
     adapters: dict[Name, Source] = {}
     context_length: PositiveInt | None = None
     max_tokens: PositiveInt = 4096
     kv_cache_gb: PositiveFloat = 1.0
+    disk_cache: DiskCacheConfig | None = None
     quantization: Literal["int8"] | None = None
     speculation: SpeculationConfig | None = None
     sampling: SamplingConfig = SamplingConfig()

@@ -121,6 +121,7 @@ class GenerateRequest:
     tool_choice: ToolChoice = ToolChoice()
     constraint: Constraint | None = None
     thinking_budget: int | None = None  # in tokens
+    cache_salt: str | None = None  # only requests with the same one share KV
 
     @property
     def prompts(self) -> tuple[Prompt, ...]:

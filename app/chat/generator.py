@@ -16,7 +16,7 @@ from app.config import GeneratorConfig
 from app.devices import dtype_name
 from app.errors import LoadError, ModelIdentityMismatch, RoundhouseError
 from app.generation import adapters as peft_files
-from app.generation.engine import Engine, Job
+from app.generation.engine import Job
 from app.generation.loading import load_base
 from app.messages import Chat, Delta, GenerateRequest, ModelInfo, Prompt, Started, Target
 from app.sources import fingerprint
@@ -66,7 +66,7 @@ class TextGenerator:
         )
         self._streams = 0
         self._compilers = ThreadPoolExecutor(4)  # slow grammars must not take the threads that tokenise
-        self._engine = Engine(base.decoder, base.scheduler, base.speculator)
+        self._engine = base.start_engine()
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Started | Delta, None]:
         """Closing or cancelling this frees the request's KV blocks."""

@@ -108,8 +108,9 @@ class Model:
         if sampling.seed is not None:
             sampling = replace(sampling, seed=sampling.seed + choice % request.n)
         scored = length if request.echo and scorer else 0
-        sequence = Sequence(list(question.tokens), self.fingerprint, length + question.max_tokens, scored)
-        return Job(sequence, self.lora, Sampler(sampling, length), reply)
+        limit = length + question.max_tokens
+        sequence = Sequence(list(question.tokens), self.fingerprint, limit, scored, request.cache_salt)
+        return Job(sequence, self.lora, Sampler(sampling, length), reply, tokenizer.vocab_size)
 
     def _sampling(self, request: GenerateRequest, turn: Turn) -> Sampling:
         defaults = self.defaults | self.config.sampling.given

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from app.kernels.interface import Kernels, Span
+from app.kernels.interface import Kernels, KvCache, Span
 
 Logits = NDArray[np.float32]  # [rows, vocabulary]
 
@@ -32,6 +32,7 @@ class Decoder(Protocol):
     positions: int  # the longest sequence that it computes exactly
     kv_values_per_token: int
     weights: int  # how many a step reads
+    caches: list[KvCache]  # by layer, once allocated
 
     # Adapters know modules by the names that transformers gives them.
     projections: dict[str, Projection]

@@ -42,6 +42,7 @@ class Job:
     lora: Lora | None
     sampler: Sampler
     listener: Listener
+    vocab_size: int | None = None  # of its model, which an adapter may have resized
     started: bool = False
 
 
@@ -144,7 +145,8 @@ class Engine:
             elif count == sequence.pending:
                 wanted += range(len(tokens) - len(draft) - 1, len(tokens))
             ends.append(len(wanted))
-        return np.split(self._decoder.forward(tokens, spans, wanted), ends[:-1])
+        parts = np.split(self._decoder.forward(tokens, spans, wanted), ends[:-1])
+        return [logits[:, : job.vocab_size] for job, logits in zip(jobs, parts, strict=True)]
 
     def _emit(self, job: Job, logits: Logits, draft: list[int]) -> None:
         sequence, accepted, goes_on = job.sequence, 0, True

@@ -12,6 +12,7 @@ from app.generation.blocks import BlockPool
 from app.generation.checkpoint import Tensors, read_config, weight_files
 from app.generation.decoder import Decoder
 from app.generation.driven import DrivenDecoder
+from app.generation.engine import Engine
 from app.generation.native import NativeDecoder, is_llama_shaped
 from app.generation.scheduler import Scheduler
 from app.generation.speculation import Drafter, DraftModel, Lookup, Speculator
@@ -33,6 +34,9 @@ class Base:
     context_length: int
     fingerprint: str
     warnings: list[str]
+
+    def start_engine(self) -> Engine:
+        return Engine(self.decoder, self.scheduler, self.speculator)
 
 
 def load_base(config: GeneratorConfig, folder: Path, threads: int, draft_folder: Path | None = None) -> Base:

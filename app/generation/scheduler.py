@@ -12,6 +12,7 @@ class Sequence:
     fingerprint: str  # of the weights that compute it; KV is shared only under the same one
     limit: int  # the length at which it ends, at the latest
     scored: int = 0  # how many tokens' logits are wanted too, which no cache holds
+    salt: str | None = None  # KV is shared only under the same one, too
     computed: int = 0  # how many tokens have their KV in `blocks`
     blocks: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)  # of its full blocks

@@ -93,6 +93,9 @@ class Kernels(Protocol):
 
     def kv_cache(self, attention: Attention, blocks: int) -> KvCache: ...
 
+    def by_block(self, cache: KvCache) -> list[torch.Tensor]:
+        """Views of all that a cache holds, each with the block as its first dimension."""
+
     # A step
 
     def plan(self, spans: Sequence[Span]) -> Plan:

@@ -63,6 +63,9 @@ class ReferenceKernels:
         qk_norm = None if attention.qk_norm is None else self.vector(attention.qk_norm)
         return KvCache(attention, keys, values, qk_norm)
 
+    def by_block(self, cache: KvCache) -> list[Tensor]:
+        return [slots.unflatten(0, (-1, self.block_size)) for slots in (cache.keys, cache.values)]
+
     def plan(self, spans: Sequence[Span]) -> Plan:
         def slots(span: Span) -> Tensor:
             every = torch.tensor(span.blocks)[:, None] * self.block_size + torch.arange(self.block_size)

@@ -91,6 +91,9 @@ class CpuKernels:
             (attention.eps, float(attention.score_scale), softcap, window),
         )
 
+    def by_block(self, cache: KvCache) -> list[torch.Tensor]:
+        return [torch.from_numpy(panels) for panels in cache.operands[:2]]
+
     def plan(self, spans: Sequence[Span]) -> Plan:
         tokens: list[tuple[int, int, int]] = []
         blocks: list[int] = []
