@@ -55,6 +55,8 @@ _UNSET: tuple[Any, ...] = (None, False, {}, [])
 class Adapter:
     lora: Lora
     trained_on: str | None  # the name of its base model, as its author had it
+    vocab_size: int
+    nbytes: int  # of memory
 
 
 def load_adapter(folder: Path, decoder: Decoder) -> Adapter:
@@ -77,7 +79,9 @@ def load_adapter(folder: Path, decoder: Decoder) -> Adapter:
     if not pairs:
         raise LoadError(f"{folder / CONFIG} targets no layer of this model.")
     tensors.refuse_leftovers()
-    return Adapter(decoder.kernels.lora(pairs, decoder.sites), config.base_model_name_or_path)
+    nbytes = sum(pair.a.nbytes + pair.b.nbytes for group in pairs.values() for pair in group)
+    lora = decoder.kernels.lora(pairs, decoder.sites)
+    return Adapter(lora, config.base_model_name_or_path, decoder.vocab_size, nbytes)
 
 
 def _setting(pattern: dict[str, int] | None, module: str, default: int) -> int:

@@ -92,7 +92,7 @@ class CpuKernels:
         )
 
     def by_block(self, cache: KvCache) -> list[torch.Tensor]:
-        return [torch.from_numpy(panels) for panels in cache.operands[:2]]
+        return [torch.from_numpy(panels) for panels in cache.tables[:2]]
 
     def plan(self, spans: Sequence[Span]) -> Plan:
         tokens: list[tuple[int, int, int]] = []
