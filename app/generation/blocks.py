@@ -6,8 +6,13 @@ from collections import OrderedDict
 from collections.abc import Iterable
 
 
+def root_key(fingerprint: str, salt: str | None) -> bytes:
+    """Where a chain of keys starts: at the weights that compute it and the tenant that it is for."""
+    return hashlib.sha256(ascii((fingerprint, salt)).encode()).digest()  # quoted, so no two pairs read alike
+
+
 def block_key(parent: bytes, tokens: list[int]) -> bytes:
-    """What a full block holds. The chain starts at the fingerprint of the weights that computed it."""
+    """What a full block holds: its own tokens and, through its parent's key, all before them."""
     return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
 
 

@@ -5,12 +5,16 @@ import queue
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import numpy as np
 
 from app.errors import ModelFault, ModelUnavailable, RoundhouseError
+from app.generation.block_bytes import BlockBytes
+from app.generation.block_files import BlockFiles
 from app.generation.decoder import Decoder, Logits
+from app.generation.disk_cache import DiskCache
 from app.generation.sampling import Mask, Row, Sampler
 from app.generation.scheduler import Scheduler, Sequence
 from app.generation.speculation import Drafts, Speculator
@@ -49,12 +53,20 @@ class Job:
 class Engine:
     """Any thread may submit and cancel jobs. All else happens on the engine's own, so nothing is locked."""
 
-    def __init__(self, decoder: Decoder, scheduler: Scheduler, speculator: Speculator | None = None) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        scheduler: Scheduler,
+        speculator: Speculator | None = None,
+        disk: tuple[BlockFiles, BlockBytes] | None = None,
+    ) -> None:
         self._decoder = decoder
         self._scheduler = scheduler
         self._speculator = speculator
         self._jobs: dict[Sequence, Job] = {}
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        wake = partial(self._inbox.put, lambda: None)
+        self._disk = DiskCache(*disk, scheduler, wake) if disk else None
         self._thread = threading.Thread(target=self._loop, name="engine", daemon=True)
         self._thread.start()
 
@@ -63,9 +75,11 @@ class Engine:
         self._inbox.put(lambda: self._add(job))
 
     def cancel(self, job: Job) -> None:
-        self._inbox.put(lambda: self._remove(job))
+        if self._thread.is_alive():  # an unread message would keep the engine, and its weights, in memory
+            self._inbox.put(lambda: self._remove(job))
 
     def close(self) -> None:
+        """Fail the jobs that are left, and wait for the disk cache's last writes."""
         self._inbox.put(None)
         self._thread.join()
 
@@ -83,30 +97,41 @@ class Engine:
             "preemptions": scheduler.preemptions,
             "drafted_tokens": self._speculator.drafted if self._speculator else 0,
             "accepted_tokens": self._speculator.accepted if self._speculator else 0,
-        }
+        } | (self._disk.stats() if self._disk else {})
 
     def _loop(self) -> None:
         try:
-            while self._read_inbox():
-                self._step()
+            counts: dict[Sequence, int] = {}
+            while self._read_inbox(idle=not counts):
+                if counts := self._schedule():
+                    self._step(counts)
         finally:
             while not self._inbox.empty():
                 if change := self._inbox.get():
                     change()
-            for job in self._jobs.values():
+            while self._jobs:
+                _, job = self._jobs.popitem()
                 job.listener.fail(ModelUnavailable("The engine has stopped."))
+            if self._disk:
+                self._disk.close()
 
-    def _read_inbox(self) -> bool:
-        """Apply what has arrived, waiting while there is nothing to compute. False means close."""
-        while not self._jobs or not self._inbox.empty():
+    def _read_inbox(self, idle: bool) -> bool:
+        """Apply what has arrived; if there was nothing to compute, wait for something. False means close."""
+        while idle or not self._inbox.empty():
             change = self._inbox.get()
             if change is None:
                 return False
             change()
+            idle = False
         return True
 
-    def _step(self) -> None:
+    def _schedule(self) -> dict[Sequence, int]:
         counts = self._scheduler.schedule()
+        while self._disk and self._disk.restore():
+            counts = self._scheduler.schedule()
+        return counts
+
+    def _step(self, counts: dict[Sequence, int]) -> None:
         # Rows of one adapter lie together, so that its weights are read once.
         jobs = sorted((self._jobs[sequence] for sequence in counts), key=lambda job: job.sequence.fingerprint)
         for job in jobs:
@@ -130,6 +155,8 @@ class Engine:
                 self._emit(job, logits, drafts.get(sequence, []))
             except Exception as error:
                 self._fail(job, error)
+        if self._disk:
+            self._disk.save()
 
     def _forward(self, jobs: list[Job], counts: dict[Sequence, int], drafts: Drafts) -> list[Logits]:
         """For each job, the logits after its last token and after each drafted one; none in mid-prompt."""
@@ -166,9 +193,13 @@ class Engine:
     def _add(self, job: Job) -> None:
         self._jobs[job.sequence] = job
         self._scheduler.add(job.sequence)
+        if self._disk:
+            self._disk.add(job.sequence)
 
     def _remove(self, job: Job) -> None:
         if self._jobs.pop(job.sequence, None):
+            if self._disk:
+                self._disk.remove(job.sequence)
             self._scheduler.remove(job.sequence)
             if self._speculator:
                 self._speculator.forget(job.sequence)

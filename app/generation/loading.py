@@ -5,9 +5,11 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from app.config import GeneratorConfig
+from app.config import DiskCacheConfig, GeneratorConfig
 from app.devices import dtype_name, pick_device, pick_dtype
 from app.errors import LoadError
+from app.generation.block_bytes import BlockBytes
+from app.generation.block_files import BlockFiles
 from app.generation.blocks import BlockPool
 from app.generation.checkpoint import Tensors, read_config, weight_files
 from app.generation.decoder import Decoder
@@ -31,12 +33,13 @@ class Base:
     decoder: Decoder
     scheduler: Scheduler
     speculator: Speculator | None
+    disk: tuple[BlockFiles, BlockBytes] | None
     context_length: int
     fingerprint: str
     warnings: list[str]
 
     def start_engine(self) -> Engine:
-        return Engine(self.decoder, self.scheduler, self.speculator)
+        return Engine(self.decoder, self.scheduler, self.speculator, self.disk)
 
 
 def load_base(config: GeneratorConfig, folder: Path, threads: int, draft_folder: Path | None = None) -> Base:
@@ -69,9 +72,10 @@ def load_base(config: GeneratorConfig, folder: Path, threads: int, draft_folder:
             drafter, scheduler, config.speculation.max_draft_tokens, FULL_BATCH[device.type]
         )
 
+    disk = _disk(config.disk_cache, decoder) if config.disk_cache else None
     settings = filter(None, [dtype_name(kernels.dtype), config.quantization])
     identity = fingerprint([folder / "config.json", *weight_files(folder)], *settings)
-    return Base(decoder, scheduler, speculator, context_length, identity, warnings)
+    return Base(decoder, scheduler, speculator, disk, context_length, identity, warnings)
 
 
 def load_decoder(folder: Path, kernels: Kernels) -> Decoder:
@@ -91,6 +95,12 @@ def _context_length(config: GeneratorConfig, longest: int, capacity: int) -> tup
         raise LoadError(f"{too_small}, too few for a context of {length or longest}.")
     shortened = config.context_length is None and capacity < longest
     return length, [f"{too_small}, so its context is that and not {longest}."] if shortened else []
+
+
+def _disk(config: DiskCacheConfig, decoder: Decoder) -> tuple[BlockFiles, BlockBytes]:
+    """A draft model's KV is not kept: it reads a prompt for itself, and only if guesses will pay for that."""
+    folder, memory = Path(config.path).expanduser().absolute(), BlockBytes(decoder)
+    return BlockFiles(folder, int(config.max_gb * 2**30), memory.layout, memory.size), memory
 
 
 def _load_draft(draft_folder: Path, folder: Path, kernels: Kernels) -> Decoder:

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from app.generation.blocks import BlockPool, block_key
+from app.generation.blocks import BlockPool, block_key, root_key
 
 
 @dataclass(eq=False)
@@ -14,6 +14,7 @@ class Sequence:
     scored: int = 0  # how many tokens' logits are wanted too, which no cache holds
     salt: str | None = None  # KV is shared only under the same one, too
     computed: int = 0  # how many tokens have their KV in `blocks`
+    restorable: int = 0  # up to where the disk cache may have it, so that computing should wait
     blocks: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)  # of its full blocks
 
@@ -24,6 +25,15 @@ class Sequence:
     @property
     def scoring(self) -> bool:
         return len(self.tokens) <= self.scored
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens may come from a cache. Those whose logits are wanted may not."""
+        return 0 if self.scoring else len(self.tokens) - 1
+
+    @property
+    def restoring(self) -> bool:
+        return self.computed < self.restorable
 
 
 class Scheduler:
@@ -55,6 +65,7 @@ class Scheduler:
         prompts = [sequence for sequence in self.running if sequence.pending > 1]
         while sum(min(prompt.pending, half) for prompt in prompts) < self.prefill_budget and self._admit():
             prompts.append(self.running[-1])
+        prompts = [prompt for prompt in prompts if not prompt.restoring]
 
         step, budget = (
             {sequence: int(sequence.pending == 1) for sequence in self.running},
@@ -77,9 +88,17 @@ class Scheduler:
         """Record that `count` more tokens have their KV, and offer the blocks that this filled for reuse."""
         before = sequence.computed // self.block_size
         sequence.computed += count
-        keys = self._keys(sequence, sequence.computed)
+        keys = self.keys(sequence, sequence.computed)
         for index in range(before, len(keys)):
             self.pool.publish(sequence.blocks[index], keys[index])
+
+    def keys(self, sequence: Sequence, tokens: int) -> list[bytes]:
+        """The keys of the full blocks among a sequence's first `tokens`."""
+        keys, size = sequence.keys, self.block_size
+        for index in range(len(keys), tokens // size):
+            parent = keys[-1] if keys else root_key(sequence.fingerprint, sequence.salt)
+            keys.append(block_key(parent, sequence.tokens[index * size : (index + 1) * size]))
+        return keys[: tokens // size]
 
     def _grow(self, sequence: Sequence) -> bool:
         while not self.reserve(sequence, 0):
@@ -95,8 +114,7 @@ class Scheduler:
         if not self.waiting:
             return False
         sequence = self.waiting[0]
-        reusable = 0 if sequence.scoring else len(sequence.tokens) - 1  # the last one gives logits
-        cached = self.pool.find(self._keys(sequence, reusable))
+        cached = self.pool.find(self.keys(sequence, sequence.reusable))
         blocks = self.pool.acquire(cached, self._missing(len(sequence.tokens), cached))
         if blocks is None:
             return False
@@ -110,11 +128,3 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
         sequence.blocks, sequence.computed = [], 0
-
-    def _keys(self, sequence: Sequence, tokens: int) -> list[bytes]:
-        """The keys of the full blocks among a sequence's first `tokens`."""
-        keys, size = sequence.keys, self.block_size
-        for index in range(len(keys), tokens // size):
-            parent = keys[-1] if keys else sequence.fingerprint.encode()
-            keys.append(block_key(parent, sequence.tokens[index * size : (index + 1) * size]))
-        return keys[: tokens // size]
