@@ -39,13 +39,18 @@ def save_weights(folder, architecture="llama", dtype=torch.float32, seed=0, **ov
     return folder
 
 
-def save_adapter(folder, base, seed=0, **options):
-    """A random adapter that is strong enough to change the text."""
+def save_adapter(folder, base, seed=0, vocab_size=None, saving=None, **options):
+    """A random adapter that is strong enough to change the text. `saving` is for `save_pretrained`."""
     torch.manual_seed(seed)
     config = LoraConfig(**{"r": 8, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | options)
-    model = get_peft_model(AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32), config)
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    if vocab_size:
+        model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    model = get_peft_model(model, config)
     for name, weight in model.named_parameters():
         if "lora_B" in name:
             weight.data.normal_(std=0.1)
-    model.save_pretrained(folder)
+        elif weight.requires_grad and "lora_A" not in name:
+            weight.data += 0.1 * torch.randn_like(weight)
+    model.save_pretrained(folder, **saving or {})
     return folder

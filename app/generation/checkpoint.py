@@ -69,19 +69,23 @@ class Tensors:
         return torch.bfloat16 if stored == {"BF16"} else torch.float32
 
     def take(self, name: str, *shape: int) -> torch.Tensor:
-        if name not in self._files:
-            raise LoadError(f"{self._folder} lacks the tensor {name}.")
-        tensor: torch.Tensor = self._files.pop(name).get_tensor(name)
-        if tensor.shape != shape:
-            raise LoadError(
-                f"{name} in {self._folder} has the shape {list(tensor.shape)}, not {list(shape)}."
-            )
-        if tensor.dtype not in FLOAT_TYPES:
-            raise LoadError(f"{name} in {self._folder} is {tensor.dtype}, not float32, float16 or bfloat16.")
-        return tensor
+        file = self._files.pop(name, None)
+        return check_tensor(self._folder, name, None if file is None else file.get_tensor(name), shape)
 
     def refuse_leftovers(self) -> None:
         refuse_unused(self._folder, self._files)
+
+
+def check_tensor(
+    source: Path, name: str, tensor: torch.Tensor | None, shape: tuple[int, ...]
+) -> torch.Tensor:
+    if tensor is None:
+        raise LoadError(f"{source} lacks the tensor {name}.")
+    if tensor.shape != shape:
+        raise LoadError(f"{name} in {source} has the shape {list(tensor.shape)}, not {list(shape)}.")
+    if tensor.dtype not in FLOAT_TYPES:
+        raise LoadError(f"{name} in {source} is {tensor.dtype}, not float32, float16 or bfloat16.")
+    return tensor
 
 
 def refuse_unused(source: Path, names: Iterable[str]) -> None:

@@ -6,8 +6,9 @@ from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
-from app.kernels.interface import Kernels, KvCache, Span
+from app.kernels.interface import Kernels, KvCache, Matrix, Span
 
 Logits = NDArray[np.float32]  # [rows, vocabulary]
 
@@ -16,14 +17,37 @@ Logits = NDArray[np.float32]  # [rows, vocabulary]
 class Projection:
     """Where one of the checkpoint's linear layers lies within the kernels' matrices, which may fuse some."""
 
-    site: int
-    column: int
+    name: str
+    matrix: Matrix
     inputs: int
     outputs: int
+    bias: Tensor | None = None  # in float32, on the host
+    site: int = 0
+    column: int = 0
+    transposed: bool = False  # the checkpoint has it as [inputs, outputs]
 
     @property
     def weights(self) -> int:
         return self.inputs * self.outputs
+
+
+@dataclass(frozen=True)
+class Modules:
+    """What an adapter may change, by the names that transformers gives them."""
+
+    embedding: Projection  # a row for each token, as the head has
+    head: Projection
+    projections: list[Projection]
+    parameters: dict[str, Tensor]  # all the others, such as the weights of norms
+    fixed: frozenset[str] = frozenset()  # those of them that cannot differ between the rows of a batch
+
+    @property
+    def tied(self) -> bool:
+        return self.embedding.matrix is self.head.matrix
+
+    @property
+    def sites(self) -> int:
+        return 1 + max((projection.site for projection in self.projections), default=0)
 
 
 class Decoder(Protocol):
@@ -33,15 +57,14 @@ class Decoder(Protocol):
     kv_values_per_token: int
     weights: int  # how many a step reads
     caches: list[KvCache]  # by layer, once allocated
-
-    # Adapters know modules by the names that transformers gives them.
-    projections: dict[str, Projection]
-    sites: int
-    embedding_name: str
-    head_name: str
+    modules: Modules
 
     def allocate(self, positions: int, blocks: int) -> None:
         """Make a KV cache of `blocks`, for sequences of up to `positions` tokens. A step needs one."""
 
     def forward(self, tokens: Sequence[int], spans: Sequence[Span], wanted: list[int]) -> Logits:
-        """Run the packed `tokens` of all `spans`, and return the logits of the `wanted` rows."""
+        """Run the packed `tokens` of all `spans`, and return the logits of the `wanted` rows, in order.
+
+        A span's `lora` is a `Delta`. The logits are as wide as the largest vocabulary in the batch or the
+        base's, and mean nothing past a row's own.
+        """

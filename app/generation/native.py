@@ -1,17 +1,16 @@
 """The native decoder, for models of the Llama shape."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from app.generation.batch import Batch, Linear, Norm
 from app.generation.checkpoint import Tensors
-from app.generation.decoder import Logits, Projection
-from app.kernels.interface import Attention, Kernels, KvCache, Matrix, Span, Vector
+from app.generation.decoder import Logits, Modules, Projection
+from app.kernels.interface import Attention, Kernels, KvCache, Span
 
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with the length of the sequence
@@ -28,13 +27,14 @@ def is_llama_shaped(config: PreTrainedConfig) -> bool:
 
 @dataclass(frozen=True)
 class Layer:
-    attention_norm: Vector
-    qkv: Matrix
+    attention_norm: Norm
+    qkv: Linear
+    qk_norms: dict[str, torch.Tensor]
     attention: Attention
-    out: Matrix
-    mlp_norm: Vector
-    gate_up: Matrix
-    down: Matrix
+    out: Linear
+    mlp_norm: Norm
+    gate_up: Linear
+    down: Linear
 
 
 class NativeDecoder:
@@ -42,23 +42,19 @@ class NativeDecoder:
         self.kernels = kernels
         self.vocab_size: int = config.vocab_size
         self.positions: int = config.max_position_embeddings
-        self.projections: dict[str, Projection] = {}
-        self.sites = 1
-        self.embedding_name, self.head_name = "model.embed_tokens", "lm_head"
+        self.caches: list[KvCache] = []
         self._config = config
         self._eps = float(config.rms_norm_eps)
-        self.caches: list[KvCache] = []
+        self._projections: list[Projection] = []
+        self._parameters: dict[str, torch.Tensor] = {}
 
         self._layers = [self._load_layer(config, tensors, index) for index in range(config.num_hidden_layers)]
-        self._norm = kernels.vector(tensors.take("model.norm.weight", config.hidden_size))
-        shape = config.vocab_size, config.hidden_size
-        self._embedding = self._head = kernels.matrix(tensors.take("model.embed_tokens.weight", *shape))
-        if "lm_head.weight" in tensors or not config.tie_word_embeddings:
-            self._head = kernels.matrix(tensors.take("lm_head.weight", *shape))
+        self._norm = self._load_norm(tensors, "model.norm.weight")
+        self.modules = Modules(*self._load_vocabulary(tensors), self._projections, self._parameters)
         tensors.refuse_leftovers()
 
         self.kv_values_per_token = sum(layer.attention.kv_values_per_token for layer in self._layers)
-        self.weights = math.prod(shape) + sum(each.weights for each in self.projections.values())
+        self.weights = sum(each.weights for each in [self.modules.head, *self._projections])
 
     def allocate(self, positions: int, blocks: int) -> None:
         rotary = _rotary_table(self._config, positions)
@@ -67,16 +63,25 @@ class NativeDecoder:
         ]
 
     def forward(self, tokens: Sequence[int], spans: Sequence[Span], wanted: list[int]) -> Logits:
-        k, plan = self.kernels, self.kernels.plan(spans)
-        x = k.embed(self._embedding, tokens)
+        k, batch = self.kernels, Batch(self.kernels, spans, wanted)
+        x = batch.embed(self.modules.embedding, tokens)
         for layer, cache in zip(self._layers, self.caches, strict=True):
-            qkv = k.linear(k.rms_norm(x, layer.attention_norm, self._eps), layer.qkv, plan)
-            x = k.linear(k.attend(qkv, cache, plan), layer.out, plan, add_to=x)
-            gate_up = k.linear(k.rms_norm(x, layer.mlp_norm, self._eps), layer.gate_up, plan)
-            x = k.linear(k.swiglu(gate_up), layer.down, plan, add_to=x)
-        if not wanted:
-            return np.empty((0, self.vocab_size), np.float32)
-        return k.to_numpy(k.linear(k.rms_norm(x[wanted], self._norm, self._eps), self._head, plan))
+            qkv = batch.linear(batch.rms_norm(x, layer.attention_norm), layer.qkv)
+            x = batch.linear(batch.attend(qkv, cache, layer.qk_norms), layer.out, add_to=x)
+            gate_up = batch.linear(batch.rms_norm(x, layer.mlp_norm), layer.gate_up)
+            x = batch.linear(k.swiglu(gate_up), layer.down, add_to=x)
+        return k.to_numpy(batch.logits(batch.rms_norm(x, self._norm)[wanted], self.modules.head))
+
+    def _load_vocabulary(self, tensors: Tensors) -> tuple[Projection, Projection]:
+        hidden, tied = self._config.hidden_size, self._config.tie_word_embeddings
+        table = tensors.take("model.embed_tokens.weight", self.vocab_size, hidden)
+        embedding = Projection("model.embed_tokens", self.kernels.matrix(table), hidden, self.vocab_size)
+        head = replace(embedding, name="lm_head")
+        if "lm_head.weight" in tensors or not tied:
+            weight = tensors.take("lm_head.weight", self.vocab_size, hidden)
+            if not (tied and torch.equal(weight, table)):
+                head = replace(head, matrix=self.kernels.matrix(weight))
+        return embedding, head
 
     def _load_layer(self, config: PreTrainedConfig, tensors: Tensors, index: int) -> Layer:
         prefix, hidden, inner = f"model.layers.{index}", config.hidden_size, config.intermediate_size
@@ -84,16 +89,16 @@ class NativeDecoder:
         out_bias, mlp_bias = getattr(config, "attention_bias", False), getattr(config, "mlp_bias", False)
         qkv_bias = out_bias or config.model_type == "qwen2"
 
-        def norm(name: str) -> Vector:
-            return self.kernels.vector(tensors.take(f"{prefix}.{name}.weight", hidden))
+        def norm(name: str) -> Norm:
+            return self._load_norm(tensors, f"{prefix}.{name}.weight")
 
-        def fuse(parent: str, inputs: int, biased: bool, **outputs: int) -> Matrix:
+        def fuse(parent: str, inputs: int, biased: bool, **outputs: int) -> Linear:
             sizes = {f"{prefix}.{parent}.{name}": size for name, size in outputs.items()}
             return self._fuse(tensors, inputs, sizes, biased)
 
-        qk_norm = None
-        if config.model_type == "qwen3":
-            qk_norm = torch.stack([tensors.take(f"{prefix}.self_attn.{x}_norm.weight", dim) for x in "qk"])
+        names = [f"{prefix}.self_attn.{x}_norm.weight" for x in "qk" if config.model_type == "qwen3"]
+        qk_norms = {name: self._load_parameter(tensors, name, dim) for name in names}
+        qk_norm = torch.stack(list(qk_norms.values())) if qk_norms else None
         return Layer(
             attention_norm=norm("input_layernorm"),
             qkv=fuse(
@@ -104,6 +109,7 @@ class NativeDecoder:
                 k_proj=kv_heads * dim,
                 v_proj=kv_heads * dim,
             ),
+            qk_norms=qk_norms,
             attention=Attention(heads, kv_heads, dim, None, _window(config, index), qk_norm, self._eps),
             out=fuse("self_attn", heads * dim, out_bias, o_proj=hidden),
             mlp_norm=norm("post_attention_layernorm"),
@@ -111,20 +117,29 @@ class NativeDecoder:
             down=fuse("mlp", inner, mlp_bias, down_proj=hidden),
         )
 
-    def _fuse(self, tensors: Tensors, inputs: int, sizes: dict[str, int], biased: bool) -> Matrix:
-        """Layers that read the same input, as one matrix."""
-        site, column = self.sites, 0
-        self.sites += 1
-        for name, outputs in sizes.items():
-            self.projections[name] = Projection(site, column, inputs, outputs)
-            column += outputs
-        weight = torch.cat([tensors.take(f"{name}.weight", size, inputs) for name, size in sizes.items()])
-        bias = (
-            torch.cat([tensors.take(f"{name}.bias", size) for name, size in sizes.items()])
-            if biased
-            else None
+    def _load_norm(self, tensors: Tensors, name: str) -> Norm:
+        weight = self._load_parameter(tensors, name, self._config.hidden_size)
+        return Norm(name, self.kernels.vector(weight), self._eps)
+
+    def _load_parameter(self, tensors: Tensors, name: str, size: int) -> torch.Tensor:
+        self._parameters[name] = tensors.take(name, size).to(
+            self.kernels.device, self.kernels.dtype, copy=True
         )
-        return self.kernels.matrix(weight, bias, site)
+        return self._parameters[name]
+
+    def _fuse(self, tensors: Tensors, inputs: int, sizes: dict[str, int], biased: bool) -> Linear:
+        """Layers that read the same input, as one matrix."""
+        weight = torch.cat([tensors.take(f"{name}.weight", size, inputs) for name, size in sizes.items()])
+        bias = None
+        if biased:
+            bias = torch.cat([tensors.take(f"{name}.bias", size) for name, size in sizes.items()]).float()
+        site, column = self._projections[-1].site + 1 if self._projections else 1, 0
+        matrix = self.kernels.matrix(weight, bias, site)
+        for name, outputs in sizes.items():
+            part = None if bias is None else bias[column : column + outputs]
+            self._projections.append(Projection(name, matrix, inputs, outputs, part, site, column))
+            column += outputs
+        return Linear(matrix, site)
 
 
 def _head_dim(config: PreTrainedConfig) -> int:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-Rows: TypeAlias = Any  # activations, [tokens, features]
+Rows: TypeAlias = Any  # activations, [tokens, features], whose rows can be sliced and assigned
 Vector: TypeAlias = Any
 Matrix: TypeAlias = Any
 Lora: TypeAlias = Any
@@ -81,12 +81,14 @@ class Kernels(Protocol):
     dtype: torch.dtype  # of activations and the KV cache
     block_size: int  # tokens in a KV block
 
-    # Loading
+    # Loading. Adapters use these and `embed` while another thread is in a step, so they share no scratch.
 
     def vector(self, weight: torch.Tensor) -> Vector: ...
 
-    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None, site: int = 0) -> Matrix:
-        """`site` is the number by which adapters refer to this matrix; site 0 takes none."""
+    def matrix(
+        self, weight: torch.Tensor, bias: torch.Tensor | None = None, site: int = 0, exact: bool = False
+    ) -> Matrix:
+        """Adapters refer to it by `site`; site 0 takes none. An `exact` matrix is never quantised."""
 
     def lora(self, pairs: Mapping[int, Sequence[LowRank]], sites: int) -> Lora:
         """An adapter, from its pairs by site. A site has at most three, on separate columns."""
@@ -101,7 +103,8 @@ class Kernels(Protocol):
     def plan(self, spans: Sequence[Span]) -> Plan:
         """Work out once what every layer needs to know about the batch."""
 
-    def embed(self, table: Matrix, tokens: Sequence[int]) -> Rows: ...
+    def embed(self, table: Matrix, tokens: Sequence[int]) -> Rows:
+        """Rows of any matrix, as they were rounded and without its bias."""
 
     def rms_norm(self, x: Rows, weight: Vector, eps: float) -> Rows: ...
 
@@ -110,12 +113,15 @@ class Kernels(Protocol):
 
     def swiglu(self, gate_up: Rows) -> Rows: ...
 
-    def attend(self, qkv: Rows, cache: KvCache, plan: Plan) -> Rows:
-        """Rotate queries and keys, store keys and values, and attend causally within each sequence."""
+    def attend(self, qkv: Rows, cache: KvCache, plan: Plan, qk_norm: Vector | None = None) -> Rows:
+        """Rotate queries and keys, store keys and values, and attend causally within each sequence.
+
+        It may overwrite `qkv`. A `qk_norm` stands in for that of the cache's `Attention`.
+        """
 
     def to_numpy(self, x: Rows) -> NDArray[np.float32]: ...
 
-    # For a decoder that leaves some of its work to torch
+    # For the work that is left to torch. Both share the memory of what is contiguous.
 
     def from_torch(self, x: torch.Tensor) -> Rows: ...
 

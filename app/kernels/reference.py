@@ -48,7 +48,9 @@ class ReferenceKernels:
     def vector(self, weight: Tensor) -> Tensor:
         return weight.to(self.device, self.dtype, copy=True)  # never a view of the checkpoint's file
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None, site: int = 0) -> Matrix:
+    def matrix(
+        self, weight: Tensor, bias: Tensor | None = None, site: int = 0, exact: bool = False
+    ) -> Matrix:
         return Matrix(self.vector(weight), None if bias is None else self.vector(bias), site)
 
     def lora(self, pairs: Mapping[int, Sequence[LowRank]], sites: int) -> Lora:
@@ -92,15 +94,12 @@ class ReferenceKernels:
         gate, up = gate_up.chunk(2, dim=-1)
         return F.silu(gate) * up
 
-    def attend(self, qkv: Tensor, cache: KvCache, plan: Plan) -> Tensor:
+    def attend(self, qkv: Tensor, cache: KvCache, plan: Plan, qk_norm: Tensor | None = None) -> Tensor:
         shape = cache.attention
         heads = qkv.unflatten(-1, (-1, shape.head_dim))
         q, k, v = heads.tensor_split([shape.heads, shape.heads + shape.kv_heads], dim=1)
-        if cache.qk_norm is not None:
-            q, k = (
-                self.rms_norm(q, cache.qk_norm[0], shape.eps),
-                self.rms_norm(k, cache.qk_norm[1], shape.eps),
-            )
+        if (norms := cache.qk_norm if qk_norm is None else qk_norm) is not None:
+            q, k = self.rms_norm(q, norms[0], shape.eps), self.rms_norm(k, norms[1], shape.eps)
         if shape.rotary is not None:
             rotary = shape.rotary[plan.positions, None].to(qkv)
             q, k = _rotate(q, rotary), _rotate(k, rotary)

@@ -11,7 +11,6 @@ from transformers.models.gemma.modeling_gemma import GemmaMLP
 from app.chat.generator import TextGenerator
 from app.config import GeneratorConfig
 from app.errors import LoadError
-from app.generation.adapters import load_adapter
 from app.generation.driven import DrivenDecoder
 from app.generation.loading import load_base
 from app.kernels.cpu import CpuKernels
@@ -180,10 +179,3 @@ def test_tensors_that_do_not_fit_are_refused(tmp_path, models, changes, cause):
     edit_json(tmp_path / "config.json", **changes)
     with pytest.raises(LoadError, match=cause):
         load(tmp_path, CpuKernels(1))
-
-
-def test_an_adapter_on_the_embedding_is_refused(tmp_path, models):
-    save_adapter(tmp_path, models["gpt2"], target_modules=["c_attn"])
-    edit_json(tmp_path / "adapter_config.json", target_modules=["c_attn", "wte"])
-    with pytest.raises(LoadError, match="embeddings"):
-        load_adapter(tmp_path, load(models["gpt2"], CpuKernels(1)))

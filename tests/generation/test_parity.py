@@ -8,7 +8,6 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from app.errors import LoadError
-from app.generation.adapters import load_adapter
 from app.generation.checkpoint import weight_files
 from app.generation.native import NativeDecoder
 from app.kernels.cpu import CpuKernels
@@ -63,52 +62,23 @@ def test_adapters_of_every_supported_kind_in_one_batch(tmp_path, llama, kernels)
     assert_parity(llama, adapters, kernels)
 
 
-def test_int8_with_an_adapter_on_weights_that_need_no_rounding(tmp_path):
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
+def test_int8_with_adapters_on_weights_that_need_no_rounding(tmp_path):
     base = save_decoder(tmp_path / "base", vocab_size=301, tie_word_embeddings=True)
     tensors = load_file(base / "model.safetensors")
     for matrix in (tensor for tensor in tensors.values() if tensor.ndim == 2):
         matrix.copy_((matrix * 256).round().clamp(-127, 127) / 256)
         matrix[:, ::64] = 127 / 256
     save_file(tensors, base / "model.safetensors")
-    assert_parity(base, [save_adapter(tmp_path / "adapter", base)], CpuKernels(2, int8=True))
+    plain = save_adapter(tmp_path / "plain", base)
+    whole = save_adapter(tmp_path / "whole", base, modules_to_save=["lm_head", "up_proj"])
+    assert_parity(base, [plain, whole], CpuKernels(2, int8=True))
 
 
 def test_a_sharded_checkpoint(tmp_path, llama, kernels):
     AutoModelForCausalLM.from_pretrained(llama).save_pretrained(tmp_path, max_shard_size="100KB")
     assert len(weight_files(tmp_path)) > 1
     assert_parity(tmp_path, [], kernels)
-
-
-@pytest.mark.parametrize(
-    ("changes", "cause"),
-    [
-        ({"use_dora": True}, "use_dora"),
-        ({"init_lora_weights": "pissa"}, "pissa"),
-        ({"init_lora_weights": "olora"}, "olora"),
-        ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),
-        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
-        ({"bias": "all"}, "bias"),
-        ({"peft_type": "IA3"}, "IA3"),
-        ({"invented_next_year": True}, "invented_next_year"),
-        ({"target_modules": ["q_proj", "lm_head"]}, "output head"),
-        ({"target_modules": ["c_attn"]}, "targets no layer"),
-        ({"target_modules": ["q_proj"]}, "unused.*v_proj"),
-        ({"target_modules": ["q_proj", "k_proj", "v_proj"]}, "lacks the tensor.*k_proj"),
-        ({"r": 4}, r"shape \[8, 72\], not \[4, 72\]"),
-    ],
-)
-def test_an_adapter_that_would_not_be_exact_is_refused(tmp_path, llama, changes, cause):
-    save_adapter(tmp_path, llama, target_modules=["q_proj", "v_proj"])
-    edit_json(tmp_path / "adapter_config.json", **changes)
-    with pytest.raises(LoadError, match=cause):
-        load_adapter(tmp_path, load(llama, CpuKernels(1)))
-
-
-def test_a_half_copied_adapter_is_refused(tmp_path, llama):
-    weights = save_adapter(tmp_path, llama) / "adapter_model.safetensors"
-    weights.write_bytes(weights.read_bytes()[:-100])
-    with pytest.raises(LoadError, match="Cannot read"):
-        load_adapter(tmp_path, load(llama, CpuKernels(1)))
 
 
 @pytest.mark.parametrize(

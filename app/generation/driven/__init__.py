@@ -12,9 +12,10 @@ import torch
 from transformers import PreTrainedConfig
 
 from app.errors import LoadError
-from app.generation.decoder import Logits
+from app.generation.decoder import Logits, Modules
 from app.generation.driven.layers import PAGED, Step, move_onto_kernels
 from app.generation.driven.model import Inexact, exact_positions, load_model
+from app.generation.driven.parameters import TorchParameters
 from app.generation.driven.survey import survey_attention
 from app.kernels.interface import Kernels, KvCache, Span
 
@@ -38,7 +39,7 @@ class DrivenDecoder:
     @torch.inference_mode()
     def forward(self, tokens: Sequence[int], spans: Sequence[Span], wanted: list[int]) -> Logits:
         positions = [span.start + row for span in spans for row in range(span.length)]
-        with self._step.over(spans, self.caches):
+        with self._step.over(spans, wanted, self.caches), self._parameters.replaced_for(self._step.batch):
             output = self._model(
                 input_ids=self._indices(tokens)[None],
                 position_ids=self._indices(positions)[None],
@@ -52,24 +53,21 @@ class DrivenDecoder:
     def _adopt(self, config: PreTrainedConfig, folder: Path) -> None:
         self._model = model = load_model(config, folder, self.kernels.dtype)
         self.positions = exact_positions(config)
-        names = {module: name for name, module in model.named_modules()}
-        head = model.get_output_embeddings()
-        self.embedding_name, self.head_name = names[model.get_input_embeddings()], names[head]
-        self.vocab_size, head_weights = len(head.weight), head.weight.numel()
-
-        self.projections = move_onto_kernels(model, self._step)
-        self.sites = len(self.projections) + 1
+        embedding, head, projections = move_onto_kernels(model, self._step)
+        self.vocab_size = head.outputs
         left_to_torch = sum(parameter.numel() for parameter in model.parameters())
-        self.weights = head_weights + left_to_torch + sum(each.weights for each in self.projections.values())
+        self.weights = left_to_torch + sum(each.weights for each in [head, *projections])
 
         self._attentions = survey_attention(model, self._step, self.positions)
         self.kv_values_per_token = sum(attention.kv_values_per_token for attention in self._attentions)
+        model.set_attn_implementation("eager")
+        self._parameters = parameters = TorchParameters(model, self._step)
+        self.modules = Modules(embedding, head, projections, parameters.by_name, parameters.fixed)
         self._check_against_eager_attention()
 
     def _check_against_eager_attention(self) -> None:
         """A text that is cut in two and packed behind another must give the logits that it gives alone."""
         text = np.random.default_rng(0).integers(self.vocab_size, size=12).tolist()
-        self._model.set_attn_implementation("eager")
         with torch.inference_mode(), self._step.over([Span(0, 12, [0])]):
             alone = (
                 self._model(self._indices(text)[None], use_cache=False).logits[0, 7:].float().cpu().numpy()

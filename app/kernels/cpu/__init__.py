@@ -60,8 +60,10 @@ class CpuKernels:
     def vector(self, weight: torch.Tensor) -> Floats:
         return weight.to(torch.float32, copy=True).numpy()
 
-    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None, site: int = 0) -> Matrix:
-        panels = self._pack(weight)
+    def matrix(
+        self, weight: torch.Tensor, bias: torch.Tensor | None = None, site: int = 0, exact: bool = False
+    ) -> Matrix:
+        panels = Panels.pack(weight) if exact else self._pack(weight)
         offsets = self.vector(torch.empty(0) if bias is None else bias)
         return Matrix(panels, panels.data.data_ptr(), len(weight), offsets, site)
 
@@ -130,9 +132,10 @@ class CpuKernels:
         elementwise.swiglu(self._board, gate_up, out)
         return out
 
-    def attend(self, qkv: Floats, cache: KvCache, plan: Plan) -> Floats:
+    def attend(self, qkv: Floats, cache: KvCache, plan: Plan, qk_norm: Floats | None = None) -> Floats:
+        tables = cache.tables if qk_norm is None else (*cache.tables[:3], qk_norm)
         out = np.empty((len(qkv), cache.width), np.float32)
-        attention.attend(self._board, qkv, *cache.tables, *cache.settings, plan.tokens, plan.blocks, out)
+        attention.attend(self._board, qkv, *tables, *cache.settings, plan.tokens, plan.blocks, out)
         return out
 
     def to_numpy(self, x: Floats) -> Floats:

@@ -1,0 +1,42 @@
+"""Reading a PEFT LoRA adapter. Whatever we would not compute as PEFT does is refused."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from app.errors import LoadError
+from app.generation.adapters.config import CONFIG, AdapterConfig
+from app.generation.adapters.footprint import bytes_held
+from app.generation.adapters.layers import LayerReader
+from app.generation.adapters.tensors import PICKLED_WEIGHTS, WEIGHTS, SavedTensors, weights_file
+from app.generation.adapters.vocabulary import read_vocabulary
+from app.generation.decoder import Decoder
+from app.generation.delta import Delta
+
+__all__ = ["CONFIG", "PICKLED_WEIGHTS", "WEIGHTS", "Adapter", "load_adapter", "weights_file"]
+
+
+@dataclass(frozen=True)
+class Adapter:
+    lora: Delta
+    trained_on: str | None  # the name of its base model, as its author had it
+    vocab_size: int
+    nbytes: int  # of memory, beyond what it shares with the base
+
+
+def load_adapter(folder: Path, decoder: Decoder) -> Adapter:
+    """Safe while another thread runs the decoder. What it returns does not depend on the files."""
+    try:
+        return _load(folder, decoder)
+    except LoadError:
+        raise
+    except Exception as error:  # any value may stand in any field, and fail in its own way
+        raise LoadError(f"Cannot load the adapter in {folder}: {error!r}") from error
+
+
+def _load(folder: Path, decoder: Decoder) -> Adapter:
+    config = AdapterConfig(folder / CONFIG, decoder.modules)
+    tensors = SavedTensors(weights_file(folder))
+    embedding, head = read_vocabulary(config, tensors, decoder)
+    delta = LayerReader(config, tensors, decoder).read(embedding, head)
+    tensors.refuse_leftovers()
+    return Adapter(delta, config.trained_on, head.size, bytes_held(delta))
