@@ -39,6 +39,10 @@ class Batch:
         self.corrected: list[tuple[Delta, slice]] = [
             (delta, slice(first, end)) for delta, first, end in lora_runs(spans) if delta.needs_corrections
         ]
+        self._patches: dict[int, list[tuple[list[Patch], slice]]] = {}  # by site
+        for delta, rows in self.corrected:
+            for site, patches in delta.patches.items():
+                self._patches.setdefault(site, []).append((patches, rows))
 
     def embed(self, table: Projection, tokens: Sequence[int]) -> Rows:
         k = self._kernels
@@ -60,8 +64,7 @@ class Batch:
 
     def linear(self, x: Rows, layer: Linear, add_to: Rows | None = None) -> Rows:
         k = self._kernels
-        patched = [(patches, rows) for d, rows in self.corrected if (patches := d.patches.get(layer.site))]
-        if not patched:
+        if not (patched := self._patches.get(layer.site)):
             return k.linear(x, layer.matrix, self._plan, add_to)
 
         residuals = []  # set aside, as a patch is for the layer's output alone
@@ -80,10 +83,12 @@ class Batch:
     def attend(self, qkv: Rows, cache: KvCache, qk_norms: Mapping[str, Tensor] | None = None) -> Rows:
         """`qk_norms` are the cache's, by name. Rows whose adapter has others attend again, with those."""
         k = self._kernels
+        if not (qk_norms and self.corrected):
+            return k.attend(qkv, cache, self._plan)
         again = [
             (rows, k.to_torch(qkv)[rows].clone(), [delta.parameters.get(*each) for each in qk_norms.items()])
             for delta, rows in self.corrected
-            if qk_norms and not delta.parameters.keys().isdisjoint(qk_norms)
+            if not delta.parameters.keys().isdisjoint(qk_norms)
         ]
         y = k.attend(qkv, cache, self._plan)
         for rows, inputs, norms in again:

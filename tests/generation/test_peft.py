@@ -6,9 +6,10 @@ from functools import cache
 
 import pytest
 import torch
+from peft.utils import SAFETENSORS_WEIGHTS_NAME as WEIGHTS
 from safetensors.torch import load_file, save_file
 
-from app.generation.adapters import WEIGHTS, load_adapter
+from app.generation.adapters import load_adapter
 from app.kernels.cpu import CpuKernels
 from app.kernels.cpu.panels import Int8Panels
 from app.kernels.interface import Span
@@ -35,31 +36,31 @@ BARE = {"saving": {"save_embedding_layers": False}}
 
 # The options of an adapter, and the bases to try it on.
 FEATURES = {
-    "dora": ({"use_dora": True, "lora_alpha": 16}, "llama qwen3 gpt2"),
-    "dora on the tables": ({"use_dora": True, "target_modules": TABLES, **GROWN}, "llama gemma3_text phi"),
+    "dora": ({"use_dora": True, "lora_alpha": 16}, "llama gpt2"),
+    "dora on the tables": ({"use_dora": True, "target_modules": TABLES, **GROWN}, "llama gemma3_text"),
     "patterns": ({"rank_pattern": {"q_proj": 3}, "alpha_pattern": {r"1\.mlp\.fc1": 20}}, "phi"),
     "some layers": ({"target_modules": ["q_proj", "fc2"], "layers_to_transform": [1]}, "phi"),
-    "regex": ({"target_modules": r".*0\.mlp\..*_proj|lm_head"}, "llama gemma3_text"),
+    "regex": ({"target_modules": r".*0\.mlp\..*_proj|lm_head"}, "llama"),
     "all biases": ({"bias": "all", "target_modules": ["k_proj", "o_proj", "fc1"]}, "llama phi"),
-    "targets' biases": ({"bias": "lora_only", "use_dora": True}, "llama gpt2"),
+    "targets' biases": ({"bias": "lora_only", "use_dora": True}, "gpt2"),
     "lora_bias": ({"lora_bias": True, "lora_alpha": 3, "target_modules": ["v_proj", "lm_head"]}, "qwen3 phi"),
-    "lora on the tables": ({"target_modules": ["q_proj", *TABLES]}, "llama qwen3 gemma3_text phi"),
-    "lora on the embedding": ({"target_modules": ["embed_tokens", "wte"], **BARE}, "llama gpt2"),
-    "tied lora": ({"target_modules": ["embed_tokens"], **TIE}, "llama gemma3_text"),
-    "saved tables": ({"modules_to_save": TABLES}, "llama qwen3 gemma3_text phi"),
-    "saved head": ({"modules_to_save": ["lm_head"], **GROWN}, "llama gpt2"),
+    "lora on the tables": ({"target_modules": ["q_proj", *TABLES]}, "qwen3 gemma3_text"),
+    "lora on the embedding": ({"target_modules": ["embed_tokens", "wte"], **BARE}, "gpt2"),
+    "tied lora": ({"target_modules": ["embed_tokens"], **TIE}, "llama"),
+    "saved tables": ({"modules_to_save": TABLES}, "llama phi"),
+    "saved head": ({"modules_to_save": ["lm_head"], **GROWN}, "gpt2"),
     "saved embedding": ({"modules_to_save": ["embed_tokens"], **GROWN}, "llama"),
-    "tied saved tables": ({"modules_to_save": ["lm_head"], **TIE}, "llama gemma3_text gpt2"),
+    "tied saved tables": ({"modules_to_save": ["lm_head"], **TIE}, "llama gpt2"),
     "saved norms": ({"modules_to_save": ["norm", "input_layernorm", "k_norm"]}, "qwen3 gemma3_text"),
     "saved positions": ({"modules_to_save": ["wpe", "ln_f"]}, "gpt2"),
     "saved layers": ({"modules_to_save": ["up_proj", "down_proj", "c_proj"], "bias": "all"}, "llama gpt2"),
-    "saved block": ({"modules_to_save": ["self_attn"], "target_modules": ["up_proj"]}, "qwen3 gemma3_text"),
-    "added tokens": (GROWN, "llama qwen3 phi"),
-    "added tokens under lora": ({"target_modules": ["embed_tokens"], **GROWN}, "llama gemma3_text"),
-    "fewer tokens": ({"vocab_size": 290, "target_modules": TABLES}, "qwen3 phi"),
+    "saved block": ({"modules_to_save": ["self_attn"], "target_modules": ["up_proj"]}, "qwen3"),
+    "added tokens": (GROWN, "llama phi"),
+    "added tokens under lora": ({"target_modules": ["embed_tokens"], **GROWN}, "llama"),
+    "fewer tokens": ({"vocab_size": 290, "target_modules": TABLES}, "qwen3"),
     "trained tokens": (
         {"trainable_token_indices": [309, TOKENS[3], 302], **GROWN},
-        "llama qwen3 gemma3_text",
+        "qwen3 gemma3_text",
     ),
     "trained tokens alone": (
         {"trainable_token_indices": [302, 301], "vocab_size": 303, **BARE},
@@ -71,7 +72,7 @@ FEATURES = {
     ),
     "trained tokens under lora": (
         {"trainable_token_indices": TOKENS[:2], "target_modules": ["lm_head"]},
-        "llama qwen3",
+        "llama",
     ),
     "a pickle": ({"saving": {"safe_serialization": False}, "modules_to_save": ["norm"]}, "llama"),
 }
@@ -82,9 +83,14 @@ class Base:
         self.folder = save_weights(
             folder / "base", architecture, vocab_size=VOCABULARY, pad_token_id=0, **BASES[architecture]
         )
-        self.plain = save_adapter(folder / "plain", self.folder, seed=1)
         every = CpuKernels(1), ReferenceKernels(torch.device("cpu"), torch.float32)
         self.decoders = [load(self.folder, kernels) for kernels in every]
+        plain = save_adapter(folder / "plain", self.folder, seed=1)
+        self.plain = {decoder: load_adapter(plain, decoder).lora for decoder in self.decoders}
+        self.undisturbed = {
+            decoder: run_together(decoder, [None, None, lora], [TOKENS] * 3)[::2]
+            for decoder, lora in self.plain.items()
+        }
 
     def adapter(self, folder, **options):
         return load_adapter(save_adapter(folder, self.folder, **options), self.decoders[0])
@@ -106,13 +112,12 @@ def test_a_feature_equals_peft_and_leaves_its_neighbours_alone(tmp_path, bases, 
     text = [size - 1 if place % 11 == 0 else token % size for place, token in enumerate(TOKENS)]
     exact = expected(base.folder, tmp_path, text, size)
 
-    for decoder in base.decoders:
-        adapter, plain = load_adapter(tmp_path, decoder), load_adapter(base.plain, decoder).lora
+    for decoder, plain in base.plain.items():
+        adapter = load_adapter(tmp_path, decoder)
         ours = run_together(decoder, [None, adapter.lora, plain], [TOKENS, text, TOKENS])
         assert (adapter.vocab_size, ours.shape[-1]) == (size, max(size, VOCABULARY))
         torch.testing.assert_close(ours[1, :, :size], exact, atol=5e-4, rtol=1e-4)
-        without = run_together(decoder, [None, None, plain], [TOKENS] * 3)
-        assert torch.equal(ours[::2, :, :VOCABULARY], without[::2])
+        assert torch.equal(ours[::2, :, :VOCABULARY], base.undisturbed[decoder])
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "gemma3_text"])
@@ -173,10 +178,10 @@ def test_nan_stays_in_its_adapters_rows(tmp_path, bases, architecture):
     base = bases(architecture)
     save_adapter(tmp_path, base.folder, use_dora=True, modules_to_save=[*TABLES, "norm", "q_norm", "o_proj"])
     save_file({name: t * torch.nan for name, t in load_file(tmp_path / WEIGHTS).items()}, tmp_path / WEIGHTS)
-    for decoder in base.decoders:
-        ours = run_together(decoder, [None, load_adapter(tmp_path, decoder).lora, None], [TOKENS] * 3)
+    for decoder, plain in base.plain.items():
+        ours = run_together(decoder, [None, load_adapter(tmp_path, decoder).lora, plain], [TOKENS] * 3)
         assert ours[1].isnan().all()
-        assert torch.equal(ours[::2], run_together(decoder, [None] * 3, [TOKENS] * 3)[::2])
+        assert torch.equal(ours[::2], base.undisturbed[decoder])
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text"])

@@ -8,13 +8,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from app.errors import LoadError
-from app.generation.adapters import CONFIG, PICKLED_WEIGHTS, WEIGHTS, load_adapter
+from app.generation.adapters import load_adapter
 from app.kernels.cpu import CpuKernels
 from tests.checkpoints import save_adapter, save_weights
 from tests.generation.parity import edit_json, load
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
+CONFIG, WEIGHTS, PICKLED_WEIGHTS = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 Q_PROJ = "base_model.model.model.layers.0.self_attn.q_proj"
 EMBEDDING, HEAD = "base_model.model.model.embed_tokens", "base_model.model.lm_head"
 
