@@ -7,7 +7,9 @@ from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeFloat,
@@ -26,8 +28,21 @@ INGRESS = "ingress"
 REGISTRY = "registry"
 
 # Names travel in URLs, headers and Ray's actor names.
-Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$", max_length=128)]
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
+Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
 Source = Annotated[str, StringConstraints(min_length=1)]
+SystemPrompt = Annotated[str, StringConstraints(max_length=2**16)]
+
+
+def _some_traffic(weights: dict[str, float]) -> dict[str, float]:
+    if not any(weights.values()):
+        raise ValueError("an alias needs a target whose weight is above 0")
+    return weights
+
+
+Weights = Annotated[
+    dict[Name, Annotated[float, Field(ge=0, le=1e9)]], Field(max_length=64), AfterValidator(_some_traffic)
+]
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
@@ -95,9 +110,23 @@ class DiskCacheConfig(Section):
     max_gb: PositiveFloat = 10
 
 
+class AdapterConfig(Section):
+    source: Source
+    system_prompt: SystemPrompt | None = None
+    max_concurrent_requests: PositiveInt | None = None
+
+
+def _a_source_will_do(value: Any) -> Any:
+    return value if isinstance(value, dict | AdapterConfig) else {"source": value}
+
+
 class GeneratorConfig(BackendConfig):
     kind: Literal["generator"] = "generator"
-    adapters: dict[Name, Source] = {}
+    adapters: dict[Name, Annotated[AdapterConfig, BeforeValidator(_a_source_will_do)]] = {}
+    adapter_dir: Source | None = None
+    adapter_roots: list[Source] = []  # further folders that the load route may read
+    adapter_cache_gb: PositiveFloat = 2.0
+    preload: bool | list[Name] = False
     context_length: PositiveInt | None = None
     max_tokens: PositiveInt = 4096
     kv_cache_gb: PositiveFloat = 1.0
@@ -119,9 +148,8 @@ class GeneratorConfig(BackendConfig):
     @property
     def sources(self) -> dict[str, str]:
         draft = {"speculation.draft_model": self.draft_model} if self.draft_model else {}
-        return (
-            super().sources | draft | {f"adapters.{name}": source for name, source in self.adapters.items()}
-        )
+        adapters = {f"adapters.{name}": adapter.source for name, adapter in self.adapters.items()}
+        return super().sources | draft | adapters
 
 
 class EmbedderConfig(BackendConfig):
@@ -157,11 +185,23 @@ KINDS = [model.model_fields["kind"].default for model in get_args(ModelConfig)]
 
 class Config(Section):
     models: Annotated[dict[Name, Annotated[ModelConfig, Field(discriminator="kind")]], Field(min_length=1)]
+    aliases: dict[Name, Weights] = {}
+    state_dir: Source | None = None
     max_request_mib: PositiveFloat = 64
 
     @property
+    def generators(self) -> dict[str, GeneratorConfig]:
+        return {name: model for name, model in self.models.items() if isinstance(model, GeneratorConfig)}
+
+    @property
+    def references(self) -> list[tuple[str, str]]:
+        """Each router or alias, with each name that it sends requests to."""
+        routers = {name: m.targets for name, m in self.models.items() if isinstance(m, RouterConfig)}
+        return [(user, name) for user, names in (routers | self.aliases).items() for name in sorted(names)]
+
+    @property
     def owners(self) -> dict[str, str]:
-        """Every name that clients can ask for, with the deployment that serves it."""
+        """Every model and adapter that the config names, with the deployment that serves it."""
         return dict(self._names())
 
     def _names(self) -> Iterable[tuple[str, str]]:
@@ -172,25 +212,34 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
-        for name, uses in Counter(name for name, _ in self._names()).items():
+        for name, uses in Counter([*(name for name, _ in self._names()), *self.aliases]).items():
             if name in (INGRESS, REGISTRY):
                 raise ValueError(f"the name '{name}' is reserved")
             if uses > 1:
-                raise ValueError(f"the name '{name}' is used twice; models and adapters share one namespace")
+                raise ValueError(
+                    f"the name '{name}' is used twice; models, adapters and aliases share one namespace"
+                )
         return self
 
     @model_validator(mode="after")
     def _check_routes(self) -> Self:
-        owners = self.owners
         routers = {name: m.targets for name, m in self.models.items() if isinstance(m, RouterConfig)}
-        for router, targets in routers.items():
-            for target in sorted(targets):
-                if target not in owners:
-                    hint = nearest(target, owners)
+        kinds: dict[str, str] = {name: self.models[owner].kind for name, owner in self.owners.items()}
+        for user, target in self.references:
+            if target not in kinds and target not in self.aliases:
+                if not any(generator.adapter_dir for generator in self.generators.values()):
+                    hint = nearest(target, kinds)
                     raise ValueError(
-                        f"'{router}' routes to '{target}', which is no model (did you mean '{hint}'?)"
+                        f"'{user}' routes to '{target}', which is no model (did you mean '{hint}'?)"
                     )
-                if not isinstance(self.models[owners[target]], GeneratorConfig) and not routers.get(target):
+                kinds[target] = "generator"  # it may turn up in a folder
+        for alias, targets in self.aliases.items():
+            [kinds[alias], *others] = {"router" if name in self.aliases else kinds[name] for name in targets}
+            if others or kinds[alias] == "router":
+                raise ValueError(f"the targets of '{alias}' must be of one kind, and no routers or aliases")
+        for router, names in routers.items():
+            for target in sorted(names):
+                if kinds[target] != "generator" and not routers.get(target):
                     raise ValueError(f"'{router}' routes to '{target}', which cannot generate text")
         try:
             graphlib.TopologicalSorter(routers).prepare()

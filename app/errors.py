@@ -1,5 +1,10 @@
 """Every error a user can meet, and the one table from error to HTTP status."""
 
+from collections.abc import Awaitable
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
 
 class RoundhouseError(Exception):
     """An error whose message is written for the user. It pickles, so it can cross between deployments."""
@@ -61,6 +66,13 @@ class ModelUnavailable(RoundhouseError):
 
 class QueueTimeout(RoundhouseError):
     """The request did not start in time, and never will."""
+
+
+async def as_value(work: Awaitable[Result]) -> Result | RoundhouseError:
+    try:
+        return await work
+    except RoundhouseError as error:
+        return error
 
 
 HTTP_STATUS: dict[type[RoundhouseError], tuple[int, str]] = {

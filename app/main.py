@@ -1,12 +1,16 @@
 """The application builder: a config in, a Serve application out."""
 
+import tempfile
+import uuid
+from collections import ChainMap
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from ray import serve
 
 from app import sources
-from app.config import INGRESS, REGISTRY, ModelConfig, parse_config
+from app.config import INGRESS, REGISTRY, Config, ModelConfig, parse_config
 from app.deployments.ingress import Ingress
 from app.deployments.models import EmbedderReplica, GeneratorReplica, RouterReplica
 from app.deployments.registry import Registry
@@ -25,14 +29,17 @@ _INTERNAL = {"enable_access_log": False}  # the ingress logs each request alread
 
 def build(args: dict[str, Any]) -> serve.Application:
     config = parse_config(args)
+    revisions = {name: _pin_revisions(model) for name, model in config.models.items()}
     registry = serve.deployment(
         Registry,
         name=REGISTRY,
         max_ongoing_requests=1000,
         ray_actor_options={"num_cpus": 0},
         logging_config=_INTERNAL,
-    ).bind()
-    models = {name: _bind_model(name, model, registry) for name, model in config.models.items()}
+    ).bind(config, _state_dir(config), dict(ChainMap(*revisions.values())))
+    models = {
+        name: _bind_model(name, model, revisions[name], registry) for name, model in config.models.items()
+    }
     ingress: type[Any] = serve.ingress()(Ingress)
     return serve.deployment(
         ingress,
@@ -43,7 +50,14 @@ def build(args: dict[str, Any]) -> serve.Application:
     ).bind(config, models, registry)
 
 
-def _bind_model(name: str, model: ModelConfig, registry: serve.Application) -> serve.Application:
+def _state_dir(config: Config) -> Path:
+    """Without one in the config, changes outlive a restart of the registry on its node, but no more."""
+    return Path(config.state_dir or f"{tempfile.gettempdir()}/roundhouse-{uuid.uuid4().hex}").expanduser()
+
+
+def _bind_model(
+    name: str, model: ModelConfig, revisions: dict[str, str | None], registry: serve.Application
+) -> serve.Application:
     replica, slots, queue, cpus = _DEFAULTS[model.kind]
     return serve.deployment(
         replica,
@@ -56,7 +70,7 @@ def _bind_model(name: str, model: ModelConfig, registry: serve.Application) -> s
         max_constructor_retry_count=2,
         graceful_shutdown_timeout_s=_DRAIN_S,
         logging_config=_INTERNAL,
-    ).bind(model, _pin_revisions(model), registry)
+    ).bind(model, revisions, registry)
 
 
 def _pin_revisions(model: ModelConfig) -> dict[str, str | None]:

@@ -10,11 +10,32 @@ from app.errors import ModelIdentityMismatch
 
 
 @dataclass(frozen=True)
+class AdapterFiles:
+    """Each request for an adapter says where it is, so no replica has a list of them to keep up to date."""
+
+    base: str  # the generator's name
+    source: str
+    revision: str | None
+    digest: str  # of the content that is meant
+
+
+@dataclass(frozen=True)
+class AdapterState:
+    phase: Literal["unloaded", "loading", "loaded", "failed"]
+    note: str | None = None  # a warning, or why it failed
+
+
+@dataclass(frozen=True)
 class Target:
     """Whom a request expects to answer it. The replica checks this where it does the work."""
 
     model: str
     fingerprint: str | None = None
+    adapter: AdapterFiles | None = None
+
+    def check_name(self, deployment: str) -> None:
+        if (self.adapter.base if self.adapter else self.model) != deployment:
+            raise ModelIdentityMismatch(f"This replica serves '{deployment}', not '{self.model}'.")
 
     def check(self, loaded: str) -> None:
         if self.fingerprint not in (None, loaded):

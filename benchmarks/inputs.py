@@ -36,15 +36,18 @@ class Words:
         return re.fullmatch("([a-z]+) \\1", self._tokenizer.decode([token, token]).strip()) is not None
 
 
-def random_adapters(model: str, count: int) -> dict[str, Path]:
-    """Rank-16 adapters on all linear layers, in float16, by name. They are made once and kept."""
+def random_adapters(model: str, count: int, layers: int | None = None) -> dict[str, Path]:
+    """Rank-16 adapters in float16, by name, on all or the first `layers`. They are made once and kept."""
     with safe_open(fetch(model) / "model.safetensors", "pt") as file:
         names = [name for name in list(file.keys()) if name.endswith("_proj.weight")]
+        names = [name for name in names if layers is None or int(name.split(".")[2]) < layers]
         shapes = {name.removesuffix(".weight"): file.get_slice(name).get_shape() for name in names}
     targets = sorted({name.rpartition(".")[2] for name in shapes})
     config = LoraConfig(r=RANK, lora_alpha=RANK, target_modules=targets, base_model_name_or_path=model)
+    config.layers_to_transform = list(range(layers)) if layers else None
 
-    folders = {f"lora{index}": cache_folder("benchmarks") / model / f"lora{index}" for index in range(count)}
+    home = cache_folder("benchmarks") / model / (f"layers{layers}" if layers else "")
+    folders = {f"lora{index}": home / f"lora{index}" for index in range(count)}
     for seed, folder in enumerate(folders.values()):
         if not (folder / "adapter_config.json").exists():
             torch.manual_seed(seed)

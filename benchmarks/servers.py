@@ -88,7 +88,7 @@ def _answers(url: str) -> bool:
 
 def generator(source: str, adapters: dict[str, Path] | None = None, **keys: Any) -> dict[str, Any]:
     folders = {name: str(folder) for name, folder in (adapters or {}).items()}
-    return {"kind": "generator", "source": source, "adapters": folders} | keys
+    return {"kind": "generator", "source": source, "adapters": folders, "preload": True} | keys
 
 
 def application(models: dict[str, dict[str, Any]]) -> dict[str, Any]:

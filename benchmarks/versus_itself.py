@@ -15,6 +15,7 @@ from app.chat.generator import TextGenerator
 from app.config import GeneratorConfig
 from app.messages import GenerateRequest, Sampling, Target
 from app.sources import fetch
+from benchmarks.disk_cache import after_restart
 from benchmarks.inputs import ENCODER, LARGE, SMALL, Words, random_adapters
 from benchmarks.load import Body, Client, closed_loop, completion
 from benchmarks.perplexity import perplexity
@@ -52,6 +53,35 @@ async def many_adapters(repeats: int) -> AsyncIterator[Figures]:
             few = (await work(client, _select, words))["tokens/s"]
             many = (await work(client, lambda _: _select(next(turn) * 37 % 200), words))["tokens/s"]
             yield {"share": many / few, "200 adapters, tokens/s": many, "8 adapters, tokens/s": few}
+
+
+async def thousand_adapters(repeats: int) -> AsyncIterator[Figures]:
+    """The generator's memory as 8 clients go through 1,000 different adapters with `adapter_cache_gb: 0.25`"""
+    words, adapters = Words(SMALL, 0), random_adapters(SMALL, 1000, layers=6)
+    model = generator(SMALL, adapters, preload=False, adapter_cache_gb=0.25, kv_cache_gb=0.05)
+    with roundhouse(application({"base": model})) as server:
+        [replica] = [p for p in server.processes if "ServeReplica:roundhouse:base" in " ".join(p.cmdline())]
+        async with Client(server.url) as client:
+
+            async def growth(body: Body) -> float:
+                await client.stream(body)
+                return float(replica.memory_info().rss - before) / 2**30
+
+            await closed_loop(
+                client.stream, (completion(words.tokens(128), 1, model="base") for _ in range(16)), 8
+            )
+            before = replica.memory_info().rss  # with its KV pool touched
+            on_disk = sum(
+                (folder / "adapter_model.safetensors").stat().st_size for folder in adapters.values()
+            )
+            for _ in range(repeats):
+                bodies = (completion(words.tokens(2), 1, model=name) for name in adapters)
+                grown, seconds = await closed_loop(growth, bodies, 8)
+                yield {
+                    "most growth, GB": max(grown),
+                    "adapters, GB": on_disk / 2**30,
+                    "loads/s": 1000 / seconds,
+                }
 
 
 async def prefix_reuse(repeats: int) -> AsyncIterator[Figures]:
@@ -195,7 +225,9 @@ async def overhead(repeats: int) -> AsyncIterator[Figures]:
 
 EXPERIMENTS: dict[str, Experiment] = {
     "200 adapters, against 8": many_adapters,
+    "1,000 adapters": thousand_adapters,
     "Prefix reuse": prefix_reuse,
+    "Disk cache after a restart": after_restart,
     "Constrained decoding": constrained,
     "A long prompt among streams": long_prompt,
     "Speculation by lookup, 135M: speed-up": _speculation(SMALL, True),

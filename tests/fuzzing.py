@@ -48,13 +48,17 @@ def fuzz(target, headers, models, examples, seed=0):
         for component in document["components"]["schemas"].values():
             _narrow(component)
         api = schemathesis.openapi.from_dict(document)
-        for path in (path for path, methods in document["paths"].items() if "post" in methods):
+        for path in (path for path, methods in document["paths"].items() if _is_for_clients(methods)):
             names = models[KINDS.get(path, "generator")]
             for body in _bodies(api[path]["POST"], "POSITIVE", names, examples, seed):
                 statuses[path][_send(http, path, _reconciled(path, body))] += 1
             for body in _bodies(api[path]["POST"], "NEGATIVE", names, examples // 4 + 1, seed):
                 _send(http, path, body)
     return dict(statuses)
+
+
+def _is_for_clients(methods):
+    return "post" in methods and "Admin" not in methods["post"]["tags"]
 
 
 def _narrow(component):

@@ -79,13 +79,21 @@ class Server:
                     found.append(process)
         return found
 
+    def replicas(self, deployment):
+        """Ray puts the deployment's name in the title of a replica's process."""
+        found = []
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                found += [process] * (f"ServeReplica:roundhouse:{deployment}" in " ".join(process.cmdline()))
+        return found
+
     def stop(self, signum=signal.SIGTERM):
         self.process.send_signal(signum)
         return self.process.wait(120)
 
 
 @contextmanager
-def start_server(document, command=ROUNDHOUSE, api_key=None, wait_for="/ready"):
+def start_server(document, command=ROUNDHOUSE, api_key=None, wait_for="/ready", **variables):
     """Serve the config `document` on a free port, from the repository's root."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -95,7 +103,7 @@ def start_server(document, command=ROUNDHOUSE, api_key=None, wait_for="/ready"):
         config = folder / "config.yaml"
         http_options = document.get("http_options", {}) | {"port": port}
         config.write_text(yaml.safe_dump(document | {"http_options": http_options}, sort_keys=False))
-        environment = os.environ | {"RAY_TMPDIR": name, "ROUNDHOUSE_API_KEY": api_key or ""}
+        environment = os.environ | {"RAY_TMPDIR": name, "ROUNDHOUSE_API_KEY": api_key or ""} | variables
         if command != ROUNDHOUSE:  # which makes its own
             (folder / "home").mkdir()
             environment |= private_home(folder / "home")

@@ -1,73 +1,119 @@
 """Whether a request may wait for a model, and for how long."""
 
 import asyncio
+import math
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 
 from app.api.backends import ModelState, OnStart
 from app.config import BackendConfig
 from app.errors import ModelUnavailable, Overloaded, QueueTimeout, RoundhouseError
 
+# Of a deployment's slots, how many one adapter may hold or wait for in Ray's queue, which is first come,
+# first served. The rest of a flood waits here, so another adapter's request is never far from the front.
+FAIR_SHARE = 1.5
+_CLOSED = ("failed", "unloading", "unloaded")
+
+
+@dataclass(eq=False)
+class _Place:
+    lane: str | None
+    cap: int | None
+    deadline: asyncio.Timeout
+    passed: asyncio.Event = field(default_factory=asyncio.Event)  # on to Ray
+    refusal: RoundhouseError | None = None
+
 
 class Gate:
     """Counts the client requests that one ingress replica has open with one deployment.
 
-    It holds none of them back. They wait in Ray's queue, where the autoscaler can see them.
+    A lane is one of the names that share the deployment. Unless its lane is full, a request waits in Ray's
+    queue, where the autoscaler can see it.
     """
 
     def __init__(self, name: str, config: BackendConfig, state: ModelState) -> None:
         self.state = state
         self._name = name
         self._config = config
-        self._admitted = 0
-        self._deadlines: set[asyncio.Timeout] = set()  # of the requests that have not started
+        self._admitted: Counter[str | None] = Counter()  # by lane
+        self._passed: Counter[str | None] = Counter()
+        self._waiting: dict[_Place, None] = {}  # the requests that have not started, oldest first
 
     @property
     def running(self) -> int:
         """The requests that have a slot. A replica may be at work a moment before the state shows it."""
-        started = self._admitted - len(self._deadlines)
-        return max(started, min(self._admitted, self.state.replicas * self.state.max_ongoing))
+        started = self._admitted.total() - len(self._waiting)
+        return max(started, min(self._passed.total(), self.state.replicas * self.state.max_ongoing))
 
     @property
     def queued(self) -> int:
-        return self._admitted - self.running
+        return self._admitted.total() - self.running
 
     def update(self, state: ModelState) -> None:
         """Take a new state. Waiting for a model to load and waiting for a slot each have their own clock."""
         before, self.state = self._patience, state
         if self._patience != before:
-            for deadline in self._deadlines:
-                if not deadline.expired():
-                    deadline.reschedule(self._due())
+            for place in self._waiting:
+                if not place.deadline.expired() and not place.refusal:
+                    place.deadline.reschedule(self._due())
+        self._pass_on()
 
     @asynccontextmanager
-    async def admit(self) -> AsyncIterator[OnStart]:
+    async def admit(self, lane: str | None = None, cap: int | None = None) -> AsyncIterator[OnStart]:
         """Hold a place. The block is cancelled unless it reports in time that its work has started."""
-        if self.state.phase == "failed":
+        if self.state.phase in _CLOSED:
             raise self._failure()
-        if self._admitted >= self._capacity:
-            raise Overloaded(
-                f"Model '{self._name}' is overloaded: {self.running} running, {self.queued} queued.",
-                running=self.running,
-                queued=self.queued,
-            )
-        deadline = asyncio.timeout_at(self._due())
+        if not self._config.queue and self._admitted[lane] >= (cap or math.inf):
+            raise self._overload()
+        if self._admitted.total() >= self._capacity and not self._push_out_for(lane):
+            raise self._overload()
+        place = _Place(lane, cap, asyncio.timeout_at(self._due()))
 
         def on_start() -> None:
-            if deadline in self._deadlines and not deadline.expired():
-                self._deadlines.remove(deadline)
-                deadline.reschedule(None)
+            if place in self._waiting and not place.deadline.expired():
+                del self._waiting[place]
+                place.deadline.reschedule(None)
 
-        self._admitted += 1
-        self._deadlines.add(deadline)
+        self._admitted[lane] += 1
+        self._waiting[place] = None
         try:
-            async with deadline:
+            async with place.deadline:
+                self._try_to_pass(place)
+                await place.passed.wait()
                 yield on_start
         except TimeoutError:
-            raise self._failure() from None
+            raise place.refusal or self._failure() from None
         finally:
-            self._admitted -= 1
-            self._deadlines.discard(deadline)
+            self._waiting.pop(place, None)
+            self._admitted -= {lane: 1}
+            self._passed -= {lane: place.passed.is_set()}
+            self._pass_on()
+
+    def _pass_on(self) -> None:
+        if self._passed.total() < self._admitted.total():
+            for place in self._waiting:
+                self._try_to_pass(place)
+
+    def _try_to_pass(self, place: _Place) -> None:
+        share = math.ceil(FAIR_SHARE * max(self.state.replicas, 1) * self.state.max_ongoing)
+        limit = math.inf if place.lane is None else min(share, place.cap or share)
+        if not place.passed.is_set() and self._passed[place.lane] < limit:
+            self._passed[place.lane] += 1
+            place.passed.set()
+
+    def _push_out_for(self, lane: str | None) -> bool:
+        """In a full queue, the newest request of the fullest lane gives its place to an emptier lane's."""
+        leaving = Counter(place.lane for place in self._waiting if place.refusal)
+        places = [p for p in reversed(self._waiting) if not p.refusal and not p.deadline.expired()]
+        sizes = self._admitted - leaving
+        victim = max(places, key=lambda place: sizes[place.lane], default=None)
+        if victim is None or not self.queued or sizes[victim.lane] <= sizes[lane] + 1:
+            return False
+        victim.refusal = self._overload()
+        victim.deadline.reschedule(0)
+        return True
 
     @property
     def _capacity(self) -> float:
@@ -80,8 +126,8 @@ class Gate:
     @property
     def _patience(self) -> tuple[str, float | None]:
         """The setting that limits a wait now, and its seconds. None is no limit."""
-        if self.state.phase == "failed":
-            return "failed", 0
+        if self.state.phase in _CLOSED:
+            return "closed", 0
         if self.state.phase == "ready":
             return "max_queue_wait_s", self._config.max_queue_wait_s or None
         return "cold_start_timeout_s", self._config.cold_start_timeout_s or None
@@ -90,8 +136,14 @@ class Gate:
         _, seconds = self._patience
         return None if seconds is None else asyncio.get_running_loop().time() + seconds
 
+    def _overload(self) -> Overloaded:
+        message = f"Model '{self._name}' is overloaded: {self.running} running, {self.queued} queued."
+        return Overloaded(message, running=self.running, queued=self.queued)
+
     def _failure(self) -> RoundhouseError:
         if self.state.phase == "failed":
             return ModelUnavailable(f"Model '{self._name}' failed to load: {self.state.error}")
+        if self.state.phase in _CLOSED:
+            return ModelUnavailable(f"Model '{self._name}' was unloaded. /v1/load_model brings it back.")
         setting, seconds = self._patience
         return QueueTimeout(f"Model '{self._name}' did not start the request within {setting} ({seconds} s).")

@@ -7,7 +7,9 @@ from starlette.exceptions import HTTPException
 from app.api import failures
 from app.api.gateway import Gateway
 from app.api.guard import Guard
+from app.api.keys import Keys
 from app.api.routes import (
+    admin,
     anthropic,
     classify,
     completions,
@@ -30,15 +32,16 @@ _ROUTES = (
     classify,
     tokens,
     status,
+    admin,
 )
 
 
-def create_app(gateway: Gateway, api_key: str | None) -> FastAPI:
+def create_app(gateway: Gateway, api_key: str | None, admin_key: str | None = None) -> FastAPI:
     app = FastAPI(title="Roundhouse", redoc_url=None)
-    app.state.gateway = gateway
+    app.state.gateway, app.state.keys = gateway, Keys(api_key, admin_key)
     for routes in _ROUTES:
         app.include_router(routes.router)
     for error in (RoundhouseError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(error, failures.respond)
-    app.add_middleware(Guard, api_key=api_key, max_mib=gateway.config.max_request_mib)
+    app.add_middleware(Guard, keys=app.state.keys, max_mib=gateway.config.max_request_mib)
     return app

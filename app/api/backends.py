@@ -4,7 +4,9 @@ from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from app.catalog.entries import Adapter, Catalog, Change
 from app.messages import (
+    AdapterState,
     Classification,
     ClassifyRequest,
     Delta,
@@ -18,7 +20,7 @@ from app.messages import (
 )
 
 OnStart = Callable[[], None]
-Phase = Literal["loading", "ready", "sleeping", "failed"]
+Phase = Literal["loading", "ready", "sleeping", "failed", "unloading", "unloaded"]
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,24 @@ class ModelState:
     load_seconds: float | None = None
     error: str | None = None
     stats: dict[str, int] = field(default_factory=dict)  # summed over the replicas
+    adapters: dict[str, AdapterState] = field(default_factory=dict)  # by digest
+
+
+@dataclass(frozen=True)
+class View:
+    states: dict[str, ModelState]
+    catalog: Catalog | None = None  # None: unchanged
+
+
+class Registrar(Protocol):
+    """The registry. After `look_up` and `change`, the directory is up to date."""
+
+    async def look_up(self, name: str) -> None:
+        """Have it look at `name` afresh. This never fails."""
+
+    async def inspect(self, adapter: Adapter) -> Adapter: ...
+
+    async def change(self, change: Change) -> None: ...
 
 
 class Backend(Protocol):
@@ -40,6 +60,9 @@ class Backend(Protocol):
 
     `on_start` is called when a replica takes the request. Failures are raised as RoundhouseError.
     """
+
+    def reconnect(self) -> None:
+        """Find the deployment by its name again."""
 
     def generate(self, request: GenerateRequest) -> AsyncGenerator[Started | Delta]: ...
 

@@ -1,14 +1,14 @@
 """What every request passes before a route sees it: the key, the size limit, the watch for a disconnect."""
 
 import asyncio
-import secrets
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.api.failures import respond, route_path
-from app.errors import InvalidApiKey, RequestTooLarge, RoundhouseError
+from app.api.keys import Keys
+from app.errors import RequestTooLarge, RoundhouseError
 
 # Probes carry no key, and neither does a browser that opens the API reference.
 _OPEN_ROUTES = ("/health", "/ready", "/docs", "/openapi.json")
@@ -17,9 +17,9 @@ _OPEN_ROUTES = ("/health", "/ready", "/docs", "/openapi.json")
 class Guard:
     """Plain ASGI, because Starlette's BaseHTTPMiddleware hides disconnects."""
 
-    def __init__(self, app: ASGIApp, api_key: str | None, max_mib: float) -> None:
+    def __init__(self, app: ASGIApp, keys: Keys, max_mib: float) -> None:
         self._app = app
-        self._api_key = api_key
+        self._keys = keys
         self._max_mib = max_mib
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -28,7 +28,8 @@ class Guard:
             return
         request = Request(scope, receive)
         try:
-            self._check_key(request)
+            if route_path(scope) not in _OPEN_ROUTES:
+                self._keys.check_client(request)
             body = await self._read(request)
         except RoundhouseError as error:
             response = await respond(request, error)
@@ -37,17 +38,6 @@ class Guard:
             pass
         else:
             await self._serve_while_connected(scope, body, receive, send)
-
-    def _check_key(self, request: Request) -> None:
-        if not self._api_key or route_path(request.scope) in _OPEN_ROUTES:
-            return
-        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-        keys = (token if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", ""))
-        given = [key.strip().encode("latin-1") for key in keys]  # the bytes as they were sent
-        if not any(secrets.compare_digest(key, self._api_key.encode()) for key in given):
-            raise InvalidApiKey(
-                "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'X-Api-Key: KEY'."
-            )
 
     async def _read(self, request: Request) -> bytes:
         self._check_size(int(request.headers.get("Content-Length", 0)))

@@ -3,23 +3,35 @@
 import asyncio
 import math
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
-from dataclasses import astuple, replace
+from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
-from app.chat import tokenizer
+from app.chat.adapter_cache import AdapterCache
+from app.chat.adapter_loader import AdapterLoader
 from app.chat.model import Model, Question, sampling_defaults
 from app.chat.reply import Admitted, Event
+from app.chat.tokenizer import Tokenizer
 from app.config import GeneratorConfig
 from app.devices import dtype_name
-from app.errors import LoadError, ModelIdentityMismatch, RoundhouseError
-from app.generation import adapters as peft_files
+from app.errors import LoadError, RoundhouseError
 from app.generation.engine import Job
 from app.generation.loading import load_base
-from app.messages import Chat, Delta, GenerateRequest, ModelInfo, Prompt, Started, Target
+from app.messages import (
+    AdapterFiles,
+    AdapterState,
+    Chat,
+    Delta,
+    GenerateRequest,
+    ModelInfo,
+    Prompt,
+    Started,
+    Target,
+)
 from app.sources import fingerprint
+from app.sources.adapter_files import adapter_digest, adapter_fingerprint, text_files
 
 # A delta costs Ray about as much CPU as a token costs the model, so all streams share one allowance.
 DELTAS_PER_SECOND = 30
@@ -37,22 +49,25 @@ class TextGenerator:
         threads: int,
         draft: Path | None = None,
     ) -> None:
-        self._config = config
-        self._base = base = load_base(config, folder, threads, draft)
-        self._tokenizer = tokenizer.Tokenizer(folder, base.decoder.vocab_size)
-        text_files = [path for file in tokenizer.FILES if (path := folder / file).is_file()]
-        bare = Model(
-            fingerprint(text_files, base.fingerprint),
+        """Requests may name any of `adapters`, and any other whose files their target gives."""
+        self._name = name
+        base = load_base(config, folder, threads, draft)
+        tokenizer = Tokenizer(folder, base.decoder.vocab_size)
+        self._bare = bare = Model(
+            fingerprint(text_files(folder), base.fingerprint),
             config,
             base.context_length,
-            self._tokenizer,
-            self._tokenizer.end_tokens(),
+            tokenizer,
+            tokenizer.end_tokens(),
             sampling_defaults(folder),
         )
-        self._warnings = list(base.warnings)
-        self._models = {name: bare} | {
-            key: self._load_adapter(key, path, bare) for key, path in adapters.items()
+        self._named = {
+            key: AdapterFiles(name, str(path.absolute()), None, adapter_digest(path))
+            for key, path in adapters.items()
         }
+        self._adapters = AdapterCache(
+            AdapterLoader(bare, folder, base.decoder), int(config.adapter_cache_gb * 2**30)
+        )
 
         kernels = base.decoder.kernels
         self.info = ModelInfo(
@@ -61,8 +76,8 @@ class TextGenerator:
             dtype=dtype_name(kernels.dtype),
             runtime=kernels.name,
             max_length=base.context_length,
-            adapters={key: self._models[key].fingerprint for key in adapters},
-            warnings=tuple(self._warnings),
+            adapters={key: adapter_fingerprint(bare.fingerprint, f.digest) for key, f in self._named.items()},
+            warnings=tuple(base.warnings),
         )
         self._streams = 0
         self._compilers = ThreadPoolExecutor(4)  # slow grammars must not take the threads that tokenise
@@ -70,60 +85,71 @@ class TextGenerator:
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Started | Delta, None]:
         """Closing or cancelling this frees the request's KV blocks."""
-        model = self._model(request.target)
         has_grammar = request.constraint or any(isinstance(p, Chat) and p.tools for p in request.prompts)
         threads = self._compilers if has_grammar else None
-        questions = await asyncio.get_running_loop().run_in_executor(threads, model.prepare, request)
         cached: dict[int, int] = {}
-        async with aclosing(self._answer(model, questions, request)) as events:
-            async for event in events:
-                if isinstance(event, Delta):
-                    yield replace(event, cached_tokens=cached.pop(event.choice, 0))
-                elif event.choice == 0:
-                    yield Started(
-                        model.fingerprint, sum(len(q.tokens) for q in questions), event.cached_tokens
-                    )
-                elif event.choice % request.n == 0:
-                    cached[event.choice] = event.cached_tokens
+        async with self._model(request.target) as model:
+            questions = await asyncio.get_running_loop().run_in_executor(threads, model.prepare, request)
+            prompt_tokens = sum(len(question.tokens) for question in questions)
+            async with aclosing(self._answer(model, questions, request)) as events:
+                async for event in events:
+                    if isinstance(event, Delta):
+                        yield replace(event, cached_tokens=cached.pop(event.choice, 0))
+                    elif event.choice == 0:
+                        yield Started(model.fingerprint, prompt_tokens, event.cached_tokens)
+                    elif event.choice % request.n == 0:
+                        cached[event.choice] = event.cached_tokens
 
     async def tokenize(self, target: Target, prompt: Prompt) -> list[int]:
-        return await asyncio.to_thread(self._model(target).encode, prompt)
+        async with self._model(target) as model:
+            return await asyncio.to_thread(model.encode, prompt)
 
     async def detokenize(self, target: Target, ids: list[int]) -> str:
-        return await asyncio.to_thread(self._model(target).decode, ids)
+        async with self._model(target) as model:
+            return await asyncio.to_thread(model.decode, ids)
+
+    async def preload(self, adapters: list[AdapterFiles]) -> None:
+        """One that cannot be loaded shows in `adapter_states`, and stops no other."""
+        for files in adapters:
+            with suppress(RoundhouseError):
+                async with self._adapters.use(files):
+                    pass
+
+    def adapter_states(self) -> dict[str, AdapterState]:
+        return self._adapters.states()
 
     def check_health(self) -> None:
         self._engine.check_health()
 
     def stats(self) -> dict[str, int]:
-        return self._engine.stats()
+        cache = self._adapters
+        adapters = {
+            "adapter_bytes": cache.nbytes,
+            "adapter_loads": cache.loads,
+            "adapter_evictions": cache.evictions,
+        }
+        return self._engine.stats() | adapters
 
     def close(self) -> None:
         self._engine.close()
+        self._adapters.close()
         self._compilers.shutdown(cancel_futures=True)
 
-    def _load_adapter(self, name: str, folder: Path, bare: Model) -> Model:
+    @asynccontextmanager
+    async def _model(self, target: Target) -> AsyncIterator[Model]:
+        """The weights that `target` means, and no others. They stay in memory to the end of the block."""
+        target = replace(target, adapter=target.adapter or self._named.get(target.model))
+        target.check_name(self._name)
+        if target.adapter is None:
+            target.check(self._bare.fingerprint)
+            yield self._bare
+            return
+        target.check(adapter_fingerprint(self._bare.fingerprint, target.adapter.digest))
         try:
-            adapter = peft_files.load_adapter(folder, self._base.decoder)
-            dialect = tokenizer.Dialect.read(folder)
-            end_tokens = self._tokenizer.end_tokens(dialect)
+            async with self._adapters.use(target.adapter) as model:
+                yield model
         except LoadError as error:
-            raise LoadError(f"Adapter '{name}': {error.message}") from error
-        if adapter.trained_on and Path(adapter.trained_on).name != Path(self._config.source).name:
-            self._warnings.append(f"Adapter '{name}' fits, but was trained on '{adapter.trained_on}'.")
-        files = [folder / peft_files.CONFIG, folder / peft_files.WEIGHTS]
-        identity = fingerprint(files, bare.fingerprint, *astuple(dialect))
-        return replace(bare, fingerprint=identity, end_tokens=end_tokens, lora=adapter.lora, dialect=dialect)
-
-    def _model(self, target: Target) -> Model:
-        if target.model not in self._models:
-            loaded = ", ".join(self._models)
-            raise ModelIdentityMismatch(
-                f"This replica has loaded {loaded}, not the requested '{target.model}'."
-            )
-        model = self._models[target.model]
-        target.check(model.fingerprint)
-        return model
+            raise LoadError(f"Adapter '{target.model}': {error.message}") from None
 
     async def _answer(
         self, model: Model, questions: list[Question], request: GenerateRequest

@@ -20,12 +20,6 @@ from app.chat.vocabulary import Vocabulary
 from app.errors import InvalidRequest, LoadError
 from app.messages import Chat, Prompt, Text
 
-# The files that decide what a prompt becomes, and when an answer ends.
-FILES = (
-    *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"),
-    *("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "generation_config.json"),
-)
-
 # transformers takes these for itself, `chat_template` among them, before a template sees its variables.
 _RESERVED = {
     "messages",
@@ -96,7 +90,7 @@ class Tokenizer:
 
     def format(self, dialect: Dialect = AS_BASE) -> Format:
         shipped = dialect.response_template or self._response_template
-        return Format.of(self._template(dialect, with_tools=True) or "", shipped)
+        return Format.of(self.template(dialect, with_tools=True) or "", shipped)
 
     def encode(self, prompt: Prompt, dialect: Dialect = AS_BASE) -> list[int]:
         match prompt:
@@ -118,7 +112,7 @@ class Tokenizer:
         if dialect.end_token is None:
             return self._end_tokens
         if (own := self.backend.token_to_id(dialect.end_token)) is None:
-            raise LoadError(f"Its end token {dialect.end_token!r} is not in the base model's vocabulary.")
+            raise LoadError(f"Its end token {dialect.end_token!r} is not in its vocabulary.")
         return self._end_tokens | {own}
 
     def check(self, ids: list[int], param: str) -> None:
@@ -128,14 +122,14 @@ class Tokenizer:
                     f"The token id {token} is not between 0 and {self.vocab_size - 1}.", param
                 )
 
-    def _template(self, dialect: Dialect, with_tools: bool) -> str | None:
+    def template(self, dialect: Dialect = AS_BASE, with_tools: bool = False) -> str | None:
         templates = dialect.template or self._library.chat_template
         if isinstance(templates, dict):
             return (with_tools and templates.get("tool_use")) or templates.get("default")
         return templates or None
 
     def _render(self, chat: Chat, dialect: Dialect) -> str:
-        template = self._template(dialect, with_tools=bool(chat.tools))
+        template = self.template(dialect, with_tools=bool(chat.tools))
         if template is None:
             raise InvalidRequest("This model has no chat template. Use /v1/completions.", "messages")
         if reserved := sorted(_RESERVED & chat.template_kwargs.keys()):

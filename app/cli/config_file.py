@@ -11,7 +11,7 @@ from ray.serve.config import AutoscalingConfig
 from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
 
 from app import sources
-from app.config import INGRESS, REGISTRY, Config, RouterConfig, nearest, parse_config
+from app.config import INGRESS, REGISTRY, Config, GeneratorConfig, RouterConfig, nearest, parse_config
 from app.encoding.examples import read_examples
 from app.errors import ConfigError, LoadError
 
@@ -131,6 +131,12 @@ def _deployment_problems(app: ServeApplicationSchema, config: Config) -> Iterato
 def _file_problems(app: ServeApplicationSchema, config: Config) -> Iterator[str]:
     if "working_dir" in app.runtime_env:
         return  # relative paths mean that folder, which only the cluster unpacks
+    known = {*config.owners, *config.aliases}
+    for user, target in config.references:
+        if target not in known and not any(
+            _is_watched(target, model) for model in config.generators.values()
+        ):
+            yield f"args: '{user}' routes to '{target}', which is no model and in no `adapter_dir`"
     for name, model in config.models.items():
         for key, source in model.sources.items():
             if sources.is_gguf(source) and (model.kind != "generator" or key.startswith("adapters.")):
@@ -140,10 +146,26 @@ def _file_problems(app: ServeApplicationSchema, config: Config) -> Iterator[str]
                     sources.local_path(source)
             except LoadError as error:
                 yield f"args.models.{name}.{key}: {error.message}"
+        if isinstance(model, GeneratorConfig):
+            yield from (f"args.models.{name}.{line}" for line in _folder_problems(model))
         if isinstance(model, RouterConfig) and model.examples:
             yield from (
                 f"args.models.{name}.{line}" for line in _example_problems(model.examples, model.routes)
             )
+
+
+def _folder_problems(model: GeneratorConfig) -> Iterator[str]:
+    roots = {f"adapter_roots.{index}": root for index, root in enumerate(model.adapter_roots)}
+    for key, folder in {"adapter_dir": model.adapter_dir, **roots}.items():
+        if folder and not Path(folder).expanduser().is_dir():
+            yield f"{key}: There is no folder {Path(folder).absolute()}."
+    for name in [] if isinstance(model.preload, bool) else model.preload:
+        if name not in model.adapters and not _is_watched(name, model):
+            yield f"preload: the generator has no adapter '{name}'"
+
+
+def _is_watched(name: str, model: GeneratorConfig) -> bool:
+    return bool(model.adapter_dir and Path(model.adapter_dir, name).expanduser().is_dir())
 
 
 def _example_problems(path: str, routes: Iterable[str]) -> Iterator[str]:

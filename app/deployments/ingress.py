@@ -1,34 +1,87 @@
 """The ingress: the HTTP application, linked to the models and kept up to date by the registry."""
 
 import asyncio
+import logging
 import os
 from typing import Any
 
 from fastapi import FastAPI
+from ray import serve
+from ray.exceptions import RayError
 from ray.serve.handle import DeploymentHandle
 
 from app.api.application import create_app
+from app.api.backends import View
+from app.api.directory import Directory
 from app.api.gateway import Gateway
+from app.catalog.entries import Adapter, Change
 from app.config import Config
 from app.deployments.link import Link
 from app.deployments.loopback import confine_to_loopback
 from app.deployments.registry import keep_in_touch
+from app.errors import ModelUnavailable, RoundhouseError
+
+logger = logging.getLogger("ray.serve")
+_LOOK_UP_S = 5  # without the registry, a request goes on with what we know
 
 
 class Ingress:
+    """It is also the gateway's Registrar."""
+
     async def __init__(  # type: ignore[misc]  # Serve awaits it
         self, config: Config, handles: dict[str, DeploymentHandle[Any]], registry: DeploymentHandle[Any]
     ) -> None:
         confine_to_loopback()
-        self._registry = registry
-        self._links = {name: Link(handle) for name, handle in handles.items()}
-        self._gateway = Gateway(config, self._links, await self._registry.states.remote())
+        self._id, self._registry = serve.get_replica_context().replica_tag, registry
+        view: View = await registry.view.remote(self._id, None)
+        assert view.catalog
+        self._directory = Directory(config, view.states, view.catalog)
+        self._links = {name: Link(name, handle) for name, handle in handles.items()}
+        self._in_order = asyncio.Lock()  # or an older view could arrive after a newer one
+        self._looking: dict[str, asyncio.Task[None]] = {}
         self._follower = asyncio.create_task(keep_in_touch(self._refresh))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self._gateway, os.environ.get("ROUNDHOUSE_API_KEY"))
+        keys = os.environ.get("ROUNDHOUSE_API_KEY"), os.environ.get("ROUNDHOUSE_ADMIN_KEY")
+        return create_app(Gateway(self._directory, self._links, self), *keys)
+
+    async def look_up(self, name: str) -> None:
+        name = name[:200]
+        if name not in self._looking:
+            self._looking[name] = asyncio.create_task(self._look_up(name))
+        await asyncio.shield(self._looking[name])
+
+    async def inspect(self, adapter: Adapter) -> Adapter:
+        inspected: Adapter = await self._ask("inspect", adapter)
+        return inspected
+
+    async def change(self, change: Change) -> None:
+        await self._ask("change", self._id, change)
+        await self._refresh()
+
+    async def _look_up(self, name: str) -> None:
+        try:
+            async with asyncio.timeout(_LOOK_UP_S):
+                if await self._ask(
+                    "look_up", name
+                ) != self._directory.catalog.version or self._directory.is_servable(name):
+                    await self._refresh()
+        except (ModelUnavailable, TimeoutError) as error:
+            logger.warning("The registry did not answer: %r", error)
+        finally:
+            del self._looking[name]
 
     async def _refresh(self) -> None:
-        self._gateway.update(await self._registry.states.remote())
+        async with self._in_order:
+            self._directory.update(await self._ask("view", self._id, self._directory.catalog.version))
         for name, link in self._links.items():
-            link.replicas = self._gateway.gates[name].state.replicas
+            link.replicas = self._directory.gates[name].state.replicas
+
+    async def _ask(self, method: str, *args: Any) -> Any:
+        try:
+            outcome = await getattr(self._registry, method).remote(*args)
+        except RayError as error:
+            raise ModelUnavailable("The registry is restarting. Send the request again.") from error
+        if isinstance(outcome, RoundhouseError):
+            raise outcome
+        return outcome

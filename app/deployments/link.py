@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from typing import Any
 
+from ray import serve
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
@@ -32,11 +33,16 @@ _BURST_PAUSE_S = 0.01
 class Link:
     """A Backend over a Ray handle."""
 
-    def __init__(self, handle: DeploymentHandle[Any]) -> None:
+    def __init__(self, name: str, handle: DeploymentHandle[Any]) -> None:
         self.replicas = 1
-        self._name = handle.deployment_name
+        self._name = name
         self._handle = handle.options(stream=True)
         self._batcher = EmbedBatcher(lambda requests, on_start: self._call("embed", on_start, requests))
+
+    def reconnect(self) -> None:
+        if self._handle.deployment_name != self._name:  # Serve itself keeps a handle's replicas up to date
+            handle = serve.get_deployment_handle(self._name, self._handle.app_name)
+            self._handle = handle.options(stream=True)
 
     def generate(self, request: GenerateRequest) -> AsyncGenerator[Started | Delta]:
         return self._stream("generate", request)

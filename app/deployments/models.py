@@ -4,60 +4,72 @@ import contextvars
 import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from app.config import EmbedderConfig, GeneratorConfig, RouterConfig
-from app.deployments.replica import ACCEPTED, ConfigT, ModelReplica, Reply, Result, as_value
+from app.deployments.replica import ConfigT, EngineT, ModelReplica, Reply, Result
+from app.deployments.reports import Report
 from app.errors import RoundhouseError
 from app.messages import (
+    AdapterFiles,
     Classification,
     ClassifyRequest,
     Delta,
     Embeddings,
     EmbedRequest,
     GenerateRequest,
-    ModelInfo,
     Prompt,
     Started,
     Target,
 )
 
+if TYPE_CHECKING:
+    from app.chat.generator import TextGenerator
+    from app.encoding.classifier import Classifier
+    from app.encoding.embedder import Embedder
 
-class GeneratorReplica(ModelReplica[GeneratorConfig]):
-    def load(self, folder: Path, threads: int) -> ModelInfo:
-        adapters = {name: self.fetch(source) for name, source in self.config.adapters.items()}
+
+class GeneratorReplica(ModelReplica[GeneratorConfig, "TextGenerator"]):
+    def load(self, folder: Path, threads: int) -> "TextGenerator":
         draft = self.fetch(self.config.draft_model) if self.config.draft_model else None
 
         from app.chat.generator import TextGenerator
 
-        self._engine = TextGenerator(self.name, self.config, folder, adapters, threads, draft)
-        return self._engine.info
+        return TextGenerator(self.name, self.config, folder, {}, threads, draft)
 
-    def stats(self) -> dict[str, int]:
-        return self._engine.stats()
+    async def warm_up(self, engine: "TextGenerator", adapters: list[AdapterFiles]) -> None:
+        await engine.preload(adapters)
+
+    def close(self, engine: "TextGenerator") -> None:
+        engine.close()
+
+    def describe(self, engine: "TextGenerator", report: Report) -> Report:
+        return replace(report, stats=engine.stats(), adapters=engine.adapter_states())
 
     async def check_health(self) -> None:
-        self._engine.check_health()
+        if self.engine:
+            self.engine.check_health()
 
     async def generate(self, request: GenerateRequest) -> AsyncIterator[Started | Delta | RoundhouseError]:
         try:
-            async with aclosing(self._engine.generate(request)) as events:
+            async with self.in_use() as engine, aclosing(engine.generate(request)) as events:
                 async for event in events:
                     yield event
         except RoundhouseError as error:
             yield error
 
     async def tokenize(self, target: Target, prompt: Prompt) -> Reply[list[int]]:
-        yield ACCEPTED
-        yield await as_value(self._engine.tokenize(target, prompt))
+        async for item in self.reply(lambda engine: engine.tokenize(target, prompt)):
+            yield item
 
     async def detokenize(self, target: Target, tokens: list[int]) -> Reply[str]:
-        yield ACCEPTED
-        yield await as_value(self._engine.detokenize(target, tokens))
+        async for item in self.reply(lambda engine: engine.detokenize(target, tokens)):
+            yield item
 
 
-class EncoderReplica(ModelReplica[ConfigT]):
+class EncoderReplica(ModelReplica[ConfigT, EngineT]):
     async def in_passes(self, work: Callable[..., Result], *args: Any) -> Result:
         """Cancelling does not stop a thread, and work that nobody waits for would pile up unseen."""
         from app.encoding.passes import caller_left
@@ -70,25 +82,23 @@ class EncoderReplica(ModelReplica[ConfigT]):
             left.set()
 
 
-class EmbedderReplica(EncoderReplica[EmbedderConfig]):
-    def load(self, folder: Path, threads: int) -> ModelInfo:
+class EmbedderReplica(EncoderReplica[EmbedderConfig, "Embedder"]):
+    def load(self, folder: Path, threads: int) -> "Embedder":
         from app.encoding.embedder import Embedder
 
-        self._engine = Embedder(self.name, self.config, folder, threads)
-        return self._engine.info
+        return Embedder(self.name, self.config, folder, threads)
 
     async def embed(self, requests: list[EmbedRequest]) -> Reply[list[Embeddings | RoundhouseError]]:
-        yield ACCEPTED
-        yield await self.in_passes(self._engine.embed, requests)
+        async for item in self.reply(lambda engine: self.in_passes(engine.embed, requests)):
+            yield item
 
 
-class RouterReplica(EncoderReplica[RouterConfig]):
-    def load(self, folder: Path, threads: int) -> ModelInfo:
+class RouterReplica(EncoderReplica[RouterConfig, "Classifier"]):
+    def load(self, folder: Path, threads: int) -> "Classifier":
         from app.encoding.classifier import Classifier
 
-        self._engine = Classifier(self.name, self.config, folder, threads)
-        return self._engine.info
+        return Classifier(self.name, self.config, folder, threads)
 
     async def classify(self, request: ClassifyRequest) -> Reply[Classification]:
-        yield ACCEPTED
-        yield await as_value(self.in_passes(self._engine.classify, request))
+        async for item in self.reply(lambda engine: self.in_passes(engine.classify, request)):
+            yield item

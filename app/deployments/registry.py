@@ -1,23 +1,29 @@
-"""The registry: what Serve knows of each deployment, joined with what its replicas say of themselves.
+"""The registry: the catalog's keeper, and what Serve and the replicas say of each deployment.
 
-It is off the request path, and all that it holds is reported again within seconds of a restart.
+It is off the request path. After a restart it reads the catalog from disk, and hears the rest within seconds.
 """
 
 import asyncio
 import logging
-from collections import Counter
+import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from pathlib import Path
 
 from ray import serve
 
-from app.api.backends import ModelState, Phase
+from app.api.backends import View
+from app.catalog.entries import Adapter, Change, SetLoaded
+from app.catalog.keeper import Keeper
+from app.config import Config
 from app.deployments import controller
 from app.deployments.loopback import confine_to_loopback
-from app.messages import ModelInfo
+from app.deployments.reports import Report, Reports
+from app.errors import RoundhouseError, as_value
+from app.messages import AdapterFiles
 
 logger = logging.getLogger("ray.serve")
 REPORT_PERIOD_S = 1.0
+_SILENCE_S = 5 * REPORT_PERIOD_S  # after which a change no longer waits for a replica
 
 
 async def keep_in_touch(call: Callable[[], Awaitable[None]]) -> None:
@@ -30,59 +36,72 @@ async def keep_in_touch(call: Callable[[], Awaitable[None]]) -> None:
             logger.warning("The registry did not answer: %r", error)
 
 
-@dataclass(frozen=True)
-class Report:
-    """From a replica that has loaded its model."""
-
-    info: ModelInfo
-    load_seconds: float
-    stats: dict[str, int]
-
-
 class Registry:
-    def __init__(self) -> None:
+    def __init__(self, config: Config, state_dir: Path, revisions: dict[str, str | None]) -> None:
         confine_to_loopback()
-        self._app = serve.get_replica_context().app_name
-        self._reports: dict[str, Report] = {}  # by replica
-        self._latest: dict[str, Report] = {}  # by deployment; outlives a model that goes to sleep
-        self._errors: dict[str, str] = {}
+        self._app, self._config = serve.get_replica_context().app_name, config
+        self._keeper = Keeper(config, state_dir, revisions)
+        self._reports = Reports()
+        self._followers: dict[str, tuple[str | None, float]] = {}  # each ingress's catalog, and when it asked
+        self._scan: asyncio.Task[None] | None = None
 
-    async def report(self, deployment: str, replica: str, report: Report) -> None:
-        self._reports[replica] = self._latest[deployment] = report
-        self._errors.pop(deployment, None)
+    # For model replicas
+
+    async def orders(self, deployment: str) -> tuple[int | None, list[AdapterFiles]]:
+        """Which load a new replica should serve, and the adapters that it should have ready."""
+        catalog, generator = self._keeper.catalog, self._config.generators.get(deployment)
+        own = {name: a.files for name, a in catalog.adapters.items() if a.base == deployment and a.files}
+        preload = generator.preload if generator else False
+        names = own if preload is True else preload or ()
+        return catalog.wanted_load(deployment), [own[name] for name in names if name in own]
+
+    async def report(self, deployment: str, replica: str, report: Report) -> int | None:
+        self._reports.add(deployment, replica, report)
+        return self._keeper.catalog.wanted_load(deployment)
 
     async def report_failure(self, deployment: str, cause: str) -> None:
-        self._errors[deployment] = cause
+        self._reports.errors[deployment] = cause
 
-    async def states(self) -> dict[str, ModelState]:
+    # For ingress replicas
+
+    async def view(self, ingress: str, version: str | None) -> View:
+        """The catalog is left out if the caller has this `version` of it."""
+        self._followers[ingress] = version, time.monotonic()
+        if self._scan is None or self._scan.done():
+            self._scan = asyncio.create_task(self._scan_and_rest())
         deployments = (await asyncio.to_thread(controller.applications))[self._app].deployments
-        alive = {replica for deployment in deployments.values() for replica in deployment.replicas}
-        self._reports = {replica: report for replica, report in self._reports.items() if replica in alive}
-        return {name: self._state(name, deployment) for name, deployment in deployments.items()}
-
-    def _state(self, name: str, deployment: controller.Deployment) -> ModelState:
-        if not deployment.wanted_replicas:
-            self._errors.pop(name, None)  # or it would fail the request that wakes the model for another try
-        error = self._errors.get(name) or deployment.failure
-        latest = self._latest.get(name)
-        stats: Counter[str] = Counter()
-        for replica in self._reports.keys() & deployment.running:
-            stats.update(self._reports[replica].stats)
-        return ModelState(
-            phase=_phase(deployment, error),
-            replicas=len(deployment.running),
-            max_ongoing=deployment.max_ongoing,
-            max_queued=deployment.max_queued,
-            info=latest.info if latest else None,
-            load_seconds=latest.load_seconds if latest else None,
-            error=error,
-            stats=dict(stats),
+        catalog = self._keeper.catalog
+        return View(
+            self._reports.states(deployments, catalog), None if catalog.version == version else catalog
         )
 
+    async def look_up(self, name: str) -> str:
+        await asyncio.to_thread(self._keeper.look_up, name)
+        return self._keeper.catalog.version
 
-def _phase(deployment: controller.Deployment, error: str | None) -> Phase:
-    if deployment.running:
-        return "ready"
-    if not deployment.wanted_replicas and not deployment.failure:
-        return "sleeping"
-    return "failed" if error else "loading"
+    async def inspect(self, adapter: Adapter) -> Adapter | RoundhouseError:
+        return await as_value(asyncio.to_thread(self._keeper.inspect, adapter))
+
+    async def change(self, ingress: str, change: Change) -> RoundhouseError | None:
+        """Returns when all whom it concerns have it, but for the caller, who asks next."""
+        if error := await as_value(asyncio.to_thread(self._keeper.apply, change)):
+            return error
+        deadline = time.monotonic() + _SILENCE_S
+        while not self._has_spread(ingress, change) and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        return None
+
+    def _has_spread(self, caller: str, change: Change) -> bool:
+        catalog, recently = self._keeper.catalog, time.monotonic() - _SILENCE_S
+        self._followers = {key: last for key, last in self._followers.items() if last[1] > recently}
+        if any(version != catalog.version for key, (version, _) in self._followers.items() if key != caller):
+            return False
+        if isinstance(change, SetLoaded):
+            return all(r.load == catalog.wanted_load(change.model) for r in self._reports.of(change.model))
+        return True
+
+    async def _scan_and_rest(self) -> None:
+        """However many folders there are, watching them takes a fiftieth of a core."""
+        began = time.process_time()
+        await asyncio.to_thread(self._keeper.scan)
+        await asyncio.sleep(min(50 * (time.process_time() - began), 30))

@@ -1,4 +1,4 @@
-"""What the replicas of all models share: loading, reporting to the registry, and the form of a reply.
+"""What the replicas of all models share: loading and unloading, reporting, and the form of a reply.
 
 Every call is a stream. Its first item says that the work has started, which stops the caller's deadline.
 An expected error is an item too, because Serve logs a traceback for each one that is raised.
@@ -11,9 +11,10 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from ray import serve
 from ray.exceptions import RayError
@@ -22,51 +23,64 @@ from ray.serve.handle import DeploymentHandle
 from app import sources
 from app.config import BackendConfig
 from app.deployments.loopback import confine_to_loopback
-from app.deployments.registry import Report, keep_in_touch
-from app.deployments.resources import claim_resources
-from app.errors import LoadError, RoundhouseError
-from app.messages import ModelInfo
+from app.deployments.registry import keep_in_touch
+from app.deployments.reports import Report
+from app.deployments.resources import claim_resources, return_memory
+from app.errors import LoadError, ModelUnavailable, RoundhouseError
+from app.messages import AdapterFiles, ModelInfo
 
 logger = logging.getLogger("ray.serve")
+
+
+class Engine(Protocol):
+    info: ModelInfo
+
+
 ConfigT = TypeVar("ConfigT", bound=BackendConfig)
+EngineT = TypeVar("EngineT", bound=Engine)
 Result = TypeVar("Result")
 
 ACCEPTED = None
 Reply = AsyncIterator[Result | RoundhouseError | None]  # ACCEPTED, then the outcome
 
 
-async def as_value(work: Awaitable[Result]) -> Result | RoundhouseError:
-    try:
-        return await work
-    except RoundhouseError as error:
-        return error
-
-
-class ModelReplica(ABC, Generic[ConfigT]):
+class ModelReplica(ABC, Generic[ConfigT, EngineT]):
     async def __init__(  # type: ignore[misc]  # Serve awaits it
         self, config: ConfigT, revisions: dict[str, str | None], registry: DeploymentHandle[Any]
     ) -> None:
         confine_to_loopback()
         context = serve.get_replica_context()
         self.name, self.config = context.deployment, config
+        self.engine: EngineT | None = None
         self._id, self._revisions, self._registry = context.replica_tag, revisions, registry
+        self._cores = claim_resources(config.threads)
         # A thread for each call in progress, so that a short one never waits for a long one's thread.
         self._threads = ThreadPoolExecutor(max_workers=256)
-        began = time.monotonic()
-        self._info = await self._load_or_report()
-        self._load_seconds = round(time.monotonic() - began, 2)
-        for warning in self._info.warnings:
-            logger.warning(warning)
+        self._calls = 0
+        self._switching = asyncio.Lock()
+        self._switches: set[asyncio.Task[None]] = set()
+        self._state = Report(load=None, phase="unloaded")
+
+        await self._switch()
+        if self._state.error:  # Serve tries again, and then fails the deployment
+            await self._registry.report_failure.remote(self.name, self._state.error)
+            raise LoadError(self._state.error)
         with suppress(RayError):  # a loaded model is worth more than its first report
             await self._report()
         self._reporter = asyncio.create_task(keep_in_touch(self._report))
 
     @abstractmethod
-    def load(self, folder: Path, threads: int) -> ModelInfo:
+    def load(self, folder: Path, threads: int) -> EngineT:
         """Build the engine. Import it here and no sooner: only this process should pay for torch."""
 
-    def stats(self) -> dict[str, int]:
-        return {}
+    async def warm_up(self, engine: EngineT, adapters: list[AdapterFiles]) -> None:
+        """What must be done before the model counts as ready."""
+
+    def close(self, engine: EngineT) -> None:
+        """What dropping the engine would not undo."""
+
+    def describe(self, engine: EngineT, report: Report) -> Report:
+        return report
 
     def fetch(self, source: str, revision: str | None = None) -> Path:
         return sources.fetch(source, self._revisions.get(source, revision))
@@ -74,22 +88,79 @@ class ModelReplica(ABC, Generic[ConfigT]):
     async def in_thread(self, work: Callable[..., Result], *args: Any) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work, *args)
 
-    async def _load_or_report(self) -> ModelInfo:
-        threads = claim_resources(self.config.threads)
+    @asynccontextmanager
+    async def in_use(self) -> AsyncIterator[EngineT]:
+        """The engine, once any load is over. It stays loaded to the end of the block."""
+        async with self._switching:
+            if self.engine is None:
+                why = f"failed to load: {self._state.error}" if self._state.error else "was unloaded."
+                raise ModelUnavailable(f"Model '{self.name}' {why}")
+            self._calls += 1
+        try:
+            yield self.engine
+        finally:
+            self._calls -= 1
+
+    async def reply(self, work: Callable[[EngineT], Awaitable[Result]]) -> Reply[Result]:
+        try:
+            async with self.in_use() as engine:
+                yield ACCEPTED
+                yield await work(engine)
+        except RoundhouseError as error:
+            yield error
+
+    async def _report(self) -> None:
+        report = self.describe(self.engine, self._state) if self.engine else self._state
+        wanted = await self._registry.report.remote(self.name, self._id, report)
+        if wanted != self._state.load and not self._switches:
+            self._state = Report(wanted, "unloading" if wanted is None else "loading")
+            self._switches.add(switch := asyncio.create_task(self._switch()))
+            switch.add_done_callback(self._switches.remove)
+
+    async def _switch(self) -> None:
+        """Drop what is loaded, once its calls are over, and load what the registry wants."""
+        async with self._switching:
+            while self._calls:
+                await asyncio.sleep(0.05)
+            if self.engine:
+                await self.in_thread(self._unload)
+            wanted, adapters = await self._orders()
+            self._state = Report(wanted, "unloaded" if wanted is None else "loading")
+            if wanted is not None:
+                self._state = await self._load(self._state, adapters)
+
+    async def _orders(self) -> tuple[int | None, list[AdapterFiles]]:
+        while True:
+            with suppress(RayError):
+                orders: tuple[int | None, list[AdapterFiles]] = await self._registry.orders.remote(self.name)
+                return orders
+            await asyncio.sleep(1)
+
+    def _unload(self) -> None:
+        engine, self.engine = self.engine, None
+        assert engine
+        self.close(engine)
+        del engine
+        return_memory()
+
+    async def _load(self, state: Report, adapters: list[AdapterFiles]) -> Report:
+        began = time.monotonic()
         gc.disable()  # importing torch and transformers makes a million objects, and next to no garbage
         try:
             folder = await self.in_thread(self.fetch, self.config.source, self.config.revision)
-            return await self.in_thread(self.load, folder, threads)
+            engine = await self.in_thread(self.load, folder, self._cores)
+            await self.warm_up(engine, adapters)
+        except RoundhouseError as error:
+            return replace(state, phase="failed", error=error.message)
         except Exception as error:
-            cause = (
-                error.message if isinstance(error, RoundhouseError) else f"{type(error).__name__}: {error}"
-            )
-            await self._registry.report_failure.remote(self.name, cause)
-            raise LoadError(cause) from error
+            logger.exception("'%s' failed to load.", self.name)
+            return replace(state, phase="failed", error=f"{type(error).__name__}: {error}")
         finally:
             gc.freeze()
             gc.enable()
-
-    async def _report(self) -> None:
-        report = Report(self._info, self._load_seconds, self.stats())
-        await self._registry.report.remote(self.name, self._id, report)
+        self.engine = engine
+        for warning in engine.info.warnings:
+            logger.warning(warning)
+        return replace(
+            state, phase="ready", info=engine.info, load_seconds=round(time.monotonic() - began, 2)
+        )

@@ -20,7 +20,7 @@ from app.encoding.passes import Network, Rows, Vectors, in_passes, pad, token_bu
 from app.encoding.sentence_encoder import SentenceEncoder
 from app.encoding.threads import forward_thread, limit_threads
 from app.encoding.tokens import InputTokenizer
-from app.errors import InvalidRequest, LoadError, ModelFault, ModelIdentityMismatch
+from app.errors import InvalidRequest, LoadError, ModelFault
 from app.messages import Classification, ClassifyRequest, ModelInfo
 from app.sources import fingerprint
 
@@ -36,8 +36,7 @@ class Classifier:
 
     def classify(self, request: ClassifyRequest) -> Classification:
         """Calls from several threads take turns, pass by pass."""
-        if request.target.model != self._name:
-            raise ModelIdentityMismatch(f"This replica serves '{self._name}', not '{request.target.model}'.")
+        request.target.check_name(self._name)
         request.target.check(self.info.fingerprint)
         if not request.texts:
             raise InvalidRequest("There is no text to classify.", "input")

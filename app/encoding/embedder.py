@@ -13,7 +13,7 @@ from app.encoding.passes import Rows, Vectors, in_passes, token_budget
 from app.encoding.sentence_encoder import SentenceEncoder, unit
 from app.encoding.threads import Lanes, limit_threads
 from app.encoding.tokens import InputTokenizer, Tokens
-from app.errors import InvalidRequest, LoadError, ModelFault, ModelIdentityMismatch, RoundhouseError
+from app.errors import InvalidRequest, LoadError, ModelFault, RoundhouseError
 from app.messages import Embeddings, EmbedRequest, ModelInfo
 from app.sources import fingerprint
 
@@ -63,8 +63,7 @@ class Embedder:
         return [outcomes[index] for index in range(len(requests))]
 
     def _admit(self, request: EmbedRequest) -> list[Tokens]:
-        if request.target.model != self._name:
-            raise ModelIdentityMismatch(f"This replica serves '{self._name}', not '{request.target.model}'.")
+        request.target.check_name(self._name)
         request.target.check(self.info.fingerprint)
         if not 1 <= len(request.inputs) <= self._config.max_inputs:
             raise InvalidRequest(

@@ -1,29 +1,21 @@
 """Where a model's files are, and the fingerprint of what is in them."""
 
-import hashlib
-import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import huggingface_hub
-import platformdirs
 
 from app.errors import LoadError
+from app.sources.digests import fingerprint as fingerprint
+from app.sources.folders import cache_folder as cache_folder
 
 # Enough to load any model that we serve, and none of the ONNX, TensorFlow or training copies beside it.
-_WANTED = ["*.safetensors", "*.json", "*.jinja", "*.txt", "*.model", "*.py"]
+_WANTED = ["*.safetensors", "*.json", "*.jinja", "*.txt", "*.model", "*.py", "adapter_model.bin"]
 _UNWANTED = ["onnx/*", "openvino/*", "original/*", "checkpoint-*", "consolidated*"]
 
 _GGUF_LAYOUT = 1  # raise it when the same file would be unpacked differently
-
-
-def cache_folder(purpose: str) -> Path:
-    """A folder for files that are slow to make and safe to delete."""
-    folder = Path(os.environ.get("ROUNDHOUSE_CACHE") or platformdirs.user_cache_dir("roundhouse")) / purpose
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
 
 
 def is_gguf(source: str) -> bool:
@@ -114,12 +106,3 @@ def _hub_errors(source: str) -> Iterator[None]:
         raise LoadError(
             f"'{source}' is not a folder here, and the model hub did not give it: {cause}"
         ) from error
-
-
-def fingerprint(files: Iterable[Path], *settings: object) -> str:
-    """A hash of the files' content, wherever they lie, and of any settings that change what they compute."""
-    digest = hashlib.sha256(repr(settings).encode())
-    for path in sorted(files):
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()[:32]

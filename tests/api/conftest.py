@@ -1,6 +1,7 @@
 """The HTTP application over a backend that records what it is asked. tests/e2e has the real ones."""
 
 from functools import cache
+from unittest.mock import AsyncMock
 
 import anthropic
 import numpy as np
@@ -10,10 +11,15 @@ from fastapi.testclient import TestClient
 
 from app.api.application import create_app
 from app.api.backends import ModelState
+from app.api.directory import Directory
 from app.api.gateway import Gateway
+from app.catalog.entries import Adapter, Catalog
 from app.config import parse_config
-from app.messages import Classification, Delta, Embeddings, ModelInfo, Started
+from app.messages import AdapterFiles, Classification, Delta, Embeddings, ModelInfo, Started, Target
+from app.sources.adapter_files import adapter_fingerprint
 
+READY = ModelState("ready", 1, 4, 4, ModelInfo("abc", "cpu", "float32", "test", 64))
+SQL = Target("sql", adapter_fingerprint("abc", "d"), AdapterFiles("chat", "org/sql", None, "d"))
 ROUTER = {"kind": "router", "source": "org/router"}
 MODELS = {
     "chat": {"kind": "generator", "source": "org/base", "adapters": {"sql": "org/sql"}},
@@ -29,6 +35,9 @@ class ScriptedBackend:
         self.requests = []
         self.events = [Started("abc", 5, 2), Delta("Hel", [1]), Delta("", [2]), Delta("lo", [3, 4], "stop")]
         self.probs = [0.9, 0.1]
+
+    def reconnect(self):
+        self.requests.append("reconnect")
 
     async def generate(self, request):
         self.requests.append(request)
@@ -55,9 +64,10 @@ class ScriptedBackend:
 
 
 def make_gateway(backend, **args):
-    state = ModelState("ready", 1, 4, 4, ModelInfo("abc", "cpu", "float32", "test", 64))
     config = parse_config({"models": MODELS, **args})
-    return Gateway(config, dict.fromkeys(MODELS, backend), dict.fromkeys(MODELS, state))
+    catalog = Catalog("1", {"sql": Adapter("chat", "org/sql", "config", digest="d")})
+    directory = Directory(config, dict.fromkeys(MODELS, READY), catalog)
+    return Gateway(directory, dict.fromkeys(MODELS, backend), AsyncMock())
 
 
 @cache

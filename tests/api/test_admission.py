@@ -82,3 +82,37 @@ def test_a_started_request_is_running_even_if_its_replica_is_not_known_yet():
             return before, (gate.running, gate.queued)
 
     assert asyncio.run(count()) == ((0, 1), (1, 0))
+
+
+def flood_then(gate, lanes, cap=None):
+    """The lanes of the requests that were passed on to Ray, and of those that were refused."""
+    passed, refused = [], []
+
+    async def ask(lane):
+        try:
+            async with gate.admit(lane, cap):
+                passed.append(lane)
+                await asyncio.Future()
+        except Overloaded:
+            refused.append(lane)
+
+    async def run():
+        tasks = []
+        for lane in lanes:
+            tasks.append(asyncio.create_task(ask(lane)))
+            for _ in range(5):
+                await asyncio.sleep(0)
+        return "".join(passed), "".join(refused)
+
+    return asyncio.run(run())
+
+
+def test_a_flood_neither_fills_rays_queue_nor_keeps_another_adapter_out():
+    gate = make_gate(replace(READY, replicas=1, max_ongoing=2, max_queued=6))
+    assert flood_then(gate, "a" * 9 + "bb" + "a") == ("aaabb", "aaaa")
+    assert (gate.running, gate.queued) == (0, 0)
+
+
+@pytest.mark.parametrize(("queue", "refused"), [(True, ""), (False, "a")])
+def test_an_adapters_cap_holds_its_own_requests_back(queue, refused):
+    assert flood_then(make_gate(READY, queue=queue), "aaab", cap=2) == ("aab", refused)

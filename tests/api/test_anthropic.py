@@ -2,7 +2,8 @@ import anthropic
 import pytest
 
 from app.errors import ModelFault
-from app.messages import CallDelta, Chat, Delta, Target, Tool, ToolChoice
+from app.messages import CallDelta, Chat, Delta, Tool, ToolChoice
+from tests.api.conftest import SQL
 from tests.api.scripts import CALLING, CITIES, QUESTION, STRUCTURED, Weather, second_turn
 
 ASK = QUESTION | {"max_tokens": 9}
@@ -113,7 +114,7 @@ def test_a_conversation_is_translated_and_counted_alike_through_a_router(anthrop
     tools = (Tool("Weather", None, TOOL["input_schema"]),)
     chat = Chat(messages, {"enable_thinking": False}, False, tools, continue_final_message=True)
     assert (message.model, backend.requests[1].prompt) == ("sql", chat)
-    assert (count.input_tokens, backend.requests[3]) == (3, (Target("sql"), chat))
+    assert (count.input_tokens, backend.requests[3]) == (3, (SQL, chat))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import json
 import math
+from dataclasses import replace
 
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
@@ -7,7 +8,8 @@ from pydantic import ValidationError
 
 from app.api.routes.completions.bodies import CompletionBody
 from app.errors import ModelFault
-from app.messages import Chat, Delta, GenerateRequest, Logprob, Sampling, Target, Tool
+from app.messages import Chat, Delta, GenerateRequest, Logprob, Sampling, Tool
+from tests.api.conftest import SQL
 from tests.api.scripts import QUESTION
 
 
@@ -33,7 +35,7 @@ def test_every_parameter_reaches_the_generator(chat, backend):
     prompt = Chat([{"role": "developer", "content": "one\ntwo", "name": "dev"}], {"enable_thinking": False})
     expected = Sampling(**sampling, logit_bias={7: -100})
     assert backend.requests == [
-        GenerateRequest(Target("sql", "abc"), prompt, expected, 9, ("END",), True, stream=False)
+        GenerateRequest(replace(SQL, fingerprint="abc"), prompt, expected, 9, ("END",), True, stream=False)
     ]
 
 

@@ -1,8 +1,10 @@
+from dataclasses import replace
 from urllib.parse import unquote
 
 import pytest
 
 from app.messages import ClassifyRequest, Target
+from tests.api.conftest import SQL
 
 
 @pytest.mark.parametrize("router", ["auto", "outer"])
@@ -25,8 +27,8 @@ def test_the_last_user_turn_is_judged_and_a_pin_applies_to_the_model_that_answer
     turns = [("user", "first"), ("assistant", "reply"), ("user", "second"), ("system", "note")]
     chat({"X-Model-Fingerprint": "abc"}, model="auto", messages=[{"role": r, "content": c} for r, c in turns])
 
-    assert backend.requests[0] == ClassifyRequest(Target("auto"), ["second"], truncate=True)
-    assert backend.requests[1].target == Target("sql", "abc")
+    assert backend.requests[0] == ClassifyRequest(Target("auto", "abc"), ["second"], truncate=True)
+    assert backend.requests[1].target == replace(SQL, fingerprint="abc")
 
 
 def test_batched_prompts_are_judged_in_one_call_and_must_agree(client, backend):

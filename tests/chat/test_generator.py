@@ -109,7 +109,6 @@ def test_fingerprints_follow_content_not_names(start, folder, tmp_path):
     first = start().info
     moved = start(shutil.copytree(folder / "base", tmp_path / "copy"), {"a": folder / "b"}).info
     assert (moved.fingerprint, moved.adapters["a"]) == (first.fingerprint, first.adapters["b"])
-    assert "was trained on" in moved.warnings[0]
     other = start(save_decoder(tmp_path / "other", seed=1)).info
     assert not {other.fingerprint, *other.adapters.values()} & {first.fingerprint, *first.adapters.values()}
 

@@ -77,8 +77,8 @@ def test_rays_own_command_serves_the_qwen_config_beside_a_model_that_fails(tiny,
         eventually(lambda: server.status("base")["engine"]["running"] == 0, timeout=20)
 
 
-def test_a_model_that_cannot_load_ends_the_command_with_its_cause(tiny):
-    model = {"kind": "generator", "source": tiny[0], "adapters": {"remote": "no such/hub id"}}
+def test_a_model_that_cannot_load_ends_the_command_with_its_cause():
+    model = {"kind": "generator", "source": "no such/hub id"}
     with start_server(serve_file({"chat": model}), wait_for=None) as server:
         assert server.process.wait(300) == 1
         assert server.output.splitlines()[-1].startswith("'chat' failed to load: 'no such/hub id' is not a")

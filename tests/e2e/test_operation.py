@@ -9,12 +9,6 @@ from tests.servers import eventually
 ENDLESS = {"model": "tiny", "prompt": "Hi", "max_tokens": 30000, "ignore_eos": True, "stream": True}
 
 
-def process_of(server, deployment):
-    """Ray puts the deployment's name in the title of a replica's process."""
-    title = f"ServeReplica:roundhouse:{deployment}"
-    return next((p for p in server.processes() if title in " ".join(p.cmdline())), None)
-
-
 def test_every_listener_is_on_loopback(server):
     listeners = []
     for process in server.processes():
@@ -30,10 +24,10 @@ def test_only_the_models_load_torch(server):
     def has_torch(process):
         return any("libtorch" in mapping.path for mapping in process.memory_maps())
 
-    assert has_torch(process_of(server, "tiny"))
+    assert has_torch(server.replicas("tiny")[0])
     for process in (
         psutil.Process(server.process.pid),
-        *(process_of(server, n) for n in ("ingress", "registry")),
+        *(server.replicas(n)[0] for n in ("ingress", "registry")),
     ):
         assert not has_torch(process)
 
@@ -71,7 +65,7 @@ def test_models_answer_while_the_registry_restarts(server):
         assert server.http.post("/embed", json={"texts": ["still here"]}).status_code == 200
         return server.status("tiny")["engine"].get("running") == 1
 
-    process_of(server, "registry").kill()
+    server.replicas("registry")[0].kill()
     with server.http.stream("POST", "/v1/completions", json=ENDLESS):
         eventually(embeds_until_the_status_shows_a_newer_stream, timeout=120)
 
@@ -80,7 +74,7 @@ def test_the_death_of_a_replica_ends_its_stream_with_an_error_and_it_is_replaced
     with server.http.stream("POST", "/v1/completions", json=ENDLESS) as response:
         lines = filter(None, response.iter_lines())
         next(lines)
-        process_of(server, "tiny").kill()
+        server.replicas("tiny")[0].kill()
         *_, last = lines
 
     assert '"code":"model_unavailable"' in last
@@ -90,7 +84,7 @@ def test_the_death_of_a_replica_ends_its_stream_with_an_error_and_it_is_replaced
 
 def test_the_replacement_of_a_dead_ingress_takes_over_its_port(server):
     assert server.http.get("/health", headers={"Connection": "close"}).status_code == 200
-    ingress = process_of(server, "ingress")
+    ingress = server.replicas("ingress")[0]
     assert server.port in {connection.laddr.port for connection in ingress.net_connections()}
     ingress.kill()
     server.wait_for("/ready", timeout=50)  # sooner than the closed connection expires

@@ -37,6 +37,7 @@ class GenerationBody(Body):
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     logit_bias: dict[TokenId, Bias] = Field(default={})
     ignore_eos: bool = False
+    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
 
     @field_validator("top_k")
     @classmethod
@@ -64,6 +65,7 @@ class GenerationBody(Body):
             sampling=Sampling(**sampling),
             unset=frozenset(sampling.keys() - self.model_fields_set),
             ignore_eos=self.ignore_eos,
+            cache_salt=self.cache_salt,
             stream=self.stream,
             **options,
         )

@@ -24,15 +24,16 @@ class EmbeddingsBody(Body):
     dimensions: PositiveInt | None = None
     truncate: bool | None = None
 
-    def request(self, fingerprint: str | None) -> EmbedRequest:
+    def request(self, target: Target) -> EmbedRequest:
         single = isinstance(self.input, str) or isinstance(self.input[0], int)
         inputs: Any = [self.input] if single else self.input
-        return EmbedRequest(Target(self.model, fingerprint), inputs, truncate=self.truncate)
+        return EmbedRequest(target, inputs, truncate=self.truncate)
 
 
 @router.post("/v1/embeddings")
 async def embeddings(body: EmbeddingsBody, models: Models, pinned: Fingerprint = None) -> Json:
-    result = await models.embed(body.request(pinned))
+    target = await models.resolve(Target(body.model, pinned))
+    result = await models.embed(body.request(target))
     dim = result.vectors.shape[1]
     if body.dimensions not in (None, dim):
         raise InvalidRequest(
@@ -44,7 +45,7 @@ async def embeddings(body: EmbeddingsBody, models: Models, pinned: Fingerprint =
         vectors = result.vectors.tolist()
     reply = {
         "object": "list",
-        "model": body.model,
+        "model": target.model,
         "data": [{"object": "embedding", "index": i, "embedding": row} for i, row in enumerate(vectors)],
         "usage": {"prompt_tokens": result.tokens, "total_tokens": result.tokens},
     }

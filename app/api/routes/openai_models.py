@@ -1,13 +1,14 @@
-"""OpenAI's list of models. An adapter is a model with a `parent`."""
+"""OpenAI's list of models. An adapter is a model with a `parent`, and an alias one with `targets`."""
 
 import time
 from typing import Any
 
 from fastapi import APIRouter
 
-from app.api.gateway import Gateway
+from app.api.directory import Directory
 from app.api.inputs import Models
 from app.api.replies import Json
+from app.messages import Target
 
 router = APIRouter(tags=["OpenAI"])
 _STARTED = int(time.time())
@@ -15,24 +16,24 @@ _STARTED = int(time.time())
 
 @router.get("/v1/models")
 async def list_models(models: Models) -> Json:
-    return Json({"object": "list", "data": [_card(models, name) for name in models.owners]})
+    directory = models.directory
+    return Json({"object": "list", "data": [_card(directory, name) for name in directory.names]})
 
 
 @router.get("/v1/models/{name:path}")
 async def retrieve_model(name: str, models: Models) -> Json:
-    return Json(_card(models, name))
+    await models.resolve(Target(name))
+    return Json(_card(models.directory, name))
 
 
-def _card(models: Gateway, name: str) -> dict[str, Any]:
-    owner = models.owner(name)
-    info = models.gates[owner].state.info
-    return {
-        "id": name,
-        "object": "model",
-        "created": _STARTED,
-        "owned_by": "roundhouse",
+def _card(directory: Directory, name: str) -> dict[str, Any]:
+    card = {"id": name, "object": "model", "created": _STARTED, "owned_by": "roundhouse", "parent": None}
+    if targets := directory.catalog.aliases.get(name):
+        return card | {"kind": "alias", "max_model_len": None, "fingerprint": None, "targets": targets}
+    owner, info = directory.owner(name), directory.info(name)
+    return card | {
         "parent": None if owner == name else owner,
-        "kind": models.config.models[owner].kind,
+        "kind": directory.config.models[owner].kind,
         "max_model_len": info and info.max_length,
-        "fingerprint": models.fingerprint(name),
+        "fingerprint": directory.fingerprint(name),
     }

@@ -46,13 +46,15 @@ class DetokenizeBody(Body):
 
 @router.post("/tokenize")
 async def tokenize(body: TokenizeBody, models: Models, pinned: Fingerprint = None) -> Json:
-    tokens = await models.tokenize(Target(body.model, pinned), body.as_prompt())
-    info = models.gates[models.owner(body.model)].state.info
+    target = await models.resolve(Target(body.model, pinned))
+    tokens = await models.tokenize(target, body.as_prompt())
+    info = models.directory.info(target.model)
     reply = {"count": len(tokens), "max_model_len": info and info.max_length, "tokens": tokens}
-    return Json(reply, headers=provenance(pinned or models.fingerprint(body.model)))
+    return Json(reply, headers=provenance(pinned or models.directory.fingerprint(target.model)))
 
 
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeBody, models: Models, pinned: Fingerprint = None) -> Json:
-    text = await models.detokenize(Target(body.model, pinned), body.tokens)
-    return Json({"prompt": text}, headers=provenance(pinned or models.fingerprint(body.model)))
+    target = await models.resolve(Target(body.model, pinned))
+    text = await models.detokenize(target, body.tokens)
+    return Json({"prompt": text}, headers=provenance(pinned or models.directory.fingerprint(target.model)))

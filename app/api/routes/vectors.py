@@ -29,7 +29,7 @@ class SimilarityBody(Body):
 @router.post("/embed")
 async def embed(body: EmbedBody, models: Models, pinned: Fingerprint = None) -> Json:
     began = time.perf_counter()
-    target = _target(models, body.model, pinned)
+    target = await _target(models, body.model, pinned)
     result = await models.embed(EmbedRequest(target, body.texts, body.normalize, truncate=True))
     count, dim = result.vectors.shape
     return _reply({"embeddings": result.vectors.tolist(), "dim": dim, "count": count}, result, began)
@@ -38,17 +38,17 @@ async def embed(body: EmbedBody, models: Models, pinned: Fingerprint = None) -> 
 @router.post("/similarity")
 async def similarity(body: SimilarityBody, models: Models, pinned: Fingerprint = None) -> Json:
     began = time.perf_counter()
-    target = _target(models, body.model, pinned)
+    target = await _target(models, body.model, pinned)
     result = await models.embed(EmbedRequest(target, [body.query, *body.documents], truncate=True))
     cosines = (result.vectors[1:] @ result.vectors[0]).clip(-1, 1)
     return _reply({"scores": cosines.tolist()}, result, began)
 
 
-def _target(models: Gateway, model: str | None, fingerprint: str | None) -> Target:
-    name = models.first_embedder if model is None else model
+async def _target(models: Gateway, model: str | None, fingerprint: str | None) -> Target:
+    name = models.directory.first_embedder if model is None else model
     if name is None:
         raise ModelNotFound("This server has no embedder.", "model")
-    return Target(name, fingerprint)
+    return await models.resolve(Target(name, fingerprint))
 
 
 def _reply(content: dict[str, Any], result: Embeddings, began: float) -> Json:

@@ -24,5 +24,5 @@ async def count_tokens(body: ConversationBody, models: Models, pinned: Fingerpri
     chat = body.chat()
     target, decision = await models.route(Target(body.model, pinned), [chat])
     tokens = await models.tokenize(target, chat)
-    headers = provenance(pinned or models.fingerprint(target.model), decision)
+    headers = provenance(pinned or models.directory.fingerprint(target.model), decision)
     return Json({"input_tokens": len(tokens)}, headers=headers)

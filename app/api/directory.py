@@ -1,0 +1,81 @@
+"""What one ingress replica believes: which names there are, who serves each, and with what weights."""
+
+import random
+from collections.abc import Mapping
+
+from app.api.admission import Gate
+from app.api.backends import ModelState, View
+from app.catalog.entries import Catalog
+from app.config import Config, EmbedderConfig
+from app.errors import LoadError, ModelNotFound
+from app.messages import ModelInfo, Target
+from app.sources.adapter_files import adapter_fingerprint
+
+_LISTED = 50  # names in an error
+
+
+class Directory:
+    def __init__(self, config: Config, states: Mapping[str, ModelState], catalog: Catalog) -> None:
+        self.config = config
+        self.catalog = catalog
+        self.gates = {name: Gate(name, model, states[name]) for name, model in config.models.items()}
+
+    def update(self, view: View) -> None:
+        self.catalog = view.catalog or self.catalog
+        for name in self.gates.keys() & view.states.keys():  # they differ during a redeploy
+            self.gates[name].update(view.states[name])
+
+    @property
+    def names(self) -> list[str]:
+        families = {name: [name] for name in self.config.models}
+        for name, adapter in self.catalog.adapters.items():
+            if adapter.digest and adapter.base in families:
+                families[adapter.base].append(name)
+        return [name for family in [*families.values(), self.catalog.aliases] for name in family]
+
+    @property
+    def first_embedder(self) -> str | None:
+        return next((name for name, m in self.config.models.items() if isinstance(m, EmbedderConfig)), None)
+
+    def is_servable(self, name: str) -> bool:
+        adapter = self.catalog.adapters.get(name)
+        return bool(adapter.files) if adapter else name in self.config.models or name in self.catalog.aliases
+
+    def owner(self, name: str) -> str:
+        """The deployment that serves a model or an adapter."""
+        owner = adapter.base if (adapter := self.catalog.adapters.get(name)) else name
+        if owner not in self.gates:
+            names = self.names
+            listed = ", ".join(names[:_LISTED]) + (", and more in /v1/models" if len(names) > _LISTED else "")
+            raise ModelNotFound(f"There is no model {name[:200]!r}. The models are: {listed}.", "model")
+        return owner
+
+    def info(self, name: str) -> ModelInfo | None:
+        return self.gates[self.owner(name)].state.info
+
+    def fingerprint(self, name: str) -> str | None:
+        """What a model or an adapter is believed to have loaded."""
+        info, adapter = self.info(name), self.catalog.adapters.get(name)
+        if info and adapter:
+            return adapter.digest and adapter_fingerprint(info.fingerprint, adapter.digest)
+        return info.fingerprint if info else None
+
+    def choose(self, target: Target) -> Target:
+        """One of an alias's targets, by weight, or the one that has the pinned weights."""
+        weights = self.catalog.aliases.get(target.model)
+        if weights is None:
+            return target
+        if target.fingerprint:
+            for name in filter(self.is_servable, weights):
+                if self.fingerprint(name) == target.fingerprint:
+                    return Target(name, target.fingerprint)
+        [name] = random.choices(list(weights), list(weights.values()))
+        return Target(name, target.fingerprint)
+
+    def expect(self, target: Target, believe: bool = True) -> Target:
+        """All that a replica needs to find the weights, and to see whether they are the ones that we mean."""
+        fingerprint = target.fingerprint or (self.fingerprint(target.model) if believe else None)
+        adapter = self.catalog.adapters.get(target.model)
+        if adapter and not adapter.files:
+            raise LoadError(f"Adapter '{target.model}': {adapter.error}")
+        return Target(target.model, fingerprint, adapter.files if adapter else None)

@@ -1,0 +1,91 @@
+"""From an adapter's files to a model: its weights, and any tokenizer, template and defaults of its own."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+import tokenizers
+
+from app import sources
+from app.chat.adapter_cache import Loaded
+from app.chat.model import Model, sampling_defaults
+from app.chat.tokenizer import Dialect, Tokenizer
+from app.errors import LoadError, ModelIdentityMismatch, RoundhouseError
+from app.generation.adapters import load_adapter
+from app.generation.decoder import Decoder
+from app.messages import AdapterFiles
+from app.sources.adapter_files import adapter_digest, adapter_fingerprint, text_files, weights_file
+
+logger = logging.getLogger(__name__)
+_BYTES_PER_TOKEN = 1024  # what a tokenizer of an adapter's own is counted as
+
+
+class AdapterLoader:
+    def __init__(self, bare: Model, folder: Path, decoder: Decoder) -> None:
+        self._bare, self._folder, self._decoder = bare, folder, decoder
+        self._tokenizers: WeakValueDictionary[str, Tokenizer] = WeakValueDictionary()
+
+    def estimate(self, files: AdapterFiles) -> int:
+        try:
+            return weights_file(sources.fetch(files.source, files.revision)).stat().st_size
+        except OSError as error:
+            raise LoadError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+    def load(self, files: AdapterFiles) -> Loaded:
+        folder = sources.fetch(files.source, files.revision)
+        _check_content(folder, files)
+        try:
+            return self._read(folder, files.digest)
+        except RoundhouseError:
+            raise
+        except Exception as error:  # whatever a stranger's files do to a library, only they are refused
+            logger.exception("Reading the adapter in %s failed.", folder)
+            raise LoadError(f"Cannot read the adapter in {folder}: {error!r}") from error
+        finally:
+            _check_content(folder, files)  # they may have been overwritten meanwhile
+
+    def _read(self, folder: Path, digest: str) -> Loaded:
+        bare, adapter, dialect = self._bare, load_adapter(folder, self._decoder), Dialect.read(folder)
+        tokenizer, nbytes = self._tokenizer(folder, adapter.vocab_size), adapter.nbytes
+        if tokenizer is not bare.tokenizer:
+            dialect = replace(dialect, template=dialect.template or bare.tokenizer.template())
+            nbytes += adapter.vocab_size * _BYTES_PER_TOKEN
+        model = replace(
+            bare,
+            fingerprint=adapter_fingerprint(bare.fingerprint, digest),
+            tokenizer=tokenizer,
+            end_tokens=bare.end_tokens | tokenizer.end_tokens(dialect),
+            defaults=bare.defaults | sampling_defaults(folder),
+            lora=adapter.lora,
+            dialect=dialect,
+        )
+        foreign = adapter.trained_on and Path(adapter.trained_on).name != Path(bare.config.source).name
+        return Loaded(
+            model, nbytes, f"It fits, but was trained on '{adapter.trained_on}'." if foreign else None
+        )
+
+    def _tokenizer(self, folder: Path, vocab_size: int) -> Tokenizer:
+        """Trainers save a copy of the base's beside most adapters, and that is not loaded again."""
+        key = sources.fingerprint(text_files(folder), vocab_size)
+        if (tokenizer := self._tokenizers.get(key)) is None:
+            tokenizer = self._bare.tokenizer
+            if self._has_own_tokens(folder):
+                tokenizer = Tokenizer(folder, vocab_size)
+            elif vocab_size != tokenizer.vocab_size:
+                tokenizer = Tokenizer(self._folder, vocab_size)
+            self._tokenizers[key] = tokenizer
+        return tokenizer
+
+    def _has_own_tokens(self, folder: Path) -> bool:
+        if not (folder / "tokenizer.json").is_file():
+            return (folder / "added_tokens.json").is_file()
+        own = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        return bool(own.get_vocab() != self._bare.tokenizer.backend.get_vocab())
+
+
+def _check_content(folder: Path, files: AdapterFiles) -> None:
+    if (digest := adapter_digest(folder)) != files.digest:
+        raise ModelIdentityMismatch(
+            f"{folder} now holds the files {digest}, not the requested {files.digest}."
+        )
