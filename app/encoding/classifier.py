@@ -20,7 +20,7 @@ from app.encoding.passes import Network, Rows, Vectors, in_passes, pad, token_bu
 from app.encoding.sentence_encoder import SentenceEncoder
 from app.encoding.threads import forward_thread, limit_threads
 from app.encoding.tokens import InputTokenizer
-from app.errors import InvalidRequest, LoadError, ModelFault
+from app.errors import InvalidRequest, LoadError, ModelFault, RoundhouseError
 from app.messages import Classification, ClassifyRequest, ModelInfo
 from app.sources import fingerprint
 
@@ -35,17 +35,39 @@ class Classifier:
         gc.collect()  # once ONNX Runtime serves, only reference cycles hold the torch model
 
     def classify(self, request: ClassifyRequest) -> Classification:
-        """Calls from several threads take turns, pass by pass."""
+        [outcome] = self.classify_many([request])
+        if isinstance(outcome, RoundhouseError):
+            raise outcome
+        return outcome
+
+    def classify_many(self, requests: list[ClassifyRequest]) -> list[Classification | RoundhouseError]:
+        """An outcome for each request. Calls from several threads take turns, pass by pass."""
+        outcomes: dict[int, Classification | RoundhouseError] = {}
+        admitted: dict[int, Rows] = {}
+        for index, request in enumerate(requests):
+            try:
+                admitted[index] = self._admit(request)
+            except RoundhouseError as error:
+                outcomes[index] = error
+
+        if rows := [row for own in admitted.values() for row in own]:
+            vectors = in_passes(self._take_turn, rows, self._budget, width=self._bucket)
+            for index, inputs in admitted.items():
+                own, vectors = np.split(vectors, [len(inputs)])
+                outcomes[index] = self._answer(own)
+        return [outcomes[index] for index in range(len(requests))]
+
+    def _admit(self, request: ClassifyRequest) -> Rows:
         request.target.check_name(self._name)
         request.target.check(self.info.fingerprint)
         if not request.texts:
             raise InvalidRequest("There is no text to classify.", "input")
+        return [tokens.ids for tokens in self._tokenizer.encode(request.texts, request.truncate)]
 
-        rows = [tokens.ids for tokens in self._tokenizer.encode(request.texts, request.truncate)]
-        vectors = in_passes(self._take_turn, rows, self._budget, width=self._bucket)
+    def _answer(self, vectors: Vectors) -> Classification | ModelFault:
         finite = np.isfinite(vectors).all(axis=1)
         if not finite.all():
-            raise ModelFault(
+            return ModelFault(
                 f"Model '{self._name}' gave NaN or infinity for input {finite.argmin()} in {self.info.dtype}."
             )
         return Classification(self.info.fingerprint, self._head.labels, self._head.probabilities(vectors))
