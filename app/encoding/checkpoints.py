@@ -23,7 +23,7 @@ def loading(folder: Path) -> Iterator[None]:
         raise LoadError(f"The model in {folder} cannot be loaded: {describe(error)}") from error
 
 
-def describe(error: Exception) -> str:
+def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
 
 
