@@ -4,15 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from app.errors import LoadError
-from app.generation.adapters.config import CONFIG, AdapterConfig
+from app.generation.adapters.config import AdapterConfig
 from app.generation.adapters.footprint import bytes_held
 from app.generation.adapters.layers import LayerReader
-from app.generation.adapters.tensors import PICKLED_WEIGHTS, WEIGHTS, SavedTensors, weights_file
+from app.generation.adapters.tensors import SavedTensors
 from app.generation.adapters.vocabulary import read_vocabulary
 from app.generation.decoder import Decoder
 from app.generation.delta import Delta
-
-__all__ = ["CONFIG", "PICKLED_WEIGHTS", "WEIGHTS", "Adapter", "load_adapter", "weights_file"]
+from app.sources.adapter_files import CONFIG, weights_file
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,6 @@ from peft.utils.other import get_pattern_key
 from app.errors import LoadError
 from app.generation.decoder import Modules
 
-CONFIG = "adapter_config.json"
-
 # Many variants of LoRA save tensors that pass every shape check, so the config is held to an allow-list.
 _HONOURED = {
     "r",

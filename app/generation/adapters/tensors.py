@@ -11,20 +11,10 @@ from torch import Tensor
 from app.errors import LoadError
 from app.generation.checkpoint import check_tensor, refuse_unused
 
-WEIGHTS, PICKLED_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
-
 _PREFIX = "base_model.model."
 _WRAPPER = re.compile(r"\.(base_layer|token_adapter)(?=\.)")  # PEFT's layers around the model's own
 # Beside a module that was trained whole, PEFT may save it again and also the one that it stands in for.
 _SPARE = re.compile(r"\.(modules_to_save|original_module)(?=\.)")
-
-
-def weights_file(folder: Path) -> Path:
-    """The file that PEFT would load."""
-    for name in (WEIGHTS, PICKLED_WEIGHTS):
-        if (folder / name).is_file():
-            return folder / name
-    raise LoadError(f"{folder} has no {WEIGHTS} or {PICKLED_WEIGHTS}.")
 
 
 class SavedTensors:
@@ -58,7 +48,7 @@ class SavedTensors:
 
 def _read(path: Path) -> dict[str, Tensor]:
     try:
-        if path.name == WEIGHTS:
+        if path.suffix == ".safetensors":
             return safetensors.torch.load(path.read_bytes())
         saved = torch.load(path, map_location="cpu", weights_only=True, mmap=False)
     except pickle.UnpicklingError as error:  # torch's own message advises to run the code
