@@ -3,7 +3,7 @@
 import difflib
 import graphlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
@@ -13,6 +13,7 @@ from pydantic import (
     ConfigDict,
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     StringConstraints,
@@ -67,13 +68,7 @@ class Section(BaseModel):
         return data
 
 
-class BackendConfig(Section):
-    source: Source
-    revision: str | None = None
-    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
-    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
-    threads: PositiveInt | None = None
-    trust_remote_code: bool = False
+class QueueConfig(Section):
     queue: bool = True
     max_queue_wait_s: NonNegativeFloat = 30
     cold_start_timeout_s: NonNegativeFloat = 300
@@ -81,6 +76,25 @@ class BackendConfig(Section):
     @property
     def sources(self) -> dict[str, str]:
         """Every folder or hub id that the model needs, by the path of its key."""
+        return {}
+
+    @property
+    def role(self) -> str:
+        """Its kind, as far as a request can tell."""
+        kind: str = self.model_dump(include={"kind"})["kind"]
+        return "generator" if kind == "remote" else kind
+
+
+class BackendConfig(QueueConfig):
+    source: Source
+    revision: str | None = None
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    threads: PositiveInt | None = None
+    trust_remote_code: bool = False
+
+    @property
+    def sources(self) -> dict[str, str]:
         return {"source": self.source}
 
 
@@ -152,21 +166,72 @@ class GeneratorConfig(BackendConfig):
         return super().sources | draft | adapters
 
 
-class EmbedderConfig(BackendConfig):
-    kind: Literal["embedder"] = "embedder"
+class CustomModuleConfig(BackendConfig):
+    """The user's own torch module. `source` then gives only the tokenizer."""
+
+    factory: Annotated[str, StringConstraints(pattern=r"^[\w.]+:[\w.]+$")] | None = None
+    factory_args: dict[str, Any] = {}
+    checkpoint: Source | None = None
+    checkpoint_prefix: str | None = None
+    missing_keys: list[str] = []  # that the checkpoint may lack; `*` is a wildcard
+    unexpected_keys: list[str] = []
+
+    @model_validator(mode="after")
+    def _each_key_needs_the_one_before(self) -> Self:
+        needs = {"factory_args": "factory", "checkpoint": "factory"}
+        needs |= dict.fromkeys(["checkpoint_prefix", "missing_keys", "unexpected_keys"], "checkpoint")
+        for key, needed in needs.items():
+            if getattr(self, key) and not getattr(self, needed):
+                raise ValueError(f"'{key}' needs a '{needed}'")
+        return self
+
+
+class InputLimits(Section):
     max_inputs: PositiveInt = 2048
     max_length: PositiveInt | None = None
     truncate: bool = False
 
 
-class RouterConfig(BackendConfig):
-    kind: Literal["router"] = "router"
-    examples: str | None = None
-    routes: dict[str, Name] = {}
-    default: Name | None = None
-    min_confidence: Annotated[float, Field(ge=0, le=1)] = 0.5
-    runtime: Literal["auto", "eager", "onnx"] = "auto"
-    buckets: Annotated[list[PositiveInt], Field(min_length=1)] = [16, 32, 64, 128, 256]
+class EmbedderConfig(CustomModuleConfig, InputLimits):
+    kind: Literal["embedder"] = "embedder"
+
+
+class RerankerConfig(BackendConfig, InputLimits):
+    kind: Literal["reranker"] = "reranker"
+
+
+class RouteParams(SamplingConfig):
+    """What a route sets, where the request does not."""
+
+    max_tokens: PositiveInt | None = None
+    enable_thinking: bool | None = None
+    thinking_token_budget: NonNegativeInt | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class RouteConfig(Section):
+    model: Name
+    params: RouteParams = RouteParams()
+    fallbacks: Annotated[list[Name], Field(max_length=8)] = []  # in turn, while one is overloaded or down
+
+    @property
+    def models(self) -> list[str]:
+        return [self.model, *self.fallbacks]
+
+
+def _a_name_will_do(value: Any) -> Any:
+    return value if isinstance(value, dict | RouteConfig) else {"model": value}
+
+
+Route = Annotated[RouteConfig, BeforeValidator(_a_name_will_do)]
+
+
+class Routing(Section):
+    """The part of a router that can change while it runs."""
+
+    routes: dict[str, Route] = {}
+    default: Route | None = None
+    min_confidence: Annotated[float, Field(ge=0, le=1)] | None = None  # None: as calibrated, or else 0.5
 
     @model_validator(mode="after")
     def _routes_need_a_default(self) -> Self:
@@ -176,10 +241,46 @@ class RouterConfig(BackendConfig):
 
     @property
     def targets(self) -> set[str]:
-        return set() if self.default is None else {self.default, *self.routes.values()}
+        return {name for route in (self.default, *self.routes.values()) if route for name in route.models}
 
 
-ModelConfig = GeneratorConfig | EmbedderConfig | RouterConfig
+class RouterConfig(CustomModuleConfig, Routing):
+    kind: Literal["router"] = "router"
+    examples: str | None = None
+    labels: list[str] = []  # of a factory's logits
+    features: NonNegativeInt = 0  # how many a factory's module takes
+    runtime: Literal["auto", "eager", "onnx", "compiled"] = "auto"
+    buckets: Annotated[list[PositiveInt], Field(min_length=1)] = [16, 32, 64, 128, 256]
+
+    @model_validator(mode="after")
+    def _check_the_model(self) -> Self:
+        if self.runtime == "onnx" and (
+            self.device in ("cuda", "mps") or self.dtype not in ("auto", "float32")
+        ):
+            raise ValueError("`runtime: onnx` needs `device: cpu` and float32")
+        if self.runtime == "compiled" and self.device in ("cpu", "mps"):
+            raise ValueError("`runtime: compiled` needs `device: cuda`")
+        if bool(self.factory) != bool(self.labels) or (self.features and not self.factory):
+            raise ValueError("'factory' needs 'labels', and only a factory takes 'labels' or 'features'")
+        if self.factory and self.examples:
+            raise ValueError("'examples' cannot train a factory's module")
+        return self
+
+
+class RemoteConfig(QueueConfig):
+    kind: Literal["remote"] = "remote"
+    base_url: Annotated[str, StringConstraints(pattern=r"^https?://[^\s@?#]+$")]
+    model: Source
+    api_key_env: Source | None = None  # the name of a variable that holds its key
+    dialect: Literal["vllm", "openai"] = "vllm"  # how it is told to think, and for how long
+    timeout_s: PositiveFloat = 120  # of silence
+
+    @property
+    def source(self) -> str:
+        return self.base_url
+
+
+ModelConfig = GeneratorConfig | EmbedderConfig | RerankerConfig | RouterConfig | RemoteConfig
 KINDS = [model.model_fields["kind"].default for model in get_args(ModelConfig)]
 
 
@@ -194,9 +295,13 @@ class Config(Section):
         return {name: model for name, model in self.models.items() if isinstance(model, GeneratorConfig)}
 
     @property
+    def routers(self) -> dict[str, RouterConfig]:
+        return {name: model for name, model in self.models.items() if isinstance(model, RouterConfig)}
+
+    @property
     def references(self) -> list[tuple[str, str]]:
         """Each router or alias, with each name that it sends requests to."""
-        routers = {name: m.targets for name, m in self.models.items() if isinstance(m, RouterConfig)}
+        routers = {name: router.targets for name, router in self.routers.items()}
         return [(user, name) for user, names in (routers | self.aliases).items() for name in sorted(names)]
 
     @property
@@ -223,8 +328,8 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_routes(self) -> Self:
-        routers = {name: m.targets for name, m in self.models.items() if isinstance(m, RouterConfig)}
-        kinds: dict[str, str] = {name: self.models[owner].kind for name, owner in self.owners.items()}
+        routers = {name: router.targets for name, router in self.routers.items()}
+        kinds: dict[str, str] = {name: self.models[owner].role for name, owner in self.owners.items()}
         for user, target in self.references:
             if target not in kinds and target not in self.aliases:
                 if not any(generator.adapter_dir for generator in self.generators.values()):
@@ -237,15 +342,20 @@ class Config(Section):
             [kinds[alias], *others] = {"router" if name in self.aliases else kinds[name] for name in targets}
             if others or kinds[alias] == "router":
                 raise ValueError(f"the targets of '{alias}' must be of one kind, and no routers or aliases")
-        for router, names in routers.items():
-            for target in sorted(names):
-                if kinds[target] != "generator" and not routers.get(target):
-                    raise ValueError(f"'{router}' routes to '{target}', which cannot generate text")
-        try:
-            graphlib.TopologicalSorter(routers).prepare()
-        except graphlib.CycleError as cycle:
-            raise ValueError(f"routers form a cycle: {' → '.join(reversed(cycle.args[1]))}") from None
+        check_routers(routers, kinds)
         return self
+
+
+def check_routers(routers: Mapping[str, set[str]], roles: Mapping[str, str]) -> None:
+    """Raise a ValueError unless every route ends at a model that generates."""
+    for router, targets in routers.items():
+        for target in sorted(targets):
+            if roles[target] != "generator" and not routers.get(target):
+                raise ValueError(f"'{router}' routes to '{target}', which cannot generate text")
+    try:
+        graphlib.TopologicalSorter(routers).prepare()
+    except graphlib.CycleError as cycle:
+        raise ValueError(f"routers form a cycle: {' → '.join(reversed(cycle.args[1]))}") from None
 
 
 def parse_config(args: Any) -> Config:

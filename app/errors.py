@@ -68,6 +68,29 @@ class QueueTimeout(RoundhouseError):
     """The request did not start in time, and never will."""
 
 
+class RemoteError(RoundhouseError):
+    """What another server answered, or that it did not."""
+
+    def __init__(
+        self, message: str, param: str | None = None, status: int = 502, code: str = "remote_error"
+    ) -> None:
+        super().__init__(message, param)
+        self.status = status
+        self.code = code
+
+
+def http_status(error: RoundhouseError) -> tuple[int, str]:
+    if isinstance(error, RemoteError):
+        return error.status, error.code
+    return HTTP_STATUS.get(type(error), (500, "internal_error"))
+
+
+def is_outage(error: RoundhouseError) -> bool:
+    """Whether the fault is the model's, so that another may do better."""
+    status, _ = http_status(error)
+    return status == 429 or status >= 500
+
+
 async def as_value(work: Awaitable[Result]) -> Result | RoundhouseError:
     try:
         return await work

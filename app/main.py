@@ -10,9 +10,15 @@ from typing import Any
 from ray import serve
 
 from app import sources
-from app.config import INGRESS, REGISTRY, Config, ModelConfig, parse_config
+from app.config import INGRESS, REGISTRY, Config, ModelConfig, RemoteConfig, parse_config
 from app.deployments.ingress import Ingress
-from app.deployments.models import EmbedderReplica, GeneratorReplica, RouterReplica
+from app.deployments.models import (
+    EmbedderReplica,
+    GeneratorReplica,
+    RemoteReplica,
+    RerankerReplica,
+    RouterReplica,
+)
 from app.deployments.registry import Registry
 from app.errors import LoadError
 
@@ -21,6 +27,8 @@ from app.errors import LoadError
 _DEFAULTS: dict[str, tuple[type[Any], int, int, float]] = {
     "generator": (GeneratorReplica, 16, 64, 0.25),
     "embedder": (EmbedderReplica, 64, 256, 0.1),
+    "reranker": (RerankerReplica, 64, 256, 0.1),
+    "remote": (RemoteReplica, 128, 256, 0),
     "router": (RouterReplica, 16, 256, 0.1),
 }
 _DRAIN_S = 3600  # for a replica that is scaled away to finish its streams; Ray would give it 20
@@ -75,7 +83,9 @@ def _bind_model(
 
 def _pin_revisions(model: ModelConfig) -> dict[str, str | None]:
     """The hub's commit for each source, so that a replica started next week loads the same weights."""
-    pinned = {}
+    pinned: dict[str, str | None] = {}
+    if isinstance(model, RemoteConfig):
+        return pinned
     for source, revision in (dict.fromkeys(model.sources.values()) | {model.source: model.revision}).items():
         with suppress(LoadError):  # the replica meets the same error, and fails only its own model
             pinned[source] = sources.resolve_revision(source, revision)

@@ -55,6 +55,9 @@ class ModelInfo:
     max_length: int
     dim: int | None = None
     labels: tuple[str, ...] = ()
+    uses_history: bool = False  # this and the next two are a router's
+    features: int = 0
+    min_confidence: float | None = None  # as calibrated in training
     adapters: dict[str, str] = field(default_factory=dict)  # name → fingerprint
     warnings: tuple[str, ...] = ()
 
@@ -143,11 +146,14 @@ class GenerateRequest:
     constraint: Constraint | None = None
     thinking_budget: int | None = None  # in tokens
     cache_salt: str | None = None  # only requests with the same one share KV
+    router_features: tuple[float, ...] = ()
 
     @property
     def prompts(self) -> tuple[Prompt, ...]:
         return self.prompt if isinstance(self.prompt, tuple) else (self.prompt,)
 
+
+EFFORT_BUDGETS = {"minimal": 128, "low": 512, "medium": 2048, "high": 8192}  # tokens of thought
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -178,6 +184,16 @@ class Logprob:
 
 
 @dataclass(frozen=True)
+class Totals:
+    """A whole request's tokens. `cached` is a part of `prompt`, and `reasoning` a part of `generated`."""
+
+    prompt: int
+    cached: int
+    generated: int
+    reasoning: int
+
+
+@dataclass(frozen=True)
 class Delta:
     """New tokens of one choice, and what they settle: `reasoning`, then `text`, then `calls`.
 
@@ -194,6 +210,7 @@ class Delta:
     stop_string: str | None = None  # the one that ended the choice
     reasoning_tokens: int = 0  # how many of `token_ids` were thought
     cached_tokens: int = 0  # of a later prompt, which `Started` could not count
+    totals: Totals | None = None  # on the last delta of a remote model, whose tokens we do not see
 
 
 # Encoding
@@ -205,6 +222,8 @@ class EmbedRequest:
     inputs: list[str] | list[list[int]]
     normalize: bool = True
     truncate: bool | None = None  # None: as the model's config says
+    prompt_name: str | None = None  # None: the model's default prompt
+    dimensions: int | None = None  # keep the first so many, before normalising
 
 
 @dataclass(frozen=True)
@@ -216,10 +235,30 @@ class Embeddings:
 
 
 @dataclass(frozen=True)
+class RerankRequest:
+    target: Target
+    query: str
+    documents: list[str]
+    truncate: bool | None = None  # None: as the model's config says
+
+
+@dataclass(frozen=True)
+class Scores:
+    fingerprint: str
+    scores: NDArray[np.float32]  # [documents]
+    tokens: int
+    truncated: int  # how many pairs were cut
+
+
+@dataclass(frozen=True)
 class ClassifyRequest:
+    """The history and the features hold for each of the texts."""
+
     target: Target
     texts: list[str]
     truncate: bool = False
+    history: str = ""  # the earlier turns, oldest first, joined by new lines
+    features: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)

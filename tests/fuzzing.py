@@ -9,7 +9,13 @@ import schemathesis
 from fastapi.testclient import TestClient
 from hypothesis import strategies
 
-KINDS = {"/v1/embeddings": "embedder", "/embed": "embedder", "/similarity": "embedder", "/classify": "router"}
+KINDS = {
+    "/v1/embeddings": "embedder",
+    "/embed": "embedder",
+    "/similarity": "embedder",
+    "/classify": "router",
+    "/v1/rerank": "reranker",
+}
 LENGTHS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 CONSTRAINTS = ("response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice")
 SCHEMAS = [
@@ -25,6 +31,7 @@ NARROWED = {
     **{name: {"type": "integer", "minimum": 1, "maximum": 8} for name in LENGTHS},
     "n": {"type": "integer", "minimum": 1, "maximum": 3},
     "tokens": TOKEN_IDS,
+    "history": {"enum": [[], "", ["earlier"]]},
     "logit_bias": {"enum": [{}, {"5": 100}, {"0": -100, "7": 0.5}]},
 }
 SCHEMA_FIELDS = ("parameters", "input_schema", "schema", "json", "guided_json")
@@ -34,8 +41,8 @@ STREAM_FAILURES = ('data: {"error":', "event: error\n", "event: response.failed\
 def fuzz(target, headers, models, examples, seed=0):
     """Send `examples` requests to each route that takes a body, and a quarter as many that break its schema.
 
-    `target` is a base URL or an ASGI application. `models` has names by kind: `generator`, `embedder` and
-    `router`. Any 5xx, or a failure within a stream, fails an assertion that shows the request. The result
+    `target` is a base URL or an ASGI application. `models` has names by kind: `generator`, and any
+    others. Any 5xx, or a failure within a stream, fails an assertion that shows the request. The result
     counts, for each route, the statuses of the requests that were meant to be valid.
     """
     if isinstance(target, str):
@@ -49,7 +56,7 @@ def fuzz(target, headers, models, examples, seed=0):
             _narrow(component)
         api = schemathesis.openapi.from_dict(document)
         for path in (path for path, methods in document["paths"].items() if _is_for_clients(methods)):
-            names = models[KINDS.get(path, "generator")]
+            names = models.get(KINDS.get(path), models["generator"])
             for body in _bodies(api[path]["POST"], "POSITIVE", names, examples, seed):
                 statuses[path][_send(http, path, _reconciled(path, body))] += 1
             for body in _bodies(api[path]["POST"], "NEGATIVE", names, examples // 4 + 1, seed):

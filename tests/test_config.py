@@ -28,7 +28,7 @@ def test_an_adapter_is_served_by_its_bases_deployment():
         ({"chat": {"kind": "generator"}}, "args.models.chat.source: Field required"),
         (
             {"chat": CHAT | {"kind": "llm"}},
-            "args.models.chat: 'kind' must be one of generator, embedder, router",
+            "args.models.chat: 'kind' must be one of generator, embedder, reranker, router, remote",
         ),
         ({"a b": CHAT}, "args.models.a b"),
         ({"ingress": CHAT}, "the name 'ingress' is reserved"),

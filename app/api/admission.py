@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from app.api.backends import ModelState, OnStart
-from app.config import BackendConfig
+from app.config import QueueConfig
 from app.errors import ModelUnavailable, Overloaded, QueueTimeout, RoundhouseError
 
 # Of a deployment's slots, how many one adapter may hold or wait for in Ray's queue, which is first come,
@@ -33,7 +33,7 @@ class Gate:
     queue, where the autoscaler can see it.
     """
 
-    def __init__(self, name: str, config: BackendConfig, state: ModelState) -> None:
+    def __init__(self, name: str, config: QueueConfig, state: ModelState) -> None:
         self.state = state
         self._name = name
         self._config = config

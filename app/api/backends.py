@@ -15,6 +15,8 @@ from app.messages import (
     GenerateRequest,
     ModelInfo,
     Prompt,
+    RerankRequest,
+    Scores,
     Started,
     Target,
 )
@@ -36,6 +38,7 @@ class ModelState:
     error: str | None = None
     stats: dict[str, int] = field(default_factory=dict)  # summed over the replicas
     adapters: dict[str, AdapterState] = field(default_factory=dict)  # by digest
+    may_sleep: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,5 +74,7 @@ class Backend(Protocol):
     async def detokenize(self, target: Target, tokens: list[int], on_start: OnStart) -> str: ...
 
     async def embed(self, request: EmbedRequest, on_start: OnStart) -> Embeddings: ...
+
+    async def rerank(self, request: RerankRequest, on_start: OnStart) -> Scores: ...
 
     async def classify(self, request: ClassifyRequest, on_start: OnStart) -> Classification: ...

@@ -2,13 +2,14 @@
 
 import random
 from collections.abc import Mapping
+from dataclasses import replace
 
 from app.api.admission import Gate
 from app.api.backends import ModelState, View
 from app.catalog.entries import Catalog
-from app.config import Config, EmbedderConfig
+from app.config import Config, EmbedderConfig, Routing
 from app.errors import LoadError, ModelNotFound
-from app.messages import ModelInfo, Target
+from app.messages import Chat, ModelInfo, Target
 from app.sources.adapter_files import adapter_fingerprint
 
 _LISTED = 50  # names in an error
@@ -58,7 +59,24 @@ class Directory:
         info, adapter = self.info(name), self.catalog.adapters.get(name)
         if info and adapter:
             return adapter.digest and adapter_fingerprint(info.fingerprint, adapter.digest)
-        return info.fingerprint if info else None
+        return (info and info.fingerprint) or None
+
+    def routing(self, name: str) -> Routing | None:
+        """None if `name` is no router."""
+        return self.catalog.routing.get(name) or self.config.routers.get(name)
+
+    def is_down(self, name: str) -> bool:
+        """Whether a model is loading for another reason than that it was woken."""
+        state = self.gates[self.owner(name)].state if name not in self.catalog.aliases else None
+        return bool(state and state.phase == "loading" and not state.may_sleep)
+
+    def instructed(self, name: str, chat: Chat) -> Chat:
+        """With the adapter's own system prompt, unless the chat has one."""
+        adapter = self.catalog.adapters.get(name)
+        has_own = any(message["role"] in ("system", "developer") for message in chat.messages)
+        if has_own or not (adapter and adapter.system_prompt):
+            return chat
+        return replace(chat, messages=[{"role": "system", "content": adapter.system_prompt}, *chat.messages])
 
     def choose(self, target: Target) -> Target:
         """One of an alias's targets, by weight, or the one that has the pinned weights."""

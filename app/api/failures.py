@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
 from app.api.replies import Json
-from app.errors import HTTP_STATUS, InvalidRequest, Overloaded, RoundhouseError
+from app.errors import InvalidRequest, Overloaded, RoundhouseError, http_status
 
 _PLAIN_ROUTES = ("/embed", "/similarity")
 _ANTHROPIC_ROUTES = "/v1/messages"  # and all below it
@@ -22,8 +22,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     if isinstance(error, RequestValidationError):
         error = _name_the_field(error)
     param = None
-    if isinstance(error, RoundhouseError) and type(error) in HTTP_STATUS:
-        (status, code), message, param = HTTP_STATUS[type(error)], error.message, error.param
+    if isinstance(error, RoundhouseError):
+        (status, code), message, param = http_status(error), error.message, error.param
     elif isinstance(error, HTTPException):
         status, code, message = error.status_code, "invalid_request", error.detail
     else:

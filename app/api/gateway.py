@@ -1,16 +1,18 @@
 """The one path from a request to a model, whatever protocol it came in: find, route, admit, call."""
 
-import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+import hashlib
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass, replace
-from typing import TypeVar, cast
+from typing import cast
 
 from app.api.backends import Backend, OnStart, Registrar
+from app.api.caller import Caller
 from app.api.directory import Directory
-from app.api.routing import Decision, decide, routed_text, unanimous
-from app.config import RouterConfig
-from app.errors import InvalidRequest, ModelIdentityMismatch
+from app.api.memo import Memo
+from app.api.routing import Decision, decide, turn_and_history, unanimous, with_params
+from app.config import Routing
+from app.errors import InvalidRequest, RoundhouseError, is_outage
 from app.messages import (
     Chat,
     Classification,
@@ -20,12 +22,13 @@ from app.messages import (
     EmbedRequest,
     GenerateRequest,
     Prompt,
+    RerankRequest,
+    Scores,
     Started,
     Target,
 )
 
-Result = TypeVar("Result")
-_RETRY_PAUSES_S = (0, 0.1, 0.5)  # after a replica turned out to have other weights than we believed
+_CACHED_DECISIONS = 4096
 
 
 @dataclass(frozen=True)
@@ -39,53 +42,12 @@ class Generation:
 
 
 class Gateway:
+    """But for `generate` and `route`, its methods take a target that `resolve` gave."""
+
     def __init__(self, directory: Directory, backends: Mapping[str, Backend], registrar: Registrar) -> None:
         self.directory, self.config, self.registrar = directory, directory.config, registrar
-        self._backends = backends
-
-    @asynccontextmanager
-    async def generate(self, request: GenerateRequest) -> AsyncIterator[Generation]:
-        """Entering waits for the first token, so that errors up to then can be an HTTP status."""
-        target, decision = await self.route(request.target, request.prompts)
-        if isinstance(request.prompt, Chat):
-            request = replace(request, prompt=self._instructed(target.model, request.prompt))
-
-        async def begin(backend: Backend, expected: Target, on_start: OnStart) -> Generation:
-            asked = replace(request, target=expected)
-            events = await stack.enter_async_context(aclosing(backend.generate(asked)))
-            started = cast(Started, await anext(events))
-            on_start()
-            deltas = cast(AsyncIterator[Delta], events)
-            return Generation(asked, decision, started, _prepend(await anext(deltas), deltas))
-
-        async with self._place(target.model, "generator") as on_start, AsyncExitStack() as stack:
-            yield await self._insist(target, begin, on_start)
-
-    async def tokenize(self, target: Target, prompt: Prompt) -> list[int]:
-        """This and the next two take a target that `resolve` or `route` gave."""
-        prompt = self._instructed(target.model, prompt) if isinstance(prompt, Chat) else prompt
-        return await self._call(target, "generator", lambda b, t, started: b.tokenize(t, prompt, started))
-
-    async def detokenize(self, target: Target, tokens: list[int]) -> str:
-        return await self._call(target, "generator", lambda b, t, started: b.detokenize(t, tokens, started))
-
-    async def embed(self, request: EmbedRequest) -> Embeddings:
-        return await self._call(
-            request.target, "embedder", lambda b, t, started: b.embed(replace(request, target=t), started)
-        )
-
-    async def classify(self, request: ClassifyRequest) -> tuple[Classification, list[Decision]]:
-        classification = await self._call(
-            request.target, "router", lambda b, t, started: b.classify(replace(request, target=t), started)
-        )
-        router = cast(RouterConfig, self.config.models[request.target.model])
-        return classification, decide(router, classification)
-
-    async def try_adapter(self, target: Target) -> None:
-        """Have a replica load an adapter that is not in the catalog yet."""
-        assert target.adapter
-        async with self._place(target.adapter.base, "generator") as on_start:
-            await self._backends[target.adapter.base].detokenize(target, [], on_start)
+        self._caller = Caller(directory, backends, registrar)
+        self._classifications: Memo[Classification] = Memo(_CACHED_DECISIONS)
 
     async def resolve(self, target: Target) -> Target:
         """`target`, or what it stands for if it is an alias. An unknown name may just be new."""
@@ -95,60 +57,120 @@ class Gateway:
         self.directory.owner(target.model)
         return target
 
-    async def route(self, target: Target, prompts: Sequence[Prompt]) -> tuple[Target, Decision | None]:
-        """Follow routers and aliases from `target` to a model that is neither. There are no cycles."""
-        target, decision = await self.resolve(target), None
-        while isinstance(router := self.config.models.get(target.model), RouterConfig):
-            if router.default is None:
-                raise InvalidRequest(f"Router '{target.model}' only classifies: it has no routes.", "model")
-            request = ClassifyRequest(Target(target.model), list(map(routed_text, prompts)), truncate=True)
-            _, decisions = await self.classify(request)
-            decision = unanimous(decisions)
-            target = await self.resolve(replace(target, model=decision.route or router.default))
-        return target, decision
+    @asynccontextmanager
+    async def generate(self, request: GenerateRequest) -> AsyncIterator[Generation]:
+        """Entering waits for the first token, so that errors up to then can be an HTTP status."""
+        async with AsyncExitStack() as stack:
+            yield await self._begin(request, None, stack)
 
-    async def _call(
-        self, target: Target, kind: str, call: Callable[[Backend, Target, OnStart], Awaitable[Result]]
-    ) -> Result:
-        async with self._place(target.model, kind) as on_start:
-            return await self._insist(target, call, on_start)
+    async def route(self, request: GenerateRequest) -> tuple[GenerateRequest, Decision | None]:
+        """The request as its first choice of model would get it."""
+        request, decision = replace(request, target=await self.resolve(request.target)), None
+        while routing := self.directory.routing(request.target.model):
+            decision = await self._judge(request, routing)
+            assert decision.route
+            target = await self.resolve(replace(request.target, model=decision.route.model))
+            request = with_params(replace(request, target=target), decision.route.params)
+        return request, decision
+
+    async def tokenize(self, target: Target, prompt: Prompt) -> list[int]:
+        prompt = self.directory.instructed(target.model, prompt) if isinstance(prompt, Chat) else prompt
+        return await self._caller.call(target, "generator", lambda b, t, start: b.tokenize(t, prompt, start))
+
+    async def detokenize(self, target: Target, tokens: list[int]) -> str:
+        return await self._caller.call(
+            target, "generator", lambda b, t, start: b.detokenize(t, tokens, start)
+        )
+
+    async def embed(self, request: EmbedRequest) -> Embeddings:
+        return await self._caller.call(
+            request.target, "embedder", lambda b, t, start: b.embed(replace(request, target=t), start)
+        )
+
+    async def rerank(self, request: RerankRequest) -> Scores:
+        return await self._caller.call(
+            request.target, "reranker", lambda b, t, start: b.rerank(replace(request, target=t), start)
+        )
+
+    async def classify(self, request: ClassifyRequest) -> tuple[Classification, list[Decision]]:
+        name = request.target.model
+        believed = self.directory.fingerprint(name)
+        key = hashlib.sha256(repr((believed, request)).encode()).digest()
+        classification = await self._classifications.get(
+            key,
+            lambda: self._caller.call(
+                request.target, "router", lambda b, t, start: b.classify(replace(request, target=t), start)
+            ),
+            keep=lambda result: result.fingerprint == believed and len(request.texts) == 1,
+        )
+        routing, info = cast(Routing, self.directory.routing(name)), self.directory.info(name)
+        return classification, decide(routing, classification, info.min_confidence if info else None)
+
+    async def try_adapter(self, target: Target) -> None:
+        """Have a replica load an adapter that is not in the catalog yet."""
+        assert target.adapter
+        async with self._caller.place(target.adapter.base, "generator") as on_start:
+            await self._caller.backends[target.adapter.base].detokenize(target, [], on_start)
+
+    async def _begin(
+        self, request: GenerateRequest, decision: Decision | None, stack: AsyncExitStack
+    ) -> Generation:
+        """Follow routers, which form no cycles, to the first model that can answer."""
+        request = replace(request, target=await self.resolve(request.target))
+        if not (routing := self.directory.routing(request.target.model)):
+            return await stack.enter_async_context(self._answer(request, decision))
+        passed_over = decision.passed_over if decision else ()
+        decision = await self._judge(request, routing)
+        assert decision.route
+        *preferred, last = decision.route.models
+        request, passed_over = with_params(request, decision.route.params), passed_over + decision.passed_over
+
+        async def ask(model: str) -> Generation:
+            sent = replace(request, target=replace(request.target, model=model))
+            return await self._begin(sent, replace(decision, passed_over=passed_over), stack)
+
+        for model in preferred:
+            try:
+                if not self.directory.is_down(model):
+                    return await ask(model)
+            except RoundhouseError as error:
+                if not is_outage(error):
+                    raise
+            passed_over += (model,)
+        return await ask(last)
 
     @asynccontextmanager
-    async def _place(self, name: str, kind: str) -> AsyncIterator[OnStart]:
-        owner, adapters = self.directory.owner(name), self.directory.catalog.adapters
-        if (actual := self.config.models[owner].kind) != kind:
-            raise InvalidRequest(
-                f"Model '{name}' is of kind '{actual}'; this route needs kind '{kind}'.", "model"
-            )
-        shared = any(adapter.base == owner for adapter in adapters.values())
-        cap = adapters[name].max_concurrent_requests if name in adapters else None
-        async with self.directory.gates[owner].admit(name if shared else None, cap) as on_start:
-            yield on_start
+    async def _answer(self, request: GenerateRequest, decision: Decision | None) -> AsyncIterator[Generation]:
+        name = request.target.model
+        if isinstance(request.prompt, Chat):
+            request = replace(request, prompt=self.directory.instructed(name, request.prompt))
 
-    async def _insist(
-        self, target: Target, call: Callable[[Backend, Target, OnStart], Awaitable[Result]], on_start: OnStart
-    ) -> Result:
-        """Call a replica with what we believe of `target`. If that was wrong, believe anew and call again."""
-        owner = self.directory.owner(target.model)
-        backend = self._backends[owner]
-        for pause in _RETRY_PAUSES_S[:1] if target.fingerprint else _RETRY_PAUSES_S:
-            try:
-                return await call(backend, self.directory.expect(target), on_start)
-            except ModelIdentityMismatch:
-                backend.reconnect()
-                await asyncio.sleep(pause)
-                await self.registrar.look_up(target.model)
-        # Replicas may differ for a while. The name and an adapter's content are still checked.
-        return await call(backend, self.directory.expect(target, believe=False), on_start)
+        async def begin(backend: Backend, expected: Target, on_start: OnStart) -> Generation:
+            asked = replace(request, target=expected)
+            events = await stack.enter_async_context(aclosing(backend.generate(asked)))
+            started = cast(Started, await anext(events))
+            on_start()
+            deltas = cast(AsyncIterator[Delta], events)
+            return Generation(asked, decision, started, _prepend(await anext(deltas), deltas))
 
-    def _instructed(self, name: str, chat: Chat) -> Chat:
-        """With the adapter's own system prompt, unless the chat has one."""
-        adapter = self.directory.catalog.adapters.get(name)
-        if not (adapter and adapter.system_prompt) or any(
-            m["role"] in ("system", "developer") for m in chat.messages
-        ):
-            return chat
-        return replace(chat, messages=[{"role": "system", "content": adapter.system_prompt}, *chat.messages])
+        async with self._caller.place(name, "generator", "remote") as on_start, AsyncExitStack() as stack:
+            yield await self._caller.insist(request.target, begin, on_start)
+
+    async def _judge(self, request: GenerateRequest, routing: Routing) -> Decision:
+        name = request.target.model
+        if routing.default is None:
+            raise InvalidRequest(f"Router '{name}' only classifies: it has no routes.", "model")
+        turns, histories = zip(*map(turn_and_history, request.prompts), strict=True)
+        info = self.directory.info(name)
+        history = "" if info and not info.uses_history else histories[0]  # or no decision would be met twice
+        try:
+            if not self.directory.is_down(name):
+                asked = ClassifyRequest(Target(name), list(turns), True, history, request.router_features)
+                return unanimous((await self.classify(asked))[1])
+        except RoundhouseError as error:
+            if not is_outage(error):
+                raise
+        return Decision(None, 0, False, routing.default, passed_over=(name,))
 
 
 async def _prepend(first: Delta, rest: AsyncIterator[Delta]) -> AsyncIterator[Delta]:

@@ -18,6 +18,7 @@ Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]
 Some = Annotated[Items[Item], Field(min_length=1)]
 TokenIds = Some[NonNegativeInt]
+Features = Annotated[Items[Annotated[float, Field(ge=-1e30, le=1e30)]], Field(max_length=1024)]
 
 
 class Part(BaseModel):

@@ -18,7 +18,9 @@ class Json(JSONResponse):
 
 def provenance(fingerprint: str | None, decision: Decision | None = None) -> dict[str, str]:
     headers = {"X-Model-Fingerprint": fingerprint} if fingerprint else {}
-    if decision:
+    if decision and decision.passed_over:
+        headers["X-Route-Fallback"] = ", ".join(decision.passed_over)
+    if decision and decision.label is not None:
         headers["X-Route-Label"] = quote(decision.label, safe=" /:")  # a label may be in any script
         headers["X-Route-Confidence"] = f"{decision.confidence:.4f}"
     return headers

@@ -1,8 +1,9 @@
 """The catalog as its readers see it, and the changes that they may ask for."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
+from app.config import Routing
 from app.messages import AdapterFiles
 
 Weights = dict[str, float]  # of an alias's targets
@@ -32,6 +33,7 @@ class Catalog:
     loads: dict[str, int] = field(default_factory=dict)  # how often each model was told to load again
     unloaded: frozenset[str] = frozenset()
     warnings: tuple[str, ...] = ()
+    routing: dict[str, Routing] = field(default_factory=dict)  # in place of the config's
 
     def wanted_load(self, model: str) -> int | None:
         """The load that the model's replicas should be serving; None for none."""
@@ -62,4 +64,10 @@ class SetLoaded:
     loaded: bool
 
 
-Change = Register | Unregister | SetAlias | SetLoaded
+@dataclass(frozen=True)
+class SetRouting:
+    router: str
+    keys: dict[str, Any] | None  # of a Routing; those left out stay. None goes back to the config
+
+
+Change = Register | Unregister | SetAlias | SetLoaded | SetRouting

@@ -6,11 +6,24 @@ import uuid
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
 
 from app.catalog import reading
-from app.catalog.entries import Adapter, Catalog, Change, Register, SetAlias, SetLoaded, Unregister, Weights
+from app.catalog.entries import (
+    Adapter,
+    Catalog,
+    Change,
+    Register,
+    SetAlias,
+    SetLoaded,
+    SetRouting,
+    Unregister,
+    Weights,
+)
 from app.catalog.saved import Saved
-from app.config import INGRESS, REGISTRY, Config, RouterConfig
+from app.config import INGRESS, REGISTRY, Config, Routing, check_routers
 from app.errors import InvalidRequest, ModelNotFound
 
 
@@ -69,6 +82,8 @@ class Keeper:
                     self._set_alias(saved, name, targets)
                 case SetLoaded(model, loaded):
                     self._set_loaded(saved, model, loaded)
+                case SetRouting(router, keys):
+                    self._set_routing(saved, router, keys)
             saved.write(self._state_dir)
             self._saved = saved
             self._publish()
@@ -124,13 +139,43 @@ class Keeper:
         else:
             saved.unloaded.add(model)
 
+    def _set_routing(self, saved: Saved, router: str, keys: dict[str, Any] | None) -> None:
+        if router not in self._config.routers:
+            raise ModelNotFound(f"There is no router '{router}'.", "name")
+        before = saved.routing.pop(router, self._config.routers[router])
+        try:
+            if keys is not None:
+                kept = {key: getattr(before, key) for key in Routing.model_fields}
+                saved.routing[router] = Routing.model_validate(kept | keys)
+            routers = self._route_targets(saved)
+            roles = {
+                n: "router" if n in routers else "generator" for names in routers.values() for n in names
+            }
+            check_routers(routers, roles | {name: self._kind_behind(name) for name in routers[router]})
+        except ValidationError as error:
+            problem = error.errors()[0]
+            where = ".".join(map(str, problem["loc"])) or "routes"
+            raise InvalidRequest(
+                f"'{where}': {problem['msg'].removeprefix('Value error, ')}.", where
+            ) from None
+        except ValueError as error:
+            raise InvalidRequest(f"{error}.", "routes") from None
+
+    def _route_targets(self, saved: Saved) -> dict[str, set[str]]:
+        return {
+            name: saved.routing.get(name, router).targets for name, router in self._config.routers.items()
+        }
+
+    def _kind_behind(self, name: str) -> str:
+        return self._kind(next(iter(self.catalog.aliases.get(name, [name]))))
+
     def _live(self, targets: Weights) -> list[str]:
         return [name for name in targets if name in self.catalog.adapters or name in self._config.models]
 
     def _kind(self, target: str) -> str:
         adapter = self.catalog.adapters.get(target)
         if model := self._config.models.get(adapter.base if adapter else target):
-            return model.kind
+            return model.role
         raise InvalidRequest(f"The target '{target}' is no model or adapter.", "targets")
 
     def _check_free(self, name: str, param: str) -> None:
@@ -138,7 +183,7 @@ class Keeper:
             raise InvalidRequest(f"The name '{name}' is taken.", param)
 
     def _check_unused(self, name: str, param: str) -> None:
-        routers = {key: m.targets for key, m in self._config.models.items() if isinstance(m, RouterConfig)}
+        routers = self._route_targets(self._saved)
         if users := [user for user, targets in (routers | self.catalog.aliases).items() if name in targets]:
             raise InvalidRequest(f"'{name}' is a target of '{users[0]}'. Change that first.", param)
 
@@ -175,8 +220,15 @@ class Keeper:
         warnings += [
             f"{a.source} is not served: its name is taken, or its generator is gone." for a in unserved
         ]
+        routing = {name: own for name, own in saved.routing.items() if name in config.routers}
         catalog = Catalog(
-            self.catalog.version, served, aliases, saved.loads, frozenset(saved.unloaded), tuple(warnings)
+            self.catalog.version,
+            served,
+            aliases,
+            saved.loads,
+            frozenset(saved.unloaded),
+            tuple(warnings),
+            routing,
         )
         if catalog != self.catalog or not catalog.version:
             self.catalog = replace(catalog, version=uuid.uuid4().hex)

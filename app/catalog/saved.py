@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from app.catalog.entries import Adapter, Weights
+from app.config import Routing
 from app.errors import LoadError, ModelUnavailable
 from app.sources.folders import write_atomically
 
@@ -23,6 +24,7 @@ class Saved(BaseModel):
     aliases: dict[str, Weights | None] = {}  # None hides one of the config's
     loads: dict[str, int] = {}
     unloaded: set[str] = set()
+    routing: dict[str, Routing] = {}
 
     @classmethod
     def read(cls, folder: Path) -> "Saved":

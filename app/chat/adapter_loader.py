@@ -14,6 +14,7 @@ from app.chat.tokenizer import Dialect, Tokenizer
 from app.errors import LoadError, ModelIdentityMismatch, RoundhouseError
 from app.generation.adapters import load_adapter
 from app.generation.decoder import Decoder
+from app.memory import trim_heap
 from app.messages import AdapterFiles
 from app.sources.adapter_files import adapter_digest, adapter_fingerprint, text_files, weights_file
 
@@ -43,6 +44,7 @@ class AdapterLoader:
             logger.exception("Reading the adapter in %s failed.", folder)
             raise LoadError(f"Cannot read the adapter in {folder}: {error!r}") from error
         finally:
+            trim_heap()  # of the file's bytes, and of the adapters that were evicted for it
             _check_content(folder, files)  # they may have been overwritten meanwhile
 
     def _read(self, folder: Path, digest: str) -> Loaded:

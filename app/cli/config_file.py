@@ -11,7 +11,16 @@ from ray.serve.config import AutoscalingConfig
 from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
 
 from app import sources
-from app.config import INGRESS, REGISTRY, Config, GeneratorConfig, RouterConfig, nearest, parse_config
+from app.config import (
+    INGRESS,
+    REGISTRY,
+    Config,
+    CustomModuleConfig,
+    GeneratorConfig,
+    RouterConfig,
+    nearest,
+    parse_config,
+)
 from app.encoding.examples import read_examples
 from app.errors import ConfigError, LoadError
 
@@ -126,6 +135,12 @@ def _deployment_problems(app: ServeApplicationSchema, config: Config) -> Iterato
                 AutoscalingConfig(**deployment.autoscaling_config)
             except ValidationError as error:
                 yield from _lines(error, path, "autoscaling_config")
+    with_gpu = {d.name for d in app.deployments if getattr(d.ray_actor_options, "num_gpus", None)}
+    for name, router in config.routers.items():
+        if router.runtime == "compiled" and name not in with_gpu:
+            yield f"args.models.{name}.runtime: `compiled` needs a deployment with `num_gpus`"
+        if router.runtime == "onnx" and router.device == "auto" and name in with_gpu:
+            yield f"args.models.{name}.runtime: `onnx` runs on a CPU, and the deployment has `num_gpus`"
 
 
 def _file_problems(app: ServeApplicationSchema, config: Config) -> Iterator[str]:
@@ -146,6 +161,12 @@ def _file_problems(app: ServeApplicationSchema, config: Config) -> Iterator[str]
                     sources.local_path(source)
             except LoadError as error:
                 yield f"args.models.{name}.{key}: {error.message}"
+        if (
+            isinstance(model, CustomModuleConfig)
+            and model.checkpoint
+            and not Path(model.checkpoint).expanduser().is_file()
+        ):
+            yield f"args.models.{name}.checkpoint: There is no file {Path(model.checkpoint).absolute()}."
         if isinstance(model, GeneratorConfig):
             yield from (f"args.models.{name}.{line}" for line in _folder_problems(model))
         if isinstance(model, RouterConfig) and model.examples:

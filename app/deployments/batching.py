@@ -1,4 +1,4 @@
-"""Gathers small embedding requests, so that many of them cost one Ray call."""
+"""Gathers small requests to an encoder, so that many of them cost one Ray call."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
@@ -9,10 +9,11 @@ from ray import serve
 
 from app.api.backends import OnStart
 from app.errors import RoundhouseError
-from app.messages import Embeddings, EmbedRequest
+from app.messages import ClassifyRequest, EmbedRequest, RerankRequest
 
-Outcome = Embeddings | RoundhouseError
-Send = Callable[[list[EmbedRequest], OnStart], Coroutine[Any, Any, list[Outcome]]]
+Request = EmbedRequest | RerankRequest | ClassifyRequest
+Outcome = Any  # its result, or a RoundhouseError
+Send = Callable[[list[Request], OnStart], Coroutine[Any, Any, list[Outcome]]]
 
 # The ingress has no tokenizer, so it weighs requests in rough units of 64 tokens.
 _TOKENS_PER_UNIT, _CHARACTERS_PER_TOKEN = 64, 4
@@ -24,20 +25,20 @@ _BATCHES_PER_REPLICA = 3
 
 @dataclass
 class _Caller:
-    request: EmbedRequest
+    request: Request
     on_start: OnStart
     units: int
     left: asyncio.Future[None] = field(default_factory=asyncio.Future)
 
 
-class EmbedBatcher:
+class Batcher:
     """No request waits for company: batches form only while all earlier ones are still in flight."""
 
     def __init__(self, send: Send) -> None:
         self._send = send
         self._queues: dict[int, Callable[[_Caller], Awaitable[Outcome]]] = {}
 
-    async def embed(self, request: EmbedRequest, on_start: OnStart, replicas: int) -> Embeddings:
+    async def submit(self, request: Request, on_start: OnStart, replicas: int) -> Any:
         caller = _Caller(request, on_start, _weigh(request))
         if caller.units > _BULK_UNITS:  # it would hold up the rest of its batch
             [outcome] = await self._send([request], on_start)
@@ -60,10 +61,10 @@ class EmbedBatcher:
                 batch_wait_timeout_s=0,
                 max_concurrent_batches=_BATCHES_PER_REPLICA * replicas,
             )
-            async def embed(callers: list[_Caller]) -> list[Outcome]:
+            async def batch(callers: list[_Caller]) -> list[Outcome]:
                 return await self._send_while_wanted(callers)
 
-            self._queues[replicas] = embed
+            self._queues[replicas] = batch
         return self._queues[replicas]
 
     async def _send_while_wanted(self, callers: list[_Caller]) -> list[Outcome]:
@@ -79,8 +80,12 @@ class EmbedBatcher:
         return call.result()
 
 
-def _weigh(request: EmbedRequest) -> int:
-    tokens = (
-        len(item) // _CHARACTERS_PER_TOKEN if isinstance(item, str) else len(item) for item in request.inputs
-    )
-    return 1 + sum(count + 2 for count in tokens) // _TOKENS_PER_UNIT
+def _weigh(request: Request) -> int:
+    match request:
+        case EmbedRequest(_, inputs):
+            sizes = [len(item) * (1 if isinstance(item, str) else _CHARACTERS_PER_TOKEN) for item in inputs]
+        case RerankRequest(_, query, documents):
+            sizes = [len(query) + len(document) for document in documents]
+        case ClassifyRequest(_, texts):
+            sizes = [len(text) for text in texts]
+    return 1 + sum(size // _CHARACTERS_PER_TOKEN + 2 for size in sizes) // _TOKENS_PER_UNIT

@@ -17,6 +17,7 @@ class Deployment:
     replicas: dict[str, str]  # id → state
     max_ongoing: int
     max_queued: float
+    may_sleep: bool
 
     @property
     def running(self) -> set[str]:
@@ -61,6 +62,7 @@ def _parse(details: dict[str, Any]) -> Deployment:
         replicas={replica["replica_id"]: replica["state"] for replica in details["replicas"]},
         max_ongoing=config["max_ongoing_requests"],
         max_queued=math.inf if config["max_queued_requests"] == -1 else config["max_queued_requests"],
+        may_sleep=(config.get("autoscaling_config") or {}).get("min_replicas") == 0,
     )
 
 

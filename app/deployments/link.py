@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
-from typing import Any
+from typing import Any, cast
 
 from ray import serve
 from ray.exceptions import RayActorError
@@ -12,7 +12,7 @@ from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from app.api.backends import OnStart
-from app.deployments.batching import EmbedBatcher
+from app.deployments.batching import Batcher
 from app.errors import ModelFault, ModelUnavailable, RoundhouseError
 from app.messages import (
     Classification,
@@ -22,6 +22,8 @@ from app.messages import (
     EmbedRequest,
     GenerateRequest,
     Prompt,
+    RerankRequest,
+    Scores,
     Started,
     Target,
 )
@@ -37,7 +39,7 @@ class Link:
         self.replicas = 1
         self._name = name
         self._handle = handle.options(stream=True)
-        self._batcher = EmbedBatcher(lambda requests, on_start: self._call("embed", on_start, requests))
+        self._batcher = Batcher(lambda requests, on_start: self._call("encode", on_start, requests))
 
     def reconnect(self) -> None:
         if self._handle.deployment_name != self._name:  # Serve itself keeps a handle's replicas up to date
@@ -56,11 +58,13 @@ class Link:
         return text
 
     async def embed(self, request: EmbedRequest, on_start: OnStart) -> Embeddings:
-        return await self._batcher.embed(request, on_start, self.replicas)
+        return cast(Embeddings, await self._batcher.submit(request, on_start, self.replicas))
+
+    async def rerank(self, request: RerankRequest, on_start: OnStart) -> Scores:
+        return cast(Scores, await self._batcher.submit(request, on_start, self.replicas))
 
     async def classify(self, request: ClassifyRequest, on_start: OnStart) -> Classification:
-        classification: Classification = await self._call("classify", on_start, request)
-        return classification
+        return cast(Classification, await self._batcher.submit(request, on_start, self.replicas))
 
     async def _call(self, method: str, on_start: OnStart, *args: Any) -> Any:
         async with aclosing(self._stream(method, *args)) as items:

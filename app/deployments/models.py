@@ -2,56 +2,48 @@
 
 import contextvars
 import threading
+from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
-from app.config import EmbedderConfig, GeneratorConfig, RouterConfig
+from app.config import (
+    BackendConfig,
+    EmbedderConfig,
+    GeneratorConfig,
+    RemoteConfig,
+    RerankerConfig,
+    RouterConfig,
+)
 from app.deployments.replica import ConfigT, EngineT, ModelReplica, Reply, Result
 from app.deployments.reports import Report
-from app.errors import RoundhouseError
+from app.errors import ModelIdentityMismatch, RoundhouseError
 from app.messages import (
     AdapterFiles,
-    Classification,
     ClassifyRequest,
     Delta,
-    Embeddings,
     EmbedRequest,
     GenerateRequest,
     Prompt,
+    RerankRequest,
     Started,
     Target,
 )
+from app.remote.model import RemoteModel
 
 if TYPE_CHECKING:
     from app.chat.generator import TextGenerator
     from app.encoding.classifier import Classifier
     from app.encoding.embedder import Embedder
+    from app.encoding.reranker import Reranker
+
+LocalT = TypeVar("LocalT", bound=BackendConfig)
+GeneratingT = TypeVar("GeneratingT", "TextGenerator", RemoteModel)
 
 
-class GeneratorReplica(ModelReplica[GeneratorConfig, "TextGenerator"]):
-    def load(self, folder: Path, threads: int) -> "TextGenerator":
-        draft = self.fetch(self.config.draft_model) if self.config.draft_model else None
-
-        from app.chat.generator import TextGenerator
-
-        return TextGenerator(self.name, self.config, folder, {}, threads, draft)
-
-    async def warm_up(self, engine: "TextGenerator", adapters: list[AdapterFiles]) -> None:
-        await engine.preload(adapters)
-
-    def close(self, engine: "TextGenerator") -> None:
-        engine.close()
-
-    def describe(self, engine: "TextGenerator", report: Report) -> Report:
-        return replace(report, stats=engine.stats(), adapters=engine.adapter_states())
-
-    async def check_health(self) -> None:
-        if self.engine:
-            self.engine.check_health()
-
+class GeneratingReplica(ModelReplica[ConfigT, GeneratingT]):
     async def generate(self, request: GenerateRequest) -> AsyncIterator[Started | Delta | RoundhouseError]:
         try:
             async with self.in_use() as engine, aclosing(engine.generate(request)) as events:
@@ -59,6 +51,29 @@ class GeneratorReplica(ModelReplica[GeneratorConfig, "TextGenerator"]):
                     yield event
         except RoundhouseError as error:
             yield error
+
+
+class GeneratorReplica(GeneratingReplica[GeneratorConfig, "TextGenerator"]):
+    def load(self) -> "TextGenerator":
+        folder = self.fetch(self.config.source, self.config.revision)
+        draft = self.fetch(self.config.draft_model) if self.config.draft_model else None
+
+        from app.chat.generator import TextGenerator
+
+        return TextGenerator(self.name, self.config, folder, {}, self.cores, draft)
+
+    async def warm_up(self, engine: "TextGenerator", adapters: list[AdapterFiles]) -> None:
+        await engine.preload(adapters)
+
+    async def close(self, engine: "TextGenerator") -> None:
+        await self.in_thread(engine.close)
+
+    def describe(self, engine: "TextGenerator", report: Report) -> Report:
+        return replace(report, stats=engine.stats(), adapters=engine.adapter_states())
+
+    async def check_health(self) -> None:
+        if self.engine:
+            self.engine.check_health()
 
     async def tokenize(self, target: Target, prompt: Prompt) -> Reply[list[int]]:
         async for item in self.reply(lambda engine: engine.tokenize(target, prompt)):
@@ -69,8 +84,35 @@ class GeneratorReplica(ModelReplica[GeneratorConfig, "TextGenerator"]):
             yield item
 
 
-class EncoderReplica(ModelReplica[ConfigT, EngineT]):
-    async def in_passes(self, work: Callable[..., Result], *args: Any) -> Result:
+class RemoteReplica(GeneratingReplica[RemoteConfig, RemoteModel]):
+    def load(self) -> RemoteModel:
+        return RemoteModel(self.name, self.config)
+
+    async def close(self, engine: RemoteModel) -> None:
+        await engine.close()
+
+
+class EncoderReplica(ModelReplica[LocalT, EngineT]):
+    """It takes requests in batches, and gives an outcome for each."""
+
+    request_type: ClassVar[type]
+
+    @abstractmethod
+    def work(self, engine: EngineT) -> Callable[[list[Any]], list[Any]]: ...
+
+    async def encode(self, requests: list[Any]) -> Reply[list[Any]]:
+        if not isinstance(requests[0], self.request_type):
+            yield ModelIdentityMismatch(
+                f"This replica serves '{self.name}', not '{requests[0].target.model}'."
+            )
+            return
+        async for item in self.reply(lambda engine: self._in_passes(self.work(engine), requests)):
+            yield item
+
+    def arguments(self) -> tuple[str, LocalT, Path, int]:
+        return self.name, self.config, self.fetch(self.config.source, self.config.revision), self.cores
+
+    async def _in_passes(self, work: Callable[..., Result], *args: Any) -> Result:
         """Cancelling does not stop a thread, and work that nobody waits for would pile up unseen."""
         from app.encoding.passes import caller_left
 
@@ -83,22 +125,39 @@ class EncoderReplica(ModelReplica[ConfigT, EngineT]):
 
 
 class EmbedderReplica(EncoderReplica[EmbedderConfig, "Embedder"]):
-    def load(self, folder: Path, threads: int) -> "Embedder":
+    request_type = EmbedRequest
+
+    def load(self) -> "Embedder":
+        arguments = self.arguments()
         from app.encoding.embedder import Embedder
 
-        return Embedder(self.name, self.config, folder, threads)
+        return Embedder(*arguments)
 
-    async def embed(self, requests: list[EmbedRequest]) -> Reply[list[Embeddings | RoundhouseError]]:
-        async for item in self.reply(lambda engine: self.in_passes(engine.embed, requests)):
-            yield item
+    def work(self, engine: "Embedder") -> Callable[[list[Any]], list[Any]]:
+        return engine.embed
+
+
+class RerankerReplica(EncoderReplica[RerankerConfig, "Reranker"]):
+    request_type = RerankRequest
+
+    def load(self) -> "Reranker":
+        arguments = self.arguments()
+        from app.encoding.reranker import Reranker
+
+        return Reranker(*arguments)
+
+    def work(self, engine: "Reranker") -> Callable[[list[Any]], list[Any]]:
+        return engine.rerank
 
 
 class RouterReplica(EncoderReplica[RouterConfig, "Classifier"]):
-    def load(self, folder: Path, threads: int) -> "Classifier":
+    request_type = ClassifyRequest
+
+    def load(self) -> "Classifier":
+        arguments = self.arguments()
         from app.encoding.classifier import Classifier
 
-        return Classifier(self.name, self.config, folder, threads)
+        return Classifier(*arguments)
 
-    async def classify(self, request: ClassifyRequest) -> Reply[Classification]:
-        async for item in self.reply(lambda engine: self.in_passes(engine.classify, request)):
-            yield item
+    def work(self, engine: "Classifier") -> Callable[[list[Any]], list[Any]]:
+        return engine.classify_many

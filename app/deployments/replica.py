@@ -21,12 +21,13 @@ from ray.exceptions import RayError
 from ray.serve.handle import DeploymentHandle
 
 from app import sources
-from app.config import BackendConfig
+from app.config import BackendConfig, QueueConfig
 from app.deployments.loopback import confine_to_loopback
 from app.deployments.registry import keep_in_touch
 from app.deployments.reports import Report
-from app.deployments.resources import claim_resources, return_memory
+from app.deployments.resources import claim_resources
 from app.errors import LoadError, ModelUnavailable, RoundhouseError
+from app.memory import return_memory
 from app.messages import AdapterFiles, ModelInfo
 
 logger = logging.getLogger("ray.serve")
@@ -36,7 +37,7 @@ class Engine(Protocol):
     info: ModelInfo
 
 
-ConfigT = TypeVar("ConfigT", bound=BackendConfig)
+ConfigT = TypeVar("ConfigT", bound=QueueConfig)
 EngineT = TypeVar("EngineT", bound=Engine)
 Result = TypeVar("Result")
 
@@ -53,7 +54,7 @@ class ModelReplica(ABC, Generic[ConfigT, EngineT]):
         self.name, self.config = context.deployment, config
         self.engine: EngineT | None = None
         self._id, self._revisions, self._registry = context.replica_tag, revisions, registry
-        self._cores = claim_resources(config.threads)
+        self.cores = claim_resources(config.threads if isinstance(config, BackendConfig) else 1)
         # A thread for each call in progress, so that a short one never waits for a long one's thread.
         self._threads = ThreadPoolExecutor(max_workers=256)
         self._calls = 0
@@ -70,13 +71,13 @@ class ModelReplica(ABC, Generic[ConfigT, EngineT]):
         self._reporter = asyncio.create_task(keep_in_touch(self._report))
 
     @abstractmethod
-    def load(self, folder: Path, threads: int) -> EngineT:
+    def load(self) -> EngineT:
         """Build the engine. Import it here and no sooner: only this process should pay for torch."""
 
     async def warm_up(self, engine: EngineT, adapters: list[AdapterFiles]) -> None:
         """What must be done before the model counts as ready."""
 
-    def close(self, engine: EngineT) -> None:
+    async def close(self, engine: EngineT) -> None:
         """What dropping the engine would not undo."""
 
     def describe(self, engine: EngineT, report: Report) -> Report:
@@ -123,7 +124,9 @@ class ModelReplica(ABC, Generic[ConfigT, EngineT]):
             while self._calls:
                 await asyncio.sleep(0.05)
             if self.engine:
-                await self.in_thread(self._unload)
+                await self.close(self.engine)
+                self.engine = None
+                await self.in_thread(return_memory)
             wanted, adapters = await self._orders()
             self._state = Report(wanted, "unloaded" if wanted is None else "loading")
             if wanted is not None:
@@ -136,19 +139,11 @@ class ModelReplica(ABC, Generic[ConfigT, EngineT]):
                 return orders
             await asyncio.sleep(1)
 
-    def _unload(self) -> None:
-        engine, self.engine = self.engine, None
-        assert engine
-        self.close(engine)
-        del engine
-        return_memory()
-
     async def _load(self, state: Report, adapters: list[AdapterFiles]) -> Report:
         began = time.monotonic()
         gc.disable()  # importing torch and transformers makes a million objects, and next to no garbage
         try:
-            folder = await self.in_thread(self.fetch, self.config.source, self.config.revision)
-            engine = await self.in_thread(self.load, folder, self._cores)
+            engine = await self.in_thread(self.load)
             await self.warm_up(engine, adapters)
         except RoundhouseError as error:
             return replace(state, phase="failed", error=error.message)

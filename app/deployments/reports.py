@@ -70,6 +70,7 @@ class Reports:
             info=latest.info if latest else None,
             load_seconds=latest.load_seconds if latest else None,
             error=error,
+            may_sleep=deployment.may_sleep,
             stats=dict(stats),
             adapters={digest: state for report in reports for digest, state in report.adapters.items()},
         )

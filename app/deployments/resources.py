@@ -1,9 +1,6 @@
 """Makes a replica's process use what Ray gave it."""
 
-import ctypes
-import gc
 import os
-import sys
 
 import psutil
 import ray
@@ -23,16 +20,6 @@ def claim_resources(threads: int | None) -> int:
     # torch's idle threads should bridge the gap to its next operation, but then leave the cores to others.
     os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     return threads
-
-
-def return_memory() -> None:
-    """After a model is dropped, give what it held back to the system."""
-    gc.unfreeze()
-    gc.collect()
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps freed memory otherwise
-        trim(0)
 
 
 def _cores(node_id: str) -> int:

@@ -15,7 +15,7 @@ from app.api.directory import Directory
 from app.api.gateway import Gateway
 from app.catalog.entries import Adapter, Catalog
 from app.config import parse_config
-from app.messages import AdapterFiles, Classification, Delta, Embeddings, ModelInfo, Started, Target
+from app.messages import AdapterFiles, Classification, Delta, Embeddings, ModelInfo, Scores, Started, Target
 from app.sources.adapter_files import adapter_fingerprint
 
 READY = ModelState("ready", 1, 4, 4, ModelInfo("abc", "cpu", "float32", "test", 64))
@@ -27,6 +27,7 @@ MODELS = {
     "auto": ROUTER | {"routes": {"数据": "sql"}, "default": "chat", "min_confidence": 0.6},
     "outer": ROUTER | {"default": "auto"},
     "judge": ROUTER,
+    "rank": {"kind": "reranker", "source": "org/reranker"},
 }
 
 
@@ -35,12 +36,15 @@ class ScriptedBackend:
         self.requests = []
         self.events = [Started("abc", 5, 2), Delta("Hel", [1]), Delta("", [2]), Delta("lo", [3, 4], "stop")]
         self.probs = [0.9, 0.1]
+        self.failures = {}  # by model
 
     def reconnect(self):
         self.requests.append("reconnect")
 
     async def generate(self, request):
         self.requests.append(request)
+        if error := self.failures.get(request.target.model):
+            raise error
         for event in self.events:
             if isinstance(event, Exception):
                 raise event
@@ -57,10 +61,16 @@ class ScriptedBackend:
         self.requests.append(request)
         return Embeddings("def", np.tile(np.float32([0.6, 0.8]), (len(request.inputs), 1)), 7, 0)
 
+    async def rerank(self, request, on_start):
+        self.requests.append(request)
+        return Scores("def", np.float32([len(document) for document in request.documents]), 7, 0)
+
     async def classify(self, request, on_start):
         self.requests.append(request)
+        if error := self.failures.get(request.target.model):
+            raise error
         probs = [self.probs[::-1] if text == "other" else self.probs for text in request.texts]
-        return Classification("123", ("数据", "other"), np.float32(probs))
+        return Classification("abc", ("数据", "other"), np.float32(probs))
 
 
 def make_gateway(backend, **args):

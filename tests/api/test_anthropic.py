@@ -114,7 +114,7 @@ def test_a_conversation_is_translated_and_counted_alike_through_a_router(anthrop
     tools = (Tool("Weather", None, TOOL["input_schema"]),)
     chat = Chat(messages, {"enable_thinking": False}, False, tools, continue_final_message=True)
     assert (message.model, backend.requests[1].prompt) == ("sql", chat)
-    assert (count.input_tokens, backend.requests[3]) == (3, (SQL, chat))
+    assert (count.input_tokens, backend.requests[-1]) == (3, (SQL, chat))
 
 
 @pytest.mark.parametrize(

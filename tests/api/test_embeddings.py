@@ -22,7 +22,7 @@ def test_base64_is_little_endian_float32(client):
     assert base64.b64decode(item["embedding"]) == struct.pack("<2f", 0.6, 0.8)
 
 
-@pytest.mark.parametrize("body", [{"input": []}, {"input": ["a", 1]}, {"dimensions": 1}, {"model": "sql"}])
+@pytest.mark.parametrize("body", [{"input": []}, {"input": ["a", 1]}, {"dimensions": 0}, {"model": "sql"}])
 def test_what_cannot_be_honoured_is_refused_by_name(client, body):
     response = embed(client, **body)
     assert (response.status_code, response.json()["error"]["param"].split(".")[0]) == (400, *body)

@@ -2,7 +2,12 @@ from collections import Counter
 
 from tests.fuzzing import fuzz
 
-MODELS = {"generator": ["chat", "sql"], "embedder": ["embed"], "router": ["auto", "judge"]}
+MODELS = {
+    "generator": ["chat", "sql"],
+    "embedder": ["embed"],
+    "reranker": ["rank"],
+    "router": ["auto", "judge"],
+}
 
 
 def test_no_generated_request_is_a_server_error_and_most_are_served(connect):

@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from app.catalog import reading
-from app.catalog.entries import Adapter, Register, SetAlias, SetLoaded, Unregister
+from app.catalog.entries import Adapter, Register, SetAlias, SetLoaded, SetRouting, Unregister
 from app.catalog.keeper import Keeper
 from app.config import parse_config
 from app.errors import InvalidRequest, LoadError, ModelNotFound, ModelUnavailable
@@ -31,6 +31,7 @@ def start(tmp_path, monkeypatch):
     chat = {"kind": "generator", "source": "org/base", "adapters": {"own": str(tmp_path / "own")}}
     chat |= {"adapter_dir": str(tmp_path / "watched"), "adapter_roots": [str(tmp_path / "roots")]}
     models = {"chat": chat, "embed": {"kind": "embedder", "source": "org/embed"}}
+    models["auto"] = {"kind": "router", "source": "org/router", "default": "chat"}
     config = parse_config({"models": models, "aliases": {"prod": {"chat": 1}}})
     return lambda: Keeper(config, tmp_path / "state", {})
 
@@ -43,7 +44,12 @@ def register(keeper, name, path, replace=False):
 def test_every_change_survives_a_restart(start, tmp_path):
     keeper = start()
     register(keeper, "new", tmp_path / "roots/one")
-    for change in (SetAlias("prod", {"new": 1, "chat": 9}), Unregister("own"), SetLoaded("embed", False)):
+    for change in (
+        SetAlias("prod", {"new": 1, "chat": 9}),
+        Unregister("own"),
+        SetLoaded("embed", False),
+        SetRouting("auto", {"routes": {"x": {"model": "new", "params": {"top_k": 1}}}}),
+    ):
         keeper.apply(change)
     catalog = start().catalog
     assert replace(catalog, version="") == replace(keeper.catalog, version="")
@@ -110,6 +116,11 @@ def test_a_route_reads_only_from_configured_folders(start, tmp_path, path):
         (SetAlias("a", {"chat": 1, "embed": 1}), InvalidRequest, "one kind"),
         (SetAlias("prod", {"embed": 1}), InvalidRequest, "one kind"),
         (SetAlias("a", None), ModelNotFound, "no alias"),
+        (SetRouting("chat", {}), ModelNotFound, "no router"),
+        (SetRouting("auto", {"default": "auto"}), InvalidRequest, "cycle"),
+        (SetRouting("auto", {"default": "embed"}), InvalidRequest, "cannot generate"),
+        (SetRouting("auto", {"routes": {"x": "nobody"}}), InvalidRequest, "no model"),
+        (SetRouting("auto", {"min_confidence": 2}), InvalidRequest, "min_confidence"),
         (SetLoaded("own", False), ModelNotFound, "none of"),
     ],
 )

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
-from app.api.inputs import Body
+from app.api.inputs import Body, Features
 from app.messages import GenerateRequest, Prompt, Sampling, Target
 
 MAX_BIASES = 4096
@@ -37,6 +37,7 @@ class GenerationBody(Body):
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     logit_bias: dict[TokenId, Bias] = Field(default={})
     ignore_eos: bool = False
+    router_features: Features = Field(default=[])
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
 
     @field_validator("top_k")
@@ -65,6 +66,7 @@ class GenerationBody(Body):
             sampling=Sampling(**sampling),
             unset=frozenset(sampling.keys() - self.model_fields_set),
             ignore_eos=self.ignore_eos,
+            router_features=tuple(self.router_features),
             cache_salt=self.cache_salt,
             stream=self.stream,
             **options,

@@ -3,7 +3,7 @@
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import pydantic_core
@@ -41,6 +41,8 @@ class Usage:
         self.cached += delta.cached_tokens
         self.generated += len(delta.token_ids)
         self.reasoning += delta.reasoning_tokens
+        if delta.totals:
+            self.prompt, self.cached, self.generated, self.reasoning = astuple(delta.totals)
         return delta
 
 

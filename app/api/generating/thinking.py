@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator
 
 from app.api.generating.fields import JsonObject
+from app.messages import EFFORT_BUDGETS
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-_BUDGETS: dict[Effort | None, int] = {"minimal": 128, "low": 512, "medium": 2048, "high": 8192}
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Thinking:
 
     @classmethod
     def of(cls, effort: Effort | None) -> Self:
-        return cls(None if effort is None else effort != "none", _BUDGETS.get(effort))
+        return cls(None if effort is None else effort != "none", EFFORT_BUDGETS.get(effort or "none"))
 
     def switch(self, variables: dict[str, Any]) -> dict[str, Any]:
         """A template's `variables` with the switch set, unless the client has set it there."""

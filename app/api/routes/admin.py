@@ -1,6 +1,6 @@
 """The routes that change the server. Each answers once its change is saved and has spread."""
 
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from fastapi import APIRouter, Depends, Path
 from pydantic import Field, PositiveInt
@@ -8,13 +8,13 @@ from pydantic import Field, PositiveInt
 from app.api.inputs import Body, Models
 from app.api.keys import require_admin
 from app.api.replies import Json
-from app.catalog.entries import Adapter, Register, SetAlias, SetLoaded, Unregister
-from app.config import NAME_PATTERN, Name, SystemPrompt, Weights
+from app.catalog.entries import Adapter, Register, SetAlias, SetLoaded, SetRouting, Unregister
+from app.config import NAME_PATTERN, Name, SystemPrompt, Weights, nearest
 from app.errors import InvalidRequest, LoadError, ModelIdentityMismatch
 from app.messages import Target
 
 router = APIRouter(tags=["Admin"], dependencies=[Depends(require_admin)])
-AliasName = Annotated[str, Path(pattern=NAME_PATTERN)]
+PathName = Annotated[str, Path(pattern=NAME_PATTERN)]
 
 
 class LoadAdapterBody(Body):
@@ -34,6 +34,14 @@ class UnloadAdapterBody(Body):
 
 class AliasBody(Body):
     targets: Weights
+
+
+class RoutingBody(Body):
+    """The keys are those of a router in the config."""
+
+    routes: dict[str, Any] | None = None
+    default: str | dict[str, Any] | None = None
+    min_confidence: float | None = None
 
 
 class ModelBody(Body):
@@ -66,14 +74,32 @@ async def unload_adapter(body: UnloadAdapterBody, models: Models) -> Json:
 
 
 @router.put("/v1/aliases/{name}")
-async def set_alias(name: AliasName, body: AliasBody, models: Models) -> Json:
+async def set_alias(name: PathName, body: AliasBody, models: Models) -> Json:
     await models.registrar.change(SetAlias(name, body.targets))
     return Json({"name": name, "targets": body.targets})
 
 
 @router.delete("/v1/aliases/{name}")
-async def remove_alias(name: AliasName, models: Models) -> Json:
+async def remove_alias(name: PathName, models: Models) -> Json:
     await models.registrar.change(SetAlias(name, None))
+    return Json({"name": name})
+
+
+@router.patch("/v1/routers/{name}")
+async def change_routing(name: PathName, body: RoutingBody, models: Models) -> Json:
+    """Each key that is given replaces the router's."""
+    labels = info.labels if name in models.config.routers and (info := models.directory.info(name)) else ()
+    if labels and (unknown := [label for label in body.routes or {} if label not in labels]):
+        label = unknown[0][:100]
+        raise InvalidRequest(f"{label!r} is no label (did you mean {nearest(label, labels)!r}?).", "routes")
+    await models.registrar.change(SetRouting(name, body.model_dump(exclude_unset=True)))
+    return Json(models.directory.routing(name))
+
+
+@router.delete("/v1/routers/{name}")
+async def reset_routing(name: PathName, models: Models) -> Json:
+    """Go back to the config's routes and threshold."""
+    await models.registrar.change(SetRouting(name, None))
     return Json({"name": name})
 
 

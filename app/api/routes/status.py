@@ -10,6 +10,7 @@ from app.api.directory import Directory
 from app.api.inputs import Models
 from app.api.replies import Json
 from app.catalog.entries import Adapter
+from app.config import Routing
 from app.messages import AdapterState, ModelInfo
 
 router = APIRouter(tags=["Status"])
@@ -40,7 +41,7 @@ async def status(models: Models) -> Json:
 
 def _describe(directory: Directory, name: str) -> dict[str, Any]:
     config, gate = directory.config.models[name], directory.gates[name]
-    state = gate.state
+    state, routing = gate.state, directory.routing(name)
     info = asdict(state.info) if state.info else dict.fromkeys(field.name for field in fields(ModelInfo))
     adapters = {key: adapter for key, adapter in directory.catalog.adapters.items() if adapter.base == name}
     return {
@@ -55,6 +56,7 @@ def _describe(directory: Directory, name: str) -> dict[str, Any]:
         **info,
         "adapters": {key: directory.fingerprint(key) for key in adapters},
         "adapter_states": {key: _describe_adapter(adapter, state) for key, adapter in adapters.items()},
+        "routing": routing and routing.model_dump(include=set(Routing.model_fields), exclude_defaults=True),
         "engine": state.stats,
     }
 

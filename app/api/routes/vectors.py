@@ -1,6 +1,7 @@
 """`/embed` and `/similarity`: embeddings for callers that need neither a model's name nor an SDK."""
 
 import time
+from dataclasses import replace
 from typing import Any
 
 from fastapi import APIRouter
@@ -39,9 +40,12 @@ async def embed(body: EmbedBody, models: Models, pinned: Fingerprint = None) -> 
 async def similarity(body: SimilarityBody, models: Models, pinned: Fingerprint = None) -> Json:
     began = time.perf_counter()
     target = await _target(models, body.model, pinned)
-    result = await models.embed(EmbedRequest(target, [body.query, *body.documents], truncate=True))
-    cosines = (result.vectors[1:] @ result.vectors[0]).clip(-1, 1)
-    return _reply({"scores": cosines.tolist()}, result, began)
+    query = await models.embed(EmbedRequest(target, [body.query], truncate=True, prompt_name="query"))
+    same = replace(target, fingerprint=query.fingerprint)  # vectors of other weights would not compare
+    documents = await models.embed(EmbedRequest(same, body.documents, truncate=True, prompt_name="document"))
+    cosines = (documents.vectors @ query.vectors[0]).clip(-1, 1)
+    both = replace(documents, truncated=query.truncated + documents.truncated)
+    return _reply({"scores": cosines.tolist()}, both, began)
 
 
 async def _target(models: Gateway, model: str | None, fingerprint: str | None) -> Target:

@@ -6,7 +6,7 @@ from app.api.inputs import Fingerprint, Lifetime, Models
 from app.api.replies import Json, provenance
 from app.api.routes.anthropic.body import ConversationBody, MessagesBody
 from app.api.routes.anthropic.reply import MessageReply
-from app.messages import Target
+from app.messages import GenerateRequest, Target
 
 router = APIRouter(tags=["Anthropic"])
 
@@ -21,8 +21,7 @@ async def create_message(
 
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(body: ConversationBody, models: Models, pinned: Fingerprint = None) -> Json:
-    chat = body.chat()
-    target, decision = await models.route(Target(body.model, pinned), [chat])
-    tokens = await models.tokenize(target, chat)
-    headers = provenance(pinned or models.directory.fingerprint(target.model), decision)
+    request, decision = await models.route(GenerateRequest(Target(body.model, pinned), body.chat()))
+    tokens = await models.tokenize(request.target, request.prompts[0])
+    headers = provenance(pinned or models.directory.fingerprint(request.target.model), decision)
     return Json({"input_tokens": len(tokens)}, headers=headers)

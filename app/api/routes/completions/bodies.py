@@ -81,7 +81,6 @@ class ChatBody(ChoicesBody, Templated):
         "audio": [],
         "verbosity": ["medium"],
         "web_search_options": [],
-        "router_features": [],
     }
     advice: ClassVar = {
         "functions": "use 'tools'",

@@ -28,7 +28,7 @@ class ChoicesReply(Reply):
             "id": mint(self.id_prefix),
             "created": int(time.time()),
             "model": generation.request.target.model,
-            "system_fingerprint": generation.started.fingerprint,
+            "system_fingerprint": generation.started.fingerprint or None,
         }
 
     @abstractmethod

@@ -1,0 +1,1 @@
+"""Another server's model, reached through OpenAI's protocol."""

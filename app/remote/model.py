@@ -1,0 +1,100 @@
+"""A remote model answers the same call as a generator."""
+
+import json
+import os
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from typing import Any
+
+import aiohttp
+
+from app.config import RemoteConfig
+from app.errors import LoadError, ModelIdentityMismatch, ModelUnavailable, RemoteError
+from app.messages import Delta, GenerateRequest, ModelInfo, Started
+from app.remote import chunks
+from app.remote.bodies import translate
+
+_LONGEST_LINE = 2**23  # an echoed prompt with log probabilities comes in one
+
+
+class RemoteModel:
+    def __init__(self, name: str, config: RemoteConfig) -> None:
+        self.info = ModelInfo(fingerprint="", device="remote", dtype="", runtime="remote", max_length=0)
+        self._name, self._config = name, config
+        self._key = os.environ.get(config.api_key_env, "").strip() if config.api_key_env else None
+        if self._key == "":
+            raise LoadError(f"`api_key_env` names {config.api_key_env}, which is not set for this replica.")
+        self._session: aiohttp.ClientSession | None = None
+
+    async def generate(self, request: GenerateRequest) -> AsyncGenerator[Started | Delta, None]:
+        request.target.check_name(self._name)
+        if request.target.fingerprint:
+            raise ModelIdentityMismatch(f"Model '{self._name}' is remote, so its weights cannot be pinned.")
+        route, body = translate(request, self._config)
+        yield Started("", 0, 0)
+        try:
+            async with aclosing(self._chunks(route, body)) as received:
+                async for delta in self._deltas(received, len(request.prompts) * request.n):
+                    yield delta
+        except TimeoutError:
+            message = f"The server of '{self._name}' was silent for {self._config.timeout_s:g} s."
+            raise RemoteError(message, status=504, code="remote_timeout") from None
+        except aiohttp.ClientError as error:
+            raise ModelUnavailable(f"The server of '{self._name}' cannot be reached: {error}") from None
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise RemoteError(f"The server of '{self._name}' does not speak OpenAI's protocol.") from error
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+
+    async def _deltas(self, received: AsyncIterator[chunks.Json], choices: int) -> AsyncIterator[Delta]:
+        """The last waits for the usage, which follows it."""
+        unfinished, last, totals = set(range(choices)), None, None
+        async for chunk in received:
+            totals = chunks.totals(chunk["usage"]) if chunk.get("usage") else totals
+            for delta in chunks.deltas(chunk):
+                if delta.choice not in unfinished:
+                    continue
+                if delta.finish_reason:
+                    unfinished.remove(delta.choice)
+                if not unfinished:
+                    last = delta
+                elif delta != Delta("", [], choice=delta.choice):
+                    yield delta
+        if last is None:
+            raise RemoteError(
+                f"The server of '{self._name}' ended its stream before the answer was complete."
+            )
+        yield replace(last, totals=totals)
+
+    async def _chunks(self, route: str, body: dict[str, Any]) -> AsyncGenerator[chunks.Json, None]:
+        seconds = self._config.timeout_s
+        self._session = self._session or aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
+            timeout=aiohttp.ClientTimeout(connect=seconds, sock_read=seconds),
+            read_bufsize=_LONGEST_LINE,
+        )
+        url = f"{self._config.base_url.rstrip('/')}/{route}"
+        async with self._session.post(url, json=body, allow_redirects=False) as response:
+            if response.status != 200:
+                text = (await response.content.read(2**16)).decode(errors="replace")
+                raise self._passed_on(text, response.status if response.status >= 400 else 502)
+            async for line in response.content:
+                if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+                    if (chunk := json.loads(data)).get("error"):
+                        raise self._passed_on(data.decode(), 502)
+                    yield chunk
+
+    def _passed_on(self, text: str, status: int) -> RemoteError:
+        details: dict[str, Any] = {}
+        with suppress(LookupError, TypeError, ValueError):
+            details = dict(json.loads(text)["error"])
+        message = str(details.get("message") or text)
+        message = message.replace(self._key, "[its key]") if self._key else message
+        code = str(details.get("code") or "remote_error")
+        return RemoteError(
+            f"The server of '{self._name}' said: {message[:2000]}", details.get("param"), status, code
+        )
