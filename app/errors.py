@@ -64,6 +64,10 @@ class ModelUnavailable(RoundhouseError):
     """The model failed to load, or its replica died."""
 
 
+class ReplicaLost(ModelUnavailable):
+    """The replica died or broke down with the request, which another may finish."""
+
+
 class QueueTimeout(RoundhouseError):
     """The request did not start in time, and never will."""
 
@@ -108,6 +112,7 @@ HTTP_STATUS: dict[type[RoundhouseError], tuple[int, str]] = {
     Overloaded: (429, "overloaded"),
     ModelFault: (500, "model_fault"),
     ModelUnavailable: (503, "model_unavailable"),
+    ReplicaLost: (503, "model_unavailable"),
     LoadError: (503, "model_unavailable"),
     QueueTimeout: (504, "queue_timeout"),
 }
