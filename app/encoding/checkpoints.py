@@ -1,13 +1,17 @@
 """What loading any encoder involves: finding its files, and refusing a checkpoint that is not all there."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, TypeVar
 
+import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from app.errors import LoadError
+
+Model = TypeVar("Model", bound=torch.nn.Module)
 
 MODEL_SUFFIXES = {".safetensors", ".bin", ".json", ".txt", ".model", ".jinja", ".py"}
 
@@ -25,6 +29,23 @@ def loading(folder: Path) -> Iterator[None]:
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+
+
+def load_with(
+    kind: Callable[..., Model],
+    folder: Path,
+    device: torch.device,
+    dtype: torch.dtype,
+    trust_remote_code: bool,
+) -> Model:
+    """`kind` is one of the model classes of sentence-transformers."""
+    return kind(
+        str(folder),
+        device=str(device),
+        local_files_only=True,
+        trust_remote_code=trust_remote_code,
+        model_kwargs={"dtype": dtype},
+    ).to(dtype)  # for the modules after the transformer
 
 
 def module_folders(folder: Path) -> list[Path]:
@@ -47,10 +68,23 @@ def refuse_missing_weights(folder: Path, missing: Iterable[str]) -> None:
         raise LoadError(f"The checkpoint in {folder} lacks {len(names)} weights, such as {names[0]}.")
 
 
-def refuse_wrong_tokenizer(tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel) -> None:
+def missing_weights(model: PreTrainedModel, folder: Path) -> set[str]:
+    """sentence-transformers keeps the report to itself. Loading again is cheap, as it only maps the files."""
+    architecture: Any = type(model)
+    _, report = architecture.from_pretrained(
+        module_folders(folder)[0], config=model.config, output_loading_info=True
+    )
+    return set(report["missing_keys"])
+
+
+def refuse_empty_tokenizer(tokenizer: PreTrainedTokenizerBase) -> None:
     """Without its files, transformers makes a tokenizer to which every word is unknown."""
     if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise LoadError(f"The checkpoint in {model.name_or_path} has no tokenizer files.")
+        raise LoadError(f"The checkpoint in {tokenizer.name_or_path} has no tokenizer files.")
+
+
+def refuse_wrong_tokenizer(tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel) -> None:
+    refuse_empty_tokenizer(tokenizer)
     if len(tokenizer) > model.config.vocab_size:
         raise LoadError(
             f"The tokenizer in {model.name_or_path} has {len(tokenizer)} tokens, "

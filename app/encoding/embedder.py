@@ -1,100 +1,89 @@
-"""The embedder: many requests in, few forward passes, an answer or an error for each."""
+"""The embedder: texts or token ids in, a vector for each out."""
 
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from app.config import EmbedderConfig
-from app.devices import dtype_name, pick_device, pick_dtype
-from app.encoding.checkpoints import loading, model_files, position_limit
-from app.encoding.packed import run_packed, switch_to_packed
-from app.encoding.passes import Rows, Vectors, in_passes, token_budget
-from app.encoding.sentence_encoder import SentenceEncoder, unit
-from app.encoding.threads import Lanes, limit_threads
-from app.encoding.tokens import InputTokenizer, Tokens
-from app.errors import InvalidRequest, LoadError, ModelFault, RoundhouseError
+from app.devices import dtype_name
+from app.encoding.batcher import Batcher, Input
+from app.encoding.checkpoints import loading
+from app.encoding.custom_embedding import CustomEmbedding
+from app.encoding.library_embedding import LibraryEmbedding
+from app.encoding.passes import Vectors
+from app.encoding.prompts import Prompt, Readout
+from app.encoding.sentence_encoder import unit
+from app.errors import InvalidRequest, RoundhouseError
 from app.messages import Embeddings, EmbedRequest, ModelInfo
-from app.sources import fingerprint
 
 
-class Embedder:
+@dataclass(frozen=True)
+class Text(Input):
+    readout: Readout
+
+
+class Embedder(Batcher[EmbedRequest, Text, Embeddings]):
+    item = "input"
+
     def __init__(self, name: str, config: EmbedderConfig, folder: Path, threads: int) -> None:
-        limit_threads(threads)
-        device = pick_device(config)
-        dtype = pick_dtype(config, device)
-        self._name = name
-        self._config = config
-        self._budget = token_budget(device)
-        self._lanes = Lanes(threads if device.type == "cpu" else 1)
-
+        super().__init__(name, config, threads)
         with loading(folder):
-            encoder = SentenceEncoder.load(folder, device, dtype, config.trust_remote_code)
-            encoder.detach_from_files()
-            max_length = _max_length(config, encoder)
-            self._tokenizer = InputTokenizer(encoder.tokenizer, max_length, encoder.prompt)
-            packed = switch_to_packed(encoder)
-            self._forward = partial(run_packed, encoder) if packed else encoder.run_padded
+            kind = CustomEmbedding if config.factory else LibraryEmbedding
+            self._model = model = kind(config, folder, self._device, self._dtype)
+            self._tokenizers = {
+                prompt: model.tokenizer.variant(
+                    min(prompt.max_length or model.max_length, model.max_length), prompt.text
+                )
+                for prompt in model.prompts.values()
+            }
             self.info = ModelInfo(
-                fingerprint=fingerprint(model_files(folder), dtype_name(dtype), max_length),
-                device=device.type,
-                dtype=dtype_name(dtype),
-                runtime="packed" if packed else "padded",
-                max_length=max_length,
-                dim=self._take_turn(encoder.probes()).shape[1],
+                fingerprint=model.fingerprint,
+                device=self._device.type,
+                dtype=dtype_name(self._dtype),
+                runtime=model.runtime,
+                max_length=model.max_length,
+                warnings=model.warnings,
+                dim=self._take_turn(self._texts(["Hi"], model.prompts[None], truncate=True)).shape[1],
             )
 
     def embed(self, requests: list[EmbedRequest]) -> list[Embeddings | RoundhouseError]:
         """An outcome for each request. Calls from several threads take turns, pass by pass."""
-        outcomes: dict[int, Embeddings | RoundhouseError] = {}
-        admitted: dict[int, list[Tokens]] = {}
-        for index, request in enumerate(requests):
-            try:
-                admitted[index] = self._admit(request)
-            except RoundhouseError as error:
-                outcomes[index] = error
+        return self._serve(requests)
 
-        if rows := [tokens.ids for inputs in admitted.values() for tokens in inputs]:
-            with self._lanes.caller():
-                vectors = in_passes(self._take_turn, rows, self._budget)
-            for index, inputs in admitted.items():
-                own, vectors = np.split(vectors, [len(inputs)])
-                outcomes[index] = self._answer(requests[index], inputs, own)
-        return [outcomes[index] for index in range(len(requests))]
-
-    def _admit(self, request: EmbedRequest) -> list[Tokens]:
-        request.target.check_name(self._name)
-        request.target.check(self.info.fingerprint)
-        if not 1 <= len(request.inputs) <= self._config.max_inputs:
+    def _prepare(self, request: EmbedRequest, truncate: bool) -> list[Text]:
+        self._check_count(len(request.inputs), "input")
+        if request.dimensions is not None and not 1 <= request.dimensions <= (self.info.dim or 0):
             raise InvalidRequest(
-                f"A request takes 1 to {self._config.max_inputs} inputs, not {len(request.inputs)}.", "input"
+                f"Model '{self._name}' gives 1 to {self.info.dim} dimensions, not {request.dimensions}.",
+                "dimensions",
             )
-        truncate = self._config.truncate if request.truncate is None else request.truncate
-        return self._tokenizer.encode(request.inputs, truncate)
+        return self._texts(request.inputs, self._prompt(request), truncate)
 
-    def _take_turn(self, rows: Rows) -> Vectors:
-        return self._lanes.submit(self._forward, rows).result()
-
-    def _answer(
-        self, request: EmbedRequest, inputs: list[Tokens], vectors: Vectors
-    ) -> Embeddings | ModelFault:
-        finite = np.isfinite(vectors).all(axis=1)
-        if not finite.all():
-            return ModelFault(
-                f"Model '{self._name}' gave NaN or infinity for input {finite.argmin()} in {self.info.dtype}."
+    def _prompt(self, request: EmbedRequest) -> Prompt:
+        name, prompts = request.prompt_name, self._model.prompts
+        if name not in prompts:
+            names = sorted(filter(None, prompts))
+            raise InvalidRequest(
+                f"Model '{self._name}' has the prompts {names}, not '{name}'.", "prompt_name"
             )
-        return Embeddings(
-            fingerprint=self.info.fingerprint,
-            vectors=unit(vectors) if request.normalize else vectors,
-            tokens=sum(len(tokens.ids) for tokens in inputs),
-            truncated=sum(tokens.truncated for tokens in inputs),
+        if name and prompts[name].text and not isinstance(request.inputs[0], str):
+            raise InvalidRequest("Token ids are taken as they are, so no prompt can be added.", "prompt_name")
+        return prompts[name]
+
+    def _texts(self, inputs: list[str] | list[list[int]], prompt: Prompt, truncate: bool) -> list[Text]:
+        encoded = self._tokenizers[prompt].encode(inputs, truncate)
+        return [Text(tokens.ids, tokens.truncated, prompt.readout) for tokens in encoded]
+
+    def _forward(self, inputs: list[Text]) -> Vectors:
+        vectors: dict[int, Vectors] = {}
+        for readout in {text.readout for text in inputs}:  # for most models there is only one
+            rows = {index: text.ids for index, text in enumerate(inputs) if text.readout == readout}
+            vectors.update(zip(rows, self._model.run(list(rows.values()), readout), strict=True))
+        return np.stack([vectors[index] for index in range(len(inputs))])
+
+    def _answer(self, request: EmbedRequest, vectors: Vectors, tokens: int, truncated: int) -> Embeddings:
+        kept = (
+            unit(vectors[:, : request.dimensions]) if request.normalize else vectors[:, : request.dimensions]
         )
-
-
-def _max_length(config: EmbedderConfig, encoder: SentenceEncoder) -> int:
-    """A model often has positions beyond the length it was trained for, and the config may use them."""
-    max_length = config.max_length or encoder.max_length
-    limit = position_limit(encoder.transformer)
-    if limit is not None and max_length > limit:
-        raise LoadError(f"`max_length: {max_length}` is more than the model's {limit} positions.")
-    return max_length
+        return Embeddings(self.info.fingerprint, np.ascontiguousarray(kept), tokens, truncated)

@@ -1,10 +1,13 @@
-"""What the embedder and the classifier need of a torch model."""
+"""What the embedder, the reranker and the classifier need of a torch model."""
+
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from app.encoding.checkpoints import position_limit, refuse_wrong_tokenizer
 from app.encoding.passes import Ids, Rows, Vectors, pad
+from app.errors import LoadError
 
 
 class Encoder(torch.nn.Module):
@@ -20,16 +23,26 @@ class Encoder(torch.nn.Module):
         self.pad_id: int = tokenizer.pad_token_id or 0
         self.max_length: int = min(filter(None, [tokenizer.model_max_length, position_limit(transformer)]))
 
+    def length_limit(self, configured: int | None) -> int:
+        """A model often has positions beyond the length it was trained for, and the config may use them."""
+        max_length = configured or self.max_length
+        positions = position_limit(self.transformer)
+        if positions is not None and max_length > positions:
+            raise LoadError(f"`max_length: {max_length}` is more than the model's {positions} positions.")
+        return max_length
+
     def detach_from_files(self) -> None:
         """Weights load as maps of their files, and would change under a replica if those were overwritten."""
         for weight in self.parameters():
             weight.data = weight.data.clone()
 
     @torch.inference_mode()
-    def run(self, ids: Ids, mask: Ids) -> Vectors:
-        device = self.transformer.device
-        vectors: torch.Tensor = self(torch.from_numpy(ids).to(device), torch.from_numpy(mask).to(device))
+    def run(self, ids: Ids, mask: Ids, **options: Any) -> Vectors:
+        vectors: torch.Tensor = self(self.tensor(ids), self.tensor(mask), **options)
         return vectors.float().cpu().numpy()
 
-    def run_padded(self, rows: Rows) -> Vectors:
-        return self.run(*pad(rows, max(map(len, rows)), self.pad_id))
+    def run_padded(self, rows: Rows, **options: Any) -> Vectors:
+        return self.run(*pad(rows, max(map(len, rows)), self.pad_id), **options)
+
+    def tensor(self, ids: Ids) -> torch.Tensor:
+        return torch.from_numpy(ids).to(self.transformer.device)

@@ -1,14 +1,16 @@
 """Cutting a batch of token rows into forward passes, and padding them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from concurrent.futures import CancelledError
 from contextvars import ContextVar
 from threading import Event
+from typing import TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+Row = TypeVar("Row", bound=Sized)  # its length is its number of tokens
 Rows = list[list[int]]
 Ids = NDArray[np.int64]  # [rows, width]
 Vectors = NDArray[np.float32]  # [rows, dim]
@@ -25,7 +27,7 @@ def token_budget(device: torch.device) -> int:
 
 
 def in_passes(
-    forward: Callable[[Rows], Vectors], rows: Rows, budget: int, width: Callable[[int], int] = int
+    forward: Callable[[list[Row]], Vectors], rows: list[Row], budget: int, width: Callable[[int], int] = int
 ) -> Vectors:
     """`forward` over all the rows, in passes of similar lengths. `width` is what a length is padded to."""
     passes = list(plan([width(len(row)) for row in rows], budget))

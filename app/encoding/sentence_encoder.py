@@ -8,9 +8,10 @@ import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Normalize, Transformer
 
-from app.encoding.checkpoints import module_folders, refuse_missing_weights
+from app.encoding.checkpoints import load_with, missing_weights, refuse_missing_weights
 from app.encoding.encoder import Encoder
 from app.encoding.passes import Rows, Vectors
+from app.encoding.prompts import Readout, read_prompts
 from app.encoding.tokens import InputTokenizer
 from app.errors import LoadError
 
@@ -26,59 +27,64 @@ class SentenceEncoder(Encoder):
             raise LoadError(f"The model starts with a {type(first).__name__} module, not a transformer.")
         super().__init__(first.auto_model, model.tokenizer)
         self.first = first
-        self.pooling = torch.nn.Sequential(*(rest[:-1] if isinstance(rest[-1], Normalize) else rest))
-        self.prompt = model.prompts.get(model.default_prompt_name or "") or ""
-        self._prompt_length = first.preprocess(["a"], prompt=self.prompt).get("prompt_length")
+        self.pooling = torch.nn.Sequential(*(rest[:-1] if rest and isinstance(rest[-1], Normalize) else rest))
+        self.prompts = read_prompts(model)
+        self.prompt = self.prompts[None].text
+        self.input_tokenizer = InputTokenizer(self.tokenizer, self.max_length)
         self._dimensions = model.truncate_dim
         self.eval()
 
     @classmethod
     def load(cls, folder: Path, device: torch.device, dtype: torch.dtype, trust_remote_code: bool) -> Self:
-        model = SentenceTransformer(
-            str(folder),
-            device=str(device),
-            local_files_only=True,
-            trust_remote_code=trust_remote_code,
-            model_kwargs={"dtype": dtype},
-        ).to(dtype)
+        model = load_with(SentenceTransformer, folder, device, dtype, trust_remote_code)
         encoder = cls(model)
-        encoder._require_all_weights(module_folders(folder)[0])
-        if not encoder.agree(
-            encoder.run_padded(encoder.probes()), model.encode(PROBES, show_progress_bar=False)
-        ):
-            raise LoadError(
-                f"The model in {folder} cannot be served exactly: its vectors are not finite, or it prepares "
-                "its input in a way of its own."
-            )
+        unused = "pooler."  # BERT's next-sentence head, which many encoders are saved without
+        missing = missing_weights(encoder.transformer, folder)
+        refuse_missing_weights(folder, (key for key in missing if not key.startswith(unused)))
+        encoder._check_against(model)
         return encoder
 
-    def forward(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        return self.pool(self.first({"input_ids": ids, "attention_mask": mask}))
+    def forward(self, ids: torch.Tensor, mask: torch.Tensor, readout: Readout | None = None) -> torch.Tensor:
+        return self.pool(self.first({"input_ids": ids, "attention_mask": mask}), readout)
 
-    def pool(self, features: dict[str, Any]) -> torch.Tensor:
-        """Everything after the transformer: pooling and dense layers."""
-        if self._prompt_length:
-            features["prompt_length"] = self._prompt_length
+    def pool(self, features: dict[str, Any], readout: Readout | None = None) -> torch.Tensor:
+        """Everything after the transformer: pooling and dense layers. By default, for the default prompt."""
+        features |= (readout or self.prompts[None].readout).features()
         vectors: torch.Tensor = self.pooling(features)["sentence_embedding"]
         return vectors[:, : self._dimensions]
 
-    def probes(self) -> Rows:
+    def probes(self, prompt_name: str | None = None) -> Rows:
         """A small batch of mixed lengths, on which to compare two ways of running the model."""
-        tokenizer = InputTokenizer(self.tokenizer, self.max_length, self.prompt)
+        prompt = self.prompts[prompt_name]
+        tokenizer = self.input_tokenizer.variant(prompt.max_length or self.max_length, prompt.text)
         return [tokens.ids for tokens in tokenizer.encode(PROBES, truncate=True)]
 
     def agree(self, ours: Vectors, theirs: Vectors) -> bool:
-        tolerance = 1e-5 if self.transformer.dtype == torch.float32 else 1e-2
-        return ours.shape == theirs.shape and bool(np.vecdot(unit(ours), unit(theirs)).min() > 1 - tolerance)
+        return aligned(ours, theirs, self.transformer.dtype)
 
-    def _require_all_weights(self, folder: Path) -> None:
-        # sentence-transformers keeps the report to itself. Loading again is cheap, as it only maps the files.
-        architecture: Any = type(self.transformer)
-        _, report = architecture.from_pretrained(
-            folder, config=self.transformer.config, output_loading_info=True
-        )
-        unused = "pooler."  # BERT's next-sentence head, which many encoders are saved without
-        refuse_missing_weights(folder, (key for key in report["missing_keys"] if not key.startswith(unused)))
+    def _check_against(self, model: SentenceTransformer) -> None:
+        """Queries and documents get a run of their own only where the model has a way for them."""
+        ways: dict[str | None, Any] = {
+            None: model.encode,
+            "query": model.encode_query,
+            "document": model.encode_document,
+        }
+        for name, encode in ways.items():
+            prompt = self.prompts[name]
+            if name and prompt == self.prompts[None]:
+                continue
+            ours = self.run_padded(self.probes(name), readout=prompt.readout)
+            if not self.agree(ours, encode(PROBES, show_progress_bar=False)):
+                raise LoadError(
+                    f"The model in {self.transformer.name_or_path} cannot be served exactly: its vectors are "
+                    "not finite, or it prepares its input in a way of its own."
+                )
+
+
+def aligned(ours: Vectors, theirs: Vectors, dtype: torch.dtype) -> bool:
+    """Whether the vectors point the same way, but for rounding in `dtype`."""
+    tolerance = 1e-5 if dtype == torch.float32 else 1e-2
+    return ours.shape == theirs.shape and bool(np.vecdot(unit(ours), unit(theirs)).min() > 1 - tolerance)
 
 
 def unit(vectors: Vectors) -> Vectors:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import torch
 from threadpoolctl import threadpool_limits
 
-from app.encoding.passes import Rows, Vectors
+from app.encoding.passes import Row, Vectors
 
 
 def limit_threads(threads: int) -> None:
@@ -49,7 +49,7 @@ class Lanes:
         finally:
             self._callers.remove(threading.get_ident())
 
-    def submit(self, forward: Callable[[Rows], Vectors], rows: Rows) -> Future[Vectors]:
+    def submit(self, forward: Callable[[list[Row]], Vectors], rows: list[Row]) -> Future[Vectors]:
         crowded = len(self._callers) >= self._threads > 1
         return (self._narrow if crowded else self._wide).submit(forward, rows)
 

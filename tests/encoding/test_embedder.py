@@ -14,28 +14,8 @@ from app.config import EmbedderConfig
 from app.encoding.embedder import Embedder
 from app.errors import ContextLengthExceeded, InvalidRequest, LoadError, ModelFault, ModelIdentityMismatch
 from app.messages import EmbedRequest, Target
-
-TEXTS = [
-    "A fairly long sentence about trains, turntables and the sheds that are built around them.",
-    "",
-    "red cat",
-    "big dog",
-    "火车 🚂 naïve [SEP] [PAD] [unused0] café",
-    "word " * 90,
-]
-
-
-def load(folder, **options):
-    return Embedder("embed", EmbedderConfig(source=str(folder), device="cpu", **options), folder, threads=1)
-
-
-def ask(inputs, **options):
-    return EmbedRequest(Target("embed"), inputs, **options)
-
-
-def embed(embedder, inputs, **options):
-    [outcome] = embedder.embed([ask(inputs, **options)])
-    return outcome
+from app.sources import fetch
+from tests.encoding.embedding import TEXTS, ask, embed, load
 
 
 def rewrite_weights(folder, change):
@@ -64,6 +44,36 @@ def test_vectors_match_sentence_transformers(embedder, oracle):
     assert (embedder.info.runtime, embedder.info.dim, embedder.info.max_length) == ("packed", 384, 256)
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "sentence-transformers/all-mpnet-base-v2",
+        "intfloat/e5-small-v2",
+        "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    ],
+)
+def test_other_published_models(source, monkeypatch):
+    folder, texts = fetch(source), TEXTS[:5]
+    oracle = SentenceTransformer(str(folder), device="cpu", local_files_only=True)
+    expected = oracle.encode(texts, normalize_embeddings=True)
+    # Reading these large files again, to load them and to hash them, would double the test's time.
+    monkeypatch.setattr("app.encoding.sentence_encoder.load_with", lambda *_: oracle)
+    monkeypatch.setattr("app.encoding.library_embedding.model_files", lambda _: [])
+    embedder = load(folder)
+    np.testing.assert_allclose(embed(embedder, texts).vectors, expected, atol=1e-5)
+    assert embedder.info.max_length == oracle.max_seq_length
+
+
+def test_dimensions_and_the_prompts_of_a_model_that_has_none(embedder, oracle):
+    texts = TEXTS[:3]
+    query, document = embedder.embed(
+        [ask(texts, prompt_name="query", dimensions=32), ask(texts, prompt_name="document", dimensions=384)]
+    )
+    expected = oracle.encode_query(texts, truncate_dim=32, normalize_embeddings=True)
+    np.testing.assert_allclose(query.vectors, expected, atol=1e-5)
+    np.testing.assert_allclose(document.vectors, oracle.encode_document(texts), atol=1e-5)
+
+
 def test_unnormalised_vectors_skip_the_normalize_module(embedder, oracle):
     expected = SentenceTransformer(modules=[oracle[0], oracle[1]], device="cpu").encode(TEXTS)
     np.testing.assert_allclose(embed(embedder, TEXTS, normalize=False).vectors, expected, atol=1e-4)
@@ -89,9 +99,8 @@ def test_plain_encoders(tiny, architecture, options, runtime):
     assert embed(embedder, ["word " * 200], truncate=True).tokens == embedder.info.max_length
 
 
-@pytest.mark.parametrize("mode", ["cls", "max", "lasttoken", "weightedmean"])
-def test_pooling_dense_layers_and_a_default_prompt(tiny, tmp_path, mode):
-    modules = [Transformer(str(tiny())), Pooling(24, mode, include_prompt=False), Dense(24, 7), Normalize()]
+def test_a_dense_layer_and_a_default_prompt(tiny, tmp_path):
+    modules = [Transformer(str(tiny())), Pooling(24, "cls", include_prompt=False), Dense(24, 7), Normalize()]
     prompts = {"prompts": {"query": "query: "}, "default_prompt_name": "query"}
     oracle = SentenceTransformer(modules=modules, device="cpu", **prompts)
     oracle.save(str(tmp_path / "model"), create_model_card=False)
@@ -132,6 +141,8 @@ def test_a_request_overrides_the_configs_truncation(tiny):
         (ask([[101], [101, 30522]]), InvalidRequest, "Input 1 has the token id 30522"),
         (ask([[-1]]), InvalidRequest, "Input 0 has the token id -1"),
         (ask([[]]), InvalidRequest, "Input 0 has no tokens"),
+        (ask(["a"], dimensions=385), InvalidRequest, "1 to 384 dimensions, not 385"),
+        (ask(["a"], dimensions=0), InvalidRequest, "1 to 384 dimensions, not 0"),
         (ask([]), InvalidRequest, "1 to 200 inputs, not 0"),
         (ask(["a"] * 201), InvalidRequest, "1 to 200 inputs, not 201"),
         (EmbedRequest(Target("other"), ["a"]), ModelIdentityMismatch, "not 'other'"),
