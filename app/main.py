@@ -24,7 +24,7 @@ from app.errors import LoadError
 
 # What a model gets where the file's `deployments` do not say: its class, slots, queue and CPUs.
 # The CPUs are small, so that any handful of models can be placed on a laptop.
-_DEFAULTS: dict[str, tuple[type[Any], int, int, float]] = {
+DEFAULTS: dict[str, tuple[type[Any], int, int, float]] = {
     "generator": (GeneratorReplica, 16, 64, 0.25),
     "embedder": (EmbedderReplica, 64, 256, 0.1),
     "reranker": (RerankerReplica, 64, 256, 0.1),
@@ -32,6 +32,7 @@ _DEFAULTS: dict[str, tuple[type[Any], int, int, float]] = {
     "router": (RouterReplica, 16, 256, 0.1),
 }
 _DRAIN_S = 3600  # for a replica that is scaled away to finish its streams; Ray would give it 20
+_AFFINITY: dict[str, Any] = {"request_router_class": "app.deployments.placement:AffinityRouter"}
 _INTERNAL = {"enable_access_log": False}  # the ingress logs each request already
 
 
@@ -66,7 +67,7 @@ def _state_dir(config: Config) -> Path:
 def _bind_model(
     name: str, model: ModelConfig, revisions: dict[str, str | None], registry: serve.Application
 ) -> serve.Application:
-    replica, slots, queue, cpus = _DEFAULTS[model.kind]
+    replica, slots, queue, cpus = DEFAULTS[model.kind]
     return serve.deployment(
         replica,
         name=name,
@@ -74,7 +75,8 @@ def _bind_model(
         max_queued_requests=queue,
         ray_actor_options={"num_cpus": cpus},
         # Ray polls a full replica for a free slot. Its default pause grows to half a second.
-        request_router_config={"initial_backoff_s": 0.01, "max_backoff_s": 0.1},
+        request_router_config={"initial_backoff_s": 0.01, "max_backoff_s": 0.1}
+        | (_AFFINITY if model.kind == "generator" else {}),
         max_constructor_retry_count=2,
         graceful_shutdown_timeout_s=_DRAIN_S,
         logging_config=_INTERNAL,

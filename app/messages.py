@@ -32,6 +32,7 @@ class Target:
     model: str
     fingerprint: str | None = None
     adapter: AdapterFiles | None = None
+    request_id: str = field(default="", compare=False, repr=False)  # for the replica's log
 
     def check_name(self, deployment: str) -> None:
         if (self.adapter.base if self.adapter else self.model) != deployment:
@@ -127,6 +128,18 @@ class Constraint:
     param: str  # the field that asked for it, for errors
 
 
+@dataclass
+class Progress:
+    """What has arrived of one choice. Its grammar, parser and stop strings are rebuilt from the tokens."""
+
+    tokens: list[int] = field(default_factory=list)
+    finished: bool = False
+
+    def add(self, delta: "Delta") -> None:
+        self.tokens += delta.token_ids
+        self.finished = delta.finish_reason is not None
+
+
 @dataclass(frozen=True)
 class GenerateRequest:
     """It has `n` choices for each prompt, numbered prompt by prompt. All come from the same weights."""
@@ -147,6 +160,8 @@ class GenerateRequest:
     thinking_budget: int | None = None  # in tokens
     cache_salt: str | None = None  # only requests with the same one share KV
     router_features: tuple[float, ...] = ()
+    progress: dict[int, Progress] = field(default_factory=dict)  # by choice, when it is resumed
+    attempt: int = 0
 
     @property
     def prompts(self) -> tuple[Prompt, ...]:

@@ -35,6 +35,7 @@ class Gate:
 
     def __init__(self, name: str, config: QueueConfig, state: ModelState) -> None:
         self.state = state
+        self.peers = 1  # the ingress replicas among which the limits are divided
         self._name = name
         self._config = config
         self._admitted: Counter[str | None] = Counter()  # by lane
@@ -65,6 +66,7 @@ class Gate:
         """Hold a place. The block is cancelled unless it reports in time that its work has started."""
         if self.state.phase in _CLOSED:
             raise self._failure()
+        cap = cap and math.ceil(cap / self.peers)
         if not self._config.queue and self._admitted[lane] >= (cap or math.inf):
             raise self._overload()
         if self._admitted.total() >= self._capacity and not self._push_out_for(lane):
@@ -97,7 +99,7 @@ class Gate:
                 self._try_to_pass(place)
 
     def _try_to_pass(self, place: _Place) -> None:
-        share = math.ceil(FAIR_SHARE * max(self.state.replicas, 1) * self.state.max_ongoing)
+        share = math.ceil(FAIR_SHARE * max(self.state.replicas, 1) * self.state.max_ongoing / self.peers)
         limit = math.inf if place.lane is None else min(share, place.cap or share)
         if not place.passed.is_set() and self._passed[place.lane] < limit:
             self._passed[place.lane] += 1
@@ -119,7 +121,7 @@ class Gate:
     def _capacity(self) -> float:
         state = self.state
         if self._config.queue:
-            return state.replicas * state.max_ongoing + state.max_queued
+            return (state.replicas * state.max_ongoing + state.max_queued) / self.peers
         # Without a queue, requests may still wait for the first replica: nothing else would wake it.
         return state.replicas * state.max_ongoing or min(state.max_ongoing, state.max_queued)
 

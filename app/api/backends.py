@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from app.api.metrics import Tallies
 from app.catalog.entries import Adapter, Catalog, Change
 from app.messages import (
     AdapterState,
@@ -22,6 +23,7 @@ from app.messages import (
 )
 
 OnStart = Callable[[], None]
+Load = dict[str, tuple[int, int]]  # the running and the queued requests of one ingress replica, by model
 Phase = Literal["loading", "ready", "sleeping", "failed", "unloading", "unloaded"]
 
 
@@ -45,6 +47,8 @@ class ModelState:
 class View:
     states: dict[str, ModelState]
     catalog: Catalog | None = None  # None: unchanged
+    others: list[Load] = field(default_factory=list)  # of each other ingress replica
+    draining: bool = False  # the server is about to stop
 
 
 class Registrar(Protocol):
@@ -56,6 +60,9 @@ class Registrar(Protocol):
     async def inspect(self, adapter: Adapter) -> Adapter: ...
 
     async def change(self, change: Change) -> None: ...
+
+    async def tallies(self) -> Tallies:
+        """Of all replicas, with ours up to this moment."""
 
 
 class Backend(Protocol):

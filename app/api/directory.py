@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from app.api.admission import Gate
-from app.api.backends import ModelState, View
+from app.api.backends import Load, ModelState, View
+from app.api.tracing import request_id
 from app.catalog.entries import Catalog
 from app.config import Config, EmbedderConfig, Routing
 from app.errors import LoadError, ModelNotFound
@@ -19,12 +20,37 @@ class Directory:
     def __init__(self, config: Config, states: Mapping[str, ModelState], catalog: Catalog) -> None:
         self.config = config
         self.catalog = catalog
+        self.draining = False
+        self._others: list[Load] = []
         self.gates = {name: Gate(name, model, states[name]) for name, model in config.models.items()}
 
     def update(self, view: View) -> None:
         self.catalog = view.catalog or self.catalog
+        self.draining, self._others = view.draining, view.others
         for name in self.gates.keys() & view.states.keys():  # they differ during a redeploy
+            self.gates[name].peers = self.peers
             self.gates[name].update(view.states[name])
+
+    @property
+    def peers(self) -> int:
+        """The ingress replicas, this one included."""
+        return 1 + len(self._others)
+
+    @property
+    def own_load(self) -> Load:
+        return {name: (gate.running, gate.queued) for name, gate in self.gates.items()}
+
+    def load(self, name: str) -> tuple[int, int]:
+        """A deployment's running and queued requests, over all ingress replicas."""
+        state, loads = (
+            self.gates[name].state,
+            [load.get(name, (0, 0)) for load in (self.own_load, *self._others)],
+        )
+        running, queued = map(sum, zip(*loads, strict=True))
+        if self._others:  # each of them counts on the same free slots
+            excess = max(0, running - max(state.replicas, 1) * state.max_ongoing)
+            running, queued = running - excess, queued + excess
+        return running, queued
 
     @property
     def names(self) -> list[str]:
@@ -96,4 +122,4 @@ class Directory:
         adapter = self.catalog.adapters.get(target.model)
         if adapter and not adapter.files:
             raise LoadError(f"Adapter '{target.model}': {adapter.error}")
-        return Target(target.model, fingerprint, adapter.files if adapter else None)
+        return Target(target.model, fingerprint, adapter.files if adapter else None, request_id.get())

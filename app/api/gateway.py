@@ -2,14 +2,16 @@
 
 import hashlib
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
-from dataclasses import dataclass, replace
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from typing import cast
 
-from app.api.backends import Backend, OnStart, Registrar
+from app.api.backends import Backend, Registrar
 from app.api.caller import Caller
 from app.api.directory import Directory
+from app.api.generation import Generation, Run
 from app.api.memo import Memo
+from app.api.metrics import Meter
 from app.api.routing import Decision, decide, turn_and_history, unanimous, with_params
 from app.config import Routing
 from app.errors import InvalidRequest, RoundhouseError, is_outage
@@ -17,28 +19,16 @@ from app.messages import (
     Chat,
     Classification,
     ClassifyRequest,
-    Delta,
     Embeddings,
     EmbedRequest,
     GenerateRequest,
     Prompt,
     RerankRequest,
     Scores,
-    Started,
     Target,
 )
 
 _CACHED_DECISIONS = 4096
-
-
-@dataclass(frozen=True)
-class Generation:
-    """A generation that has produced its first token."""
-
-    request: GenerateRequest  # its target is the model that answers, which is never a router or an alias
-    decision: Decision | None  # what sent the request there
-    started: Started
-    deltas: AsyncIterator[Delta]
 
 
 class Gateway:
@@ -46,7 +36,8 @@ class Gateway:
 
     def __init__(self, directory: Directory, backends: Mapping[str, Backend], registrar: Registrar) -> None:
         self.directory, self.config, self.registrar = directory, directory.config, registrar
-        self._caller = Caller(directory, backends, registrar)
+        self.meter = Meter()
+        self._caller = Caller(directory, backends, registrar, self.meter)
         self._classifications: Memo[Classification] = Memo(_CACHED_DECISIONS)
 
     async def resolve(self, target: Target) -> Target:
@@ -118,10 +109,17 @@ class Gateway:
         """Follow routers, which form no cycles, to the first model that can answer."""
         request = replace(request, target=await self.resolve(request.target))
         if not (routing := self.directory.routing(request.target.model)):
-            return await stack.enter_async_context(self._answer(request, decision))
+            run = Run(self.directory, self._caller, self.meter, request)
+            return await stack.enter_async_context(run.open(decision))
         passed_over = decision.passed_over if decision else ()
         decision = await self._judge(request, routing)
         assert decision.route
+        labels = {
+            "router": request.target.model,
+            "label": decision.label or "",
+            "target": decision.route.model,
+        }
+        self.meter.add("routes", 1, **labels)
         *preferred, last = decision.route.models
         request, passed_over = with_params(request, decision.route.params), passed_over + decision.passed_over
 
@@ -139,23 +137,6 @@ class Gateway:
             passed_over += (model,)
         return await ask(last)
 
-    @asynccontextmanager
-    async def _answer(self, request: GenerateRequest, decision: Decision | None) -> AsyncIterator[Generation]:
-        name = request.target.model
-        if isinstance(request.prompt, Chat):
-            request = replace(request, prompt=self.directory.instructed(name, request.prompt))
-
-        async def begin(backend: Backend, expected: Target, on_start: OnStart) -> Generation:
-            asked = replace(request, target=expected)
-            events = await stack.enter_async_context(aclosing(backend.generate(asked)))
-            started = cast(Started, await anext(events))
-            on_start()
-            deltas = cast(AsyncIterator[Delta], events)
-            return Generation(asked, decision, started, _prepend(await anext(deltas), deltas))
-
-        async with self._caller.place(name, "generator", "remote") as on_start, AsyncExitStack() as stack:
-            yield await self._caller.insist(request.target, begin, on_start)
-
     async def _judge(self, request: GenerateRequest, routing: Routing) -> Decision:
         name = request.target.model
         if routing.default is None:
@@ -171,9 +152,3 @@ class Gateway:
             if not is_outage(error):
                 raise
         return Decision(None, 0, False, routing.default, passed_over=(name,))
-
-
-async def _prepend(first: Delta, rest: AsyncIterator[Delta]) -> AsyncIterator[Delta]:
-    yield first
-    async for delta in rest:
-        yield delta

@@ -1,17 +1,20 @@
-"""What every request passes before a route sees it: the key, the size limit, the watch for a disconnect."""
+"""What every request passes before a route sees it: the key, the limits, the watch for a disconnect."""
 
 import asyncio
 
 from fastapi import Request
+from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.api.failures import respond, route_path
 from app.api.keys import Keys
+from app.api.tracing import HEADER, adopt_id
 from app.errors import RequestTooLarge, RoundhouseError
 
-# Probes carry no key, and neither does a browser that opens the API reference.
-_OPEN_ROUTES = ("/health", "/ready", "/docs", "/openapi.json")
+_OPEN_ROUTES = ("/health", "/ready")  # probes carry no key
+MAX_VALUES = 2**21  # in a body, whose parsing holds up every other request
+PATIENCE_S = 60.0  # with a client that neither sends nor reads
 
 
 class Guard:
@@ -26,7 +29,8 @@ class Guard:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        request = Request(scope, receive)
+        request = Request(scope, _patient(receive))
+        send = _stamped(send, adopt_id(request))
         try:
             if route_path(scope) not in _OPEN_ROUTES:
                 self._keys.check_client(request)
@@ -34,7 +38,7 @@ class Guard:
         except RoundhouseError as error:
             response = await respond(request, error)
             await response(scope, receive, send)
-        except ClientDisconnect:
+        except (ClientDisconnect, TimeoutError):
             pass
         else:
             await self._serve_while_connected(scope, body, receive, send)
@@ -45,6 +49,8 @@ class Guard:
         async for chunk in request.stream():  # a chunked body declares no length
             body += chunk
             self._check_size(len(body))
+        if sum(map(body.count, (b",", b"[", b"{"))) > MAX_VALUES:
+            raise RequestTooLarge(f"The request body has over {MAX_VALUES} commas and opening brackets.")
         return bytes(body)
 
     def _check_size(self, size: int) -> None:
@@ -53,14 +59,35 @@ class Guard:
 
     async def _serve_while_connected(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         """Serve cancels on a disconnect too, but a client can switch that off with a header."""
+
+        async def send_or_give_up(message: Message) -> None:
+            timer = asyncio.get_running_loop().call_later(PATIENCE_S, work.cancel)
+            try:
+                await send(message)
+            finally:
+                timer.cancel()
+
         replay: asyncio.Queue[Message] = asyncio.Queue()
         replay.put_nowait({"type": "http.request", "body": body})
-        work = asyncio.ensure_future(self._app(scope, replay.get, send))
+        work = asyncio.ensure_future(self._app(scope, replay.get, send_or_give_up))
         disconnect = asyncio.ensure_future(receive())  # after the body, no other message can come
         try:
             await asyncio.wait([work, disconnect], return_when=asyncio.FIRST_COMPLETED)
         finally:
             disconnect.cancel()
             work.cancel()
-        if work.done():
+        if work.done() and not work.cancelled():
             work.result()
+
+
+def _patient(receive: Receive) -> Receive:
+    return lambda: asyncio.wait_for(receive(), PATIENCE_S)
+
+
+def _stamped(send: Send, request_id: str) -> Send:
+    async def stamped(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            MutableHeaders(scope=message)[HEADER] = request_id
+        await send(message)
+
+    return stamped

@@ -1,7 +1,6 @@
 """A base model and its adapters behind one call: a request in, events out."""
 
 import asyncio
-import math
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
@@ -36,6 +35,7 @@ from app.sources.adapter_files import adapter_digest, adapter_fingerprint, text_
 # A delta costs Ray about as much CPU as a token costs the model, so all streams share one allowance.
 DELTAS_PER_SECOND = 30
 SHORTEST_INTERVAL_S = 0.05
+UNREAD_INTERVAL_S = 2.0  # where nobody reads along, deltas only save work should the replica be lost
 CHOICES_AT_ONCE = 8  # of one request, so that it cannot crowd the others out of the batch
 
 
@@ -92,12 +92,11 @@ class TextGenerator:
             questions = await asyncio.get_running_loop().run_in_executor(threads, model.prepare, request)
             prompt_tokens = sum(len(question.tokens) for question in questions)
             async with aclosing(self._answer(model, questions, request)) as events:
+                yield Started(model.fingerprint, prompt_tokens, (await anext(events)).cached_tokens)
                 async for event in events:
                     if isinstance(event, Delta):
                         yield replace(event, cached_tokens=cached.pop(event.choice, 0))
-                    elif event.choice == 0:
-                        yield Started(model.fingerprint, prompt_tokens, event.cached_tokens)
-                    elif event.choice % request.n == 0:
+                    elif event.choice % request.n == 0 and event.choice not in request.progress:
                         cached[event.choice] = event.cached_tokens
 
     async def tokenize(self, target: Target, prompt: Prompt) -> list[int]:
@@ -156,8 +155,10 @@ class TextGenerator:
     ) -> AsyncGenerator[Admitted | Delta, None]:
         """Run every choice. The first goes ahead alone, so that the others find its prompt in the cache."""
         loop, events = asyncio.get_running_loop(), asyncio.Queue[Event]()
-        interval = self._interval if request.stream else lambda: math.inf
-        waiting = deque(enumerate(question for question in questions for _ in range(request.n)))
+        interval = self._interval if request.stream else lambda: UNREAD_INTERVAL_S
+        finished = {choice for choice, progress in request.progress.items() if progress.finished}
+        choices = enumerate(question for question in questions for _ in range(request.n))
+        waiting = deque((choice, question) for choice, question in choices if choice not in finished)
         running: dict[int, Job] = {}
 
         def send(event: Event) -> None:

@@ -35,14 +35,13 @@ class Guide:
         """Whether the grammar allows nothing more."""
         return bool(self._matchers) and all(matcher.is_stopped() for matcher in self._matchers)
 
-    def allowed(self, thought_tokens: int | None, mid_character: bool) -> Mask | None:
-        """`thought_tokens` is None outside a thought. The result is None where every token is allowed."""
-        if (
-            thought_tokens is not None
-            and not self._forced
-            and self._must_close(thought_tokens, mid_character)
-        ):
+    def watch_thought(self, tokens: int, mid_character: bool) -> None:
+        """Call this before each token of a thought, which has so many `tokens` already."""
+        if not self._forced and self._must_close(tokens, mid_character):
             self._forced.extend(self._closing)
+
+    def allowed(self) -> Mask | None:
+        """None where every token is."""
         if self._forced:
             forced = np.zeros(self._vocab_size, np.bool_)
             forced[self._forced[0]] = True

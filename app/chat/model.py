@@ -88,13 +88,14 @@ class Model:
         self, question: Question, choice: int, interval: Callable[[], float], send: Callable[[Event], object]
     ) -> Job:
         request, turn, tokenizer = question.request, question.turn, self.tokenizer
+        progress = request.progress.get(choice)
         matchers = [matcher.deep_copy() for matcher in question.matchers]
         closing = tokenizer.encode(Text("\n" + turn.thought.closing, False)) if turn.thought else []
         scorer = None if request.logprobs is None else Scorer(tokenizer.vocabulary().tokens, request.logprobs)
         reply = Reply(
             choice=choice,
             prompt=question.tokens,
-            echo=question.echo,
+            echo=None if progress else question.echo,
             max_tokens=question.max_tokens,
             end_tokens=frozenset() if request.ignore_eos and not matchers else self.end_tokens,
             detokenizer=Detokenizer(tokenizer.backend, _continues(question.prompt), tokenizer.markers),
@@ -107,9 +108,10 @@ class Model:
         sampling, length = question.sampling, len(question.tokens)
         if sampling.seed is not None:
             sampling = replace(sampling, seed=sampling.seed + choice % request.n)
-        scored = length if request.echo and scorer else 0
+        scored = length if reply.echo is not None and scorer else 0
+        reply.replay(generated := progress.tokens if progress else [])
         limit = length + question.max_tokens
-        sequence = Sequence(list(question.tokens), self.fingerprint, limit, scored, request.cache_salt)
+        sequence = Sequence(question.tokens + generated, self.fingerprint, limit, scored, request.cache_salt)
         return Job(sequence, self.lora, Sampler(sampling, length), reply, tokenizer.vocab_size)
 
     def _sampling(self, request: GenerateRequest, turn: Turn) -> Sampling:

@@ -56,7 +56,16 @@ class Reply:
             self._logprobs += map(self.scorer.score, self.prompt[len(self._logprobs) :], rows)
 
     def allowed(self) -> Mask | None:
-        return self.guide.allowed(self._thought if self.parser.thinking else None, self.detokenizer.waiting)
+        self._watch_thought()
+        return self.guide.allowed()
+
+    def replay(self, tokens: list[int]) -> None:
+        """Come to where another replica was after it had sent `tokens`, and send nothing."""
+        for token in tokens:
+            self._watch_thought()
+            self._read(token)
+        self.parser.take()
+        self._thought_sent = self._thought
 
     def accept(self, token: int, logits: Row) -> bool:
         if self.echo is not None and not self._generated:
@@ -65,15 +74,12 @@ class Reply:
         if self.max_tokens == 0:
             return self._finish("length")
 
-        self._generated += 1
-        self._thought += self.parser.thinking
         self._tokens.append(token)
+        self._read(token)
         if token in self.end_tokens:
             return self._finish("stop")
         if self.scorer:
             self._logprobs.append(self.scorer.score(token, logits))
-        self.guide.advance(token)
-        self.parser.push(self.detokenizer.push(token))
 
         if self.parser.stops.found or self.guide.complete:
             return self._finish("stop")
@@ -85,6 +91,17 @@ class Reply:
 
     def fail(self, error: RoundhouseError) -> None:
         self.send(error)
+
+    def _watch_thought(self) -> None:
+        if self.parser.thinking:
+            self.guide.watch_thought(self._thought, self.detokenizer.waiting)
+
+    def _read(self, token: int) -> None:
+        self._generated += 1
+        self._thought += self.parser.thinking
+        if token not in self.end_tokens:
+            self.guide.advance(token)
+            self.parser.push(self.detokenizer.push(token))
 
     def _finish(self, reason: FinishReason) -> bool:
         self.parser.finish()

@@ -14,5 +14,8 @@ def run(arguments: argparse.Namespace) -> None:
     """Validate a config without starting anything."""
     from app.cli.config_file import read_config_file
 
-    models = [name for app in read_config_file(arguments.config).models.values() for name in app.owners]
+    file = read_config_file(arguments.config)
+    for warning in file.warnings:
+        print(warning)
+    models = [name for app in file.models.values() for name in app.owners]
     print(f"{arguments.config} is valid. It serves: {', '.join(models)}")

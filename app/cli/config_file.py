@@ -11,6 +11,7 @@ from ray.serve.config import AutoscalingConfig
 from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
 
 from app import sources
+from app.cli.scaling import scaling_warnings
 from app.config import (
     INGRESS,
     REGISTRY,
@@ -31,6 +32,7 @@ BUILDER = "app.main:build"
 class ConfigFile:
     serve: ServeDeploySchema
     models: dict[str, Config]  # by application; the file may also hold applications that are not ours
+    warnings: list[str]
 
 
 def read_config_file(path: Path) -> ConfigFile:
@@ -54,7 +56,9 @@ def read_config_file(path: Path) -> ConfigFile:
         problems += [f"applications.{index}.{problem}" for problem in found]
     if problems:
         raise _invalid(path, problems)
-    return ConfigFile(serve, models)
+    return ConfigFile(
+        serve, models, [line for app in ours.values() for line in scaling_warnings(app, models[app.name])]
+    )
 
 
 def _invalid(path: Path, problems: list[str]) -> ConfigError:

@@ -13,11 +13,12 @@ from typing import Any
 import psutil
 import ray
 from ray import serve
+from ray.exceptions import RayError
 from ray.serve.schema import HTTPOptionsSchema, ServeDeploySchema
 
 from app.cli.config_file import ConfigFile
 from app.cli.environment import ingress_on_port
-from app.config import INGRESS
+from app.config import INGRESS, REGISTRY
 from app.deployments import controller
 from app.deployments.registry import REPORT_PERIOD_S
 from app.errors import ConfigError, LoadError
@@ -26,6 +27,8 @@ _POLL_S = 0.5
 
 
 def run_server(file: ConfigFile) -> None:
+    for warning in file.warnings:
+        print(warning)
     http = file.serve.http_options
     if "host" not in http.model_fields_set:
         http.host = "127.0.0.1"  # Ray's default is every interface
@@ -45,6 +48,19 @@ def run_server(file: ConfigFile) -> None:
                 time.sleep(REPORT_PERIOD_S)  # until the ingress has heard it too
                 _print_urls(file)
                 stop.wait()
+                stop.clear()
+                _drain(file, hurry=stop)
+                return
+
+
+def _drain(file: ConfigFile, hurry: threading.Event) -> None:
+    """Let open requests finish, unless a second signal comes."""
+    registries = [serve.get_deployment_handle(REGISTRY, app) for app in file.models]
+    print("Finishing open requests. Signal again to stop at once.", flush=True)
+    with suppress(RayError, TimeoutError):  # a signal to the whole process group has ended Ray already
+        while sum(registry.drain.remote().result(timeout_s=10) for registry in registries):
+            if hurry.wait(_POLL_S):
+                return
 
 
 def _has_one_ingress_replica(file: ConfigFile) -> bool:

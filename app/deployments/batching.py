@@ -20,7 +20,7 @@ _TOKENS_PER_UNIT, _CHARACTERS_PER_TOKEN = 64, 4
 _BATCH_UNITS = 64
 _BULK_UNITS = 16
 # One runs while the next is on its way, and a third exceeds the autoscaler's default target of two.
-_BATCHES_PER_REPLICA = 3
+BATCHES_PER_REPLICA = 3
 
 
 @dataclass
@@ -59,7 +59,7 @@ class Batcher:
                 max_batch_size=_BATCH_UNITS,
                 batch_size_fn=lambda callers: sum(caller.units for caller in callers),
                 batch_wait_timeout_s=0,
-                max_concurrent_batches=_BATCHES_PER_REPLICA * replicas,
+                max_concurrent_batches=BATCHES_PER_REPLICA * replicas,
             )
             async def batch(callers: list[_Caller]) -> list[Outcome]:
                 return await self._send_while_wanted(callers)

@@ -14,6 +14,7 @@ from app.api.application import create_app
 from app.api.backends import View
 from app.api.directory import Directory
 from app.api.gateway import Gateway
+from app.api.metrics import Tallies
 from app.catalog.entries import Adapter, Change
 from app.config import Config
 from app.deployments.link import Link
@@ -33,17 +34,18 @@ class Ingress:
     ) -> None:
         confine_to_loopback()
         self._id, self._registry = serve.get_replica_context().replica_tag, registry
-        view: View = await registry.view.remote(self._id, None)
+        view: View = await registry.view.remote(self._id, None, {}, {})
         assert view.catalog
         self._directory = Directory(config, view.states, view.catalog)
         self._links = {name: Link(name, handle) for name, handle in handles.items()}
+        self._gateway = Gateway(self._directory, self._links, self)
         self._in_order = asyncio.Lock()  # or an older view could arrive after a newer one
         self._looking: dict[str, asyncio.Task[None]] = {}
         self._follower = asyncio.create_task(keep_in_touch(self._refresh))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         keys = os.environ.get("ROUNDHOUSE_API_KEY"), os.environ.get("ROUNDHOUSE_ADMIN_KEY")
-        return create_app(Gateway(self._directory, self._links, self), *keys)
+        return create_app(self._gateway, *keys)
 
     async def look_up(self, name: str) -> None:
         name = name[:200]
@@ -59,6 +61,10 @@ class Ingress:
         await self._ask("change", self._id, change)
         await self._refresh()
 
+    async def tallies(self) -> Tallies:
+        tallies: Tallies = await self._ask("tallies", self._gateway.meter.take())
+        return tallies
+
     async def _look_up(self, name: str) -> None:
         try:
             async with asyncio.timeout(_LOOK_UP_S):
@@ -72,8 +78,11 @@ class Ingress:
             del self._looking[name]
 
     async def _refresh(self) -> None:
+        directory, meter = self._directory, self._gateway.meter
         async with self._in_order:
-            self._directory.update(await self._ask("view", self._id, self._directory.catalog.version))
+            directory.update(
+                await self._ask("view", self._id, directory.catalog.version, directory.own_load, meter.take())
+            )
         for name, link in self._links.items():
             link.replicas = self._directory.gates[name].state.replicas
 

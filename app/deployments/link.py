@@ -13,7 +13,7 @@ from ray.serve.handle import DeploymentHandle
 
 from app.api.backends import OnStart
 from app.deployments.batching import Batcher
-from app.errors import ModelFault, ModelUnavailable, RoundhouseError
+from app.errors import ModelFault, ModelUnavailable, ReplicaLost, RoundhouseError
 from app.messages import (
     Classification,
     ClassifyRequest,
@@ -97,7 +97,7 @@ class Link:
                     f"Model '{self._name}' failed to load; /status has the cause."
                 ) from None
             except RayActorError:
-                raise ModelUnavailable(f"The replica of '{self._name}' died with this request.") from None
+                raise ReplicaLost(f"The replica of '{self._name}' died with this request.") from None
             except Exception as error:
                 logger.exception("A call to '%s' failed.", self._name)
                 raise ModelFault(f"Model '{self._name}' failed. The server's log has the cause.") from error

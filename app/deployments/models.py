@@ -1,6 +1,8 @@
 """The deployment of each kind of model: an engine, and the calls that reach it."""
 
+import asyncio
 import contextvars
+import os
 import threading
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable
@@ -46,7 +48,7 @@ GeneratingT = TypeVar("GeneratingT", "TextGenerator", RemoteModel)
 class GeneratingReplica(ModelReplica[ConfigT, GeneratingT]):
     async def generate(self, request: GenerateRequest) -> AsyncIterator[Started | Delta | RoundhouseError]:
         try:
-            async with self.in_use() as engine, aclosing(engine.generate(request)) as events:
+            async with self.in_use(request.target) as engine, aclosing(engine.generate(request)) as events:
                 async for event in events:
                     yield event
         except RoundhouseError as error:
@@ -72,15 +74,20 @@ class GeneratorReplica(GeneratingReplica[GeneratorConfig, "TextGenerator"]):
         return replace(report, stats=engine.stats(), adapters=engine.adapter_states())
 
     async def check_health(self) -> None:
-        if self.engine:
-            self.engine.check_health()
+        try:
+            if self.engine and not self.switching:
+                self.engine.check_health()
+        except RoundhouseError:
+            # Serve would wait for our streams to end. If we die instead, the ingress resumes them elsewhere.
+            asyncio.get_running_loop().call_later(1, os._exit, 1)
+            raise
 
     async def tokenize(self, target: Target, prompt: Prompt) -> Reply[list[int]]:
-        async for item in self.reply(lambda engine: engine.tokenize(target, prompt)):
+        async for item in self.reply(lambda engine: engine.tokenize(target, prompt), target):
             yield item
 
     async def detokenize(self, target: Target, tokens: list[int]) -> Reply[str]:
-        async for item in self.reply(lambda engine: engine.detokenize(target, tokens)):
+        async for item in self.reply(lambda engine: engine.detokenize(target, tokens), target):
             yield item
 
 
@@ -96,6 +103,7 @@ class EncoderReplica(ModelReplica[LocalT, EngineT]):
     """It takes requests in batches, and gives an outcome for each."""
 
     request_type: ClassVar[type]
+    _batches = _requests = 0
 
     @abstractmethod
     def work(self, engine: EngineT) -> Callable[[list[Any]], list[Any]]: ...
@@ -106,8 +114,13 @@ class EncoderReplica(ModelReplica[LocalT, EngineT]):
                 f"This replica serves '{self.name}', not '{requests[0].target.model}'."
             )
             return
-        async for item in self.reply(lambda engine: self._in_passes(self.work(engine), requests)):
+        self._batches, self._requests = self._batches + 1, self._requests + len(requests)
+        targets = [request.target for request in requests]
+        async for item in self.reply(lambda engine: self._in_passes(self.work(engine), requests), *targets):
             yield item
+
+    def describe(self, engine: EngineT, report: Report) -> Report:
+        return replace(report, stats={"batches": self._batches, "batched_requests": self._requests})
 
     def arguments(self) -> tuple[str, LocalT, Path, int]:
         return self.name, self.config, self.fetch(self.config.source, self.config.revision), self.cores

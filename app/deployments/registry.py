@@ -7,14 +7,16 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from ray import serve
 
-from app.api.backends import View
+from app.api.backends import Load, View
+from app.api.metrics import Meter, Tallies
 from app.catalog.entries import Adapter, Change, SetLoaded
 from app.catalog.keeper import Keeper
-from app.config import Config
+from app.config import INGRESS, Config
 from app.deployments import controller
 from app.deployments.loopback import confine_to_loopback
 from app.deployments.reports import Report, Reports
@@ -36,13 +38,24 @@ async def keep_in_touch(call: Callable[[], Awaitable[None]]) -> None:
             logger.warning("The registry did not answer: %r", error)
 
 
+@dataclass(frozen=True)
+class _Follower:
+    """What an ingress replica last said, and when."""
+
+    version: str | None  # of its catalog
+    load: Load
+    at: float
+
+
 class Registry:
     def __init__(self, config: Config, state_dir: Path, revisions: dict[str, str | None]) -> None:
         confine_to_loopback()
         self._app, self._config = serve.get_replica_context().app_name, config
         self._keeper = Keeper(config, state_dir, revisions)
-        self._reports = Reports()
-        self._followers: dict[str, tuple[str | None, float]] = {}  # each ingress's catalog, and when it asked
+        self._meter = Meter()
+        self._reports = Reports(self._meter)
+        self._followers: dict[str, _Follower] = {}
+        self._draining_since: float | None = None
         self._scan: asyncio.Task[None] | None = None
 
     # For model replicas
@@ -64,16 +77,27 @@ class Registry:
 
     # For ingress replicas
 
-    async def view(self, ingress: str, version: str | None) -> View:
+    async def view(self, ingress: str, version: str | None, load: Load, tallies: Tallies) -> View:
         """The catalog is left out if the caller has this `version` of it."""
-        self._followers[ingress] = version, time.monotonic()
+        self._followers[ingress] = _Follower(version, load, time.monotonic())
+        self._meter.merge(tallies)
         if self._scan is None or self._scan.done():
             self._scan = asyncio.create_task(self._scan_and_rest())
         deployments = (await asyncio.to_thread(controller.applications))[self._app].deployments
-        catalog = self._keeper.catalog
-        return View(
-            self._reports.states(deployments, catalog), None if catalog.version == version else catalog
+        catalog, serving = (
+            self._keeper.catalog,
+            deployments[INGRESS].running if INGRESS in deployments else set(),
         )
+        return View(
+            self._reports.states(deployments, catalog),
+            None if catalog.version == version else catalog,
+            [other.load for key, other in self._heard().items() if key != ingress and key in serving],
+            draining=self._draining_since is not None,
+        )
+
+    async def tallies(self, more: Tallies) -> Tallies:
+        self._meter.merge(more)
+        return dict(self._meter.tallies)
 
     async def look_up(self, name: str) -> str:
         await asyncio.to_thread(self._keeper.look_up, name)
@@ -91,10 +115,27 @@ class Registry:
             await asyncio.sleep(0.05)
         return None
 
+    # For whoever stops the server
+
+    async def drain(self) -> int:
+        """Have every ingress replica refuse new work. Returns how many requests may still be open."""
+        self._draining_since = self._draining_since or time.monotonic()
+        heard_by = self._draining_since + REPORT_PERIOD_S
+        return sum(
+            max(follower.at < heard_by, sum(map(sum, follower.load.values())))
+            for follower in self._heard().values()
+        )
+
+    def _heard(self) -> dict[str, _Follower]:
+        recently = time.monotonic() - _SILENCE_S
+        self._followers = {
+            key: follower for key, follower in self._followers.items() if follower.at > recently
+        }
+        return self._followers
+
     def _has_spread(self, caller: str, change: Change) -> bool:
-        catalog, recently = self._keeper.catalog, time.monotonic() - _SILENCE_S
-        self._followers = {key: last for key, last in self._followers.items() if last[1] > recently}
-        if any(version != catalog.version for key, (version, _) in self._followers.items() if key != caller):
+        catalog = self._keeper.catalog
+        if any(other.version != catalog.version for key, other in self._heard().items() if key != caller):
             return False
         if isinstance(change, SetLoaded):
             return all(r.load == catalog.wanted_load(change.model) for r in self._reports.of(change.model))

@@ -25,10 +25,10 @@ from app.config import BackendConfig, QueueConfig
 from app.deployments.loopback import confine_to_loopback
 from app.deployments.registry import keep_in_touch
 from app.deployments.reports import Report
-from app.deployments.resources import claim_resources
+from app.deployments.resources import claim_resources, where
 from app.errors import LoadError, ModelUnavailable, RoundhouseError
 from app.memory import return_memory
-from app.messages import AdapterFiles, ModelInfo
+from app.messages import AdapterFiles, ModelInfo, Target
 
 logger = logging.getLogger("ray.serve")
 
@@ -83,6 +83,10 @@ class ModelReplica(ABC, Generic[ConfigT, EngineT]):
     def describe(self, engine: EngineT, report: Report) -> Report:
         return report
 
+    @property
+    def switching(self) -> bool:
+        return bool(self._switches)
+
     def fetch(self, source: str, revision: str | None = None) -> Path:
         return sources.fetch(source, self._revisions.get(source, revision))
 
@@ -90,8 +94,10 @@ class ModelReplica(ABC, Generic[ConfigT, EngineT]):
         return await asyncio.get_running_loop().run_in_executor(self._threads, work, *args)
 
     @asynccontextmanager
-    async def in_use(self) -> AsyncIterator[EngineT]:
+    async def in_use(self, *targets: Target) -> AsyncIterator[EngineT]:
         """The engine, once any load is over. It stays loaded to the end of the block."""
+        asked = ", ".join(f"{target.request_id} for '{target.model[:128]}'" for target in targets)
+        logger.info("Taking %s.", asked, extra={"log_to_stderr": False})
         async with self._switching:
             if self.engine is None:
                 why = f"failed to load: {self._state.error}" if self._state.error else "was unloaded."
@@ -99,12 +105,14 @@ class ModelReplica(ABC, Generic[ConfigT, EngineT]):
             self._calls += 1
         try:
             yield self.engine
+        except LoadError as error:
+            raise LoadError(error.message + where()) from None
         finally:
             self._calls -= 1
 
-    async def reply(self, work: Callable[[EngineT], Awaitable[Result]]) -> Reply[Result]:
+    async def reply(self, work: Callable[[EngineT], Awaitable[Result]], *targets: Target) -> Reply[Result]:
         try:
-            async with self.in_use() as engine:
+            async with self.in_use(*targets) as engine:
                 yield ACCEPTED
                 yield await work(engine)
         except RoundhouseError as error:
@@ -113,7 +121,7 @@ class ModelReplica(ABC, Generic[ConfigT, EngineT]):
     async def _report(self) -> None:
         report = self.describe(self.engine, self._state) if self.engine else self._state
         wanted = await self._registry.report.remote(self.name, self._id, report)
-        if wanted != self._state.load and not self._switches:
+        if wanted != self._state.load and not self.switching:
             self._state = Report(wanted, "unloading" if wanted is None else "loading")
             self._switches.add(switch := asyncio.create_task(self._switch()))
             switch.add_done_callback(self._switches.remove)
@@ -146,10 +154,10 @@ class ModelReplica(ABC, Generic[ConfigT, EngineT]):
             engine = await self.in_thread(self.load)
             await self.warm_up(engine, adapters)
         except RoundhouseError as error:
-            return replace(state, phase="failed", error=error.message)
+            return replace(state, phase="failed", error=error.message + where())
         except Exception as error:
             logger.exception("'%s' failed to load.", self.name)
-            return replace(state, phase="failed", error=f"{type(error).__name__}: {error}")
+            return replace(state, phase="failed", error=f"{type(error).__name__}: {error}{where()}")
         finally:
             gc.freeze()
             gc.enable()

@@ -5,9 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from app.api.backends import ModelState, Phase
+from app.api.metrics import FAMILIES, Meter
 from app.catalog.entries import Catalog
 from app.deployments.controller import Deployment
 from app.messages import AdapterState, ModelInfo
+
+_COUNTERS = {family for family, (kind, _) in FAMILIES.items() if kind == "counter"}
 
 
 @dataclass(frozen=True)
@@ -22,12 +25,17 @@ class Report:
 
 
 class Reports:
-    def __init__(self) -> None:
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
         self.errors: dict[str, str] = {}  # of replicas that did not live to report
         self._reports: defaultdict[str, dict[str, Report]] = defaultdict(dict)  # by deployment and replica
         self._latest: dict[str, Report] = {}  # outlives a model that goes to sleep
 
     def add(self, deployment: str, replica: str, report: Report) -> None:
+        before = self._reports[deployment].get(replica)
+        counted = before.stats if before else {}
+        for stat in report.stats.keys() & _COUNTERS:  # a model that is loaded again counts from 0
+            self._meter.add(stat, max(0, report.stats[stat] - counted.get(stat, 0)), model=deployment)
         self._reports[deployment][replica] = report
         if report.phase == "ready":
             self._latest[deployment] = report

@@ -1,6 +1,7 @@
 """Makes a replica's process use what Ray gave it."""
 
 import os
+import socket
 
 import psutil
 import ray
@@ -20,6 +21,14 @@ def claim_resources(threads: int | None) -> int:
     # torch's idle threads should bridge the gap to its next operation, but then leave the cores to others.
     os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     return threads
+
+
+def where() -> str:
+    """For errors about files, which one node may have and another not. Empty if there is only one."""
+    if len(ray.nodes()) == 1:
+        return ""
+    node = ray.get_runtime_context().get_node_id()
+    return f" (on node {socket.gethostname()}, {ray.util.get_node_ip_address()}, id {node[:8]})"
 
 
 def _cores(node_id: str) -> int:

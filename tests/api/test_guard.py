@@ -12,10 +12,10 @@ import pytest
         ("/v1/models", "bearer secret", 200),
         ("/health", "", 200),
         ("/ready", "", 200),
-        ("/openapi.json", "", 200),
+        ("/openapi.json", "", 401),
     ],
 )
-def test_a_key_guards_all_but_probes_and_the_reference(connect, path, authorization, status):
+def test_a_key_guards_all_but_probes(connect, path, authorization, status):
     response = connect("secret").get(path, headers={"Authorization": authorization.encode()})
 
     assert response.status_code == status

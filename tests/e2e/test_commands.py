@@ -19,7 +19,7 @@ def ask(server, model, question):
     return "".join(c.choices[0].delta.content for c in chunks), chunks[0].model, stream.response.headers
 
 
-def test_the_default_config_serves_the_official_client_and_sigterm_leaves_nothing():
+def test_the_default_config_serves_the_official_client_and_sigterm_lets_a_stream_finish():
     question = "How many orders were placed in March?"
     note = "This is Ben Rossi from Oak Labs, call me on 555-0111."
     with start_server(shipped("serve_config.yaml")) as server:
@@ -46,7 +46,12 @@ def test_the_default_config_serves_the_official_client_and_sigterm_leaves_nothin
         assert server.status("auto")["runtime"] == "onnx"
         assert len(server.openai.embeddings.create(model="embed", input="hello").data[0].embedding) == 384
 
-        assert server.stop(signal.SIGTERM) == 0
+        last = server.openai.completions.create(
+            model="chat", prompt="Once", max_tokens=100, stream=True, extra_body={"ignore_eos": True}
+        )
+        server.process.send_signal(signal.SIGTERM)
+        assert list(last)[-1].choices[0].finish_reason == "length"
+        assert server.process.wait(120) == 0
         assert server.processes() == []
 
 

@@ -136,7 +136,7 @@ def test_a_flooded_adapter_does_not_starve_another(live, home):
         eventually(lambda: live.status("chat")["queued"] > 16)
         assert ask(live, "chat").status_code == 200
         assert live.status("chat")["queued"] > 16
-        assert live.status("chat")["engine"]["running"] <= 2 * 2 + 1  # each ingress replica counts its own
+        assert live.status("chat")["engine"]["running"] <= 2 + 1
 
 
 def test_a_model_is_unloaded_and_loaded_again(live):

@@ -3,6 +3,7 @@ from contextlib import suppress
 
 import httpx
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.servers import eventually
 
@@ -60,6 +61,39 @@ def test_the_key_and_the_size_limit_hold(server):
     assert server.http.post("/v1/completions", content=chunks).status_code == 413
 
 
+def test_one_id_follows_a_request_and_neither_its_text_nor_the_key_is_logged(server):
+    def logs(pattern="*"):
+        return "".join(
+            path.read_text() for path in server.folder.glob(f"ray/session_latest/logs/serve/{pattern}.log")
+        )
+
+    for name, route, field in [("tiny", "/v1/completions", "prompt"), ("embed", "/v1/embeddings", "input")]:
+        body, trace = {"model": name, field: "xyzzy"}, f"trace-{name}"
+        assert (
+            server.http.post(route, json=body, headers={"X-Request-Id": trace}).headers["X-Request-Id"]
+            == trace
+        )
+        server.http.post(route, json=body | {"stop": {"xyzzy": 1}})
+        for deployment in ("ingress", name):
+            eventually(lambda deployment=deployment, trace=trace: trace in logs(f"replica_*_{deployment}_*"))
+    assert not any(text in logs() + server.output for text in ("xyzzy", "Bearer secret"))
+
+
+def test_metrics_count_what_was_served(server):
+    def samples():
+        families = text_string_to_metric_families(server.http.get("/metrics").text)
+        return {(s.name, *sorted(s.labels.values())): s.value for family in families for s in family.samples}
+
+    before = samples()
+    server.openai.completions.create(model="b", prompt="Hi", max_tokens=7, extra_body={"ignore_eos": True})
+    after = samples()
+    for key, more in {("generated_tokens_total", "tiny"): 7, ("requests_total", "b", "ok"): 1}.items():
+        key = (f"roundhouse_{key[0]}", *key[1:])
+        assert after[key] - before.get(key, 0) == more
+    assert after["roundhouse_kv_blocks", "tiny"] == server.status("tiny")["engine"]["kv_blocks_total"]
+    eventually(lambda: samples().get(("roundhouse_adapter_loads_total", "tiny")))
+
+
 def test_models_answer_while_the_registry_restarts(server):
     def embeds_until_the_status_shows_a_newer_stream():
         assert server.http.post("/embed", json={"texts": ["still here"]}).status_code == 200
@@ -68,18 +102,6 @@ def test_models_answer_while_the_registry_restarts(server):
     server.replicas("registry")[0].kill()
     with server.http.stream("POST", "/v1/completions", json=ENDLESS):
         eventually(embeds_until_the_status_shows_a_newer_stream, timeout=120)
-
-
-def test_the_death_of_a_replica_ends_its_stream_with_an_error_and_it_is_replaced(server):
-    with server.http.stream("POST", "/v1/completions", json=ENDLESS) as response:
-        lines = filter(None, response.iter_lines())
-        next(lines)
-        server.replicas("tiny")[0].kill()
-        *_, last = lines
-
-    assert '"code":"model_unavailable"' in last
-    request = {"model": "tiny", "prompt": "Hi", "max_tokens": 1}
-    eventually(lambda: server.http.post("/v1/completions", json=request).status_code == 200, timeout=180)
 
 
 def test_the_replacement_of_a_dead_ingress_takes_over_its_port(server):

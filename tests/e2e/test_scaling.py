@@ -30,14 +30,11 @@ def test_streams_outlive_the_ingress_scaling_up_and_down():
             response = stack.enter_context(server.http.stream("POST", "/v1/completions", json=LONG))
             return filter(None, response.iter_lines())
 
-        def an_idle_replica_answers():
-            return server.status("chat")["running"] == 0
-
         streams = [open_stream(kept)]
         with ExitStack() as crowd:
             for _ in range(7):
                 open_stream(crowd)
-            eventually(an_idle_replica_answers, timeout=120)
+            eventually(lambda: server.http.get("/status").json()["ingress_replicas"] == 2, timeout=120)
             streams += [open_stream(kept), open_stream(kept)]  # at least one goes to the idle replica
         eventually(lambda: any(SCALED_DOWN in log.read_text() for log in logs))
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Literal
 
-from app.api.gateway import Generation
 from app.api.generating.reply import Events, Object, Reply, mint
+from app.api.generation import Generation
 from app.messages import Delta
 
 Kind = Literal["reasoning", "text", "call"]

@@ -10,7 +10,7 @@ import pydantic_core
 from fastapi import Response
 from fastapi.responses import StreamingResponse
 
-from app.api.gateway import Generation
+from app.api.generation import Generation
 from app.api.replies import Json, provenance
 from app.errors import RoundhouseError
 from app.messages import Delta

@@ -1,19 +1,26 @@
-"""Health, readiness and status. They tell what the ingress already knows, and never wait on a model."""
+"""Health, readiness, status and metrics. None of them ever waits on a model."""
 
 from dataclasses import asdict, fields
 from typing import Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
 
 from app.api.backends import ModelState
 from app.api.directory import Directory
 from app.api.inputs import Models
+from app.api.metrics import Meter, expose
 from app.api.replies import Json
 from app.catalog.entries import Adapter
 from app.config import Routing
 from app.messages import AdapterState, ModelInfo
 
 router = APIRouter(tags=["Status"])
+_ENGINE_GAUGES = {
+    "running": "batch_size",
+    "kv_blocks_used": "kv_blocks_used",
+    "kv_blocks_total": "kv_blocks",
+    "adapter_bytes": "adapter_bytes",
+}
 
 
 @router.get("/health")
@@ -28,7 +35,7 @@ async def health(models: Models) -> Json:
 @router.get("/ready")
 async def ready(models: Models) -> Json:
     phases = {name: gate.state.phase for name, gate in models.directory.gates.items()}
-    is_ready = not {"loading", "failed"} & set(phases.values())
+    is_ready = not (models.directory.draining or {"loading", "failed"} & set(phases.values()))
     return Json({"ready": is_ready, "models": phases}, 200 if is_ready else 503)
 
 
@@ -36,12 +43,30 @@ async def ready(models: Models) -> Json:
 async def status(models: Models) -> Json:
     directory, catalog = models.directory, models.directory.catalog
     described = {name: _describe(directory, name) for name in models.config.models}
-    return Json({"models": described, "aliases": catalog.aliases, "warnings": catalog.warnings})
+    rest = {"aliases": catalog.aliases, "warnings": catalog.warnings, "ingress_replicas": directory.peers}
+    return Json({"models": described} | rest)
+
+
+@router.get("/metrics")
+async def metrics(models: Models) -> Response:
+    meter = Meter()
+    meter.merge(await models.registrar.tallies())
+    for name, gate in models.directory.gates.items():
+        state, (running, queued) = gate.state, models.directory.load(name)
+        gauges = {"replicas": state.replicas, "failed": state.phase == "failed"}
+        gauges |= {"running_requests": running, "queued_requests": queued}
+        gauges |= {
+            family: state.stats[stat] for stat, family in _ENGINE_GAUGES.items() if stat in state.stats
+        }
+        for family, value in gauges.items():
+            meter.add(family, value, model=name)
+    return Response(expose(meter.tallies), media_type="text/plain; version=0.0.4")
 
 
 def _describe(directory: Directory, name: str) -> dict[str, Any]:
     config, gate = directory.config.models[name], directory.gates[name]
     state, routing = gate.state, directory.routing(name)
+    running, queued = directory.load(name)
     info = asdict(state.info) if state.info else dict.fromkeys(field.name for field in fields(ModelInfo))
     adapters = {key: adapter for key, adapter in directory.catalog.adapters.items() if adapter.base == name}
     return {
@@ -49,8 +74,8 @@ def _describe(directory: Directory, name: str) -> dict[str, Any]:
         "source": config.source,
         "state": state.phase,
         "replicas": state.replicas,
-        "running": gate.running,
-        "queued": gate.queued,
+        "running": running,
+        "queued": queued,
         "load_seconds": state.load_seconds,
         "load_error": state.error,
         **info,

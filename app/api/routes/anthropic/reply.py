@@ -3,9 +3,9 @@
 import pydantic_core
 
 from app.api.failures import describe_as_anthropic
-from app.api.gateway import Generation
 from app.api.generating.blocks import Block, BlockReply
 from app.api.generating.reply import Events, Object, mint, server_sent_event
+from app.api.generation import Generation
 from app.errors import ModelFault, RoundhouseError
 
 _STOP_REASONS = {None: None, "stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}

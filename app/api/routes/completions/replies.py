@@ -8,8 +8,8 @@ from dataclasses import replace
 from itertools import groupby
 
 from app.api.failures import describe
-from app.api.gateway import Generation
 from app.api.generating.reply import Events, Object, Reply, mint, server_sent_event
+from app.api.generation import Generation
 from app.api.routes.completions.logprobs import TextLogprobs, chat_logprobs
 from app.errors import RoundhouseError
 from app.messages import CallDelta, Delta

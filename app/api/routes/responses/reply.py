@@ -3,9 +3,9 @@
 import time
 from itertools import count
 
-from app.api.gateway import Generation
 from app.api.generating.blocks import Block, BlockReply
 from app.api.generating.reply import Events, Object, mint, server_sent_event
+from app.api.generation import Generation
 from app.errors import RoundhouseError
 
 _ID_PREFIXES = {"reasoning": "rs_", "text": "msg_", "call": "fc_"}

@@ -1,0 +1,63 @@
+"""One stream of events, however many replicas it takes."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import replace
+
+from app.api.backends import Backend
+from app.errors import ModelIdentityMismatch, ModelUnavailable, ReplicaLost
+from app.messages import Delta, GenerateRequest, Progress, Started
+
+# A request that kills replicas does so again at the same token, and is given up there.
+_LOSSES_IN_A_ROW = 2
+_LOSSES = 8
+_OTHER_WEIGHTS = 8  # tries that may meet a replica with other weights, as during a redeploy
+
+
+async def with_failover(
+    backend: Backend, request: GenerateRequest, patience_s: float | None, on_loss: Callable[[], None]
+) -> AsyncGenerator[Started | Delta]:
+    """After a loss it goes on from the tokens that have arrived, on the same weights or not at all."""
+    started: Started | None = None
+    progress: dict[int, Progress] = {}
+    losses = in_a_row = mismatches = 0
+    while True:
+        try:
+            async with aclosing(backend.generate(request)) as events:
+                async with asyncio.timeout(
+                    patience_s if started else None
+                ):  # until then, the gate's clock runs
+                    first = await anext(events)
+                if started is None:
+                    assert isinstance(first, Started)
+                    started = first
+                    yield started
+                async for delta in events:
+                    assert isinstance(delta, Delta)
+                    progress.setdefault(delta.choice, Progress()).add(delta)
+                    in_a_row = 0
+                    yield delta
+                return
+        except ReplicaLost:
+            losses, in_a_row = losses + 1, in_a_row + 1
+            if sum(choice.finished for choice in progress.values()) == len(request.prompts) * request.n:
+                return
+            remote = started and not started.fingerprint  # we never see its tokens
+            if in_a_row == _LOSSES_IN_A_ROW or losses == _LOSSES or (remote and progress):
+                raise
+            on_loss()
+        except ModelIdentityMismatch:
+            mismatches += 1
+            if started is None:
+                raise
+            if mismatches == _OTHER_WEIGHTS:
+                raise ModelUnavailable("The replica was lost, and no other has the same weights.") from None
+            await asyncio.sleep(0.25)
+        except TimeoutError:
+            raise ModelUnavailable(
+                "The replica was lost, and none took over within max_queue_wait_s."
+            ) from None
+        if started:
+            target = replace(request.target, fingerprint=started.fingerprint or None)
+            request = replace(request, target=target, progress=progress, attempt=losses + mismatches)

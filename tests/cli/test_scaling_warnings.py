@@ -1,0 +1,26 @@
+import pytest
+from ray.serve.schema import ServeApplicationSchema
+
+from app.cli.scaling import scaling_warnings
+from app.config import parse_config
+
+
+@pytest.mark.parametrize(
+    ("model", "deployment", "target", "warning"),
+    [
+        ({"kind": "generator"}, {}, 12, None),
+        ({"kind": "generator"}, {"max_queued_requests": 4}, 20, "above 1: the autoscaler sees at most 20"),
+        ({"kind": "generator"}, {"max_queued_requests": 6}, 20, "above 2"),
+        ({"kind": "generator", "queue": False}, {}, 16, "slots and queue"),
+        ({"kind": "generator", "adapters": {"a": "org/a"}}, {}, 24, "share of one adapter"),
+        ({"kind": "embedder"}, {}, 3, "batches in flight"),
+        ({"kind": "embedder"}, {}, 2, None),
+    ],
+)
+def test_a_target_that_no_load_can_reach_is_pointed_out(model, deployment, target, warning):
+    scaling = {"min_replicas": 0, "max_replicas": 3, "target_ongoing_requests": target}
+    app = ServeApplicationSchema(
+        import_path="a:b", deployments=[{"name": "m", "autoscaling_config": scaling} | deployment]
+    )
+    warnings = list(scaling_warnings(app, parse_config({"models": {"m": model | {"source": "org/m"}}})))
+    assert [warning in line for line in warnings] == ([True] if warning else [])
