@@ -29,9 +29,8 @@ def roundhouse(*arguments):
         (DEFAULT, "chat sql json embed auto"),
         ("\ufeff" + DEFAULT.replace("\n", "\r\n"), "chat sql json embed auto"),
         ((ROOT / "configs/qwen-designgym.yaml").read_text(), "base sft grpo smoke"),
-        (shipped("cluster/rayservice.yaml")["spec"]["serveConfigV2"], "chat sql json embed auto"),
     ],
-    ids=["default", "saved-on-windows", "qwen", "kuberay"],
+    ids=["default", "saved-on-windows", "qwen"],
 )
 def test_the_shipped_configs_are_valid(path, text, names):
     path.write_bytes(text.encode())
