@@ -1,8 +1,10 @@
-"""The router's classifier: texts in, a probability for each label out."""
+"""The router's classifier: turns in, a probability for each label out."""
 
 import gc
 from bisect import bisect_left
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -10,16 +12,15 @@ import torch
 
 from app.config import RouterConfig
 from app.devices import dtype_name, pick_device, pick_dtype
-from app.encoding.checkpoints import describe, loading, model_files
-from app.encoding.encoder import Encoder
-from app.encoding.examples import Example, read_examples
-from app.encoding.heads import Head, checkpoint_head, fit_head
-from app.encoding.logit_encoder import LogitEncoder
-from app.encoding.onnx_network import OnnxNetwork, Probe, compile_encoder
-from app.encoding.passes import Network, Rows, Vectors, in_passes, pad, token_budget
-from app.encoding.sentence_encoder import SentenceEncoder
+from app.encoding.checkpoints import describe, loading
+from app.encoding.examples import LARGEST_FEATURE
+from app.encoding.onnx_network import OnnxNetwork, compile_network
+from app.encoding.passes import Vectors, caller_left, token_budget
+from app.encoding.router_model import load_router_model
+from app.encoding.router_network import Network
+from app.encoding.router_probes import make_probes
 from app.encoding.threads import forward_thread, limit_threads
-from app.encoding.tokens import InputTokenizer
+from app.encoding.turns import Batch, Turn, stack_features
 from app.errors import InvalidRequest, LoadError, ModelFault, RoundhouseError
 from app.messages import Classification, ClassifyRequest, ModelInfo
 from app.sources import fingerprint
@@ -43,98 +44,116 @@ class Classifier:
     def classify_many(self, requests: list[ClassifyRequest]) -> list[Classification | RoundhouseError]:
         """An outcome for each request. Calls from several threads take turns, pass by pass."""
         outcomes: dict[int, Classification | RoundhouseError] = {}
-        admitted: dict[int, Rows] = {}
+        admitted: dict[int, list[Turn]] = {}
         for index, request in enumerate(requests):
             try:
                 admitted[index] = self._admit(request)
             except RoundhouseError as error:
                 outcomes[index] = error
 
-        if rows := [row for own in admitted.values() for row in own]:
-            vectors = in_passes(self._take_turn, rows, self._budget, width=self._bucket)
-            for index, inputs in admitted.items():
-                own, vectors = np.split(vectors, [len(inputs)])
-                outcomes[index] = self._answer(own)
+        try:
+            outputs = self._run([turn for turns in admitted.values() for turn in turns])
+        except ModelFault as fault:  # only the request that caused it is to fail
+            return [fault] if len(requests) == 1 else [self.classify_many([one])[0] for one in requests]
+        for index, turns in admitted.items():
+            outcomes[index] = self._answer(turns, np.stack([next(outputs) for _ in turns]))
         return [outcomes[index] for index in range(len(requests))]
 
-    def _admit(self, request: ClassifyRequest) -> Rows:
+    def _admit(self, request: ClassifyRequest) -> list[Turn]:
         request.target.check_name(self._name)
         request.target.check(self.info.fingerprint)
         if not request.texts:
             raise InvalidRequest("There is no text to classify.", "input")
-        return [tokens.ids for tokens in self._tokenizer.encode(request.texts, request.truncate)]
+        if len(request.features) not in (0, self.info.features):
+            raise InvalidRequest(
+                f"Model '{self._name}' takes {self.info.features or 'no'} features, "
+                f"and the request has {len(request.features)}.",
+                "features",
+            )
+        if not all(abs(feature) <= LARGEST_FEATURE for feature in request.features):
+            raise InvalidRequest(f"Features must be numbers within ±{LARGEST_FEATURE}.", "features")
+        return self._tokenizer.encode(request.texts, request.history, request.features, request.truncate)
 
-    def _answer(self, vectors: Vectors) -> Classification | ModelFault:
-        finite = np.isfinite(vectors).all(axis=1)
+    def _run(self, turns: list[Turn]) -> Iterator[Vectors]:
+        """Each turn's outputs, in order."""
+        outputs: dict[int, Vectors] = {}
+        for bucket, members in self._passes(turns):
+            if (left := caller_left.get()) and left.is_set():
+                raise CancelledError
+            batch = self._tokenizer.batch([turns[index] for index in members], bucket)
+            outputs.update(zip(members, self._take_turn(batch), strict=True))
+        return (outputs[index] for index in range(len(turns)))
+
+    def _take_turn(self, batch: Batch) -> Vectors:
+        try:
+            return self._thread.submit(self._network, batch).result()
+        except Exception as error:
+            raise ModelFault(f"Model '{self._name}' failed: {describe(error)}") from error
+
+    def _passes(self, turns: list[Turn]) -> Iterator[tuple[int, list[int]]]:
+        """A turn is never padded beyond its own bucket, as a user's module may be swayed by padding."""
+        buckets = [self._buckets[bisect_left(self._buckets, turn.length)] for turn in turns]
+        order = sorted(range(len(turns)), key=buckets.__getitem__)
+        for bucket, group in groupby(order, key=buckets.__getitem__):
+            members, size = list(group), max(1, self._budget // (bucket * self._tokenizer.context.rows))
+            for start in range(0, len(members), size):
+                yield bucket, members[start : start + size]
+
+    def _answer(self, turns: list[Turn], outputs: Vectors) -> Classification | ModelFault:
+        finite = np.isfinite(outputs).all(axis=1)
         if not finite.all():
             return ModelFault(
                 f"Model '{self._name}' gave NaN or infinity for input {finite.argmin()} in {self.info.dtype}."
             )
-        return Classification(self.info.fingerprint, self._head.labels, self._head.probabilities(vectors))
-
-    def _bucket(self, length: int) -> int:
-        return self._buckets[bisect_left(self._buckets, length)]
-
-    def _take_turn(self, rows: Rows) -> Vectors:
-        ids, mask = pad(rows, self._bucket(max(map(len, rows))), self._pad_id)
-        return self._thread.submit(self._network, ids, mask).result()
+        probabilities = self._head.probabilities(outputs, stack_features(turns))
+        return Classification(self.info.fingerprint, self._head.labels, probabilities)
 
     def _load(self, config: RouterConfig, folder: Path, threads: int) -> ModelInfo:
         device = pick_device(config)
         dtype = pick_dtype(config, device)
         use_onnx = _wants_onnx(config, device, dtype)
-        examples = sorted(read_examples(config.examples)) if config.examples else []
-        source = SentenceEncoder if examples else LogitEncoder
-        encoder = source.load(folder, device, dtype, config.trust_remote_code)
-        weights = fingerprint(model_files(folder), dtype_name(dtype))
+        model = load_router_model(config, folder, device, dtype)
+        _check_routes(config, model.head.labels)
+        self._head = model.head
+        self._tokenizer = model.tokenizer
+        self._buckets = sorted({min(bucket, model.tokenizer.max_length) for bucket in config.buckets})
 
-        self._buckets = sorted({min(bucket, encoder.max_length) for bucket in config.buckets})
-        self._budget = token_budget(device)
-        self._pad_id = encoder.pad_id
-        self._tokenizer = InputTokenizer(encoder.tokenizer, self._buckets[-1], encoder.prompt, keep_end=True)
-        self._head = self._fit(encoder, examples) if examples else checkpoint_head(encoder.transformer.config)
-        _check_routes(config, self._head.labels)
-
-        probes = list(self._warm_up(encoder))
-        self._network: Network = encoder.run
+        alone, together = make_probes(model.network.run, model.tokenizer, self._buckets)
+        if config.factory and (logits := alone[0].expected.size) != len(config.labels):
+            raise LoadError(f"The module gives {logits} logits, and `labels` names {len(config.labels)}.")
+        self._network: Network = model.network.run
         warnings = []
         if use_onnx:
             try:
-                self._network = compile_encoder(encoder, weights, threads, probes)
+                probes = alone if config.factory else [together, *alone]
+                self._network = compile_network(model.network, threads, probes)
             except Exception as error:
                 warnings.append(f"Running eagerly, because the ONNX model failed: {describe(error)}")
         compiled = isinstance(self._network, OnnxNetwork)
         if not compiled:
-            encoder.detach_from_files()
+            model.network.detach_from_files()
+        shares_passes = not config.factory or together.passes(self._network)
+        self._budget = token_budget(device) if shares_passes else 0
 
         return ModelInfo(
-            fingerprint=fingerprint([], weights, examples, self._buckets[-1]),
+            fingerprint=fingerprint([], model.network.weights, model.head_identity, self._buckets[-1]),
             device=device.type,
             dtype=dtype_name(dtype),
             runtime="onnx" if compiled else "eager",
             max_length=self._buckets[-1],
-            labels=self._head.labels,
+            labels=model.head.labels,
+            uses_history=model.tokenizer.context.history,
+            features=len(model.tokenizer.context.default_features),
+            min_confidence=model.min_confidence,
             warnings=tuple(warnings),
         )
 
-    def _fit(self, encoder: Encoder, examples: list[Example]) -> Head:
-        encoded = self._tokenizer.encode([example.text for example in examples], truncate=True)
-        vectors = in_passes(encoder.run_padded, [tokens.ids for tokens in encoded], self._budget)
-        return fit_head(vectors, [example.label for example in examples])
-
-    def _warm_up(self, encoder: Encoder) -> Iterator[Probe]:
-        """Run the eager model in every bucket, on padded rows and full ones, together and alone."""
-        sample = "Trains leave from platform 4 at 7:45, but not on Sundays. " * self._buckets[-1]
-        [(text, _)] = self._tokenizer.encode([sample], truncate=True)
-        smallest = self._buckets[0]
-        batches = [(smallest, [1, smallest]), (smallest, [smallest])]
-        batches += [(bucket, [bucket - 1]) for bucket in self._buckets[1:]]
-        for bucket, lengths in batches:
-            ids, mask = pad([text[-length:] for length in lengths], bucket, self._pad_id)
-            yield Probe(ids, mask, encoder.run(ids, mask))
-
 
 def _wants_onnx(config: RouterConfig, device: torch.device, dtype: torch.dtype) -> bool:
+    if config.runtime == "compiled" and device.type != "cuda":
+        raise LoadError(f"`runtime: compiled` needs `device: cuda`, not {device.type}.")
+    if config.runtime == "compiled":
+        raise LoadError("This version has no `runtime: compiled`. On CUDA, use `runtime: eager`.")
     possible = device.type == "cpu" and dtype == torch.float32
     if config.runtime == "onnx" and not possible:
         raise LoadError(

@@ -20,7 +20,7 @@ class LogitEncoder(Encoder):
         if not any(name.endswith("ForSequenceClassification") for name in config.architectures or []):
             raise LoadError(
                 f"The model in {folder} has no classification head. Give the router `examples` to fit one, "
-                "or a sequence-classification checkpoint as its `source`."
+                "or as its `source` a sequence-classification checkpoint or a folder from `train-router`."
             )
         model, report = AutoModelForSequenceClassification.from_pretrained(
             folder, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True

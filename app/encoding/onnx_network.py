@@ -1,4 +1,4 @@
-"""An encoder on ONNX Runtime: exported once, cached, and checked against the eager model at every load."""
+"""A network on ONNX Runtime: exported once, cached, and checked against the eager model at every load."""
 
 import shutil
 import tempfile
@@ -6,26 +6,17 @@ import warnings
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
 import onnxruntime
 import torch
 
-from app.encoding.encoder import Encoder
-from app.encoding.passes import Ids, Vectors
+from app.encoding.passes import Vectors
+from app.encoding.router_network import EagerNetwork, Probe
+from app.encoding.turns import Batch
 from app.sources import cache_folder, fingerprint
 
 LIBRARIES = ["roundhouse-serve", "torch", "transformers", "sentence-transformers", "onnx", "onnxruntime"]
 GRAPH = "model.onnx"
-
-
-class Probe(NamedTuple):
-    """An input, and what the eager model makes of it."""
-
-    ids: Ids
-    mask: Ids
-    expected: Vectors
 
 
 class OnnxNetwork:
@@ -36,24 +27,21 @@ class OnnxNetwork:
         options.intra_op_num_threads = threads
         options.inter_op_num_threads = 1
         options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs, cores are shared
+        options.log_severity_level = 4  # its errors are raised too, and some probes are meant to fail
         self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+        self._inputs = [given.name for given in self._session.get_inputs()]  # unused ones are not exported
         for probe in probes:
-            self._verify(probe)
+            probe.verify(self)
 
-    def __call__(self, ids: Ids, mask: Ids) -> Vectors:
-        vectors: Vectors = self._session.run(None, {"ids": ids, "mask": mask})[0]
-        return vectors
-
-    def _verify(self, probe: Probe) -> None:
-        error = np.abs(self(probe.ids, probe.mask) - probe.expected).max()
-        if not error <= 1e-3 * np.abs(probe.expected).max():
-            raise ValueError(f"it differs from the eager model by {error:.2g} at {probe.ids.shape[1]} tokens")
+    def __call__(self, batch: Batch) -> Vectors:
+        outputs: Vectors = self._session.run(None, {name: getattr(batch, name) for name in self._inputs})[0]
+        return outputs.reshape(len(batch.features), -1)
 
 
-def compile_encoder(encoder: Encoder, weights: str, threads: int, probes: list[Probe]) -> OnnxNetwork:
-    """Raises whatever goes wrong. `weights` is the fingerprint of the encoder's files."""
+def compile_network(eager: EagerNetwork, threads: int, probes: list[Probe]) -> OnnxNetwork:
+    """Raises whatever goes wrong."""
     cache = cache_folder("onnx")
-    entry = cache / fingerprint([], weights, type(encoder).__name__, *map(version, LIBRARIES))
+    entry = cache / fingerprint([], eager.weights, type(eager.module).__name__, *map(version, LIBRARIES))
     if entry.exists():
         try:
             return OnnxNetwork(entry / GRAPH, threads, probes)
@@ -64,24 +52,24 @@ def compile_encoder(encoder: Encoder, weights: str, threads: int, probes: list[P
     with tempfile.TemporaryDirectory(dir=cache, prefix=".export-") as scratch:
         draft = Path(scratch, "entry")
         draft.mkdir()
-        _export(encoder, draft / GRAPH, probes[0])
+        _export(eager, draft / GRAPH, probes[0].batch)
         network = OnnxNetwork(draft / GRAPH, threads, probes)
         with suppress(OSError):  # another replica got there first
             draft.rename(entry)
     return network
 
 
-def _export(encoder: Encoder, graph: Path, sample: Probe) -> None:
+def _export(eager: EagerNetwork, graph: Path, sample: Batch) -> None:
     # Tracing is several times quicker than `torch.export`. It can bake in a shape, which it warns of at
     # length; the probes find out whether it did.
     free = {0: "rows", 1: "tokens"}
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         torch.onnx.export(
-            encoder,
-            (torch.from_numpy(sample.ids), torch.from_numpy(sample.mask)),
+            eager,
+            tuple(map(torch.from_numpy, sample)),
             str(graph),
             dynamo=False,
-            input_names=["ids", "mask"],
-            output_names=["vectors"],
-            dynamic_axes={"ids": free, "mask": free, "vectors": {0: "rows"}},
+            input_names=list(Batch._fields),
+            output_names=["outputs"],
+            dynamic_axes={"ids": free, "mask": free, "features": {0: "turns"}, "outputs": {0: "answers"}},
         )

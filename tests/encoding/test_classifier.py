@@ -84,9 +84,9 @@ def test_only_warmed_shapes_reach_the_model(checkpoint, monkeypatch):
     widths = []
     run = onnx_network.OnnxNetwork.__call__
 
-    def recorded(self, ids, mask):
-        widths.append(ids.shape[1])
-        return run(self, ids, mask)
+    def recorded(self, batch):
+        widths.append(batch.ids.shape[1])
+        return run(self, batch)
 
     monkeypatch.setattr(onnx_network.OnnxNetwork, "__call__", recorded)
     router = load(checkpoint, buckets=[512, 8, 32, 256])
@@ -147,6 +147,31 @@ def test_bad_requests(sentiment):
         classify(sentiment, [])
 
 
+def test_a_router_without_context_ignores_history_and_refuses_features(sentiment):
+    assert (sentiment.info.uses_history, sentiment.info.features) == (False, 0)
+    ignored = classify(sentiment, TEXTS, history="Awful.")
+    np.testing.assert_array_equal(ignored.probs, classify(sentiment, TEXTS).probs)
+    with pytest.raises(InvalidRequest, match="takes no features"):
+        classify(sentiment, TEXTS, features=(1.0,))
+
+
+def test_requests_share_passes_and_fail_alone(sentiment, monkeypatch):
+    batches = [["Fine.", TEXTS[1]], [], ["Dull."]]
+    expected = [classify(sentiment, texts).probs for texts in batches if texts]
+    shapes, run = [], onnx_network.OnnxNetwork.__call__
+    monkeypatch.setattr(
+        onnx_network.OnnxNetwork,
+        "__call__",
+        lambda self, batch: shapes.append(batch.ids.shape) or run(self, batch),
+    )
+    first, empty, last = sentiment.classify_many(
+        [ClassifyRequest(Target("auto"), texts) for texts in batches]
+    )
+    assert shapes == [(2, 16), (1, 32)]
+    assert isinstance(empty, InvalidRequest)
+    np.testing.assert_allclose([*first.probs, *last.probs], np.concatenate(expected), atol=1e-5)
+
+
 def test_nan_is_an_error(checkpoint):
     model = AutoModelForSequenceClassification.from_pretrained(checkpoint)
     model.classifier.bias.data = torch.full((3,), torch.nan)
@@ -169,7 +194,7 @@ def test_an_export_that_is_wrong_in_one_bucket_is_not_served(checkpoint, cache, 
     monkeypatch.setattr(
         onnx_network.OnnxNetwork,
         "__call__",
-        lambda self, ids, mask: run(self, ids, mask) + (len(ids[0]) == 64),
+        lambda self, batch: run(self, batch) + (batch.ids.shape[1] == 64),
     )
     router = load(checkpoint)
     assert router.info.runtime == "eager"
@@ -198,9 +223,9 @@ def test_the_torch_model_is_freed_once_onnx_serves(checkpoint, cache, monkeypatc
 
     def watched(encoder, *arguments):
         weights.extend(map(weakref.ref, encoder.parameters()))
-        return onnx_network.compile_encoder(encoder, *arguments)
+        return onnx_network.compile_network(encoder, *arguments)
 
-    monkeypatch.setattr(classifier, "compile_encoder", watched)
+    monkeypatch.setattr(classifier, "compile_network", watched)
     router = load(checkpoint)
     assert router.info.runtime == "onnx"
     assert {weight() is None for weight in weights} == {True}
@@ -211,8 +236,22 @@ def test_load_errors_give_the_cause(checkpoint, minilm):
         load(minilm)
     with pytest.raises(LoadError, match=r"'LABEL_9', which is no label.*'LABEL_0', 'LABEL_1', 'LABEL_2'"):
         load(checkpoint, routes={"LABEL_9": "sql"}, default="chat")
-    with pytest.raises(LoadError, match="`runtime: onnx` needs"):
-        load(checkpoint, runtime="onnx", dtype="bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("runtime", "device", "cause"),
+    [
+        ("onnx", "cuda", "`runtime: onnx` needs `device: cpu`"),
+        ("compiled", "cpu", "needs `device: cuda`, not cpu"),
+        ("compiled", "cuda", "no `runtime: compiled`"),
+    ],
+)
+def test_a_runtime_that_the_device_cannot_do_is_refused(tmp_path, monkeypatch, runtime, device, cause):
+    monkeypatch.setattr(classifier, "pick_device", lambda _: torch.device(device))
+    with pytest.raises(LoadError, match=cause):
+        Classifier(
+            "auto", RouterConfig(source="unread", runtime=runtime, dtype="float32"), tmp_path, threads=1
+        )
 
 
 def test_a_checkpoint_saved_without_its_head_is_refused(checkpoint, tiny):

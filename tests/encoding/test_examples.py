@@ -3,11 +3,11 @@ import sys
 
 import pytest
 
-from app.encoding.examples import read_examples
+from app.encoding.examples import Example, read_examples
 from app.errors import LoadError
 
 PLAIN = 'text,label\n"Hello, world",chat\nCafé sales by day,database\nasdf,\n'
-EXPECTED = [("Hello, world", "chat"), ("Café sales by day", "database"), ("asdf", "")]
+EXPECTED = [Example("Hello, world", "chat"), Example("Café sales by day", "database"), Example("asdf", "")]
 
 SAME = {
     "plain": PLAIN,
@@ -33,8 +33,47 @@ REFUSED = {
     "label case": (b"text,label\nhi,chat\nyo,Chat\n", "line 3 spells the label 'chat' as 'Chat'"),
     "label period": (b"text,label\nhi,chat\nyo,chat.\n", "line 3 spells the label 'chat' as 'chat.'"),
     "one label": (b"text,label\nhi,chat\n", "two labels or more"),
+    "column twice": (b"text,label,history,History\nhi,a,b,c\n", "no column twice"),
+    "decimal comma": (b"text;label;features\nhi;a;0,5\n", "line 2 has the features '0,5'.*decimal point"),
+    "feature count": (b"text,label,features\nhi,a,1 2\nyo,b,1\n", "line 3 has 1 features, and earlier.* 2"),
+    "not finite": (b"text,label,features\nhi,a,nan\n", "line 2 has a feature that is not finite"),
     "latin-1": (PLAIN.encode("latin-1"), "line 3 is not UTF-8"),
 }
+
+WITH_CONTEXT = {
+    "brackets.csv": 'text,label,history,features\nYes,deep,"Hi\nMore?","[0.5, -2]"\nBye,,,\n',
+    "spaces.tsv": 'Features\tText\tLabel\tHistory\n0.5 -2\tYes\tdeep\t"Hi\nMore?"\n\tBye\t\t\n',
+    "lists.jsonl": '{"text": "Yes", "label": "deep", "history": ["Hi", "More?"], "features": [0.5, -2]}\n'
+    '{"text": "Bye", "label": null}',
+    "BOM.JSONL": '\ufeff{"Text": "Yes", "Label": "deep", "History": "Hi\\nMore?", "Features": "0.5, -2"}\r\n'
+    '\r\n{"id": 2, "text": "Bye", "label": "", "features": []}\r\n',
+}
+
+REFUSED_JSON = {
+    '{"text": "hi",': "is not JSON",
+    '[{"text": "hi", "label": "a"}]': "should be one object",
+    '{"text": "hi"}': "keys 'text' and 'label'",
+    '{"text": "hi", "label": ["a", "b"]}': "label that is not a string",
+    '{"text": "\\ud800", "label": "a"}': "text that is not a string",
+    '{"text": "hi", "label": "a", "history": [{"role": "user"}]}': "history that is not a string",
+    '{"text": "hi", "label": "a", "features": {"pause": 1}}': "has the features",
+}
+
+
+@pytest.mark.parametrize("name", WITH_CONTEXT)
+def test_history_and_features(tmp_path, name):
+    (tmp_path / name).write_bytes(WITH_CONTEXT[name].encode())
+    assert read_examples(tmp_path / name) == [
+        Example("Yes", "deep", "Hi\nMore?", (0.5, -2)),
+        Example("Bye", ""),
+    ]
+
+
+@pytest.mark.parametrize(("line", "cause"), REFUSED_JSON.items())
+def test_json_errors_name_the_line_and_the_cause(tmp_path, line, cause):
+    (tmp_path / "routes.jsonl").write_text(f'{{"text": "yo", "label": 1}}\n\n{line}\n')
+    with pytest.raises(LoadError, match=f"line 3 .*{cause}"):
+        read_examples(tmp_path / "routes.jsonl")
 
 
 @pytest.mark.parametrize("content", SAME.values(), ids=SAME)

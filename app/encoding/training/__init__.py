@@ -1,0 +1,1 @@
+"""Training a router: a head on an encoder, its calibration, and a report."""
