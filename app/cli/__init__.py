@@ -3,10 +3,10 @@
 import argparse
 import sys
 
-from app.cli import check, serve, write_checkpoint
+from app.cli import check, serve, train_router, write_checkpoint
 from app.errors import RoundhouseError
 
-_COMMANDS = (serve, check, write_checkpoint)
+_COMMANDS = (serve, check, train_router, write_checkpoint)
 
 
 def main() -> None:
