@@ -3,13 +3,12 @@
 import asyncio
 
 from fastapi import Request
-from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.api.failures import respond, route_path
 from app.api.keys import Keys
-from app.api.tracing import HEADER, adopt_id
+from app.api.tracing import adopt_id
 from app.errors import RequestTooLarge, RoundhouseError
 
 _OPEN_ROUTES = ("/health", "/ready")  # probes carry no key
@@ -30,7 +29,7 @@ class Guard:
             await self._app(scope, receive, send)
             return
         request = Request(scope, _patient(receive))
-        send = _stamped(send, adopt_id(request))
+        adopt_id(request)
         try:
             if route_path(scope) not in _OPEN_ROUTES:
                 self._keys.check_client(request)
@@ -82,12 +81,3 @@ class Guard:
 
 def _patient(receive: Receive) -> Receive:
     return lambda: asyncio.wait_for(receive(), PATIENCE_S)
-
-
-def _stamped(send: Send, request_id: str) -> Send:
-    async def stamped(message: Message) -> None:
-        if message["type"] == "http.response.start":
-            MutableHeaders(scope=message)[HEADER] = request_id
-        await send(message)
-
-    return stamped

@@ -1,5 +1,6 @@
 """Runs a config on a Ray of its own, from the first process to the last."""
 
+import asyncio
 import logging
 import os
 import signal
@@ -49,18 +50,20 @@ def run_server(file: ConfigFile) -> None:
                 _print_urls(file)
                 stop.wait()
                 stop.clear()
-                _drain(file, hurry=stop)
+                asyncio.run(_drain(file, hurry=stop))
                 return
 
 
-def _drain(file: ConfigFile, hurry: threading.Event) -> None:
+async def _drain(file: ConfigFile, hurry: threading.Event) -> None:
     """Let open requests finish, unless a second signal comes."""
     registries = [serve.get_deployment_handle(REGISTRY, app) for app in file.models]
     print("Finishing open requests. Signal again to stop at once.", flush=True)
     with suppress(RayError, TimeoutError):  # a signal to the whole process group has ended Ray already
-        while sum(registry.drain.remote().result(timeout_s=10) for registry in registries):
-            if hurry.wait(_POLL_S):
-                return
+        while not hurry.is_set():
+            async with asyncio.timeout(10):
+                if not sum([await registry.drain.remote() for registry in registries]):
+                    return
+            await asyncio.sleep(_POLL_S)
 
 
 def _has_one_ingress_replica(file: ConfigFile) -> bool:

@@ -55,11 +55,10 @@ def test_status_adds_up_all_ingress_replicas_and_a_draining_server_takes_nothing
     ]
 
 
-def test_a_requests_id_reaches_the_backend_unless_it_could_forge_a_log_line(chat, backend):
-    given = [chat({"X-Request-Id": given}).headers["X-Request-Id"] for given in ("mine-1", "a b")]
-    assert [request.target.request_id for request in backend.requests] == given
-    assert given[0] == "mine-1"
-    assert " " not in given[1]
+def test_a_requests_id_reaches_the_backend_as_one_word(chat, backend):
+    for given in ("mine-1", "a 'b'"):
+        chat({"X-Request-Id": given})
+    assert [request.target.request_id for request in backend.requests] == ["mine-1", "a%20%27b%27"]
 
 
 def test_a_client_that_stops_reading_loses_its_slot(client, monkeypatch):
