@@ -1,15 +1,19 @@
 PYTHON ?= python3
 CONFIG ?= serve_config.yaml
+SCENARIOS ?= ramp overload kills soak
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: serve test lint install
+.PHONY: serve test lint install scenarios
 
 serve: $(INSTALLED)
 	exec $(BIN)/roundhouse serve $(CONFIG)
 
 test: lint
 	$(BIN)/pytest
+
+scenarios: $(INSTALLED)
+	$(BIN)/python -m benchmarks.cluster $(SCENARIOS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

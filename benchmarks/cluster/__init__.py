@@ -1,0 +1,1 @@
+"""Scenarios on a cluster of several nodes. Each gives figures, and raises if its promise is broken."""
