@@ -11,6 +11,8 @@ import sys
 import tempfile
 import time
 import urllib.request
+from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from app.encoding.examples import Example, read_examples
 from benchmarks.servers import application, roundhouse
 
 SOURCE = "sentence-transformers/all-MiniLM-L6-v2"
+BATCH = 64
 
 
 def main() -> None:
@@ -45,7 +48,7 @@ def train(arguments: list[str]) -> None:
 def score(router: Path, examples: list[Example]) -> None:
     with roundhouse(application({"router": {"kind": "router", "source": str(router)}})) as server:
         url = f"{server.url.removesuffix('/v1')}/classify"
-        pairs = [(example.label, _classify(url, example)) for example in examples]
+        pairs = [pair for batch in _batches(examples) for pair in _classify(url, batch)]
     in_scope = [(label, decision) for label, decision in pairs if label]
     figures = {
         "In-scope accuracy (a rejected row is wrong)": [
@@ -60,17 +63,20 @@ def score(router: Path, examples: list[Example]) -> None:
             print(f"{name:45}{sum(flags) / len(flags):7.2%}  ({sum(flags)} of {len(flags)})")
 
 
-def _classify(url: str, example: Example) -> Any:
-    body = {
-        "model": "router",
-        "input": example.text,
-        "history": example.history,
-        "features": example.features,
-    }
-    content = json.dumps({key: value for key, value in body.items() if value}).encode()
-    request = urllib.request.Request(url, content, {"Content-Type": "application/json"})
-    with urllib.request.urlopen(request, timeout=60) as reply:
-        return json.load(reply)["data"][0]
+def _batches(examples: list[Example]) -> Iterator[list[Example]]:
+    """The texts of one request share its history and its features."""
+    for _, group in groupby(examples, key=lambda example: (example.history, example.features)):
+        alike = list(group)
+        yield from (alike[start : start + BATCH] for start in range(0, len(alike), BATCH))
+
+
+def _classify(url: str, batch: list[Example]) -> list[tuple[str, Any]]:
+    """Each true label, with the server's decision."""
+    context = {"history": batch[0].history, "features": batch[0].features}
+    body = {"model": "router", "input": [example.text for example in batch]} | context
+    request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+    with urllib.request.urlopen(request, timeout=120) as reply:
+        return list(zip([example.label for example in batch], json.load(reply)["data"], strict=True))
 
 
 if __name__ == "__main__":

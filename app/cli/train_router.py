@@ -1,7 +1,9 @@
 """`roundhouse train-router`."""
 
 import argparse
+import io
 import math
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -53,6 +55,8 @@ def run(arguments: argparse.Namespace) -> None:
     schedule = Schedule(arguments.epochs or EPOCHS, arguments.learning_rate or LEARNING_RATE)
     tuning = schedule if arguments.fine_tune else None
     report = train_router(examples, source, arguments.out, arguments.give_up / 100, tuning)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a label may be beyond the terminal's encoding
     print(f"{report}\nServe it with `kind: router` and `source: {arguments.out.absolute()}`.")
 
 
