@@ -50,6 +50,7 @@ def ask(status, content, pause=0):
         (200, HELLO, 5, 504, "silent for 0.5 s"),
         (200, HELLO, 0, 502, "before the answer was complete"),
         (200, HELLO + b'data: {"error": {"message": "on fire"}}\n\n', 0, 502, "on fire"),
+        (200, b'data: {"choices": [{"finish_reason": "content_filter"}]}\n\n', 0, 400, "content_filter"),
         (200, b"data: [1]\n\n", 0, 502, "does not speak"),
     ],
 )

@@ -52,7 +52,9 @@ class View:
 
 
 class Registrar(Protocol):
-    """The registry. After `look_up` and `change`, the directory is up to date."""
+    """The registry. After `refresh`, `look_up` and `change`, the directory is up to date."""
+
+    async def refresh(self) -> None: ...
 
     async def look_up(self, name: str) -> None:
         """Have it look at `name` afresh. This never fails."""

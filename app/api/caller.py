@@ -77,6 +77,9 @@ class Caller:
             except ModelIdentityMismatch:
                 backend.reconnect()
                 await asyncio.sleep(pause)
-                await self._registrar.look_up(target.model)
+                # A client's pin is no reason to read an adapter's files again.
+                await (
+                    self._registrar.refresh() if target.fingerprint else self._registrar.look_up(target.model)
+                )
         # Replicas may differ for a while. The name and an adapter's content are still checked.
         return await call(backend, self._directory.expect(target, believe=False), on_start)

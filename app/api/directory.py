@@ -93,8 +93,8 @@ class Directory:
 
     def is_down(self, name: str) -> bool:
         """Whether a model is loading for another reason than that it was woken."""
-        state = self.gates[self.owner(name)].state if name not in self.catalog.aliases else None
-        return bool(state and state.phase == "loading" and not state.may_sleep)
+        state = self.gates[self.owner(name)].state
+        return state.phase == "loading" and not state.may_sleep
 
     def instructed(self, name: str, chat: Chat) -> Chat:
         """With the adapter's own system prompt, unless the chat has one."""

@@ -1,6 +1,7 @@
 """One stream of events, however many replicas it takes."""
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
@@ -11,6 +12,8 @@ from app.messages import Delta, GenerateRequest, Progress, Started
 
 # A request that kills replicas does so again at the same token, and is given up there.
 _LOSSES_IN_A_ROW = 2
+# It ran up to one delta's worth beyond what had arrived, so only this many show that it got further.
+_DELTAS_PAST_A_LOSS = 3
 _LOSSES = 8
 _OTHER_WEIGHTS = 8  # tries that may meet a replica with other weights, as during a redeploy
 
@@ -33,10 +36,13 @@ async def with_failover(
                     assert isinstance(first, Started)
                     started = first
                     yield started
+                fresh: Counter[int] = Counter()
                 async for delta in events:
                     assert isinstance(delta, Delta)
                     progress.setdefault(delta.choice, Progress()).add(delta)
-                    in_a_row = 0
+                    fresh[delta.choice] += 1
+                    if fresh[delta.choice] == _DELTAS_PAST_A_LOSS:
+                        in_a_row = 0
                     yield delta
                 return
         except ReplicaLost:
@@ -58,6 +64,8 @@ async def with_failover(
             raise ModelUnavailable(
                 "The replica was lost, and none took over within max_queue_wait_s."
             ) from None
+        request = replace(request, progress=progress, attempt=request.attempt + 1)
         if started:
-            target = replace(request.target, fingerprint=started.fingerprint or None)
-            request = replace(request, target=target, progress=progress, attempt=losses + mismatches)
+            request = replace(
+                request, target=replace(request.target, fingerprint=started.fingerprint or None)
+            )

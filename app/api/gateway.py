@@ -14,7 +14,7 @@ from app.api.memo import Memo
 from app.api.metrics import Meter
 from app.api.routing import Decision, decide, turn_and_history, unanimous, with_params
 from app.config import Routing
-from app.errors import InvalidRequest, RoundhouseError, is_outage
+from app.errors import InvalidRequest, ModelNotFound, RoundhouseError, is_outage
 from app.messages import (
     Chat,
     Classification,
@@ -129,10 +129,11 @@ class Gateway:
 
         for model in preferred:
             try:
-                if not self.directory.is_down(model):
-                    return await ask(model)
+                chosen = (await self.resolve(replace(request.target, model=model))).model
+                if not self.directory.is_down(chosen):
+                    return await ask(chosen)
             except RoundhouseError as error:
-                if not is_outage(error):
+                if not (is_outage(error) or isinstance(error, ModelNotFound)):
                     raise
             passed_over += (model,)
         return await ask(last)

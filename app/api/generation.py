@@ -1,5 +1,6 @@
 """One generation at one model, from its place in the queue to its last delta."""
 
+import itertools
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
@@ -38,8 +39,10 @@ class Run:
 
     @asynccontextmanager
     async def open(self, decision: Decision | None) -> AsyncIterator[Generation]:
+        attempts = itertools.count()
+
         async def begin(backend: Backend, expected: Target, on_start: OnStart) -> Generation:
-            asked = replace(self._request, target=expected)
+            asked = replace(self._request, target=expected, attempt=next(attempts))
             events = with_failover(backend, asked, self._patience_s, lambda: self._count("failovers"))
             started = cast(Started, await anext(await stack.enter_async_context(aclosing(events))))
             on_start()

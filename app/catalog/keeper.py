@@ -148,9 +148,7 @@ class Keeper:
                 kept = {key: getattr(before, key) for key in Routing.model_fields}
                 saved.routing[router] = Routing.model_validate(kept | keys)
             routers = self._route_targets(saved)
-            roles = {
-                n: "router" if n in routers else "generator" for names in routers.values() for n in names
-            }
+            roles = dict.fromkeys(self._all_targets(saved), "generator") | dict.fromkeys(routers, "router")
             check_routers(routers, roles | {name: self._kind_behind(name) for name in routers[router]})
         except ValidationError as error:
             problem = error.errors()[0]
@@ -165,6 +163,9 @@ class Keeper:
         return {
             name: saved.routing.get(name, router).targets for name, router in self._config.routers.items()
         }
+
+    def _all_targets(self, saved: Saved) -> set[str]:
+        return {name for targets in self._route_targets(saved).values() for name in targets}
 
     def _kind_behind(self, name: str) -> str:
         return self._kind(next(iter(self.catalog.aliases.get(name, [name]))))
@@ -189,12 +190,14 @@ class Keeper:
 
     def _read_again(self, name: str) -> float:
         with self._lock:
+            waits = [folder.look_at(name) for folder in self._folders]
             for adapters in (self._saved.adapters, self._configured):
                 if name in adapters:
-                    adapters[name] = reading.read(adapters[name])
-            wait = max((folder.look_at(name) for folder in self._folders), default=0)
-            self._publish()
-        return wait
+                    adapters[name], wait = reading.read_at_rest(adapters[name])
+                    waits.append(wait)
+            if name in self.catalog.adapters or any(name in folder.adapters for folder in self._folders):
+                self._publish()
+        return max(waits, default=0)
 
     def _discovered(self) -> dict[str, Adapter]:
         watched = {
@@ -221,6 +224,11 @@ class Keeper:
             f"{a.source} is not served: its name is taken, or its generator is gone." for a in unserved
         ]
         routing = {name: own for name, own in saved.routing.items() if name in config.routers}
+        try:
+            check_routers(self._route_targets(saved), dict.fromkeys(self._all_targets(saved), "generator"))
+        except ValueError as error:  # the config has changed since they were saved
+            routing = {}
+            warnings.append(f"The saved routes are not used: with this config, {error}.")
         catalog = Catalog(
             self.catalog.version,
             served,

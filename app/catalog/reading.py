@@ -28,6 +28,15 @@ def read(adapter: Adapter) -> Adapter:
     return replace(adapter, revision=revision, digest=digest, error=None)
 
 
+def read_at_rest(adapter: Adapter) -> tuple[Adapter, float]:
+    """Between two files of a copy, a folder looks whole and is not. Also gives the seconds left to wait."""
+    changes = [status.st_ctime for status in _statuses(Path(adapter.source).expanduser())]
+    age = time.time() - max(changes, default=0)
+    if abs(age) < QUIET_S:  # a file server's clock may be ahead of ours
+        return replace(adapter, error=f"{adapter.source} is still being written."), QUIET_S - age
+    return read(adapter), 0
+
+
 def permitted(source: str, config: GeneratorConfig) -> str:
     """`source` as it is to be kept, if a route may read from there."""
     if sources.is_gguf(source):
@@ -78,19 +87,14 @@ class WatchedFolder:
     def look_at(self, name: str) -> float:
         """Returns the seconds until the subfolder will have come to rest."""
         folder = self._path / name
-        if not re.fullmatch(NAME_PATTERN, name) or not folder.is_dir():
+        if not re.fullmatch(NAME_PATTERN, name) or not os.path.isdir(folder):  # noqa: PTH112  (it never raises)
             return 0
-        statuses = list(_statuses(folder))
-        stamps = sorted(map(stamp, statuses))
-        if stamps == self._stamps.get(name):
-            return 0
+        stamps = sorted(map(stamp, _statuses(folder)))
         adapter = self.adapters.get(name) or Adapter(self._base, str(folder), "adapter_dir")
-        age = time.time() - max((status.st_ctime for status in statuses), default=0)
-        if abs(age) < QUIET_S:  # a file server's clock may be ahead of ours
-            self.adapters[name] = replace(adapter, error=f"{folder} is still being written.")
-            return QUIET_S - age
-        self.adapters[name], self._stamps[name] = read(adapter), stamps
-        return 0
+        if stamps == self._stamps.get(name) and not adapter.error:
+            return 0
+        (self.adapters[name], wait), self._stamps[name] = read_at_rest(adapter), stamps
+        return wait
 
 
 def _statuses(folder: Path) -> Iterator[os.stat_result]:

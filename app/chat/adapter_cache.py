@@ -55,6 +55,7 @@ class AdapterCache:
         self._slots: OrderedDict[str, _Slot] = OrderedDict()  # by digest, least recently used first
         self._line: deque[_Ticket] = deque()
         self._errors: dict[str, str] = {}
+        self._too_large: dict[str, str] = {}
         self._warnings: dict[str, str | None] = {}
 
     @property
@@ -73,6 +74,8 @@ class AdapterCache:
 
     @asynccontextmanager
     async def use(self, files: AdapterFiles) -> AsyncIterator[Model]:
+        if files.digest in self._too_large:  # finding that out again would evict all the others
+            raise LoadError(self._too_large[files.digest])
         resident = self._slots.get(files.digest)
         ticket = _Ticket(files, resident.nbytes if resident else await self._estimate(files))
         self._line.append(ticket)
@@ -123,9 +126,8 @@ class AdapterCache:
         try:
             loaded = await asyncio.get_running_loop().run_in_executor(self._threads, self._loader.load, files)
             if loaded.nbytes > self._budget:
-                raise LoadError(
-                    f"It takes {loaded.nbytes / 2**30:.3g} GB, more than all of `adapter_cache_gb`."
-                )
+                message = f"It takes {loaded.nbytes / 2**30:.3g} GB, more than all of `adapter_cache_gb`."
+                raise LoadError(self._too_large.setdefault(files.digest, message))
         except BaseException as error:
             self._slots.pop(files.digest, None)
             if isinstance(error, LoadError):

@@ -127,7 +127,9 @@ class Model:
                 size = len(text)
             case Chat(messages):
                 calls = [call["function"] for message in messages for call in message.get("tool_calls", ())]
-                size = sum(len(message["content"]) + 1 for message in messages) + len(str(calls))
+                size = sum(len(m["content"]) + 1 for m in messages) + len(str(calls))
+                # Templates drop earlier thoughts, so a long talk may have more of those than fit.
+                size = max(size, sum(len(message.get("reasoning_content", "")) for message in messages) // 8)
             case _:
                 size = len(prompt)
         if size > self.context_length * self.tokenizer.longest_token:

@@ -69,7 +69,7 @@ class Tokenizer:
         self.backend.no_padding()
         self.vocab_size = vocab_size
         self.longest_token = max(map(len, self.backend.get_vocab()))
-        self._end_tokens = self._read_end_tokens(folder)
+        self._end_tokens = declared_end_tokens(folder) | ({self._library.eos_token_id} - {None})
 
         control = {i: t.content for i, t in self.backend.get_added_tokens_decoder().items() if t.special}
         self._control = re.compile("|".join(map(re.escape, control.values())) or "(?!)")
@@ -192,12 +192,13 @@ class Tokenizer:
         spec["normalizer"] = {"type": "Sequence", "normalizers": [step for step in steps if step]}
         return tokenizers.Tokenizer.from_str(json.dumps(spec))
 
-    def _read_end_tokens(self, folder: Path) -> frozenset[int]:
-        found = [self._library.eos_token_id]
-        for path in (folder / "config.json", folder / "generation_config.json"):
-            ids = json.loads(path.read_bytes()).get("eos_token_id") if path.is_file() else None
-            found += ids if isinstance(ids, list) else [ids]
-        return frozenset(token for token in found if token is not None)
+
+def declared_end_tokens(folder: Path) -> frozenset[int]:
+    found: list[int | None] = []
+    for path in (folder / "config.json", folder / "generation_config.json"):
+        ids = json.loads(path.read_bytes()).get("eos_token_id") if path.is_file() else None
+        found += ids if isinstance(ids, list) else [ids]
+    return frozenset(token for token in found if token is not None)
 
 
 def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:

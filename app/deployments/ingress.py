@@ -23,6 +23,7 @@ from app.deployments.registry import keep_in_touch
 from app.errors import ModelUnavailable, RoundhouseError
 
 logger = logging.getLogger("ray.serve")
+_LOOK_UPS = 8  # at once, so that a flood of wrong names cannot keep the registry busy
 _LOOK_UP_S = 5  # without the registry, a request goes on with what we know
 
 
@@ -41,7 +42,7 @@ class Ingress:
         self._gateway = Gateway(self._directory, self._links, self)
         self._in_order = asyncio.Lock()  # or an older view could arrive after a newer one
         self._looking: dict[str, asyncio.Task[None]] = {}
-        self._follower = asyncio.create_task(keep_in_touch(self._refresh))
+        self._follower = asyncio.create_task(keep_in_touch(self.refresh))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         keys = os.environ.get("ROUNDHOUSE_API_KEY"), os.environ.get("ROUNDHOUSE_ADMIN_KEY")
@@ -50,16 +51,18 @@ class Ingress:
     async def look_up(self, name: str) -> None:
         name = name[:200]
         if name not in self._looking:
+            if len(self._looking) == _LOOK_UPS:
+                return
             self._looking[name] = asyncio.create_task(self._look_up(name))
         await asyncio.shield(self._looking[name])
 
     async def inspect(self, adapter: Adapter) -> Adapter:
-        inspected: Adapter = await self._ask("inspect", adapter)
+        inspected: Adapter = await self._ask("inspect", adapter, timeout_s=None)  # it may download
         return inspected
 
     async def change(self, change: Change) -> None:
         await self._ask("change", self._id, change)
-        await self._refresh()
+        await self.refresh()
 
     async def tallies(self) -> Tallies:
         tallies: Tallies = await self._ask("tallies", self._gateway.meter.take())
@@ -68,16 +71,15 @@ class Ingress:
     async def _look_up(self, name: str) -> None:
         try:
             async with asyncio.timeout(_LOOK_UP_S):
-                if await self._ask(
-                    "look_up", name
-                ) != self._directory.catalog.version or self._directory.is_servable(name):
-                    await self._refresh()
+                version = await self._ask("look_up", name)
+                if version != self._directory.catalog.version or self._directory.is_servable(name):
+                    await self.refresh()
         except (ModelUnavailable, TimeoutError) as error:
             logger.warning("The registry did not answer: %r", error)
         finally:
             del self._looking[name]
 
-    async def _refresh(self) -> None:
+    async def refresh(self) -> None:
         directory, meter = self._directory, self._gateway.meter
         async with self._in_order:
             directory.update(
@@ -86,10 +88,11 @@ class Ingress:
         for name, link in self._links.items():
             link.replicas = self._directory.gates[name].state.replicas
 
-    async def _ask(self, method: str, *args: Any) -> Any:
+    async def _ask(self, method: str, *args: Any, timeout_s: float | None = 30) -> Any:
         try:
-            outcome = await getattr(self._registry, method).remote(*args)
-        except RayError as error:
+            async with asyncio.timeout(timeout_s):
+                outcome = await getattr(self._registry, method).remote(*args)
+        except (RayError, TimeoutError) as error:
             raise ModelUnavailable("The registry is restarting. Send the request again.") from error
         if isinstance(outcome, RoundhouseError):
             raise outcome

@@ -7,7 +7,7 @@ from contextlib import aclosing, suppress
 from typing import Any, cast
 
 from ray import serve
-from ray.exceptions import RayActorError
+from ray.exceptions import NodeDiedError, ObjectLostError, OutOfMemoryError, RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
@@ -96,7 +96,7 @@ class Link:
                 raise ModelUnavailable(
                     f"Model '{self._name}' failed to load; /status has the cause."
                 ) from None
-            except RayActorError:
+            except (RayActorError, NodeDiedError, ObjectLostError, OutOfMemoryError):
                 raise ReplicaLost(f"The replica of '{self._name}' died with this request.") from None
             except Exception as error:
                 logger.exception("A call to '%s' failed.", self._name)

@@ -74,8 +74,9 @@ class GeneratorReplica(GeneratingReplica[GeneratorConfig, "TextGenerator"]):
         return replace(report, stats=engine.stats(), adapters=engine.adapter_states())
 
     async def check_health(self) -> None:
+        await super().check_health()
         try:
-            if self.engine and not self.switching:
+            if self.engine and not self.closing:
                 self.engine.check_health()
         except RoundhouseError:
             # Serve would wait for our streams to end. If we die instead, the ingress resumes them elsewhere.

@@ -68,9 +68,11 @@ class Registry:
         names = own if preload is True else preload or ()
         return catalog.wanted_load(deployment), [own[name] for name in names if name in own]
 
-    async def report(self, deployment: str, replica: str, report: Report) -> int | None:
+    async def report(self, deployment: str, replica: str, report: Report) -> tuple[int | None, bool]:
+        """The load that it should serve, and whether any replica does."""
         self._reports.add(deployment, replica, report)
-        return self._keeper.catalog.wanted_load(deployment)
+        wanted = self._keeper.catalog.wanted_load(deployment)
+        return wanted, any((r.phase, r.load) == ("ready", wanted) for r in self._reports.of(deployment))
 
     async def report_failure(self, deployment: str, cause: str) -> None:
         self._reports.errors[deployment] = cause

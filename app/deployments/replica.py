@@ -58,6 +58,7 @@ class ModelReplica(ABC, Generic[ConfigT, EngineT]):
         # A thread for each call in progress, so that a short one never waits for a long one's thread.
         self._threads = ThreadPoolExecutor(max_workers=256)
         self._calls = 0
+        self._outdone = False  # whether another replica has loaded what it should have
         self._switching = asyncio.Lock()
         self._switches: set[asyncio.Task[None]] = set()
         self._state = Report(load=None, phase="unloaded")
@@ -83,9 +84,13 @@ class ModelReplica(ABC, Generic[ConfigT, EngineT]):
     def describe(self, engine: EngineT, report: Report) -> Report:
         return report
 
+    async def check_health(self) -> None:
+        if self._state.error and self._outdone:  # idle as it is, it would draw requests only to refuse them
+            raise LoadError(self._state.error)
+
     @property
-    def switching(self) -> bool:
-        return bool(self._switches)
+    def closing(self) -> bool:
+        return bool(self._switches) and not self._calls
 
     def fetch(self, source: str, revision: str | None = None) -> Path:
         return sources.fetch(source, self._revisions.get(source, revision))
@@ -120,8 +125,8 @@ class ModelReplica(ABC, Generic[ConfigT, EngineT]):
 
     async def _report(self) -> None:
         report = self.describe(self.engine, self._state) if self.engine else self._state
-        wanted = await self._registry.report.remote(self.name, self._id, report)
-        if wanted != self._state.load and not self.switching:
+        wanted, self._outdone = await self._registry.report.remote(self.name, self._id, report)
+        if wanted != self._state.load and not self._switches:
             self._state = Report(wanted, "unloading" if wanted is None else "loading")
             self._switches.add(switch := asyncio.create_task(self._switch()))
             switch.add_done_callback(self._switches.remove)

@@ -72,7 +72,7 @@ def _constraint(constraint: Constraint | None) -> Body:
         return {"structured_outputs": {constraint.kind: constraint.value}}
     if constraint.value == {"type": "object"}:
         return {"response_format": {"type": "json_object"}}
-    schema = {"name": "answer", "schema": constraint.value}
+    schema = {"name": "answer", "schema": constraint.value, "strict": True}  # enforced, or else refused
     return {"response_format": {"type": "json_schema", "json_schema": schema}}
 
 

@@ -3,15 +3,21 @@
 from collections.abc import Iterator
 from typing import Any
 
+from app.errors import RemoteError
 from app.messages import CallDelta, Delta, FinishReason, Logprob, Totals
 
 Json = dict[str, Any]
 _FINISHES: dict[str, FinishReason] = {"length": "length", "tool_calls": "tool_calls"}
+_CUT_OFF = {"content_filter": 400, "abort": 502, "error": 502}
 
 
 def deltas(chunk: Json) -> Iterator[Delta]:
     for choice in chunk.get("choices") or ():
         said, finish = choice.get("delta") or {}, choice.get("finish_reason")
+        if finish in _CUT_OFF:
+            raise RemoteError(
+                f"The other server cut its answer off: {finish}.", None, _CUT_OFF[finish], finish
+            )
         yield Delta(
             str(choice.get("text") or said.get("content") or said.get("refusal") or ""),
             [],

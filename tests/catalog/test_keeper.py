@@ -161,6 +161,34 @@ def test_a_folder_is_not_read_until_it_has_come_to_rest(start, tmp_path, monkeyp
     assert "still being written" in keeper.catalog.adapters["late"].error
 
 
+def test_an_overwritten_adapter_is_not_read_in_the_middle_of_the_copy(start, tmp_path, monkeypatch):
+    keeper = start()
+    before = keeper.catalog.adapters["own"].files
+    monkeypatch.setattr(reading, "QUIET_S", 3600)
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    (tmp_path / "own/adapter_config.json").write_text('{"lora_alpha": 99}')
+    keeper.look_up("own")
+    assert keeper.catalog.adapters["own"].files == before
+
+
+def test_no_folder_can_stop_the_others(start, tmp_path):
+    (save(tmp_path / "watched/deep", 1) / "adapter_config.json").write_text("[" * 100_000)
+    assert [name for name, adapter in start().catalog.adapters.items() if adapter.error] == ["deep"]
+
+
+def test_saved_routes_that_a_new_config_turns_into_a_cycle_are_set_aside(tmp_path):
+    def keeper(second):
+        router = {"kind": "router", "source": "org/router"}
+        models = {"one": router | {"default": "chat"}, "two": router | {"default": second}}
+        models["chat"] = {"kind": "generator", "source": "org/base"}
+        return Keeper(parse_config({"models": models}), tmp_path, {})
+
+    keeper("chat").apply(SetRouting("one", {"default": "two"}))
+    catalog = keeper("one").catalog
+    assert (catalog.routing, "cycle" in catalog.warnings[0]) == ({}, True)
+    assert keeper("chat").catalog.routing["one"].targets == {"two"}
+
+
 def test_a_folder_never_takes_a_name_over(start, tmp_path):
     for name in ("own", "embed", "prod", "not a name"):
         save(tmp_path / "watched" / name, 9)

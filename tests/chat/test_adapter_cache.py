@@ -57,9 +57,11 @@ def test_when_all_are_in_use_a_request_waits_its_turn_and_is_not_overtaken():
 
 
 def test_one_that_is_larger_than_the_budget_is_refused():
-    cache = AdapterCache(Loader(), budget=2)
-    with pytest.raises(LoadError, match="adapter_cache_gb"):
-        asyncio.run(touch(cache, "big"))
+    cache = AdapterCache(loader := Loader(), budget=2)
+    for _ in range(2):
+        with pytest.raises(LoadError, match="adapter_cache_gb"):
+            asyncio.run(touch(cache, "big"))
+    assert loader.loaded == ["big"]
     assert (cache.nbytes, cache.states()["big"].phase) == (0, "failed")
 
 

@@ -62,14 +62,14 @@ def test_nothing_is_lost_or_repeated(start):
         request("b", thinking, SEEDED, constraint=Constraint("regex", "[😀-😏]{9}", "p"), thinking_budget=4),
     ]:
         wanted = through(Flaky([generator], []), asked)
-        for lives in ([0, 2], [1, 3, 2, 4, 2, 3], [7, 7, 7]):
+        for lives in ([0], [1], [2], [3], [8, 8, 8]):
             flaky = Flaky([generator], lives)
             assert through(flaky, asked) == wanted
             assert flaky.calls > 1
 
 
 def test_a_request_that_kills_replicas_is_given_up_after_the_second(start):
-    flaky = Flaky([start()], [5, 1, 1, 1])
+    flaky = Flaky([start()], [5, 2, 3, 2])
     with pytest.raises(ReplicaLost):
         through(flaky, request())
     assert flaky.calls == 2
