@@ -2,7 +2,6 @@
 
 import itertools
 import statistics
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -17,22 +16,20 @@ _SLOTS = 8  # and as many places in the queue
 async def overload(
     rig: Rig,
     multiples: Sequence[int] = (1, 2, 10),
-    seconds: float = 15,
+    requests: int = 48,
     rounds: int = 3,
     tokens: int = 256,
     least_share: float = 0.8,
     refusal_s: float = 1,
 ) -> Figures:
-    """Each round finds the capacity with clients that wait their turn, then offers each multiple of it."""
+    """Each round times `requests` at capacity, and then offers each multiple of that rate for as long."""
     rig.serve(1, max_ongoing_requests=_SLOTS, max_queued_requests=_SLOTS)
     bodies, outcomes = completions(tokens), []
     goodputs: defaultdict[str, list[float]] = defaultdict(list)
     async with rig.caller() as caller:
         await closed_loop(caller.attempt, itertools.islice(bodies, _SLOTS), _SLOTS)  # warms the kernels
         for _ in range(rounds):
-            until = time.perf_counter() + seconds
-            in_time = itertools.takewhile(lambda _, until=until: time.perf_counter() < until, bodies)
-            results, _ = await closed_loop(caller.attempt, in_time, _SLOTS)
+            results, seconds = await closed_loop(caller.attempt, itertools.islice(bodies, requests), _SLOTS)
             goodputs["capacity"].append(capacity := _goodput(results))
             outcomes += results
             for multiple in multiples:

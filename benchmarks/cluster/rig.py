@@ -49,15 +49,18 @@ class Rig:
         return Caller(f"{self.http.base_url}/v1")
 
     def deploy(self, **deployments: Keys) -> None:
-        """Unless `models` has changed, replicas are kept. Any model but `chat` sleeps by default."""
-        defaults = dict.fromkeys(self.models, autoscaled(0, 1)) | {"chat": {}}
+        """Unless `models` has changed, replicas are kept. Any model but `chat` sleeps by default.
+
+        Every model is `autoscaled`, even to a fixed size: if one starts or ceases to be, Serve restarts all.
+        """
+        defaults = dict.fromkeys(self.models, autoscaled(0, 1)) | {"chat": autoscaled(1, 1)}
         entries = [{"name": name} | _PROMPT_REPAIR | keys for name, keys in (defaults | deployments).items()]
         entries += [{"name": name} | _ON_THE_HEAD for name in ("ingress", "registry")]
         self.cluster.deploy(serve_file(self.models, entries) | {"http_options": {"port": self._port}})
 
     def serve(self, replicas: int, **keys: Any) -> None:
         """Have exactly so many replicas of `chat`."""
-        self.deploy(chat={"num_replicas": replicas} | keys)
+        self.deploy(chat=autoscaled(replicas, replicas) | keys)
         self.wait_for(replicas)
 
     def wait_for(self, replicas: int, model: str = "chat") -> None:

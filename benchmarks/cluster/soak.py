@@ -10,7 +10,7 @@ from contextlib import suppress
 import psutil
 
 from benchmarks.cluster.promises import Figures, judge
-from benchmarks.cluster.rig import Rig, title, watch
+from benchmarks.cluster.rig import Rig, autoscaled, title, watch
 from benchmarks.cluster.traffic import Outcome, completions, errors, having, open_loop
 from benchmarks.load import Body
 from tests.servers import eventually
@@ -24,7 +24,7 @@ async def soak(
     rig: Rig, minutes: float = 20, rate: float = 2, replicas: int = 2, most_growth: float = 0.02
 ) -> Figures:
     """Growth is from the second quarter's median to the last's. In the first, caches fill."""
-    rig.deploy(chat={"num_replicas": replicas}, embed={"num_replicas": 1})
+    rig.deploy(chat=autoscaled(replicas, replicas), embed=autoscaled(1, 1))
     rig.wait_for(replicas)
     rig.wait_for(1, "embed")
     draws, seconds = random.Random(0), 60 * minutes

@@ -66,7 +66,7 @@ def test_every_node_listens_on_loopback_only(rig):
 
 def test_overload_is_answered_or_refused(rig):
     untimed = {"least_share": 0, "refusal_s": math.inf}
-    figures = asyncio.run(overload(rig, multiples=[10], seconds=2, rounds=1, tokens=128, **untimed))
+    figures = asyncio.run(overload(rig, multiples=[10], requests=8, rounds=1, tokens=64, **untimed))
     assert figures["answers"] and figures["refused with 429"]
 
 
