@@ -27,11 +27,14 @@ from app.errors import ConfigError
 
 INGRESS = "ingress"
 REGISTRY = "registry"
+MAX_STAGES = 64
 
 # Names travel in URLs, headers and Ray's actor names.
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
 Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
 Source = Annotated[str, StringConstraints(min_length=1)]
+Device = Literal["auto", "cpu", "cuda", "mps"]
+Dtype = Literal["auto", "float32", "float16", "bfloat16"]
 SystemPrompt = Annotated[str, StringConstraints(max_length=2**16)]
 
 
@@ -88,8 +91,8 @@ class QueueConfig(Section):
 class BackendConfig(QueueConfig):
     source: Source
     revision: str | None = None
-    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
-    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    device: Device = "auto"
+    dtype: Dtype = "auto"
     threads: PositiveInt | None = None
     trust_remote_code: bool = False
 
@@ -134,6 +137,56 @@ def _a_source_will_do(value: Any) -> Any:
     return value if isinstance(value, dict | AdapterConfig) else {"source": value}
 
 
+def name_layers(layers: range) -> str:
+    return f"{layers[0]}-{layers[-1]}" if len(layers) > 1 else str(layers[0])
+
+
+class StageConfig(Section):
+    """One part of a split model. Where `device`, `dtype` or `threads` is not given, it is the model's."""
+
+    layers: Annotated[list[NonNegativeInt], Field(min_length=2, max_length=2)] | None = None  # first, last
+    device: Device | None = None
+    dtype: Dtype | None = None
+    threads: PositiveInt | None = None
+    num_cpus: PositiveFloat = 0.25
+    num_gpus: NonNegativeFloat | None = None  # None: one if its device is `cuda`
+    resources: dict[str, PositiveFloat] = {}
+
+    @property
+    def span(self) -> range | None:
+        return range(self.layers[0], self.layers[1] + 1) if self.layers else None
+
+
+def _a_count_will_do(value: Any) -> Any:
+    if type(value) is int and not 1 <= value <= MAX_STAGES:
+        raise ValueError(f"a count of stages must be from 1 to {MAX_STAGES}, not {value}")
+    return [{}] * value if type(value) is int else value
+
+
+def _cover_each_layer_once(stages: list[StageConfig]) -> list[StageConfig]:
+    spans = [stage.span for stage in stages if stage.span is not None]
+    if 0 < len(spans) < len(stages):
+        raise ValueError("give 'layers' for every stage, or for none")
+    covered = 0
+    for span in spans:
+        if not span:
+            raise ValueError(f"the layers [{span.start}, {span.stop - 1}] end before they begin")
+        if gap := range(covered, span.start):
+            raise ValueError(f"a gap at layers {name_layers(gap)}; stages go in order from layer 0")
+        if overlap := range(span.start, min(covered, span.stop)):
+            raise ValueError(f"an overlap at layers {name_layers(overlap)}")
+        covered = span.stop
+    return stages
+
+
+Stages = Annotated[
+    list[StageConfig],
+    Field(max_length=MAX_STAGES),
+    BeforeValidator(_a_count_will_do),
+    AfterValidator(_cover_each_layer_once),
+]
+
+
 class GeneratorConfig(BackendConfig):
     kind: Literal["generator"] = "generator"
     adapters: dict[Name, Annotated[AdapterConfig, BeforeValidator(_a_source_will_do)]] = {}
@@ -147,6 +200,7 @@ class GeneratorConfig(BackendConfig):
     disk_cache: DiskCacheConfig | None = None
     quantization: Literal["int8"] | None = None
     speculation: SpeculationConfig | None = None
+    pipeline_stages: Stages = []
     sampling: SamplingConfig = SamplingConfig()
     thinking_sampling: SamplingConfig = SamplingConfig()
 
@@ -154,6 +208,19 @@ class GeneratorConfig(BackendConfig):
     @classmethod
     def _on_or_off(cls, value: Any) -> Any:
         return {True: {}, False: None}[value] if isinstance(value, bool) else value
+
+    @model_validator(mode="after")
+    def _check_what_stages_can_do(self) -> Self:
+        for key, used in {"disk_cache": self.disk_cache, "speculation.draft_model": self.draft_model}.items():
+            if used and self.pipeline_stages:
+                raise ValueError(f"'pipeline_stages' cannot be combined with '{key}'")
+        return self
+
+    def on_stage(self, index: int) -> Self:
+        own = self.pipeline_stages[index].model_dump(
+            include={"device", "dtype", "threads"}, exclude_none=True
+        )
+        return self.model_copy(update=own)
 
     @property
     def draft_model(self) -> str | None:

@@ -10,7 +10,7 @@ from typing import Any
 from ray import serve
 
 from app import sources
-from app.config import INGRESS, REGISTRY, Config, ModelConfig, RemoteConfig, parse_config
+from app.config import INGRESS, REGISTRY, Config, GeneratorConfig, ModelConfig, RemoteConfig, parse_config
 from app.deployments.ingress import Ingress
 from app.deployments.models import (
     EmbedderReplica,
@@ -19,7 +19,9 @@ from app.deployments.models import (
     RerankerReplica,
     RouterReplica,
 )
+from app.deployments.pipeline import PipelineReplica
 from app.deployments.registry import Registry
+from app.deployments.stages import placement
 from app.errors import LoadError
 
 # What a model gets where the file's `deployments` do not say: its class, slots, queue and CPUs.
@@ -68,6 +70,9 @@ def _bind_model(
     name: str, model: ModelConfig, revisions: dict[str, str | None], registry: serve.Application
 ) -> serve.Application:
     replica, slots, queue, cpus = DEFAULTS[model.kind]
+    split: dict[str, Any] = {}
+    if isinstance(model, GeneratorConfig) and model.pipeline_stages:
+        replica, split = PipelineReplica, placement(model, cpus)
     return serve.deployment(
         replica,
         name=name,
@@ -80,6 +85,7 @@ def _bind_model(
         max_constructor_retry_count=2,
         graceful_shutdown_timeout_s=_DRAIN_S,
         logging_config=_INTERNAL,
+        **split,
     ).bind(model, revisions, registry)
 
 

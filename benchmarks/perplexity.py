@@ -34,9 +34,9 @@ async def perplexity(repeats: int) -> AsyncIterator[Figures]:
 
 
 def _measure(config: GeneratorConfig, windows: list[list[int]]) -> float:
-    decoder = load_base(config, fetch(config.source), CORES).decoder
-    span, losses = Span(0, WINDOW, range(WINDOW // decoder.kernels.block_size)), []
+    runner = load_base(config, fetch(config.source), CORES).runner
+    span, losses = Span(0, WINDOW, range(WINDOW // runner.traits.block_size)), []
     for tokens in windows:
-        logits = decoder.forward(tokens, [span], list(range(WINDOW - 1)))
+        logits = runner.start(tokens, [span], list(range(WINDOW - 1))).result()
         losses.append(float(F.cross_entropy(torch.from_numpy(logits), torch.tensor(tokens[1:]))))
     return math.exp(sum(losses) / len(losses))

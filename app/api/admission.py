@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from app.api.backends import ModelState, OnStart
-from app.config import QueueConfig
+from app.config import GeneratorConfig, QueueConfig, name_layers
 from app.errors import ModelUnavailable, Overloaded, QueueTimeout, RoundhouseError
 
 # Of a deployment's slots, how many one adapter may hold or wait for in Ray's queue, which is first come,
@@ -51,6 +51,15 @@ class Gate:
     @property
     def queued(self) -> int:
         return self._admitted.total() - self.running
+
+    @property
+    def missing_layers(self) -> tuple[str, ...]:
+        """Those of a split model that have no stage: every one, until a replica says otherwise."""
+        stages = self._config.pipeline_stages if isinstance(self._config, GeneratorConfig) else []
+        if not stages or self.state.phase not in ("loading", "sleeping"):
+            return ()
+        every = tuple(name_layers(stage.span) for stage in stages if stage.span) or ("all",)
+        return self.state.missing_layers or every
 
     def update(self, state: ModelState) -> None:
         """Take a new state. Waiting for a model to load and waiting for a slot each have their own clock."""
@@ -148,4 +157,9 @@ class Gate:
         if self.state.phase in _CLOSED:
             return ModelUnavailable(f"Model '{self._name}' was unloaded. /v1/load_model brings it back.")
         setting, seconds = self._patience
+        if missing := self.missing_layers:
+            return ModelUnavailable(
+                f"Model '{self._name}' lacks stages, which did not come within {setting} ({seconds} s). "
+                f"Missing layers: {', '.join(missing)}."
+            )
         return QueueTimeout(f"Model '{self._name}' did not start the request within {setting} ({seconds} s).")

@@ -41,6 +41,7 @@ class ModelState:
     stats: dict[str, int] = field(default_factory=dict)  # summed over the replicas
     adapters: dict[str, AdapterState] = field(default_factory=dict)  # by digest
     may_sleep: bool = False
+    missing_layers: tuple[str, ...] = ()  # as far as the replica of a split model has said
 
 
 @dataclass(frozen=True)

@@ -10,21 +10,20 @@ import tokenizers
 from app import sources
 from app.chat.adapter_cache import Loaded
 from app.chat.model import Model, sampling_defaults
-from app.chat.tokenizer import Dialect, Tokenizer
-from app.errors import LoadError, ModelIdentityMismatch, RoundhouseError
-from app.generation.adapters import load_adapter
-from app.generation.decoder import Decoder
+from app.chat.tokenizer import Dialect, Tokenizer, declared_end_tokens
+from app.errors import LoadError, RoundhouseError
+from app.generation.runner import Runner
 from app.memory import trim_heap
 from app.messages import AdapterFiles
-from app.sources.adapter_files import adapter_digest, adapter_fingerprint, text_files, weights_file
+from app.sources.adapter_files import adapter_fingerprint, check_content, text_files, weights_file
 
 logger = logging.getLogger(__name__)
 _BYTES_PER_TOKEN = 1024  # what a tokenizer of an adapter's own is counted as
 
 
 class AdapterLoader:
-    def __init__(self, bare: Model, folder: Path, decoder: Decoder) -> None:
-        self._bare, self._folder, self._decoder = bare, folder, decoder
+    def __init__(self, bare: Model, folder: Path, runner: Runner) -> None:
+        self._bare, self._folder, self._runner = bare, folder, runner
         self._tokenizers: WeakValueDictionary[str, Tokenizer] = WeakValueDictionary()
 
     def estimate(self, files: AdapterFiles) -> int:
@@ -35,9 +34,9 @@ class AdapterLoader:
 
     def load(self, files: AdapterFiles) -> Loaded:
         folder = sources.fetch(files.source, files.revision)
-        _check_content(folder, files)
+        check_content(folder, files)
         try:
-            return self._read(folder, files.digest)
+            return self._read(folder, files)
         except RoundhouseError:
             raise
         except Exception as error:  # whatever a stranger's files do to a library, only they are refused
@@ -45,19 +44,19 @@ class AdapterLoader:
             raise LoadError(f"Cannot read the adapter in {folder}: {error!r}") from error
         finally:
             trim_heap()  # of the file's bytes, and of the adapters that were evicted for it
-            _check_content(folder, files)  # they may have been overwritten meanwhile
+            check_content(folder, files)  # they may have been overwritten meanwhile
 
-    def _read(self, folder: Path, digest: str) -> Loaded:
-        bare, adapter, dialect = self._bare, load_adapter(folder, self._decoder), Dialect.read(folder)
+    def _read(self, folder: Path, files: AdapterFiles) -> Loaded:
+        bare, adapter, dialect = self._bare, self._runner.load_adapter(folder, files), Dialect.read(folder)
         tokenizer, nbytes = self._tokenizer(folder, adapter.vocab_size), adapter.nbytes
         if tokenizer is not bare.tokenizer:
             dialect = replace(dialect, template=dialect.template or bare.tokenizer.template())
             nbytes += adapter.vocab_size * _BYTES_PER_TOKEN
         model = replace(
             bare,
-            fingerprint=adapter_fingerprint(bare.fingerprint, digest),
+            fingerprint=adapter_fingerprint(bare.fingerprint, files.digest),
             tokenizer=tokenizer,
-            end_tokens=bare.end_tokens | tokenizer.end_tokens(dialect),
+            end_tokens=bare.end_tokens | tokenizer.end_tokens(dialect) | declared_end_tokens(folder),
             defaults=bare.defaults | sampling_defaults(folder),
             lora=adapter.lora,
             dialect=dialect,
@@ -84,10 +83,3 @@ class AdapterLoader:
             return (folder / "added_tokens.json").is_file()
         own = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         return bool(own.get_vocab() != self._bare.tokenizer.backend.get_vocab())
-
-
-def _check_content(folder: Path, files: AdapterFiles) -> None:
-    if (digest := adapter_digest(folder)) != files.digest:
-        raise ModelIdentityMismatch(
-            f"{folder} now holds the files {digest}, not the requested {files.digest}."
-        )

@@ -14,10 +14,10 @@ from app.chat.model import Model, Question, sampling_defaults
 from app.chat.reply import Admitted, Event
 from app.chat.tokenizer import Tokenizer
 from app.config import GeneratorConfig
-from app.devices import dtype_name
 from app.errors import LoadError, RoundhouseError
 from app.generation.engine import Job
 from app.generation.loading import load_base
+from app.generation.pipeline.hosts import Hosts
 from app.messages import (
     AdapterFiles,
     AdapterState,
@@ -48,11 +48,13 @@ class TextGenerator:
         adapters: dict[str, Path],
         threads: int,
         draft: Path | None = None,
+        hosts: Hosts | None = None,
     ) -> None:
         """Requests may name any of `adapters`, and any other whose files their target gives."""
         self._name = name
-        base = load_base(config, folder, threads, draft)
-        tokenizer = Tokenizer(folder, base.decoder.vocab_size)
+        base = load_base(config, folder, threads, draft, hosts)
+        traits = base.runner.traits
+        tokenizer = Tokenizer(folder, traits.vocab_size)
         self._bare = bare = Model(
             fingerprint(text_files(folder), base.fingerprint),
             config,
@@ -66,21 +68,20 @@ class TextGenerator:
             for key, path in adapters.items()
         }
         self._adapters = AdapterCache(
-            AdapterLoader(bare, folder, base.decoder), int(config.adapter_cache_gb * 2**30)
+            AdapterLoader(bare, folder, base.runner), int(config.adapter_cache_gb * 2**30)
         )
 
-        kernels = base.decoder.kernels
         self.info = ModelInfo(
             fingerprint=bare.fingerprint,
-            device=kernels.device.type,
-            dtype=dtype_name(kernels.dtype),
-            runtime=kernels.name,
+            device="+".join(traits.devices),
+            dtype=traits.dtype,
+            runtime=traits.runtime,
             max_length=base.context_length,
             adapters={key: adapter_fingerprint(bare.fingerprint, f.digest) for key, f in self._named.items()},
             warnings=tuple(base.warnings),
         )
         self._streams = 0
-        self._compilers = ThreadPoolExecutor(4)  # slow grammars must not take the threads that tokenise
+        self._compilers = ThreadPoolExecutor(64)  # slow grammars must not take the threads that tokenise
         self._engine = base.start_engine()
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Started | Delta, None]:

@@ -22,6 +22,7 @@ class Report:
     error: str | None = None
     stats: dict[str, int] = field(default_factory=dict)
     adapters: dict[str, AdapterState] = field(default_factory=dict)  # by digest
+    missing_layers: tuple[str, ...] = ()  # of the stages that a split model still waits for
 
 
 class Reports:
@@ -67,6 +68,7 @@ class Reports:
 
         latest = self._latest.get(name)
         latest = latest if latest and latest.load == wanted else None
+        loading = (report.missing_layers for report in self._reports[name].values() if report.missing_layers)
         stats: Counter[str] = Counter()
         for report in reports:
             stats.update(report.stats)
@@ -79,6 +81,7 @@ class Reports:
             load_seconds=latest.load_seconds if latest else None,
             error=error,
             may_sleep=deployment.may_sleep,
+            missing_layers=next(loading, ()) if phase == "loading" else (),
             stats=dict(stats),
             adapters={digest: state for report in reports for digest, state in report.adapters.items()},
         )

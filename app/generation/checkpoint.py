@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, PreTrainedConfig
 
 from app.errors import LoadError
+from app.sources import fingerprint
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 # Their publisher ships a copy of the code that transformers has, so that old versions can load them.
@@ -44,6 +45,10 @@ def weight_files(folder: Path) -> list[Path]:
     raise LoadError(f"{folder} has no model.safetensors or model.safetensors.index.json.")
 
 
+def checkpoint_fingerprint(folder: Path, *settings: object) -> str:
+    return fingerprint([folder / "config.json", *weight_files(folder)], *settings)
+
+
 class Tensors:
     """Tensors by name, each to be taken once. What is missing, misshapen or left over is an error."""
 
@@ -72,8 +77,8 @@ class Tensors:
         file = self._files.pop(name, None)
         return check_tensor(self._folder, name, None if file is None else file.get_tensor(name), shape)
 
-    def refuse_leftovers(self) -> None:
-        refuse_unused(self._folder, self._files)
+    def refuse_leftovers(self, elsewhere: Iterable[str] = ()) -> None:
+        refuse_unused(self._folder, self._files, elsewhere)
 
 
 def check_tensor(
@@ -88,8 +93,11 @@ def check_tensor(
     return tensor
 
 
-def refuse_unused(source: Path, names: Iterable[str]) -> None:
+def refuse_unused(source: Path, names: Iterable[str], elsewhere: Iterable[str] = ()) -> None:
+    """The tensors of modules that are `elsewhere` are for another stage to use or refuse."""
+    theirs = tuple(f"{module}." for module in elsewhere)
+    ours = [name for name in names if not name.startswith(theirs)]
     # Old checkpoints saved the rotary frequencies, which transformers computes afresh as we do.
-    if unused := sorted(name for name in names if not name.endswith("rotary_emb.inv_freq")):
+    if unused := sorted(name for name in ours if not name.endswith("rotary_emb.inv_freq")):
         more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
         raise LoadError(f"{source} has tensors that would go unused: {unused[0]}{more}.")

@@ -37,13 +37,11 @@ class Modules:
 
     embedding: Projection  # a row for each token, as the head has
     head: Projection
+    tied: bool
     projections: list[Projection]
     parameters: dict[str, Tensor]  # all the others, such as the weights of norms
     fixed: frozenset[str] = frozenset()  # those of them that cannot differ between the rows of a batch
-
-    @property
-    def tied(self) -> bool:
-        return self.embedding.matrix is self.head.matrix
+    elsewhere: frozenset[str] = frozenset()  # the modules of other stages; a table among them has no matrix
 
     @property
     def sites(self) -> int:

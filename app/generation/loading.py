@@ -1,26 +1,27 @@
 """From a config and its folders to decoders, a KV pool and a scheduler that fit each other."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from transformers import AutoTokenizer
 
 from app.config import DiskCacheConfig, GeneratorConfig
-from app.devices import dtype_name, pick_device, pick_dtype
 from app.errors import LoadError
 from app.generation.block_bytes import BlockBytes
 from app.generation.block_files import BlockFiles
 from app.generation.blocks import BlockPool
-from app.generation.checkpoint import Tensors, read_config, weight_files
+from app.generation.checkpoint import Tensors, checkpoint_fingerprint, read_config, weight_files
 from app.generation.decoder import Decoder
 from app.generation.driven import DrivenDecoder
 from app.generation.engine import Engine
 from app.generation.native import NativeDecoder, is_llama_shaped
+from app.generation.pipeline import Pipeline
+from app.generation.pipeline.hosts import Hosts, Threads
+from app.generation.runner import Runner, Whole
 from app.generation.scheduler import Scheduler
 from app.generation.speculation import Drafter, DraftModel, Lookup, Speculator
-from app.kernels import pick_kernels
+from app.kernels import kernels_for
 from app.kernels.interface import Kernels, Span
-from app.sources import fingerprint
 
 # Prompt tokens in a step. Running streams pause while they are computed, and a GPU gets through more.
 PREFILL_BUDGET = {"cpu": 128, "mps": 512, "cuda": 4096}
@@ -30,52 +31,33 @@ FULL_BATCH = {"cpu": 16, "mps": 32, "cuda": 128}
 
 @dataclass(frozen=True)
 class Base:
-    decoder: Decoder
+    runner: Runner
     scheduler: Scheduler
     speculator: Speculator | None
-    disk: tuple[BlockFiles, BlockBytes] | None
     context_length: int
     fingerprint: str
     warnings: list[str]
+    disk: tuple[BlockFiles, BlockBytes] | None = None
 
     def start_engine(self) -> Engine:
-        return Engine(self.decoder, self.scheduler, self.speculator, self.disk)
+        return Engine(self.runner, self.scheduler, self.speculator, self.disk)
 
 
-def load_base(config: GeneratorConfig, folder: Path, threads: int, draft_folder: Path | None = None) -> Base:
-    device = pick_device(config)
-    kernels = pick_kernels(device, pick_dtype(config, device), threads, config.quantization == "int8")
+def load_base(
+    config: GeneratorConfig,
+    folder: Path,
+    threads: int,
+    draft_folder: Path | None = None,
+    hosts: Hosts | None = None,
+) -> Base:
+    """The stages of a split model run on `hosts`, or else in this process."""
+    if config.pipeline_stages:
+        return _assemble(config, folder, Pipeline(config, folder, hosts or Threads(config, folder, threads)))
+    kernels = kernels_for(config, threads)
     decoder = load_decoder(folder, kernels)
     small = _load_draft(draft_folder, folder, kernels) if draft_folder else None
-    decoders = [decoder, small] if small else [decoder]
-
-    token_values = sum(each.kv_values_per_token for each in decoders)
-    blocks = int(config.kv_cache_gb * 2**30) // (token_values * kernels.dtype.itemsize * kernels.block_size)
-    context_length, warnings = _context_length(config, decoder.positions, blocks * kernels.block_size)
-    # Past its last position a native draft only guesses worse, but a driven one may have no embedding.
-    if isinstance(small, DrivenDecoder) and small.positions < context_length:
-        raise LoadError(
-            f"The draft model has {small.positions} positions. Set `context_length` to no more than that."
-        )
-    for each in decoders:
-        each.allocate(context_length, blocks)
-        each.forward([0], [Span(0, 1, [0])], [0])  # compiles the kernels before any request waits for them
-    scheduler = Scheduler(BlockPool(blocks), kernels.block_size, PREFILL_BUDGET[device.type])
-
-    speculator = None
-    if config.speculation:
-        drafter: Drafter = Lookup()
-        if small:
-            cost = small.weights / decoder.weights
-            drafter = DraftModel(small, cost, decoder.vocab_size, scheduler.prefill_budget)
-        speculator = Speculator(
-            drafter, scheduler, config.speculation.max_draft_tokens, FULL_BATCH[device.type]
-        )
-
-    disk = _disk(config.disk_cache, decoder) if config.disk_cache else None
-    settings = filter(None, [dtype_name(kernels.dtype), config.quantization])
-    identity = fingerprint([folder / "config.json", *weight_files(folder)], *settings)
-    return Base(decoder, scheduler, speculator, disk, context_length, identity, warnings)
+    base = _assemble(config, folder, Whole(decoder), small)
+    return replace(base, disk=_disk(config.disk_cache, decoder)) if config.disk_cache else base
 
 
 def load_decoder(folder: Path, kernels: Kernels) -> Decoder:
@@ -83,6 +65,34 @@ def load_decoder(folder: Path, kernels: Kernels) -> Decoder:
     if is_llama_shaped(config):
         return NativeDecoder(config, Tensors(weight_files(folder)), kernels)
     return DrivenDecoder(config, folder, kernels)
+
+
+def _assemble(config: GeneratorConfig, folder: Path, runner: Runner, small: Decoder | None = None) -> Base:
+    model, runners = runner.traits, [runner, Whole(small)] if small else [runner]
+    block_bytes = model.block_size * sum(each.traits.kv_bytes_per_token for each in runners)
+    blocks = int(config.kv_cache_gb * 2**30) // block_bytes
+    context_length, warnings = _context_length(config, model.positions, blocks * model.block_size)
+    # Past its last position a native draft only guesses worse, but a driven one may have no embedding.
+    if isinstance(small, DrivenDecoder) and small.positions < context_length:
+        raise LoadError(
+            f"The draft model has {small.positions} positions. Set `context_length` to no more than that."
+        )
+    for each in runners:
+        each.allocate(context_length, blocks)
+        each.start([0], [Span(0, 1, [0])], [0]).result()  # compiles the kernels before a request needs them
+
+    slowest = min(model.devices, key=PREFILL_BUDGET.__getitem__)
+    scheduler = Scheduler(BlockPool(blocks), model.block_size, PREFILL_BUDGET[slowest], runner.depth)
+    speculator = None
+    if config.speculation:
+        drafter: Drafter = Lookup()
+        if small:
+            cost = small.weights / model.weights
+            drafter = DraftModel(small, cost, model.vocab_size, scheduler.prefill_budget)
+        speculator = Speculator(drafter, scheduler, config.speculation.max_draft_tokens, FULL_BATCH[slowest])
+
+    identity = checkpoint_fingerprint(folder, *filter(None, [model.dtype, config.quantization]))
+    return Base(runner, scheduler, speculator, context_length, identity, warnings)
 
 
 def _context_length(config: GeneratorConfig, longest: int, capacity: int) -> tuple[int, list[str]]:

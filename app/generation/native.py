@@ -10,7 +10,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from app.generation.batch import Batch, Linear, Norm
 from app.generation.checkpoint import Tensors
 from app.generation.decoder import Logits, Modules, Projection
-from app.kernels.interface import Attention, Kernels, KvCache, Span
+from app.kernels.interface import Attention, Kernels, KvCache, Rows, Span
 
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with the length of the sequence
@@ -38,7 +38,13 @@ class Layer:
 
 
 class NativeDecoder:
-    def __init__(self, config: PreTrainedConfig, tensors: Tensors, kernels: Kernels) -> None:
+    """A whole model, or some of its `layers`. The embedding goes with the first, the head with the last."""
+
+    def __init__(
+        self, config: PreTrainedConfig, tensors: Tensors, kernels: Kernels, layers: range | None = None
+    ) -> None:
+        layers = layers or range(config.num_hidden_layers)
+        self.is_first, self.is_last = layers.start == 0, layers.stop == config.num_hidden_layers
         self.kernels = kernels
         self.vocab_size: int = config.vocab_size
         self.positions: int = config.max_position_embeddings
@@ -48,13 +54,16 @@ class NativeDecoder:
         self._projections: list[Projection] = []
         self._parameters: dict[str, torch.Tensor] = {}
 
-        self._layers = [self._load_layer(config, tensors, index) for index in range(config.num_hidden_layers)]
-        self._norm = self._load_norm(tensors, "model.norm.weight")
-        self.modules = Modules(*self._load_vocabulary(tensors), self._projections, self._parameters)
-        tensors.refuse_leftovers()
+        self._layers = [self._load_layer(config, tensors, index) for index in layers]
+        elsewhere = self._elsewhere(layers)
+        self._norm = self._load_norm(tensors, "model.norm.weight") if self.is_last else None
+        self.modules = Modules(
+            *self._load_vocabulary(tensors), self._projections, self._parameters, elsewhere=elsewhere
+        )
+        tensors.refuse_leftovers(elsewhere)
 
         self.kv_values_per_token = sum(layer.attention.kv_values_per_token for layer in self._layers)
-        self.weights = sum(each.weights for each in [self.modules.head, *self._projections])
+        self.weights = sum(each.weights for each in [self.modules.head] * self.is_last + self._projections)
 
     def allocate(self, positions: int, blocks: int) -> None:
         rotary = _rotary_table(self._config, positions)
@@ -62,26 +71,45 @@ class NativeDecoder:
             self.kernels.kv_cache(replace(layer.attention, rotary=rotary), blocks) for layer in self._layers
         ]
 
-    def forward(self, tokens: Sequence[int], spans: Sequence[Span], wanted: list[int]) -> Logits:
+    def forward(
+        self, tokens: Sequence[int], spans: Sequence[Span], wanted: list[int], hidden: Rows | None = None
+    ) -> Logits:
+        """Without the last layer it returns every row's activations: the `hidden` of the layers after it."""
         k, batch = self.kernels, Batch(self.kernels, spans, wanted)
-        x = batch.embed(self.modules.embedding, tokens)
+        x = batch.embed(self.modules.embedding, tokens) if hidden is None else hidden
         for layer, cache in zip(self._layers, self.caches, strict=True):
             qkv = batch.linear(batch.rms_norm(x, layer.attention_norm), layer.qkv)
             x = batch.linear(batch.attend(qkv, cache, layer.qk_norms), layer.out, add_to=x)
             gate_up = batch.linear(batch.rms_norm(x, layer.mlp_norm), layer.gate_up)
             x = batch.linear(k.swiglu(gate_up), layer.down, add_to=x)
+        if self._norm is None:
+            return k.to_numpy(x)
         return k.to_numpy(batch.logits(batch.rms_norm(x, self._norm)[wanted], self.modules.head))
 
-    def _load_vocabulary(self, tensors: Tensors) -> tuple[Projection, Projection]:
+    def _elsewhere(self, layers: range) -> frozenset[str]:
+        own = [*(each.name for each in self._projections), *self._parameters]
+        parts = {name.removesuffix(".weight").split(".", 3)[3] for name in own}  # after `model.layers.N.`
+        others = [index for index in range(self._config.num_hidden_layers) if index not in layers]
+        names = [f"model.layers.{index}.{part}" for index in others for part in parts]
+        names += [] if self.is_first else ["model.embed_tokens"]
+        names += [] if self.is_last else ["model.norm", "lm_head"]
+        return frozenset(names)
+
+    def _load_vocabulary(self, tensors: Tensors) -> tuple[Projection, Projection, bool]:
+        """The embedding, the head, and whether they are one. A tensor is read only where it is used."""
         hidden, tied = self._config.hidden_size, self._config.tie_word_embeddings
-        table = tensors.take("model.embed_tokens.weight", self.vocab_size, hidden)
-        embedding = Projection("model.embed_tokens", self.kernels.matrix(table), hidden, self.vocab_size)
-        head = replace(embedding, name="lm_head")
+        table = weight = tensors.take("model.embed_tokens.weight", self.vocab_size, hidden)
         if "lm_head.weight" in tensors or not tied:
             weight = tensors.take("lm_head.weight", self.vocab_size, hidden)
-            if not (tied and torch.equal(weight, table)):
-                head = replace(head, matrix=self.kernels.matrix(weight))
-        return embedding, head
+            tied = tied and torch.equal(weight, table)
+        embedding = Projection("model.embed_tokens", None, hidden, self.vocab_size)
+        head = replace(embedding, name="lm_head")
+        if self.is_first:
+            embedding = replace(embedding, matrix=self.kernels.matrix(table))
+        if self.is_last:
+            shared = tied and self.is_first
+            head = replace(head, matrix=embedding.matrix if shared else self.kernels.matrix(weight))
+        return embedding, head, tied
 
     def _load_layer(self, config: PreTrainedConfig, tensors: Tensors, index: int) -> Layer:
         prefix, hidden, inner = f"model.layers.{index}", config.hidden_size, config.intermediate_size

@@ -14,13 +14,14 @@ class Sequence:
     scored: int = 0  # how many tokens' logits are wanted too, which no cache holds
     salt: str | None = None  # KV is shared only under the same one, too
     computed: int = 0  # how many tokens have their KV in `blocks`
+    in_flight: int = 0  # how many more are in steps that have begun and not yet ended
     restorable: int = 0  # up to where the disk cache may have it, so that computing should wait
     blocks: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)  # of its full blocks
 
     @property
     def pending(self) -> int:
-        return len(self.tokens) - self.computed
+        return len(self.tokens) - self.computed - self.in_flight
 
     @property
     def scoring(self) -> bool:
@@ -40,10 +41,11 @@ class Scheduler:
     """First come, first served. When blocks run out the newest sequence yields its own, so the oldest always
     moves on and none starves, provided that each alone fits the pool."""
 
-    def __init__(self, pool: BlockPool, block_size: int, prefill_budget: int) -> None:
+    def __init__(self, pool: BlockPool, block_size: int, prefill_budget: int, depth: int = 1) -> None:
         self.pool = pool
         self.block_size = block_size
         self.prefill_budget = prefill_budget
+        self.depth = depth  # how many steps may be in flight
         self.running: list[Sequence] = []  # oldest first, and all older than any that waits
         self.waiting: deque[Sequence] = deque()
         self.preemptions = 0
@@ -67,10 +69,10 @@ class Scheduler:
             prompts.append(self.running[-1])
         prompts = [prompt for prompt in prompts if not prompt.restoring]
 
-        step, budget = (
-            {sequence: int(sequence.pending == 1) for sequence in self.running},
-            self.prefill_budget,
-        )
+        # Were they all in one step, a pipeline would have work for only one stage at a time.
+        share = -(-len(self.running) // self.depth)
+        decoding = [sequence for sequence in self.running if sequence.pending == 1][:share]
+        step, budget = dict.fromkeys(self.running, 0) | dict.fromkeys(decoding, 1), self.prefill_budget
         for most in (half, self.prefill_budget):
             for prompt in prompts:
                 more = min(min(prompt.pending, most) - step[prompt], budget)
@@ -127,4 +129,4 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.computed = [], 0
+        sequence.blocks, sequence.computed, sequence.in_flight = [], 0, 0

@@ -2,9 +2,16 @@
 
 import torch
 
+from app.config import GeneratorConfig
+from app.devices import pick_device, pick_dtype
 from app.errors import LoadError
 from app.kernels.interface import Kernels
 from app.kernels.reference import ReferenceKernels
+
+
+def kernels_for(config: GeneratorConfig, threads: int) -> Kernels:
+    device = pick_device(config)
+    return pick_kernels(device, pick_dtype(config, device), threads, config.quantization == "int8")
 
 
 def pick_kernels(device: torch.device, dtype: torch.dtype, threads: int, int8: bool = False) -> Kernels:

@@ -4,7 +4,8 @@ import json
 import zipfile
 from pathlib import Path
 
-from app.errors import LoadError
+from app.errors import LoadError, ModelIdentityMismatch
+from app.messages import AdapterFiles
 from app.sources.digests import fingerprint
 
 CONFIG = "adapter_config.json"
@@ -29,16 +30,23 @@ def weights_file(folder: Path) -> Path:
 
 def adapter_digest(folder: Path) -> str:
     """A folder that is half copied is refused."""
-    if not (folder / CONFIG).is_file():
-        raise LoadError(f"{folder} has no {CONFIG}.")
-    files = [folder / CONFIG, weights_file(folder), *text_files(folder)]
     try:
+        if not (folder / CONFIG).is_file():
+            raise LoadError(f"{folder} has no {CONFIG}.")
+        files = [folder / CONFIG, weights_file(folder), *text_files(folder)]
         for path in files:
             if not _is_whole(path):
                 raise LoadError(f"{path} is damaged, or not yet copied to its end.")
         return fingerprint(files, sorted(path.name for path in files))
     except OSError as error:
         raise LoadError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+
+def check_content(folder: Path, files: AdapterFiles) -> None:
+    if (digest := adapter_digest(folder)) != files.digest:
+        raise ModelIdentityMismatch(
+            f"{folder} now holds the files {digest}, not the requested {files.digest}."
+        )
 
 
 def adapter_fingerprint(base: str, digest: str) -> str:
@@ -52,7 +60,7 @@ def _is_whole(path: Path) -> bool:
             json.loads(path.read_bytes())
         elif path.suffix == ".safetensors":
             return _declared_size(path) == path.stat().st_size
-    except (AttributeError, LookupError, TypeError, ValueError):
+    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
         return False
     return path.suffix != ".bin" or zipfile.is_zipfile(path)
 

@@ -78,6 +78,7 @@ def _describe(directory: Directory, name: str) -> dict[str, Any]:
         "queued": queued,
         "load_seconds": state.load_seconds,
         "load_error": state.error,
+        "missing_layers": gate.missing_layers,
         **info,
         "adapters": {key: directory.fingerprint(key) for key in adapters},
         "adapter_states": {key: _describe_adapter(adapter, state) for key, adapter in adapters.items()},

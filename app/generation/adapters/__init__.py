@@ -5,18 +5,18 @@ from pathlib import Path
 
 from app.errors import LoadError
 from app.generation.adapters.config import AdapterConfig
-from app.generation.adapters.footprint import bytes_held
 from app.generation.adapters.layers import LayerReader
 from app.generation.adapters.tensors import SavedTensors
 from app.generation.adapters.vocabulary import read_vocabulary
 from app.generation.decoder import Decoder
-from app.generation.delta import Delta
+from app.generation.footprint import bytes_held
+from app.kernels.interface import Lora
 from app.sources.adapter_files import CONFIG, weights_file
 
 
 @dataclass(frozen=True)
 class Adapter:
-    lora: Delta
+    lora: Lora  # for `Span.lora`
     trained_on: str | None  # the name of its base model, as its author had it
     vocab_size: int
     nbytes: int  # of memory, beyond what it shares with the base
@@ -37,5 +37,5 @@ def _load(folder: Path, decoder: Decoder) -> Adapter:
     tensors = SavedTensors(weights_file(folder))
     embedding, head = read_vocabulary(config, tensors, decoder)
     delta = LayerReader(config, tensors, decoder).read(embedding, head)
-    tensors.refuse_leftovers()
+    tensors.refuse_leftovers(decoder.modules.elsewhere)
     return Adapter(delta, config.trained_on, head.size, bytes_held(delta))

@@ -62,7 +62,7 @@ class AdapterConfig:
         self.dora, self.lora_bias = peft.use_dora, peft.lora_bias
 
         tables = [modules.embedding.name, modules.head.name]
-        names = [*tables, *(projection.name for projection in modules.projections)]
+        names = [*tables, *(projection.name for projection in modules.projections), *modules.elsewhere]
         self._saved = set(peft.modules_to_save or ())
         self._targets = {name for name in names if check_target_module_exists(peft, name)}
         if peft.ensure_weight_tying and modules.tied:  # then what is done to one table is done to both

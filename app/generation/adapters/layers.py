@@ -28,13 +28,13 @@ class LayerReader:
             if patch := self._patch(weight, weight.own_rows(), pair):
                 patches[base.site].append(patch)
 
-        head_rows = head.own_rows()
-        embedding_rows = head_rows if embedding.has_the_rows_of(head) else embedding.own_rows()
+        head_rows, elsewhere = head.own_rows(), self._modules.elsewhere
+        rows = head_rows if embedding.has_the_rows_of(head) else embedding.own_rows()
         return Delta(
             pairs=self._kernels.lora(pairs, self._modules.sites) if pairs else None,
             patches=dict(patches),
-            embedding=self._embedding_patch(embedding, embedding_rows),
-            head=self._patch(head, head_rows, self._pair(head)),
+            embedding=None if embedding.base.name in elsewhere else self._embedding_patch(embedding, rows),
+            head=None if head.base.name in elsewhere else self._patch(head, head_rows, self._pair(head)),
             parameters=self._parameters(),
         )
 

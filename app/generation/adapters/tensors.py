@@ -2,6 +2,7 @@
 
 import pickle
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import safetensors.torch
@@ -42,8 +43,8 @@ class SavedTensors:
     def take(self, name: str, *shape: int) -> Tensor:
         return check_tensor(self.path, name, self._tensors.pop(name, None), shape)
 
-    def refuse_leftovers(self) -> None:
-        refuse_unused(self.path, self._tensors)
+    def refuse_leftovers(self, elsewhere: Iterable[str]) -> None:
+        refuse_unused(self.path, self._tensors, elsewhere)
 
 
 def _read(path: Path) -> dict[str, Tensor]:

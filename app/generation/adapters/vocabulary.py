@@ -17,6 +17,8 @@ def read_vocabulary(config: AdapterConfig, tensors: SavedTensors, decoder: Decod
     embedding, head = (Weight(decoder.kernels, base, size) for base in (modules.embedding, modules.head))
     for table in (embedding, head):
         name = table.base.name
+        if name in modules.elsewhere:
+            continue
         if name in saved:
             table.adopt(saved[name])
         if name in trained:

@@ -62,7 +62,8 @@ class DrivenDecoder:
         self.kv_values_per_token = sum(attention.kv_values_per_token for attention in self._attentions)
         model.set_attn_implementation("eager")
         self._parameters = parameters = TorchParameters(model, self._step)
-        self.modules = Modules(embedding, head, projections, parameters.by_name, parameters.fixed)
+        tied = embedding.matrix is head.matrix
+        self.modules = Modules(embedding, head, tied, projections, parameters.by_name, parameters.fixed)
         self._check_against_eager_attention()
 
     def _check_against_eager_attention(self) -> None:

@@ -1,4 +1,4 @@
-"""The memory that an adapter holds, in whatever layout the kernels gave it."""
+"""The memory that weights hold, in whatever layout the kernels gave them."""
 
 from collections.abc import Iterator
 from dataclasses import is_dataclass
@@ -6,11 +6,9 @@ from dataclasses import is_dataclass
 import numpy as np
 from torch import Tensor
 
-from app.generation.delta import Delta
 
-
-def bytes_held(delta: Delta) -> int:
-    return sum(dict(_buffers(delta)).values())
+def bytes_held(weights: object) -> int:
+    return sum(dict(_buffers(weights)).values())
 
 
 def _buffers(value: object) -> Iterator[tuple[int, int]]:

@@ -1,0 +1,146 @@
+"""The stages of a split model as Ray actors, each in its own bundle of the replica's placement group."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from app import sources
+from app.config import GeneratorConfig, name_layers
+from app.deployments.resources import claim_resources, where
+from app.errors import LoadError, ReplicaLost
+
+if TYPE_CHECKING:
+    from app.generation.decoder import Logits
+    from app.generation.pipeline.stage import Loaded, Output, Work
+
+Result = TypeVar("Result")
+_SPARE_THREADS = 8  # of an actor, beside one for each step in flight: for adapters, and for `outlive`
+
+
+def placement(config: GeneratorConfig, replica_cpus: float) -> dict[str, Any]:
+    """Options of the deployment. Serve puts the replica itself in the first bundle."""
+    bundles = [_bundle(config, index) for index in range(len(config.pipeline_stages))]
+    return {
+        "placement_group_bundles": [{"CPU": replica_cpus}, *bundles],
+        # Stages on GPUs talk fastest within a node. On CPUs, only another node has more memory.
+        "placement_group_strategy": "PACK" if any("GPU" in bundle for bundle in bundles) else "SPREAD",
+        "health_check_period_s": 1,  # until Serve sees a loss, nobody knows that layers are missing
+    }
+
+
+def _bundle(config: GeneratorConfig, index: int) -> dict[str, float]:
+    stage = config.pipeline_stages[index]
+    gpus = float(config.on_stage(index).device == "cuda") if stage.num_gpus is None else stage.num_gpus
+    return {"CPU": stage.num_cpus} | ({"GPU": gpus} if gpus else {}) | stage.resources
+
+
+class StageActor:
+    def __init__(self, config: GeneratorConfig, revision: str | None) -> None:
+        self._config, self._revision = config, revision
+        self._threads = claim_resources(config.threads)
+
+        from app.generation.pipeline.stage import Stage  # now, while the replica imports torch as well
+
+        self._build = Stage
+
+    def load(self, layers: range) -> "Loaded":
+        self._name = f"The stage of layers {name_layers(layers)}"
+        try:
+            folder = sources.fetch(self._config.source, self._revision)
+            self._stage = self._build(self._config, folder, layers, self._threads)
+        except LoadError as error:
+            raise self._located(error) from None
+        return self._stage.loaded
+
+    def call(self, method: Callable[..., Result], *args: Any) -> Result:
+        try:
+            return method(self._stage, *args)
+        except LoadError as error:
+            raise self._located(error) from None
+
+    def forward(self, work: "Work", upstream: "Output | None") -> "Output":
+        return self._stage.forward(work, upstream)
+
+    def outlive(self) -> None:
+        """Never returns, so its caller hears at once when this actor dies, even in an idle pipeline."""
+        threading.Event().wait()
+
+    def _located(self, error: LoadError) -> LoadError:
+        return LoadError(f"{self._name}{where()}: {error.message}")
+
+
+class Actors:
+    """The `Hosts` of a pipeline in a replica. They die with it, as it owns them."""
+
+    def __init__(self, config: GeneratorConfig, revision: str | None) -> None:
+        self._on_loss: Callable[[ReplicaLost], None] | None = None
+        self._actors = [_start(config, index, revision) for index in range(len(config.pipeline_stages))]
+        self._loads: dict[str, Future[Loaded]] = {}
+
+    @property
+    def missing(self) -> tuple[str, ...]:
+        """The layers of the stages that are still loading."""
+        return tuple(layers for layers, load in list(self._loads.items()) if not load.done())
+
+    def watch(self, on_loss: Callable[[ReplicaLost], None]) -> None:
+        """Call `on_loss` when a stage dies, before any other caller hears of it."""
+        self._on_loss = on_loss
+        for actor, layers in zip(self._actors, self._loads, strict=True):
+            self._outcome(actor.outlive.remote(), f"The stage of layers {layers}")
+
+    def load(self, index: int, layers: range) -> Future["Loaded"]:
+        actor, name = self._actors[index], name_layers(layers)
+        self._loads[name] = self._outcome(actor.load.remote(layers), f"The stage of layers {name}")
+        return self._loads[name]
+
+    def call(self, index: int, method: Callable[..., Result], *args: Any) -> Future[Result]:
+        return self._outcome(self._actors[index].call.remote(method, *args))
+
+    def relay(self, work: "Work") -> Future["Logits"]:
+        """Each stage is given a reference to the last one's output, so activations never come back here."""
+        output: Any = None
+        for actor in self._actors:
+            output = actor.forward.remote(work, output)
+        return self._outcome(output)
+
+    def close(self) -> None:
+        self._on_loss = None
+        for actor in self._actors:
+            ray.kill(actor)
+
+    def _outcome(self, reference: Any, who: str = "A stage") -> Future[Any]:
+        """With our errors in place of Ray's."""
+        outcome = Future[Any]()
+
+        def settle(call: Future[Any]) -> None:
+            error = call.exception()
+            cause = error.cause if isinstance(error, RayTaskError) else error
+            if cause is None:
+                outcome.set_result(call.result())
+            elif isinstance(cause, RayError):
+                lost = ReplicaLost(f"{who} died.")
+                if on_loss := self._on_loss:
+                    on_loss(lost)
+                outcome.set_exception(lost)
+            else:
+                outcome.set_exception(cause)
+
+        reference.future().add_done_callback(settle)
+        return outcome
+
+
+def _start(config: GeneratorConfig, index: int, revision: str | None) -> Any:
+    bundle, group = _bundle(config, index), ray.util.get_current_placement_group()
+    assert group is not None
+    actor = ray.remote(StageActor).options(
+        num_cpus=bundle["CPU"],
+        num_gpus=bundle.get("GPU", 0),
+        max_concurrency=len(config.pipeline_stages) + _SPARE_THREADS,
+        scheduling_strategy=PlacementGroupSchedulingStrategy(group, index + 1),
+    )
+    return actor.remote(config.on_stage(index), revision)
