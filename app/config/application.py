@@ -1,0 +1,118 @@
+"""All models together, and what must hold between them."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Annotated, Any, Self, get_args
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    PositiveFloat,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import ErrorDetails
+
+from app.config.base import INGRESS, REGISTRY, Name, Section, Source, nearest
+from app.config.encoders import EmbedderConfig, RerankerConfig
+from app.config.generator import GeneratorConfig
+from app.config.remote import RemoteConfig
+from app.config.router import RouterConfig, check_routers
+from app.errors import ConfigError
+
+
+def _some_traffic(weights: dict[str, float]) -> dict[str, float]:
+    if not any(weights.values()):
+        raise ValueError("an alias needs a target whose weight is above 0")
+    return weights
+
+
+Weights = Annotated[
+    dict[Name, Annotated[float, Field(ge=0, le=1e9)]], Field(max_length=64), AfterValidator(_some_traffic)
+]
+
+
+ModelConfig = GeneratorConfig | EmbedderConfig | RerankerConfig | RouterConfig | RemoteConfig
+KINDS = [model.model_fields["kind"].default for model in get_args(ModelConfig)]
+
+
+class Config(Section):
+    models: Annotated[dict[Name, Annotated[ModelConfig, Field(discriminator="kind")]], Field(min_length=1)]
+    aliases: dict[Name, Weights] = {}
+    state_dir: Source | None = None
+    max_request_mib: PositiveFloat = 64
+
+    @property
+    def generators(self) -> dict[str, GeneratorConfig]:
+        return {name: model for name, model in self.models.items() if isinstance(model, GeneratorConfig)}
+
+    @property
+    def routers(self) -> dict[str, RouterConfig]:
+        return {name: model for name, model in self.models.items() if isinstance(model, RouterConfig)}
+
+    @property
+    def references(self) -> list[tuple[str, str]]:
+        """Each router or alias, with each name that it sends requests to."""
+        routers = {name: router.targets for name, router in self.routers.items()}
+        return [(user, name) for user, names in (routers | self.aliases).items() for name in sorted(names)]
+
+    @property
+    def owners(self) -> dict[str, str]:
+        """Every model and adapter that the config names, with the deployment that serves it."""
+        return dict(self._names())
+
+    def _names(self) -> Iterable[tuple[str, str]]:
+        for name, model in self.models.items():
+            yield name, name
+            if isinstance(model, GeneratorConfig):
+                yield from ((adapter, name) for adapter in model.adapters)
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        for name, uses in Counter([*(name for name, _ in self._names()), *self.aliases]).items():
+            if name in (INGRESS, REGISTRY):
+                raise ValueError(f"the name '{name}' is reserved")
+            if uses > 1:
+                raise ValueError(
+                    f"the name '{name}' is used twice; models, adapters and aliases share one namespace"
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _check_routes(self) -> Self:
+        routers = {name: router.targets for name, router in self.routers.items()}
+        kinds: dict[str, str] = {name: self.models[owner].role for name, owner in self.owners.items()}
+        for user, target in self.references:
+            if target not in kinds and target not in self.aliases:
+                if not any(generator.adapter_dir for generator in self.generators.values()):
+                    hint = nearest(target, kinds)
+                    raise ValueError(
+                        f"'{user}' routes to '{target}', which is no model (did you mean '{hint}'?)"
+                    )
+                kinds[target] = "generator"  # it may turn up in a folder
+        for alias, targets in self.aliases.items():
+            [kinds[alias], *others] = {"router" if name in self.aliases else kinds[name] for name in targets}
+            if others or kinds[alias] == "router":
+                raise ValueError(f"the targets of '{alias}' must be of one kind, and no routers or aliases")
+        check_routers(routers, kinds)
+        return self
+
+
+def parse_config(args: Any) -> Config:
+    """Validate `args`, or raise a ConfigError with a line for each problem."""
+    try:
+        return Config.model_validate(args)
+    except ValidationError as error:
+        raise ConfigError("\n".join(map(_describe, error.errors()))) from None
+
+
+def _describe(problem: ErrorDetails) -> str:
+    path = [str(part) for part in problem["loc"]]
+    if len(path) > 2 and path[2] in KINDS:
+        del path[2]  # pydantic names the union's member, which is no key of the file
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"].startswith("union_tag"):
+        message = f"'kind' must be one of {', '.join(KINDS)}"
+    elif problem["type"] not in ("value_error", "missing"):
+        message += f", not {problem['input']!r}"
+    return f"{'.'.join(['args', *path])}: {message}"

@@ -1,0 +1,94 @@
+"""What every section of the config is made of."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveInt,
+    StringConstraints,
+    model_validator,
+)
+
+INGRESS = "ingress"
+REGISTRY = "registry"
+
+# Names travel in URLs, headers and Ray's actor names.
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
+Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
+Source = Annotated[str, StringConstraints(min_length=1)]
+Device = Literal["auto", "cpu", "cuda", "mps"]
+Dtype = Literal["auto", "float32", "float16", "bfloat16"]
+SystemPrompt = Annotated[str, StringConstraints(max_length=2**16)]
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """The choice that `word` is most likely a misspelling of."""
+    return difflib.get_close_matches(word, list(choices), n=1, cutoff=0)[0]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            problems = [
+                f"unknown key '{key}' (did you mean '{nearest(str(key), cls.model_fields)}'?)"
+                for key in data
+                if key not in cls.model_fields
+            ]
+            if problems:
+                raise ValueError("; ".join(problems))
+        return data
+
+
+class QueueConfig(Section):
+    queue: bool = True
+    max_queue_wait_s: NonNegativeFloat = 30
+    cold_start_timeout_s: NonNegativeFloat = 300
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """Every folder or hub id that the model needs, by the path of its key."""
+        return {}
+
+    @property
+    def role(self) -> str:
+        """Its kind, as far as a request can tell."""
+        kind: str = self.model_dump(include={"kind"})["kind"]
+        return "generator" if kind == "remote" else kind
+
+
+class BackendConfig(QueueConfig):
+    source: Source
+    revision: str | None = None
+    device: Device = "auto"
+    dtype: Dtype = "auto"
+    threads: PositiveInt | None = None
+    trust_remote_code: bool = False
+
+    @property
+    def sources(self) -> dict[str, str]:
+        return {"source": self.source}
+
+
+class SamplingConfig(Section):
+    """Defaults, for what a request leaves unsaid."""
+
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_k: Annotated[int, Field(ge=0)] | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True)

@@ -1,0 +1,99 @@
+"""A router and its routes."""
+
+import graphlib
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
+
+from app.config.base import (
+    Name,
+    SamplingConfig,
+    Section,
+)
+from app.config.encoders import CustomModuleConfig
+
+
+class RouteParams(SamplingConfig):
+    """What a route sets, where the request does not."""
+
+    max_tokens: PositiveInt | None = None
+    enable_thinking: bool | None = None
+    thinking_token_budget: NonNegativeInt | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class RouteConfig(Section):
+    model: Name
+    params: RouteParams = RouteParams()
+    fallbacks: Annotated[list[Name], Field(max_length=8)] = []  # in turn, while one is overloaded or down
+
+    @property
+    def models(self) -> list[str]:
+        return [self.model, *self.fallbacks]
+
+
+def _a_name_will_do(value: Any) -> Any:
+    return value if isinstance(value, dict | RouteConfig) else {"model": value}
+
+
+Route = Annotated[RouteConfig, BeforeValidator(_a_name_will_do)]
+
+
+class Routing(Section):
+    """The part of a router that can change while it runs."""
+
+    routes: dict[str, Route] = {}
+    default: Route | None = None
+    min_confidence: Annotated[float, Field(ge=0, le=1)] | None = None  # None: as calibrated, or else 0.5
+
+    @model_validator(mode="after")
+    def _routes_need_a_default(self) -> Self:
+        if self.routes and self.default is None:
+            raise ValueError("'routes' needs a 'default': the model for any other label")
+        return self
+
+    @property
+    def targets(self) -> set[str]:
+        return {name for route in (self.default, *self.routes.values()) if route for name in route.models}
+
+
+class RouterConfig(CustomModuleConfig, Routing):
+    kind: Literal["router"] = "router"
+    examples: str | None = None
+    labels: list[str] = []  # of a factory's logits
+    features: NonNegativeInt = 0  # how many a factory's module takes
+    runtime: Literal["auto", "eager", "onnx", "compiled"] = "auto"
+    buckets: Annotated[list[PositiveInt], Field(min_length=1)] = [16, 32, 64, 128, 256]
+
+    @model_validator(mode="after")
+    def _check_the_model(self) -> Self:
+        if self.runtime == "onnx" and (
+            self.device in ("cuda", "mps") or self.dtype not in ("auto", "float32")
+        ):
+            raise ValueError("`runtime: onnx` needs `device: cpu` and float32")
+        if self.runtime == "compiled" and self.device in ("cpu", "mps"):
+            raise ValueError("`runtime: compiled` needs `device: cuda`")
+        if bool(self.factory) != bool(self.labels) or (self.features and not self.factory):
+            raise ValueError("'factory' needs 'labels', and only a factory takes 'labels' or 'features'")
+        if self.factory and self.examples:
+            raise ValueError("'examples' cannot train a factory's module")
+        return self
+
+
+def check_routers(routers: Mapping[str, set[str]], roles: Mapping[str, str]) -> None:
+    """Raise a ValueError unless every route ends at a model that generates."""
+    for router, targets in routers.items():
+        for target in sorted(targets):
+            if roles[target] != "generator" and not routers.get(target):
+                raise ValueError(f"'{router}' routes to '{target}', which cannot generate text")
+    try:
+        graphlib.TopologicalSorter(routers).prepare()
+    except graphlib.CycleError as cycle:
+        raise ValueError(f"routers form a cycle: {' → '.join(reversed(cycle.args[1]))}") from None
