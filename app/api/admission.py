@@ -61,6 +61,10 @@ class Gate:
         every = tuple(name_layers(stage.span) for stage in stages if stage.span) or ("all",)
         return self.state.missing_layers or every
 
+    def shortage(self) -> str:
+        """A sentence for the end of an error, if any layers are missing."""
+        return f" Missing layers: {', '.join(self.missing_layers)}." if self.missing_layers else ""
+
     def update(self, state: ModelState) -> None:
         """Take a new state. Waiting for a model to load and waiting for a slot each have their own clock."""
         before, self.state = self._patience, state
@@ -157,9 +161,9 @@ class Gate:
         if self.state.phase in _CLOSED:
             return ModelUnavailable(f"Model '{self._name}' was unloaded. /v1/load_model brings it back.")
         setting, seconds = self._patience
-        if missing := self.missing_layers:
+        if shortage := self.shortage():
             return ModelUnavailable(
-                f"Model '{self._name}' lacks stages, which did not come within {setting} ({seconds} s). "
-                f"Missing layers: {', '.join(missing)}."
+                f"Model '{self._name}' lacks stages, which did not come within {setting} ({seconds} s)."
+                + shortage
             )
         return QueueTimeout(f"Model '{self._name}' did not start the request within {setting} ({seconds} s).")

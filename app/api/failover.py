@@ -19,7 +19,11 @@ _OTHER_WEIGHTS = 8  # tries that may meet a replica with other weights, as durin
 
 
 async def with_failover(
-    backend: Backend, request: GenerateRequest, patience_s: float | None, on_loss: Callable[[], None]
+    backend: Backend,
+    request: GenerateRequest,
+    patience_s: float | None,
+    on_loss: Callable[[], None],
+    shortage: Callable[[], str] = str,
 ) -> AsyncGenerator[Started | Delta]:
     """After a loss it goes on from the tokens that have arrived, on the same weights or not at all."""
     started: Started | None = None
@@ -62,7 +66,7 @@ async def with_failover(
             await asyncio.sleep(0.25)
         except TimeoutError:
             raise ModelUnavailable(
-                "The replica was lost, and none took over within max_queue_wait_s."
+                f"The replica was lost, and none took over within max_queue_wait_s.{shortage()}"
             ) from None
         request = replace(request, progress=progress, attempt=request.attempt + 1)
         if started:

@@ -31,6 +31,7 @@ class Run:
         self._caller, self._meter = caller, meter
         self._name = request.target.model
         self._owner = directory.owner(self._name)
+        self._gate = directory.gates[self._owner]
         self._patience_s = directory.config.models[self._owner].max_queue_wait_s or None
         if isinstance(request.prompt, Chat):
             request = replace(request, prompt=directory.instructed(self._name, request.prompt))
@@ -43,7 +44,9 @@ class Run:
 
         async def begin(backend: Backend, expected: Target, on_start: OnStart) -> Generation:
             asked = replace(self._request, target=expected, attempt=next(attempts))
-            events = with_failover(backend, asked, self._patience_s, lambda: self._count("failovers"))
+            events = with_failover(
+                backend, asked, self._patience_s, lambda: self._count("failovers"), self._gate.shortage
+            )
             started = cast(Started, await anext(await stack.enter_async_context(aclosing(events))))
             on_start()
             rest = cast(AsyncIterator[Delta], events)
