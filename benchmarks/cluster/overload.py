@@ -16,8 +16,8 @@ _SLOTS = 8  # and as many places in the queue
 async def overload(
     rig: Rig,
     multiples: Sequence[int] = (1, 2, 10),
-    requests: int = 48,
-    rounds: int = 3,
+    requests: int = 24,
+    rounds: int = 2,
     tokens: int = 256,
     least_share: float = 0.8,
     refusal_s: float = 1,

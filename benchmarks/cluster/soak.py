@@ -54,6 +54,7 @@ async def soak(
     early, late = _median(samples[quarter : 2 * quarter]), _median(samples[-quarter:])
     growth = sum(late.values()) / sum(early.values()) - 1
     grower = max(early.keys() & late.keys(), key=lambda process: late[process] - early[process])
+    gain = late[grower] - early[grower]
     figures = held | {
         "answers": len(having(outcomes, 200)),
         "disconnects": len(results) - len(outcomes),
@@ -61,7 +62,7 @@ async def soak(
         "memory in the second quarter, MB": sum(early.values()),
         "memory in the last quarter, MB": sum(late.values()),
         "growth, %": 100 * growth,
-        f"most growth, MB ({grower})": late[grower] - early[grower],
+        f"most growth, MB ({grower})": gain,
     }
     promises = {
         f"no request fails {set(failures)}": not failures,
@@ -69,6 +70,8 @@ async def soak(
         "no replica restarts": before == set(rig.replicas() + rig.replicas("embed")),
         "every slot and KV block is free": not any(held.values()),
         f"memory grows by at most {most_growth:.0%}": growth <= most_growth,
+        # In the sum, a process that shrinks would hide one that leaks.
+        "no one process gains that much": gain <= most_growth * sum(early.values()),
     }
     return judge(figures, promises)
 
@@ -109,7 +112,8 @@ def _memory(rig: Rig) -> Memory:
     for process in rig.cluster.processes():
         with suppress(psutil.NoSuchProcess):
             info, name = process.memory_info(), title(process)
-            label = name.strip() if name.startswith("ray::") else process.name()
+            # An actor's title ends with the method that it is running.
+            label = name.partition(".")[0].strip() if name.startswith("ray::") else process.name()
             memory[f"{label} {process.pid}"] = (info.rss - info.shared) / 1e6
     return memory
 
