@@ -56,7 +56,7 @@ async def many_adapters(repeats: int) -> AsyncIterator[Figures]:
 
 
 async def thousand_adapters(repeats: int) -> AsyncIterator[Figures]:
-    """The generator's memory as 8 clients go through 1,000 different adapters with `adapter_cache_gb: 0.25`"""
+    """A generator's memory as 8 clients go through 1,000 different adapters with `adapter_cache_gb: 0.25`"""
     words, adapters = Words(SMALL, 0), random_adapters(SMALL, 1000, layers=6)
     model = generator(SMALL, adapters, preload=False, adapter_cache_gb=0.25, kv_cache_gb=0.05)
     with roundhouse(application({"base": model})) as server:

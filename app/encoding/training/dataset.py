@@ -53,7 +53,7 @@ class Dataset(NamedTuple):
     def vectors(self, encoder: Encoder, track: Track = iter) -> torch.Tensor:
         """[turns, rows, dim]. Each distinct row is encoded once, among others of its length."""
         rows = list(dict.fromkeys(tuple(row) for turn in self.turns for row in turn.rows))
-        found = {}
+        found: dict[tuple[int, ...], np.ndarray] = {}
         for members in track(list(plan(list(map(len, rows)), token_budget(encoder.transformer.device)))):
             batch = [rows[index] for index in members]
             found.update(zip(batch, encoder.run_padded(list(map(list, batch))), strict=True))

@@ -33,11 +33,8 @@ def fine_tune(encoder: Encoder, head: TrainedHead, data: Dataset, schedule: Sche
     # Examples hold few of the words, and moving only those would part them from their synonyms.
     encoder.transformer.get_input_embeddings().requires_grad_(False)
     tuned = [weight for weight in encoder.transformer.parameters() if weight.requires_grad]
-    optimiser = torch.optim.AdamW(
-        [{"params": tuned}, {"params": head.parameters(), "lr": schedule.learning_rate * HEAD_SPEEDUP}],
-        lr=schedule.learning_rate,
-        fused=True,
-    )
+    optimiser = torch.optim.AdamW(tuned, lr=schedule.learning_rate, fused=True)
+    optimiser.add_param_group({"params": head.parameters(), "lr": schedule.learning_rate * HEAD_SPEEDUP})
     pace = get_linear_schedule_with_warmup(optimiser, len(batches) // 10, len(batches))
 
     encoder.train()
