@@ -149,7 +149,7 @@ def _deploy(nodes: Any, document: dict[str, Any]) -> None:
 
     if not ray.is_initialized():
         ray.init(address=nodes.address, log_to_driver=False, logging_level=logging.ERROR)
-    server._deploy(ServeDeploySchema.model_validate(document))
+    server.deploy(ServeDeploySchema.model_validate(document))
 
 
 # The command

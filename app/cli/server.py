@@ -37,7 +37,7 @@ def run_server(file: ConfigFile) -> None:
     config = _without_proxy(file.serve) if _has_one_ingress_replica(file) else file.serve
     began = time.monotonic()
     with _local_ray() as stop:
-        _deploy(config)
+        deploy(config)
         told: set[str] = set()
         while not stop.wait(_POLL_S):
             applications = controller.applications()
@@ -130,7 +130,7 @@ def _local_ray() -> Iterator[threading.Event]:
         psutil.wait_procs(processes, timeout=5)
 
 
-def _deploy(config: ServeDeploySchema) -> None:
+def deploy(config: ServeDeploySchema) -> None:
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     serve.start(
         proxy_location=config.proxy_location,
