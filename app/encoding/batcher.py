@@ -8,6 +8,7 @@ import numpy as np
 
 from app.config import EmbedderConfig, RerankerConfig
 from app.devices import pick_device, pick_dtype
+from app.encoding.outcomes import answer_each
 from app.encoding.passes import Vectors, in_passes, token_budget
 from app.encoding.threads import Lanes, limit_threads
 from app.errors import InvalidRequest, ModelFault, RoundhouseError
@@ -54,24 +55,11 @@ class Batcher(ABC, Generic[Request, InputT, Answer]):
     def _answer(self, request: Request, vectors: Vectors, tokens: int, truncated: int) -> Answer: ...
 
     def _serve(self, requests: list[Request]) -> list[Answer | RoundhouseError]:
-        outcomes: dict[int, Answer | RoundhouseError] = {}
-        admitted: dict[int, list[InputT]] = {}
-        for index, request in enumerate(requests):
-            try:
-                admitted[index] = self._admit(request)
-            except RoundhouseError as error:
-                outcomes[index] = error
+        return answer_each(requests, self._admit, self._run, self._outcome)
 
-        if rows := [row for inputs in admitted.values() for row in inputs]:
-            try:
-                with self._lanes.caller():
-                    vectors = in_passes(self._take_turn, rows, token_budget(self._device))
-            except ModelFault as fault:  # only the request that caused it is to fail
-                return [fault] if len(requests) == 1 else [self._serve([one])[0] for one in requests]
-            for index, inputs in admitted.items():
-                own, vectors = np.split(vectors, [len(inputs)])
-                outcomes[index] = self._outcome(requests[index], inputs, own)
-        return [outcomes[index] for index in range(len(requests))]
+    def _run(self, rows: list[InputT]) -> Vectors:
+        with self._lanes.caller():
+            return in_passes(self._take_turn, rows, token_budget(self._device))
 
     def _admit(self, request: Request) -> list[InputT]:
         request.target.check_name(self._name)

@@ -15,6 +15,7 @@ from app.devices import dtype_name, pick_device, pick_dtype
 from app.encoding.checkpoints import describe, loading
 from app.encoding.examples import LARGEST_FEATURE
 from app.encoding.onnx_network import OnnxNetwork, compile_network
+from app.encoding.outcomes import answer_each
 from app.encoding.passes import Vectors, caller_left, token_budget
 from app.encoding.router_model import load_router_model
 from app.encoding.router_network import Network
@@ -43,21 +44,7 @@ class Classifier:
 
     def classify_many(self, requests: list[ClassifyRequest]) -> list[Classification | RoundhouseError]:
         """An outcome for each request. Calls from several threads take turns, pass by pass."""
-        outcomes: dict[int, Classification | RoundhouseError] = {}
-        admitted: dict[int, list[Turn]] = {}
-        for index, request in enumerate(requests):
-            try:
-                admitted[index] = self._admit(request)
-            except RoundhouseError as error:
-                outcomes[index] = error
-
-        try:
-            outputs = self._run([turn for turns in admitted.values() for turn in turns])
-        except ModelFault as fault:  # only the request that caused it is to fail
-            return [fault] if len(requests) == 1 else [self.classify_many([one])[0] for one in requests]
-        for index, turns in admitted.items():
-            outcomes[index] = self._answer(turns, np.stack([next(outputs) for _ in turns]))
-        return [outcomes[index] for index in range(len(requests))]
+        return answer_each(requests, self._admit, self._run, lambda _, turns, out: self._answer(turns, out))
 
     def _admit(self, request: ClassifyRequest) -> list[Turn]:
         request.target.check_name(self._name)
