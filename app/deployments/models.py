@@ -121,7 +121,9 @@ class EncoderReplica(ModelReplica[LocalT, EngineT]):
             yield item
 
     def describe(self, engine: EngineT, report: Report) -> Report:
-        return replace(report, stats={"batches": self._batches, "batched_requests": self._requests})
+        stats = {"batches": self._batches, "batched_requests": self._requests}
+        info = engine.info if report.phase == "ready" else None  # a fallback changes it after the load
+        return replace(report, stats=stats, info=info)
 
     def arguments(self) -> tuple[str, LocalT, Path, int]:
         return self.name, self.config, self.fetch(self.config.source, self.config.revision), self.cores

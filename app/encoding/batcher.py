@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from app.config import EmbedderConfig, RerankerConfig
 from app.devices import pick_device, pick_dtype
 from app.encoding.outcomes import answer_each
-from app.encoding.passes import Vectors, in_passes, token_budget
+from app.encoding.passes import Vectors, in_passes, token_budget, within_memory
 from app.encoding.threads import Lanes, limit_threads
 from app.errors import InvalidRequest, ModelFault, RoundhouseError
 from app.messages import EmbedRequest, ModelInfo, RerankRequest
@@ -72,7 +73,7 @@ class Batcher(ABC, Generic[Request, InputT, Answer]):
             raise InvalidRequest(f"A request takes 1 to {most} {self.item}s, not {count}.", param)
 
     def _take_turn(self, inputs: list[InputT]) -> Vectors:
-        return self._lanes.submit(self._forward, inputs).result()
+        return self._lanes.submit(partial(within_memory, self._forward), inputs).result()
 
     def _outcome(self, request: Request, inputs: list[InputT], vectors: Vectors) -> Answer | ModelFault:
         finite = np.isfinite(vectors).all(axis=1)

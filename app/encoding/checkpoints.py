@@ -16,6 +16,14 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 MODEL_SUFFIXES = {".safetensors", ".bin", ".json", ".txt", ".model", ".jinja", ".py"}
 
 
+class LoadedModule(torch.nn.Module):
+    def detach_from_files(self) -> None:
+        """Weights load as maps of their files, and would change under a replica if those were overwritten."""
+        for weight in self.parameters():
+            if weight.is_cpu:  # on another device it is a copy already
+                weight.data = weight.data.clone()
+
+
 @contextmanager
 def loading(folder: Path) -> Iterator[None]:
     """Libraries report a damaged checkpoint with all manner of exceptions."""

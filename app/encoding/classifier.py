@@ -1,9 +1,12 @@
 """The router's classifier: turns in, a probability for each label out."""
 
 import gc
+import logging
 from bisect import bisect_left
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
+from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 
@@ -13,27 +16,33 @@ import torch
 from app.config import RouterConfig
 from app.devices import dtype_name, pick_device, pick_dtype
 from app.encoding.checkpoints import describe, loading
+from app.encoding.compiled_network import CompiledNetwork, graph_shapes
 from app.encoding.examples import LARGEST_FEATURE
-from app.encoding.onnx_network import OnnxNetwork, compile_network
+from app.encoding.onnx_network import compile_network
 from app.encoding.outcomes import answer_each
-from app.encoding.passes import Vectors, caller_left, token_budget
+from app.encoding.passes import Vectors, caller_left, token_budget, within_memory
 from app.encoding.router_model import load_router_model
-from app.encoding.router_network import Network
-from app.encoding.router_probes import make_probes
+from app.encoding.router_network import EagerNetwork, Network
+from app.encoding.router_probes import make_probes, probes_of_shapes
 from app.encoding.threads import forward_thread, limit_threads
-from app.encoding.turns import Batch, Turn, stack_features
+from app.encoding.turns import Turn, stack_features
 from app.errors import InvalidRequest, LoadError, ModelFault, RoundhouseError
 from app.messages import Classification, ClassifyRequest, ModelInfo
 from app.sources import fingerprint
 
+logger = logging.getLogger(__name__)
+
 
 class Classifier:
+    info: ModelInfo  # replaced if the runtime falls back while it serves
+    _network: Network
+
     def __init__(self, name: str, config: RouterConfig, folder: Path, threads: int) -> None:
         limit_threads(threads)
         self._name = name
         self._thread = forward_thread(name)
-        with loading(folder):
-            self.info = self._load(config, folder, threads)
+        with loading(folder):  # on the thread that serves, as CUDA's libraries set themselves up for each
+            self._thread.submit(self._load, config, folder, threads).result()
         gc.collect()  # once ONNX Runtime serves, only reference cycles hold the torch model
 
     def classify(self, request: ClassifyRequest) -> Classification:
@@ -67,22 +76,42 @@ class Classifier:
         for bucket, members in self._passes(turns):
             if (left := caller_left.get()) and left.is_set():
                 raise CancelledError
-            batch = self._tokenizer.batch([turns[index] for index in members], bucket)
-            outputs.update(zip(members, self._take_turn(batch), strict=True))
+            vectors = self._take_turn([turns[index] for index in members], bucket)
+            outputs.update(zip(members, vectors, strict=True))
         return (outputs[index] for index in range(len(turns)))
 
-    def _take_turn(self, batch: Batch) -> Vectors:
+    def _take_turn(self, turns: list[Turn], bucket: int) -> Vectors:
         try:
-            return self._thread.submit(self._network, batch).result()
+            return self._thread.submit(within_memory, partial(self._forward, bucket), turns).result()
+        except ModelFault:
+            raise
         except Exception as error:
             raise ModelFault(f"Model '{self._name}' failed: {describe(error)}") from error
+
+    def _forward(self, bucket: int, turns: list[Turn]) -> Vectors:
+        batch = self._tokenizer.batch(turns, bucket)
+        if isinstance(self._network, CompiledNetwork):
+            try:
+                return self._network(batch)
+            except Exception as error:
+                self._fall_back(self._network.eager, "the compiled model failed while serving", error)
+        return self._network(batch)
+
+    def _fall_back(self, eager: EagerNetwork, why: str, error: Exception) -> None:
+        logger.error("Model '%s' runs eagerly, because %s.", self._name, why, exc_info=error)
+        self._network = eager.run
+        warning = f"Running eagerly, because {why}: {describe(error)}"
+        self.info = replace(self.info, runtime="eager", warnings=(*self.info.warnings, warning))
+
+    def _most_turns(self, bucket: int) -> int:
+        return max(1, self._budget // (bucket * self._tokenizer.context.rows))
 
     def _passes(self, turns: list[Turn]) -> Iterator[tuple[int, list[int]]]:
         """A turn is never padded beyond its own bucket, as a user's module may be swayed by padding."""
         buckets = [self._buckets[bisect_left(self._buckets, turn.length)] for turn in turns]
         order = sorted(range(len(turns)), key=buckets.__getitem__)
         for bucket, group in groupby(order, key=buckets.__getitem__):
-            members, size = list(group), max(1, self._budget // (bucket * self._tokenizer.context.rows))
+            members, size = list(group), self._most_turns(bucket)
             for start in range(0, len(members), size):
                 yield bucket, members[start : start + size]
 
@@ -95,58 +124,65 @@ class Classifier:
         probabilities = self._head.probabilities(outputs, stack_features(turns))
         return Classification(self.info.fingerprint, self._head.labels, probabilities)
 
-    def _load(self, config: RouterConfig, folder: Path, threads: int) -> ModelInfo:
+    def _load(self, config: RouterConfig, folder: Path, threads: int) -> None:
         device = pick_device(config)
         dtype = pick_dtype(config, device)
-        use_onnx = _wants_onnx(config, device, dtype)
+        runtime = _pick_runtime(config, device, dtype)
         model = load_router_model(config, folder, device, dtype)
         _check_routes(config, model.head.labels)
         self._head = model.head
         self._tokenizer = model.tokenizer
         self._buckets = sorted({min(bucket, model.tokenizer.max_length) for bucket in config.buckets})
 
-        alone, together = make_probes(model.network.run, model.tokenizer, self._buckets)
+        alone, together = make_probes(model.network.run, model.tokenizer, self._buckets, dtype)
         if config.factory and (logits := alone[0].expected.size) != len(config.labels):
             raise LoadError(f"The module gives {logits} logits, and `labels` names {len(config.labels)}.")
-        self._network: Network = model.network.run
-        warnings = []
-        if use_onnx:
-            try:
-                probes = alone if config.factory else [together, *alone]
-                self._network = compile_network(model.network, threads, probes)
-            except Exception as error:
-                warnings.append(f"Running eagerly, because the ONNX model failed: {describe(error)}")
-        compiled = isinstance(self._network, OnnxNetwork)
-        if not compiled:
-            model.network.detach_from_files()
-        shares_passes = not config.factory or together.passes(self._network)
-        self._budget = token_budget(device) if shares_passes else 0
-
-        return ModelInfo(
+        self.info = ModelInfo(
             fingerprint=fingerprint([], model.network.weights, model.head_identity, self._buckets[-1]),
             device=device.type,
             dtype=dtype_name(dtype),
-            runtime="onnx" if compiled else "eager",
+            runtime=runtime,
             max_length=self._buckets[-1],
             labels=model.head.labels,
             uses_history=model.tokenizer.context.history,
             features=len(model.tokenizer.context.default_features),
             min_confidence=model.min_confidence,
-            warnings=tuple(warnings),
         )
 
+        self._network = model.network.run
+        if runtime == "onnx":
+            try:
+                probes = alone if config.factory else [together, *alone]
+                self._network = compile_network(model.network, threads, probes)
+            except Exception as error:
+                self._fall_back(model.network, "the ONNX model failed", error)
+        if self.info.runtime != "onnx":
+            model.network.detach_from_files()
+        shares_passes = not config.factory or together.passes(self._network)
+        self._budget = token_budget(device) if shares_passes else 0
+        if runtime == "compiled":  # last, as its shapes are those of the passes
+            self._compile(model.network, dtype)
 
-def _wants_onnx(config: RouterConfig, device: torch.device, dtype: torch.dtype) -> bool:
+    def _compile(self, eager: EagerNetwork, dtype: torch.dtype) -> None:
+        shapes = graph_shapes({bucket: self._most_turns(bucket) for bucket in self._buckets})
+        probes = probes_of_shapes(eager.run, self._tokenizer, shapes, dtype)
+        try:
+            self._network = CompiledNetwork(eager, probes)
+        except Exception as error:
+            self._fall_back(eager, "the compiled model failed", error)
+
+
+def _pick_runtime(config: RouterConfig, device: torch.device, dtype: torch.dtype) -> str:
     if config.runtime == "compiled" and device.type != "cuda":
         raise LoadError(f"`runtime: compiled` needs `device: cuda`, not {device.type}.")
-    if config.runtime == "compiled":
-        raise LoadError("This version has no `runtime: compiled`. On CUDA, use `runtime: eager`.")
-    possible = device.type == "cpu" and dtype == torch.float32
-    if config.runtime == "onnx" and not possible:
+    onnx_can = device.type == "cpu" and dtype == torch.float32
+    if config.runtime == "onnx" and not onnx_can:
         raise LoadError(
             f"`runtime: onnx` needs `device: cpu` and float32, not {device.type} and {dtype_name(dtype)}."
         )
-    return possible and config.runtime != "eager"
+    if config.runtime != "auto":
+        return config.runtime
+    return "compiled" if device.type == "cuda" else "onnx" if onnx_can else "eager"
 
 
 def _check_routes(config: RouterConfig, labels: tuple[str, ...]) -> None:

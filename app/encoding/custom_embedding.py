@@ -70,6 +70,8 @@ class CustomEmbedding:
         ids, mask = (torch.from_numpy(part).to(self._device) for part in padded)
         try:
             return _row_vectors(self._module(ids, mask), mask).cpu().numpy()
+        except torch.OutOfMemoryError:
+            raise  # a smaller pass may fit
         except Exception as error:
             raise ModelFault(f"The module of {self._factory} failed with {describe(error)}") from error
 

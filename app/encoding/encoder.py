@@ -5,15 +5,16 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from app.encoding.checkpoints import position_limit, refuse_wrong_tokenizer
+from app.encoding.checkpoints import LoadedModule, position_limit, refuse_wrong_tokenizer
 from app.encoding.passes import Ids, Rows, Vectors, pad
 from app.errors import LoadError
 
 
-class Encoder(torch.nn.Module):
+class Encoder(LoadedModule):
     """A subclass's `forward` takes right-padded ids and their mask, and gives a vector for each row."""
 
     prompt = ""  # goes before every text
+    warnings: tuple[str, ...] = ()
 
     def __init__(self, transformer: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__()
@@ -30,11 +31,6 @@ class Encoder(torch.nn.Module):
         if positions is not None and max_length > positions:
             raise LoadError(f"`max_length: {max_length}` is more than the model's {positions} positions.")
         return max_length
-
-    def detach_from_files(self) -> None:
-        """Weights load as maps of their files, and would change under a replica if those were overwritten."""
-        for weight in self.parameters():
-            weight.data = weight.data.clone()
 
     @torch.inference_mode()
     def run(self, ids: Ids, mask: Ids, **options: Any) -> Vectors:

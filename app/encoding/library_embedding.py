@@ -15,8 +15,6 @@ from app.sources import fingerprint
 
 
 class LibraryEmbedding:
-    warnings: tuple[str, ...] = ()
-
     def __init__(
         self, config: EmbedderConfig, folder: Path, device: torch.device, dtype: torch.dtype
     ) -> None:
@@ -26,6 +24,7 @@ class LibraryEmbedding:
         self.prompts = encoder.prompts
         self.max_length = encoder.length_limit(config.max_length)
         self.runtime = "packed" if switch_to_packed(encoder) else "padded"
+        self.warnings = encoder.warnings
         self.fingerprint = fingerprint(model_files(folder), dtype_name(dtype), self.max_length)
 
     def run(self, rows: Rows, readout: Readout) -> Vectors:

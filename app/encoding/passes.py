@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sized
 from concurrent.futures import CancelledError
+from contextlib import suppress
 from contextvars import ContextVar
 from threading import Event
 from typing import TypeVar
@@ -10,7 +11,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from app.errors import ModelFault
+
 Row = TypeVar("Row", bound=Sized)  # its length is its number of tokens
+Item = TypeVar("Item")
 Rows = list[list[int]]
 Ids = NDArray[np.int64]  # [rows, width]
 Vectors = NDArray[np.float32]  # [rows, dim]
@@ -37,6 +41,18 @@ def in_passes(
             raise CancelledError
         vectors.append(forward([rows[index] for index in members]))
     return np.concatenate(vectors)[np.argsort(np.concatenate(passes))]
+
+
+def within_memory(forward: Callable[[list[Item]], Vectors], items: list[Item]) -> Vectors:
+    """One pass, or halves of it for as long as the GPU runs out of memory."""
+    with suppress(torch.OutOfMemoryError):  # its traceback holds the pass's tensors, so retry outside
+        return forward(items)
+    if len(items) == 1:
+        raise ModelFault(
+            "The GPU ran out of memory on a single input. Shorten it, or leave the model more of the card."
+        )
+    half = len(items) // 2
+    return np.concatenate([within_memory(forward, items[:half]), within_memory(forward, items[half:])])
 
 
 def plan(widths: list[int], budget: int) -> Iterator[list[int]]:

@@ -31,6 +31,7 @@ class Reranker(Batcher[RerankRequest, Pair, Scores]):
                 dtype=dtype_name(self._dtype),
                 runtime="packed" if encoder.packed else "padded",
                 max_length=max_length,
+                warnings=encoder.warnings,
             )
 
     def rerank(self, requests: list[RerankRequest]) -> list[Scores | RoundhouseError]:

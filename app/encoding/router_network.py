@@ -6,13 +6,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from app.encoding.checkpoints import LoadedModule
 from app.encoding.passes import Vectors
 from app.encoding.turns import Batch
 
 Network = Callable[[Batch], Vectors]  # [turns, outputs]
 
 
-class EagerNetwork(torch.nn.Module):
+class EagerNetwork(LoadedModule):
     """Gives an encoder, which takes no features, and a user's module, which does, one signature."""
 
     def __init__(
@@ -26,7 +27,7 @@ class EagerNetwork(torch.nn.Module):
         super().__init__()
         self.module = module
         self.weights = weights  # their fingerprint
-        self._device = device
+        self.device = device
         self._dtype = dtype
         self._takes_features = takes_features
         self.eval()
@@ -38,15 +39,13 @@ class EagerNetwork(torch.nn.Module):
             raise TypeError(f"the module gave a {type(outputs).__name__}, not a tensor of logits")
         return outputs
 
-    def detach_from_files(self) -> None:
-        """Weights may be maps of their files, which can be overwritten while a replica serves."""
-        for weight in self.parameters():
-            weight.data = weight.data.clone()
+    def rows(self, ids: torch.Tensor, mask: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
+        """[turns, outputs] in float32, whatever shape and type the module gives them."""
+        return self.forward(ids, mask, features).float().reshape(features.shape[0], -1)
 
     @torch.inference_mode()
     def run(self, batch: Batch) -> Vectors:
-        outputs: torch.Tensor = self(*(torch.from_numpy(array).to(self._device) for array in batch))
-        return outputs.float().cpu().numpy().reshape(len(batch.features), -1)
+        return self.rows(*(torch.from_numpy(array).to(self.device) for array in batch)).cpu().numpy()
 
 
 class Probe(NamedTuple):
@@ -54,11 +53,12 @@ class Probe(NamedTuple):
 
     batch: Batch
     expected: Vectors
+    rounding: float = 0.0  # the error that half precision may account for
 
     def verify(self, network: Network) -> None:
         outputs = network(self.batch)
         error = np.abs(outputs - self.expected).max() if outputs.shape == self.expected.shape else np.inf
-        if not error <= 1e-3 * np.abs(self.expected).max():
+        if not error <= max(1e-3 * np.abs(self.expected).max(), self.rounding):
             tokens = self.batch.ids.shape[1]
             raise ValueError(f"it differs from the eager model by {error:.2g} at {tokens} tokens")
 

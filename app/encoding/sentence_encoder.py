@@ -1,5 +1,6 @@
 """A sentence-transformers model, or a plain transformers encoder with the pooling that library gives it."""
 
+import copy
 from pathlib import Path
 from typing import Any, Self
 
@@ -27,7 +28,9 @@ class SentenceEncoder(Encoder):
             raise LoadError(f"The model starts with a {type(first).__name__} module, not a transformer.")
         super().__init__(first.auto_model, model.tokenizer)
         self.first = first
-        self.pooling = torch.nn.Sequential(*(rest[:-1] if rest and isinstance(rest[-1], Normalize) else rest))
+        pooling = rest[:-1] if rest and isinstance(rest[-1], Normalize) else rest
+        # A copy, so that the library's model stays as it was, to be compared with.
+        self.pooling = copy.deepcopy(torch.nn.Sequential(*pooling)).float()
         self.prompts = read_prompts(model)
         self.prompt = self.prompts[None].text
         self.input_tokenizer = InputTokenizer(self.tokenizer, self.max_length)
@@ -48,7 +51,8 @@ class SentenceEncoder(Encoder):
         return self.pool(self.first({"input_ids": ids, "attention_mask": mask}), readout)
 
     def pool(self, features: dict[str, Any], readout: Readout | None = None) -> torch.Tensor:
-        """Everything after the transformer: pooling and dense layers. By default, for the default prompt."""
+        """Pooling and dense layers, always in float32. By default, those for the default prompt."""
+        features = {name: _widened(value) for name, value in features.items()}
         features |= (readout or self.prompts[None].readout).features()
         vectors: torch.Tensor = self.pooling(features)["sentence_embedding"]
         return vectors[:, : self._dimensions]
@@ -81,9 +85,13 @@ class SentenceEncoder(Encoder):
                 )
 
 
+def _widened(value: object) -> object:
+    return value.float() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+
+
 def aligned(ours: Vectors, theirs: Vectors, dtype: torch.dtype) -> bool:
     """Whether the vectors point the same way, but for rounding in `dtype`."""
-    tolerance = 1e-5 if dtype == torch.float32 else 1e-2
+    tolerance = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 1e-2}[dtype]
     return ours.shape == theirs.shape and bool(np.vecdot(unit(ours), unit(theirs)).min() > 1 - tolerance)
 
 

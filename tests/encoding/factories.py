@@ -18,3 +18,24 @@ class Bag(torch.nn.Module):
         return {"tokens": tokens, "unmasked": tokens.mean(1), "tuple": (tokens,), "flat": tokens.flatten()}[
             self.returns
         ]
+
+
+class Voice(torch.nn.Module):
+    """A router's module. It reads the width, so padding beyond a turn's bucket would sway it."""
+
+    def __init__(self, style="batched"):
+        super().__init__()
+        torch.manual_seed(0)
+        self.style = style
+        self.words = torch.nn.Embedding(30522, 4)
+        self.head = torch.nn.Linear(4 + 4 + 1, 2)
+
+    def forward(self, ids, mask, features):
+        rows = (self.words(ids) * mask[..., None]).mean(1)
+        if self.style == "single":
+            return self.head(torch.cat([rows[0], rows[1], features[0]]))
+        if self.style == "branching" and features.max() > 100:
+            return -self.head(torch.cat([rows.reshape(-1, 8), features], dim=1))
+        if self.style == "specialised":  # a loop over the rows needs a compilation for each shape
+            rows = torch.stack([row * len(list(ids[0])) for row in rows])
+        return self.head(torch.cat([rows.reshape(-1, 8), features], dim=1))

@@ -243,7 +243,6 @@ def test_load_errors_give_the_cause(checkpoint, minilm):
     [
         ("onnx", "cuda", "`runtime: onnx` needs `device: cpu`"),
         ("compiled", "cpu", "needs `device: cuda`, not cpu"),
-        ("compiled", "cuda", "no `runtime: compiled`"),
     ],
 )
 def test_a_runtime_that_the_device_cannot_do_is_refused(tmp_path, monkeypatch, runtime, device, cause):

@@ -8,7 +8,7 @@ import torch
 
 from app.encoding.encoder import Encoder
 from app.encoding.examples import Example
-from app.encoding.passes import plan, token_budget
+from app.encoding.passes import plan, token_budget, within_memory
 from app.encoding.turns import Turn, TurnTokenizer, stack_features
 
 Track = Callable[[list[list[int]]], Iterable[list[int]]]  # goes through the passes, and may show progress
@@ -56,5 +56,6 @@ class Dataset(NamedTuple):
         found: dict[tuple[int, ...], np.ndarray] = {}
         for members in track(list(plan(list(map(len, rows)), token_budget(encoder.transformer.device)))):
             batch = [rows[index] for index in members]
-            found.update(zip(batch, encoder.run_padded(list(map(list, batch))), strict=True))
+            vectors = within_memory(encoder.run_padded, list(map(list, batch)))
+            found.update(zip(batch, vectors, strict=True))
         return torch.from_numpy(np.array([[found[tuple(row)] for row in turn.rows] for turn in self.turns]))
