@@ -1,6 +1,8 @@
 """Which device a model runs on, and in what arithmetic."""
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from app.config import BackendConfig
 from app.errors import LoadError
@@ -24,6 +26,12 @@ def pick_dtype(config: BackendConfig, device: torch.device) -> torch.dtype:
         return torch.float32
     native_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if native_bf16 else torch.float16
+
+
+def upload(values: ArrayLike, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Without waiting for a GPU to finish its work, as a copy from pageable memory would."""
+    host = torch.from_numpy(np.asarray(values)).to(dtype)
+    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

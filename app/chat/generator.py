@@ -15,7 +15,7 @@ from app.chat.reply import Admitted, Event
 from app.chat.tokenizer import Tokenizer
 from app.config import GeneratorConfig
 from app.errors import LoadError, RoundhouseError
-from app.generation.engine import Job
+from app.generation.job import Job
 from app.generation.loading import load_base
 from app.generation.pipeline.hosts import Hosts
 from app.messages import (

@@ -19,7 +19,7 @@ from app.chat.tokenizer import AS_BASE, Dialect, Tokenizer
 from app.chat.turn import Turn
 from app.config import GeneratorConfig, SamplingConfig
 from app.errors import ContextLengthExceeded, InvalidRequest
-from app.generation.engine import Job
+from app.generation.job import Job
 from app.generation.sampling import Sampler
 from app.generation.scheduler import Sequence
 from app.kernels.interface import Lora
@@ -112,7 +112,8 @@ class Model:
         reply.replay(generated := progress.tokens if progress else [])
         limit = length + question.max_tokens
         sequence = Sequence(question.tokens + generated, self.fingerprint, limit, scored, request.cache_salt)
-        return Job(sequence, self.lora, Sampler(sampling, length), reply, tokenizer.vocab_size)
+        sampler = Sampler(sampling, length)
+        return Job(sequence, self.lora, sampler, reply, tokenizer.vocab_size, reads_logits=bool(scorer))
 
     def _sampling(self, request: GenerateRequest, turn: Turn) -> Sampling:
         defaults = self.defaults | self.config.sampling.given

@@ -67,7 +67,7 @@ class Reply:
         self.parser.take()
         self._thought_sent = self._thought
 
-    def accept(self, token: int, logits: Row) -> bool:
+    def accept(self, token: int, logits: Row | None) -> bool:
         if self.echo is not None and not self._generated:
             self.send(Delta(self.echo, [], choice=self.choice, logprobs=tuple(self._logprobs)))
             self._logprobs = []

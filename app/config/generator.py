@@ -44,8 +44,9 @@ class GeneratorConfig(BackendConfig):
     preload: bool | list[Name] = False
     context_length: PositiveInt | None = None
     max_tokens: PositiveInt = 4096
-    kv_cache_gb: PositiveFloat = 1.0
+    kv_cache_gb: PositiveFloat | None = None  # None: what is left of its share of a card, or else 1
     disk_cache: DiskCacheConfig | None = None
+    runtime: Literal["auto", "torch", "triton"] = "auto"
     quantization: Literal["int8"] | None = None
     speculation: SpeculationConfig | None = None
     pipeline_stages: Stages = []

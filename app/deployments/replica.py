@@ -25,7 +25,7 @@ from app.config import BackendConfig, QueueConfig
 from app.deployments.loopback import confine_to_loopback
 from app.deployments.registry import keep_in_touch
 from app.deployments.reports import Report
-from app.deployments.resources import claim_resources, where
+from app.deployments.resources import check_card, claim_resources, where
 from app.errors import LoadError, ModelUnavailable, RoundhouseError
 from app.memory import return_memory
 from app.messages import AdapterFiles, ModelInfo, Target
@@ -87,6 +87,8 @@ class ModelReplica(ABC, Generic[ConfigT, EngineT]):
     async def check_health(self) -> None:
         if self._state.error and self._outdone:  # idle as it is, it would draw requests only to refuse them
             raise LoadError(self._state.error)
+        if self.engine:
+            check_card()
 
     @property
     def closing(self) -> bool:

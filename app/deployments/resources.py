@@ -2,15 +2,18 @@
 
 import os
 import socket
+import sys
 
 import psutil
 import ray
 
+from app.memory import keep_to_card_share
+
 
 def claim_resources(threads: int | None) -> int:
-    """Hide the GPUs of others, and fix and return the number of threads. Call before importing torch."""
+    """Keep to its GPU share, and fix and return the number of threads. Call before importing torch."""
     context = ray.get_runtime_context()
-    if not context.get_accelerator_ids().get("GPU"):
+    if not (gpus := context.get_accelerator_ids().get("GPU")):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if threads is None:
         # Up to one CPU is a ticket for placement, such as lets several models share a laptop.
@@ -20,7 +23,15 @@ def claim_resources(threads: int | None) -> int:
         os.environ[pool] = str(threads)
     # torch's idle threads should bridge the gap to its next operation, but then leave the cores to others.
     os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+    if gpus:
+        keep_to_card_share(context.get_assigned_resources()["GPU"])
     return threads
+
+
+def check_card() -> None:
+    """After a fault such as a stray memory access, every CUDA call of a process raises, this one too."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.current_stream().query()
 
 
 def where() -> str:

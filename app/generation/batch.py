@@ -15,7 +15,7 @@ from torch import Tensor
 
 from app.generation.decoder import Projection
 from app.generation.delta import Delta, Patch
-from app.kernels.interface import Kernels, KvCache, Matrix, Rows, Span, Vector, lora_runs
+from app.kernels.interface import Kernels, KvCache, Matrix, Plan, Rows, Span, Vector, lora_runs
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,14 @@ class Norm:
 
 
 class Batch:
-    def __init__(self, kernels: Kernels, spans: Sequence[Span], wanted: Sequence[int]) -> None:
+    def __init__(
+        self, kernels: Kernels, spans: Sequence[Span], wanted: Sequence[int], plan: Plan | None = None
+    ) -> None:
+        """A `plan` without spans stands for any batch that needs no corrections."""
         self._kernels, self._spans, self._wanted = kernels, spans, wanted
-        self._plan = kernels.plan([replace(span, lora=span.lora and span.lora.pairs) for span in spans])
+        self.plan = plan or kernels.plan(
+            [replace(span, lora=span.lora and span.lora.pairs) for span in spans]
+        )
         self.rows = sum(span.length for span in spans)
         self.corrected: list[tuple[Delta, slice]] = [
             (delta, slice(first, end)) for delta, first, end in lora_runs(spans) if delta.needs_corrections
@@ -65,14 +70,14 @@ class Batch:
     def linear(self, x: Rows, layer: Linear, add_to: Rows | None = None) -> Rows:
         k = self._kernels
         if not (patched := self._patches.get(layer.site)):
-            return k.linear(x, layer.matrix, self._plan, add_to)
+            return k.linear(x, layer.matrix, self.plan, add_to)
 
         residuals = []  # set aside, as a patch is for the layer's output alone
         if add_to is not None:
             for _, rows in patched:
                 residuals.append((k.to_torch(add_to)[rows].clone(), rows))
                 add_to[rows] = 0
-        y = k.linear(x, layer.matrix, self._plan, add_to)
+        y = k.linear(x, layer.matrix, self.plan, add_to)
         for patches, rows in patched:
             for patch in patches:
                 self._patch_product(patch, x[rows], k.to_torch(y)[rows])
@@ -84,13 +89,13 @@ class Batch:
         """`qk_norms` are the cache's, by name. Rows whose adapter has others attend again, with those."""
         k = self._kernels
         if not (qk_norms and self.corrected):
-            return k.attend(qkv, cache, self._plan)
+            return k.attend(qkv, cache, self.plan)
         again = [
             (rows, k.to_torch(qkv)[rows].clone(), [delta.parameters.get(*each) for each in qk_norms.items()])
             for delta, rows in self.corrected
             if not delta.parameters.keys().isdisjoint(qk_norms)
         ]
-        y = k.attend(qkv, cache, self._plan)
+        y = k.attend(qkv, cache, self.plan)
         for rows, inputs, norms in again:
             plan = k.plan(self._bare_spans(rows))
             y[rows] = k.attend(k.from_torch(inputs), cache, plan, k.vector(torch.stack(norms)))
@@ -103,7 +108,7 @@ class Batch:
         width = max([head.outputs, *(patch.columns.stop for patch, _ in patches)])
         if not len(x):
             return k.from_torch(k.to_torch(x).new_empty(0, width))
-        y = k.linear(x, head.matrix, self._plan)
+        y = k.linear(x, head.matrix, self.plan)
         if width > head.outputs:
             y = k.from_torch(F.pad(k.to_torch(y), (0, width - head.outputs)))
         for patch, rows in patches:
@@ -114,8 +119,8 @@ class Batch:
     def _patch_product(self, patch: Patch, x: Rows, y: Tensor) -> None:
         k, y = self._kernels, y[:, patch.columns]
         if patch.own:
-            y[:, patch.own.indices] = k.to_torch(k.linear(x, patch.own.matrix, self._plan))
-        self._finish(patch, patch.pair and k.linear(x, patch.pair.a, self._plan), y)
+            y[:, patch.own.indices] = k.to_torch(k.linear(x, patch.own.matrix, self.plan))
+        self._finish(patch, patch.pair and k.linear(x, patch.pair.a, self.plan), y)
 
     def _patch_lookup(self, patch: Patch, tokens: Sequence[int], y: Tensor) -> None:
         k = self._kernels
@@ -129,7 +134,7 @@ class Batch:
     def _finish(self, patch: Patch, low_rank: Rows | None, y: Tensor) -> None:
         k = self._kernels
         if patch.pair:
-            y.add_(k.to_torch(k.linear(low_rank, patch.pair.b, self._plan)) * patch.pair.scale)
+            y.add_(k.to_torch(k.linear(low_rank, patch.pair.b, self.plan)) * patch.pair.scale)
         if patch.gain is not None:
             y.mul_(patch.gain)
         if patch.shift is not None:

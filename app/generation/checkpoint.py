@@ -9,6 +9,8 @@ from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, PreTrainedConfig
 
 from app.errors import LoadError
+from app.kernels import COMMON_SHAPE
+from app.kernels.interface import Attention
 from app.sources import fingerprint
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -34,6 +36,16 @@ def read_config(folder: Path) -> PreTrainedConfig:
     if "AutoModelForCausalLM" in getattr(config, "auto_map", {}) and config.model_type not in _CODE_IS_A_COPY:
         raise LoadError("Cannot serve a model with its own code exactly.")
     return config
+
+
+def attention_shape(config: PreTrainedConfig) -> Attention:
+    """As far as the usual keys tell it."""
+    text = config.get_text_config()
+    heads = getattr(text, "num_attention_heads", None)
+    if not isinstance(heads, int):
+        return COMMON_SHAPE
+    head_dim = getattr(text, "head_dim", None) or text.hidden_size // heads
+    return Attention(heads, getattr(text, "num_key_value_heads", None) or heads, head_dim)
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from app.kernels.interface import Kernels, KvCache, Matrix, Span
+from app.kernels.interface import Kernels, KvCache, Matrix, Rows, Span
 
 Logits = NDArray[np.float32]  # [rows, vocabulary]
 
@@ -60,9 +60,13 @@ class Decoder(Protocol):
     def allocate(self, positions: int, blocks: int) -> None:
         """Make a KV cache of `blocks`, for sequences of up to `positions` tokens. A step needs one."""
 
-    def forward(self, tokens: Sequence[int], spans: Sequence[Span], wanted: list[int]) -> Logits:
+    def compute(self, tokens: Sequence[int], spans: Sequence[Span], wanted: list[int]) -> Rows:
         """Run the packed `tokens` of all `spans`, and return the logits of the `wanted` rows, in order.
 
         A span's `lora` is a `Delta`. The logits are as wide as the largest vocabulary in the batch or the
         base's, and mean nothing past a row's own.
         """
+
+    def forward(self, tokens: Sequence[int], spans: Sequence[Span], wanted: list[int]) -> Logits:
+        """The same, on the host."""
+        return self.kernels.to_numpy(self.compute(tokens, spans, wanted))

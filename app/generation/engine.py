@@ -5,76 +5,24 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Protocol
 
-import numpy as np
+import torch
 
 from app.errors import ModelFault, ReplicaLost, RoundhouseError
 from app.generation.block_bytes import BlockBytes
 from app.generation.block_files import BlockFiles
-from app.generation.decoder import Logits
 from app.generation.disk_cache import DiskCache
+from app.generation.job import Job
 from app.generation.runner import Runner
-from app.generation.sampling import Mask, Row, Sampler
 from app.generation.scheduler import Scheduler, Sequence
-from app.generation.speculation import Drafts, Speculator
-from app.kernels.interface import Lora, Span
+from app.generation.speculation import Speculator
+from app.generation.step import Share, Step
 
 logger = logging.getLogger(__name__)
 STUCK_AFTER_S = 120.0  # in one step
-
-
-class Listener(Protocol):
-    """Hears how a job goes. It is called on the engine's thread, so it must be quick."""
-
-    def start(self, cached_tokens: int) -> None: ...
-
-    def read_prompt(self, position: int, logits: Logits) -> None:
-        """Take the logits after each token from `position` on, if the sequence is `scoring`."""
-
-    def allowed(self) -> Mask | None:
-        """The tokens that may come next; None for any."""
-
-    def accept(self, token: int, logits: Row) -> bool:
-        """Take the next token, and say whether another is wanted."""
-
-    def fail(self, error: RoundhouseError) -> None: ...
-
-
-@dataclass(eq=False)
-class Job:
-    sequence: Sequence
-    lora: Lora | None
-    sampler: Sampler
-    listener: Listener
-    vocab_size: int | None = None  # of its model, which an adapter may have resized
-    started: bool = False
-
-
-@dataclass(frozen=True)
-class _Share:
-    """One job's part in a step."""
-
-    job: Job
-    count: int  # of its sequence's tokens
-    draft: list[int]
-    blocks: list[int]
-    rows: slice  # of the logits: after its last token and after each drafted one; none in mid-prompt
-
-    @property
-    def stands(self) -> bool:
-        """A sequence that is cancelled or preempted while its step is in flight gives up these blocks."""
-        return self.job.sequence.blocks is self.blocks
-
-
-@dataclass(frozen=True)
-class _Step:
-    shares: list[_Share]
-    logits: Future[Logits]
 
 
 class Engine:
@@ -91,7 +39,7 @@ class Engine:
         self._scheduler = scheduler
         self._speculator = speculator
         self._jobs: dict[Sequence, Job] = {}
-        self._steps: deque[_Step] = deque()  # in flight, oldest first
+        self._steps: deque[Step] = deque()  # in flight, oldest first
         self._busy_since: float | None = None  # with the oldest
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._wake = partial(self._inbox.put, lambda: None)
@@ -177,60 +125,50 @@ class Engine:
                 job.started = True
                 job.listener.start(job.sequence.computed)
         try:
-            step = self._forward(jobs, counts, self._speculator.draft(counts) if self._speculator else {})
+            drafts = self._speculator.draft(counts) if self._speculator else {}
+            step = Step.start(self._runner, {job: counts[job.sequence] for job in jobs}, drafts)
         except Exception as error:
-            for job in jobs:
-                self._fail(job, error)
+            self._give_up(counts, error)
             self._busy_since = self._busy_since if self._steps else None
         else:
             self._steps.append(step)
             step.logits.add_done_callback(lambda _: self._wake())
 
-    def _forward(self, jobs: list[Job], counts: dict[Sequence, int], drafts: Drafts) -> _Step:
-        tokens: list[int] = []
-        wanted: list[int] = []
-        spans, shares = [], []
-        for job in jobs:
-            sequence, count, draft = job.sequence, counts[job.sequence], drafts.get(job.sequence, [])
-            start, first_row = sequence.computed + sequence.in_flight, len(wanted)
-            sequence.in_flight += count
-            tokens += sequence.tokens[start : start + count] + draft
-            spans.append(Span(start, count + len(draft), sequence.blocks, job.lora))
-            if sequence.scoring:
-                wanted += range(len(tokens) - len(draft) - count, len(tokens))
-            elif not sequence.pending:
-                wanted += range(len(tokens) - len(draft) - 1, len(tokens))
-            shares.append(_Share(job, count, draft, sequence.blocks, slice(first_row, len(wanted))))
-        return _Step(shares, self._runner.start(tokens, spans, wanted))
-
-    def _end(self, step: _Step) -> None:
-        for share in (share for share in step.shares if share.stands):
-            job, sequence, position = share.job, share.job.sequence, share.job.sequence.computed
-            try:
-                logits = step.logits.result()[share.rows, : job.vocab_size]
-                sequence.in_flight -= share.count
-                self._scheduler.advance(sequence, share.count)
-                if sequence.scoring:
-                    of_prompt, logits = np.split(logits, [sequence.scored - 1 - position])
-                    job.listener.read_prompt(position, of_prompt)
-                self._emit(job, logits, share.draft)
-            except Exception as error:
-                self._fail(job, error)
+    def _end(self, step: Step) -> None:
+        for share in step.standing:
+            if share.choices:
+                with self._at_risk_of(share.job):
+                    share.allowed = share.job.listener.allowed()  # while a GPU is still at the step
+        try:
+            step.draw()
+        except Exception as error:
+            self._give_up(step.counts, error)
+            return
+        for share in step.standing:
+            with self._at_risk_of(share.job):
+                self._emit(step, share)
+        self._scheduler.grow_steps()
         if self._disk:
             self._disk.save()
 
-    def _emit(self, job: Job, logits: Logits, draft: list[int]) -> None:
-        sequence, accepted, goes_on = job.sequence, 0, True
-        for row, guess in zip(logits, [*draft, None], strict=False):
-            token = job.sampler.choose(row, sequence.tokens, job.listener.allowed())
-            sequence.tokens.append(token)
-            goes_on = job.listener.accept(token, row)
+    def _emit(self, step: Step, share: Share) -> None:
+        job, sequence, position = share.job, share.job.sequence, share.job.sequence.computed
+        sequence.in_flight -= share.count
+        self._scheduler.advance(sequence, share.count)
+        if sequence.scoring:
+            job.listener.read_prompt(position, step.fetch(job, share.scored))
+
+        accepted, goes_on = 0, True
+        logits = step.fetch(job, share.choices) if job.reads_logits else [None] * len(share.choices)
+        for row, scores, guess in zip(share.choices, logits, [*share.draft, None], strict=False):
+            sequence.tokens.append(token := step.token(share, row))
+            goes_on = job.listener.accept(token, scores)
             if token != guess or not goes_on:
                 break
             accepted += 1
-        if self._speculator and draft:
+        if self._speculator and share.draft:
             self._scheduler.advance(sequence, accepted)  # the KV of a right guess is already in place
-            self._speculator.record(sequence, len(draft), accepted)
+            self._speculator.record(sequence, len(share.draft), accepted)
         if not goes_on:
             self._remove(job)
 
@@ -248,7 +186,24 @@ class Engine:
             if self._speculator:
                 self._speculator.forget(job.sequence)
 
+    def _give_up(self, step: dict[Sequence, int], error: Exception) -> None:
+        """A step that ran out of memory is tried again in smaller ones."""
+        if isinstance(error, torch.OutOfMemoryError) and self._scheduler.shrink_steps(step):
+            logger.warning("Out of memory: steps are cut to %s rows for a while.", self._scheduler.row_limit)
+            return
+        for sequence in step:
+            self._fail(self._jobs[sequence], error)
+
+    @contextmanager
+    def _at_risk_of(self, job: Job) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._fail(job, error)
+
     def _fail(self, job: Job, error: Exception) -> None:
+        if isinstance(error, torch.AcceleratorError):
+            raise error  # every later call would fail too, so the engine stops and its replica is replaced
         self._remove(job)
         if not isinstance(error, RoundhouseError):
             logger.error("A generation failed", exc_info=error)

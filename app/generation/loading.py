@@ -10,13 +10,20 @@ from app.errors import LoadError
 from app.generation.block_bytes import BlockBytes
 from app.generation.block_files import BlockFiles
 from app.generation.blocks import BlockPool
-from app.generation.checkpoint import Tensors, checkpoint_fingerprint, read_config, weight_files
+from app.generation.checkpoint import (
+    Tensors,
+    attention_shape,
+    checkpoint_fingerprint,
+    read_config,
+    weight_files,
+)
 from app.generation.decoder import Decoder
 from app.generation.driven import DrivenDecoder
 from app.generation.engine import Engine
 from app.generation.native import NativeDecoder, is_llama_shaped
 from app.generation.pipeline import Pipeline
 from app.generation.pipeline.hosts import Hosts, Threads
+from app.generation.pool_size import fitting_context, kv_cache_gb
 from app.generation.runner import Runner, Whole
 from app.generation.scheduler import Scheduler
 from app.generation.speculation import Drafter, DraftModel, Lookup, Speculator
@@ -53,7 +60,7 @@ def load_base(
     """The stages of a split model run on `hosts`, or else in this process."""
     if config.pipeline_stages:
         return _assemble(config, folder, Pipeline(config, folder, hosts or Threads(config, folder, threads)))
-    kernels = kernels_for(config, threads)
+    kernels = kernels_for(config, threads, attention_shape(read_config(folder)))
     decoder = load_decoder(folder, kernels)
     small = _load_draft(draft_folder, folder, kernels) if draft_folder else None
     base = _assemble(config, folder, Whole(decoder), small)
@@ -70,15 +77,16 @@ def load_decoder(folder: Path, kernels: Kernels) -> Decoder:
 def _assemble(config: GeneratorConfig, folder: Path, runner: Runner, small: Decoder | None = None) -> Base:
     model, runners = runner.traits, [runner, Whole(small)] if small else [runner]
     block_bytes = model.block_size * sum(each.traits.kv_bytes_per_token for each in runners)
-    blocks = int(config.kv_cache_gb * 2**30) // block_bytes
-    context_length, warnings = _context_length(config, model.positions, blocks * model.block_size)
+    pool_gb = kv_cache_gb(config, model.spare_bytes)
+    blocks = int(pool_gb * 2**30) // block_bytes
+    context_length, warnings = fitting_context(config, model.positions, pool_gb, blocks * model.block_size)
     # Past its last position a native draft only guesses worse, but a driven one may have no embedding.
     if isinstance(small, DrivenDecoder) and small.positions < context_length:
         raise LoadError(
             f"The draft model has {small.positions} positions. Set `context_length` to no more than that."
         )
     for each in runners:
-        each.allocate(context_length, blocks)
+        warnings += [warning for warning in each.allocate(context_length, blocks) if warning not in warnings]
         each.start([0], [Span(0, 1, [0])], [0]).result()  # compiles the kernels before a request needs them
 
     slowest = min(model.devices, key=PREFILL_BUDGET.__getitem__)
@@ -93,18 +101,6 @@ def _assemble(config: GeneratorConfig, folder: Path, runner: Runner, small: Deco
 
     identity = checkpoint_fingerprint(folder, *filter(None, [model.dtype, config.quantization]))
     return Base(runner, scheduler, speculator, context_length, identity, warnings)
-
-
-def _context_length(config: GeneratorConfig, longest: int, capacity: int) -> tuple[int, list[str]]:
-    """No request may be larger than the KV pool, or it would be preempted for ever."""
-    length = config.context_length or min(longest, capacity)
-    too_small = f"`kv_cache_gb: {config.kv_cache_gb}` holds {capacity} tokens of this model"
-    if length > longest:
-        raise LoadError(f"`context_length: {length}` is more than this model's {longest} positions.")
-    if not 0 < length <= capacity:
-        raise LoadError(f"{too_small}, too few for a context of {length or longest}.")
-    shortened = config.context_length is None and capacity < longest
-    return length, [f"{too_small}, so its context is that and not {longest}."] if shortened else []
 
 
 def _disk(config: DiskCacheConfig, decoder: Decoder) -> tuple[BlockFiles, BlockBytes]:

@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from app.generation.batch import Batch, Linear, Norm
-from app.generation.checkpoint import Tensors
-from app.generation.decoder import Logits, Modules, Projection
-from app.kernels.interface import Attention, Kernels, KvCache, Rows, Span
+from app.generation.checkpoint import Tensors, attention_shape
+from app.generation.decoder import Decoder, Modules, Projection
+from app.kernels.interface import Attention, Kernels, KvCache, Plan, Rows, Span
 
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with the length of the sequence
@@ -37,7 +38,7 @@ class Layer:
     down: Linear
 
 
-class NativeDecoder:
+class NativeDecoder(Decoder):
     """A whole model, or some of its `layers`. The embedding goes with the first, the head with the last."""
 
     def __init__(
@@ -66,25 +67,24 @@ class NativeDecoder:
         self.weights = sum(each.weights for each in [self.modules.head] * self.is_last + self._projections)
 
     def allocate(self, positions: int, blocks: int) -> None:
-        rotary = _rotary_table(self._config, positions)
+        rotary = _rotary_table(self._config, positions).to(self.kernels.device)
         self.caches = [
             self.kernels.kv_cache(replace(layer.attention, rotary=rotary), blocks) for layer in self._layers
         ]
+        self._stack = list(zip(self._layers, self.caches, strict=True))
+        uncorrected = partial(_run_uncorrected, self.kernels, self._stack)
+        self._recorded = self.kernels.record(uncorrected, self._config.hidden_size, positions)
 
-    def forward(
+    def compute(
         self, tokens: Sequence[int], spans: Sequence[Span], wanted: list[int], hidden: Rows | None = None
-    ) -> Logits:
+    ) -> Rows:
         """Without the last layer it returns every row's activations: the `hidden` of the layers after it."""
         k, batch = self.kernels, Batch(self.kernels, spans, wanted)
         x = batch.embed(self.modules.embedding, tokens) if hidden is None else hidden
-        for layer, cache in zip(self._layers, self.caches, strict=True):
-            qkv = batch.linear(batch.rms_norm(x, layer.attention_norm), layer.qkv)
-            x = batch.linear(batch.attend(qkv, cache, layer.qk_norms), layer.out, add_to=x)
-            gate_up = batch.linear(batch.rms_norm(x, layer.mlp_norm), layer.gate_up)
-            x = batch.linear(k.swiglu(gate_up), layer.down, add_to=x)
+        x = _run(k, self._stack, x, batch) if batch.corrected else self._recorded(x, batch.plan)
         if self._norm is None:
-            return k.to_numpy(x)
-        return k.to_numpy(batch.logits(batch.rms_norm(x, self._norm)[wanted], self.modules.head))
+            return x
+        return batch.logits(k.take(batch.rms_norm(x, self._norm), wanted), self.modules.head)
 
     def _elsewhere(self, layers: range) -> frozenset[str]:
         own = [*(each.name for each in self._projections), *self._parameters]
@@ -113,7 +113,8 @@ class NativeDecoder:
 
     def _load_layer(self, config: PreTrainedConfig, tensors: Tensors, index: int) -> Layer:
         prefix, hidden, inner = f"model.layers.{index}", config.hidden_size, config.intermediate_size
-        heads, kv_heads, dim = config.num_attention_heads, config.num_key_value_heads, _head_dim(config)
+        shape = attention_shape(config)
+        heads, kv_heads, dim = shape.heads, shape.kv_heads, shape.head_dim
         out_bias, mlp_bias = getattr(config, "attention_bias", False), getattr(config, "mlp_bias", False)
         qkv_bias = out_bias or config.model_type == "qwen2"
 
@@ -138,7 +139,7 @@ class NativeDecoder:
                 v_proj=kv_heads * dim,
             ),
             qk_norms=qk_norms,
-            attention=Attention(heads, kv_heads, dim, None, _window(config, index), qk_norm, self._eps),
+            attention=replace(shape, window=_window(config, index), qk_norm=qk_norm, eps=self._eps),
             out=fuse("self_attn", heads * dim, out_bias, o_proj=hidden),
             mlp_norm=norm("post_attention_layernorm"),
             gate_up=fuse("mlp", hidden, mlp_bias, gate_proj=inner, up_proj=inner),
@@ -170,8 +171,17 @@ class NativeDecoder:
         return Linear(matrix, site)
 
 
-def _head_dim(config: PreTrainedConfig) -> int:
-    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+def _run(k: Kernels, stack: list[tuple[Layer, KvCache]], x: Rows, batch: Batch) -> Rows:
+    for layer, cache in stack:
+        qkv = batch.linear(batch.rms_norm(x, layer.attention_norm), layer.qkv)
+        x = batch.linear(batch.attend(qkv, cache, layer.qk_norms), layer.out, add_to=x)
+        gate_up = batch.linear(batch.rms_norm(x, layer.mlp_norm), layer.gate_up)
+        x = batch.linear(k.swiglu(gate_up), layer.down, add_to=x)
+    return x
+
+
+def _run_uncorrected(k: Kernels, stack: list[tuple[Layer, KvCache]], x: Rows, plan: Plan) -> Rows:
+    return _run(k, stack, x, Batch(k, [], [], plan))
 
 
 def _window(config: PreTrainedConfig, layer: int) -> int | None:
@@ -182,7 +192,7 @@ def _window(config: PreTrainedConfig, layer: int) -> int | None:
 
 
 def _rotary_table(config: PreTrainedConfig, positions: int) -> torch.Tensor:
-    rope, dim = config.rope_parameters, _head_dim(config)
+    rope, dim = config.rope_parameters, attention_shape(config).head_dim
     if rope["rope_type"] == "default":
         frequencies, scale = 1 / rope["rope_theta"] ** (torch.arange(0, dim, 2) / dim), 1.0
     else:

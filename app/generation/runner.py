@@ -4,13 +4,18 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
+
+from torch import Tensor
 
 from app.devices import dtype_name
 from app.generation.adapters import Adapter, load_adapter
 from app.generation.decoder import Decoder, Logits
 from app.kernels.interface import Span
+from app.memory import spare_card_bytes
 from app.messages import AdapterFiles
+
+Pending = Future[Logits] | Future[Tensor]  # a step's logits, on the host or left on the device
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,7 @@ class Traits:
     devices: tuple[str, ...]
     dtype: str
     runtime: str
+    spare_bytes: int | None = None  # of its share of a card, beside the weights
 
     @classmethod
     def of(cls, decoder: Decoder) -> Self:
@@ -36,6 +42,7 @@ class Traits:
             (kernels.device.type,),
             dtype_name(kernels.dtype),
             kernels.name,
+            spare_card_bytes() if kernels.device.type == "cuda" else None,
         )
 
 
@@ -43,9 +50,10 @@ class Runner(Protocol):
     traits: Traits
     depth: int  # how many steps it can work on at once
 
-    def allocate(self, positions: int, blocks: int) -> None: ...
+    def allocate(self, positions: int, blocks: int) -> list[str]:
+        """Returns the warnings of its kernels."""
 
-    def start(self, tokens: Sequence[int], spans: Sequence[Span], wanted: list[int]) -> Future[Logits]:
+    def start(self, tokens: Sequence[int], spans: Sequence[Span], wanted: list[int]) -> Pending:
         """Begin a `Decoder.forward`. In every layer, a step finds the KV of all that were begun before it."""
 
     def load_adapter(self, folder: Path, files: AdapterFiles) -> Adapter:
@@ -63,12 +71,14 @@ class Whole:
         self.traits = Traits.of(decoder)
         self._decoder = decoder
 
-    def allocate(self, positions: int, blocks: int) -> None:
+    def allocate(self, positions: int, blocks: int) -> list[str]:
         self._decoder.allocate(positions, blocks)
+        return self._decoder.kernels.warnings
 
-    def start(self, tokens: Sequence[int], spans: Sequence[Span], wanted: list[int]) -> Future[Logits]:
-        logits = Future[Logits]()
-        logits.set_result(self._decoder.forward(tokens, spans, wanted))
+    def start(self, tokens: Sequence[int], spans: Sequence[Span], wanted: list[int]) -> Pending:
+        run = self._decoder.compute if self._decoder.kernels.keeps_logits else self._decoder.forward
+        logits = Future[Any]()
+        logits.set_result(run(tokens, spans, wanted))
         return logits
 
     def load_adapter(self, folder: Path, files: AdapterFiles) -> Adapter:

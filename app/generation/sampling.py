@@ -1,6 +1,7 @@
 """From logits to a token."""
 
 import secrets
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,12 +18,19 @@ def check_finite(logits: Row) -> None:
         raise ModelFault("The model gave logits that are not finite. Its weights are damaged or overflow.")
 
 
+class Adjustment(NamedTuple):
+    """A token's logit gets its bias, is moved down by its repetition factor, and loses its penalty."""
+
+    tokens: NDArray[np.int64]  # ascending
+    terms: NDArray[np.float64]  # [3, tokens]: bias, repetition, penalty
+
+
 class Sampler:
     """Its choice depends only on the logits, the tokens so far and the seed, never on the batch or on how
     often it has been called. A sequence can therefore be dropped and resumed."""
 
     def __init__(self, settings: Sampling, prompt_length: int) -> None:
-        self._settings = settings
+        self.settings = settings
         self._prompt_length = prompt_length
         self._seed = secrets.randbits(64) if settings.seed is None else settings.seed % 2**64
         self._biased = np.array(list(settings.logit_bias), int)
@@ -30,40 +38,49 @@ class Sampler:
 
     def choose(self, logits: Row, tokens: list[int], allowed: Mask | None = None) -> int:
         check_finite(logits)
-        if len(self._biased):
-            logits = logits.copy()
-            logits[self._biased] += self._biases
-        scores = self._penalised(logits, tokens)
+        scores = self._adjusted(logits, tokens)
         if allowed is None:
             return self._draw(scores, len(tokens))
         candidates = np.flatnonzero(allowed)
         return int(candidates[self._draw(scores[candidates], len(tokens))])
 
+    def uniform(self, position: int) -> float:
+        return np.random.default_rng([self._seed, position]).random()
+
+    def adjustment(self, tokens: list[int]) -> Adjustment | None:
+        settings = self.settings
+        penalties = (settings.repetition_penalty, settings.presence_penalty, settings.frequency_penalty)
+        if penalties == (1, 0, 0) and not settings.logit_bias:
+            return None
+        seen = np.array([] if penalties == (1, 0, 0) else tokens, int)
+        generated, counts = np.unique(seen[self._prompt_length :], return_counts=True)
+        touched = np.union1d(seen, self._biased)
+        bias, repetition, penalty = terms = np.repeat([[0.0], [1.0], [0.0]], len(touched), axis=1)
+        bias[touched.searchsorted(self._biased)] = self._biases
+        repetition[touched.searchsorted(seen)] = penalties[0]  # as in transformers, the prompt counts too
+        penalty[touched.searchsorted(generated)] = penalties[1] + penalties[2] * counts
+        return Adjustment(touched, terms)
+
     def _draw(self, scores: NDArray[np.floating], position: int) -> int:
-        if self._settings.temperature == 0:
+        if self.settings.temperature == 0:
             return int(scores.argmax())
         candidates, weights = self._distribution(scores)
         totals = weights.cumsum(dtype=np.float64)
-        draw = np.random.default_rng([self._seed, position]).random()
-        return int(candidates[totals.searchsorted(draw * totals[-1], side="right")])
+        return int(candidates[totals.searchsorted(self.uniform(position) * totals[-1], side="right")])
 
-    def _penalised(self, logits: NDArray[np.floating], tokens: list[int]) -> NDArray[np.floating]:
-        settings = self._settings
-        if (settings.repetition_penalty, settings.presence_penalty, settings.frequency_penalty) == (1, 0, 0):
+    def _adjusted(self, logits: Row, tokens: list[int]) -> NDArray[np.floating]:
+        if not (adjustment := self.adjustment(tokens)):
             return logits
+        touched, (bias, repetition, penalty) = adjustment
         scores = logits.astype(np.float64)
-        seen = np.unique(tokens)  # as in transformers, repetition counts the prompt too
+        biased = scores[touched] + bias
         with np.errstate(over="ignore"):
-            scores[seen] *= np.where(
-                scores[seen] > 0, 1 / np.float64(settings.repetition_penalty), settings.repetition_penalty
-            )
-        generated, counts = np.unique(np.array(tokens[self._prompt_length :], int), return_counts=True)
-        scores[generated] -= settings.presence_penalty + settings.frequency_penalty * counts
+            scores[touched] = np.where(biased > 0, biased / repetition, biased * repetition) - penalty
         return scores.clip(-1e300, 1e300)
 
     def _distribution(self, scores: NDArray[np.floating]) -> tuple[NDArray[np.intp], NDArray[np.floating]]:
         """The tokens that pass top-k, top-p and min-p, in that order, and their weights, at most 1."""
-        settings = self._settings
+        settings = self.settings
         with np.errstate(over="ignore"):
             weights = np.exp((scores - scores.max()) / max(settings.temperature, 1e-30))
         floor = max(settings.min_p, 1e-30)

@@ -49,6 +49,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first, and all older than any that waits
         self.waiting: deque[Sequence] = deque()
         self.preemptions = 0
+        self.row_limit: int | None = None  # of a step, for a while after one has run out of memory
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -71,14 +72,31 @@ class Scheduler:
 
         # Were they all in one step, a pipeline would have work for only one stage at a time.
         share = -(-len(self.running) // self.depth)
-        decoding = [sequence for sequence in self.running if sequence.pending == 1][:share]
+        decoding = [sequence for sequence in self.running if sequence.pending == 1][:share][: self.row_limit]
         step, budget = dict.fromkeys(self.running, 0) | dict.fromkeys(decoding, 1), self.prefill_budget
+        if self.row_limit:
+            budget = min(budget, self.row_limit - len(decoding))
         for most in (half, self.prefill_budget):
             for prompt in prompts:
                 more = min(min(prompt.pending, most) - step[prompt], budget)
                 step[prompt] += more
                 budget -= more
         return {sequence: count for sequence, count in step.items() if count}
+
+    def shrink_steps(self, step: dict[Sequence, int]) -> bool:
+        """Take back the only step in flight, and halve those to come. False if they can be no smaller."""
+        for sequence in step:
+            sequence.in_flight = 0
+        rows, was_limited = sum(step.values()), self.row_limit is not None
+        self.row_limit = max(1, rows // 2)
+        return rows > 1 or not was_limited
+
+    def grow_steps(self) -> None:
+        """Slowly, so that few steps are lost if memory stays short."""
+        if self.row_limit:
+            self.row_limit += 1 + self.row_limit // 32
+            if self.row_limit > self.prefill_budget + len(self.running):
+                self.row_limit = None
 
     def reserve(self, sequence: Sequence, tokens: int) -> bool:
         """Make room for more tokens than a running sequence has, if that takes nobody's blocks."""

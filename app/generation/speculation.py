@@ -111,7 +111,7 @@ class Speculator:
         self._odds: defaultdict[Sequence, float] = defaultdict(lambda: 0.7)  # that a guess is right
 
     def draft(self, step: Mapping[Sequence, int]) -> Drafts:
-        share = (self._batch_rows - sum(step.values())) // len(step)
+        share = 0 if self._scheduler.row_limit else (self._batch_rows - sum(step.values())) // len(step)
         wanted = {}
         for sequence in step:
             if share > 0 and sequence.pending == 1:

@@ -5,7 +5,7 @@ a decoder only hands back what it was given.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, Protocol, TypeAlias
@@ -20,6 +20,7 @@ Matrix: TypeAlias = Any
 Lora: TypeAlias = Any
 KvCache: TypeAlias = Any
 Plan: TypeAlias = Any
+Layers: TypeAlias = Callable[[Rows, Plan], Rows]  # they change the rows in place
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,8 @@ class Kernels(Protocol):
     device: torch.device
     dtype: torch.dtype  # of activations and the KV cache
     block_size: int  # tokens in a KV block
+    keeps_logits: bool  # whether tokens are better drawn on the device
+    warnings: list[str]  # why it is slower than it should be
 
     # Loading. Adapters use these and `embed` while another thread is in a step, so they share no scratch.
 
@@ -98,6 +101,9 @@ class Kernels(Protocol):
     def by_block(self, cache: KvCache) -> list[torch.Tensor]:
         """Views of all that a cache holds, each with the block as its first dimension."""
 
+    def record(self, layers: Layers, width: int, positions: int) -> Layers:
+        """The same layers, cheaper to launch. They must do nothing but call these kernels."""
+
     # A step
 
     def plan(self, spans: Sequence[Span]) -> Plan:
@@ -105,6 +111,8 @@ class Kernels(Protocol):
 
     def embed(self, table: Matrix, tokens: Sequence[int]) -> Rows:
         """Rows of any matrix, as they were rounded and without its bias."""
+
+    def take(self, x: Rows, rows: Sequence[int]) -> Rows: ...
 
     def rms_norm(self, x: Rows, weight: Vector, eps: float) -> Rows: ...
 

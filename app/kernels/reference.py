@@ -3,30 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor
 
-from app.kernels.interface import Attention, LowRank, Span, lora_runs
+from app.kernels.interface import Attention, Layers, LowRank, Span, lora_runs
+from app.kernels.tensors import KvCache, Matrix, TensorStorage
 
 Lora = dict[int, list[LowRank]]
-
-
-@dataclass(frozen=True)
-class Matrix:
-    weight: Tensor
-    bias: Tensor | None
-    site: int
-
-
-@dataclass(frozen=True)
-class KvCache:
-    attention: Attention
-    keys: Tensor  # [slots, kv_heads, head_dim]
-    values: Tensor
-    qk_norm: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -37,21 +21,9 @@ class Plan:
     runs: list[tuple[Lora, int, int]]
 
 
-class ReferenceKernels:
+class ReferenceKernels(TensorStorage):
     name = "torch"
-    block_size = 16
-
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device = device
-        self.dtype = dtype
-
-    def vector(self, weight: Tensor) -> Tensor:
-        return weight.to(self.device, self.dtype, copy=True)  # never a view of the checkpoint's file
-
-    def matrix(
-        self, weight: Tensor, bias: Tensor | None = None, site: int = 0, exact: bool = False
-    ) -> Matrix:
-        return Matrix(self.vector(weight), None if bias is None else self.vector(bias), site)
+    keeps_logits = False
 
     def lora(self, pairs: Mapping[int, Sequence[LowRank]], sites: int) -> Lora:
         return {
@@ -59,14 +31,8 @@ class ReferenceKernels:
             for site, group in pairs.items()
         }
 
-    def kv_cache(self, attention: Attention, blocks: int) -> KvCache:
-        shape = (2, blocks * self.block_size, attention.kv_heads, attention.head_dim)
-        keys, values = torch.empty(shape, device=self.device, dtype=self.dtype)
-        qk_norm = None if attention.qk_norm is None else self.vector(attention.qk_norm)
-        return KvCache(attention, keys, values, qk_norm)
-
-    def by_block(self, cache: KvCache) -> list[Tensor]:
-        return [slots.unflatten(0, (-1, self.block_size)) for slots in (cache.keys, cache.values)]
+    def record(self, layers: Layers, width: int, positions: int) -> Layers:
+        return layers
 
     def plan(self, spans: Sequence[Span]) -> Plan:
         def slots(span: Span) -> Tensor:
@@ -75,9 +41,6 @@ class ReferenceKernels:
 
         positions = torch.cat([torch.arange(span.start, span.start + span.length) for span in spans])
         return Plan(spans, positions, [slots(span) for span in spans], list(lora_runs(spans)))
-
-    def embed(self, table: Matrix, tokens: Sequence[int]) -> Tensor:
-        return table.weight[list(tokens)]
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return weight * F.rms_norm(x.float(), weight.shape, eps=eps).to(x.dtype)
@@ -100,8 +63,8 @@ class ReferenceKernels:
         q, k, v = heads.tensor_split([shape.heads, shape.heads + shape.kv_heads], dim=1)
         if (norms := cache.qk_norm if qk_norm is None else qk_norm) is not None:
             q, k = self.rms_norm(q, norms[0], shape.eps), self.rms_norm(k, norms[1], shape.eps)
-        if shape.rotary is not None:
-            rotary = shape.rotary[plan.positions, None].to(qkv)
+        if cache.rotary is not None:
+            rotary = cache.rotary[plan.positions, None].to(qkv)
             q, k = _rotate(q, rotary), _rotate(k, rotary)
 
         outputs, row = [], 0
@@ -119,15 +82,6 @@ class ReferenceKernels:
             )
             outputs.append(_weigh(query, keys, values, visible, shape).transpose(0, 1).flatten(1))
         return torch.cat(outputs)
-
-    def to_numpy(self, x: Tensor) -> NDArray[np.float32]:
-        return x.float().cpu().numpy()
-
-    def from_torch(self, x: Tensor) -> Tensor:
-        return x
-
-    def to_torch(self, x: Tensor) -> Tensor:
-        return x
 
 
 def _weigh(query: Tensor, keys: Tensor, values: Tensor, visible: Tensor, shape: Attention) -> Tensor:

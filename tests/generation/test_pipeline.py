@@ -12,7 +12,7 @@ from app.config import GeneratorConfig
 from app.errors import LoadError, ModelFault, ModelIdentityMismatch, ReplicaLost
 from app.generation import engine as engine_module
 from app.generation.blocks import BlockPool
-from app.generation.engine import Job
+from app.generation.job import Job
 from app.generation.loading import load_base
 from app.generation.native import NativeDecoder
 from app.generation.pipeline.hosts import Threads

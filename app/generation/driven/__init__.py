@@ -11,16 +11,17 @@ import numpy as np
 import torch
 from transformers import PreTrainedConfig
 
+from app.devices import upload
 from app.errors import LoadError
-from app.generation.decoder import Logits, Modules
+from app.generation.decoder import Decoder, Modules
 from app.generation.driven.layers import PAGED, Step, move_onto_kernels
 from app.generation.driven.model import Inexact, exact_positions, load_model
 from app.generation.driven.parameters import TorchParameters
 from app.generation.driven.survey import survey_attention
-from app.kernels.interface import Kernels, KvCache, Span
+from app.kernels.interface import Kernels, KvCache, Rows, Span
 
 
-class DrivenDecoder:
+class DrivenDecoder(Decoder):
     def __init__(self, config: PreTrainedConfig, folder: Path, kernels: Kernels) -> None:
         self.kernels = kernels
         self._step = Step(kernels)
@@ -37,7 +38,7 @@ class DrivenDecoder:
         self.caches = [self.kernels.kv_cache(attention, blocks) for attention in self._attentions]
 
     @torch.inference_mode()
-    def forward(self, tokens: Sequence[int], spans: Sequence[Span], wanted: list[int]) -> Logits:
+    def compute(self, tokens: Sequence[int], spans: Sequence[Span], wanted: list[int]) -> Rows:
         positions = [span.start + row for span in spans for row in range(span.length)]
         with self._step.over(spans, wanted, self.caches), self._parameters.replaced_for(self._step.batch):
             output = self._model(
@@ -47,8 +48,7 @@ class DrivenDecoder:
                 use_cache=False,
                 step=self._step,
             )
-        logits: Logits = output.logits[0].float().cpu().numpy()
-        return logits
+        return self.kernels.from_torch(output.logits[0])
 
     def _adopt(self, config: PreTrainedConfig, folder: Path) -> None:
         self._model = model = load_model(config, folder, self.kernels.dtype)
@@ -84,4 +84,4 @@ class DrivenDecoder:
             raise Inexact(f"in a packed batch its logits are {error:.2%} off those of its own attention")
 
     def _indices(self, values: Sequence[int]) -> torch.Tensor:
-        return torch.tensor(values, dtype=torch.long, device=self.kernels.device)
+        return upload(values, torch.long, self.kernels.device)

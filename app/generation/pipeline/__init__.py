@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -49,8 +49,8 @@ class Pipeline:
         self._steps, self._keys = count(), count()
         self._unclaimed = SimpleQueue[int]()  # a finaliser may run anywhere, so it only leaves a note
 
-    def allocate(self, positions: int, blocks: int) -> None:
-        self._on_all(Stage.allocate, positions, blocks, self.traits.block_size)
+    def allocate(self, positions: int, blocks: int) -> list[str]:
+        return list(chain(*self._on_all(Stage.allocate, positions, blocks, self.traits.block_size)))
 
     def start(self, tokens: Sequence[int], spans: Sequence[Span], wanted: list[int]) -> Future[Logits]:
         self._drop_unclaimed()
@@ -89,11 +89,15 @@ class Pipeline:
 def _joined(stages: dict[str, Traits]) -> Traits:
     parts = list(stages.values())
     by_layer = ", ".join(f"{part.dtype} in layers {layers}" for layers, part in stages.items())
+    kv_bytes = sum(part.kv_bytes_per_token for part in parts)
+    # Every stage holds every token, so the one with the least room decides.
+    room = [part.spare_bytes // part.kv_bytes_per_token for part in parts if part.spare_bytes is not None]
     return replace(
         parts[0],
         weights=sum(part.weights for part in parts),
         block_size=math.lcm(*(part.block_size for part in parts)),
-        kv_bytes_per_token=sum(part.kv_bytes_per_token for part in parts),
+        kv_bytes_per_token=kv_bytes,
+        spare_bytes=min(room) * kv_bytes if len(room) == len(parts) else None,
         devices=tuple(dict.fromkeys(device for part in parts for device in part.devices)),
         dtype=parts[0].dtype if len({part.dtype for part in parts}) == 1 else by_layer,
         runtime="+".join(dict.fromkeys(part.runtime for part in parts)),

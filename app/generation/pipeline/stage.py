@@ -13,7 +13,13 @@ from app import sources
 from app.config import GeneratorConfig
 from app.errors import ModelFault, RoundhouseError
 from app.generation.adapters import Adapter, load_adapter
-from app.generation.checkpoint import Tensors, checkpoint_fingerprint, read_config, weight_files
+from app.generation.checkpoint import (
+    Tensors,
+    attention_shape,
+    checkpoint_fingerprint,
+    read_config,
+    weight_files,
+)
 from app.generation.delta import Delta
 from app.generation.footprint import bytes_held
 from app.generation.native import NativeDecoder
@@ -51,16 +57,18 @@ class Stage:
     """Its methods may be called on many threads at once."""
 
     def __init__(self, config: GeneratorConfig, folder: Path, layers: range, threads: int) -> None:
-        tensors, kernels = Tensors(weight_files(folder)), kernels_for(config, threads)
-        self._decoder = decoder = NativeDecoder(read_config(folder), tensors, kernels, layers)
+        model, tensors = read_config(folder), Tensors(weight_files(folder))
+        kernels = kernels_for(config, threads, attention_shape(model))
+        self._decoder = decoder = NativeDecoder(model, tensors, kernels, layers)
         self.loaded = Loaded(Traits.of(decoder), checkpoint_fingerprint(folder), bytes_held(decoder.modules))
         self.adapters: dict[int, Delta] = {}
         self._parts = 1  # of our kernels' blocks in one of the pipeline's
         self._turn, self._next_step = threading.Condition(), 0
 
-    def allocate(self, positions: int, blocks: int, block_size: int) -> None:
+    def allocate(self, positions: int, blocks: int, block_size: int) -> list[str]:
         self._parts = block_size // self._decoder.kernels.block_size
         self._decoder.allocate(positions, blocks * self._parts)
+        return self._decoder.kernels.warnings
 
     def load_adapter(self, key: int, files: AdapterFiles) -> Adapter:
         """The weights stay here, so what it returns has none."""
@@ -95,7 +103,8 @@ class Stage:
     def _compute(self, work: Work, hidden: NDArray[np.float32] | None) -> NDArray[np.float32]:
         k = self._decoder.kernels
         rows = None if hidden is None else k.from_torch(torch.tensor(hidden, dtype=k.dtype, device=k.device))
-        return self._decoder.forward(work.tokens, [self._own(span) for span in work.spans], work.wanted, rows)
+        spans = [self._own(span) for span in work.spans]
+        return k.to_numpy(self._decoder.compute(work.tokens, spans, work.wanted, rows))
 
     def _own(self, span: Span) -> Span:
         blocks = [block * self._parts + part for block in span.blocks for part in range(self._parts)]

@@ -13,7 +13,7 @@ from app.kernels.cpu.jit import LANES, Floats, Ints
 from app.kernels.cpu.panels import Int8Panels, Panels
 from app.kernels.cpu.team import Team
 from app.kernels.cpu.tiles import PANEL
-from app.kernels.interface import Attention, LowRank, Span, lora_runs
+from app.kernels.interface import Attention, Layers, LowRank, Span, lora_runs
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,13 @@ class Plan:
 
 class CpuKernels:
     name = "numba"
+    keeps_logits = False
     device = torch.device("cpu")
     dtype = torch.float32
     block_size = PANEL
 
     def __init__(self, threads: int, int8: bool = False) -> None:
+        self.warnings: list[str] = []
         self._pack = Int8Panels.quantise if int8 else Panels.pack
         self._team = Team(threads)
         self._board = self._team.board
@@ -96,6 +98,9 @@ class CpuKernels:
     def by_block(self, cache: KvCache) -> list[torch.Tensor]:
         return [torch.from_numpy(panels) for panels in cache.tables[:2]]
 
+    def record(self, layers: Layers, width: int, positions: int) -> Layers:
+        return layers
+
     def plan(self, spans: Sequence[Span]) -> Plan:
         tokens: list[tuple[int, int, int]] = []
         blocks: list[int] = []
@@ -115,6 +120,9 @@ class CpuKernels:
 
     def embed(self, table: Matrix, tokens: Sequence[int]) -> Floats:
         return table.panels.rows(torch.tensor(tokens)).contiguous().numpy()
+
+    def take(self, x: Floats, rows: Sequence[int]) -> Floats:
+        return x[list(rows)]
 
     def rms_norm(self, x: Floats, weight: Floats, eps: float) -> Floats:
         out = np.empty_like(x)

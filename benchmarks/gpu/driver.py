@@ -1,0 +1,130 @@
+"""Our generator's engine, driven with token ids."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from app.config import GeneratorConfig
+from app.errors import RoundhouseError
+from app.generation.decoder import Logits
+from app.generation.engine import STUCK_AFTER_S
+from app.generation.job import Job
+from app.generation.loading import load_base
+from app.generation.sampling import Mask, Row, Sampler
+from app.generation.scheduler import Sequence
+from app.kernels.interface import Lora
+from app.messages import AdapterFiles, Sampling
+from benchmarks.gpu.weights import Decoder
+
+GREEDY = Sampling(temperature=0)
+
+
+class Request(NamedTuple):
+    prompt: list[int]
+    length: int  # of the answer
+    adapter: str | None = None
+    sampling: Sampling = GREEDY
+    forced: list[int] | None = None  # the answer, so that near-ties cannot part two runs that are compared
+
+
+@dataclass
+class Answer:
+    """A job's listener, which keeps all that it hears."""
+
+    request: Request
+    vocab_size: int
+    meter: Callable[[], float]
+    tokens: list[int] = field(default_factory=list)
+    logits: list[Row] = field(default_factory=list)  # that each token was chosen from, if they were read
+    readings: list[float] = field(default_factory=list)  # of the meter, at each token
+    done: Future[None] = field(default_factory=Future)
+
+    def start(self, cached_tokens: int) -> None:
+        """Every prompt is new, so none has cached tokens."""
+
+    def read_prompt(self, position: int, logits: Logits) -> None:
+        """No prompt is scored."""
+
+    def allowed(self) -> Mask | None:
+        forced = self.request.forced
+        return np.arange(self.vocab_size) == forced[len(self.tokens)] if forced else None
+
+    def accept(self, token: int, logits: Row | None) -> bool:
+        self.readings.append(self.meter())
+        self.tokens.append(token)
+        if logits is not None:
+            self.logits.append(logits.copy())
+        if len(self.tokens) == self.request.length:
+            self.done.set_result(None)
+        return not self.done.done()
+
+    def fail(self, error: RoundhouseError) -> None:
+        self.done.set_exception(error)
+
+    @property
+    def per_step(self) -> float:
+        """How far the meter moves in a decode step. The median leaves out steps that read others' prompts."""
+        return float(np.median(np.diff(self.readings)))
+
+
+class Driver:
+    def __init__(self, model: Decoder, runtime: str) -> None:
+        setting = model.setting
+        config = GeneratorConfig(
+            source=str(model.folder),
+            runtime=runtime,
+            context_length=setting.work.context,
+            kv_cache_gb=_kv_cache_gb(model),
+            **setting.placement,
+        )
+        base = load_base(config, model.folder, setting.threads)
+        self.model = model
+        self.traits = base.runner.traits
+        self.warnings = base.warnings
+        self._runner = base.runner
+        self._engine = base.start_engine()
+        self._loras: dict[str, Lora] = {}
+
+    def load(self, name: str) -> None:
+        folder = self.model.adapter(name)
+        self._loras[name] = self._runner.load_adapter(
+            folder, AdapterFiles("base", str(folder), None, name)
+        ).lora
+
+    def evict(self, name: str) -> None:
+        del self._loras[name]
+
+    def run(
+        self,
+        requests: list[Request],
+        reads_logits: bool = False,
+        meter: Callable[[], float] = time.perf_counter,
+    ) -> list[Answer]:
+        """All at once, so that they share their steps."""
+        answers = [Answer(request, self.traits.vocab_size, meter) for request in requests]
+        for answer in answers:
+            prompt, length, adapter, sampling, _ = answer.request
+            sequence = Sequence(list(prompt), adapter or "base", len(prompt) + length)
+            lora, sampler = self._loras[adapter] if adapter else None, Sampler(sampling, len(prompt))
+            self._engine.submit(Job(sequence, lora, sampler, answer, reads_logits=reads_logits))
+        for answer in answers:
+            answer.done.result(STUCK_AFTER_S)
+        return answers
+
+    def close(self) -> None:
+        """It keeps its traits, and lets go of the weights."""
+        self._engine.close()
+        del self._engine, self._runner, self._loras
+
+
+def _kv_cache_gb(model: Decoder) -> float:
+    """Twice what the largest batch needs, so that none is preempted. By default it would take the card."""
+    config, work = model.skeleton.config, model.setting.work
+    tokens = max(work.sequences * (work.tokens_in + work.tokens_out), 2 * work.context, 256)
+    head_dim = config.hidden_size // config.num_attention_heads
+    values = 2 * config.num_hidden_layers * config.num_key_value_heads * head_dim
+    return 2 * tokens * values * model.setting.dtype.itemsize / 2**30

@@ -1,0 +1,59 @@
+"""Every part that a shape has, each with a folder of its own and apart from the others' failures."""
+
+import random
+import tempfile
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.utils import logging
+
+from app.config import BackendConfig
+from app.devices import pick_dtype
+from app.encoding.checkpoints import describe
+from benchmarks.gpu import embedder, generator, kernels, router
+from benchmarks.gpu.report import Report
+from benchmarks.gpu.results import Check, Result
+from benchmarks.gpu.setting import Setting
+from benchmarks.gpu.shapes import SHAPES, Shape
+
+Part = Callable[[dict[str, Any], Path, Setting], Iterator[Result]]
+
+
+def run(shapes: list[str], device: str, dtype: str, runtime: str, seed: int, out: Path | None) -> bool:
+    """Whether every check passed."""
+    logging.disable_progress_bar()
+    torch.manual_seed(seed)
+    place = torch.device(device)
+    arithmetic = pick_dtype(BackendConfig(source="random", dtype=dtype), place)
+    setting = Setting(place, arithmetic, runtime, torch.get_num_threads(), random.Random(seed))
+    report = Report(setting, seed, out)
+    for name in shapes:
+        report.begin(name, SHAPES[name].has_targets)
+        for label, part, fields in _parts(SHAPES[name], setting):
+            for result in _results(label, part, fields, setting):
+                report.add(result)
+            setting.release()
+    report.end()
+    return not report.failures
+
+
+def _parts(shape: Shape, setting: Setting) -> Iterator[tuple[str, Part, dict[str, Any]]]:
+    if shape.decoder:
+        if setting.on_gpu or setting.runtime == "triton":
+            yield "kernels", kernels.examine, shape.decoder
+        yield "generator", generator.examine, shape.decoder
+    if shape.encoder:
+        yield "embedder", embedder.examine, shape.encoder
+        yield "router", router.examine, shape.encoder
+
+
+def _results(label: str, part: Part, fields: dict[str, Any], setting: Setting) -> Iterator[Result]:
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            yield from part(fields, Path(folder), setting)
+    except Exception as error:
+        traceback.print_exc()
+        yield Check(f"{label}: runs to its end", describe(error), "no error", passed=False)

@@ -1,0 +1,60 @@
+"""The generator's speed: a batch over many adapters, and one sequence alone."""
+
+from collections.abc import Iterator
+from itertools import cycle, islice
+
+from benchmarks.gpu.driver import Driver, Request
+from benchmarks.gpu.oracle import Oracle
+from benchmarks.gpu.results import Figure
+from benchmarks.gpu.timing import bandwidth, rates, timed
+from benchmarks.gpu.weights import Decoder
+
+RANK = 16
+
+
+class Race:
+    def __init__(self, model: Decoder) -> None:
+        self._model, self._setting, self._work = model, model.setting, model.setting.work
+        self._tokens = self._work.sequences * self._work.tokens_out
+        self.adapters = [f"lora{index}" for index in range(self._work.adapters)]
+        for name in self.adapters:
+            model.save_adapter(name, RANK)
+
+    def ours(self, driver: Driver) -> Iterator[Figure]:
+        work, setting = self._work, self._setting
+        for name in self.adapters:
+            driver.load(name)
+        batch = f"{work.sequences} sequences, {work.tokens_in} in and {work.tokens_out} out"
+        bare = rates(self._tokens, driver.run, lambda: self._batch([None], work.tokens_out), setting)
+        yield (base := Figure(f"generator: {batch}, tokens/s", bare))
+        mixed = rates(self._tokens, driver.run, lambda: self._batch(self.adapters, work.tokens_out), setting)
+        self._mixed = Figure(f"generator: the same over {work.adapters} adapters, tokens/s", mixed)
+        yield self._mixed
+        yield Figure("generator: adapters over base only", [self._mixed.median / base.median], target=0.8)
+        yield from self._alone(driver)
+
+    def peft(self, oracle: Oracle) -> Iterator[Figure]:
+        """After `ours`."""
+        oracle.generate(self._batch(self.adapters, 2))  # a whole batch is too slow a way to warm up
+        seconds = timed(
+            oracle.generate, lambda: self._batch(self.adapters, self._work.tokens_out), self._setting
+        )
+        yield (peft := Figure("PEFT's mixed-adapter generate, tokens/s", [self._tokens / s for s in seconds]))
+        yield Figure("generator: adapters over PEFT", [self._mixed.median / peft.median], target=4)
+
+    def _alone(self, driver: Driver) -> Iterator[Figure]:
+        """A step must read every weight once, so bandwidth sets the least time that it can take."""
+        work = self._work
+        yield (memory := Figure("memory bandwidth, GB/s", [rate / 1e9 for rate in bandwidth(self._setting)]))
+        limit = 1e9 * memory.median / (driver.traits.weights * self._setting.dtype.itemsize)
+        for label, adapter in {"base model": None, "adapter": self.adapters[0]}.items():
+            requests = self._batch([adapter], work.tokens_out)[: 1 + work.repeats]
+            _, *speeds = (1 / driver.run([request])[0].per_step for request in requests)  # one warms up
+            yield (alone := Figure(f"generator: one sequence, {label}, decoded tokens/s", speeds))
+            yield Figure(
+                "generator: that as a share of the bandwidth's limit", [alone.median / limit], target=0.6
+            )
+
+    def _batch(self, adapters: list[str] | list[None], length: int) -> list[Request]:
+        names = islice(cycle(adapters), self._work.sequences)
+        return [Request(self._model.prompt(self._work.tokens_in), length, name) for name in names]

@@ -1,0 +1,104 @@
+"""Random checkpoints and adapters, drawn on the device and saved as transformers and PEFT save theirs."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForCausalLM, BertTokenizer, PreTrainedModel
+
+from benchmarks.gpu.setting import Setting
+
+SHARD = 32  # tensors in a file, so that the host never holds a whole model
+# Attention that is spread evenly gives much the same whichever keys it reads, which would hide mistakes.
+GAINS = {"q_proj": 1.5, "query": 2.0, "dense": 0.5, "lora_B": 0.15}
+PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+
+
+@dataclass(frozen=True)
+class Decoder:
+    folder: Path
+    skeleton: PreTrainedModel  # with shapes and no values
+    setting: Setting
+
+    @classmethod
+    def save(cls, folder: Path, fields: dict[str, Any], setting: Setting) -> "Decoder":
+        return cls(folder, _save_model(folder, AutoModelForCausalLM, fields, setting), setting)
+
+    def adapter(self, name: str) -> Path:
+        return self.folder / "adapters" / name
+
+    def save_adapter(self, name: str, rank: int, targets: tuple[str, ...] = PROJECTIONS) -> None:
+        shapes = {
+            f"base_model.model.{module}.lora_{half}.weight": shape
+            for module, layer in self.skeleton.named_modules()
+            if module.endswith(targets)
+            for half, shape in {"A": (rank, layer.in_features), "B": (layer.out_features, rank)}.items()
+        }
+        config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(targets), task_type="CAUSAL_LM")
+        config.save_pretrained(str(self.adapter(name)))
+        _save_tensors(self.adapter(name) / "adapter_model.safetensors", shapes, self.setting)
+
+    def prompt(self, length: int) -> list[int]:
+        """No two are alike, so none finds its KV in the prefix cache."""
+        return self.setting.draw.choices(range(self.skeleton.config.vocab_size), k=length)
+
+
+@dataclass(frozen=True)
+class Encoder:
+    folder: Path
+    words: list[str]  # one token each
+    setting: Setting
+
+    @classmethod
+    def save(cls, folder: Path, kind: Any, fields: dict[str, Any], setting: Setting) -> "Encoder":
+        config = _save_model(folder, kind, fields, setting).config
+        words = [f"w{index}" for index in range(config.vocab_size - len(SPECIAL_TOKENS))]
+        vocabulary = {token: index for index, token in enumerate([*SPECIAL_TOKENS, *words])}
+        tokenizer = BertTokenizer(vocab=vocabulary, model_max_length=config.max_position_embeddings)
+        tokenizer.save_pretrained(folder)
+        return cls(folder, words, setting)
+
+    def text(self, tokens: int) -> str:
+        """Of so many tokens, with the two that the tokenizer adds."""
+        return " ".join(self.setting.draw.choices(self.words, k=tokens - 2))
+
+    def texts(self, count: int, longest: int) -> list[str]:
+        return [self.text(self.setting.draw.randint(5, longest)) for _ in range(count)]
+
+
+def _save_model(folder: Path, kind: Any, fields: dict[str, Any], setting: Setting) -> PreTrainedModel:
+    """`kind` is one of transformers' Auto classes."""
+    with torch.device("meta"):
+        skeleton: PreTrainedModel = kind.from_config(AutoConfig.for_model(**fields))
+    skeleton.config.architectures = [type(skeleton).__name__]
+    skeleton.config.save_pretrained(folder)
+
+    shapes = [(name, tuple(weight.shape)) for name, weight in skeleton.named_parameters()]
+    files: dict[str, str] = {}
+    for start in range(0, len(shapes), SHARD):
+        file, shard = f"model-{start:05}.safetensors", dict(shapes[start : start + SHARD])
+        _save_tensors(folder / file, shard, setting)
+        files |= dict.fromkeys(shard, file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    return skeleton
+
+
+def _save_tensors(path: Path, shapes: dict[str, tuple[int, ...]], setting: Setting) -> None:
+    tensors = {
+        name: _draw(name, shape, setting.device).to(setting.dtype).cpu() for name, shape in shapes.items()
+    }
+    save_file(tensors, path, {"format": "pt"})
+
+
+def _draw(name: str, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    """A matrix is scaled by its inputs, so that rounding errors grow alike at every width."""
+    *_, module, kind = name.split(".")
+    noise = torch.randn(shape, device=device)
+    if len(shape) == 2:
+        return noise.mul_(GAINS.get(module, 1) / shape[1] ** 0.5)
+    return 0.05 * noise + (kind == "weight")  # biases of 0 and norms of 1 would hide mistakes

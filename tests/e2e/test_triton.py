@@ -1,0 +1,29 @@
+"""The GPU path's kernels, graph buffers and sampling behind the real server."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.kernels.cards import DEVICE  # isort: skip (it skips the module where there is no Triton)
+
+from tests.servers import serve_file, start_server
+
+
+def test_triton_answers_as_the_cpu_kernels_do(server, tiny):
+    base, adapters = tiny
+    model = {"kind": "generator", "source": base, "adapters": {"a": adapters[0], "b": adapters[1]}}
+    model |= {"runtime": "triton", "dtype": "float32", "kv_cache_gb": 0.01, "context_length": 64}
+    options = {"name": "tiny", "ray_actor_options": {"num_gpus": 0.5 if DEVICE.type == "cuda" else 0}}
+
+    def answers(server):
+        def ask(name, temperature):
+            reply = server.openai.completions.create(
+                model=name, prompt="One, two", max_tokens=3, temperature=temperature, top_p=0.9, seed=1
+            )
+            return reply.choices[0].text
+
+        with ThreadPoolExecutor() as threads:
+            return list(threads.map(ask, ["tiny", "a", "b"], [0, 0, 1]))
+
+    with start_server(serve_file({"tiny": model}, [options])) as triton:
+        status = triton.status("tiny")
+        assert (status["runtime"], status["warnings"]) == ("triton", [])
+        assert answers(triton) == answers(server)

@@ -1,0 +1,44 @@
+"""Compiles, for a card that is not there, the very variants of the kernels that real shapes launch.
+
+For each it prints the name and the bytes of shared memory.
+"""
+
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from app.kernels.cuda import CudaKernels, selfcheck
+from app.kernels.interface import Attention
+
+SHAPES = [
+    (torch.bfloat16, Attention(32, 8, 128), 14336),  # Llama-3-8B
+    (torch.float16, Attention(14, 2, 64), 4864),  # Qwen2.5-0.5B
+    (torch.float32, Attention(4, 1, 256), 6912),  # Gemma 3: the widest heads, in the widest type
+]
+
+
+def main(capability):
+    target, launch, compiled = GPUTarget("cuda", capability, 32), triton.JITFunction.run, {}
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
+        )
+    )
+
+    def only_compile(self, *args, warmup, **options):
+        kernel = launch(self, *args, warmup=True, **options)
+        assert kernel.asm["cubin"]
+        compiled[kernel.hash] = kernel
+
+    triton.JITFunction.run = only_compile
+    for dtype, shape, inner in SHAPES:
+        selfcheck.errors(CudaKernels(torch.device("cpu"), dtype), shape, inner)
+    for kernel in compiled.values():
+        print(kernel.name, kernel.metadata.shared)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

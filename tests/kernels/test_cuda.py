@@ -1,0 +1,192 @@
+"""The Triton kernels against the torch ones."""
+
+import random
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+
+from tests.kernels.cards import DEVICE, DTYPES  # isort: skip (it skips the module where there is no Triton)
+
+from app.kernels import pick_kernels
+from app.kernels.cuda import CudaKernels, attention, elementwise, graphs, selfcheck
+from app.kernels.cuda.plan import BUCKETS, Plan, largest_table
+from app.kernels.interface import Attention, LowRank, Span
+from app.kernels.reference import ReferenceKernels
+from tests.kernels.test_cpu import attention_of
+
+assert_close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4)
+SMALL = Attention(2, 1, 16)
+
+
+@pytest.fixture
+def cuda():
+    torch.manual_seed(0)
+    return CudaKernels(DEVICE, torch.float32)
+
+
+@pytest.fixture
+def reference():
+    return ReferenceKernels(DEVICE, torch.float32)
+
+
+@pytest.fixture(autouse=True)
+def few_splits(monkeypatch):
+    """The interpreter takes milliseconds for each program."""
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(attention, "BUSY_PROGRAMS", 12)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_kernel_passes_the_self_check(dtype):
+    errors = selfcheck.errors(CudaKernels(DEVICE, dtype), Attention(6, 2, 24), inner=1100)
+    assert max(errors.values()) < selfcheck.tolerance(dtype) / 2, errors
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(9, 3, 64), (4, 4, 6), (7, 1, 80, None, True), (6, 2, 32, 50), (40, 1, 8), (4, 2, 33, 130, False, 2.0)],
+    ids=str,
+)
+def test_paged_attention_over_prefill_guesses_and_decode(cuda, reference, shape):
+    shape = attention_of(*shape)
+    steps = [(100, 1, 31), (1, 1, 2), (45, 20, 1), (1, 1, 1)]  # rows of three sequences
+    inputs = [torch.randn(sum(step), (shape.heads + 2 * shape.kv_heads) * shape.head_dim) for step in steps]
+    blocks = random.Random(0).sample(range(30), 30)
+
+    def run(k):
+        cache, starts = k.kv_cache(shape, 30), [0, 0, 0]
+        for stale in k.by_block(cache):
+            stale.fill_(torch.nan)
+        for step, qkv in zip(steps, inputs, strict=True):
+            spans = [Span(starts[i], rows, blocks[i::3]) for i, rows in enumerate(step)]
+            yield k.attend(k.vector(qkv * 1.5), cache, k.plan(spans))
+            starts = [span.start + span.length for span in spans]
+
+    for fast, plain in zip(run(cuda), run(reference), strict=True):
+        assert_close(fast, plain)
+
+
+def pair(rank, dtype, column, columns, inputs=150):
+    a, b = torch.randn(rank, inputs) / 12, torch.randn(columns, rank) / rank**0.5
+    return LowRank(a.to(dtype), b.to(dtype), 0.7, column)
+
+
+@pytest.mark.parametrize("longest", [2, 40], ids=["decode", "prefill"])
+def test_adapters_of_mixed_rank_type_and_target(cuda, reference, longest):
+    fused = [
+        pair(1, torch.float32, 0, 45),
+        pair(16, torch.float16, 45, 220),
+        pair(9, torch.bfloat16, 265, 35),
+    ]
+    adapters = [{1: fused}, {1: [pair(70, torch.bfloat16, 265, 35)]}, {2: [pair(4, torch.float32, 0, 300)]}]
+    rows = [(0, 1), (0, 2), (None, 3), (1, longest), (2, 4), (0, 5)]
+    weight, bias = torch.randn(300, 150), torch.randn(300)
+    x, residual = (torch.randn(sum(length for _, length in rows), width) for width in (150, 300))
+
+    def run(k, add):
+        loras = {None: None} | {index: k.lora(pairs, sites=3) for index, pairs in enumerate(adapters)}
+        plan = k.plan([Span(0, length, range(3), loras[index]) for index, length in rows])
+        return k.linear(
+            k.vector(x), k.matrix(weight, bias, site=1), plan, k.vector(residual) if add else None
+        )
+
+    assert_close(run(cuda, False), run(reference, False))
+    assert_close(run(cuda, True), run(reference, True))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "bucket"),
+    [([1], 1), ([1] * 3, 4), ([16, 1], 24), ([17], None), ([1] * 256, 256), ([1] * 257, None)],
+)
+def test_a_decode_step_is_padded_to_the_next_bucket(lengths, bucket):
+    plan = Plan.of([Span(1000 - length, length, range(70)) for length in lengths], DEVICE)
+    assert plan.bucket == bucket
+    assert int((plan.rows[:, 1] >= 0).sum()) == sum(lengths)
+    assert int(plan.singles[:, 1].sum() + plan.chunks[:, 1].sum()) == sum(lengths)
+    if bucket:
+        assert len(plan.rows) == len(plan.singles) == len(plan.runs) == bucket
+        assert len(plan.table) <= largest_table(1000)
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    """Each graph that is captured, with how often it has been replayed."""
+    replays, recorder = [], graphs.recorder
+
+    def counted(capture, work):
+        replay, index = capture(work), len(replays)
+        replays.append(0)
+        return lambda: (replay(), replays.__setitem__(index, replays[index] + 1))
+
+    monkeypatch.setattr(graphs, "recorder", lambda device: partial(counted, recorder(device)))
+    return replays
+
+
+def layer(k, weight, cache):
+    matrix = k.matrix(weight, site=1)
+    return lambda x, plan: x.add_(k.attend(k.linear(x, matrix, plan), cache, plan))
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_graphs_serve_later_adapters_and_their_padding_touches_nothing(cuda, reference, captures):
+    weight, caches = torch.randn(64, 32) / 6, {k: k.kv_cache(SMALL, 4) for k in (cuda, reference)}
+    layers = {k: k.record(layer(k, weight, caches[k]), 32, 16) for k in caches}
+    for k, cache in caches.items():
+        for stored in k.by_block(cache):
+            stored.fill_(7)
+    layers[cuda]._x.fill_(torch.nan)
+
+    for position, rank in enumerate([0, 4, 256, 257]):  # no graph has room for the last
+        x, pairs = torch.randn(3, 32), {1: [pair(rank or 1, torch.float32, 0, 64, inputs=32)]}
+
+        def run(k, x=x, pairs=pairs, position=position, rank=rank):
+            lora = k.lora(pairs, sites=2) if rank else None
+            spans = [Span(position, 1, [block], lora if block == 2 else None) for block in (1, 2, 3)]
+            return layers[k](k.vector(x), k.plan(spans))
+
+        assert_close(run(cuda), run(reference))
+    assert_close(caches[cuda].keys, caches[reference].keys)
+    assert len(captures) == 2 * len(BUCKETS)
+    assert sorted(filter(None, captures)) == [1, 2]
+
+
+def test_a_failed_capture_leaves_the_kernels_and_a_warning(cuda, monkeypatch):
+    def refuse(work):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(graphs, "recorder", lambda device: refuse)
+    layers = layer(cuda, torch.randn(64, 32), cuda.kv_cache(SMALL, 1))
+    assert cuda.record(layers, 32, 16) is layers
+    assert "could not be captured" in cuda.warnings[0]
+
+
+@pytest.mark.parametrize("factor", [1.01, torch.nan])
+def test_a_kernel_that_disagrees_falls_back_loudly(monkeypatch, factor):
+    swiglu = elementwise.swiglu
+    monkeypatch.setattr(elementwise, "swiglu", lambda x: swiglu(x) * factor)
+    kernels = pick_kernels(DEVICE, torch.float32, 1, runtime="triton", shape=SMALL)
+    assert kernels.name == "torch"
+    assert "fell back" in kernels.warnings[0] and "swiglu" in kernels.warnings[0]
+
+
+def test_a_missing_triton_falls_back_loudly(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    kernels = pick_kernels(DEVICE, torch.float32, 1, runtime="triton")
+    assert kernels.name == "torch"
+    assert "triton" in kernels.warnings[0]
+
+
+@pytest.mark.parametrize("capability", ["80", "90"])
+def test_they_compile_for_real_cards(capability, tmp_path, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    command = [sys.executable, "-m", "tests.kernels.compile_ahead", capability]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    compiled = [line.split() for line in run.stdout.splitlines()]
+    names = {"_rms_norm", "_swiglu", "_rotate_and_store", "_attend", "_merge", "_shrink", "_expand"}
+    assert {name for name, *_ in compiled} == names
+    assert max(int(shared) for _, shared, *_ in compiled) <= 99 * 1024  # all that an RTX card has
