@@ -60,6 +60,10 @@ class ModelFault(RoundhouseError):
     """The model ran and gave no usable result, such as NaN."""
 
 
+class OutOfMemory(ModelFault):
+    """A step did not fit a stage's GPU. A smaller one may."""
+
+
 class ModelUnavailable(RoundhouseError):
     """The model failed to load, or its replica died."""
 
@@ -111,6 +115,7 @@ HTTP_STATUS: dict[type[RoundhouseError], tuple[int, str]] = {
     RequestTooLarge: (413, "request_too_large"),
     Overloaded: (429, "overloaded"),
     ModelFault: (500, "model_fault"),
+    OutOfMemory: (500, "model_fault"),
     ModelUnavailable: (503, "model_unavailable"),
     ReplicaLost: (503, "model_unavailable"),
     LoadError: (503, "model_unavailable"),

@@ -1,8 +1,10 @@
 """The stages of a split model as Ray actors, each in its own bundle of the replica's placement group."""
 
-import threading
+import os
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import ray
@@ -11,7 +13,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from app import sources
 from app.config import GeneratorConfig, name_layers
-from app.deployments.resources import claim_resources, where
+from app.deployments.resources import check_card, claim_resources, where
 from app.errors import LoadError, ReplicaLost
 
 if TYPE_CHECKING:
@@ -68,7 +70,11 @@ class StageActor:
 
     def outlive(self) -> None:
         """Never returns, so its caller hears at once when this actor dies, even in an idle pipeline."""
-        threading.Event().wait()
+        with suppress(RuntimeError):
+            while True:
+                check_card()
+                time.sleep(1)
+        os._exit(1)  # only a new process can use the card again
 
     def _located(self, error: LoadError) -> LoadError:
         return LoadError(f"{self._name}{where()}: {error.message}")

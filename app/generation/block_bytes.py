@@ -10,12 +10,14 @@ from app.generation.decoder import Decoder
 
 class BlockBytes:
     def __init__(self, decoder: Decoder) -> None:
-        self._kernels = kernels = decoder.kernels
+        kernels = decoder.kernels
         views = [view for cache in decoder.caches for view in kernels.by_block(cache)]
         shapes = [tuple(view.shape[1:]) for view in views]
         self._tables = [view.view(len(view), -1) for view in views]  # [blocks, values]
         self._widths = [table.shape[1] for table in self._tables]
         self.size = sum(self._widths) * kernels.dtype.itemsize
+        # Made now, as a card may have no memory to spare later.
+        self._block = self._tables[0].new_empty(sum(self._widths))
         self.layout = f"{kernels.name} {kernels.device.type} {kernels.dtype} {sys.byteorder} {shapes}"
 
         # Kernels never write their padding, so it would carry whatever the process had there into files.
@@ -24,9 +26,10 @@ class BlockBytes:
                 table.zero_()
 
     def copy_out(self, block: int) -> Payload:
-        return torch.cat([table[block] for table in self._tables]).cpu().view(torch.uint8).numpy()
+        torch.cat([table[block] for table in self._tables], out=self._block)
+        return self._block.to("cpu", copy=True).view(torch.uint8).numpy()
 
     def copy_in(self, block: int, payload: Payload) -> None:
-        values = torch.from_numpy(payload).view(self._kernels.dtype).to(self._kernels.device)
+        values = self._block.copy_(torch.from_numpy(payload).view(self._block.dtype))
         for table, part in zip(self._tables, values.split(self._widths), strict=True):
             table[block] = part

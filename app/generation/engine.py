@@ -11,7 +11,7 @@ from functools import partial
 
 import torch
 
-from app.errors import ModelFault, ReplicaLost, RoundhouseError
+from app.errors import ModelFault, OutOfMemory, ReplicaLost, RoundhouseError
 from app.generation.block_bytes import BlockBytes
 from app.generation.block_files import BlockFiles
 from app.generation.disk_cache import DiskCache
@@ -188,7 +188,9 @@ class Engine:
 
     def _give_up(self, step: dict[Sequence, int], error: Exception) -> None:
         """A step that ran out of memory is tried again in smaller ones."""
-        if isinstance(error, torch.OutOfMemoryError) and self._scheduler.shrink_steps(step):
+        if not step:  # its sequences were cancelled or taken back while it was in flight
+            return
+        if isinstance(error, torch.OutOfMemoryError | OutOfMemory) and self._scheduler.shrink_steps(step):
             logger.warning("Out of memory: steps are cut to %s rows for a while.", self._scheduler.row_limit)
             return
         for sequence in step:

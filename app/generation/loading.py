@@ -77,7 +77,7 @@ def load_decoder(folder: Path, kernels: Kernels) -> Decoder:
 def _assemble(config: GeneratorConfig, folder: Path, runner: Runner, small: Decoder | None = None) -> Base:
     model, runners = runner.traits, [runner, Whole(small)] if small else [runner]
     block_bytes = model.block_size * sum(each.traits.kv_bytes_per_token for each in runners)
-    pool_gb = kv_cache_gb(config, model.spare_bytes)
+    pool_gb = kv_cache_gb(config, model.spare_bytes, runner.depth)
     blocks = int(pool_gb * 2**30) // block_bytes
     context_length, warnings = fitting_context(config, model.positions, pool_gb, blocks * model.block_size)
     # Past its last position a native draft only guesses worse, but a driven one may have no embedding.

@@ -7,13 +7,13 @@ DEFAULT_GB = 1.0  # where the memory is not the replica's own
 WORKSPACE_SHARE, LEAST_WORKSPACE_GB = 0.1, 0.5  # of a card's spare memory, for activations and graphs
 
 
-def kv_cache_gb(config: GeneratorConfig, spare_bytes: int | None) -> float:
+def kv_cache_gb(config: GeneratorConfig, spare_bytes: int | None, cards: int = 1) -> float:
     if spare_bytes is None:
         return config.kv_cache_gb or DEFAULT_GB
-    spare = spare_bytes / 2**30
-    workspace = max(LEAST_WORKSPACE_GB, WORKSPACE_SHARE * spare)
+    spare, least = spare_bytes / 2**30, cards * LEAST_WORKSPACE_GB
+    workspace = max(least, WORKSPACE_SHARE * spare)
     wanted = config.kv_cache_gb or spare - workspace - config.adapter_cache_gb
-    if not 0 < wanted <= spare - LEAST_WORKSPACE_GB:
+    if not 0 < wanted <= spare - least - config.adapter_cache_gb:
         asked = f"`kv_cache_gb: {config.kv_cache_gb}`" if config.kv_cache_gb else "a KV cache"
         raise LoadError(
             f"The weights leave {spare:.1f} GB of this replica's share of its GPU: too little for {asked}, "

@@ -84,9 +84,10 @@ class Scheduler:
         return {sequence: count for sequence, count in step.items() if count}
 
     def shrink_steps(self, step: dict[Sequence, int]) -> bool:
-        """Take back the only step in flight, and halve those to come. False if they can be no smaller."""
+        """Take a step back, and halve those to come. False if they can be no smaller."""
         for sequence in step:
-            sequence.in_flight = 0
+            # In a new list, so that the later steps in flight, which lack this one's KV, no longer stand.
+            sequence.in_flight, sequence.blocks = 0, list(sequence.blocks)
         rows, was_limited = sum(step.values()), self.row_limit is not None
         self.row_limit = max(1, rows // 2)
         return rows > 1 or not was_limited

@@ -95,8 +95,8 @@ class DraftModel:
             tokens += [min(token, self._decoder.vocab_size - 1) for token in new]
             spans.append(Span(start, len(new), sequence.blocks))
             rows.append(len(tokens) - 1)
-        logits = self._decoder.forward(tokens, spans, rows)
-        return [int(row[: self._vocab_size].argmax()) for row in logits]
+        logits = self._decoder.kernels.to_torch(self._decoder.compute(tokens, spans, rows))
+        return logits[:, : self._vocab_size].argmax(1).tolist()
 
 
 class Speculator:

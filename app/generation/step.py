@@ -87,4 +87,4 @@ class Step:
 
     def fetch(self, job: Job, rows: range) -> Logits:
         logits = self.logits.result()[rows.start : rows.stop, : job.vocab_size]
-        return logits.float().cpu().numpy() if isinstance(logits, Tensor) else logits
+        return logits.cpu().float().numpy() if isinstance(logits, Tensor) else logits

@@ -64,7 +64,7 @@ class TensorStorage:
         return x[upload(rows, torch.long, self.device)]
 
     def to_numpy(self, x: Tensor) -> NDArray[np.float32]:
-        return x.float().cpu().numpy()
+        return x.cpu().float().numpy()
 
     def from_torch(self, x: Tensor) -> Tensor:
         return x.contiguous()

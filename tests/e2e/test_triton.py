@@ -15,10 +15,9 @@ def test_triton_answers_as_the_cpu_kernels_do(server, tiny):
 
     def answers(server):
         def ask(name, temperature):
-            reply = server.openai.completions.create(
-                model=name, prompt="One, two", max_tokens=3, temperature=temperature, top_p=0.9, seed=1
-            )
-            return reply.choices[0].text
+            body = {"model": name, "prompt": "One, two", "max_tokens": 3, "top_p": 0.9, "seed": 1}
+            reply = server.http.post("/v1/completions", json=body | {"temperature": temperature})
+            return reply.json()["choices"][0]["text"]
 
         with ThreadPoolExecutor() as threads:
             return list(threads.map(ask, ["tiny", "a", "b"], [0, 0, 1]))

@@ -6,6 +6,7 @@ from concurrent.futures import Future
 
 import numpy as np
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from app.config import GeneratorConfig
@@ -16,6 +17,7 @@ from app.generation.job import Job
 from app.generation.loading import load_base
 from app.generation.native import NativeDecoder
 from app.generation.pipeline.hosts import Threads
+from app.generation.pipeline.stage import Stage
 from app.generation.sampling import Sampler
 from app.generation.scheduler import Scheduler, Sequence
 from app.kernels.reference import ReferenceKernels
@@ -214,6 +216,18 @@ def test_preemption_changes_nothing(serve, whole):
     assert split.engine.stats()["preemptions"]
 
 
+def test_a_stage_that_runs_out_of_memory_gets_smaller_steps(serve, expected, monkeypatch):
+    split, compute = serve(3), Stage._compute
+
+    def cramped(stage, work, hidden):
+        if hidden is not None and len(work.tokens) > 20:
+            raise torch.OutOfMemoryError
+        return compute(stage, work, hidden)
+
+    monkeypatch.setattr(Stage, "_compute", cramped)
+    assert_same(split.logits(REQUESTS), expected)
+
+
 def test_a_job_cancelled_in_flight_leaves_its_blocks_to_the_next(serve, expected):
     split = serve(3)
     [cancelled] = split.hold(REQUESTS[:1], steps=3)  # the chunks of one prompt follow each other
@@ -229,7 +243,7 @@ def test_a_job_cancelled_in_flight_leaves_its_blocks_to_the_next(serve, expected
 def test_a_failed_step_fails_only_its_jobs(serve, expected, monkeypatch):
     split = serve(3)
     with monkeypatch.context() as patch, pytest.raises(ModelFault, match="ZeroDivisionError"):
-        patch.setattr(NativeDecoder, "forward", lambda *_: 1 / 0)
+        patch.setattr(NativeDecoder, "compute", lambda *_: 1 / 0)
         split.logits(REQUESTS[2:3])
     assert_same(split.logits(REQUESTS[2:3]), expected[2:3])
 

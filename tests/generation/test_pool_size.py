@@ -43,7 +43,7 @@ def test_the_pool_takes_what_is_left_of_the_replicas_share(monkeypatch):
     assert spare_card_bytes() == 10 * GB
 
 
-@pytest.mark.parametrize("settings", [{}, {"kv_cache_gb": 2}])
+@pytest.mark.parametrize("settings", [{}, {"kv_cache_gb": 0.5}])
 def test_a_share_that_is_too_small_names_the_remedy(settings):
     with pytest.raises(LoadError, match=r"leave 2\.2 GB.*raise `num_gpus`"):
         kv_cache_gb(config(**settings), int(2.2 * GB))

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from app import sources
 from app.config import GeneratorConfig
-from app.errors import ModelFault, RoundhouseError
+from app.errors import ModelFault, OutOfMemory, RoundhouseError
 from app.generation.adapters import Adapter, load_adapter
 from app.generation.checkpoint import (
     Tensors,
@@ -93,6 +93,8 @@ class Stage:
             self._turn.notify_all()
             try:
                 output = upstream if isinstance(upstream, RoundhouseError) else self._compute(work, upstream)
+            except torch.OutOfMemoryError as error:
+                output = OutOfMemory(f"Generation failed: {error!r}")
             except Exception as error:
                 logger.exception("A step failed")
                 output = ModelFault(f"Generation failed: {error!r}")

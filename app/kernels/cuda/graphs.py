@@ -48,13 +48,16 @@ def recorder(device: torch.device) -> Callable[[Work], Work]:
     """Turns work into its replay. Triton's interpreter has no graphs, and just runs it again."""
     if device.type != "cuda":
         return lambda work: work
-    return partial(_capture, torch.cuda.graph_pool_handle())
+    # A stream of its own: cuBLAS keeps a workspace for each, which goes when any graph of that stream does.
+    return partial(_capture, torch.cuda.graph_pool_handle(), torch.cuda.Stream())
 
 
-def _capture(pool: Any, work: Work) -> Work:
+def _capture(pool: Any, stream: torch.cuda.Stream, work: Work) -> Work:
     graph = torch.cuda.CUDAGraph()
     with _capturing:
-        work()  # nothing may be compiled or tuned during a capture
-        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-            work()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            work()  # nothing may be compiled or tuned during a capture
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                work()
     return graph.replay
