@@ -1,0 +1,1 @@
+"""The generator in your own process, behind the OpenAI SDK."""
