@@ -1,4 +1,4 @@
-"""Encoder models: the embedder and the classifier."""
+"""Three engines, `embedder`, `reranker` and `classifier`, and what they share."""
 
 import os
 

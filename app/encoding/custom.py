@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from app.config import CustomModuleConfig
-from app.encoding.checkpoints import describe
+from app.encoding.models.checkpoints import describe
 from app.encoding.state_files import State, read_state
 from app.errors import LoadError
 from app.sources import fingerprint

@@ -18,11 +18,14 @@ Item = TypeVar("Item")
 Rows = list[list[int]]
 Ids = NDArray[np.int64]  # [rows, width]
 Vectors = NDArray[np.float32]  # [rows, dim]
-Network = Callable[[Ids, Ids], Vectors]  # takes token ids and their mask
-
 
 # Set around a call whose caller may leave. Once the event is set, no further pass of that call begins.
 caller_left: ContextVar[Event | None] = ContextVar("caller_left", default=None)
+
+
+def check_caller() -> None:
+    if (left := caller_left.get()) and left.is_set():
+        raise CancelledError
 
 
 def token_budget(device: torch.device) -> int:
@@ -30,15 +33,12 @@ def token_budget(device: torch.device) -> int:
     return 512 if device.type == "cpu" else 16384
 
 
-def in_passes(
-    forward: Callable[[list[Row]], Vectors], rows: list[Row], budget: int, width: Callable[[int], int] = int
-) -> Vectors:
-    """`forward` over all the rows, in passes of similar lengths. `width` is what a length is padded to."""
-    passes = list(plan([width(len(row)) for row in rows], budget))
+def in_passes(forward: Callable[[list[Row]], Vectors], rows: list[Row], budget: int) -> Vectors:
+    """`forward` over all the rows, in passes of similar lengths."""
+    passes = list(plan(list(map(len, rows)), budget))
     vectors = []
     for members in passes:
-        if (left := caller_left.get()) and left.is_set():
-            raise CancelledError
+        check_caller()
         vectors.append(forward([rows[index] for index in members]))
     return np.concatenate(vectors)[np.argsort(np.concatenate(passes))]
 

@@ -5,11 +5,12 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import torch
 from threadpoolctl import threadpool_limits
 
-from app.encoding.passes import Row, Vectors
+Result = TypeVar("Result")
 
 
 def limit_threads(threads: int) -> None:
@@ -19,20 +20,12 @@ def limit_threads(threads: int) -> None:
     threadpool_limits(1, user_api="blas")  # NumPy's matrices here are tiny
 
 
-def forward_thread(name: str) -> ThreadPoolExecutor:
-    """The one thread that runs a model's forward passes, first come first served.
-
-    A caller submits a pass only when its last has finished, so concurrent callers take turns, and however
-    many they are, the model uses one thread budget.
-    """
-    return ThreadPoolExecutor(max_workers=1, thread_name_prefix=f"{name}-forward")
-
-
 class Lanes:
-    """Runs a torch model's passes on CPU threads. Alone, a caller's pass is split over all of them.
+    """Runs a model's passes, first come first served, within one thread budget.
 
-    Split operations leave threads waiting for each other for much of the time. So when there are callers
-    enough for every thread, each pass gets one to itself. Callers still take turns.
+    A caller submits a pass only when its last has finished, so concurrent callers take turns. A pass is
+    split over all the threads, which leaves them waiting for each other for much of the time. So when there
+    are enough callers inside `caller` for every thread, each pass gets one to itself.
     """
 
     def __init__(self, threads: int) -> None:
@@ -49,9 +42,9 @@ class Lanes:
         finally:
             self._callers.remove(threading.get_ident())
 
-    def submit(self, forward: Callable[[list[Row]], Vectors], rows: list[Row]) -> Future[Vectors]:
+    def submit(self, work: Callable[..., Result], *arguments: Any) -> Future[Result]:
         crowded = len(self._callers) >= self._threads > 1
-        return (self._narrow if crowded else self._wide).submit(forward, rows)
+        return (self._narrow if crowded else self._wide).submit(work, *arguments)
 
 
 def _use_threads(count: int) -> None:

@@ -8,8 +8,8 @@ import torch
 from transformers import AutoModelForSequenceClassification, pipeline
 
 from app.config import RouterConfig
-from app.encoding import classifier, onnx_network
-from app.encoding.classifier import Classifier
+from app.encoding import classifier
+from app.encoding.classifier import Classifier, onnx_network
 from app.errors import ContextLengthExceeded, InvalidRequest, LoadError, ModelFault, ModelIdentityMismatch
 from app.messages import ClassifyRequest, Target
 

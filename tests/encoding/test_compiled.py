@@ -14,7 +14,7 @@ from app.config import RouterConfig
 from app.deployments.models import RouterReplica
 from app.deployments.reports import Report
 from app.encoding.classifier import Classifier
-from app.encoding.compiled_network import graph_shapes
+from app.encoding.classifier.compiled_network import graph_shapes
 from app.messages import ClassifyRequest, Target
 from tests.encoding.graphs import Card
 

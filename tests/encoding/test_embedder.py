@@ -57,8 +57,8 @@ def test_other_published_models(source, monkeypatch):
     oracle = SentenceTransformer(str(folder), device="cpu", local_files_only=True)
     expected = oracle.encode(texts, normalize_embeddings=True)
     # Reading these large files again, to load them and to hash them, would double the test's time.
-    monkeypatch.setattr("app.encoding.sentence_encoder.load_with", lambda *_: oracle)
-    monkeypatch.setattr("app.encoding.library_embedding.model_files", lambda _: [])
+    monkeypatch.setattr("app.encoding.models.sentence_encoder.load_with", lambda *_: oracle)
+    monkeypatch.setattr("app.encoding.embedder.library.model_files", lambda _: [])
     embedder = load(folder)
     np.testing.assert_allclose(embed(embedder, texts).vectors, expected, atol=1e-5)
     assert embedder.info.max_length == oracle.max_seq_length

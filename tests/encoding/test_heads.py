@@ -5,10 +5,10 @@ import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
 
+from app.encoding.router.turns import Context, Turn
 from app.encoding.training.calibration import Decisions, best_temperature
 from app.encoding.training.dataset import Dataset
 from app.encoding.training.fitting import INVERSE_PENALTY, fit_head
-from app.encoding.turns import Context, Turn
 
 
 def dataset(targets):

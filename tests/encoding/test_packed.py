@@ -10,7 +10,7 @@ from sentence_transformers.sentence_transformer.modules import Dense, Pooling, T
 from transformers import AutoModelForSequenceClassification
 
 from app.config import RerankerConfig
-from app.encoding import packed_attention
+from app.encoding.models import packed_attention
 from app.encoding.reranker import Reranker
 from app.messages import RerankRequest, Target
 from tests.encoding.embedding import TEXTS, embed, load

@@ -4,8 +4,8 @@ from sentence_transformers import CrossEncoder
 from transformers import AutoModelForSequenceClassification
 
 from app.config import RerankerConfig
-from app.encoding.pairs import PairTokenizer
 from app.encoding.reranker import Reranker
+from app.encoding.reranker.pairs import PairTokenizer
 from app.errors import ContextLengthExceeded, InvalidRequest, LoadError, ModelIdentityMismatch
 from app.messages import RerankRequest, Target
 from app.sources import fetch

@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 from app.config import RouterConfig
 from app.encoding.classifier import Classifier
-from app.encoding.onnx_network import OnnxNetwork
+from app.encoding.classifier.onnx_network import OnnxNetwork
 from app.errors import InvalidRequest, LoadError, ModelFault
 from app.messages import ClassifyRequest, Target
 

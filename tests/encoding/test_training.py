@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 from app.cli import train_router
 from app.config import RouterConfig
-from app.encoding import router_folder
 from app.encoding.classifier import Classifier
+from app.encoding.router import saved
 from app.errors import LoadError, RoundhouseError
 from app.messages import ClassifyRequest, Target
 
@@ -142,16 +142,16 @@ def test_a_router_is_replaced_whole_or_not_at_all(folder, tmp_path):
     out = tmp_path / "router"
     out.mkdir()
     shutil.copy(folder / "router.json", out)
-    with pytest.raises(KeyboardInterrupt), router_folder.drafting(out) as draft:
+    with pytest.raises(KeyboardInterrupt), saved.drafting(out) as draft:
         (draft / "report.txt").write_text("half")
         raise KeyboardInterrupt
     assert sorted(tmp_path.rglob("*")) == [out, out / "router.json"]
 
     (out / "mine.csv").touch()
-    with pytest.raises(LoadError, match=r"mine\.csv"), router_folder.drafting(out):
+    with pytest.raises(LoadError, match=r"mine\.csv"), saved.drafting(out):
         pass
     (out / "mine.csv").unlink()
-    with router_folder.drafting(out) as draft:
+    with saved.drafting(out) as draft:
         (draft / "report.txt").write_text("whole")
     assert sorted(tmp_path.rglob("*")) == [out, out / "report.txt"]
 

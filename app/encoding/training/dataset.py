@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from app.encoding.encoder import Encoder
 from app.encoding.examples import Example
+from app.encoding.models.encoder import Encoder
 from app.encoding.passes import plan, token_budget, within_memory
-from app.encoding.turns import Turn, TurnTokenizer, stack_features
+from app.encoding.router.turns import Turn, TurnTokenizer, stack_features
 
 Track = Callable[[list[list[int]]], Iterable[list[int]]]  # goes through the passes, and may show progress
 

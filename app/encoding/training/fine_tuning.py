@@ -8,9 +8,9 @@ from torch.nn.functional import cross_entropy
 from tqdm import tqdm
 from transformers import get_linear_schedule_with_warmup
 
-from app.encoding.encoder import Encoder
-from app.encoding.heads import TrainedHead
+from app.encoding.models.encoder import Encoder
 from app.encoding.passes import plan, token_budget
+from app.encoding.router.heads import TrainedHead
 from app.encoding.training.dataset import Dataset
 from app.errors import ModelFault
 

@@ -3,7 +3,7 @@
 import torch
 from torch.nn.functional import cross_entropy
 
-from app.encoding.heads import TrainedHead
+from app.encoding.router.heads import TrainedHead
 from app.encoding.training.dataset import Dataset
 
 # Unit vectors have small components. With the customary penalty of 1, no label would ever be confident.

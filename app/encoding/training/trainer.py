@@ -10,18 +10,17 @@ from tqdm import tqdm
 
 from app.config import RouterConfig
 from app.devices import pick_device
-from app.encoding import router_folder
-from app.encoding.checkpoints import load_with, loading
 from app.encoding.examples import Example
-from app.encoding.heads import TrainedHead
-from app.encoding.router_model import tokenizer_for
-from app.encoding.sentence_encoder import SentenceEncoder
+from app.encoding.models.checkpoints import load_with, loading
+from app.encoding.models.sentence_encoder import SentenceEncoder
+from app.encoding.router import saved
+from app.encoding.router.heads import TrainedHead
+from app.encoding.router.turns import Context, tokenizer_for
 from app.encoding.training.calibration import Decisions, best_temperature
 from app.encoding.training.dataset import Dataset
 from app.encoding.training.fine_tuning import Schedule, fine_tune
 from app.encoding.training.fitting import fit_head
 from app.encoding.training.report import Report
-from app.encoding.turns import Context
 from app.errors import LoadError
 from app.sources import fetch
 
@@ -39,8 +38,8 @@ def train_router(
     examples: list[Example], config: RouterConfig, out: Path, give_up: float, tuning: Schedule | None
 ) -> Report:
     """`config` names the encoder. The threshold rejects the share `give_up` of the right decisions."""
-    with router_folder.drafting(out) as draft:
-        source = router_folder.encoder_folder(fetch(config.source, config.revision))
+    with saved.drafting(out) as draft:
+        source = saved.encoder_folder(fetch(config.source, config.revision))
         with loading(source):
             encoder = SentenceEncoder.load(
                 source, pick_device(config), torch.float32, config.trust_remote_code
@@ -54,10 +53,10 @@ def train_router(
         held_out = Decisions.of(logits / head.temperature, targets, data.labels)
         report = Report(data, held_out, held_out.threshold(give_up))
 
-        _save_encoder(encoder, source, config, draft / router_folder.ENCODER)
-        router_folder.write_head(draft, head, report.threshold, config.source, fine_tuned=bool(tuning))
-        (draft / router_folder.REPORT).write_text(str(report), encoding="utf-8")
-        report.plot(draft / router_folder.PLOT)
+        _save_encoder(encoder, source, config, draft / saved.ENCODER)
+        saved.write_head(draft, head, report.threshold, config.source, fine_tuned=bool(tuning))
+        (draft / saved.REPORT).write_text(str(report), encoding="utf-8")
+        report.plot(draft / saved.PLOT)
     return report
 
 

@@ -8,7 +8,7 @@ from torch.nn.functional import normalize
 from transformers import PreTrainedConfig
 
 from app.encoding.passes import Vectors
-from app.encoding.turns import Context
+from app.encoding.router.turns import Context
 from app.errors import LoadError
 
 HIDDEN_UNITS = 64

@@ -10,9 +10,9 @@ from pathlib import Path
 import onnxruntime
 import torch
 
+from app.encoding.classifier.network import EagerNetwork, Probe
 from app.encoding.passes import Vectors
-from app.encoding.router_network import EagerNetwork, Probe
-from app.encoding.turns import Batch
+from app.encoding.router.turns import Batch
 from app.sources import cache_folder, fingerprint
 
 LIBRARIES = ["roundhouse-serve", "torch", "transformers", "sentence-transformers", "onnx", "onnxruntime"]

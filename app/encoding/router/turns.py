@@ -6,9 +6,16 @@ from typing import NamedTuple
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from app.config import RouterConfig
 from app.encoding.examples import Example
+from app.encoding.models.encoder import Encoder
+from app.encoding.models.tokens import (
+    MAX_CHARACTERS_PER_TOKEN,
+    InputTokenizer,
+    private_copy,
+    refuse_surrogates,
+)
 from app.encoding.passes import Ids, Rows, Vectors, pad
-from app.encoding.tokens import MAX_CHARACTERS_PER_TOKEN, InputTokenizer, private_copy, refuse_surrogates
 
 
 class Context(NamedTuple):
@@ -81,6 +88,12 @@ class TurnTokenizer:
         excess = max(0, len(ids) - self.max_length)
         # With no special tokens, an empty history would be a row that attends to nothing.
         return ids[: self._opening] + ids[self._opening + excess :] or [self._pad_id]
+
+
+def tokenizer_for(encoder: Encoder, config: RouterConfig, context: Context) -> TurnTokenizer:
+    return TurnTokenizer(
+        encoder.tokenizer, min(encoder.max_length, max(config.buckets)), context, encoder.prompt
+    )
 
 
 def stack_features(turns: Sequence[Turn]) -> Vectors:

@@ -5,10 +5,10 @@ from pathlib import Path
 from app.config import RerankerConfig
 from app.devices import dtype_name
 from app.encoding.batcher import Batcher
-from app.encoding.checkpoints import loading, model_files
-from app.encoding.pair_encoder import PairEncoder
-from app.encoding.pairs import Pair, PairTokenizer
+from app.encoding.models.checkpoints import loading, model_files
 from app.encoding.passes import Vectors
+from app.encoding.reranker.pair_encoder import PairEncoder
+from app.encoding.reranker.pairs import Pair, PairTokenizer
 from app.errors import RoundhouseError
 from app.messages import ModelInfo, RerankRequest, Scores
 from app.sources import fingerprint

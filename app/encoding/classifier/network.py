@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from app.encoding.checkpoints import LoadedModule
+from app.encoding.models.checkpoints import LoadedModule
 from app.encoding.passes import Vectors
-from app.encoding.turns import Batch
+from app.encoding.router.turns import Batch
 
 Network = Callable[[Batch], Vectors]  # [turns, outputs]
 

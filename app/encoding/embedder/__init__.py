@@ -8,12 +8,12 @@ import numpy as np
 from app.config import EmbedderConfig
 from app.devices import dtype_name
 from app.encoding.batcher import Batcher, Input
-from app.encoding.checkpoints import loading
-from app.encoding.custom_embedding import CustomEmbedding
-from app.encoding.library_embedding import LibraryEmbedding
+from app.encoding.embedder.custom import CustomEmbedding
+from app.encoding.embedder.library import LibraryEmbedding
+from app.encoding.models.checkpoints import loading
+from app.encoding.models.prompts import Prompt, Readout
+from app.encoding.models.sentence_encoder import unit
 from app.encoding.passes import Vectors
-from app.encoding.prompts import Prompt, Readout
-from app.encoding.sentence_encoder import unit
 from app.errors import InvalidRequest, RoundhouseError
 from app.messages import Embeddings, EmbedRequest, ModelInfo
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from app.encoding.checkpoints import describe
+from app.encoding.classifier.network import Network, Probe
+from app.encoding.models.checkpoints import describe
 from app.encoding.passes import Vectors
-from app.encoding.router_network import Network, Probe
-from app.encoding.turns import Turn, TurnTokenizer
+from app.encoding.router.turns import Turn, TurnTokenizer
 from app.errors import LoadError
 
 SAMPLE = "Trains leave from platform 4 at 7:45, but not on Sundays. "

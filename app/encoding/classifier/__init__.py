@@ -4,7 +4,6 @@ import gc
 import logging
 from bisect import bisect_left
 from collections.abc import Iterator
-from concurrent.futures import CancelledError
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -15,17 +14,17 @@ import torch
 
 from app.config import RouterConfig
 from app.devices import dtype_name, pick_device, pick_dtype
-from app.encoding.checkpoints import describe, loading
-from app.encoding.compiled_network import CompiledNetwork, graph_shapes
+from app.encoding.classifier.compiled_network import CompiledNetwork, graph_shapes
+from app.encoding.classifier.model import load_router_model
+from app.encoding.classifier.network import EagerNetwork, Network
+from app.encoding.classifier.onnx_network import compile_network
+from app.encoding.classifier.probes import make_probes, probes_of_shapes
 from app.encoding.examples import LARGEST_FEATURE
-from app.encoding.onnx_network import compile_network
+from app.encoding.models.checkpoints import describe, loading
 from app.encoding.outcomes import answer_each
-from app.encoding.passes import Vectors, caller_left, token_budget, within_memory
-from app.encoding.router_model import load_router_model
-from app.encoding.router_network import EagerNetwork, Network
-from app.encoding.router_probes import make_probes, probes_of_shapes
-from app.encoding.threads import forward_thread, limit_threads
-from app.encoding.turns import Turn, stack_features
+from app.encoding.passes import Vectors, check_caller, token_budget, within_memory
+from app.encoding.router.turns import Turn, stack_features
+from app.encoding.threads import Lanes, limit_threads
 from app.errors import InvalidRequest, LoadError, ModelFault, RoundhouseError
 from app.messages import Classification, ClassifyRequest, ModelInfo
 from app.sources import fingerprint
@@ -40,9 +39,9 @@ class Classifier:
     def __init__(self, name: str, config: RouterConfig, folder: Path, threads: int) -> None:
         limit_threads(threads)
         self._name = name
-        self._thread = forward_thread(name)
+        self._lane = Lanes(threads)  # with no `caller`, as a CUDA graph takes one call at a time
         with loading(folder):  # on the thread that serves, as CUDA's libraries set themselves up for each
-            self._thread.submit(self._load, config, folder, threads).result()
+            self._lane.submit(self._load, config, folder, threads).result()
         gc.collect()  # once ONNX Runtime serves, only reference cycles hold the torch model
 
     def classify(self, request: ClassifyRequest) -> Classification:
@@ -74,15 +73,14 @@ class Classifier:
         """Each turn's outputs, in order."""
         outputs: dict[int, Vectors] = {}
         for bucket, members in self._passes(turns):
-            if (left := caller_left.get()) and left.is_set():
-                raise CancelledError
+            check_caller()
             vectors = self._take_turn([turns[index] for index in members], bucket)
             outputs.update(zip(members, vectors, strict=True))
         return (outputs[index] for index in range(len(turns)))
 
     def _take_turn(self, turns: list[Turn], bucket: int) -> Vectors:
         try:
-            return self._thread.submit(within_memory, partial(self._forward, bucket), turns).result()
+            return self._lane.submit(within_memory, partial(self._forward, bucket), turns).result()
         except ModelFault:
             raise
         except Exception as error:

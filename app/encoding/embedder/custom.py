@@ -8,12 +8,12 @@ from transformers import AutoTokenizer
 
 from app.config import EmbedderConfig
 from app.devices import dtype_name
-from app.encoding.checkpoints import describe, refuse_empty_tokenizer
 from app.encoding.custom import build_module
+from app.encoding.models.checkpoints import describe, refuse_empty_tokenizer
+from app.encoding.models.prompts import NO_PROMPTS, Readout
+from app.encoding.models.sentence_encoder import PROBES, aligned
+from app.encoding.models.tokens import InputTokenizer
 from app.encoding.passes import Rows, Vectors, pad
-from app.encoding.prompts import NO_PROMPTS, Readout
-from app.encoding.sentence_encoder import PROBES, aligned
-from app.encoding.tokens import InputTokenizer
 from app.errors import LoadError, ModelFault
 from app.sources import fingerprint
 

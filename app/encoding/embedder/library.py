@@ -6,11 +6,11 @@ import torch
 
 from app.config import EmbedderConfig
 from app.devices import dtype_name
-from app.encoding.checkpoints import model_files
-from app.encoding.packed import run_packed, switch_to_packed
+from app.encoding.models.checkpoints import model_files
+from app.encoding.models.packed import run_packed, switch_to_packed
+from app.encoding.models.prompts import Readout
+from app.encoding.models.sentence_encoder import SentenceEncoder
 from app.encoding.passes import Rows, Vectors
-from app.encoding.prompts import Readout
-from app.encoding.sentence_encoder import SentenceEncoder
 from app.sources import fingerprint
 
 

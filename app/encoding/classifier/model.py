@@ -8,18 +8,18 @@ from transformers import AutoTokenizer
 
 from app.config import RouterConfig
 from app.devices import dtype_name
-from app.encoding import router_folder
-from app.encoding.checkpoints import model_files, module_folders, refuse_empty_tokenizer
+from app.encoding.classifier.logit_encoder import LogitEncoder
+from app.encoding.classifier.network import EagerNetwork
 from app.encoding.custom import build_module
-from app.encoding.encoder import Encoder
 from app.encoding.examples import read_examples
-from app.encoding.heads import LogitHead, TrainedHead, checkpoint_head
-from app.encoding.logit_encoder import LogitEncoder
-from app.encoding.router_network import EagerNetwork
-from app.encoding.sentence_encoder import SentenceEncoder
+from app.encoding.models.checkpoints import model_files, module_folders, refuse_empty_tokenizer
+from app.encoding.models.encoder import Encoder
+from app.encoding.models.sentence_encoder import SentenceEncoder
+from app.encoding.router import saved
+from app.encoding.router.heads import LogitHead, TrainedHead, checkpoint_head
+from app.encoding.router.turns import Context, TurnTokenizer, tokenizer_for
 from app.encoding.training.dataset import Dataset
 from app.encoding.training.fitting import fit_head
-from app.encoding.turns import Context, TurnTokenizer
 from app.errors import LoadError
 from app.sources import fingerprint
 
@@ -35,7 +35,7 @@ class RouterModel(NamedTuple):
 def load_router_model(
     config: RouterConfig, folder: Path, device: torch.device, dtype: torch.dtype
 ) -> RouterModel:
-    source = router_folder.encoder_folder(folder)
+    source = saved.encoder_folder(folder)
     if config.factory:
         return _from_factory(config, source, device, dtype)
 
@@ -51,21 +51,15 @@ def load_router_model(
         data = Dataset.of(examples, tokenizer_for(encoder, config, Context.of(examples)))
         return RouterModel(data.tokenizer, network, fit_head(data, data.vectors(encoder)), examples)
 
-    if router_folder.is_router(folder):
-        head, threshold = router_folder.read_head(folder)
+    if saved.is_router(folder):
+        head, threshold = saved.read_head(folder)
         encoder, network = load(SentenceEncoder)
-        identity = fingerprint([folder / router_folder.MANIFEST, folder / router_folder.HEAD])
+        identity = fingerprint([folder / saved.MANIFEST, folder / saved.HEAD])
         return RouterModel(tokenizer_for(encoder, config, head.context), network, head, identity, threshold)
 
     encoder, network = load(LogitEncoder)
     tokenizer = tokenizer_for(encoder, config, Context())
     return RouterModel(tokenizer, network, checkpoint_head(encoder.transformer.config))
-
-
-def tokenizer_for(encoder: Encoder, config: RouterConfig, context: Context) -> TurnTokenizer:
-    return TurnTokenizer(
-        encoder.tokenizer, min(encoder.max_length, max(config.buckets)), context, encoder.prompt
-    )
 
 
 def _from_factory(

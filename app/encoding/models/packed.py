@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from transformers import AttentionInterface
 
-from app.encoding.checkpoints import describe, first_position
-from app.encoding.encoder import Encoder
-from app.encoding.packed_attention import Pack, attend_within_texts
+from app.encoding.models.checkpoints import describe, first_position
+from app.encoding.models.encoder import Encoder
+from app.encoding.models.packed_attention import Pack, attend_within_texts
+from app.encoding.models.prompts import Readout
+from app.encoding.models.sentence_encoder import SentenceEncoder
 from app.encoding.passes import Ids, Rows, Vectors
-from app.encoding.prompts import Readout
-from app.encoding.sentence_encoder import SentenceEncoder
 
 FAMILY = {"bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta"}
 ATTENTION = "roundhouse_packed"

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from app.encoding.classifier.network import EagerNetwork, Probe
 from app.encoding.passes import Vectors
-from app.encoding.router_network import EagerNetwork, Probe
-from app.encoding.turns import Batch
+from app.encoding.router.turns import Batch
 
 
 class Shape(NamedTuple):

@@ -6,8 +6,8 @@ from typing import Self
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
-from app.encoding.checkpoints import module_folders, refuse_missing_weights
-from app.encoding.encoder import Encoder
+from app.encoding.models.checkpoints import module_folders, refuse_missing_weights
+from app.encoding.models.encoder import Encoder
 from app.errors import LoadError
 
 

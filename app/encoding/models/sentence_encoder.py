@@ -9,11 +9,11 @@ import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Normalize, Transformer
 
-from app.encoding.checkpoints import load_with, missing_weights, refuse_missing_weights
-from app.encoding.encoder import Encoder
+from app.encoding.models.checkpoints import load_with, missing_weights, refuse_missing_weights
+from app.encoding.models.encoder import Encoder
+from app.encoding.models.prompts import Readout, read_prompts
+from app.encoding.models.tokens import InputTokenizer
 from app.encoding.passes import Rows, Vectors
-from app.encoding.prompts import Readout, read_prompts
-from app.encoding.tokens import InputTokenizer
 from app.errors import LoadError
 
 PROBES = ["Hi", "Trains leave at 7:45.", "A longer sentence, so that the other two have to be padded to it."]

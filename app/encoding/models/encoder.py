@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from app.encoding.checkpoints import LoadedModule, position_limit, refuse_wrong_tokenizer
+from app.encoding.models.checkpoints import LoadedModule, position_limit, refuse_wrong_tokenizer
 from app.encoding.passes import Ids, Rows, Vectors, pad
 from app.errors import LoadError
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import safetensors.torch
 from pydantic import BaseModel, Field
 
-from app.encoding.heads import TrainedHead
-from app.encoding.turns import Context
+from app.encoding.router.heads import TrainedHead
+from app.encoding.router.turns import Context
 from app.errors import LoadError
 
 FORMAT = 1

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from sentence_transformers import CrossEncoder
 
-from app.encoding.checkpoints import load_with, missing_weights, refuse_missing_weights
-from app.encoding.encoder import Encoder
-from app.encoding.packed import keep_first_tokens, packed_inputs, try_packing
-from app.encoding.pairs import Pair, PairTokenizer
+from app.encoding.models.checkpoints import load_with, missing_weights, refuse_missing_weights
+from app.encoding.models.encoder import Encoder
+from app.encoding.models.packed import keep_first_tokens, packed_inputs, try_packing
+from app.encoding.models.sentence_encoder import PROBES
 from app.encoding.passes import Ids, Vectors, pad
-from app.encoding.sentence_encoder import PROBES
+from app.encoding.reranker.pairs import Pair, PairTokenizer
 from app.errors import LoadError
 
 PROBE_QUERY = "When is the train?"

@@ -6,7 +6,7 @@ from itertools import groupby
 from transformers import PreTrainedTokenizerBase
 
 from app.encoding.batcher import Input
-from app.encoding.tokens import MAX_CHARACTERS_PER_TOKEN, Tokens, private_copy, refuse_surrogates
+from app.encoding.models.tokens import MAX_CHARACTERS_PER_TOKEN, Tokens, private_copy, refuse_surrogates
 from app.errors import ContextLengthExceeded, LoadError
 
 

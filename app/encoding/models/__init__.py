@@ -1,0 +1,1 @@
+"""Loading and running a transformers encoder, for whichever engine."""
