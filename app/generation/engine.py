@@ -12,14 +12,14 @@ from functools import partial
 import torch
 
 from app.errors import ModelFault, OutOfMemory, ReplicaLost, RoundhouseError
-from app.generation.block_bytes import BlockBytes
-from app.generation.block_files import BlockFiles
-from app.generation.disk_cache import DiskCache
-from app.generation.job import Job
+from app.generation.disk_cache import Disk, DiskCache
+from app.generation.job import Job, Listener
 from app.generation.runner import Runner
 from app.generation.scheduler import Scheduler, Sequence
 from app.generation.speculation import Speculator
 from app.generation.step import Share, Step
+
+__all__ = ["Engine", "Job", "Listener"]
 
 logger = logging.getLogger(__name__)
 STUCK_AFTER_S = 120.0  # in one step
@@ -33,7 +33,7 @@ class Engine:
         runner: Runner,
         scheduler: Scheduler,
         speculator: Speculator | None = None,
-        disk: tuple[BlockFiles, BlockBytes] | None = None,
+        disk: Disk | None = None,
     ) -> None:
         self._runner = runner
         self._scheduler = scheduler

@@ -5,10 +5,8 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from app.config import DiskCacheConfig, GeneratorConfig
+from app.config import GeneratorConfig
 from app.errors import LoadError
-from app.generation.block_bytes import BlockBytes
-from app.generation.block_files import BlockFiles
 from app.generation.blocks import BlockPool
 from app.generation.checkpoint import (
     Tensors,
@@ -18,6 +16,7 @@ from app.generation.checkpoint import (
     weight_files,
 )
 from app.generation.decoder import Decoder
+from app.generation.disk_cache import Disk
 from app.generation.driven import DrivenDecoder
 from app.generation.engine import Engine
 from app.generation.native import NativeDecoder, is_llama_shaped
@@ -44,7 +43,7 @@ class Base:
     context_length: int
     fingerprint: str
     warnings: list[str]
-    disk: tuple[BlockFiles, BlockBytes] | None = None
+    disk: Disk | None = None
 
     def start_engine(self) -> Engine:
         return Engine(self.runner, self.scheduler, self.speculator, self.disk)
@@ -64,7 +63,8 @@ def load_base(
     decoder = load_decoder(folder, kernels)
     small = _load_draft(draft_folder, folder, kernels) if draft_folder else None
     base = _assemble(config, folder, Whole(decoder), small)
-    return replace(base, disk=_disk(config.disk_cache, decoder)) if config.disk_cache else base
+    # A draft model's KV is not kept: it reads a prompt for itself, and only if guesses will pay for that.
+    return replace(base, disk=Disk.of(config.disk_cache, decoder)) if config.disk_cache else base
 
 
 def load_decoder(folder: Path, kernels: Kernels) -> Decoder:
@@ -101,12 +101,6 @@ def _assemble(config: GeneratorConfig, folder: Path, runner: Runner, small: Deco
 
     identity = checkpoint_fingerprint(folder, *filter(None, [model.dtype, config.quantization]))
     return Base(runner, scheduler, speculator, context_length, identity, warnings)
-
-
-def _disk(config: DiskCacheConfig, decoder: Decoder) -> tuple[BlockFiles, BlockBytes]:
-    """A draft model's KV is not kept: it reads a prompt for itself, and only if guesses will pay for that."""
-    folder, memory = Path(config.path).expanduser().absolute(), BlockBytes(decoder)
-    return BlockFiles(folder, int(config.max_gb * 2**30), memory.layout, memory.size), memory
 
 
 def _load_draft(draft_folder: Path, folder: Path, kernels: Kernels) -> Decoder:

@@ -14,9 +14,8 @@ from app.kernels.interface import Span
 
 Drafts = dict[Sequence, list[int]]
 
-ROW_COST = (
-    0.15  # of one more row, as a share of a step. Until a batch is full, reading the weights dominates.
-)
+# Of one more row, as a share of a step. Until a batch is full, reading the weights dominates.
+ROW_COST = 0.15
 _CATCH_UP = 8  # prompt tokens that a draft model may read for each token that is still to be generated
 
 

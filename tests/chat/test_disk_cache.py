@@ -9,8 +9,8 @@ import weakref
 import pytest
 
 from app.config import GeneratorConfig
-from app.generation.block_files import UNFINISHED, BlockFiles
 from app.generation.blocks import block_key, root_key
+from app.generation.disk_cache.block_files import UNFINISHED, BlockFiles
 from app.generation.loading import load_base
 from app.kernels.cpu import CpuKernels
 from tests.chat.asking import alone, answer, request

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from app.generation.block_bytes import BlockBytes
+from app.generation.disk_cache.block_bytes import BlockBytes
 from app.generation.loading import load_decoder
 from app.kernels import pick_kernels
 from app.kernels.interface import Span

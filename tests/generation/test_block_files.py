@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from app.generation import block_files
-from app.generation.block_files import LEDGER, UNFINISHED, BlockFiles, DamagedFile
+from app.generation.disk_cache import block_files
+from app.generation.disk_cache.block_files import LEDGER, UNFINISHED, BlockFiles, DamagedFile
 
 SIZE = 200_000
 FILE_SIZE = SIZE + 76

@@ -6,8 +6,8 @@ from concurrent.futures import Future
 import pytest
 
 from app.generation import disk_cache
-from app.generation.block_files import DamagedFile
 from app.generation.blocks import BlockPool
+from app.generation.disk_cache.block_files import DamagedFile
 from app.generation.scheduler import Scheduler, Sequence
 
 BLOCK = 4

@@ -102,9 +102,7 @@ class AdapterConfig:
             table = next((name for name in tables if f".{name}".endswith(f".{key}")), None)
             if table is None:
                 raise LoadError(f"{self.path} trains tokens of {key}, which is no token embedding or head.")
-            if not all(type(token) is int and token >= 0 for token in tokens) or len(set(tokens)) < len(
-                tokens
-            ):
+            if len({token for token in tokens if type(token) is int and token >= 0}) < len(tokens):
                 raise LoadError(f"The `trainable_token_indices` of {self.path} are not distinct token ids.")
             trained[table] = tokens
         return trained

@@ -9,11 +9,14 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 from threading import Semaphore
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
-from app.generation.block_bytes import BlockBytes
-from app.generation.block_files import BlockFiles, DamagedFile, Payload
+from app.config import DiskCacheConfig
+from app.generation.decoder import Decoder
+from app.generation.disk_cache.block_bytes import BlockBytes
+from app.generation.disk_cache.block_files import BlockFiles, DamagedFile, Payload
 from app.generation.scheduler import Scheduler, Sequence
 
 logger = logging.getLogger(__name__)
@@ -23,6 +26,18 @@ Result = TypeVar("Result")
 WRITE_QUEUE_BYTES = 256 * 2**20
 READ_AHEAD_BYTES = 32 * 2**20  # for one sequence, and so the most that is copied in for it between steps
 READERS = 2
+
+
+class Disk(NamedTuple):
+    """The two ends of a copy."""
+
+    files: BlockFiles
+    memory: BlockBytes
+
+    @classmethod
+    def of(cls, config: DiskCacheConfig, decoder: Decoder) -> Self:
+        folder, memory = Path(config.path).expanduser().absolute(), BlockBytes(decoder)
+        return cls(BlockFiles(folder, int(config.max_gb * 2**30), memory.layout, memory.size), memory)
 
 
 @dataclass

@@ -4,8 +4,8 @@ import sys
 
 import torch
 
-from app.generation.block_files import Payload
 from app.generation.decoder import Decoder
+from app.generation.disk_cache.block_files import Payload
 
 
 class BlockBytes:
