@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from app.catalog.entries import Adapter, Weights
-from app.config import Routing
+from app.config import Config, Routing
 from app.errors import LoadError, ModelUnavailable
 from app.sources.folders import write_atomically
 
@@ -18,9 +18,8 @@ class Saved(BaseModel):
 
     format: Literal[1] = 1
     adapters: dict[str, Adapter] = {}
-    removed: dict[
-        str, str | None
-    ] = {}  # adapters of the config or a folder, hidden while they have this digest
+    # Adapters of the config or a folder, hidden while they have this digest.
+    removed: dict[str, str | None] = {}
     aliases: dict[str, Weights | None] = {}  # None hides one of the config's
     loads: dict[str, int] = {}
     unloaded: set[str] = set()
@@ -41,6 +40,9 @@ class Saved(BaseModel):
                 f"{path} is damaged, or from a later release, and was left as it is. "
                 f"{'.'.join(map(str, problem['loc'])) or 'The file'}: {problem['msg']}."
             ) from None
+
+    def route_targets(self, config: Config) -> dict[str, set[str]]:
+        return {name: self.routing.get(name, router).targets for name, router in config.routers.items()}
 
     def write(self, folder: Path) -> None:
         try:
