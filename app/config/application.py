@@ -1,5 +1,6 @@
 """All models together, and what must hold between them."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import Annotated, Any, Self, get_args
@@ -31,6 +32,24 @@ Weights = Annotated[
     dict[Name, Annotated[float, Field(ge=0, le=1e9)]], Field(max_length=64), AfterValidator(_some_traffic)
 ]
 
+_ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?(?=[/?#]|\Z)")
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+
+
+def _as_browsers_send_it(origin: str) -> str:
+    """Origins are compared as text, so any other spelling would never match."""
+    if origin == "*":
+        return origin
+    if not (found := _ORIGIN.match(origin.lower())):
+        raise ValueError(f"{origin!r} is neither '*' nor an origin such as 'https://example.com:8443'")
+    scheme, host, port = found.groups("")
+    if origin != (meant := f"{scheme}://{host}{'' if port == _DEFAULT_PORTS.get(scheme) else port}"):
+        raise ValueError(
+            f"write {origin!r} as {meant!r}: an origin is in lower case, "
+            "with no path, trailing slash or default port"
+        )
+    return origin
+
 
 ModelConfig = GeneratorConfig | EmbedderConfig | RerankerConfig | RouterConfig | RemoteConfig
 KINDS = [model.model_fields["kind"].default for model in get_args(ModelConfig)]
@@ -41,6 +60,7 @@ class Config(Section):
     aliases: dict[Name, Weights] = {}
     state_dir: Source | None = None
     max_request_mib: PositiveFloat = 64
+    cors_origins: list[Annotated[str, AfterValidator(_as_browsers_send_it)]] = []
 
     @property
     def generators(self) -> dict[str, GeneratorConfig]:

@@ -13,9 +13,10 @@ import pytest
         ("/health", "", 200),
         ("/ready", "", 200),
         ("/openapi.json", "", 401),
+        ("/metrics", "", 401),
     ],
 )
-def test_a_key_guards_all_but_probes(connect, path, authorization, status):
+def test_a_key_guards_all_data(connect, path, authorization, status):
     response = connect("secret").get(path, headers={"Authorization": authorization.encode()})
 
     assert response.status_code == status

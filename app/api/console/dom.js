@@ -1,0 +1,50 @@
+// Building and updating elements. A string always becomes a text node, never markup.
+
+export const byId = (id) => document.getElementById(id);
+
+/** An element. Attributes and children that are false, null or undefined are left out. */
+export const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
+
+export const svg = (tag, attributes, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+/** Give `parent` these children, touching only what differs, so that focus and selection survive a poll. */
+export function update(parent, ...children) {
+  const wanted = nodes(children);
+  while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
+  wanted.forEach((node, index) => {
+    const present = parent.childNodes[index];
+    if (!present) parent.append(node);
+    else if (!present.isEqualNode(node)) reshape(present, node);
+  });
+}
+
+/** Tell a screen reader. */
+export function announce(text) {
+  byId("announcer").replaceChildren(text);
+}
+
+const isGiven = (value) => value !== false && value != null;
+
+const nodes = (children) =>
+  children
+    .flat(Infinity)
+    .filter(isGiven)
+    .map((child) => (child instanceof Node ? child : new Text(child)));
+
+function fill(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (isGiven(value)) element.setAttribute(name, value === true ? "" : value);
+  }
+  element.append(...nodes(children));
+  return element;
+}
+
+function reshape(present, wanted) {
+  if (present instanceof Text || present.nodeName !== wanted.nodeName) return present.replaceWith(wanted);
+  for (const name of present.getAttributeNames()) {
+    if (!wanted.hasAttribute(name)) present.removeAttribute(name);
+  }
+  for (const { name, value } of wanted.attributes) present.setAttribute(name, value);
+  update(present, [...wanted.childNodes]);
+}

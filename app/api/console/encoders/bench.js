@@ -1,0 +1,60 @@
+// A form that tries a model, and the ranked bars that it answers with.
+
+import { announce, html, svg, update } from "../dom.js";
+import { notice } from "../widgets.js";
+
+export class Bench {
+  #form;
+  #kinds;
+  #run;
+  #names = new Map();
+  #pending = null;
+
+  /** `run(fields, kind, signal)` gives the elements of the result, of which the first sums it up. */
+  constructor(form, kinds, run) {
+    [this.#form, this.#kinds, this.#run] = [form, kinds, run];
+    form.addEventListener("submit", (event) => {
+      event.preventDefault();
+      this.#submit();
+    });
+  }
+
+  offer(names) {
+    this.#names = names;
+    const fitting = [...names.keys()].filter((name) => this.#kinds.includes(names.get(name).kind));
+    update(this.#form.elements.model, fitting.map((name) => html("option", {}, name)));
+    this.#form.querySelector("fieldset").hidden = fitting.length === 0;
+    this.#form.querySelector(".absent").hidden = fitting.length > 0;
+  }
+
+  async #submit() {
+    this.#pending?.abort();
+    const { signal } = (this.#pending = new AbortController());
+    const fields = Object.fromEntries(new FormData(this.#form));
+    const result = this.#form.querySelector(".result");
+    result.ariaBusy = "true";
+    if (!result.hasChildNodes()) update(result, html("p", { class: "muted" }, "Working…"));
+
+    const outcome = this.#run(fields, this.#names.get(fields.model).kind, signal);
+    const elements = await outcome.catch((error) => [notice("error", error.message)]);
+    if (signal.aborted) return;
+    result.ariaBusy = "false";
+    update(result, elements);
+    announce(result.firstChild.textContent);
+  }
+}
+
+/** Best first. A bar is full at 1, or at the best score if that is higher. */
+export function ranking(texts, scores, format) {
+  const full = Math.max(1, ...scores);
+  const entry = ({ text, score }) =>
+    html(
+      "li",
+      {},
+      html("span", {}, text),
+      html("span", { class: "number" }, format(score)),
+      svg("svg", { "aria-hidden": "true" }, svg("rect", { width: `${(100 * Math.max(0, score)) / full}%`, height: "100%" })),
+    );
+  const ranked = texts.map((text, index) => ({ text, score: scores[index] })).sort((a, b) => b.score - a.score);
+  return html("ol", { class: "ranking stack" }, ranked.map(entry));
+}

@@ -1,0 +1,34 @@
+// The Encoders page: documents scored against a query, and a router's view of a text.
+
+import { post } from "../api.js";
+import { byId, html } from "../dom.js";
+import { counted, dotted, duration, labelName, percent } from "../widgets.js";
+import { Bench, ranking } from "./bench.js";
+
+const similarity = new Bench(byId("similarity"), ["embedder", "reranker"], compare);
+const classification = new Bench(byId("classification"), ["router"], classify);
+
+export function show({ names }) {
+  similarity.offer(names);
+  classification.offer(names);
+}
+
+async function compare({ model, query, documents: lines }, kind, signal) {
+  const documents = lines.split("\n").filter((line) => line.trim());
+  const path = kind === "reranker" ? "v1/rerank" : "similarity";
+  const reply = await (await post(path, { model, query, documents }, signal)).json();
+  const scores = reply.scores ?? reply.results.sort((a, b) => a.index - b.index).map((one) => one.relevance_score);
+  const summary = dotted(
+    `${kind === "reranker" ? "Relevance" : "Cosine similarity"} of ${counted(documents.length, "document")}`,
+    reply.time_ms && duration(reply.time_ms),
+    reply.truncated && `${counted(reply.truncated, "text")} cut to fit`,
+  );
+  return [html("p", { class: "muted" }, summary), ranking(documents, scores, (score) => score.toFixed(3))];
+}
+
+async function classify({ model, input }, kind, signal) {
+  const { labels, data } = await (await post("classify", { model, input }, signal)).json();
+  const [{ label, probs, confident, route }] = data;
+  const summary = dotted(labelName(label), confident ? "confident" : "not confident", route && `goes to ${route}`);
+  return [html("p", { class: "muted" }, summary), ranking(labels.map(labelName), probs, percent)];
+}

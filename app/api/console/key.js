@@ -1,0 +1,42 @@
+// The API key: kept for as long as the tab lives, and asked for when the server refuses a request.
+
+import { html } from "./dom.js";
+
+const SLOT = `roundhouse key ${import.meta.url}`; // one origin may have several servers, under prefixes
+
+const field = html("input", { type: "password", required: true, autocomplete: "current-password" });
+const complaint = html("p", { role: "alert" });
+const form = html(
+  "form",
+  {},
+  html("h2", { id: "key-title" }, "This server needs a key"),
+  html("p", {}, "Enter its ROUNDHOUSE_API_KEY. Only this tab keeps it."),
+  html("label", {}, "API key", field),
+  complaint,
+  html("button", {}, "Continue"),
+);
+const dialog = html("dialog", { id: "key", closedby: "none", "aria-labelledby": "key-title" }, form);
+form.addEventListener("submit", (event) => event.preventDefault());
+dialog.addEventListener("cancel", (event) => event.preventDefault()); // nothing works without it
+document.body.append(dialog);
+
+/** A character for each of its UTF-8 bytes, which is the only way that a header can carry them. */
+export const currentKey = () => String.fromCharCode(...new TextEncoder().encode(sessionStorage.getItem(SLOT) ?? ""));
+
+export const forgetKey = () => sessionStorage.removeItem(SLOT);
+
+/** Resolves when a key is entered. The dialog stays until `keyAccepted`, because that key may be wrong too. */
+export async function askForKey() {
+  complaint.textContent = currentKey() ? "That key is wrong." : "";
+  forgetKey();
+  if (!dialog.open) dialog.showModal();
+  field.select();
+  await new Promise((resolve) => form.addEventListener("submit", resolve, { once: true }));
+  complaint.textContent = "";
+  sessionStorage.setItem(SLOT, field.value.trim());
+}
+
+export function keyAccepted() {
+  dialog.close();
+  form.reset();
+}

@@ -1,0 +1,47 @@
+// Polls the server, one request at a time, for as long as somebody can see the page.
+
+import { get } from "./api.js";
+import { Throughput } from "./throughput.js";
+
+const PERIOD_MS = 2000; // as often as the server's own picture changes
+
+/** Yields `{snapshot}` or `{error}` for ever. A snapshot is `/status`, plus `names` and `throughput`. */
+export async function* watch() {
+  const throughput = new Throughput();
+  for (;;) {
+    try {
+      const status = await (await get("status")).json();
+      throughput.record(await metrics());
+      yield { snapshot: { ...status, names: namesIn(status), throughput } };
+    } catch (error) {
+      throughput.interrupt();
+      yield { error };
+    }
+    await new Promise((resolve) => setTimeout(resolve, PERIOD_MS));
+    while (document.hidden) {
+      throughput.interrupt();
+      await new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true }));
+    }
+  }
+}
+
+/** They need the registry, which may be restarting while all else works. */
+const metrics = () =>
+  get("metrics")
+    .then((response) => response.text())
+    .catch(() => null);
+
+/** Every name that a request may give, with the model behind it: for an alias, its first target's. */
+function namesIn({ models, aliases }) {
+  const names = new Map(Object.entries(models));
+  for (const [alias, targets] of Object.entries(aliases)) {
+    const [target] = Object.keys(targets);
+    const isBase = (model) => Object.hasOwn(model.adapters, target);
+    const model = names.get(target) ?? Object.values(models).find(isBase);
+    if (model) names.set(alias, model);
+  }
+  for (const model of Object.values(models)) {
+    for (const adapter of Object.keys(model.adapters)) names.set(adapter, model);
+  }
+  return names;
+}

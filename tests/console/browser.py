@@ -1,0 +1,85 @@
+"""Real Chromium, and pages that fail their test if they log an error or reach for another origin."""
+
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+FLAGS = [
+    "--headless",
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+REFUSED_REQUEST = "Failed to load resource"  # Chromium's own line for a 4xx, a 5xx or a lost connection
+expect.set_options(timeout=30_000)
+
+
+@contextmanager
+def chromium():
+    """Hold it for one module at most: Playwright keeps an event loop running in this thread."""
+    with sync_playwright() as playwright:
+        path = shutil.which("chromium") or playwright.chromium.executable_path
+        if not Path(path).exists():
+            pytest.fail("No Chromium: put `chromium` on PATH, or run `playwright install chromium`.", False)
+        yield playwright.chromium.launch(executable_path=path, args=FLAGS)
+
+
+@contextmanager
+def watched_page(browser, url, **options):
+    """A refusal is no error where it is the API's, which the page must show. A missing file is one."""
+    origin, problems = f"http://{urlsplit(url).netloc}/", []
+
+    def on_message(message):
+        is_refusal = message.text.startswith(REFUSED_REQUEST) and "/console/" not in message.location["url"]
+        if message.type == "error" and not is_refusal:
+            problems.append(f"{message.text} at {message.location['url']}")
+
+    def on_request(request):
+        if not request.url.startswith((origin, "data:")):
+            problems.append(f"a request to {request.url}")
+
+    with browser.new_context(**options) as context:
+        page = context.new_page()
+        page.on("console", on_message)
+        page.on("pageerror", problems.append)
+        page.on("request", on_request)
+        page.goto(url)
+        yield page
+    assert not problems
+
+
+def enter_key(page, key):
+    page.get_by_label("API key").fill(key)
+    page.keyboard.press("Enter")
+
+
+def choose(page, *models):
+    """Press the chips of `models`. The first model of the server is chosen to begin with."""
+    for model in models:
+        page.locator("#picker").get_by_role("button", name=model, exact=True).click()
+
+
+def say(page, text):
+    expect(page.get_by_role("button", name="Send", exact=True)).to_be_visible()
+    page.locator("#picker button").first.wait_for()
+    page.get_by_label("Message").fill(text)
+    page.keyboard.press("Enter")
+
+
+def reply_of(page, model):
+    return page.get_by_role("article", name=f"Reply of {model}", exact=True).last
+
+
+def card_of(page, model):
+    return page.get_by_role("article", name=model, exact=True)
+
+
+def statistic(card, term):
+    return card.locator("dl > div", has_text=term).locator("dd")
