@@ -12,6 +12,7 @@ from app.sources import cache_folder, fetch
 from benchmarks import servers
 from benchmarks.inputs import ENCODER, random_adapters
 from benchmarks.load import Body
+from tests.servers import free_port
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class LlamaServer:
 
     @contextmanager
     def serve(self, setup: Setup) -> Iterator[Endpoint]:
-        port, base = servers.free_port(), fetch(setup.model)
+        port, base = free_port(), fetch(setup.model)
         model = self._convert("convert_hf_to_gguf.py", setup.model, "q8_0" if setup.int8 else "f16", base)
         command = [self.binary, "--host", "127.0.0.1", "--port", port, "--model", model, "--offline"]
         command += ["--threads", servers.CORES, "--cache-ram", 0]
@@ -99,16 +100,10 @@ class LlamaServer:
         path = cache_folder("benchmarks") / f"{Path(name).name}-{kind}.gguf"
         if not path.exists():
             draft = path.with_suffix(".part")
-            command = [
-                sys.executable,
-                self.source / script,
-                *arguments,
-                "--outtype",
-                kind,
-                "--outfile",
-                draft,
-            ]
-            run = subprocess.run(command, capture_output=True, text=True)
+            command = [sys.executable, self.source / script, *arguments]
+            run = subprocess.run(
+                [*command, "--outtype", kind, "--outfile", draft], capture_output=True, text=True
+            )
             if run.returncode:
                 raise RuntimeError(f"{script} failed:\n{run.stderr[-2000:]}")
             draft.rename(path)

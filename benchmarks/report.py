@@ -25,11 +25,8 @@ def table(title: str, results: Results) -> str:
         line = f"  {name:26}"
         for repeats in sides:
             values = [figures[name] for figures in repeats]
-            line += (
-                f"{_number(_median(repeats, name))} ({_number(min(values))} to {_number(max(values))})".ljust(
-                    26
-                )
-            )
+            middle, least, most = map(_number, (statistics.median(values), min(values), max(values)))
+            line += f"{middle} ({least} to {most})".ljust(26)
         if len(sides) == 2:
             line += f"ratio {_median(sides[0], name) / _median(sides[1], name):.2f}"
         lines.append(line)

@@ -1,9 +1,7 @@
 """Starting and stopping the servers under test, on loopback."""
 
 import signal
-import socket
 import subprocess
-import sys
 import tempfile
 import time
 import urllib.request
@@ -15,6 +13,9 @@ from typing import Any
 
 import psutil
 import yaml
+
+from cluster.local import signal_all
+from tests.servers import ROUNDHOUSE, free_port, serve_file
 
 CORES = psutil.cpu_count(logical=False) or 1
 
@@ -34,10 +35,10 @@ class Server:
         """Even an idle Ray takes some of the CPU."""
         processes = self.processes
         try:
-            _signal_all(processes, signal.SIGSTOP)
+            signal_all(processes, signal.SIGSTOP)
             yield
         finally:
-            _signal_all(processes, signal.SIGCONT)
+            signal_all(processes, signal.SIGCONT)
             time.sleep(1)  # for it to catch up with its timers
 
     def memory_gb(self) -> float:
@@ -47,17 +48,6 @@ class Server:
             with suppress(psutil.NoSuchProcess):
                 total += process.memory_full_info().pss
         return total / 1e9
-
-
-def _signal_all(processes: list[psutil.Process], signum: int) -> None:
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):  # Ray's idle workers come and go
-            process.send_signal(signum)
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
 
 
 @contextmanager
@@ -93,8 +83,7 @@ def generator(source: str, adapters: dict[str, Path] | None = None, **keys: Any)
 
 def application(models: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """A Serve config with default deployments, in which no request is given up for waiting."""
-    args = {"models": {name: model | {"max_queue_wait_s": 0} for name, model in models.items()}}
-    return {"applications": [{"name": "roundhouse", "import_path": "app.main:build", "args": args}]}
+    return serve_file({name: model | {"max_queue_wait_s": 0} for name, model in models.items()})
 
 
 @contextmanager
@@ -102,7 +91,5 @@ def roundhouse(config: dict[str, Any]) -> Iterator[Server]:
     port = free_port()
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
         yaml.safe_dump(config | {"http_options": {"host": "127.0.0.1", "port": port}}, file)
-        with running(
-            [str(Path(sys.executable).with_name("roundhouse")), "serve", file.name], port, "/ready"
-        ) as server:
+        with running([*map(str, ROUNDHOUSE), file.name], port, "/ready") as server:
             yield server

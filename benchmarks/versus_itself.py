@@ -21,6 +21,7 @@ from benchmarks.load import Body, Client, closed_loop, completion
 from benchmarks.perplexity import perplexity
 from benchmarks.servers import CORES, application, generator, roundhouse
 from benchmarks.workloads import TOKENS_OUT, Embed, Figures, Generate
+from tests.servers import replicas_among
 
 Experiment = Callable[[int], AsyncIterator[Figures]]  # takes the number of repeats
 
@@ -60,7 +61,7 @@ async def thousand_adapters(repeats: int) -> AsyncIterator[Figures]:
     words, adapters = Words(SMALL, 0), random_adapters(SMALL, 1000, layers=6)
     model = generator(SMALL, adapters, preload=False, adapter_cache_gb=0.25, kv_cache_gb=0.05)
     with roundhouse(application({"base": model})) as server:
-        [replica] = [p for p in server.processes if "ServeReplica:roundhouse:base" in " ".join(p.cmdline())]
+        [replica] = replicas_among(server.processes, "base")
         async with Client(server.url) as client:
 
             async def growth(body: Body) -> float:

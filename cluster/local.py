@@ -63,13 +63,7 @@ class Cluster:
         return f"http://{http['host']}:{http['port']}"
 
     def processes(self) -> list[psutil.Process]:
-        """All that the cluster has started, orphans too: they share the driver's session."""
-        found = []
-        for process in psutil.process_iter():
-            with suppress(psutil.Error, OSError):
-                if os.getsid(process.pid) == self._driver.pid and process.status() != psutil.STATUS_ZOMBIE:
-                    found.append(process)
-        return found
+        return processes_in_session(self._driver.pid)
 
     def processes_of(self, node: str) -> list[psutil.Process]:
         return [each for root in self.nodes[node] for each in (root, *root.children(recursive=True))]
@@ -110,11 +104,25 @@ def local_cluster(workers: int = 2, cpus: int = 1) -> Iterator[Cluster]:
             cluster.close()
 
 
-def _cut_power(processes: list[psutil.Process]) -> None:
-    """All are frozen first, so that none can report the death of another."""
-    for signum, process in itertools.product((signal.SIGSTOP, signal.SIGKILL), processes):
-        with suppress(psutil.NoSuchProcess):
+def processes_in_session(leader: int | None) -> list[psutil.Process]:
+    """All that the leader has started, orphans too."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            if os.getsid(process.pid) == leader and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+def signal_all(processes: list[psutil.Process], signum: int) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):  # Ray's idle workers come and go
             process.send_signal(signum)
+
+
+def _cut_power(processes: list[psutil.Process]) -> None:
+    signal_all(processes, signal.SIGSTOP)  # first, so that none can report the death of another
+    signal_all(processes, signal.SIGKILL)
 
 
 # In the driver

@@ -16,6 +16,7 @@ import psutil
 import yaml
 
 from app.cli.environment import private_home
+from cluster.local import processes_in_session, signal_all
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
@@ -41,6 +42,23 @@ def eventually(condition, timeout=60, pause=0.1):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(pause)
     return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def title(process):
+    """Empty if the process has ended."""
+    with suppress(psutil.NoSuchProcess):
+        return " ".join(process.cmdline())
+    return ""
+
+
+def replicas_among(processes, deployment):
+    """Ray puts the deployment's name in the title of a replica's process."""
+    return [process for process in processes if f"ServeReplica:roundhouse:{deployment}" in title(process)]
 
 
 class Server:
@@ -71,21 +89,10 @@ class Server:
         eventually(answers, timeout, pause=0.5)  # each probe takes CPU from the models that are loading
 
     def processes(self):
-        """All that this server has started, orphans too: they share its session."""
-        found = []
-        for process in psutil.process_iter():
-            with suppress(psutil.Error, OSError):
-                if os.getsid(process.pid) == self.process.pid and process.status() != psutil.STATUS_ZOMBIE:
-                    found.append(process)
-        return found
+        return processes_in_session(self.process.pid)
 
     def replicas(self, deployment):
-        """Ray puts the deployment's name in the title of a replica's process."""
-        found = []
-        for process in self.processes():
-            with suppress(psutil.NoSuchProcess):
-                found += [process] * (f"ServeReplica:roundhouse:{deployment}" in " ".join(process.cmdline()))
-        return found
+        return replicas_among(self.processes(), deployment)
 
     def stop(self, signum=signal.SIGTERM):
         self.process.send_signal(signum)
@@ -95,8 +102,7 @@ class Server:
 @contextmanager
 def start_server(document, command=ROUNDHOUSE, api_key=None, wait_for="/ready", **variables):
     """Serve the config `document` on a free port, from the repository's root."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     # Not pytest's folder: the path of a Unix socket, which Ray keeps here, must be short.
     with tempfile.TemporaryDirectory(prefix="rh", dir="/tmp") as name:
         folder = Path(name)
@@ -126,7 +132,5 @@ def start_server(document, command=ROUNDHOUSE, api_key=None, wait_for="/ready", 
             server.openai.close()
             with suppress(subprocess.TimeoutExpired):
                 server.stop()
-            for leftover in server.processes():
-                with suppress(psutil.NoSuchProcess):
-                    leftover.kill()
+            signal_all(server.processes(), signal.SIGKILL)
             process.wait()

@@ -11,9 +11,8 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.cluster.traffic import MODELS, Caller
-from benchmarks.servers import free_port
 from cluster.local import Cluster, local_cluster
-from tests.servers import MINILM, eventually, serve_file
+from tests.servers import MINILM, eventually, free_port, replicas_among, serve_file
 
 Keys = dict[str, Any]
 PATIENCE_S = 600  # for a replica to start on cores that are busy
@@ -83,8 +82,7 @@ class Rig:
         return sum(sample.value for sample in samples if sample.name == f"roundhouse_{counter}_total")
 
     def replicas(self, model: str = "chat") -> list[psutil.Process]:
-        name = f"ServeReplica:roundhouse:{model}"
-        return [process for process in self.cluster.processes() if name in title(process)]
+        return replicas_among(self.cluster.processes(), model)
 
     def node_of(self, process: psutil.Process) -> str:
         return next(node for node in self.cluster.nodes if process in self.cluster.processes_of(node))
@@ -96,13 +94,6 @@ def start_rig(base: str, adapters: Sequence[str], workers: int) -> Iterator[Rig]
         rig = Rig(cluster, base, adapters)
         with rig.http:
             yield rig
-
-
-def title(process: psutil.Process) -> str:
-    """Ray puts the deployment's name in that of a replica. Empty if the process has ended."""
-    with suppress(psutil.NoSuchProcess):
-        return " ".join(process.cmdline())
-    return ""
 
 
 def first_to_work(processes: list[psutil.Process], cpu_s: float) -> psutil.Process:

@@ -10,10 +10,10 @@ from contextlib import suppress
 import psutil
 
 from benchmarks.cluster.promises import Figures, judge
-from benchmarks.cluster.rig import Rig, autoscaled, title, watch
+from benchmarks.cluster.rig import Rig, autoscaled, watch
 from benchmarks.cluster.traffic import Outcome, completions, errors, having, open_loop
 from benchmarks.load import Body
-from tests.servers import eventually
+from tests.servers import eventually, title
 
 Memory = dict[str, float]  # MB, by process
 _SAMPLES = 120
