@@ -89,12 +89,17 @@ def _bind_model(
     ).bind(model, revisions, registry)
 
 
+def wanted_revisions(model: ModelConfig) -> dict[str, str | None]:
+    """Every source of the model, with the revision that the config asks of it."""
+    if isinstance(model, RemoteConfig):
+        return {}
+    return dict.fromkeys(model.sources.values()) | {model.source: model.revision}
+
+
 def _pin_revisions(model: ModelConfig) -> dict[str, str | None]:
     """The hub's commit for each source, so that a replica started next week loads the same weights."""
     pinned: dict[str, str | None] = {}
-    if isinstance(model, RemoteConfig):
-        return pinned
-    for source, revision in (dict.fromkeys(model.sources.values()) | {model.source: model.revision}).items():
+    for source, revision in wanted_revisions(model).items():
         with suppress(LoadError):  # the replica meets the same error, and fails only its own model
             pinned[source] = sources.resolve_revision(source, revision)
     return pinned

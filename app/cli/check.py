@@ -1,13 +1,12 @@
 """`roundhouse check`."""
 
 import argparse
-from pathlib import Path
+
+from app.cli.arguments import add_config
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "config", nargs="?", type=Path, default="serve_config.yaml", help="default: %(default)s"
-    )
+    add_config(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -18,4 +17,4 @@ def run(arguments: argparse.Namespace) -> None:
     for warning in file.warnings:
         print(warning)
     models = [name for app in file.models.values() for name in app.owners]
-    print(f"{arguments.config} is valid. It serves: {', '.join(models)}")
+    print(f"{file.title} is valid. It serves: {', '.join(models)}")

@@ -1,5 +1,6 @@
 """Reads a Serve config file, and finds the mistakes that Ray would ignore or only meet after starting."""
 
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from ray.serve.config import AutoscalingConfig
 from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
 
-from app import sources
+from app import defaults, sources
 from app.cli.scaling import scaling_warnings
 from app.config import (
     INGRESS,
@@ -33,17 +34,29 @@ class ConfigFile:
     serve: ServeDeploySchema
     models: dict[str, Config]  # by application; the file may also hold applications that are not ours
     warnings: list[str]
+    title: str  # what to call it before the user
+
+    @property
+    def ours(self) -> list[tuple[ServeApplicationSchema, Config]]:
+        return [(app, self.models[app.name]) for app in self.serve.applications if app.name in self.models]
 
 
-def read_config_file(path: Path) -> ConfigFile:
+def read_config_file(path: Path | None) -> ConfigFile:
+    """Without a path, the working folder's file or else the default config."""
+    if path is None and not os.path.lexists(defaults.CONFIG.name):
+        return check_document(defaults.anchored(_read_yaml(defaults.CONFIG)), "The default config")
+    path = path or Path(defaults.CONFIG.name)
+    return check_document(_read_yaml(path), str(path))
+
+
+def check_document(document: dict[str, Any], title: str) -> ConfigFile:
     """Raises a ConfigError with a line for each problem."""
-    document = _read_yaml(path)
     problems = list(_unknown_keys(document, ServeDeploySchema, ""))
     models = {}
     try:
         serve = ServeDeploySchema.model_validate(document)
     except ValidationError as error:
-        raise _invalid(path, problems + _lines(error)) from None
+        raise _invalid(title, problems + _lines(error)) from None
     ours = {index: app for index, app in enumerate(serve.applications) if app.import_path == BUILDER}
     if not ours:
         problems.append(f"applications: none has `import_path: {BUILDER}`")
@@ -55,14 +68,13 @@ def read_config_file(path: Path) -> ConfigFile:
             found = error.message.splitlines()
         problems += [f"applications.{index}.{problem}" for problem in found]
     if problems:
-        raise _invalid(path, problems)
-    return ConfigFile(
-        serve, models, [line for app in ours.values() for line in scaling_warnings(app, models[app.name])]
-    )
+        raise _invalid(title, problems)
+    warnings = [line for app in ours.values() for line in scaling_warnings(app, models[app.name])]
+    return ConfigFile(serve, models, warnings, title)
 
 
-def _invalid(path: Path, problems: list[str]) -> ConfigError:
-    return ConfigError("\n  ".join([f"{path} is not valid:", *problems]))
+def _invalid(title: str | Path, problems: list[str]) -> ConfigError:
+    return ConfigError("\n  ".join([f"{title} is not valid:", *problems]))
 
 
 def _lines(error: ValidationError, *prefix: str) -> list[str]:

@@ -1,6 +1,7 @@
 """The environment of a local Ray: fast, on loopback, and silent towards the outside."""
 
 import os
+import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,6 +34,8 @@ _TUNING = {
     "REPORTER_UPDATE_INTERVAL_MS": "30000",
     # Under `uv run`, Ray would upload the folder and build a second environment.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    # A worker puts the working folder first on its path. Imported before that, ours hides any `app` there.
+    "RAY_preload_python_modules": "app",
 }
 _PRIVACY = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -63,6 +66,10 @@ def private_home(folder: Path) -> dict[str, str]:
         if entry.name not in (_BOOTSTRAP, ".ray"):
             (folder / entry.name).symlink_to(entry)
     (folder / _BOOTSTRAP).write_text("{}")
+    (folder / ".ray").mkdir(mode=0o700, exist_ok=True)
+    token = folder / ".ray/auth_token"  # Ray would make one too, but announce it at every start
+    token.touch(mode=0o600)
+    token.write_text(secrets.token_hex(32))
     caches = {"HF_HOME": hub.HF_HOME, "ROUNDHOUSE_CACHE": str(cache_folder(""))}  # they may not exist yet
     return _PRIVACY | caches | {"HOME": str(folder)}
 

@@ -2,19 +2,72 @@
 
 import argparse
 
-from app.cli import check
-from app.cli.environment import local_ray_environment
+from app.cli.arguments import add_config, between
+from app.errors import ConfigError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    check.configure(parser)
+    add_config(parser)
+    parser.add_argument("--host", type=_host, help="default: the config's, else 127.0.0.1")
+    parser.add_argument("--port", type=between(1, 65535, int), help="default: the config's, else 8000")
+    add = parser.add_argument_group("without a config").add_argument
+    add("--model", metavar="ID", help="a generator: a hub id, a folder or a GGUF file")
+    add("--name", help="what clients call it; default: the last part of ID")
+    add(
+        "--adapter",
+        action="append",
+        type=_adapter,
+        default=[],
+        metavar="NAME=PATH",
+        help="a LoRA adapter for it: a folder or a hub id. Repeat it for more",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    """Check a config, start a local Ray and serve it until interrupted."""
-    with local_ray_environment():
-        # Ray reads its settings when it is imported.
-        from app.cli.config_file import read_config_file
-        from app.cli.server import run_server
+    """Serve a config, or one model, on a local Ray until interrupted."""
+    if arguments.model is None and (arguments.adapter or arguments.name is not None):
+        raise ConfigError("--adapter and --name need --model. In a config, adapters go under `adapters`.")
+    if arguments.model is not None and arguments.config:
+        raise ConfigError(f"Give either {arguments.config} or --model, not both.")
 
-        run_server(read_config_file(arguments.config))
+    from app.cli.environment import local_ray_environment
+
+    with local_ray_environment():
+        _serve(arguments)
+
+
+def _serve(arguments: argparse.Namespace) -> None:
+    # Ray reads its settings when it is imported.
+    from app.cli.address import check_address
+    from app.cli.capacity import check_capacity, local_resources
+    from app.cli.config_file import read_config_file
+    from app.cli.downloads import download_for_start
+    from app.cli.one_model import one_model
+    from app.cli.server import run_server
+
+    supply = local_resources()
+    if arguments.model is None:
+        file = read_config_file(arguments.config)
+    else:
+        file = one_model(arguments.model, arguments.name, arguments.adapter, gpu="GPU" in supply)
+    http = file.serve.http_options
+    # Ray's default is every interface.
+    http.host = arguments.host or (http.host if "host" in http.model_fields_set else "127.0.0.1")
+    http.port = arguments.port or http.port
+    check_address(http)
+    for warning in file.warnings + check_capacity(file, supply):
+        print(warning)
+    download_for_start(file)
+    check_address(http)  # a download may have taken an hour
+    run_server(file)
+
+
+def _adapter(text: str) -> tuple[str, str]:
+    name, _, source = text.partition("=")
+    if not (name and source):
+        raise argparse.ArgumentTypeError(f"write NAME=PATH, such as sql=./adapters/sql, not '{text}'")
+    return name.strip(), source.strip()
+
+
+def _host(text: str) -> str:
+    return text.strip("[] ")

@@ -15,25 +15,20 @@ import psutil
 import ray
 from ray import serve
 from ray.exceptions import RayError
-from ray.serve.schema import HTTPOptionsSchema, ServeDeploySchema
+from ray.serve.schema import ServeDeploySchema
 
+from app.cli.address import origin
 from app.cli.config_file import ConfigFile
 from app.cli.environment import ingress_on_port
 from app.config import INGRESS, REGISTRY
 from app.deployments import controller
 from app.deployments.registry import REPORT_PERIOD_S
-from app.errors import ConfigError, LoadError
+from app.errors import LoadError
 
 _POLL_S = 0.5
 
 
 def run_server(file: ConfigFile) -> None:
-    for warning in file.warnings:
-        print(warning)
-    http = file.serve.http_options
-    if "host" not in http.model_fields_set:
-        http.host = "127.0.0.1"  # Ray's default is every interface
-    _check_port(http)
     config = _without_proxy(file.serve) if _has_one_ingress_replica(file) else file.serve
     began = time.monotonic()
     with _local_ray() as stop:
@@ -89,23 +84,10 @@ def _without_proxy(config: ServeDeploySchema) -> ServeDeploySchema:
 
 
 def _print_urls(file: ConfigFile) -> None:
-    http = file.serve.http_options
-    origin = f"{'https' if http.ssl_certfile else 'http'}://{http.host}:{http.port}"
-    for app in file.serve.applications:
-        if app.name in file.models and app.route_prefix:
-            names = ", ".join(file.models[app.name].owners)
-            print(f"Ready at {origin}{app.route_prefix.rstrip('/')}/v1 with {names}", flush=True)
-
-
-def _check_port(http: HTTPOptionsSchema) -> None:
-    """Ray would find out later, and retry for ever."""
-    family = socket.AF_INET6 if ":" in http.host else socket.AF_INET
-    try:
-        socket.create_server((http.host, http.port), family=family).close()
-    except (OSError, OverflowError) as error:
-        raise ConfigError(
-            f"Cannot listen on {http.host}:{http.port}; change `http_options`. {error}"
-        ) from None
+    for app, config in file.ours:
+        if app.route_prefix:
+            url = origin(file.serve.http_options) + app.route_prefix.rstrip("/")
+            print(f"Ready at {url}/v1 with {', '.join(config.owners)}. Console: {url}/", flush=True)
 
 
 @contextmanager

@@ -1,14 +1,10 @@
 """`roundhouse train-router`."""
 
 import argparse
-import io
 import math
-import sys
-from collections.abc import Callable
 from pathlib import Path
 
-from app.config import RouterConfig
-from app.encoding.examples import read_examples
+from app.cli.arguments import between
 from app.errors import ConfigError
 
 EPOCHS = 2
@@ -21,11 +17,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--source", required=True, metavar="MODEL", help="an encoder: a hub id or a folder")
     add("--out", required=True, type=Path, metavar="DIR", help="a new folder, or a router's to replace")
     add("--fine-tune", action="store_true", help="train the encoder too, not only a head")
-    add("--epochs", type=_between(1, math.inf, int), help=f"of --fine-tune (default: {EPOCHS})")
-    add("--learning-rate", type=_between(1e-9, 1), help=f"of --fine-tune (default: {LEARNING_RATE})")
+    add("--epochs", type=between(1, math.inf, int), help=f"of --fine-tune (default: {EPOCHS})")
+    add("--learning-rate", type=between(1e-9, 1), help=f"of --fine-tune (default: {LEARNING_RATE})")
     add(
         "--give-up",
-        type=_between(0, 100),
+        type=between(0, 100),
         default=0.25,
         metavar="PERCENT",
         help="how many of the right decisions the threshold may reject (default: %(default)s)",
@@ -37,6 +33,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Train a router on your examples, into a folder that `source` serves."""
+    from app.config import RouterConfig
+    from app.encoding.examples import read_examples
+
     if not arguments.source:
         raise ConfigError("--source is empty. Give it a hub id or a folder.")
     if not arguments.fine_tune and (arguments.epochs or arguments.learning_rate):
@@ -55,15 +54,4 @@ def run(arguments: argparse.Namespace) -> None:
     schedule = Schedule(arguments.epochs or EPOCHS, arguments.learning_rate or LEARNING_RATE)
     tuning = schedule if arguments.fine_tune else None
     report = train_router(examples, source, arguments.out, arguments.give_up / 100, tuning)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a label may be beyond the terminal's encoding
     print(f"{report}\nServe it with `kind: router` and `source: {arguments.out.absolute()}`.")
-
-
-def _between(low: float, high: float, kind: type[float] = float) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not low <= kind(text) <= high:
-            raise argparse.ArgumentTypeError(f"{text} is not between {low} and {high}")
-        return kind(text)
-
-    return number

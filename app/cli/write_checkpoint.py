@@ -3,12 +3,12 @@
 import argparse
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pydantic import ValidationError
-
-from app.config import CustomModuleConfig
 from app.errors import ConfigError
+
+if TYPE_CHECKING:
+    from app.config import CustomModuleConfig
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +43,11 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"Wrote {len(state)} tensors to {arguments.out} ({arguments.out.stat().st_size / 1e6:.2f} MB).")
 
 
-def _module_config(arguments: argparse.Namespace) -> CustomModuleConfig:
+def _module_config(arguments: argparse.Namespace) -> "CustomModuleConfig":
+    from pydantic import ValidationError
+
+    from app.config import CustomModuleConfig
+
     try:
         return CustomModuleConfig(
             source=".",  # of the tokenizer, which is not needed

@@ -1,19 +1,12 @@
 """Where a model's files are, and the fingerprint of what is in them."""
 
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-import huggingface_hub
-
 from app.errors import LoadError
+from app.sources import hub
 from app.sources.digests import fingerprint as fingerprint
 from app.sources.folders import cache_folder as cache_folder
-
-# Enough to load any model that we serve, and none of the ONNX, TensorFlow or training copies beside it.
-_WANTED = ["*.safetensors", "*.json", "*.jinja", "*.txt", "*.model", "*.py", "adapter_model.bin"]
-_UNWANTED = ["onnx/*", "openvino/*", "original/*", "checkpoint-*", "consolidated*"]
 
 _GGUF_LAYOUT = 1  # raise it when the same file would be unpacked differently
 
@@ -47,16 +40,20 @@ def local_path(source: str) -> Path:
 
 def resolve_revision(source: str, revision: str | None) -> str | None:
     """The commit that a hub source stands for right now; None for a path."""
-    if is_local(source):
-        return None
-    repo, _ = _split(source)
-    with _hub_errors(source):
-        return huggingface_hub.resolve_revision(repo, revision=revision).resolved
+    return None if is_local(source) else hub.resolve(_split(source)[0], revision)
+
+
+def is_at_hand(source: str, revision: str | None) -> bool:
+    """Whether `fetch` would have nothing to download."""
+    try:
+        return is_local(source) or hub.download(*_split(source), revision, cached_only=True).exists()
+    except LoadError:
+        return False
 
 
 def fetch(source: str, revision: str | None = None) -> Path:
     """The folder that holds `source`: downloaded first if it is on the hub, and unpacked if it is GGUF."""
-    path = local_path(source) if is_local(source) else _download(source, revision)
+    path = local_path(source) if is_local(source) else hub.download(*_split(source), revision)
     return _unpacked(path) if is_gguf(source) else path
 
 
@@ -64,18 +61,6 @@ def _split(source: str) -> tuple[str, str]:
     """The repository, and the file in it if one is named."""
     repo, _, file = source.partition(":") if is_gguf(source) else (source, "", "")
     return repo, file
-
-
-def _download(source: str, revision: str | None) -> Path:
-    repo, file = _split(source)
-    with _hub_errors(source):
-        if file:
-            return Path(huggingface_hub.hf_hub_download(repo, file, revision=revision))
-        return Path(
-            huggingface_hub.snapshot_download(
-                repo, revision=revision, allow_patterns=_WANTED, ignore_patterns=_UNWANTED
-            )
-        )
 
 
 def _unpacked(file: Path) -> Path:
@@ -95,14 +80,3 @@ def _unpacked(file: Path) -> Path:
             if not folder.is_dir():  # or another replica got there first
                 raise LoadError(f"Cannot unpack {file}: {str(error).rstrip('.')}.") from error
     return folder
-
-
-@contextmanager
-def _hub_errors(source: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        cause = " ".join(str(error).split())
-        raise LoadError(
-            f"'{source}' is not a folder here, and the model hub did not give it: {cause}"
-        ) from error

@@ -1,12 +1,11 @@
-import socket
-import subprocess
+from pathlib import Path
 
 import pytest
-import yaml
 
 from app.cli.config_file import read_config_file
 from app.errors import ConfigError
-from tests.servers import BIN, ROOT, shipped
+from tests.cli.running import roundhouse
+from tests.servers import ROOT
 
 DEFAULT = (ROOT / "serve_config.yaml").read_text()
 
@@ -15,12 +14,6 @@ DEFAULT = (ROOT / "serve_config.yaml").read_text()
 def path(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     return tmp_path / "config.yaml"
-
-
-def roundhouse(*arguments):
-    return subprocess.run(
-        [BIN / "roundhouse", *arguments], cwd=ROOT, capture_output=True, text=True, timeout=120
-    )
 
 
 @pytest.mark.parametrize(
@@ -84,11 +77,11 @@ def test_check_says_what_is_served_or_exits_with_the_cause():
     )
 
 
-def test_serve_refuses_a_port_in_use_before_it_starts_ray(path):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        port = taken.getsockname()[1]
-        path.write_text(yaml.safe_dump(shipped("serve_config.yaml") | {"http_options": {"port": port}}))
-        result = roundhouse("serve", path)
+def test_without_a_path_the_working_folders_file_comes_before_the_default(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    chat = read_config_file(None).models["roundhouse"].generators["chat"]
+    assert Path(chat.adapters["sql"].source).samefile(ROOT / "demos/sql")
 
-    assert (result.returncode, result.stdout) == (1, "")
-    assert result.stderr.startswith(f"Cannot listen on 127.0.0.1:{port}")
+    (tmp_path / "serve_config.yaml").symlink_to("gone.yaml")
+    with pytest.raises(ConfigError, match=r"Cannot read serve_config\.yaml"):
+        read_config_file(None)

@@ -1,12 +1,17 @@
 """Whole runs of a command, from its start to its exit."""
 
 import json
+import os
+import pty
 import signal
+import subprocess
+from contextlib import suppress
 
 import openai
 import pytest
 
-from tests.servers import RAY_SERVE_RUN, eventually, serve_file, shipped, start_server
+from tests.cli.running import refusal, roundhouse
+from tests.servers import BIN, RAY_SERVE_RUN, eventually, serve_file, shipped, start_server
 
 
 def ask(server, model, question):
@@ -46,6 +51,10 @@ def test_the_default_config_serves_the_official_client_and_sigterm_lets_a_stream
         assert server.status("auto")["runtime"] == "onnx"
         assert len(server.openai.embeddings.create(model="embed", input="hello").data[0].embedding) == 384
 
+        chat = roundhouse("chat", "--url", server.url, "--temperature", "0", question)
+        assert chat.stdout == f"{sql}\n"
+        assert chat.stderr.startswith("[auto -> sql: database, confidence ")
+
         last = server.openai.completions.create(
             model="chat", prompt="Once", max_tokens=100, stream=True, extra_body={"ignore_eos": True}
         )
@@ -82,11 +91,11 @@ def test_rays_own_command_serves_the_qwen_config_beside_a_model_that_fails(tiny,
         eventually(lambda: server.status("base")["engine"]["running"] == 0, timeout=20)
 
 
-def test_a_model_that_cannot_load_ends_the_command_with_its_cause():
-    model = {"kind": "generator", "source": "no such/hub id"}
+def test_a_model_that_cannot_load_ends_the_command_with_its_cause(tmp_path):
+    model = {"kind": "generator", "source": str(tmp_path)}
     with start_server(serve_file({"chat": model}), wait_for=None) as server:
         assert server.process.wait(300) == 1
-        assert server.output.splitlines()[-1].startswith("'chat' failed to load: 'no such/hub id' is not a")
+        assert server.output.splitlines()[-1].startswith(f"'chat' failed to load: {tmp_path}")
         assert server.processes() == []
 
 
@@ -97,3 +106,46 @@ def test_sigint_while_loading_leaves_nothing(tiny):
         eventually(lambda: "chat is loading" in server.output, timeout=300)
         assert server.stop(signal.SIGINT) == 0
         assert server.processes() == []
+
+
+def test_status_shows_a_running_server_to_those_who_have_its_key(server):
+    shown = roundhouse("status", "--url", server.url, ROUNDHOUSE_API_KEY="secret")
+    rows = [line.split()[:3] for line in shown.stdout.splitlines()]
+    assert shown.returncode == 0
+    assert ["tiny", "generator", "ready"] in rows
+    assert ["taught", "adapter"] in [row[:2] for row in rows]
+    as_json = roundhouse("status", "--json", ROUNDHOUSE_URL=f"{server.url}/v1", ROUNDHOUSE_API_KEY="secret")
+    assert json.loads(as_json.stdout)["models"]["embed"]["dim"] == 384
+
+    assert "needs a key" in refusal(roundhouse("status", "--url", server.url))
+    assert "refused the key" in refusal(roundhouse("chat", "--url", server.url, "Hi", ROUNDHOUSE_API_KEY="x"))
+    assert f"Console: {server.url}/" in server.output
+    assert "authentication token" not in server.output
+
+
+def test_ctrl_c_ends_an_answer_and_the_conversation_goes_on(server):
+    terminal, their_end = pty.openpty()
+    os.set_blocking(terminal, False)
+    command = [BIN / "roundhouse", "chat", "--url", server.url, "--temperature", "0"]
+    streams = dict.fromkeys(["stdin", "stdout", "stderr"], their_end)
+    screen = bytearray()
+
+    def prompts():
+        with suppress(BlockingIOError):
+            screen.extend(os.read(terminal, 2**16))
+        return screen.count(b"tiny> ")
+
+    with subprocess.Popen(command, env=os.environ | {"ROUNDHOUSE_API_KEY": "secret"}, **streams) as chat:
+        try:
+            eventually(prompts)
+            os.write(terminal, b"Hello\n")
+            eventually(lambda: prompts() and len(screen) > 400)
+            chat.send_signal(signal.SIGINT)
+            eventually(lambda: prompts() == 2)
+            eventually(lambda: server.status("tiny")["running"] == 0, timeout=20)
+            os.write(terminal, b"\x04")
+            assert chat.wait(60) == 0
+        finally:
+            chat.kill()
+            os.close(terminal)
+            os.close(their_end)

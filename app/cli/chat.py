@@ -1,0 +1,85 @@
+"""`roundhouse chat`."""
+
+import argparse
+import math
+import sys
+from contextlib import suppress
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+from app.cli.arguments import add_url, between
+from app.cli.terminal import harmless, note
+from app.errors import InvalidRequest, RoundhouseError
+
+if TYPE_CHECKING:
+    from app.cli.conversation import Conversation
+
+_HELP = "Ctrl-C ends an answer, /model NAME switches, /clear forgets, /exit or Ctrl-D leaves."
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("prompt", nargs="*", metavar="PROMPT", help="`-` stands for standard input; with none, converse")
+    add_url(parser)
+    add("-m", "--model", help="default: the first router that has routes, else the first generator")
+    add("--system", metavar="TEXT", help="a system prompt")
+    add("--temperature", type=between(0, 2), help="default: the model's")
+    add("--max-tokens", type=between(1, math.inf, int), metavar="N", help="of each answer")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Ask a running server one question, or hold a conversation."""
+    from app.cli.connection import Connection
+    from app.cli.conversation import Conversation
+
+    given = {"temperature": arguments.temperature, "max_tokens": arguments.max_tokens}
+    options = {key: value for key, value in given.items() if value is not None}
+    conversation = Conversation(Connection(arguments.url), arguments.model, arguments.system, options)
+    if arguments.prompt or not sys.stdin.isatty():
+        conversation.ask(_prompt(arguments.prompt or ["-"]))
+    else:
+        _converse(conversation)
+
+
+def _prompt(words: list[str]) -> str:
+    groups = groupby(words, key=lambda word: word == "-")
+    prompt = "\n\n".join(_piped() if piped else " ".join(group) for piped, group in groups)
+    if not prompt.strip():
+        raise InvalidRequest("The prompt is empty. Give it as an argument, or on standard input.")
+    return prompt
+
+
+def _piped() -> str:
+    with suppress(UnicodeDecodeError):
+        if "\0" not in (text := sys.stdin.buffer.read().decode("utf-8-sig")):
+            return text.replace("\r\n", "\n").replace("\r", "\n").strip()
+    raise InvalidRequest("Standard input is not UTF-8 text. Convert it, for example with `iconv -t UTF-8`.")
+
+
+def _converse(conversation: "Conversation") -> None:
+    with suppress(ImportError):
+        import readline  # noqa: F401  (it gives `input` editing and a history)
+    note(_HELP)
+    while True:
+        try:
+            line = input(f"{harmless(conversation.model)}> ").strip()
+            match line.split():
+                case []:
+                    pass
+                case ["/exit" | "/quit"]:
+                    return
+                case ["/clear"]:
+                    conversation.clear()
+                case ["/model", name]:
+                    conversation.switch(name)
+                case [word] if word.startswith("/") and word[1:].isalpha():
+                    note(f"{_HELP} Models: {', '.join(conversation.models())}")
+                case _:
+                    conversation.ask(line)
+        except KeyboardInterrupt:
+            print()
+        except RoundhouseError as error:
+            note(error.message)
+        except EOFError:
+            print()
+            return

@@ -1,0 +1,57 @@
+"""`roundhouse status`."""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from app.cli.arguments import add_url
+from app.cli.terminal import harmless, table
+
+NOT_READY = 3  # 1 is for a server that cannot be asked, and 2 is argparse's
+_COLUMNS = ["kind", "state", "replicas", "running", "queued", "device", "dtype", "source"]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_url(parser)
+    parser.add_argument("--json", action="store_true", help="print all that the server says")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Show the models of a running server. Exits with 0 if it is ready, and 3 if it is not."""
+    from app.cli.connection import Connection
+
+    server = Connection(arguments.url)
+    status, ready = server.status(), server.is_ready()
+    if arguments.json:
+        print(json.dumps({"ready": ready} | status, indent=2))
+    else:
+        print(table([["NAME", *map(str.upper, _COLUMNS)], *_rows(status)]), end="\n\n")
+        for line in _remarks(status):
+            print(harmless(line))
+        print(f"{server.url} is {'ready' if ready else 'not ready'}.")
+    if not ready:
+        sys.exit(NOT_READY)
+
+
+def _rows(status: dict[str, Any]) -> Iterator[list[str]]:
+    for name, model in status["models"].items():
+        yield _row(name, model)
+        for key, adapter in model.get("adapter_states", {}).items():
+            yield _row(f"  {key}", adapter | {"kind": "adapter"})
+    for name, targets in status.get("aliases", {}).items():
+        shares = ", ".join(f"{target}: {weight:g}" for target, weight in targets.items())
+        yield _row(name, {"kind": "alias", "source": shares})
+
+
+def _row(name: str, facts: dict[str, Any]) -> list[str]:
+    return [name, *("-" if facts.get(column) is None else str(facts[column]) for column in _COLUMNS)]
+
+
+def _remarks(status: dict[str, Any]) -> Iterator[str]:
+    for name, model in status["models"].items():
+        remarks = [(name, text) for text in [model.get("load_error"), *(model.get("warnings") or [])]]
+        remarks += [(key, adapter["note"]) for key, adapter in model.get("adapter_states", {}).items()]
+        yield from (f"{subject}: {text}" for subject, text in remarks if text)
+    yield from status.get("warnings", [])

@@ -1,0 +1,92 @@
+"""Calls to the model hub. Each failure becomes one line, with its cause and its remedy."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import constants, errors
+
+from app.errors import LoadError
+
+# Enough to load any model that we serve, and none of the ONNX, TensorFlow or training copies beside it.
+_WANTED = ["*.safetensors", "*.json", "*.jinja", "*.txt", "*.model", "*.py", "adapter_model.bin"]
+_UNWANTED = ["onnx/*", "openvino/*", "original/*", "checkpoint-*", "consolidated*"]
+
+_LOG_IN = "run `hf auth login` or set HF_TOKEN"
+
+
+class _ImpatientApi(huggingface_hub.HfApi):
+    """The library would wait for ever on a hub that accepts a connection and then says nothing."""
+
+    def repo_info(self, *args: Any, **options: Any) -> Any:
+        options["timeout"] = constants.HF_HUB_ETAG_TIMEOUT
+        return super().repo_info(*args, **options)
+
+
+def resolve(repo: str, revision: str | None) -> str:
+    with _explained(repo, revision):
+        return _ImpatientApi().resolve_revision(repo, revision=revision).resolved
+
+
+def download(repo: str, file: str, revision: str | None, cached_only: bool = False) -> Path:
+    """The one `file` or, if that is empty, a folder with all that a model needs."""
+    options: dict[str, Any] = {"local_files_only": True} if cached_only else {}
+    with _explained(repo, revision, file):
+        if file:
+            return Path(huggingface_hub.hf_hub_download(repo, file, revision=revision, **options))
+        return Path(
+            huggingface_hub.snapshot_download(
+                repo, revision=revision, allow_patterns=_WANTED, ignore_patterns=_UNWANTED, **options
+            )
+        )
+
+
+@contextmanager
+def _explained(repo: str, revision: str | None, file: str = "") -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise LoadError(_explain(error, repo, revision, file)) from error
+
+
+def _explain(error: BaseException, repo: str, revision: str | None, file: str) -> str:
+    # These two only say that the cache could not stand in for the hub.
+    if isinstance(error, errors.RevisionResolutionError | errors.LocalEntryNotFoundError):
+        error = error.__cause__ or error
+    hub = constants.ENDPOINT
+    match error:
+        case errors.GatedRepoError():
+            return f"'{repo}' is gated. Accept its terms at {hub}/{repo}, then {_LOG_IN}."
+        case errors.RepositoryNotFoundError():
+            return (
+                f"'{repo}' is not a folder here, nor a model on the hub. "
+                f"Check its spelling; if it is private, {_LOG_IN}."
+            )
+        case errors.HFValidationError():
+            return f"'{repo}' is not a folder here, nor a hub id. Write `org/model`, or the path of a folder."
+        case errors.RevisionNotFoundError():
+            return f"'{repo}' has no revision '{revision}'. Give `revision` a branch, tag or commit of it."
+        case errors.RemoteEntryNotFoundError() if file:
+            return f"'{repo}' has no file '{file}'. Its files are listed at {hub}/{repo}."
+        case errors.OfflineModeIsEnabled():
+            return (
+                f"'{repo}' is not downloaded, and HF_HUB_OFFLINE is set. "
+                "Unset it, or run `roundhouse pull` first where there is a network."
+            )
+        case errors.HfHubHTTPError():
+            status = error.response.status_code
+            remedy = f"Check its spelling, or {_LOG_IN}" if status in (401, 403, 404) else "Try again later"
+            return f"The hub at {hub} answered {status} for '{repo}'. {remedy}."
+        case OSError(errno=errno.ENOSPC | errno.EACCES | errno.EROFS | errno.EDQUOT):
+            return (
+                f"Cannot save '{repo}' in {constants.HF_HUB_CACHE}: {error.strerror}. "
+                "Set HF_HOME to a folder that you can write to and that has room."
+            )
+    cause = " ".join(str(error).split()).rpartition("] ")[2].rstrip(".") or type(error).__name__
+    return (
+        f"Cannot download '{repo}' from {hub} ({cause}). "
+        "Check the network, or run `roundhouse pull` first where there is one."
+    )

@@ -1,0 +1,90 @@
+"""A hub that refuses, against a stand-in."""
+
+import json
+import socket
+
+import pytest
+import yaml
+from huggingface_hub import constants
+
+from app import sources
+from app.errors import LoadError
+from tests.cli.running import free_port, refusal, roundhouse, stand_in
+from tests.servers import serve_file
+
+COMMIT = "1" * 40
+
+
+def refuse(path, _):
+    """As on the real hub, anyone may look a gated model up and list its files."""
+    if "/org/down" in path:
+        return 503, {}, b""
+    if "/org/missing" in path:
+        return 401, {"X-Error-Code": "RepoNotFound"}, b""
+    if "/revision/old" in path:
+        return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+    if "/tree/" in path:
+        return (
+            200,
+            {},
+            json.dumps([{"type": "file", "path": "config.json", "size": 2, "oid": COMMIT}]).encode(),
+        )
+    if path.startswith("/api/models/"):
+        return 200, {}, json.dumps({"id": "org/model", "sha": COMMIT}).encode()
+    if "/org/gated" in path:
+        return 401, {"X-Error-Code": "GatedRepo"}, b""
+    return 404, {"X-Error-Code": "EntryNotFound"}, b""
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with stand_in(refuse) as url:
+        variables = {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "0"}
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", variables["HF_HUB_CACHE"])
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        yield variables | {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("org/gated", "'org/gated' is gated. Accept its terms at {}/org/gated, then run `hf auth login`"),
+        ("org/model:gone.gguf", "'org/model' has no file 'gone.gguf'."),
+    ],
+)
+def test_serve_says_why_a_download_is_refused(hub, source, message):
+    line = refusal(roundhouse("serve", "--model", source, "--name", "chat", "--port", free_port(), **hub))
+    assert line.startswith(f"'chat' failed to load: {message.format(hub['HF_ENDPOINT'])}")
+
+
+def test_pull_names_a_missing_model(hub, tmp_path):
+    models = {"embed": {"kind": "embedder", "source": "org/missing"}}
+    (tmp_path / "serve_config.yaml").write_text(yaml.safe_dump(serve_file(models)))
+    assert "nor a model on the hub. Check its spelling" in refusal(roundhouse("pull", cwd=tmp_path, **hub))
+
+
+@pytest.mark.parametrize(
+    ("source", "revision", "message"),
+    [
+        ("org/model", "old", "has no revision 'old'"),
+        ("org/down", None, "answered 503 for 'org/down'. Try again later"),
+        ("no such/hub id", None, "nor a hub id"),
+    ],
+)
+def test_a_look_up_that_fails_says_why(hub, source, revision, message):
+    with pytest.raises(LoadError, match=message):
+        sources.resolve_revision(source, revision)
+
+
+def test_no_network_a_silent_hub_and_offline_mode_each_end_the_wait(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        for port, cause in {free_port(): "Connection refused", silent.getsockname()[1]: "timed out"}.items():
+            monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{port}")
+            with pytest.raises(LoadError, match=rf"^Cannot download .*\({cause}\)\. Check the network"):
+                sources.resolve_revision("org/model", None)
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(LoadError, match="not downloaded, and HF_HUB_OFFLINE is set"):
+        sources.resolve_revision("org/model", None)

@@ -1,0 +1,116 @@
+"""What `roundhouse serve` settles before it starts Ray."""
+
+import socket
+
+import pytest
+from ray.serve.schema import HTTPOptionsSchema
+
+from app.cli.address import origin
+from app.cli.capacity import check_capacity
+from app.cli.config_file import check_document
+from app.cli.demands import demands
+from app.cli.one_model import one_model
+from app.errors import ConfigError
+from tests.cli.running import free_port, refusal, roundhouse
+from tests.servers import serve_file
+
+SUPPLY = {"CPU": 4, "GPU": 2, "memory": 100, "disk": 1}
+
+
+def config(deployment, **model):
+    models = {"chat": {"kind": "generator", "source": "org/model"} | model}
+    return check_document(serve_file(models, [{"name": "chat"} | deployment]), "The file")
+
+
+def actor(**options):
+    return {"ray_actor_options": options}
+
+
+@pytest.mark.parametrize(
+    ("deployment", "model", "message"),
+    [
+        (actor(num_cpus=2) | {"num_replicas": 3}, {}, "6 CPUs (chat 3 x 2), and this machine has 4. Lower"),
+        (actor() | {"autoscaling_config": {"min_replicas": 5, "max_replicas": 9}}, {}, "5 CPUs"),
+        (actor(num_gpus=3), {}, "3 GPUs (chat 3), and this machine has 2"),
+        (actor(num_gpus=0.6) | {"num_replicas": 3}, {}, "3 GPUs (chat 3 x 0.6)"),
+        (actor(memory=200), {}, "200 bytes"),
+        (actor(resources={"tpu": 1}), {}, "1 of 'tpu' (chat 1), and this machine has 0. Remove"),
+        (actor(accelerator_type="H100"), {}, "'accelerator_type:H100'"),
+        ({"num_replicas": 2, "max_replicas_per_node": 1}, {}, "2 nodes for 'chat'"),
+        ({}, {"pipeline_stages": 16}, "4.25 CPUs"),
+        ({}, {"pipeline_stages": 3, "device": "cuda"}, "3 GPUs"),
+        ({}, {"pipeline_stages": [{"resources": {"disk": 1}}] * 2}, "2 of 'disk'"),
+    ],
+)
+def test_what_one_machine_can_never_supply_is_refused(deployment, model, message):
+    with pytest.raises(ConfigError) as caught:
+        check_capacity(config(deployment, **model), SUPPLY)
+    assert message in caught.value.message
+
+
+def test_an_exact_fit_and_room_to_grow_pass_and_a_sleeper_only_warns():
+    assert check_capacity(config(actor(num_cpus=0.1) | {"num_replicas": 40}), SUPPLY) == []
+    assert check_capacity(config(actor() | {"num_replicas": "auto"}), SUPPLY) == []
+    asleep = actor(num_gpus=4) | {"autoscaling_config": {"min_replicas": 0}}
+    [warning] = check_capacity(config(asleep), SUPPLY)
+    assert warning.startswith("Warning: 'chat' can never wake.")
+
+
+def test_the_command_refuses_a_port_in_use_and_too_few_cpus():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        line = refusal(roundhouse("serve", "--port", port))
+    assert line.startswith(f"Cannot listen on 127.0.0.1:{port}: the port is in use.")
+    assert "Errno" not in line
+
+    line = refusal(roundhouse("serve", "--port", free_port(), RAY_OVERRIDE_RESOURCES='{"CPU": 1}'))
+    assert line.startswith("The config needs 1.5 CPUs (chat 1, embed 0.25, auto 0.25)")
+
+
+@pytest.mark.parametrize(
+    ("host", "url"), [("0.0.0.0", "http://127.0.0.1:80"), ("::1", "http://[::1]:80"), ("a", "http://a:80")]
+)
+def test_the_printed_url_can_be_opened(host, url):
+    assert origin(HTTPOptionsSchema(host=host, port=80)) == url
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("Qwen/Qwen2.5-0.5B-Instruct", "Qwen2.5-0.5B-Instruct"),
+        ("org/repo:small-q8_0.gguf", "small-q8_0"),
+        ("../my model (2)/", "my-model-2"),
+        (".", "my-model-2"),
+        ("org/ingress", "model"),
+    ],
+)
+def test_one_model_is_named_after_its_source(tmp_path, monkeypatch, source, name):
+    (tmp_path / "my model (2)").mkdir()
+    monkeypatch.chdir(tmp_path / "my model (2)")
+    assert list(one_model(source, None, [], gpu=False).models["roundhouse"].owners) == [name]
+
+
+@pytest.mark.parametrize("gpu", [False, True])
+def test_one_model_takes_a_gpu_if_there_is_one(gpu):
+    [(app, models)] = one_model("org/model", "chat", [("a", "org/a"), ("b", "org/b")], gpu).ours
+    assert list(models.owners) == ["chat", "a", "b"]
+    assert ("GPU" in demands(app, models)["chat"].of_replica) == gpu
+
+
+@pytest.mark.parametrize(
+    ("name", "adapters", "message"),
+    [
+        ("a b", [], "'a b' cannot be a name"),
+        (None, [("a", "org/a"), ("a", "org/b")], "The name 'a' is taken"),
+        (None, [("model", "org/a")], "The name 'model' is taken"),
+        (None, [("a", "./gone")], "--adapter a: There is no folder"),
+    ],
+)
+def test_a_mistake_in_the_flags_is_named(name, adapters, message):
+    with pytest.raises(ConfigError, match=message):
+        one_model("org/model", name, adapters, gpu=False)
+
+
+def test_flags_that_would_be_ignored_are_refused():
+    assert "need --model" in refusal(roundhouse("serve", "--adapter", "a=./demos/sql"))
+    assert "not both" in refusal(roundhouse("serve", "serve_config.yaml", "--model", "org/model"))
