@@ -4,12 +4,12 @@ SCENARIOS ?= ramp overload kills soak
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: serve test lint install scenarios
+.PHONY: serve test lint install scenarios browser
 
 serve: $(INSTALLED)
-	exec $(BIN)/roundhouse serve $(CONFIG)
+	@exec $(BIN)/roundhouse serve $(CONFIG)
 
-test: lint
+test: lint browser
 	$(BIN)/pytest
 
 scenarios: $(INSTALLED)
@@ -23,7 +23,22 @@ lint: $(INSTALLED)
 
 install: $(INSTALLED)
 
+# The console's tests need a Chromium. Playwright's own is the last resort, as it brings no system libraries.
+browser: $(INSTALLED)
+	@if command -v chromium >/dev/null; then exit 0; fi; \
+	echo "Installing Chromium for the console's tests."; \
+	if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
+		export DEBIAN_FRONTEND=noninteractive; \
+		apt-get update -qq && apt-get install -qq --yes --no-install-recommends chromium >/dev/null \
+			&& chromium --version && exit 0; \
+	fi; \
+	$(BIN)/playwright install chromium
+
 $(INSTALLED): pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
-	touch $@
+	@echo "Installing Roundhouse, torch, Ray and the rest into .venv. The first time takes some minutes."
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/pip install --quiet --disable-pip-version-check --log .venv/install.log \
+		--constraint constraints.txt --editable '.[dev]' \
+		|| { echo "The installation failed. .venv/install.log has all that pip did."; exit 1; }
+	@touch $@
+	@echo "Installed."

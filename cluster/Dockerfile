@@ -1,6 +1,7 @@
 # One image for the head, the workers, or a server on its own. It has never been built.
 #   docker build -f cluster/Dockerfile -t roundhouse:0.1.0 .
 #   docker build -f cluster/Dockerfile -t roundhouse:0.1.0-cuda --build-arg TORCH_BACKEND=cu130 .
+#   docker build -f cluster/Dockerfile -t roundhouse:0.1.0-offline --build-arg PULL=serve_config.yaml .
 FROM python:3.11-slim-bookworm
 
 # `cpu`, or a CUDA build of torch. That brings its own libraries, and needs only the host's driver.
@@ -28,5 +29,10 @@ RUN uv pip install --system --no-cache --no-deps --editable . && python -m compi
 
 USER 1000:1000
 ENV HOME=/home/roundhouse RAY_USAGE_STATS_ENABLED=0
+
+# A config whose models are to be in the image. A cluster leaves it out, and shares one download.
+ARG PULL=
+RUN if [ -n "$PULL" ]; then roundhouse pull "$PULL"; fi
+
 EXPOSE 8000
 CMD ["roundhouse", "serve"]
