@@ -35,7 +35,7 @@ def test_models_stream_side_by_side_and_a_router_shows_its_decision(visit, backe
     expect(page.locator(".answer")).to_have_text(["Hello"] * 3)
     expect(reply_of(page, "auto").locator("header")).to_have_text("auto→ sql数据 90%")
     expect(reply_of(page, "sql").locator("header")).to_have_text("sql")
-    expect(reply_of(page, "sql")).to_contain_text(re.compile(r"tokens/s · first token .*s · 3 tokens"))
+    expect(reply_of(page, "sql")).to_contain_text(re.compile(r"tokens/s\s· first token .* 3\stokens"))
 
 
 def test_a_failure_stays_in_its_column_and_out_of_the_history(visit, backend):

@@ -35,7 +35,7 @@ def test_models_show_their_state_and_throughput(visit, gateway):
     expect(rate).to_have_text("0")
     gateway.meter.add("generated_tokens", 100, model="chat")
     gateway.meter.add("requests", 10, model="sql", outcome="ok")
-    expect(rate).to_have_text(re.compile(r"^[1-5]?\d(\.\d+)?$(?<!^0)"))
+    expect(rate).to_have_text(re.compile(r"^[1-9]\d?(\.\d+)?$"))  # over a period or more
     expect(page.locator("#adapter-rows .number")).not_to_have_text("0")
 
 

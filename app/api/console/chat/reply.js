@@ -47,7 +47,10 @@ function decision(asked, { model, route }) {
     route.label !== null && `${labelName(route.label)} ${percent(route.confidence)}`,
     route.passedOver && `passed over ${route.passedOver}`,
   );
-  return [html("span", { class: "routed grow" }, `→ ${model}`), reasons !== "" && html("span", { class: "tag" }, reasons)];
+  return [
+    html("span", { class: "routed" }, `→ ${model}`),
+    reasons !== "" && html("span", { class: "tag" }, reasons),
+  ];
 }
 
 function progress({ sentAt, firstAt, lastAt, usage, finish }) {

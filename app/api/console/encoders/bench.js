@@ -48,13 +48,10 @@ export class Bench {
 export function ranking(texts, scores, format) {
   const full = Math.max(1, ...scores);
   const entry = ({ text, score }) =>
-    html(
-      "li",
-      {},
-      html("span", {}, text),
-      html("span", { class: "number" }, format(score)),
-      svg("svg", { "aria-hidden": "true" }, svg("rect", { width: `${(100 * Math.max(0, score)) / full}%`, height: "100%" })),
-    );
+    html("li", {}, html("span", {}, text), html("span", { class: "number" }, format(score)), bar(score / full));
   const ranked = texts.map((text, index) => ({ text, score: scores[index] })).sort((a, b) => b.score - a.score);
   return html("ol", { class: "ranking stack" }, ranked.map(entry));
 }
+
+const bar = (share) =>
+  svg("svg", { "aria-hidden": "true" }, svg("rect", { width: `${100 * Math.max(0, share)}%`, height: "100%" }));
