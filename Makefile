@@ -3,6 +3,7 @@ CONFIG ?= serve_config.yaml
 SCENARIOS ?= ramp overload kills soak
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+LOG := .venv/install.log
 
 .PHONY: serve test lint install scenarios browser
 
@@ -36,9 +37,9 @@ browser: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@echo "Installing Roundhouse, torch, Ray and the rest into .venv. The first time takes some minutes."
+	@echo "To watch it: tail -f $(LOG)"
 	@$(PYTHON) -m venv .venv
-	@$(BIN)/pip install --quiet --disable-pip-version-check --log .venv/install.log \
-		--constraint constraints.txt --editable '.[dev]' \
-		|| { echo "The installation failed. .venv/install.log has all that pip did."; exit 1; }
+	@$(BIN)/pip install --constraint constraints.txt --editable '.[dev]' >$(LOG) 2>&1 \
+		|| { tail -n 20 $(LOG); echo "The installation failed. All of pip's output is in $(LOG)."; exit 1; }
 	@touch $@
 	@echo "Installed."

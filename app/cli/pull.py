@@ -11,6 +11,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Download and compile all that a config needs, for an image or offline use."""
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
     from app.cli.config_file import read_config_file
     from app.cli.demands import demands
     from app.cli.downloads import blaming, download
@@ -24,6 +26,7 @@ def run(arguments: argparse.Namespace) -> None:
                 with blaming(name):
                     pulled.append((name, model, download(model), demands(app, config)[name]))
 
+    disable_progress_bars()  # those of loading say nothing
     from app.cli.rehearsal import rehearse  # it imports torch
 
     for name, model, fetched, demand in pulled:

@@ -28,7 +28,8 @@ class _ImpatientApi(huggingface_hub.HfApi):
 
 def resolve(repo: str, revision: str | None) -> str:
     with _explained(repo, revision):
-        return _ImpatientApi().resolve_revision(repo, revision=revision).resolved
+        offline = constants.HF_HUB_OFFLINE  # it would else warn of what the user has asked for
+        return _ImpatientApi().resolve_revision(repo, revision=revision, local_files_only=offline).resolved
 
 
 def download(repo: str, file: str, revision: str | None, cached_only: bool = False) -> Path:
@@ -71,7 +72,7 @@ def _explain(error: BaseException, repo: str, revision: str | None, file: str) -
             return f"'{repo}' has no revision '{revision}'. Give `revision` a branch, tag or commit of it."
         case errors.RemoteEntryNotFoundError() if file:
             return f"'{repo}' has no file '{file}'. Its files are listed at {hub}/{repo}."
-        case errors.OfflineModeIsEnabled():
+        case errors.OfflineModeIsEnabled() | errors.RevisionResolutionError():
             return (
                 f"'{repo}' is not downloaded, and HF_HUB_OFFLINE is set. "
                 "Unset it, or run `roundhouse pull` first where there is a network."

@@ -1,7 +1,6 @@
 """The `roundhouse` command as a user runs it, and stand-ins on loopback for what it talks to."""
 
 import os
-import socket
 import subprocess
 import threading
 from contextlib import contextmanager
@@ -28,11 +27,6 @@ def refusal(result):
     assert "Ray has started" not in result.stdout
     [line] = result.stderr.splitlines()
     return line
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @contextmanager

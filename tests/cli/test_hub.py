@@ -9,8 +9,8 @@ from huggingface_hub import constants
 
 from app import sources
 from app.errors import LoadError
-from tests.cli.running import free_port, refusal, roundhouse, stand_in
-from tests.servers import serve_file
+from tests.cli.running import refusal, roundhouse, stand_in
+from tests.servers import free_port, serve_file
 
 COMMIT = "1" * 40
 

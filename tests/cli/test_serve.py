@@ -11,8 +11,8 @@ from app.cli.config_file import check_document
 from app.cli.demands import demands
 from app.cli.one_model import one_model
 from app.errors import ConfigError
-from tests.cli.running import free_port, refusal, roundhouse
-from tests.servers import serve_file
+from tests.cli.running import refusal, roundhouse
+from tests.servers import free_port, serve_file
 
 SUPPLY = {"CPU": 4, "GPU": 2, "memory": 100, "disk": 1}
 

@@ -9,7 +9,8 @@ from app.cli.chat import _converse
 from app.cli.connection import Connection
 from app.cli.conversation import Conversation
 from app.errors import ConfigError, RemoteError
-from tests.cli.running import free_port, refusal, roundhouse, stand_in
+from tests.cli.running import refusal, roundhouse, stand_in
+from tests.servers import free_port
 
 JSON = {"Content-Type": "application/json"}
 STATUS = {
