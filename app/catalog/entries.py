@@ -39,6 +39,11 @@ class Catalog:
         """The load that the model's replicas should be serving; None for none."""
         return None if model in self.unloaded else self.loads.get(model, 0)
 
+    def preloaded(self, model: str, preload: bool | list[str]) -> list[AdapterFiles]:
+        """Of a generator's adapters, those that its `preload` names and whose files are whole."""
+        own = {name: each.files for name, each in self.adapters.items() if each.base == model and each.files}
+        return [own[name] for name in (own if preload is True else preload or ()) if name in own]
+
 
 @dataclass(frozen=True)
 class Register:

@@ -1,17 +1,15 @@
 """Reads a Serve config file, and finds the mistakes that Ray would ignore or only meet after starting."""
 
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-import yaml
 from pydantic import BaseModel, ValidationError
 from ray.serve.config import AutoscalingConfig
 from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
 
-from app import defaults, sources
+from app import sources
 from app.cli.scaling import scaling_warnings
 from app.config import (
     INGRESS,
@@ -23,10 +21,9 @@ from app.config import (
     nearest,
     parse_config,
 )
+from app.config.document import BUILDER, invalid, read_document
 from app.encoding.examples import read_examples
 from app.errors import ConfigError, LoadError
-
-BUILDER = "app.main:build"
 
 
 @dataclass(frozen=True)
@@ -42,11 +39,7 @@ class ConfigFile:
 
 
 def read_config_file(path: Path | None) -> ConfigFile:
-    """Without a path, the working folder's file or else the default config."""
-    if path is None and not os.path.lexists(defaults.CONFIG.name):
-        return check_document(defaults.anchored(_read_yaml(defaults.CONFIG)), "The default config")
-    path = path or Path(defaults.CONFIG.name)
-    return check_document(_read_yaml(path), str(path))
+    return check_document(*read_document(path))
 
 
 def check_document(document: dict[str, Any], title: str) -> ConfigFile:
@@ -56,7 +49,7 @@ def check_document(document: dict[str, Any], title: str) -> ConfigFile:
     try:
         serve = ServeDeploySchema.model_validate(document)
     except ValidationError as error:
-        raise _invalid(title, problems + _lines(error)) from None
+        raise invalid(title, problems + _lines(error)) from None
     ours = {index: app for index, app in enumerate(serve.applications) if app.import_path == BUILDER}
     if not ours:
         problems.append(f"applications: none has `import_path: {BUILDER}`")
@@ -68,13 +61,9 @@ def check_document(document: dict[str, Any], title: str) -> ConfigFile:
             found = error.message.splitlines()
         problems += [f"applications.{index}.{problem}" for problem in found]
     if problems:
-        raise _invalid(title, problems)
+        raise invalid(title, problems)
     warnings = [line for app in ours.values() for line in scaling_warnings(app, models[app.name])]
     return ConfigFile(serve, models, warnings, title)
-
-
-def _invalid(title: str | Path, problems: list[str]) -> ConfigError:
-    return ConfigError("\n  ".join([f"{title} is not valid:", *problems]))
 
 
 def _lines(error: ValidationError, *prefix: str) -> list[str]:
@@ -85,34 +74,6 @@ def _lines(error: ValidationError, *prefix: str) -> list[str]:
             message += " For no queue at all, give the model `queue: false`."
         lines.append(f"{'.'.join(map(str, [*prefix, *problem['loc']]))}: {message}")
     return lines
-
-
-class _UniqueKeyLoader(yaml.SafeLoader):
-    """PyYAML lets the later of two equal keys win, which would drop a model without a word."""
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(
-                    problem=f"'{key.value}' is given twice", problem_mark=key.start_mark
-                )
-            seen.add(str(key.value))
-        return node
-
-
-def _read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            document = yaml.load(file, _UniqueKeyLoader)
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
-        raise _invalid(path, [" ".join(str(error).split())]) from None
-    if not isinstance(document, dict):
-        raise _invalid(path, ["it must be a mapping with the key 'applications'"])
-    return document
 
 
 def _unknown_keys(value: Any, annotation: Any, path: str) -> Iterator[str]:

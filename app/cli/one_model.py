@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from app import sources
-from app.cli.config_file import BUILDER, ConfigFile, check_document
+from app.cli.config_file import ConfigFile, check_document
 from app.config import INGRESS, NAME_PATTERN, REGISTRY
+from app.config.document import BUILDER
 from app.errors import ConfigError, LoadError
 
 

@@ -63,10 +63,9 @@ class Registry:
     async def orders(self, deployment: str) -> tuple[int | None, list[AdapterFiles]]:
         """Which load a new replica should serve, and the adapters that it should have ready."""
         catalog, generator = self._keeper.catalog, self._config.generators.get(deployment)
-        own = {name: a.files for name, a in catalog.adapters.items() if a.base == deployment and a.files}
-        preload = generator.preload if generator else False
-        names = own if preload is True else preload or ()
-        return catalog.wanted_load(deployment), [own[name] for name in names if name in own]
+        return catalog.wanted_load(deployment), catalog.preloaded(
+            deployment, generator.preload if generator else False
+        )
 
     async def report(self, deployment: str, replica: str, report: Report) -> tuple[int | None, bool]:
         """The load that it should serve, and whether any replica does."""

@@ -1,0 +1,123 @@
+"""`LocalClient`: the OpenAI SDK's own resources, served by an engine in this process."""
+
+import os
+import weakref
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import httpx2
+from openai import OpenAI
+
+from app import sources
+from app.client.host import KEY, Host
+from app.client.transport import InProcess
+from app.config import parse_config
+from app.errors import ConfigError
+
+Location = str | os.PathLike[str]
+
+
+class LocalClient:
+    """Requests take the server's own path, so they mean the same. Those of several threads share a batch."""
+
+    def __init__(
+        self,
+        source: Location,
+        adapters: Mapping[str, Location | Mapping[str, Any]] | None = None,
+        *,
+        name: str = "base",
+        default_adapter: str | None = None,
+        **settings: Any,
+    ) -> None:
+        """`settings` are the keys of a generator in the config. Nothing is loaded until it is needed."""
+        # Nobody else waits behind this caller, who may also load adapters from anywhere.
+        model = {"kind": "generator", "max_queue_wait_s": 0} | settings | {"adapter_roots": ["/"]}
+        model |= {"source": source, "adapters": dict(adapters or {})}
+        config = parse_config({"models": {name: _with_fixed_paths(model)}})
+        self.name, self.default_model = name, default_adapter or name
+        self._source = config.models[name].source
+        if self.default_model not in config.owners and not settings.get("adapter_dir"):
+            names = ", ".join(config.owners)
+            raise ConfigError(f"The default adapter {default_adapter!r} is none of: {names}.")
+
+        self._host = Host(config)
+        transport = InProcess(self._host)
+        weakref.finalize(transport, self._host.stop)  # not of `self`, which `client.chat` may outlive
+        self.openai = OpenAI(
+            base_url="http://roundhouse/v1",
+            api_key=KEY,
+            max_retries=0,
+            timeout=None,
+            http_client=httpx2.Client(transport=transport, trust_env=False),
+        )
+        self.chat, self.completions = self.openai.chat, self.openai.completions
+        self.responses, self.models = self.openai.responses, self.openai.models
+        for resource in (self.chat.completions, self.completions, self.responses):
+            for method in {"create", "parse", "stream"} & set(dir(resource)):
+                setattr(resource, method, partial(getattr(resource, method), model=self.default_model))
+
+    def warm_up(self, wait: bool = False) -> Self:
+        """Begin to load in the background. With `wait`, return once it is loaded, or raise the cause."""
+        settled = self._host.load()
+        if wait:
+            settled.wait()
+            self._host.ready()
+        return self
+
+    def describe(self) -> dict[str, Any]:
+        """It never waits and starts no load. What is not yet known is None."""
+        state, loaded = self._host.state, self._host.loaded
+        info = loaded and loaded.backend.generator.info
+        return {
+            "source": self._source,
+            "default_model": self.default_model,
+            "state": state,
+            "ready": state == "ready",
+            "load_seconds": loaded and loaded.seconds,
+            "load_error": self._host.error,
+            **{key: getattr(info, key, None) for key in ("device", "dtype", "runtime", "fingerprint")},
+            "warnings": list(info.warnings) if info else [],
+            "models": loaded and loaded.backend.gateway.directory.names,
+            "engine": loaded and loaded.backend.generator.stats(),
+        }
+
+    def load_adapter(self, name: str, source: Location) -> str:
+        """Add or replace an adapter, and return its fingerprint. Running requests end on the old weights."""
+        body = {"lora_name": name, "lora_path": _fixed(source), "load_inplace": True}
+        reply: Any = self.openai.post("/load_lora_adapter", body=body, cast_to=object)
+        return str(reply["fingerprint"])
+
+    def unload_adapter(self, name: str) -> None:
+        self.openai.post("/unload_lora_adapter", body={"lora_name": name}, cast_to=object)
+
+    @property
+    def closed(self) -> bool:
+        return self._host.state == "closed"
+
+    def close(self) -> None:
+        """End the open requests and free the model."""
+        self._host.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _with_fixed_paths(value: Any, key: str = "") -> Any:
+    """The load comes later, when the working folder may be another."""
+    if isinstance(value, Mapping):
+        return {k: _with_fixed_paths(v, "source" if key == "adapters" else k) for k, v in value.items()}
+    if key in ("adapter_dir", "path") and isinstance(value, str):
+        return _fixed(Path(value))
+    return _fixed(value) if key in ("source", "draft_model") or isinstance(value, os.PathLike) else value
+
+
+def _fixed(source: Any) -> Any:
+    is_path = isinstance(source, os.PathLike) or (
+        source and isinstance(source, str) and sources.is_local(source)
+    )
+    return str(Path(source).expanduser().absolute()) if is_path else source

@@ -1,0 +1,55 @@
+"""One client for the whole process, chosen by its environment."""
+
+import os
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from app.client.local import LocalClient, Location
+from app.config import QueueConfig, parse_config
+from app.config.document import BUILDER, invalid, read_document
+from app.errors import ConfigError
+
+_OF_A_SERVER = {*QueueConfig.model_fields, "pipeline_stages"}
+_lock = threading.Lock()
+_shared: dict[int, tuple[LocalClient, object]] = {}  # by process, with the arguments that made it
+
+
+def get_client(
+    source: Location | None = None, adapters: Mapping[str, Any] | None = None, **settings: Any
+) -> LocalClient:
+    """The first call makes it: from its arguments, or else as the generator that `roundhouse serve` runs.
+
+    `ROUNDHOUSE_ADAPTER` names its default adapter.
+    """
+    asked = (source, adapters, settings)
+    with _lock:
+        client, made_with = _shared.get(os.getpid(), (None, None))
+        if client is None or client.closed:
+            arguments: dict[str, Any] = {"source": source} if source else _configured_generator()
+            arguments |= {"default_adapter": os.environ.get("ROUNDHOUSE_ADAPTER") or None} | settings
+            if adapters is not None:
+                arguments["adapters"] = adapters
+            client = LocalClient(**arguments)
+            _shared[os.getpid()] = client, asked
+        elif asked not in (made_with, (None, None, {})):
+            raise ConfigError(
+                "The shared client was made with other arguments. Close it, or use LocalClient."
+            )
+        return client
+
+
+def _configured_generator() -> dict[str, Any]:
+    """The first one, as `LocalClient`'s arguments."""
+    document, title = read_document(None)
+    applications = document.get("applications")
+    for index, application in enumerate(applications if isinstance(applications, list) else []):
+        if isinstance(application, dict) and application.get("import_path") == BUILDER:
+            try:
+                config = parse_config(application.get("args", {}))
+            except ConfigError as error:
+                lines = error.message.splitlines()
+                raise invalid(title, [f"applications.{index}.{line}" for line in lines]) from None
+            for name, model in config.generators.items():
+                return {"name": name} | model.model_dump(exclude_unset=True, exclude=_OF_A_SERVER)
+    raise ConfigError(f"{title} has no generator. Add one, or give `get_client` a source.")
