@@ -13,6 +13,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from app import sources
 from app.chat.generator import TextGenerator
+from app.chat.tokenizer import Tokenizer
 from app.config import GeneratorConfig
 from app.errors import LoadError
 from app.kernels.cpu import CpuKernels
@@ -52,6 +53,7 @@ def rope(kind, theta=1e4, **values):
 GEMMA = {"sliding_window": 9, "query_pre_attn_scalar": 12}
 SHORT, LONG = [1.0, 1.5, 2.0], [4.0, 8.0, 9.0]
 CASES = {  # the original's architecture and config; the file's metadata and further tensors
+    "llama": ("llama", {"rope_parameters": rope("linear", factor=4.0)}, {"rope.scale_linear": 4.0}, {}),
     "qwen2": ("qwen2", {"rope_parameters": rope("default", 500.0)}, {"rope.freq_base": 500.0}, {}),
     "qwen3": (
         "qwen3",
@@ -125,6 +127,18 @@ def test_the_tokenizer_template_and_end_tokens_come_from_the_file(tmp_path, llam
     assert tokenizer.backend_tokenizer.encode("hi!<|im_end|>").tokens == ["<s>", "hi", "!", "<|im_end|>"]
     assert tokenizer.chat_template == TEMPLATE
     assert GenerationConfig.from_pretrained(folder).eos_token_id == [1, 2]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2"])
+def test_control_tokens_that_are_not_ascii_keep_their_ids(tmp_path, architecture):
+    control = ["<\uff5cbegin\u2581of\uff5c>", "<\uff5cend\u2581of\uff5c>", "<\uff5cUser\uff5c>"]
+    file = save_gguf(tmp_path / "m.gguf", save(tmp_path / "m", architecture), architecture, control=control)
+    tokenizer, hi = Tokenizer(sources.fetch(str(file)), len(VOCABULARY)), VOCABULARY.index("hi")
+
+    assert tokenizer.backend.encode(f"{control[2]}hi{control[1]}").ids == [0, 2, hi, 1]
+    assert tokenizer.backend.decode([2, hi], skip_special_tokens=False) == f"{control[2]}hi"
+    assert tokenizer.end_tokens() == {1}
+    assert tokenizer.backend.get_vocab_size() == len(VOCABULARY)
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])

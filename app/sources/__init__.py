@@ -8,7 +8,7 @@ from app.sources import hub
 from app.sources.digests import fingerprint as fingerprint
 from app.sources.folders import cache_folder as cache_folder
 
-_GGUF_LAYOUT = 1  # raise it when the same file would be unpacked differently
+_GGUF_LAYOUT = 2  # raise it when the same file would be unpacked differently
 
 
 def is_gguf(source: str) -> bool:

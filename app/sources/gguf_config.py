@@ -98,7 +98,8 @@ def _llama_shape(header: Header) -> Fields:
 
 
 def _rope(header: Header) -> Fields:
-    kind = header.get("rope.scaling.type", "linear" if header.get("rope.scaling.factor") else "none")
+    factor = header.get("rope.scaling.factor", header.get("rope.scale_linear"))  # as older files call it
+    kind = header.get("rope.scaling.type", "linear" if factor else "none")
     rope: Fields = {"rope_type": kind, "rope_theta": header.get("rope.freq_base", 10_000.0)}
     if kind == "none":
         return rope | {"rope_type": "default"}
@@ -106,7 +107,7 @@ def _rope(header: Header) -> Fields:
         raise ValueError(f"its rotary scaling '{kind}' is not plain linear or YaRN scaling")
     if kind == "yarn":
         rope["original_max_position_embeddings"] = header["rope.scaling.original_context_length"]
-    return rope | {"factor": header["rope.scaling.factor"]}
+    return rope | {"factor": factor or header["rope.scaling.factor"]}
 
 
 def _llama(header: Header) -> Fields:

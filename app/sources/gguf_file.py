@@ -1,4 +1,4 @@
-"""Unpacking a GGUF file into an ordinary folder. transformers dequantises it and builds its tokenizer."""
+"""Unpacking a GGUF file into an ordinary folder. transformers dequantises it."""
 
 from pathlib import Path
 from typing import Any
@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from gguf import LlamaFileType, TokenType
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, TokenizersBackend
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig
 from transformers.modeling_gguf_pytorch_utils import load_gguf_checkpoint
 
 from app.sources.gguf_config import ROPE_TENSORS, Header, model_config
+from app.sources.gguf_tokenizer import model_tokenizer
 
 # Any other file goes to float16, whose rounding is far finer than that of its quantisation.
 _DTYPES = {LlamaFileType.ALL_F32: torch.float32, LlamaFileType.MOSTLY_BF16: torch.bfloat16}
@@ -22,8 +23,7 @@ def unpack(file: Path, folder: Path) -> None:
     config = model_config(header)
     config.save_pretrained(folder)
     GenerationConfig(eos_token_id=_end_tokens(header) or None).save_pretrained(folder)
-    tokenizer = TokenizersBackend.from_pretrained(file.parent, gguf_file=file.name, local_files_only=True)
-    tokenizer.save_pretrained(folder)
+    model_tokenizer(header).save_pretrained(folder)
     save_file(_dequantise(header, config), folder / "model.safetensors", {"format": "pt"})
 
 
