@@ -13,13 +13,11 @@ import torch
 
 from app.errors import ModelFault, OutOfMemory, ReplicaLost, RoundhouseError
 from app.generation.disk_cache import Disk, DiskCache
-from app.generation.job import Job, Listener
+from app.generation.job import Job
 from app.generation.runner import Runner
 from app.generation.scheduler import Scheduler, Sequence
 from app.generation.speculation import Speculator
 from app.generation.step import Share, Step
-
-__all__ = ["Engine", "Job", "Listener"]
 
 logger = logging.getLogger(__name__)
 STUCK_AFTER_S = 120.0  # in one step

@@ -86,7 +86,7 @@ def _assemble(config: GeneratorConfig, folder: Path, runner: Runner, small: Deco
             f"The draft model has {small.positions} positions. Set `context_length` to no more than that."
         )
     for each in runners:
-        warnings += [warning for warning in each.allocate(context_length, blocks) if warning not in warnings]
+        warnings = list(dict.fromkeys(warnings + each.allocate(context_length, blocks)))
         each.start([0], [Span(0, 1, [0])], [0]).result()  # compiles the kernels before a request needs them
 
     slowest = min(model.devices, key=PREFILL_BUDGET.__getitem__)

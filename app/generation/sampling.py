@@ -32,6 +32,7 @@ class Sampler:
     def __init__(self, settings: Sampling, prompt_length: int) -> None:
         self.settings = settings
         self._prompt_length = prompt_length
+        self._in_prompt: NDArray[np.int64] | None = None  # its distinct tokens, if they are penalised
         self._seed = secrets.randbits(64) if settings.seed is None else settings.seed % 2**64
         self._biased = np.array(list(settings.logit_bias), int)
         self._biases = np.array(list(settings.logit_bias.values()), np.float32)
@@ -52,8 +53,13 @@ class Sampler:
         penalties = (settings.repetition_penalty, settings.presence_penalty, settings.frequency_penalty)
         if penalties == (1, 0, 0) and not settings.logit_bias:
             return None
-        seen = np.array([] if penalties == (1, 0, 0) else tokens, int)
-        generated, counts = np.unique(seen[self._prompt_length :], return_counts=True)
+        if self._in_prompt is None:
+            self._in_prompt = np.unique(
+                np.array(tokens[: self._prompt_length] if penalties[0] != 1 else [], int)
+            )
+        since = tokens[self._prompt_length :] if penalties != (1, 0, 0) else []
+        generated, counts = np.unique(np.array(since, int), return_counts=True)
+        seen = np.concatenate([self._in_prompt, generated])
         touched = np.union1d(seen, self._biased)
         bias, repetition, penalty = terms = np.repeat([[0.0], [1.0], [0.0]], len(touched), axis=1)
         bias[touched.searchsorted(self._biased)] = self._biases

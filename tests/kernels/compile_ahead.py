@@ -18,6 +18,7 @@ SHAPES = [
     (torch.float16, Attention(14, 2, 64), 4864),  # Qwen2.5-0.5B
     (torch.float32, Attention(4, 1, 256), 6912),  # Gemma 3: the widest heads, in the widest type
 ]
+WITHOUT_BFLOAT16 = [(torch.float16, shape, inner) for _, shape, inner in SHAPES]
 
 
 def main(capability):
@@ -34,7 +35,7 @@ def main(capability):
         compiled[kernel.hash] = kernel
 
     triton.JITFunction.run = only_compile
-    for dtype, shape, inner in SHAPES:
+    for dtype, shape, inner in SHAPES if capability >= 80 else WITHOUT_BFLOAT16:
         selfcheck.errors(CudaKernels(torch.device("cpu"), dtype), shape, inner)
     for kernel in compiled.values():
         print(kernel.name, kernel.metadata.shared)

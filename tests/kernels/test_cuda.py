@@ -179,8 +179,8 @@ def test_a_missing_triton_falls_back_loudly(monkeypatch):
     assert "triton" in kernels.warnings[0]
 
 
-@pytest.mark.parametrize("capability", ["80", "90"])
-def test_they_compile_for_real_cards(capability, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("capability", "shared_kb"), [("75", 64), ("80", 99), ("90", 99)])  # T4; RTX 30
+def test_they_compile_for_real_cards(capability, shared_kb, tmp_path, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     command = [sys.executable, "-m", "tests.kernels.compile_ahead", capability]
@@ -189,4 +189,4 @@ def test_they_compile_for_real_cards(capability, tmp_path, monkeypatch):
     compiled = [line.split() for line in run.stdout.splitlines()]
     names = {"_rms_norm", "_swiglu", "_rotate_and_store", "_attend", "_merge", "_shrink", "_expand"}
     assert {name for name, *_ in compiled} == names
-    assert max(int(shared) for _, shared, *_ in compiled) <= 99 * 1024  # all that an RTX card has
+    assert max(int(shared) for _, shared, *_ in compiled) <= shared_kb * 1024

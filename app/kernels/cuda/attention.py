@@ -4,10 +4,13 @@ A program takes one tile of the plan and some query heads that share a KV head, 
 Single rows alone would leave most of the card idle: their keys are split among programs, and then merged.
 """
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton import knobs
 
 from app.kernels.cuda.plan import CHUNK_ROWS, Plan
 from app.kernels.tensors import BLOCK_SIZE, KvCache
@@ -22,7 +25,7 @@ NO_WINDOW = 2**30
 def attend(queries: Tensor, cache: KvCache, plan: Plan) -> Tensor:
     shape, output = cache.attention, torch.empty_like(queries)
     padded = max(LEAST_DOT, triton.next_power_of_2(shape.head_dim))
-    group, fit = shape.heads // shape.kv_heads, TILE_BYTES // (padded * queries.element_size())
+    group, fit = shape.heads // shape.kv_heads, _tile_bytes() // (padded * queries.element_size())
 
     def launch(tiles: Tensor, rows: int, heads: int, splits: int, out: Tensor, stats: Tensor | None) -> None:
         _attend[len(tiles), shape.kv_heads * triton.cdiv(group, heads), splits](
@@ -54,6 +57,16 @@ def attend(queries: Tensor, cache: KvCache, plan: Plan) -> Tensor:
             sums, stats, plan.singles, output, splits, shape.head_dim, padded, MOST_SPLITS
         )
     return output.flatten(1)
+
+
+@functools.cache
+def _tile_bytes() -> int:
+    """Cards before Ampere, such as the T4, may have only 64 KB."""
+    is_old = not knobs.runtime.interpret and triton.runtime.driver.active.get_current_target().arch in (
+        70,
+        75,
+    )
+    return TILE_BYTES // 2 if is_old else TILE_BYTES
 
 
 @triton.jit(do_not_specialize=["window"])

@@ -60,4 +60,4 @@ def _capture(pool: Any, stream: torch.cuda.Stream, work: Work) -> Work:
             work()  # nothing may be compiled or tuned during a capture
             with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 work()
-    return graph.replay
+    return lambda: graph.replay()  # looked up each time, so that benchmarks.gpu can count the replays
