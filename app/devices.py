@@ -1,11 +1,15 @@
 """Which device a model runs on, and in what arithmetic."""
 
+from contextvars import ContextVar
+
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
 from app.config import BackendConfig
 from app.errors import LoadError
+
+IN_USERS_PROCESS = ContextVar("in_users_process", default=False)  # whose settings are not ours to change
 
 
 def pick_device(config: BackendConfig) -> torch.device:
@@ -26,6 +30,11 @@ def pick_dtype(config: BackendConfig, device: torch.device) -> torch.dtype:
         return torch.float32
     native_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if native_bf16 else torch.float16
+
+
+def set_torch_threads(count: int) -> None:
+    if not IN_USERS_PROCESS.get():
+        torch.set_num_threads(count)
 
 
 def upload(values: ArrayLike, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import importlib
 import logging
 import os
 import tempfile
@@ -44,6 +45,8 @@ class Host:
         self._lock = threading.RLock()  # `stop` may be called by the garbage collector
         self._stopped = Future[None]()
         self._settled = threading.Event()  # the latest load, one way or the other
+        self._awaited = threading.Event()  # somebody waits for that load, and so runs no torch meanwhile
+        self._held = False  # until then
         self._thread: threading.Thread | None = None
         self._process: int | None = None  # that the thread is in
 
@@ -52,21 +55,28 @@ class Host:
         if self._stopped.done():
             return "closed"
         if self._thread and not self._settled.is_set():
-            return "loading"
+            return "downloaded" if self._held else "loading"
         return "ready" if self.loaded else "failed" if self.error else "unloaded"
 
-    def load(self) -> threading.Event:
+    def load(self, awaited: bool) -> threading.Event:
         """Begin, if need be. The event is set when the load has ended."""
         if self._process not in (None, os.getpid()):
             raise ModelUnavailable("This client was loaded before a fork. Make a new one in each process.")
+        if not threading.main_thread().is_alive():  # Python has shut its thread pools down
+            raise ModelUnavailable("The script has ended. Join your threads before its last line.")
+        # Not before, as it takes seconds. Not in the background, as transformers breaks an import beside it.
+        importlib.import_module("app.client.backend")
         with self._lock:
             if self._stopped.done():
                 raise ModelUnavailable("This client is closed.")
             if self.state in ("unloaded", "failed"):
                 self._process, self._settled, self.error = os.getpid(), threading.Event(), None
+                self._awaited.clear()
                 self._thread = threading.Thread(target=self._run, name="roundhouse", daemon=True)
                 self._thread.start()
                 atexit.register(self.close)
+            if awaited:
+                self._awaited.set()
             return self._settled
 
     def ready(self) -> Loaded:
@@ -81,7 +91,11 @@ class Host:
 
     def call(self, scope: Scope, receive: Receive, send: Send) -> Future[None]:
         async def serve(app: ASGIApp) -> None:
-            await app(scope, receive, send)
+            try:
+                await app(scope, receive, send)
+            except Exception:
+                logger.exception("A request failed.")
+                raise
 
         with self._lock:  # so that the loop has it before it hears of a stop
             loaded = self.ready()
@@ -91,6 +105,7 @@ class Host:
         with self._lock:
             if not self._stopped.done():
                 self._stopped.set_result(None)
+            self._awaited.set()
 
     def close(self) -> None:
         """End the open requests, and wait until the memory is free."""
@@ -112,9 +127,8 @@ class Host:
 
     def _load_and_serve(self, state_dir: Path) -> None:
         began = time.monotonic()
-        # Here, as they take seconds: a client is made at once.
         from app.api.application import create_app
-        from app.client.backend import LocalBackend
+        from app.client.backend import Folders, LocalBackend
 
         async def serve() -> None:
             with closing(backend.generator):  # while the loop is still there for its last events
@@ -130,5 +144,16 @@ class Host:
                 await asyncio.gather(*requests, return_exceptions=True)
                 del app.state.gateway  # FastAPI's caches keep an application for ever
 
-        backend = LocalBackend(self._config, state_dir)
-        asyncio.run(serve())
+        folders = Folders.fetch(self._config)
+        if folders.built_by_transformers:
+            began += self._hold()
+        if not self._stopped.done():
+            backend = LocalBackend(self._config, folders, state_dir)
+            asyncio.run(serve())
+
+    def _hold(self) -> float:
+        """Returns for how many seconds."""
+        self._held, began = not self._awaited.is_set(), time.monotonic()
+        self._awaited.wait()
+        self._held = False
+        return time.monotonic() - began

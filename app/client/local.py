@@ -1,9 +1,10 @@
 """`LocalClient`: the OpenAI SDK's own resources, served by an engine in this process."""
 
 import os
+import threading
 import weakref
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
+from functools import wraps
 from pathlib import Path
 from typing import Any, Self
 
@@ -34,15 +35,17 @@ class LocalClient:
         """`settings` are the keys of a generator in the config. Nothing is loaded until it is needed."""
         # Nobody else waits behind this caller, who may also load adapters from anywhere.
         model = {"kind": "generator", "max_queue_wait_s": 0} | settings | {"adapter_roots": ["/"]}
-        model |= {"source": source, "adapters": dict(adapters or {})}
+        model |= {"source": source, "adapters": adapters or {}}
         config = parse_config({"models": {name: _with_fixed_paths(model)}})
         self.name, self.default_model = name, default_adapter or name
         self._source = config.models[name].source
-        if self.default_model not in config.owners and not settings.get("adapter_dir"):
-            names = ", ".join(config.owners)
-            raise ConfigError(f"The default adapter {default_adapter!r} is none of: {names}.")
+        preload = config.generators[name].preload
+        for wanted in (self.default_model, *(() if isinstance(preload, bool) else preload)):
+            if wanted not in config.owners and not settings.get("adapter_dir"):
+                key = "`default_adapter` or ROUNDHOUSE_ADAPTER" if wanted == default_adapter else "`preload`"
+                raise ConfigError(f"In {key}, {wanted!r} is none of: {', '.join(config.owners)}.")
 
-        self._host = Host(config)
+        self._host, self._changing = Host(config), threading.Lock()
         transport = InProcess(self._host)
         weakref.finalize(transport, self._host.stop)  # not of `self`, which `client.chat` may outlive
         self.openai = OpenAI(
@@ -56,11 +59,11 @@ class LocalClient:
         self.responses, self.models = self.openai.responses, self.openai.models
         for resource in (self.chat.completions, self.completions, self.responses):
             for method in {"create", "parse", "stream"} & set(dir(resource)):
-                setattr(resource, method, partial(getattr(resource, method), model=self.default_model))
+                setattr(resource, method, _by_default(getattr(resource, method), self.default_model))
 
     def warm_up(self, wait: bool = False) -> Self:
         """Begin to load in the background. With `wait`, return once it is loaded, or raise the cause."""
-        settled = self._host.load()
+        settled = self._host.load(awaited=wait)
         if wait:
             settled.wait()
             self._host.ready()
@@ -78,7 +81,7 @@ class LocalClient:
             "load_seconds": loaded and loaded.seconds,
             "load_error": self._host.error,
             **{key: getattr(info, key, None) for key in ("device", "dtype", "runtime", "fingerprint")},
-            "warnings": list(info.warnings) if info else [],
+            "warnings": loaded.backend.warnings() if loaded else [],
             "models": loaded and loaded.backend.gateway.directory.names,
             "engine": loaded and loaded.backend.generator.stats(),
         }
@@ -86,7 +89,8 @@ class LocalClient:
     def load_adapter(self, name: str, source: Location) -> str:
         """Add or replace an adapter, and return its fingerprint. Running requests end on the old weights."""
         body = {"lora_name": name, "lora_path": _fixed(source), "load_inplace": True}
-        reply: Any = self.openai.post("/load_lora_adapter", body=body, cast_to=object)
+        with self._changing:
+            reply: Any = self.openai.post("/load_lora_adapter", body=body, cast_to=object)
         return str(reply["fingerprint"])
 
     def unload_adapter(self, name: str) -> None:
@@ -107,6 +111,14 @@ class LocalClient:
         self.close()
 
 
+def _by_default(method: Callable[..., Any], default: str) -> Callable[..., Any]:
+    @wraps(method)
+    def call(*, model: str | None = None, **parameters: Any) -> Any:
+        return method(model=default if model is None else model, **parameters)
+
+    return call
+
+
 def _with_fixed_paths(value: Any, key: str = "") -> Any:
     """The load comes later, when the working folder may be another."""
     if isinstance(value, Mapping):
@@ -120,4 +132,4 @@ def _fixed(source: Any) -> Any:
     is_path = isinstance(source, os.PathLike) or (
         source and isinstance(source, str) and sources.is_local(source)
     )
-    return str(Path(source).expanduser().absolute()) if is_path else source
+    return str(Path(os.path.expanduser(source)).absolute()) if is_path else source  # noqa: PTH111  (it never raises)

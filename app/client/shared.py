@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 from app.client.local import LocalClient, Location
@@ -26,12 +27,12 @@ def get_client(
     with _lock:
         client, made_with = _shared.get(os.getpid(), (None, None))
         if client is None or client.closed:
-            arguments: dict[str, Any] = {"source": source} if source else _configured_generator()
+            arguments: dict[str, Any] = _configured_generator() if source is None else {"source": source}
             arguments |= {"default_adapter": os.environ.get("ROUNDHOUSE_ADAPTER") or None} | settings
             if adapters is not None:
                 arguments["adapters"] = adapters
             client = LocalClient(**arguments)
-            _shared[os.getpid()] = client, asked
+            _shared[os.getpid()] = client, deepcopy(asked)
         elif asked not in (made_with, (None, None, {})):
             raise ConfigError(
                 "The shared client was made with other arguments. Close it, or use LocalClient."

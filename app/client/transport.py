@@ -19,7 +19,7 @@ class InProcess(httpx2.BaseTransport):
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
         timeout = request.extensions["timeout"]["read"]
         try:
-            if not self._host.load().wait(timeout):
+            if not self._host.load(awaited=True).wait(timeout):
                 raise httpx2.ReadTimeout("The model is still loading.")
             exchange = _Exchange(self._host, request, timeout)
         except ModelUnavailable as error:

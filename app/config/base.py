@@ -2,9 +2,11 @@
 
 import difflib
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
@@ -17,10 +19,19 @@ from pydantic import (
 INGRESS = "ingress"
 REGISTRY = "registry"
 
+
+def _has_a_home(source: str) -> str:
+    try:
+        Path(source).expanduser()
+    except RuntimeError:
+        raise ValueError(f"{source!r} is in the home of no user. For your own, begin with '~/'") from None
+    return source
+
+
 # Names travel in URLs, headers and Ray's actor names.
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
 Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
-Source = Annotated[str, StringConstraints(min_length=1)]
+Source = Annotated[str, StringConstraints(min_length=1), AfterValidator(_has_a_home)]
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Dtype = Literal["auto", "float32", "float16", "bfloat16"]
 SystemPrompt = Annotated[str, StringConstraints(max_length=2**16)]

@@ -45,7 +45,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
             document = yaml.load(file, _UniqueKeyLoader)
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError) as error:  # the second from a date such as 2024-13-45
         raise invalid(path, [" ".join(str(error).split())]) from None
     if not isinstance(document, dict):
         raise invalid(path, ["it must be a mapping with the key 'applications'"])

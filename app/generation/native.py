@@ -194,7 +194,7 @@ def _window(config: PreTrainedConfig, layer: int) -> int | None:
 def _rotary_table(config: PreTrainedConfig, positions: int) -> torch.Tensor:
     rope, dim = config.rope_parameters, attention_shape(config).head_dim
     if rope["rope_type"] == "default":
-        frequencies, scale = 1 / rope["rope_theta"] ** (torch.arange(0, dim, 2) / dim), 1.0
+        frequencies, scale = 1 / rope["rope_theta"] ** (torch.arange(0, dim, 2).float() / dim), 1.0
     else:
         frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
     angles = torch.arange(positions)[:, None] * frequencies

@@ -3,7 +3,7 @@
 import torch
 
 from app.config import GeneratorConfig
-from app.devices import pick_device, pick_dtype
+from app.devices import pick_device, pick_dtype, set_torch_threads
 from app.errors import LoadError
 from app.kernels.interface import Attention, Kernels
 from app.kernels.reference import ReferenceKernels
@@ -29,11 +29,11 @@ def pick_kernels(
     if runtime == "auto" and device.type == "cpu" and dtype == torch.float32:
         from app.kernels.cpu import CpuKernels  # importing it compiles code
 
-        torch.set_num_threads(1)  # two pools of spinning threads would fight over the cores
+        set_torch_threads(1)  # two pools of spinning threads would fight over the cores
         return CpuKernels(threads, int8)
     if int8:
         raise LoadError("`quantization: int8` needs `device: cpu`, `runtime: auto` and float32 arithmetic.")
-    torch.set_num_threads(threads)
+    set_torch_threads(threads)
     reference = ReferenceKernels(device, dtype)
     if runtime == "triton" or (runtime == "auto" and device.type == "cuda"):
         try:

@@ -1,5 +1,6 @@
 """Where a model's files are, and the fingerprint of what is in them."""
 
+import os
 import tempfile
 from pathlib import Path
 
@@ -29,7 +30,7 @@ def is_local(source: str) -> bool:
 
 
 def local_path(source: str) -> Path:
-    path = Path(source).expanduser().absolute()
+    path = Path(os.path.expanduser(source)).absolute()  # noqa: PTH111  (it never raises)
     if is_gguf(source):
         if not path.is_file():
             raise LoadError(f"There is no file {path}. A file on the hub is written `org/repo:file.gguf`.")

@@ -28,12 +28,16 @@ def weights_file(folder: Path) -> Path:
     raise LoadError(f"{folder} has no {' or '.join(WEIGHTS)}.")
 
 
+def served_files(folder: Path) -> list[Path]:
+    return [folder / CONFIG, weights_file(folder), *text_files(folder)]
+
+
 def adapter_digest(folder: Path) -> str:
     """A folder that is half copied is refused."""
     try:
         if not (folder / CONFIG).is_file():
             raise LoadError(f"{folder} has no {CONFIG}.")
-        files = [folder / CONFIG, weights_file(folder), *text_files(folder)]
+        files = served_files(folder)
         for path in files:
             if not _is_whole(path):
                 raise LoadError(f"{path} is damaged, or not yet copied to its end.")

@@ -18,7 +18,9 @@ _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
 
 def model_tokenizer(header: Header) -> TokenizersBackend:
     file = header.file
-    built = TokenizersBackend.from_pretrained(file.parent, gguf_file=file.name, local_files_only=True)
+    built: TokenizersBackend = TokenizersBackend.from_pretrained(
+        file.parent, gguf_file=file.name, local_files_only=True
+    )
     if header.vocabulary("model") != "gpt2":
         return built
     return TokenizersBackend(

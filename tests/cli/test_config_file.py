@@ -33,6 +33,8 @@ def test_the_shipped_configs_are_valid(path, text, names):
 @pytest.mark.parametrize(
     ("right", "wrong", "message"),
     [
+        ("./demos/sql", "~no-such-user/sql", "sql.source: '~no-such-user/sql' is in the home of no user"),
+        ("port: 8000", "port: 2024-13-45", "month must be in 1..12"),
         ("http_options", "http_option", "http_option: unknown key (did you mean 'http_options'?)"),
         ("max_queued_requests: 64", "max_queue: 64", "deployments.0.max_queue: unknown key"),
         ("num_cpus: 1", "cpus: 1", "ray_actor_options.cpus: unknown key (did you mean 'num_cpus'?)"),

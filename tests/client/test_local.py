@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 import pydantic
@@ -16,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from app.client import LocalClient
 from app.errors import ConfigError, ModelUnavailable
 from app.generation import loading
+from tests.checkpoints import save_adapter, save_decoder
 from tests.servers import ROOT, eventually
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -70,7 +72,10 @@ def test_each_name_answers_as_peft_does_in_the_sdks_types_on_one_base(make, expe
 def test_a_request_without_a_model_gets_the_default_adapter(make, expected):
     assert text(ask(make())) == expected["base"]
     client = make(default_adapter="b")
-    assert (text(ask(client)), text(ask(client, model="base"))) == (expected["b"], expected["base"])
+    assert (text(ask(client, model=None)), text(ask(client, model="base"))) == (
+        expected["b"],
+        expected["base"],
+    )
     assert client.responses.create(input="Hello", temperature=0, max_output_tokens=16).model == "b"
 
 
@@ -89,7 +94,8 @@ def test_the_sdks_helpers_and_errors_work(make):
 
 
 def test_it_loads_on_first_use_or_in_the_background(make, monkeypatch):
-    gate, load, threads = threading.Event(), loading.load_decoder, torch.get_num_threads()
+    gate, load, threads_set = threading.Event(), loading.load_decoder, []
+    monkeypatch.setattr(torch, "set_num_threads", threads_set.append)
     monkeypatch.setattr(loading, "load_decoder", lambda *args: gate.wait() and load(*args))
     client = make(preload=["a"])
     assert (client.describe()["state"], client.describe()["device"], hosts()) == ("unloaded", None, [])
@@ -103,7 +109,7 @@ def test_it_loads_on_first_use_or_in_the_background(make, monkeypatch):
     assert described["ready"] and described["load_seconds"] > 0 and described["load_error"] is None
     assert (described["device"], described["dtype"]) == ("cpu", "float32")
     assert described["engine"]["adapter_loads"] == 1
-    assert torch.get_num_threads() == threads
+    assert threads_set == []
 
 
 def test_a_failed_load_is_told_and_tried_again(make, folder, tmp_path, expected):
@@ -125,6 +131,8 @@ def test_a_failed_load_is_told_and_tried_again(make, folder, tmp_path, expected)
         ({"kv_cache": 2}, "did you mean 'kv_cache_gb'"),
         ({"default_adapter": "c"}, "none of: base, a, b"),
         ({"adapters": {"base": "./x"}}, "used twice"),
+        ({"preload": ["c"]}, "`preload`, 'c' is none of"),
+        ({"adapters": ["a0"]}, "adapters: Input should be a valid dictionary"),
         ({"adapters": {"a": ""}}, "adapters.a.source"),
     ],
 )
@@ -180,6 +188,57 @@ def test_a_training_loop_replaces_its_adapter_in_place(make, folder, tmp_path, e
         ask(client, model="policy")
 
 
+def test_an_evicted_adapter_never_comes_back_as_what_was_saved_over_it(make, folder, tmp_path, expected):
+    shutil.copytree(folder / "a", tmp_path, dirs_exist_ok=True)
+    size = make(preload=["a"]).warm_up(wait=True).describe()["engine"]["adapter_bytes"]
+    client = make(adapters={"given": tmp_path}, adapter_cache_gb=1.5 * size / 2**30)
+    client.load_adapter("reference", tmp_path)
+    shutil.copytree(folder / "b", tmp_path, dirs_exist_ok=True)
+    for _ in range(4):
+        client.load_adapter("policy", tmp_path)
+
+    assert client.describe()["engine"]["adapter_evictions"] == 1
+    with pytest.raises(openai.NotFoundError, match="now holds the files"):
+        ask(client, model="given")
+    assert [text(ask(client, model=name)) for name in ("reference", "policy")] == [expected[n] for n in "ab"]
+    copy = Path(client._host.loaded.backend.gateway.directory.catalog.adapters["policy"].source)
+    assert len(list(copy.parents[1].iterdir())) == 3  # those two, and the last one replaced
+    client.close()
+    assert not copy.exists()
+
+
+def test_an_adapter_that_cannot_be_served_is_described(make, tmp_path):
+    [warning] = make(adapters={"lost": tmp_path / "lost"}).warm_up(wait=True).describe()["warnings"]
+    assert warning.startswith("Adapter 'lost': There is no folder")
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_torchs_default_type_changes_no_answer(make, tmp_path, architecture):
+    base = save_decoder(tmp_path / "base", architecture, sliding_window=64)
+    adapters = {"dora": save_adapter(tmp_path / "dora", base, use_dora=True, modules_to_save=["lm_head"])}
+
+    def logprobs(dtype):
+        torch.set_default_dtype(dtype)
+        try:
+            client = make(base, adapters=adapters)
+            replies = [ask(client, model=name, logprobs=True) for name in ("base", "dora")]
+        finally:
+            torch.set_default_dtype(torch.float32)
+        return [token.logprob for reply in replies for token in reply.choices[0].logprobs.content]
+
+    usual = logprobs(torch.float32)
+    assert logprobs(torch.float64) == logprobs(torch.bfloat16) == usual
+
+
+def test_transformers_builds_a_model_only_while_the_caller_waits(make, tmp_path):
+    """Beside the caller, it would put the caller's new modules on the meta device."""
+    base = save_decoder(tmp_path, "gemma2", sliding_window=64)
+    client, abandoned = (make(base, adapters={}).warm_up() for _ in range(2))
+    eventually(lambda: {each.describe()["state"] for each in (client, abandoned)} == {"downloaded"})
+    abandoned.close()
+    assert ask(client).model == "base" and client.describe()["ready"]
+
+
 def test_a_watched_folder_is_followed(make, folder, tmp_path, expected):
     client = make(adapters={}, adapter_dir=tmp_path, default_adapter="policy")
     shutil.copytree(folder / "a", tmp_path / "policy")
@@ -209,11 +268,13 @@ def test_a_client_lives_as_long_as_any_part_of_it(folder, expected):
 
 
 SCRIPT = """
-import os, sys, psutil
+import os, sys, threading, psutil
 from app.client import LocalClient
 
 client = LocalClient(sys.argv[1])
 assert "torch" not in sys.modules
+client.warm_up()
+assert "AutoTokenizer" in dir(sys.modules["transformers"])  # or the script's own import of it could fail
 ask = lambda **more: client.chat.completions.create(messages=[{"role": "user", "content": "Hi"}], **more)
 stream = ask(stream=True, max_tokens=4000)
 assert "ray" not in sys.modules and not psutil.Process().net_connections()
@@ -224,6 +285,15 @@ if not os.fork():
         print(error, flush=True)
     os._exit(0)
 os.wait()
+
+def outlive():
+    threading.main_thread().join()
+    try:
+        ask()
+    except Exception as error:
+        print(error)
+
+threading.Thread(target=outlive).start()
 """
 
 
@@ -231,4 +301,4 @@ def test_a_script_needs_no_ray_and_no_port_and_ends_without_closing(folder):
     command = [sys.executable, "-c", SCRIPT, folder / "base"]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert (run.returncode, run.stderr) == (0, "")
-    assert "loaded before a fork" in run.stdout
+    assert "loaded before a fork" in run.stdout and "Join your threads" in run.stdout

@@ -33,6 +33,13 @@ def test_all_threads_get_one_client_until_it_is_closed(folder):
     assert get_client(folder / "other") is not client
 
 
+def test_arguments_that_were_changed_since_are_other_arguments(folder):
+    get_client(folder / "base", adapters := {"policy": folder / "a"})
+    adapters["policy"] = folder / "b"
+    with pytest.raises(ConfigError, match="other arguments"):
+        get_client(folder / "base", adapters)
+
+
 def test_it_is_the_generator_of_the_folders_config_with_the_adapter_of_the_environment(folder, monkeypatch):
     adapters = {"a": str(folder / "a"), "b": {"source": str(folder / "b"), "system_prompt": "Be brief."}}
     models = {

@@ -19,7 +19,7 @@ class Weight:
         self.base, self.size = base, size
         self._kernels = kernels
         self._indices = torch.empty(0, dtype=torch.long)
-        self._rows = torch.empty(0, base.inputs)
+        self._rows = torch.empty(0, base.inputs, dtype=torch.float32)
 
     def adopt(self, saved: Tensor) -> None:
         """Keep the rows that differ from the base's, once rounded as the kernels have rounded those."""
@@ -45,7 +45,7 @@ class Weight:
     @cached_property
     def base_bias(self) -> Tensor:
         """Zero where the base has none."""
-        bias = torch.zeros(0) if self.base.bias is None else self.base.bias
+        bias = torch.zeros(0, dtype=torch.float32) if self.base.bias is None else self.base.bias
         return F.pad(bias, (0, self.size - len(bias)))
 
     def own_rows(self) -> OwnRows | None:
@@ -64,7 +64,7 @@ class Weight:
         return (torch.cat(squares) if dim else torch.stack(squares).sum(0)).sqrt()
 
     def _block(self, block: slice) -> Tensor:
-        rows = torch.empty(block.stop - block.start, self.base.inputs)
+        rows = torch.empty(block.stop - block.start, self.base.inputs, dtype=torch.float32)
         if (shared := min(block.stop, self.base.outputs) - block.start) > 0:
             rows[:shared] = self._base_rows(slice(block.start, block.start + shared))
         inside = (block.start <= self._indices) & (self._indices < block.stop)

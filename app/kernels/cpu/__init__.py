@@ -84,10 +84,10 @@ class CpuKernels:
     def kv_cache(self, attention: Attention, blocks: int) -> KvCache:
         heads, dim = attention.kv_heads, attention.head_dim
         # The system backs these with memory only as blocks are first written.
-        keys = torch.empty(blocks, heads, dim, PANEL).numpy()
-        values = torch.empty(blocks, heads, -(-dim // PANEL), PANEL, PANEL).numpy()
+        keys = torch.empty(blocks, heads, dim, PANEL, dtype=self.dtype).numpy()
+        values = torch.empty(blocks, heads, -(-dim // PANEL), PANEL, PANEL, dtype=self.dtype).numpy()
         qk_norm = self.vector(torch.empty(0, dim) if attention.qk_norm is None else attention.qk_norm)
-        rotary = torch.empty(0, dim) if attention.rotary is None else attention.rotary
+        rotary = torch.empty(0, dim, dtype=self.dtype) if attention.rotary is None else attention.rotary
         softcap, window = float(attention.softcap or 0), attention.window or blocks * PANEL
         return KvCache(
             attention.heads * dim,
