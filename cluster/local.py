@@ -166,7 +166,8 @@ def _deploy(nodes: Any, document: dict[str, Any]) -> None:
 def exit_on_signals() -> None:
     """By default these would end Python on the spot, and leave the nodes running."""
     for signum in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(signum, signal.default_int_handler)
+        if signal.getsignal(signum) != signal.SIG_IGN:  # as SIGHUP is under `nohup`
+            signal.signal(signum, signal.default_int_handler)
 
 
 def _obey(line: str, cluster: Cluster, config: Path) -> str:

@@ -1,25 +1,23 @@
-"""Runs a config on a Ray of its own, from the first process to the last."""
+"""Runs a config on a local Ray: deploys it, shows its progress, and drains it at the end."""
 
 import asyncio
 import logging
 import os
-import signal
 import socket
-import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
-import psutil
-import ray
 from ray import serve
 from ray.exceptions import RayError
+from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import ServeDeploySchema
 
 from app.cli.address import origin
 from app.cli.config_file import ConfigFile
 from app.cli.environment import ingress_on_port
+from app.cli.local_ray import LocalRay, local_ray
 from app.config import INGRESS, REGISTRY
 from app.deployments import controller
 from app.deployments.registry import REPORT_PERIOD_S
@@ -31,30 +29,40 @@ _POLL_S = 0.5
 def run_server(file: ConfigFile) -> None:
     config = _without_proxy(file.serve) if _has_one_ingress_replica(file) else file.serve
     began = time.monotonic()
-    with _local_ray() as stop:
+    with local_ray() as ray:
+        print(f"Ray has started. Logs: {ray.logs}/serve", flush=True)
         deploy(config)
         told: set[str] = set()
-        while not stop.wait(_POLL_S):
+        while ray.is_wanted():
             applications = controller.applications()
             for line in _progress(file, applications):
                 if line not in told:
                     told.add(line)
                     print(f"[{time.monotonic() - began:3.0f} s] {line}", flush=True)
             if all(app.status == "RUNNING" for app in applications.values()):
-                time.sleep(REPORT_PERIOD_S)  # until the ingress has heard it too
-                _print_urls(file)
-                stop.wait()
-                stop.clear()
-                asyncio.run(_drain(file, hurry=stop))
+                asyncio.run(_serve_until_stopped(file, ray))
                 return
+            time.sleep(_POLL_S)
 
 
-async def _drain(file: ConfigFile, hurry: threading.Event) -> None:
-    """Let open requests finish, unless a second signal comes."""
+async def _serve_until_stopped(file: ConfigFile, ray: LocalRay) -> None:
+    # A handle's first use blocks until Ray answers, and a signal to the whole process group ends Ray too.
     registries = [serve.get_deployment_handle(REGISTRY, app) for app in file.models]
+    for registry in registries:
+        await registry.tallies.remote({})
+    await asyncio.sleep(REPORT_PERIOD_S)  # until the ingress has heard that the models are ready
+    _print_urls(file)
+    while ray.is_wanted():
+        await asyncio.sleep(_POLL_S)
     print("Finishing open requests. Signal again to stop at once.", flush=True)
-    with suppress(RayError, TimeoutError):  # a signal to the whole process group has ended Ray already
-        while not hurry.is_set():
+    draining = asyncio.create_task(_drain(registries))
+    while not (draining.done() or ray.signals > 1 or ray.dead):
+        await asyncio.wait([draining], timeout=_POLL_S)
+
+
+async def _drain(registries: list[DeploymentHandle[Any]]) -> None:
+    with suppress(RayError, TimeoutError):  # with no registry, nobody can say what is open
+        while True:
             async with asyncio.timeout(10):
                 if not sum([await registry.drain.remote() for registry in registries]):
                     return
@@ -88,28 +96,6 @@ def _print_urls(file: ConfigFile) -> None:
         if app.route_prefix:
             url = origin(file.serve.http_options) + app.route_prefix.rstrip("/")
             print(f"Ready at {url}/v1 with {', '.join(config.owners)}. Console: {url}/", flush=True)
-
-
-@contextmanager
-def _local_ray() -> Iterator[threading.Event]:
-    """Gives an event that SIGINT and SIGTERM set. Whatever ends the block, no process of Ray outlives it."""
-    stop = threading.Event()
-    try:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        context: Any = ray.init(
-            address="local", include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR
-        )
-        for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # Ray has just set its own
-            signal.signal(signum, lambda *_: stop.set())
-        print(f"Ray has started. Logs: {context.address_info['session_dir']}/logs/serve", flush=True)
-        yield stop
-    finally:
-        processes = psutil.Process().children(recursive=True)
-        ray.shutdown()
-        for process in processes:  # a worker that is busy loading would not notice for a while
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        psutil.wait_procs(processes, timeout=5)
 
 
 def deploy(config: ServeDeploySchema) -> None:

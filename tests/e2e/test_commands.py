@@ -99,15 +99,6 @@ def test_a_model_that_cannot_load_ends_the_command_with_its_cause(tmp_path):
         assert server.processes() == []
 
 
-def test_sigint_while_loading_leaves_nothing(tiny):
-    with start_server(
-        serve_file({"chat": {"kind": "generator", "source": tiny[0]}}), wait_for=None
-    ) as server:
-        eventually(lambda: "chat is loading" in server.output, timeout=300)
-        assert server.stop(signal.SIGINT) == 0
-        assert server.processes() == []
-
-
 def test_status_shows_a_running_server_to_those_who_have_its_key(server):
     shown = roundhouse("status", "--url", server.url, ROUNDHOUSE_API_KEY="secret")
     rows = [line.split()[:3] for line in shown.stdout.splitlines()]

@@ -1,0 +1,59 @@
+"""However `roundhouse serve` is ended, it exits and leaves no process."""
+
+import os
+import signal
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from tests.servers import ROUNDHOUSE, eventually, serve_file, start_server
+
+ENDLESS = {"model": "chat", "prompt": "Hi", "max_tokens": 30000, "ignore_eos": True, "stream": True}
+
+
+@pytest.fixture
+def serving(tiny):
+    @contextmanager
+    def start(until="Ready at", command=ROUNDHOUSE):
+        config = serve_file({"chat": {"kind": "generator", "source": tiny[0], "max_tokens": 30000}})
+        with start_server(config, command, wait_for=None) as server:
+            eventually(lambda: until in server.output, timeout=300)
+            yield server
+            assert server.processes() == []
+
+    return start
+
+
+def test_sigint_while_loading(serving):
+    with serving(until="chat is loading") as server:
+        assert server.stop(signal.SIGINT) == 0
+
+
+def test_a_signal_that_another_thread_takes_starts_the_drain_and_a_second_cuts_it_short(serving):
+    with serving() as server, server.http.stream("POST", "/v1/completions", json=ENDLESS):
+        os.kill(psutil.Process(server.process.pid).threads()[1].id, signal.SIGTERM)
+        eventually(lambda: server.http.get("/ready").status_code == 503)
+        assert server.status("chat")["running"] == 1
+        assert server.stop(signal.SIGINT) == 0
+
+
+def test_nohup_outlasts_a_hangup_but_not_a_sigterm_to_the_whole_group(serving):
+    with serving(command=("nohup", *ROUNDHOUSE)) as server:
+        os.killpg(server.process.pid, signal.SIGHUP)
+        with pytest.raises(psutil.TimeoutExpired):
+            psutil.Process(server.process.pid).wait(3)
+        assert "Finishing" not in server.output
+        assert server.http.post("/v1/completions", json=ENDLESS | {"max_tokens": 1}).status_code == 200
+
+        os.killpg(server.process.pid, signal.SIGTERM)
+        assert server.process.wait(120) == 0
+
+
+def test_the_death_of_ray_ends_the_command_with_its_cause(serving):
+    with serving() as server:
+        [raylet] = [process for process in server.processes() if process.name() == "raylet"]
+        raylet.kill()
+        assert server.process.wait(120) == 1
+        assert server.output.splitlines()[-1].startswith("Ray's raylet has died")
+        eventually(lambda: not server.processes())  # its workers are no longer the command's descendants
