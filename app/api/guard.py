@@ -1,6 +1,7 @@
 """What every request passes before a route sees it: the key, the limits, the watch for a disconnect."""
 
 import asyncio
+from contextlib import suppress
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
@@ -74,9 +75,17 @@ class Guard:
             await asyncio.wait([work, disconnect], return_when=asyncio.FIRST_COMPLETED)
         finally:
             disconnect.cancel()
-            work.cancel()
-        if work.done() and not work.cancelled():
-            work.result()
+            await _end(work)
+
+
+async def _end(work: asyncio.Future[None]) -> None:
+    """Cancel it once and outlast it, or it could send on a closed reply and fail unseen."""
+    work.cancel()
+    while not work.done():
+        with suppress(asyncio.CancelledError):  # the server's own answer to the same disconnect
+            await asyncio.wait([work])
+    if not work.cancelled():
+        work.result()
 
 
 def _patient(receive: Receive) -> Receive:

@@ -1,4 +1,9 @@
+import asyncio
+
 import pytest
+
+from app.api.guard import Guard
+from app.api.keys import Keys
 
 
 @pytest.mark.parametrize(
@@ -62,3 +67,33 @@ def test_unknown_routes_and_our_own_faults_have_openais_shape_too(client, chat, 
     assert client.get("/v2/models").json()["error"]["message"] == "Not Found"
     assert (fault.status_code, fault.json()["error"]["code"]) == (500, "internal_error")
     assert "private detail" not in fault.text
+
+
+@pytest.mark.parametrize(("disconnects", "cancels"), [(True, 0), (False, 1), (True, 1), (False, 3)])
+def test_an_abandoned_request_is_cancelled_once_and_its_last_failure_is_not_lost(disconnects, cancels):
+    async def run():
+        began, inbox = asyncio.Event(), asyncio.Queue()
+
+        async def route(scope, receive, send):
+            try:
+                began.set()
+                await asyncio.Future()
+            finally:
+                for _ in range(20):
+                    await asyncio.sleep(0)
+                raise KeyError("at the end of tidying up")
+
+        inbox.put_nowait({"type": "http.request", "body": b""})
+        scope = {"type": "http", "path": "/", "headers": []}
+        call = asyncio.create_task(Guard(route, Keys(), max_mib=1)(scope, inbox.get, None))
+        await began.wait()
+        if disconnects:
+            inbox.put_nowait({"type": "http.disconnect"})
+        for _ in range(cancels):
+            for _ in range(4):
+                await asyncio.sleep(0)
+            call.cancel()
+        await call
+
+    with pytest.raises(KeyError, match="tidying up"):
+        asyncio.run(run())
