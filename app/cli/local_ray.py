@@ -1,7 +1,11 @@
 """A Ray of the command's own, and the two things that end it: a signal, and its own death."""
 
 import logging
+import os
+import select
 import signal
+import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -12,6 +16,7 @@ import ray
 from app.errors import RoundhouseError
 
 _VITAL = ("gcs_server", "raylet")  # nothing restarts these
+_PATIENCE_S = 5.0  # for the main thread to notice that Ray has died
 
 
 class LocalRay:
@@ -34,12 +39,41 @@ class LocalRay:
 
     def is_wanted(self) -> bool:
         """Until the first signal. Raises if Ray has died without one, so that a supervisor starts another."""
-        if (dead := self.dead) and not self.signals:
-            raise RoundhouseError(
-                f"Ray's {dead[0]} has died, so the server stops. See {self.logs}/{dead[0]}.out, and whether"
-                " the machine ran out of memory."
-            )
+        if self.dead and not self.signals:
+            raise RoundhouseError(self._cause())
         return not self.signals
+
+    @contextmanager
+    def exiting_if_stuck(self) -> Iterator[None]:
+        """A call to a dead Ray blocks for a minute or for ever, and runs no signal handler meanwhile."""
+        left = threading.Event()
+        signalled, wakeup = os.pipe()
+        os.set_blocking(wakeup, False)
+        signal.set_wakeup_fd(wakeup)
+
+        def watch() -> None:
+            while not (self.dead or left.wait(1)):
+                pass
+            if not left.wait(_PATIENCE_S):
+                asked = self.signals or select.select([signalled], [], [], 0)[0]
+                if not asked:
+                    with suppress(OSError):  # the terminal may have gone
+                        print(self._cause(), file=sys.stderr)
+                _kill(psutil.Process().children(recursive=True))
+                os._exit(0 if asked else 1)
+
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield
+        finally:
+            left.set()
+
+    def _cause(self) -> str:
+        name = self.dead[0]
+        return (
+            f"Ray's {name} has died, so the server stops. See {self.logs}/{name}.out, and whether the machine"
+            " ran out of memory."
+        )
 
     def _count(self, *_: object) -> None:
         self.signals += 1
@@ -53,14 +87,20 @@ def local_ray() -> Iterator[LocalRay]:
         context: Any = ray.init(
             address="local", include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR
         )
-        yield LocalRay(f"{context.address_info['session_dir']}/logs")
+        started = LocalRay(f"{context.address_info['session_dir']}/logs")
+        with started.exiting_if_stuck():
+            yield started
     finally:
         processes = psutil.Process().children(recursive=True)
         ray.shutdown()
-        for process in processes:  # a worker that is busy loading would not notice for a while
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        psutil.wait_procs(processes, timeout=5)
+        _kill(processes)  # a worker that is busy loading would not notice for a while
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(processes, timeout=5)
 
 
 def _is_alive(process: psutil.Process) -> bool:

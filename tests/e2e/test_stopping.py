@@ -50,10 +50,18 @@ def test_nohup_outlasts_a_hangup_but_not_a_sigterm_to_the_whole_group(serving):
         assert server.process.wait(120) == 0
 
 
-def test_the_death_of_ray_ends_the_command_with_its_cause(serving):
-    with serving() as server:
+def test_a_sigterm_to_the_whole_group_while_deploying(serving):
+    with serving(until="Ray has started") as server:
+        os.killpg(server.process.pid, signal.SIGTERM)
+        assert server.process.wait(120) == 0
+        eventually(lambda: not server.processes())
+
+
+@pytest.mark.parametrize("moment", ["Ray has started", "Ready at"])
+def test_the_death_of_ray_ends_the_command_with_its_cause(serving, moment):
+    with serving(until=moment) as server:
         [raylet] = [process for process in server.processes() if process.name() == "raylet"]
         raylet.kill()
         assert server.process.wait(120) == 1
-        assert server.output.splitlines()[-1].startswith("Ray's raylet has died")
+        assert server.output.splitlines()[-1].startswith("Ray's raylet has died"), server.output
         eventually(lambda: not server.processes())  # its workers are no longer the command's descendants
