@@ -5,13 +5,16 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 LOG := .venv/install.log
 
-.PHONY: serve test lint install scenarios browser
+.PHONY: serve test test-slow lint install scenarios browser
 
 serve: $(INSTALLED)
 	@exec $(BIN)/roundhouse serve $(CONFIG)
 
 test: lint browser
-	$(BIN)/pytest
+	$(BIN)/pytest -m 'not slow'
+
+test-slow: browser
+	$(BIN)/pytest -m slow
 
 scenarios: $(INSTALLED)
 	$(BIN)/python -m benchmarks.cluster $(SCENARIOS)

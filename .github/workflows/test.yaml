@@ -44,5 +44,7 @@ jobs:
 
       - run: make install
 
-      # It includes building the wheel, installing it elsewhere and serving from it.
       - run: make test
+
+      # It includes building the wheel, installing it elsewhere and serving from it.
+      - run: make test-slow
