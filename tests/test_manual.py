@@ -1,4 +1,4 @@
-"""The manual against the code. The README's examples run in `e2e/test_readme.py`."""
+"""Checks the manual against the code. The examples of the README and the tutorial run in `e2e/`."""
 
 import re
 from typing import Literal, get_args, get_origin
@@ -15,7 +15,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 REFERENCE = (ROOT / "docs/configuration.md").read_text()
 
 LOCAL = ["Every model", "Every kind but `remote`"]
-OWN_MODULE = "Your own module, in an `embedder` or a `router`"
+CUSTOM_MODULE = "A custom module in an `embedder` or a `router`"
 HEADINGS = {
     types.Config: ["`args`"],
     types.GeneratorConfig: [*LOCAL, "`generator`"],
@@ -24,9 +24,9 @@ HEADINGS = {
     types.SpeculationConfig: ["`speculation`"],
     types.StageConfig: ["A stage"],
     types.SamplingConfig: ["`sampling`"],
-    types.EmbedderConfig: [*LOCAL, "`embedder` and `reranker`", OWN_MODULE],
+    types.EmbedderConfig: [*LOCAL, "`embedder` and `reranker`", CUSTOM_MODULE],
     types.RerankerConfig: [*LOCAL, "`embedder` and `reranker`"],
-    types.RouterConfig: [*LOCAL, "`router`", OWN_MODULE],
+    types.RouterConfig: [*LOCAL, "`router`", CUSTOM_MODULE],
     types.RouteConfig: ["A route"],
     types.RouteParams: ["`sampling`", "`params`"],
     types.RemoteConfig: ["Every model", "`remote`"],
@@ -106,6 +106,12 @@ def test_every_link_leads_somewhere(page):
         target = page.parent / file if file else page
         assert target.exists(), file
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_path_in_the_repository_exists(page):
+    paths = re.findall(r"`((?:app|benchmarks|cluster|demos|examples|tests)/[\w./-]*)`", prose(page))
+    assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
 def test_the_readme_lists_every_page():
