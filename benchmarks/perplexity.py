@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from transformers import AutoTokenizer
 
 from app.config import GeneratorConfig
-from app.generation.loading import load_base
+from app.engine.loading import load_base
 from app.kernels.interface import Span
 from app.sources import fetch
 from benchmarks.inputs import LARGE, SMALL

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from app.config import GeneratorConfig
-from app.generation.decoder import Logits
-from app.generation.loading import load_base
-from app.generation.pipeline import Pipeline
-from app.generation.runner import Runner
+from app.engine.loading import load_base
+from app.engine.model_runner import Runner
+from app.engine.pipeline.runner import Pipeline
 from app.kernels.interface import Span
 from app.messages import AdapterFiles
+from app.models.interface import Logits
 from app.sources import fetch
 from app.sources.adapter_files import adapter_digest
 from benchmarks.inputs import SMALL, Words, random_adapters

@@ -11,8 +11,8 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from app.chat.generator import TextGenerator
 from app.config import GeneratorConfig
+from app.engine.async_engine import TextGenerator
 from app.messages import GenerateRequest, Sampling, Target
 from app.sources import fetch
 from benchmarks.disk_cache import after_restart

@@ -11,9 +11,9 @@ import pytest
 import ray
 import yaml
 
-from app.api.metrics import FAMILIES, Meter, expose
 from app.cli.config_file import read_config_file
 from app.errors import HTTP_STATUS
+from app.metrics import FAMILIES, Meter, expose
 from tests.servers import ROOT, shipped
 
 MONITORING = ROOT / "cluster/monitoring"

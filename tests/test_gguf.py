@@ -12,16 +12,16 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from app import sources
-from app.chat.generator import TextGenerator
-from app.chat.tokenizer import Tokenizer
 from app.config import GeneratorConfig
+from app.engine.async_engine import TextGenerator
 from app.errors import LoadError
 from app.kernels.cpu import CpuKernels
 from app.kernels.interface import Span
-from tests.chat.asking import PROMPT, request, together
+from app.text.tokenizer import Tokenizer
 from tests.checkpoints import save_adapter, save_weights
-from tests.generation.parity import TOKENS, expected, load
 from tests.gguf_files import TEMPLATE, VOCABULARY, save_gguf
+from tests.models.parity import TOKENS, expected, load
+from tests.text.asking import PROMPT, request, together
 
 
 @pytest.fixture(autouse=True)

@@ -22,7 +22,7 @@ from app.config import (
     parse_config,
 )
 from app.config.document import BUILDER, invalid, read_document
-from app.encoding.examples import read_examples
+from app.encoders.examples import read_examples
 from app.errors import ConfigError, LoadError
 
 

@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
                     pulled.append((name, model, download(model), demands(app, config)[name]))
 
     disable_progress_bars()  # those of loading say nothing
-    from app.cli.rehearsal import rehearse  # it imports torch
+    from app.cli.warmup import rehearse  # it imports torch
 
     for name, model, fetched, demand in pulled:
         with blaming(name):

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from ray.serve.config import AutoscalingConfig
 from ray.serve.schema import ServeApplicationSchema
 
-from app.api.admission import FAIR_SHARE
 from app.config import Config, GeneratorConfig
 from app.deployments.batching import BATCHES_PER_REPLICA
+from app.gateway.admission import FAIR_SHARE
 from app.main import DEFAULTS
 
 

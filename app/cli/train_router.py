@@ -34,7 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     """Train a router on your examples, into a folder that `source` serves."""
     from app.config import RouterConfig
-    from app.encoding.examples import read_examples
+    from app.encoders.examples import read_examples
 
     if not arguments.source:
         raise ConfigError("--source is empty. Give it a hub id or a folder.")
@@ -48,8 +48,8 @@ def run(arguments: argparse.Namespace) -> None:
         trust_remote_code=arguments.trust_remote_code,
     )
 
-    from app.encoding.training.fine_tuning import Schedule
-    from app.encoding.training.trainer import train_router
+    from app.encoders.training.fine_tuning import Schedule
+    from app.encoders.training.trainer import train_router
 
     schedule = Schedule(arguments.epochs or EPOCHS, arguments.learning_rate or LEARNING_RATE)
     tuning = schedule if arguments.fine_tune else None

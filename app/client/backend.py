@@ -11,20 +11,20 @@ from typing import NoReturn, Self
 import torch
 
 from app import sources
-from app.api.backends import ModelState, OnStart, View
-from app.api.directory import Directory
-from app.api.gateway import Gateway
-from app.api.metrics import Tallies
-from app.catalog.entries import Adapter, Change
-from app.catalog.keeper import Keeper
-from app.chat.generator import TextGenerator
 from app.client.copies import Copies
 from app.config import Config
 from app.devices import IN_USERS_PROCESS
+from app.engine.async_engine import TextGenerator
 from app.errors import InvalidRequest
-from app.generation.checkpoint import read_config
-from app.generation.native import is_llama_shaped
+from app.gateway.backend import ModelState, OnStart, View
+from app.gateway.directory import Directory
+from app.gateway.gateway import Gateway
 from app.messages import Delta, GenerateRequest, Prompt, Started, Target
+from app.metrics import Tallies
+from app.models.checkpoint import read_config
+from app.models.llama import is_llama_shaped
+from app.registry.catalog import Adapter, Change
+from app.registry.store import Keeper
 
 _SLOTS = 2**20  # the engine admits what its KV pool holds, and the rest waits there
 _SCAN_PERIOD_S = 1.0

@@ -5,8 +5,8 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from app.catalog.entries import Adapter, Catalog
 from app.errors import InvalidRequest
+from app.registry.catalog import Adapter, Catalog
 from app.sources.adapter_files import served_files
 
 

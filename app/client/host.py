@@ -127,8 +127,8 @@ class Host:
 
     def _load_and_serve(self, state_dir: Path) -> None:
         began = time.monotonic()
-        from app.api.application import create_app
         from app.client.backend import Folders, LocalBackend
+        from app.http.application import create_app
 
         async def serve() -> None:
             with closing(backend.generator):  # while the loop is still there for its last events

@@ -7,9 +7,9 @@ from queue import Empty, SimpleQueue
 import httpx2
 from starlette.types import Message
 
-from app.api.failures import describe
 from app.client.host import Host
 from app.errors import ModelUnavailable
+from app.http.errors import describe
 
 
 class InProcess(httpx2.BaseTransport):

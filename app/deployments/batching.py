@@ -7,8 +7,8 @@ from typing import Any
 
 from ray import serve
 
-from app.api.backends import OnStart
 from app.errors import RoundhouseError
+from app.gateway.backend import OnStart
 from app.messages import ClassifyRequest, EmbedRequest, RerankRequest
 
 Request = EmbedRequest | RerankRequest | ClassifyRequest

@@ -10,17 +10,17 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.handle import DeploymentHandle
 
-from app.api.application import create_app
-from app.api.backends import View
-from app.api.directory import Directory
-from app.api.gateway import Gateway
-from app.api.metrics import Tallies
-from app.catalog.entries import Adapter, Change
 from app.config import Config
 from app.deployments.link import Link
 from app.deployments.loopback import confine_to_loopback
 from app.deployments.registry import keep_in_touch
 from app.errors import ModelUnavailable, RoundhouseError
+from app.gateway.backend import View
+from app.gateway.directory import Directory
+from app.gateway.gateway import Gateway
+from app.http.application import create_app
+from app.metrics import Tallies
+from app.registry.catalog import Adapter, Change
 
 logger = logging.getLogger("ray.serve")
 _LOOK_UPS = 8  # at once, so that a flood of wrong names cannot keep the registry busy

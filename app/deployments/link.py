@@ -11,9 +11,9 @@ from ray.exceptions import NodeDiedError, ObjectLostError, OutOfMemoryError, Ray
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
-from app.api.backends import OnStart
 from app.deployments.batching import Batcher
 from app.errors import ModelFault, ModelUnavailable, ReplicaLost, RoundhouseError
+from app.gateway.backend import OnStart
 from app.messages import (
     Classification,
     ClassifyRequest,

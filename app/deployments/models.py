@@ -36,10 +36,10 @@ from app.messages import (
 from app.remote.model import RemoteModel
 
 if TYPE_CHECKING:
-    from app.chat.generator import TextGenerator
-    from app.encoding.classifier import Classifier
-    from app.encoding.embedder import Embedder
-    from app.encoding.reranker import Reranker
+    from app.encoders.classifier.classifier import Classifier
+    from app.encoders.embedder.embedder import Embedder
+    from app.encoders.reranker.reranker import Reranker
+    from app.engine.async_engine import TextGenerator
 
 LocalT = TypeVar("LocalT", bound=BackendConfig)
 GeneratingT = TypeVar("GeneratingT", "TextGenerator", RemoteModel)
@@ -60,7 +60,7 @@ class GeneratorReplica(GeneratingReplica[GeneratorConfig, "TextGenerator"]):
         folder = self.fetch(self.config.source, self.config.revision)
         draft = self.fetch(self.config.draft_model) if self.config.draft_model else None
 
-        from app.chat.generator import TextGenerator
+        from app.engine.async_engine import TextGenerator
 
         return TextGenerator(self.name, self.config, folder, {}, self.cores, draft)
 
@@ -130,7 +130,7 @@ class EncoderReplica(ModelReplica[LocalT, EngineT]):
 
     async def _in_passes(self, work: Callable[..., Result], *args: Any) -> Result:
         """Cancelling does not stop a thread, and work that nobody waits for would pile up unseen."""
-        from app.encoding.passes import caller_left
+        from app.encoders.passes import caller_left
 
         left, context = threading.Event(), contextvars.Context()
         context.run(caller_left.set, left)
@@ -145,7 +145,7 @@ class EmbedderReplica(EncoderReplica[EmbedderConfig, "Embedder"]):
 
     def load(self) -> "Embedder":
         arguments = self.arguments()
-        from app.encoding.embedder import Embedder
+        from app.encoders.embedder.embedder import Embedder
 
         return Embedder(*arguments)
 
@@ -158,7 +158,7 @@ class RerankerReplica(EncoderReplica[RerankerConfig, "Reranker"]):
 
     def load(self) -> "Reranker":
         arguments = self.arguments()
-        from app.encoding.reranker import Reranker
+        from app.encoders.reranker.reranker import Reranker
 
         return Reranker(*arguments)
 
@@ -171,7 +171,7 @@ class RouterReplica(EncoderReplica[RouterConfig, "Classifier"]):
 
     def load(self) -> "Classifier":
         arguments = self.arguments()
-        from app.encoding.classifier import Classifier
+        from app.encoders.classifier.classifier import Classifier
 
         return Classifier(*arguments)
 

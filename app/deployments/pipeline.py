@@ -14,7 +14,7 @@ from app.errors import ReplicaLost
 from app.messages import AdapterFiles
 
 if TYPE_CHECKING:
-    from app.chat.generator import TextGenerator
+    from app.engine.async_engine import TextGenerator
 
 logger = logging.getLogger("ray.serve")
 
@@ -25,7 +25,7 @@ class PipelineReplica(GeneratorReplica):
     def load(self) -> "TextGenerator":
         folder = self.fetch(self.config.source, self.config.revision)
 
-        from app.chat.generator import TextGenerator
+        from app.engine.async_engine import TextGenerator
 
         return TextGenerator(self.name, self.config, folder, {}, self.cores, hosts=self._actors)
 

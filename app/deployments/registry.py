@@ -12,16 +12,16 @@ from pathlib import Path
 
 from ray import serve
 
-from app.api.backends import Load, View
-from app.api.metrics import Meter, Tallies
-from app.catalog.entries import Adapter, Change, SetLoaded
-from app.catalog.keeper import Keeper
 from app.config import INGRESS, Config
 from app.deployments import controller
 from app.deployments.loopback import confine_to_loopback
 from app.deployments.reports import Report, Reports
 from app.errors import RoundhouseError, as_value
+from app.gateway.backend import Load, View
 from app.messages import AdapterFiles
+from app.metrics import Meter, Tallies
+from app.registry.catalog import Adapter, Change, SetLoaded
+from app.registry.store import Keeper
 
 logger = logging.getLogger("ray.serve")
 REPORT_PERIOD_S = 1.0

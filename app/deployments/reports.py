@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from app.api.backends import ModelState, Phase
-from app.api.metrics import FAMILIES, Meter
-from app.catalog.entries import Catalog
 from app.deployments.controller import Deployment
+from app.gateway.backend import ModelState, Phase
 from app.messages import AdapterState, ModelInfo
+from app.metrics import FAMILIES, Meter
+from app.registry.catalog import Catalog
 
 _COUNTERS = {family for family, (kind, _) in FAMILIES.items() if kind == "counter"}
 

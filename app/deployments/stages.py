@@ -17,8 +17,8 @@ from app.deployments.resources import check_card, claim_resources, where
 from app.errors import LoadError, ReplicaLost
 
 if TYPE_CHECKING:
-    from app.generation.decoder import Logits
-    from app.generation.pipeline.stage import Loaded, Output, Work
+    from app.engine.pipeline.stage import Loaded, Output, Work
+    from app.models.interface import Logits
 
 Result = TypeVar("Result")
 _SPARE_THREADS = 8  # of an actor, beside one for each step in flight: for adapters, and for `outlive`
@@ -46,7 +46,7 @@ class StageActor:
         self._config, self._revision = config, revision
         self._threads = claim_resources(config.threads)
 
-        from app.generation.pipeline.stage import Stage  # now, while the replica imports torch as well
+        from app.engine.pipeline.stage import Stage  # now, while the replica imports torch as well
 
         self._build = Stage
 

@@ -9,15 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from app.config import GeneratorConfig
+from app.engine.core import STUCK_AFTER_S
+from app.engine.loading import load_base
+from app.engine.request import Job
+from app.engine.sampler import Mask, Row, Sampler
+from app.engine.scheduler import Sequence
 from app.errors import RoundhouseError
-from app.generation.decoder import Logits
-from app.generation.engine import STUCK_AFTER_S
-from app.generation.job import Job
-from app.generation.loading import load_base
-from app.generation.sampling import Mask, Row, Sampler
-from app.generation.scheduler import Sequence
 from app.kernels.interface import Lora
 from app.messages import AdapterFiles, Sampling
+from app.models.interface import Logits
 from benchmarks.gpu.weights import Decoder
 
 GREEDY = Sampling(temperature=0)

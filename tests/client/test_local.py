@@ -15,8 +15,8 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from app.client import LocalClient
+from app.engine import loading
 from app.errors import ConfigError, ModelUnavailable
-from app.generation import loading
 from tests.checkpoints import save_adapter, save_decoder
 from tests.servers import ROOT, eventually
 

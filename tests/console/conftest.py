@@ -8,9 +8,9 @@ from contextlib import ExitStack
 import pytest
 import uvicorn
 
-from app.api.application import create_app
-from tests.api.conftest import ScriptedBackend, make_gateway
+from app.http.application import create_app
 from tests.console.browser import chromium, watched_page
+from tests.http.conftest import ScriptedBackend, make_gateway
 from tests.servers import eventually
 
 

@@ -7,8 +7,8 @@ from playwright.sync_api import expect
 
 from app.errors import ModelFault, ModelUnavailable
 from app.messages import Delta, Started
-from tests.api.scripts import CALLING
 from tests.console.browser import choose, reply_of, say
+from tests.http.scripts import CALLING
 from tests.servers import eventually
 
 

@@ -4,11 +4,11 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect
 
-from app.catalog.entries import Adapter
 from app.errors import ModelUnavailable
 from app.messages import CallDelta, Delta, Started
-from tests.api.conftest import READY
+from app.registry.catalog import Adapter
 from tests.console.browser import card_of, choose, enter_key, reply_of, say, statistic
+from tests.http.conftest import READY
 
 HOSTILE = '<img src="x" onerror="alert(1)"><script>alert(2)</script>' + "W" * 200
 

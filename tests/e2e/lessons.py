@@ -6,8 +6,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from app.chat.tokenizer import Tokenizer
 from app.messages import Chat, Text, Tool
+from app.text.tokenizer import Tokenizer
 
 SCHEMA = {"properties": {"city": {"type": "string"}}, "required": ["city"], "type": "object"}
 WEATHER = Tool("weather", "The weather in a city.", SCHEMA)

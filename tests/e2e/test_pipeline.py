@@ -5,10 +5,10 @@ from pathlib import Path
 
 import psutil
 
-from app.chat.generator import TextGenerator
 from app.config import GeneratorConfig
-from tests.chat.asking import PROMPT, alone, request
+from app.engine.async_engine import TextGenerator
 from tests.servers import eventually, serve_file, start_server
+from tests.text.asking import PROMPT, alone, request
 
 
 def stages(server):

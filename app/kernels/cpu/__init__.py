@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from app.kernels.cpu import attention, elementwise, linear
 from app.kernels.cpu.jit import LANES, Floats, Ints
 from app.kernels.cpu.panels import Int8Panels, Panels
-from app.kernels.cpu.team import Team
+from app.kernels.cpu.thread_pool import Team
 from app.kernels.cpu.tiles import PANEL
 from app.kernels.interface import Attention, Layers, LowRank, Span, lora_runs
 

@@ -10,7 +10,7 @@ import numpy as np
 from app.kernels.cpu.elementwise import exp, normalise
 from app.kernels.cpu.jit import Floats, Ints, inner, kernel, scratch, use_widest_vectors
 from app.kernels.cpu.panels import FLOAT32, multiply
-from app.kernels.cpu.team import parallel
+from app.kernels.cpu.thread_pool import parallel
 from app.kernels.cpu.tiles import PANEL
 
 # Columns of `tokens`, which has a line for each row of the batch.

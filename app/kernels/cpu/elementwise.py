@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba import types
 
 from app.kernels.cpu.jit import F32, I32, Floats, Ints, inner, instruction, kernel, use_widest_vectors
-from app.kernels.cpu.team import parallel
+from app.kernels.cpu.thread_pool import parallel
 
 _LOG2_E = np.float32(math.log2(math.e))
 _TAYLOR = tuple(np.float32(math.log(2) ** n / math.factorial(n)) for n in range(7, -1, -1))  # of 2 ** x

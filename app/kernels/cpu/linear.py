@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from app.kernels.cpu.jit import LANES, Floats, Ints, kernel, scratch
 from app.kernels.cpu.panels import multiply, panel_bytes
-from app.kernels.cpu.team import parallel
+from app.kernels.cpu.thread_pool import parallel
 from app.kernels.cpu.tiles import PANEL, TILE_ROWS
 
 PAIR = np.dtype(

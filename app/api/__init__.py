@@ -1,1 +1,0 @@
-"""HTTP: schemas and routes."""

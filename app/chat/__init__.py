@@ -1,1 +1,0 @@
-"""Text in and out of a generator: prompts, detokenising and stop strings."""

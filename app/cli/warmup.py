@@ -1,0 +1,67 @@
+"""Loads a model once without Ray, which leaves its kernels, ONNX graph and file hashes in the cache."""
+
+import asyncio
+from contextlib import closing
+
+import torch
+
+from app.cli.downloads import Fetched
+from app.config import EmbedderConfig, GeneratorConfig, RerankerConfig, RouterConfig
+from app.encoders.classifier.classifier import Classifier
+from app.encoders.embedder.embedder import Embedder
+from app.encoders.reranker.reranker import Reranker
+from app.engine.async_engine import TextGenerator
+from app.errors import LoadError, RoundhouseError
+from app.memory import return_memory
+from app.messages import AdapterFiles
+from app.sources.adapter_files import adapter_digest
+
+LocalConfig = GeneratorConfig | EmbedderConfig | RerankerConfig | RouterConfig
+_THREADS = torch.get_num_threads()  # before any model sets its own
+
+
+def rehearse(name: str, model: LocalConfig, fetched: dict[str, Fetched], wants_gpu: bool) -> None:
+    if wants_gpu and not torch.cuda.is_available():
+        print(f"'{name}' is downloaded. It needs a GPU, so it will compile when it is first served.")
+        return
+    if model.device == "auto" and not wants_gpu and torch.cuda.is_available():
+        model = model.model_copy(update={"device": "cpu"})  # Ray will hide the card from its replicas
+    print(f"Compiling '{name}'")
+    try:
+        warnings = _load(name, model, fetched)
+    except RoundhouseError:
+        raise
+    except Exception as error:  # a damaged model fails in many ways
+        raise LoadError(f"{type(error).__name__}: {' '.join(str(error).split())}") from error
+    for warning in warnings:
+        print(f"Warning: {warning}")
+    return_memory()
+
+
+def _load(name: str, model: LocalConfig, fetched: dict[str, Fetched]) -> tuple[str, ...]:
+    folder, threads = fetched[model.source].folder, model.threads or _THREADS
+    match model:
+        case EmbedderConfig():
+            return Embedder(name, model, folder, threads).info.warnings
+        case RerankerConfig():
+            return Reranker(name, model, folder, threads).info.warnings
+        case RouterConfig():
+            return Classifier(name, model, folder, threads).info.warnings
+    draft = fetched[model.draft_model].folder if model.draft_model else None
+    without_disk = model.model_copy(update={"disk_cache": None})  # its folder may only exist where it serves
+    with closing(TextGenerator(name, without_disk, folder, {}, threads, draft)) as generator:
+        asyncio.run(_try_adapters(name, model, fetched, generator))
+        return generator.info.warnings
+
+
+async def _try_adapters(
+    name: str, model: GeneratorConfig, fetched: dict[str, Fetched], generator: TextGenerator
+) -> None:
+    """It is better to hear now that one does not fit, than where no other can be fetched."""
+    for key, adapter in model.adapters.items():
+        found = fetched[adapter.source]
+        files = AdapterFiles(name, adapter.source, found.revision, adapter_digest(found.folder))
+        await generator.preload([files])
+        state = generator.adapter_states().get(files.digest)
+        if state and state.phase == "failed":
+            raise LoadError(f"its adapter '{key}' is refused. {state.note}")

@@ -1,0 +1,110 @@
+"""The user's own torch module: built by a factory, filled from a checkpoint, and known by its content."""
+
+import copy
+import hashlib
+import inspect
+import json
+import pkgutil
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import torch
+
+from app.config import CustomModuleConfig
+from app.encoders.models.checkpoints import describe
+from app.encoders.state_files import State, read_state
+from app.errors import LoadError
+from app.sources import fingerprint
+
+
+def build_module(config: CustomModuleConfig) -> tuple[torch.nn.Module, str]:
+    """The module, on the CPU and in eval mode, and a fingerprint of its weights, arguments and code."""
+    with _blaming(f"`factory: {config.factory}` cannot be imported"):
+        factory = _import(config.factory or "")
+    with _blaming(f"`factory: {config.factory}` failed"):
+        module = factory(**copy.deepcopy(config.factory_args))
+        if not isinstance(module, torch.nn.Module):
+            raise LoadError(
+                f"`factory: {config.factory}` gave a {type(module).__name__}, not a torch module."
+            )
+        module.cpu().eval()
+    if config.checkpoint:
+        path = Path(config.checkpoint).expanduser().absolute()
+        with _blaming(f"The checkpoint {path} cannot be loaded"):
+            _fill(submodule(module, config.checkpoint_prefix), read_state(path), config)
+    with _blaming(f"The module of `factory: {config.factory}` cannot be fingerprinted"):
+        arguments = json.dumps(config.factory_args, sort_keys=True, default=str)
+        return module, fingerprint(_source_files(factory), config.factory, arguments, _weights_digest(module))
+
+
+def submodule(module: torch.nn.Module, prefix: str | None) -> torch.nn.Module:
+    try:
+        return module.get_submodule((prefix or "").removesuffix("."))
+    except AttributeError:
+        children = [name for name, _ in module.named_children()]
+        raise LoadError(
+            f"`checkpoint_prefix: {prefix}` names no submodule. The top ones are {children}."
+        ) from None
+
+
+@contextmanager
+def _blaming(culprit: str) -> Iterator[None]:
+    try:
+        yield
+    except LoadError:
+        raise
+    except (Exception, SystemExit) as error:  # a training script may well exit when it is imported
+        raise LoadError(f"{culprit}: {describe(error)}") from error
+
+
+def _import(name: str) -> Callable[..., object]:
+    # Last, so that no file there hides a package. It stays, for what the module imports when it runs.
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
+    factory: Callable[..., object] = pkgutil.resolve_name(name)
+    return factory
+
+
+def _fill(module: torch.nn.Module, state: State, config: CustomModuleConfig) -> None:
+    own = module.state_dict()
+    problems = []
+    if missing := _unlisted(own.keys() - state.keys(), config.missing_keys):
+        problems.append(f"It lacks {missing}, which `missing_keys` does not list.")
+    if unexpected := _unlisted(state.keys() - own.keys(), config.unexpected_keys):
+        problems.append(f"It also has {unexpected}, which `unexpected_keys` does not list.")
+    shared = [key for key in own if key in state]
+    if not shared:
+        problems.append("None of its keys is the module's: is `checkpoint_prefix` right?")
+    for key in shared:
+        if state[key].dtype == torch.int8 and own[key].is_floating_point():
+            problems.append(f"'{key}' is int8, which needs `quantized: true` and '{key}._scale' in the file.")
+            break
+    if problems:
+        raise LoadError(f"The checkpoint {config.checkpoint} does not fit the module. {' '.join(problems)}")
+    module.load_state_dict(state, strict=False)
+
+
+def _unlisted(keys: Iterable[str], patterns: list[str]) -> str:
+    names = sorted(key for key in keys if not any(fnmatchcase(key, pattern) for pattern in patterns))
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+def _source_files(factory: object) -> list[Path]:
+    file = getattr(inspect.getmodule(factory), "__file__", None)
+    return [Path(file)] if file else []
+
+
+def _weights_digest(module: torch.nn.Module) -> str:
+    """Of every tensor that the module holds, even those that a state dict leaves out."""
+    attributes = {
+        f"{path}.{name}": value for path, part in module.named_modules() for name, value in vars(part).items()
+    }
+    digest = hashlib.sha256()
+    for name, value in sorted((attributes | dict(module.named_buffers()) | module.state_dict()).items()):
+        if isinstance(value, torch.Tensor):
+            digest.update(f"{name} {value.dtype} {list(value.shape)}".encode())
+            digest.update(value.detach().to_dense().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

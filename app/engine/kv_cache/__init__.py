@@ -1,0 +1,1 @@
+"""The paged KV cache: its blocks, the prefix cache in memory and on disk, and its size."""

@@ -1,0 +1,1 @@
+"""Pipeline parallelism: one model, split by layers over several stages."""

@@ -1,1 +1,0 @@
-"""The generator's engine: token ids in, token ids out."""

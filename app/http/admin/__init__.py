@@ -1,0 +1,1 @@
+"""The routes that report on the server or change it."""

@@ -1,0 +1,78 @@
+"""The HTTP application: the console's files, and every route behind the guard."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
+
+from app.errors import RoundhouseError
+from app.gateway.gateway import Gateway
+from app.http import errors as failures
+from app.http.admin import routes as admin
+from app.http.admin import status
+from app.http.anthropic import routes as anthropic
+from app.http.console.middleware import Console
+from app.http.embeddings import classify, rerank, vectors
+from app.http.embeddings import openai as openai_embeddings
+from app.http.guard import Guard
+from app.http.keys import Keys
+from app.http.openai import models as openai_models
+from app.http.openai import routes as completions
+from app.http.openai import tokenize as tokens
+from app.http.responses import routes as responses
+
+_ROUTES = (
+    completions,
+    responses,
+    openai_embeddings,
+    openai_models,
+    anthropic,
+    vectors,
+    rerank,
+    classify,
+    tokens,
+    status,
+    admin,
+)
+_EXPOSED_HEADERS = (
+    "Retry-After",
+    "X-Model-Fingerprint",
+    "X-Request-Id",
+    "X-Route-Confidence",
+    "X-Route-Fallback",
+    "X-Route-Label",
+)
+
+
+class _Application(FastAPI):
+    def build_middleware_stack(self) -> ASGIApp:
+        """CORS goes around everything: `add_middleware` would put it inside the layer that sends a 500."""
+        stack = super().build_middleware_stack()
+        if not (origins := self.state.gateway.config.cors_origins):
+            return stack
+        return CORSMiddleware(
+            stack, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=_EXPOSED_HEADERS
+        )
+
+    def openapi(self) -> dict[str, Any]:
+        """FastAPI cannot see that the guard takes a key."""
+        document, keys = super().openapi(), self.state.keys
+        if keys.api or keys.admin:
+            document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+            document["security"] = [{"key": []}]
+        return document
+
+
+def create_app(gateway: Gateway, api_key: str | None, admin_key: str | None = None) -> FastAPI:
+    app = _Application(title="Roundhouse", docs_url=None, redoc_url=None)
+    app.state.gateway, app.state.keys = gateway, Keys(api_key, admin_key)
+    for routes in _ROUTES:
+        app.include_router(routes.router)
+    for error in (RoundhouseError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(error, failures.respond)
+    app.add_middleware(Guard, keys=app.state.keys, max_mib=gateway.config.max_request_mib)
+    app.add_middleware(Console)
+    return app

@@ -1,0 +1,1 @@
+"""The web console: its static files, and the middleware that serves them."""

@@ -1,0 +1,77 @@
+"""The files of the console and of `/docs`. They hold no data, so they need no key."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from urllib.parse import quote
+
+import fastapi_offline
+from fastapi import Request, Response
+from fastapi.responses import RedirectResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from app.http.errors import route_path
+
+_OURS = Path(__file__).parent / "static"
+_SWAGGER = Path(fastapi_offline.__file__).parent / "static"
+# Not `mimetypes`, whose answers depend on the host: a browser refuses a module of the wrong type.
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+)
+_CONSOLE_POLICY = _POLICY + "img-src 'self'; require-trusted-types-for 'script'"  # no string becomes markup
+_SWAGGER_POLICY = _POLICY + "img-src 'self' data:"
+
+
+@dataclass(frozen=True)
+class _File:
+    content: bytes
+    media_type: str
+    headers: dict[str, str]
+
+    def respond(self, request: Request) -> Response:
+        if self.headers["ETag"] in request.headers.get("If-None-Match", ""):
+            return Response(status_code=304, headers=self.headers)
+        return Response(self.content, headers=self.headers, media_type=self.media_type)
+
+
+class Console:
+    """It stands before the guard and answers from a closed table, so no path can lead past the key."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        assets = [path for path in _OURS.rglob("*") if path.suffix in _MEDIA_TYPES.keys() - {".html"}]
+        self._files = {
+            "/": _read(_OURS / "index.html"),
+            "/docs": _read(_OURS / "docs.html", _SWAGGER_POLICY),
+            "/console/swagger-ui.css": _read(_SWAGGER / "swagger-ui.css"),
+            "/console/swagger-ui.js": _read(_SWAGGER / "swagger-ui-bundle.js"),
+            **{f"/console/{path.relative_to(_OURS).as_posix()}": _read(path) for path in assets},
+        }
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_read = scope["type"] == "http" and scope["method"] in ("GET", "HEAD")
+        response = self._find(Request(scope)) if is_read else None
+        await (response or self._app)(scope, receive, send)
+
+    def _find(self, request: Request) -> Response | None:
+        """Redirects are relative, like the pages' links, because a proxy may have changed the address."""
+        match route_path(request.scope):
+            case "":  # a route prefix without its slash
+                return RedirectResponse(f"./{quote(PurePosixPath(request.scope['path']).name)}/")
+            case "/docs/":
+                return RedirectResponse("../docs")
+            case path:
+                return self._files[path].respond(request) if path in self._files else None
+
+
+def _read(path: Path, policy: str = _CONSOLE_POLICY) -> _File:
+    content = path.read_bytes()
+    headers = {
+        "Cache-Control": "no-cache",  # or an upgrade could mix old modules with new ones
+        "ETag": f'"{hashlib.sha256(content).hexdigest()[:16]}"',
+        "Content-Security-Policy": policy,
+        "X-Content-Type-Options": "nosniff",
+    }
+    return _File(content, _MEDIA_TYPES[path.suffix], headers)

@@ -1,0 +1,1 @@
+"""The routes of the encoders: embeddings, reranking and classification."""

@@ -1,0 +1,1 @@
+"""OpenAI's chat and text completions and model list, and vLLM's tokenizer routes."""

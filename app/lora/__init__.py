@@ -1,0 +1,1 @@
+"""LoRA adapters: their config, their loading, and the cache of loaded ones."""

@@ -1,0 +1,1 @@
+"""The decoder architectures, written in terms of the kernels."""

@@ -1,0 +1,54 @@
+"""What admin routes have changed, as it is kept in `state_dir`."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from app.config import Config, Routing
+from app.errors import LoadError, ModelUnavailable
+from app.registry.catalog import Adapter, Weights
+from app.sources.folders import write_atomically
+
+FILE = "registry.json"
+
+
+class Saved(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    format: Literal[1] = 1
+    adapters: dict[str, Adapter] = {}
+    # Adapters of the config or a folder, hidden while they have this digest.
+    removed: dict[str, str | None] = {}
+    aliases: dict[str, Weights | None] = {}  # None hides one of the config's
+    loads: dict[str, int] = {}
+    unloaded: set[str] = set()
+    routing: dict[str, Routing] = {}
+
+    @classmethod
+    def read(cls, folder: Path) -> "Saved":
+        path = folder / FILE
+        try:
+            return cls.model_validate_json(path.read_bytes())
+        except FileNotFoundError:
+            return cls()
+        except OSError as error:
+            raise LoadError(f"Cannot read {path}: {error.strerror}.") from error
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise LoadError(
+                f"{path} is damaged, or from a later release, and was left as it is. "
+                f"{'.'.join(map(str, problem['loc'])) or 'The file'}: {problem['msg']}."
+            ) from None
+
+    def route_targets(self, config: Config) -> dict[str, set[str]]:
+        return {name: self.routing.get(name, router).targets for name, router in config.routers.items()}
+
+    def write(self, folder: Path) -> None:
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_atomically(folder / FILE, self.model_dump_json(indent=1).encode())
+        except OSError as error:
+            raise ModelUnavailable(
+                f"Nothing was changed: cannot write to {folder}: {error.strerror}."
+            ) from error

@@ -1,0 +1,100 @@
+"""What an encoder runs on a GPU: half precision, and torch's `varlen_attn` over a stand-in for its kernel."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Transformer
+from transformers import AutoModelForSequenceClassification
+
+from app.config import RerankerConfig
+from app.encoders.models import packed_attention
+from app.encoders.reranker.reranker import Reranker
+from app.messages import RerankRequest, Target
+from tests.encoders.embedding import TEXTS, embed, load
+
+SHAPE = {"hidden_size": 32, "initializer_range": 0.1}  # the kernel takes heads of a multiple of 8
+
+
+class Flash:
+    """Refuses what FlashAttention refuses, and like it reads no more than `longest` tokens of a text."""
+
+    def __init__(self):
+        self.calls = []  # the tokens of each
+        self.leaks = False
+
+    def __call__(self, query, key, value, bounds, key_bounds, longest, *_, scale=None, **__):
+        if query.dtype == torch.float32:
+            raise RuntimeError("FlashAttention only support fp16 and bf16 data type")
+        assert bounds.dtype == key_bounds.dtype == torch.int32
+        assert all(x.ndim == 3 and x.stride(2) == 1 and x.shape[2] % 8 == 0 for x in (query, key, value))
+        self.calls.append(len(query))
+        output = torch.full_like(query, torch.nan)
+        for start, end in pairwise(bounds.tolist()):
+            own = slice(start, min(end, start + longest))
+            seen = slice(None) if self.leaks else own
+            scores = torch.einsum("qhd,khd->hqk", query[own].float(), key[seen].float())
+            weights = (scores * (scale or query.shape[2] ** -0.5)).softmax(-1)
+            output[own] = torch.einsum("hqk,khd->qhd", weights, value[seen].float())
+        return output, *(torch.empty(0) for _ in range(4))
+
+
+@pytest.fixture
+def flash(monkeypatch):
+    monkeypatch.setattr(packed_attention, "VARLEN_DEVICES", {"cpu"})
+    kernel = Flash()
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_flash_attention_forward", kernel, "CPU")
+        yield kernel
+
+
+def likeness(embedder, folder, texts=TEXTS):
+    """The least cosine between a vector and the library's in float32."""
+    oracle = SentenceTransformer(str(folder), device="cpu", local_files_only=True)
+    vectors = embed(embedder, texts).vectors
+    assert vectors.dtype == np.float32
+    return np.vecdot(vectors, oracle.encode(texts, normalize_embeddings=True)).min()
+
+
+@pytest.mark.parametrize(("dtype", "least"), [("float16", 0.9999), ("bfloat16", 0.999)])
+def test_half_precision_matches_sentence_transformers(flash, minilm, dtype, least):
+    embedder = load(minilm, dtype=dtype)
+    assert (embedder.info.runtime, embedder.info.dtype, embedder.info.warnings) == ("packed", dtype, ())
+    assert likeness(embedder, minilm) > least
+
+    flash.calls.clear()
+    tokens = embed(embedder, TEXTS[:5]).tokens
+    assert flash.calls == [tokens] * 6  # a call for each layer, and not one token of padding
+
+
+@pytest.mark.parametrize("mode", ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"])
+def test_every_pooling_and_a_dense_layer(flash, tiny, tmp_path, mode):
+    modules = [Transformer(str(tiny(**SHAPE))), Pooling(32, mode), Dense(32, 7)]
+    SentenceTransformer(modules=modules, device="cpu").save(str(tmp_path / "model"), create_model_card=False)
+    embedder = load(tmp_path / "model", dtype="float16")
+    assert embedder.info.runtime == "packed"
+    assert likeness(embedder, tmp_path / "model") > 0.9999
+
+
+@pytest.mark.parametrize(
+    ("dtype", "leaks", "cause"),
+    [("float32", False, "only support fp16"), ("float16", True, "results differ")],
+)
+def test_a_kernel_that_fails_or_errs_leaves_the_model_padded(flash, minilm, dtype, leaks, cause):
+    flash.leaks = leaks
+    embedder = load(minilm, dtype=dtype)
+    [warning] = embedder.info.warnings
+    assert embedder.info.runtime == "padded"
+    assert cause in warning
+    assert likeness(embedder, minilm, TEXTS[:4]) > 0.9999
+
+
+def test_a_reranker_takes_the_same_path(flash, tiny):
+    folder = tiny(auto=AutoModelForSequenceClassification, num_labels=1, **SHAPE)
+    reranker = Reranker("it", RerankerConfig(source=str(folder), device="cpu", dtype="float16"), folder, 1)
+    [outcome] = reranker.rerank([RerankRequest(Target("it"), "a cat", TEXTS[:5])])
+    expected = CrossEncoder(str(folder), device="cpu").predict([("a cat", text) for text in TEXTS[:5]])
+    assert (reranker.info.runtime, flash.calls[-1]) == ("packed", outcome.tokens)
+    np.testing.assert_allclose(outcome.scores, expected, atol=2e-3)

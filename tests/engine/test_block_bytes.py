@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+import torch
+
+from app.engine.kv_cache.block_bytes import BlockBytes
+from app.engine.loading import load_decoder
+from app.kernels import pick_kernels
+from app.kernels.interface import Span
+from app.kernels.reference import ReferenceKernels
+from tests.checkpoints import save_weights
+
+CPU = torch.device("cpu")
+KERNELS = [
+    lambda: pick_kernels(CPU, torch.float32, threads=1),
+    lambda: ReferenceKernels(CPU, torch.float32),
+    lambda: ReferenceKernels(CPU, torch.bfloat16),
+    lambda: ReferenceKernels(CPU, torch.float16),
+]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma"])
+def test_a_block_is_all_of_its_kv_and_no_leftovers_in_a_layout_with_a_name(tmp_path, architecture):
+    folder, layouts = save_weights(tmp_path, architecture, vocab_size=100), set()
+    for kernels in (make() for make in KERNELS):
+        decoder, size = load_decoder(folder, kernels), kernels.block_size
+        decoder.allocate(2 * size, blocks=4)
+        for cache in decoder.caches:
+            for view in kernels.by_block(cache):
+                view.fill_(torch.nan)  # stands for whatever the memory held before
+        memory = BlockBytes(decoder)
+        layouts.add(memory.layout)
+
+        decoder.forward(range(size), [Span(0, size, [0])], [0])
+        payload = memory.copy_out(0)
+        assert len(payload) == memory.size
+        assert not torch.from_numpy(payload).view(kernels.dtype).isnan().any()
+        memory.copy_in(2, payload)
+        computed, restored = (
+            decoder.forward([7], [Span(size, 1, blocks)], [0]) for blocks in ([0, 1], [2, 3])
+        )
+        assert np.array_equal(computed, restored)
+    assert len(layouts) == len(KERNELS)

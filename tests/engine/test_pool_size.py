@@ -1,0 +1,49 @@
+import pytest
+import torch
+
+from app.config import GeneratorConfig
+from app.engine.kv_cache.sizing import kv_cache_gb
+from app.errors import LoadError
+from app.memory import keep_to_card_share, spare_card_bytes
+
+GB = 2**30
+
+
+def config(**settings):
+    return GeneratorConfig(source="base", **settings)
+
+
+class Card:
+    """What one process sees of a card of 80 GB."""
+
+    fraction, held, others = 1.0, 0, 0
+
+    def __init__(self, monkeypatch):
+        for name, function in {
+            "is_available": lambda: True,
+            "mem_get_info": lambda: (80 * GB - self.held - self.others, 80 * GB),
+            "memory_reserved": lambda: self.held,
+            "get_per_process_memory_fraction": lambda: self.fraction,
+            "set_per_process_memory_fraction": lambda fraction: setattr(self, "fraction", fraction),
+        }.items():
+            monkeypatch.setattr(torch.cuda, name, function)
+
+
+def test_the_pool_takes_what_is_left_of_the_replicas_share(monkeypatch):
+    card = Card(monkeypatch)
+    card.held = 15 * GB
+    assert kv_cache_gb(config(), spare_card_bytes()) == 1  # a user's own program was given no share
+
+    keep_to_card_share(0.75)
+    assert spare_card_bytes() == pytest.approx((60 - 0.75 - 15) * GB)
+    assert kv_cache_gb(config(), spare_card_bytes()) == pytest.approx(0.9 * 44.25 - 2)
+    assert kv_cache_gb(config(kv_cache_gb=8), spare_card_bytes()) == 8
+
+    card.others = 55 * GB  # a program that Ray does not know of
+    assert spare_card_bytes() == 10 * GB
+
+
+@pytest.mark.parametrize("settings", [{}, {"kv_cache_gb": 0.5}])
+def test_a_share_that_is_too_small_names_the_remedy(settings):
+    with pytest.raises(LoadError, match=r"leave 2\.2 GB.*raise `num_gpus`"):
+        kv_cache_gb(config(**settings), int(2.2 * GB))

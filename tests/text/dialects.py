@@ -1,0 +1,87 @@
+"""Chat templates in each tool format, written for these tests, and a tokenizer that has their markers."""
+
+from transformers import AutoTokenizer
+
+from app.messages import Tool
+from app.text.tokenizer import Dialect
+from tests.checkpoints import SMOLLM
+
+WEATHER = Tool(
+    "weather",
+    "The weather in a city.",
+    {
+        "type": "object",
+        "properties": {"city": {"type": "string", "maxLength": 24}, "days": {"enum": [1, 2, 3]}},
+        "required": ["city"],
+    },
+)
+TOOLS = (WEATHER, Tool("weather.now"))
+
+
+def _template(call, result="{{ m.content }}", check="", opening=""):
+    return (
+        "{% if tools %}Tools: {{ tools | tojson }}\n{% endif %}{% for m in messages %}"
+        + check
+        + "<|im_start|>{{ m.role }}\n{% if m.role == 'tool' %}"
+        + result
+        + "{% else %}{{ m.content }}{% endif %}{% for c in m.tool_calls %}"
+        + call
+        + "{% endfor %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n"
+        + opening
+        + "{% endif %}"
+    )
+
+
+_HERMES_CALL = "<tool_call>{{ c.function | tojson }}</tool_call>"
+DIALECTS = {
+    "plain": Dialect(),
+    "hermes": Dialect(_template(_HERMES_CALL)),
+    "llama3": Dialect(
+        _template(
+            "{{ c.function | tojson }}",
+            result="ipython: {{ m.content }}",
+            check="{{ raise_exception('one call') if m.tool_calls | length > 1 }}",
+        )
+    ),
+    "mistral_list": Dialect(
+        _template(
+            "[TOOL_CALLS]{{ c.function | tojson }}{{ raise_exception('bad id') if c.id | length != 9 }}",
+            result="{{ m.tool_call_id }} {{ m.content }}",
+        )
+    ),
+    "mistral": Dialect(
+        _template("[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}")
+    ),
+    "shipped": Dialect(
+        _template("<call to={{ c.function.name }}>{{ c.function.arguments | tojson }}</call>"),
+        response_template={
+            "start_anchor": "<|im_start|>assistant\n",
+            "fields": {
+                "thinking": {"open": "<ponder>", "close_pattern": r"\s*</ponder>"},
+                "tool_calls": {
+                    "open_pattern": r"\s*<call to=(?P<name>[^>]+)>",
+                    "close": "</call>",
+                    "content": "json",
+                    "repeats": True,
+                    "transform": {
+                        "type": "function",
+                        "function": {"name": "{name}", "arguments": "{content}"},
+                    },
+                },
+                "content": {"open": "<say>", "close": "</say>"},
+            },
+        },
+    ),
+    "thinker": Dialect(
+        _template(_HERMES_CALL, opening="{{ '<think>\n\n</think>\n\n' if enable_thinking is false }}")
+    ),
+    "opener": Dialect(_template(_HERMES_CALL, opening="<think>\n")),
+}
+
+
+def save_tokenizer(folder):
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])  # as Qwen has them
+    tokenizer.add_tokens(["[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    return len(tokenizer)

@@ -1,0 +1,88 @@
+"""Adapters that come and go, in a real generator."""
+
+import asyncio
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from app.errors import InvalidRequest, LoadError, ModelIdentityMismatch
+from app.messages import AdapterFiles, Chat, Sampling, Target, Text
+from app.sources.adapter_files import adapter_digest
+from tests.text.asking import alone, answer, request, together
+
+
+def at(folder, **options):
+    files = AdapterFiles("base", str(folder), None, adapter_digest(folder))
+    return replace(request(**options), target=Target("mine", adapter=files))
+
+
+def test_a_running_request_keeps_its_weights_and_the_next_has_none_of_its_kv(start, folder, tmp_path):
+    generator, mine = start(), shutil.copytree(folder / "a", tmp_path / "mine")
+    wanted = [alone(generator, request(name, list(range(200, 300)))).tokens for name in "ab"]
+    generator = start(adapters={})
+
+    async def replace_meanwhile():
+        old = generator.generate(at(mine, prompt=list(range(200, 300))))
+        await anext(old)
+        shutil.copytree(folder / "b", mine, dirs_exist_ok=True)
+        new = await answer(generator, at(mine, prompt=list(range(200, 300))))
+        return [token async for delta in old for token in delta.token_ids], new
+
+    old, new = asyncio.run(replace_meanwhile())
+    assert ([old, new.tokens], new.cached) == (wanted, 0)
+
+
+def test_wrong_files_are_refused_and_the_generator_goes_on(start, folder, tmp_path):
+    alone(roomy := start(), request("a", max_tokens=1))
+    generator = start(adapter_cache_gb=1.2 * roomy.stats()["adapter_bytes"] / 2**30)  # one at a time
+    changed, foreign = (shutil.copytree(folder / "a", tmp_path / name) for name in ("changed", "foreign"))
+    stale = at(changed)
+    shutil.copytree(folder / "b", changed, dirs_exist_ok=True)
+    shutil.copy(folder / "b/adapter_config.json", foreign)
+    misrouted = replace(
+        stale, target=Target("b", adapter=replace(at(folder / "b").target.adapter, base="other"))
+    )
+
+    errors = together(generator, [stale, at(foreign), misrouted])
+    assert list(map(type, errors)) == [ModelIdentityMismatch, LoadError, ModelIdentityMismatch]
+    assert "shape" in generator.adapter_states()[adapter_digest(foreign)].note
+
+    a, b, a_again = together(generator, [request(name) for name in "aba"])
+    assert a.tokens == a_again.tokens != b.tokens
+    assert generator.stats()["adapter_evictions"] > 0
+
+
+def test_an_adapter_of_a_copy_of_the_base_is_served_with_a_warning(start, folder, tmp_path):
+    generator = start(shutil.copytree(folder / "base", tmp_path / "copy"))
+    assert len(alone(generator, request("a")).tokens) == 40
+    [state] = generator.adapter_states().values()
+    assert "was trained on" in state.note
+
+
+def test_added_tokens_belong_to_their_adapter_alone(start, folder, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(folder / "base")
+    tokenizer.add_tokens(["<brand>"])
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_pretrained(folder / "base")
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    config = LoraConfig(target_modules=["q_proj"], modules_to_save=["embed_tokens", "lm_head"])
+    model = get_peft_model(model, config)
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+
+    generator, brand = start(), len(tokenizer) - 1
+    prompt = Chat([{"role": "user", "content": "<brand>"}])
+    ids = tokenizer.apply_chat_template(prompt.messages, add_generation_prompt=True, return_tensors="pt")
+    theirs = model.generate(**ids, max_new_tokens=8, do_sample=False)[0, -8:].tolist()
+    forced = at(tmp_path, sampling=Sampling(0, logit_bias={brand: 100}), max_tokens=2)
+    own, biased, bare = together(generator, [at(tmp_path, prompt=prompt, max_tokens=8), forced, request()])
+
+    assert (own.tokens, biased.text) == (theirs, "<brand><brand>")
+    assert bare.tokens == alone(generator, request()).tokens
+    assert brand not in asyncio.run(generator.tokenize(Target("base"), Text("<brand>")))
+    with pytest.raises(InvalidRequest, match=f"token id {brand}"):
+        alone(generator, request(prompt=[brand]))

@@ -1,0 +1,104 @@
+"""What the engine does only on a GPU: drawing tokens there, and living with its faults."""
+
+import pytest
+import torch
+
+from app.engine.model_runner import Whole
+from app.engine.step import Step
+from app.errors import ModelFault, ReplicaLost
+from app.kernels.reference import ReferenceKernels
+from app.messages import Constraint, Sampling
+from tests.text.asking import NAMES, PROMPT, alone, request, together
+
+SAMPLED = Sampling(temperature=0.9, top_p=0.9, top_k=40, repetition_penalty=1.2, seed=5)
+
+
+def mixed(**options):
+    return [
+        request(name, PROMPT[index:], sampling, max_tokens=12, **options)
+        for index, name in enumerate(NAMES)
+        for sampling in (Sampling(temperature=0), SAMPLED)
+    ]
+
+
+@pytest.fixture
+def on_device(start, monkeypatch):
+    def on_device(**config):
+        monkeypatch.setattr(ReferenceKernels, "keeps_logits", True)
+        return start(runtime="torch", **config)
+
+    return on_device
+
+
+def tokens(answers):
+    return [answer.tokens for answer in answers]
+
+
+@pytest.mark.parametrize("speculation", [False, True])
+def test_tokens_drawn_on_the_device_are_those_of_the_host(start, on_device, speculation):
+    repeating = request(prompt=[7, 8, 9] * 9, sampling=Sampling(temperature=0, logit_bias={7: 100}))
+    digits = request(prompt=[33] * 9, max_tokens=12, constraint=Constraint("regex", "1{20}", "regex"))
+    requests = [*mixed(), repeating, digits]
+    wanted = together(start(), requests)
+    generator = on_device(speculation=speculation)
+    assert tokens(together(generator, requests)) == tokens(wanted)
+    assert (generator.stats()["accepted_tokens"] > 0) == speculation
+
+
+def test_logits_come_to_the_host_only_for_logprobs_and_faults(start, on_device, monkeypatch):
+    scored = request(max_tokens=3, logprobs=2, echo=True)
+    wanted, generator, fetched = alone(start(), scored), on_device(), []
+    fetch = Step.fetch
+    monkeypatch.setattr(Step, "fetch", lambda *args: fetched.append(args) or fetch(*args))
+    together(generator, mixed())
+    assert not fetched
+
+    def logprobs(answer):
+        return [each.logprob for delta in answer.deltas for each in delta.logprobs][1:]
+
+    answer, damaged = together(generator, [scored, request("nan")])
+    assert logprobs(answer) == pytest.approx(logprobs(wanted), abs=1e-3)
+    assert isinstance(damaged, ModelFault) and "not finite" in damaged.message
+
+
+def fail_steps(monkeypatch, error, when):
+    start = Whole.start
+
+    def failing(self, tokens, spans, wanted):
+        logits = start(self, tokens, spans, wanted)  # so that it has written some KV
+        if when(tokens):
+            raise error
+        return logits
+
+    monkeypatch.setattr(Whole, "start", failing)
+
+
+@pytest.mark.parametrize("most_rows", [40, 3, 1])
+def test_steps_that_run_out_of_memory_are_made_smaller_and_lose_nothing(start, monkeypatch, most_rows):
+    wanted, generator = together(start(), mixed()), start(speculation=True)
+    fail_steps(monkeypatch, torch.OutOfMemoryError(), lambda tokens: len(tokens) > most_rows)
+    assert tokens(together(generator, mixed())) == tokens(wanted)
+
+
+def test_a_row_that_never_fits_fails_its_own_request_and_steps_grow_again(start, monkeypatch):
+    generator, sizes = start(), []
+    fail_steps(monkeypatch, torch.OutOfMemoryError(), lambda tokens: sizes.append(len(tokens)) or 5 in tokens)
+    failed, served = together(
+        generator, [request(prompt=[4, 5, 6]), request(max_tokens=150, ignore_eos=True)]
+    )
+    assert isinstance(failed, ModelFault) and "OutOfMemoryError" in failed.message
+    assert served.finish == "length"
+    sizes.clear()
+    alone(generator, request(prompt=list(range(200, 400)), max_tokens=1))
+    assert sizes[0] == 128
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_fault_of_the_card_stops_the_engine_so_that_another_replica_takes_over(start, monkeypatch):
+    generator = start()
+    fail_steps(monkeypatch, torch.AcceleratorError("an illegal memory access"), lambda tokens: True)
+    with pytest.raises(ReplicaLost):
+        alone(generator, request())
+    generator.close()
+    with pytest.raises(ReplicaLost):
+        generator.check_health()
