@@ -16,7 +16,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from app.encoders.examples import Example, read_examples
+from app.encoders.router.examples import Example, read_examples
 from benchmarks.servers import application, roundhouse
 
 SOURCE = "sentence-transformers/all-MiniLM-L6-v2"

@@ -22,7 +22,7 @@ from app.config import (
     parse_config,
 )
 from app.config.document import BUILDER, invalid, read_document
-from app.encoders.examples import read_examples
+from app.encoders.router.examples import read_examples
 from app.errors import ConfigError, LoadError
 
 

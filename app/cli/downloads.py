@@ -42,7 +42,7 @@ def download(model: ModelConfig) -> dict[str, Fetched]:
     fetched = {}
     for source, revision in wanted_revisions(model).items():
         commit = sources.resolve_revision(source, revision)
-        if new := not sources.is_at_hand(source, commit):
+        if new := not sources.is_downloaded(source, commit):
             print(f"Downloading {source}")
         # The library draws its bars in a log file too, and for files that it has already.
         with nullcontext() if new and sys.stderr.isatty() else disable_progress_bars():

@@ -34,7 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     """Train a router on your examples, into a folder that `source` serves."""
     from app.config import RouterConfig
-    from app.encoders.examples import read_examples
+    from app.encoders.router.examples import read_examples
 
     if not arguments.source:
         raise ConfigError("--source is empty. Give it a hub id or a folder.")
@@ -48,10 +48,10 @@ def run(arguments: argparse.Namespace) -> None:
         trust_remote_code=arguments.trust_remote_code,
     )
 
-    from app.encoders.training.fine_tuning import Schedule
+    from app.encoders.training.fine_tuning import FineTuningArgs
     from app.encoders.training.trainer import train_router
 
-    schedule = Schedule(arguments.epochs or EPOCHS, arguments.learning_rate or LEARNING_RATE)
+    schedule = FineTuningArgs(arguments.epochs or EPOCHS, arguments.learning_rate or LEARNING_RATE)
     tuning = schedule if arguments.fine_tune else None
     report = train_router(examples, source, arguments.out, arguments.give_up / 100, tuning)
     print(f"{report}\nServe it with `kind: router` and `source: {arguments.out.absolute()}`.")

@@ -7,9 +7,9 @@ import torch
 
 from app.cli.downloads import Fetched
 from app.config import EmbedderConfig, GeneratorConfig, RerankerConfig, RouterConfig
-from app.encoders.classifier.classifier import Classifier
-from app.encoders.embedder.embedder import Embedder
-from app.encoders.reranker.reranker import Reranker
+from app.encoders.embedder import Embedder
+from app.encoders.reranker import Reranker
+from app.encoders.router.classifier import Classifier
 from app.engine.async_engine import TextGenerator
 from app.errors import LoadError, RoundhouseError
 from app.memory import return_memory

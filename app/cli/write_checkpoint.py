@@ -28,8 +28,8 @@ def run(arguments: argparse.Namespace) -> None:
     """Build a custom module and write its weights as a checkpoint, optionally in int8."""
     config = _module_config(arguments)
 
-    from app.encoders.custom import build_module, submodule  # these import torch
-    from app.encoders.state_files import write_state
+    from app.encoders.models.custom_module import build_module, submodule  # these import torch
+    from app.encoders.models.state_dict import write_state
 
     module, _ = build_module(config)
     state = submodule(module, arguments.prefix).state_dict()

@@ -36,9 +36,9 @@ from app.messages import (
 from app.remote.model import RemoteModel
 
 if TYPE_CHECKING:
-    from app.encoders.classifier.classifier import Classifier
-    from app.encoders.embedder.embedder import Embedder
-    from app.encoders.reranker.reranker import Reranker
+    from app.encoders.embedder import Embedder
+    from app.encoders.reranker import Reranker
+    from app.encoders.router.classifier import Classifier
     from app.engine.async_engine import TextGenerator
 
 LocalT = TypeVar("LocalT", bound=BackendConfig)
@@ -130,10 +130,10 @@ class EncoderReplica(ModelReplica[LocalT, EngineT]):
 
     async def _in_passes(self, work: Callable[..., Result], *args: Any) -> Result:
         """Cancelling does not stop a thread, and work that nobody waits for would pile up unseen."""
-        from app.encoders.passes import caller_left
+        from app.encoders.micro_batches import cancel_event
 
         left, context = threading.Event(), contextvars.Context()
-        context.run(caller_left.set, left)
+        context.run(cancel_event.set, left)
         try:
             return await self.in_thread(context.run, work, *args)
         finally:
@@ -145,7 +145,7 @@ class EmbedderReplica(EncoderReplica[EmbedderConfig, "Embedder"]):
 
     def load(self) -> "Embedder":
         arguments = self.arguments()
-        from app.encoders.embedder.embedder import Embedder
+        from app.encoders.embedder import Embedder
 
         return Embedder(*arguments)
 
@@ -158,7 +158,7 @@ class RerankerReplica(EncoderReplica[RerankerConfig, "Reranker"]):
 
     def load(self) -> "Reranker":
         arguments = self.arguments()
-        from app.encoders.reranker.reranker import Reranker
+        from app.encoders.reranker import Reranker
 
         return Reranker(*arguments)
 
@@ -171,7 +171,7 @@ class RouterReplica(EncoderReplica[RouterConfig, "Classifier"]):
 
     def load(self) -> "Classifier":
         arguments = self.arguments()
-        from app.encoders.classifier.classifier import Classifier
+        from app.encoders.router.classifier import Classifier
 
         return Classifier(*arguments)
 

@@ -1,6 +1,3 @@
-"""Three engines, `embedder`, `reranker` and `classifier`, and what they share."""
+"""The models that answer in one forward pass: the embedder, the reranker and the router's classifier."""
 
-import os
-
-# ONNX Runtime reports to its maker over the network unless this is set before anything imports it.
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+from app.encoders import telemetry as telemetry

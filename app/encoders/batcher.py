@@ -1,85 +1,105 @@
-"""What the embedder and the reranker share: many requests in, few forward passes, an outcome for each."""
+"""The request path that the embedder, the reranker and the classifier share."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterable, Sized
+from itertools import islice
 from typing import Generic, TypeVar
 
 import numpy as np
 
-from app.config import EmbedderConfig, RerankerConfig
+from app.config import BackendConfig
 from app.devices import pick_device, pick_dtype
-from app.encoders.outcomes import answer_each
-from app.encoders.passes import Vectors, in_passes, token_budget, within_memory
-from app.encoders.threads import Lanes, limit_threads
+from app.encoders.executor import ForwardExecutor, limit_threads
+from app.encoders.micro_batches import (
+    FloatArray,
+    group_by_length,
+    halve_on_oom,
+    run_micro_batches,
+    token_budget,
+)
 from app.errors import InvalidRequest, ModelFault, RoundhouseError
-from app.messages import EmbedRequest, ModelInfo, RerankRequest
+from app.messages import ClassifyRequest, EmbedRequest, ModelInfo, RerankRequest
+
+RequestT = TypeVar("RequestT", EmbedRequest, RerankRequest, ClassifyRequest)
+InputT = TypeVar("InputT", bound=Sized)  # its length is its number of tokens
+ResultT = TypeVar("ResultT")
 
 
-@dataclass(frozen=True)
-class Input:
-    """One row of a forward pass."""
+class EncoderBatcher(ABC, Generic[RequestT, InputT, ResultT]):
+    """The base class of a model that serves a batch of requests in as few forward passes as it can.
 
-    ids: list[int]
-    truncated: bool
+    It tokenizes each request, regroups the inputs of all of them into micro-batches, runs those, and gives
+    each request its own result or error. Calls from several threads interleave between micro-batches.
+    """
 
-    def __len__(self) -> int:
-        return len(self.ids)
-
-
-Request = TypeVar("Request", EmbedRequest, RerankRequest)
-InputT = TypeVar("InputT", bound=Input)
-Answer = TypeVar("Answer")
-
-
-class Batcher(ABC, Generic[Request, InputT, Answer]):
     info: ModelInfo
-    item: str  # what error messages call one of a request's inputs
+    input_noun = "input"  # what error messages call one of a request's inputs
 
-    def __init__(self, name: str, config: EmbedderConfig | RerankerConfig, threads: int) -> None:
+    def __init__(self, name: str, config: BackendConfig, threads: int) -> None:
         limit_threads(threads)
         self._name = name
-        self._config = config
         self._device = pick_device(config)
         self._dtype = pick_dtype(config, self._device)
-        self._lanes = Lanes(threads if self._device.type == "cpu" else 1)
+        self._token_budget = token_budget(self._device)
+        self._executor = self._create_executor(threads)
 
     @abstractmethod
-    def _prepare(self, request: Request, truncate: bool) -> list[InputT]:
-        """The request's rows, or an error if it is not valid."""
+    def _tokenize(self, request: RequestT) -> list[InputT]:
+        """Returns the request's inputs, or raises if the request is invalid."""
 
     @abstractmethod
-    def _forward(self, inputs: list[InputT]) -> Vectors:
-        """One pass, over the rows of any requests."""
+    def _forward(self, inputs: list[InputT]) -> FloatArray:
+        """Runs the model on one micro-batch, which may mix the inputs of several requests."""
 
     @abstractmethod
-    def _answer(self, request: Request, vectors: Vectors, tokens: int, truncated: int) -> Answer: ...
+    def _postprocess(self, request: RequestT, inputs: list[InputT], outputs: FloatArray) -> ResultT:
+        """Builds a request's result from the model's outputs for its inputs."""
 
-    def _serve(self, requests: list[Request]) -> list[Answer | RoundhouseError]:
-        return answer_each(requests, self._admit, self._run, self._outcome)
+    def _serve(self, requests: list[RequestT]) -> list[ResultT | RoundhouseError]:
+        """Returns a result or an error for each request, in order."""
+        results: dict[int, ResultT | RoundhouseError] = {}
+        tokenized: dict[int, list[InputT]] = {}
+        for index, request in enumerate(requests):
+            try:
+                request.target.check_name(self._name)
+                request.target.check(self.info.fingerprint)
+                tokenized[index] = self._tokenize(request)
+            except RoundhouseError as error:
+                results[index] = error
 
-    def _run(self, rows: list[InputT]) -> Vectors:
-        with self._lanes.caller():
-            return in_passes(self._take_turn, rows, token_budget(self._device))
+        try:
+            outputs = iter(self._run([item for inputs in tokenized.values() for item in inputs]))
+        except ModelFault as fault:
+            # Each request is retried alone, so that only the one which caused the fault fails.
+            return [fault] if len(requests) == 1 else [self._serve([request])[0] for request in requests]
 
-    def _admit(self, request: Request) -> list[InputT]:
-        request.target.check_name(self._name)
-        request.target.check(self.info.fingerprint)
-        return self._prepare(request, self._config.truncate if request.truncate is None else request.truncate)
+        for index, inputs in tokenized.items():
+            own = np.stack(list(islice(outputs, len(inputs))))
+            results[index] = self._non_finite_error(own) or self._postprocess(requests[index], inputs, own)
+        return [results[index] for index in range(len(requests))]
 
-    def _check_count(self, count: int, param: str) -> None:
-        most = self._config.max_inputs
-        if not 1 <= count <= most:
-            raise InvalidRequest(f"A request takes 1 to {most} {self.item}s, not {count}.", param)
+    def _run(self, inputs: list[InputT]) -> list[FloatArray]:
+        with self._executor.active_caller():
+            return run_micro_batches(self._execute, inputs, self._group(inputs))
 
-    def _take_turn(self, inputs: list[InputT]) -> Vectors:
-        return self._lanes.submit(partial(within_memory, self._forward), inputs).result()
+    def _group(self, inputs: list[InputT]) -> Iterable[list[int]]:
+        """Returns the indices of the inputs in each micro-batch."""
+        return group_by_length(list(map(len, inputs)), self._token_budget)
 
-    def _outcome(self, request: Request, inputs: list[InputT], vectors: Vectors) -> Answer | ModelFault:
-        finite = np.isfinite(vectors).all(axis=1)
-        if not finite.all():
-            culprit = f"{self.item} {finite.argmin()}"
-            return ModelFault(
-                f"Model '{self._name}' gave NaN or infinity for {culprit} in {self.info.dtype}."
-            )
-        return self._answer(request, vectors, sum(map(len, inputs)), sum(row.truncated for row in inputs))
+    def _execute(self, inputs: list[InputT]) -> FloatArray:
+        """Runs one micro-batch on the executor, and waits for it."""
+        return self._executor.submit(halve_on_oom, self._forward, inputs).result()
+
+    def _create_executor(self, threads: int) -> ForwardExecutor:
+        return ForwardExecutor(threads if self._device.type == "cpu" else 1)
+
+    def _check_count(self, count: int, limit: int, param: str) -> None:
+        if not 1 <= count <= limit:
+            raise InvalidRequest(f"A request takes 1 to {limit} {self.input_noun}s, not {count}.", param)
+
+    def _non_finite_error(self, outputs: FloatArray) -> ModelFault | None:
+        finite = np.isfinite(outputs).all(axis=1)
+        if finite.all():
+            return None
+        subject = f"{self.input_noun} {finite.argmin()}"
+        return ModelFault(f"Model '{self._name}' gave NaN or infinity for {subject} in {self.info.dtype}.")

@@ -14,7 +14,7 @@ from app.errors import LoadError, RoundhouseError
 from app.lora.cache import Loaded
 from app.memory import trim_heap
 from app.messages import AdapterFiles
-from app.sources.adapter_files import adapter_fingerprint, check_content, text_files, weights_file
+from app.sources.adapter_files import adapter_fingerprint, check_content, tokenizer_files, weights_file
 from app.text.tokenizer import Dialect, Tokenizer, declared_end_tokens
 
 logger = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ class AdapterLoader:
 
     def _tokenizer(self, folder: Path, vocab_size: int) -> Tokenizer:
         """Trainers save a copy of the base's beside most adapters, and that is not loaded again."""
-        key = sources.fingerprint(text_files(folder), vocab_size)
+        key = sources.fingerprint(tokenizer_files(folder), vocab_size)
         if (tokenizer := self._tokenizers.get(key)) is None:
             tokenizer = self._bare.tokenizer
             if self._has_own_tokens(folder):

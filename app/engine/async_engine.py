@@ -28,7 +28,7 @@ from app.messages import (
     Target,
 )
 from app.sources import fingerprint
-from app.sources.adapter_files import adapter_digest, adapter_fingerprint, text_files
+from app.sources.adapter_files import adapter_digest, adapter_fingerprint, tokenizer_files
 from app.text.output_processor import Admitted, Event
 from app.text.tokenizer import Tokenizer
 
@@ -56,7 +56,7 @@ class TextGenerator:
         traits = base.runner.traits
         tokenizer = Tokenizer(folder, traits.vocab_size)
         self._bare = bare = Model(
-            fingerprint(text_files(folder), base.fingerprint),
+            fingerprint(tokenizer_files(folder), base.fingerprint),
             config,
             base.context_length,
             tokenizer,

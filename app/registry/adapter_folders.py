@@ -13,7 +13,7 @@ from app.config import NAME_PATTERN, GeneratorConfig
 from app.errors import InvalidRequest, LoadError
 from app.registry.catalog import Adapter
 from app.sources.adapter_files import adapter_digest
-from app.sources.digests import stamp
+from app.sources.digests import stat_signature
 
 QUIET_S = 1.0  # a folder that changed more recently may be in the middle of being copied
 
@@ -89,7 +89,7 @@ class WatchedFolder:
         folder = self._path / name
         if not re.fullmatch(NAME_PATTERN, name) or not os.path.isdir(folder):  # noqa: PTH112  (it never raises)
             return 0
-        stamps = sorted(map(stamp, _statuses(folder)))
+        stamps = sorted(map(stat_signature, _statuses(folder)))
         adapter = self.adapters.get(name) or Adapter(self._base, str(folder), "adapter_dir")
         if stamps == self._stamps.get(name) and not adapter.error:
             return 0

@@ -1,4 +1,4 @@
-"""From our request to the body that asks the same of another server."""
+"""Translates a generate request into the body of an OpenAI request."""
 
 import json
 from dataclasses import asdict
@@ -12,16 +12,16 @@ Body = dict[str, Any]
 
 
 def translate(request: GenerateRequest, config: RemoteConfig) -> tuple[str, Body]:
-    """The route and the body. Only what the client set is sent, so the other server's defaults hold."""
+    """Returns the route and the body. It sends only what the client set, so the server's defaults apply."""
     body = {key: value for key, value in asdict(request.sampling).items() if key not in request.unset}
     body |= {"model": config.model, "stream": True, "stream_options": {"include_usage": True}}
-    body |= _set(stop=request.stop, ignore_eos=request.ignore_eos, cache_salt=request.cache_salt)
-    body |= _set(n=request.n > 1 and request.n) | _constraint(request.constraint)
+    body |= _non_empty(stop=request.stop, ignore_eos=request.ignore_eos, cache_salt=request.cache_salt)
+    body |= _non_empty(n=request.n > 1 and request.n) | _constraint_fields(request.constraint)
     if isinstance(request.prompt, Chat):
-        route, body = "chat/completions", body | _chat(request, request.prompt, config)
+        route, body = "chat/completions", body | _chat_fields(request, request.prompt, config)
     else:
         prompts = [prompt.text if isinstance(prompt, Text) else prompt for prompt in request.prompts]
-        route, body = "completions", body | _set(echo=request.echo)
+        route, body = "completions", body | _non_empty(echo=request.echo)
         body |= {"prompt": prompts if len(prompts) > 1 else prompts[0], "logprobs": request.logprobs}
         body["max_tokens"] = request.max_tokens
         if any(isinstance(prompt, Text) and not prompt.add_special_tokens for prompt in request.prompts):
@@ -29,7 +29,7 @@ def translate(request: GenerateRequest, config: RemoteConfig) -> tuple[str, Body
     return route, {key: value for key, value in body.items() if value is not None}
 
 
-def _chat(request: GenerateRequest, chat: Chat, config: RemoteConfig) -> Body:
+def _chat_fields(request: GenerateRequest, chat: Chat, config: RemoteConfig) -> Body:
     body: Body = {"messages": [_message(message, config) for message in chat.messages]}
     if request.logprobs is not None:
         body |= {"logprobs": True, "top_logprobs": request.logprobs}
@@ -38,21 +38,24 @@ def _chat(request: GenerateRequest, chat: Chat, config: RemoteConfig) -> Body:
     if chat.tools:
         choice = request.tool_choice
         tools = [tool for tool in chat.tools if not choice.names or tool.name in choice.names]
-        body["tools"] = [{"type": "function", "function": _set(**asdict(tool))} for tool in tools]
+        body["tools"] = [{"type": "function", "function": _non_empty(**asdict(tool))} for tool in tools]
         body |= {"tool_choice": choice.mode, "parallel_tool_calls": None if choice.parallel else False}
     if config.dialect == "vllm":
         body |= {"max_tokens": request.max_tokens, "thinking_token_budget": request.thinking_budget}
-        return body | _set(chat_template_kwargs=chat.template_kwargs)
+        return body | _non_empty(chat_template_kwargs=chat.template_kwargs)
     if chat.template_kwargs.keys() - {"enable_thinking"}:
         raise InvalidRequest("This model's server takes no template variables.", "chat_template_kwargs")
-    effort = _effort(request.thinking_budget) if chat.template_kwargs.get("enable_thinking") else None
+    effort = (
+        _reasoning_effort(request.thinking_budget) if chat.template_kwargs.get("enable_thinking") else None
+    )
     return body | {"max_completion_tokens": request.max_tokens, "reasoning_effort": effort}
 
 
-def _effort(budget: int | None) -> str:
+def _reasoning_effort(budget: int | None) -> str:
+    """Returns the lowest reasoning effort whose token budget covers `budget`."""
     if budget is None:
         return "medium"
-    return next((effort for effort, most in EFFORT_BUDGETS.items() if budget <= most), "high")
+    return next((effort for effort, limit in EFFORT_BUDGETS.items() if budget <= limit), "high")
 
 
 def _message(message: dict[str, Any], config: RemoteConfig) -> Body:
@@ -60,21 +63,22 @@ def _message(message: dict[str, Any], config: RemoteConfig) -> Body:
         call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
         for call in message.get("tool_calls", ())
     ]
-    thought = config.dialect == "vllm" and message.get("reasoning_content")
+    reasoning = config.dialect == "vllm" and message.get("reasoning_content")
     plain = {key: value for key, value in message.items() if key not in ("tool_calls", "reasoning_content")}
-    return plain | _set(tool_calls=calls, reasoning_content=thought)
+    return plain | _non_empty(tool_calls=calls, reasoning_content=reasoning)
 
 
-def _constraint(constraint: Constraint | None) -> Body:
+def _constraint_fields(constraint: Constraint | None) -> Body:
     if constraint is None:
         return {}
     if constraint.kind != "json":
         return {"structured_outputs": {constraint.kind: constraint.value}}
     if constraint.value == {"type": "object"}:
         return {"response_format": {"type": "json_object"}}
-    schema = {"name": "answer", "schema": constraint.value, "strict": True}  # enforced, or else refused
+    schema = {"name": "answer", "schema": constraint.value, "strict": True}  # the server must enforce it
     return {"response_format": {"type": "json_schema", "json_schema": schema}}
 
 
-def _set(**fields: Any) -> Body:
+def _non_empty(**fields: Any) -> Body:
+    """Returns the fields that are not empty, zero or false."""
     return {key: value for key, value in fields.items() if value}

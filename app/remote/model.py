@@ -1,4 +1,4 @@
-"""A remote model answers the same call as a generator."""
+"""Forwards generation to another server that speaks OpenAI's protocol."""
 
 import json
 import os
@@ -15,10 +15,12 @@ from app.messages import Delta, GenerateRequest, ModelInfo, Started
 from app.remote import chunks
 from app.remote.bodies import translate
 
-_LONGEST_LINE = 2**23  # an echoed prompt with log probabilities comes in one
+_MAX_LINE_BYTES = 2**23  # an echoed prompt with its log probabilities arrives as one line
 
 
 class RemoteModel:
+    """A model on another server, with the same `generate` method as a local engine."""
+
     def __init__(self, name: str, config: RemoteConfig) -> None:
         self.info = ModelInfo(fingerprint="", device="remote", dtype="", runtime="remote", max_length=0)
         self._name, self._config = name, config
@@ -34,7 +36,7 @@ class RemoteModel:
         route, body = translate(request, self._config)
         yield Started("", 0, 0)
         try:
-            async with aclosing(self._chunks(route, body)) as received:
+            async with aclosing(self._stream_chunks(route, body)) as received:
                 async for delta in self._deltas(received, len(request.prompts) * request.n):
                     yield delta
         except TimeoutError:
@@ -49,12 +51,12 @@ class RemoteModel:
         if self._session:
             await self._session.close()
 
-    async def _deltas(self, received: AsyncIterator[chunks.Json], choices: int) -> AsyncIterator[Delta]:
-        """The last waits for the usage, which follows it."""
+    async def _deltas(self, received: AsyncIterator[chunks.JsonObject], choices: int) -> AsyncIterator[Delta]:
+        """Yields the deltas. It holds the last one back, to attach the usage that follows it."""
         unfinished, last, totals = set(range(choices)), None, None
         async for chunk in received:
-            totals = chunks.totals(chunk["usage"]) if chunk.get("usage") else totals
-            for delta in chunks.deltas(chunk):
+            totals = chunks.parse_usage(chunk["usage"]) if chunk.get("usage") else totals
+            for delta in chunks.parse_deltas(chunk):
                 if delta.choice not in unfinished:
                     continue
                 if delta.finish_reason:
@@ -69,26 +71,29 @@ class RemoteModel:
             )
         yield replace(last, totals=totals)
 
-    async def _chunks(self, route: str, body: dict[str, Any]) -> AsyncGenerator[chunks.Json, None]:
-        seconds = self._config.timeout_s
+    async def _stream_chunks(
+        self, route: str, body: dict[str, Any]
+    ) -> AsyncGenerator[chunks.JsonObject, None]:
+        timeout = self._config.timeout_s
         self._session = self._session or aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
-            timeout=aiohttp.ClientTimeout(connect=seconds, sock_read=seconds),
-            read_bufsize=_LONGEST_LINE,
+            timeout=aiohttp.ClientTimeout(connect=timeout, sock_read=timeout),
+            read_bufsize=_MAX_LINE_BYTES,
         )
         url = f"{self._config.base_url.rstrip('/')}/{route}"
         async with self._session.post(url, json=body, allow_redirects=False) as response:
             if response.status != 200:
                 text = (await response.content.read(2**16)).decode(errors="replace")
-                raise self._passed_on(text, response.status if response.status >= 400 else 502)
+                raise self._remote_error(text, response.status if response.status >= 400 else 502)
             async for line in response.content:
                 if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
                     if (chunk := json.loads(data)).get("error"):
-                        raise self._passed_on(data.decode(), 502)
+                        raise self._remote_error(data.decode(), 502)
                     yield chunk
 
-    def _passed_on(self, text: str, status: int) -> RemoteError:
+    def _remote_error(self, text: str, status: int) -> RemoteError:
+        """Returns the other server's error as ours, with the API key redacted."""
         details: dict[str, Any] = {}
         with suppress(LookupError, TypeError, ValueError):
             details = dict(json.loads(text)["error"])

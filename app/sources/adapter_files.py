@@ -1,4 +1,4 @@
-"""What can be known of an adapter's folder without torch: whether it is whole, and a hash of its content."""
+"""Lists, validates and hashes the files of a LoRA adapter, without importing torch."""
 
 import json
 import zipfile
@@ -11,14 +11,14 @@ from app.sources.digests import fingerprint
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # PEFT takes the first that is there
 # The files that decide what a prompt becomes, and when an answer ends.
-TEXT_FILES = (
+TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"),
     *("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "generation_config.json"),
 )
 
 
-def text_files(folder: Path) -> list[Path]:
-    return [path for name in TEXT_FILES if (path := folder / name).is_file()]
+def tokenizer_files(folder: Path) -> list[Path]:
+    return [path for name in TOKENIZER_FILES if (path := folder / name).is_file()]
 
 
 def weights_file(folder: Path) -> Path:
@@ -29,17 +29,18 @@ def weights_file(folder: Path) -> Path:
 
 
 def served_files(folder: Path) -> list[Path]:
-    return [folder / CONFIG, weights_file(folder), *text_files(folder)]
+    """Returns every file that serving the adapter reads."""
+    return [folder / CONFIG, weights_file(folder), *tokenizer_files(folder)]
 
 
 def adapter_digest(folder: Path) -> str:
-    """A folder that is half copied is refused."""
+    """Returns a hash of the adapter's files. It raises if one is missing or only partly copied."""
     try:
         if not (folder / CONFIG).is_file():
             raise LoadError(f"{folder} has no {CONFIG}.")
         files = served_files(folder)
         for path in files:
-            if not _is_whole(path):
+            if not _is_complete(path):
                 raise LoadError(f"{path} is damaged, or not yet copied to its end.")
         return fingerprint(files, sorted(path.name for path in files))
     except OSError as error:
@@ -47,6 +48,7 @@ def adapter_digest(folder: Path) -> str:
 
 
 def check_content(folder: Path, files: AdapterFiles) -> None:
+    """Raises unless the folder still holds the files that the request expects."""
     if (digest := adapter_digest(folder)) != files.digest:
         raise ModelIdentityMismatch(
             f"{folder} now holds the files {digest}, not the requested {files.digest}."
@@ -54,11 +56,11 @@ def check_content(folder: Path, files: AdapterFiles) -> None:
 
 
 def adapter_fingerprint(base: str, digest: str) -> str:
-    """What the ingress and a replica each work out for themselves, and then compare."""
+    """Returns the fingerprint of an adapter on a base model. The ingress and the replica both compute it."""
     return fingerprint([], base, digest)
 
 
-def _is_whole(path: Path) -> bool:
+def _is_complete(path: Path) -> bool:
     try:
         if path.suffix == ".json":
             json.loads(path.read_bytes())
@@ -70,7 +72,10 @@ def _is_whole(path: Path) -> bool:
 
 
 def _declared_size(path: Path) -> int:
-    """safetensors would map the file, and a mapped file that is cut short kills the process that reads it."""
+    """Returns the file size that a safetensors header implies.
+
+    The library would memory-map the file, and reading a mapped file that is truncated kills the process.
+    """
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(min(length, 2**27)))

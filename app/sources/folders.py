@@ -1,4 +1,4 @@
-"""Our own files: where they go, and how they are written."""
+"""The cache folder, and atomic file writes."""
 
 import os
 import tempfile
@@ -8,23 +8,23 @@ import platformdirs
 
 
 def cache_folder(purpose: str) -> Path:
-    """A folder for files that are slow to make and safe to delete."""
+    """Returns a folder for files that are slow to make and safe to delete."""
     folder = Path(os.environ.get("ROUNDHOUSE_CACHE") or platformdirs.user_cache_dir("roundhouse")) / purpose
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Even if the machine stops, `path` is whole: as it was or, once this returns, as given."""
-    descriptor, draft = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
+    """Replaces the file durably. After a crash it holds either the old content or the new."""
+    descriptor, temporary = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
     try:
         with os.fdopen(descriptor, "wb") as file:
             file.write(content)
             file.flush()
             os.fsync(descriptor)
-        Path(draft).replace(path)
+        Path(temporary).replace(path)
     finally:
-        Path(draft).unlink(missing_ok=True)
+        Path(temporary).unlink(missing_ok=True)
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         os.fsync(folder)

@@ -1,4 +1,4 @@
-"""A model's config, from the metadata of a GGUF file.
+"""Builds a model's config from the metadata of a GGUF file.
 
 transformers would make one, but without the file's rotary scaling, soft caps or attention scale. Such a model
 loads and is silently wrong, so the config is made here, for the architectures whose metadata we know in full.
@@ -20,7 +20,9 @@ Fields = dict[str, Any]
 ROPE_TENSORS = {"rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"}
 
 
-class Header:
+class GgufHeader:
+    """The metadata and tensor names of a GGUF file. Its keys are relative to the architecture's prefix."""
+
     def __init__(self, file: Path) -> None:
         self.file = file
         self.metadata, names = read_gguf_metadata(str(file), ("tokenizer.ggml.tokens",))
@@ -35,20 +37,17 @@ class Header:
     def get(self, key: str, default: Any = None) -> Any:
         return self.metadata.get(f"{self.architecture}.{key}", default)
 
-    def vocabulary(self, key: str) -> Any:
+    def tokenizer(self, key: str) -> Any:
         return self.metadata.get(f"tokenizer.ggml.{key}")
 
     def rope_factors(self) -> dict[str, list[float]]:
         if not self.tensors & ROPE_TENSORS:
-            return {}  # the reader takes seconds
-        return {
-            each.name: each.data.tolist()
-            for each in GGUFReader(self.file).tensors
-            if each.name in ROPE_TENSORS
-        }
+            return {}  # early, because GGUFReader takes seconds
+        tensors = GGUFReader(self.file).tensors
+        return {tensor.name: tensor.data.tolist() for tensor in tensors if tensor.name in ROPE_TENSORS}
 
 
-def model_config(header: Header) -> PreTrainedConfig:
+def model_config(header: GgufHeader) -> PreTrainedConfig:
     if header.metadata.get("general.type") == "adapter":
         raise ValueError("it is an adapter, and those are served only as PEFT saves them")
     if header.metadata.get("split.count", 1) > 1:
@@ -59,12 +58,12 @@ def model_config(header: Header) -> PreTrainedConfig:
         )
     if header.get("expert_count"):
         raise ValueError("it is a mixture of experts")
-    if not header.vocabulary("tokens"):
+    if not header.tokenizer("tokens"):
         raise ValueError("it has no vocabulary")
     config: PreTrainedConfig = AutoConfig.for_model(
-        vocab_size=len(header.vocabulary("tokens")),
-        bos_token_id=header.vocabulary("bos_token_id"),
-        eos_token_id=header.vocabulary("eos_token_id"),
+        vocab_size=len(header.tokenizer("tokens")),
+        bos_token_id=header.tokenizer("bos_token_id"),
+        eos_token_id=header.tokenizer("eos_token_id"),
         pad_token_id=None,
         tie_word_embeddings="output.weight" not in header.tensors,
         max_position_embeddings=header["context_length"],
@@ -76,7 +75,7 @@ def model_config(header: Header) -> PreTrainedConfig:
     return config
 
 
-def _gpt2(header: Header) -> Fields:
+def _gpt2(header: GgufHeader) -> Fields:
     return {
         "model_type": "gpt2",
         "n_inner": header["feed_forward_length"],
@@ -84,7 +83,7 @@ def _gpt2(header: Header) -> Fields:
     }
 
 
-def _llama_shape(header: Header) -> Fields:
+def _llama_like(header: GgufHeader) -> Fields:
     heads = header["attention.head_count"]
     return {
         "model_type": header.architecture,
@@ -97,7 +96,7 @@ def _llama_shape(header: Header) -> Fields:
     }
 
 
-def _rope(header: Header) -> Fields:
+def _rope(header: GgufHeader) -> Fields:
     factor = header.get("rope.scaling.factor", header.get("rope.scale_linear"))  # as older files call it
     kind = header.get("rope.scaling.type", "linear" if factor else "none")
     rope: Fields = {"rope_type": kind, "rope_theta": header.get("rope.freq_base", 10_000.0)}
@@ -110,27 +109,27 @@ def _rope(header: Header) -> Fields:
     return rope | {"factor": factor or header["rope.scaling.factor"]}
 
 
-def _llama(header: Header) -> Fields:
-    fields = _llama_shape(header)
+def _llama(header: GgufHeader) -> Fields:
+    fields = _llama_like(header)
     if divisors := header.rope_factors().get("rope_freqs.weight"):
         fields["rope_parameters"] = _llama3_rope(header, divisors)
     return fields
 
 
-def _llama3_rope(header: Header, divisors: list[float]) -> Fields:
-    """The file has only what each frequency is divided by. Llama 3 models differ just in the factor."""
+def _llama3_rope(header: GgufHeader, divisors: list[float]) -> Fields:
+    """Recovers Llama 3's RoPE scaling from the file's per-frequency divisors. Only its factor varies."""
     rope: Fields = _rope(header) | {"rope_type": "llama3", "factor": max(divisors)}
     rope |= {"original_max_position_embeddings": 8192, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     shape = {"head_dim": 2 * len(divisors), "max_position_embeddings": header["context_length"]}
     scaled, _ = ROPE_INIT_FUNCTIONS["llama3"](AutoConfig.for_model("llama", rope_parameters=rope, **shape))
-    plain = rope["rope_theta"] ** -np.linspace(0, 1, len(divisors), endpoint=False)
-    if not np.allclose(plain / scaled.numpy(), divisors, rtol=1e-4):
+    inv_freq = rope["rope_theta"] ** -np.linspace(0, 1, len(divisors), endpoint=False)
+    if not np.allclose(inv_freq / scaled.numpy(), divisors, rtol=1e-4):
         raise ValueError("its rotary frequencies are not scaled as Llama 3's are")
     return rope
 
 
-def _phi3(header: Header) -> Fields:
-    fields = _llama_shape(header)
+def _phi3(header: GgufHeader) -> Fields:
+    fields = _llama_like(header)
     rope = fields["rope_parameters"]
     rope["partial_rotary_factor"] = header["rope.dimension_count"] / fields["head_dim"]
     if factors := header.rope_factors():
@@ -140,20 +139,20 @@ def _phi3(header: Header) -> Fields:
     return fields | {"sliding_window": header.get("attention.sliding_window") or None}
 
 
-def _gemma(header: Header, layers_of_27b: int) -> Fields:
-    fields = _llama_shape(header)
+def _gemma(header: GgufHeader, layers_of_27b: int) -> Fields:
+    fields = _llama_like(header)
     # No file states the attention scale. Only the 27B models depart from the usual one.
     is_27b = header["block_count"] == layers_of_27b
-    width = header["embedding_length"] // header["attention.head_count"] if is_27b else fields["head_dim"]
+    scalar = header["embedding_length"] // header["attention.head_count"] if is_27b else fields["head_dim"]
     return fields | {
-        "query_pre_attn_scalar": width,
+        "query_pre_attn_scalar": scalar,
         "sliding_window": header["attention.sliding_window"],
         "attn_logit_softcapping": header.get("attn_logit_softcapping"),
         "final_logit_softcapping": header.get("final_logit_softcapping"),
     }
 
 
-def _gemma3(header: Header) -> Fields:
+def _gemma3(header: GgufHeader) -> Fields:
     local = {"rope_type": "default", "rope_theta": header.get("rope.freq_base_swa", 10_000.0)}
     return _gemma(header, layers_of_27b=62) | {
         "model_type": "gemma3_text",
@@ -161,10 +160,10 @@ def _gemma3(header: Header) -> Fields:
     }
 
 
-_ARCHITECTURES: dict[str, Callable[[Header], Fields]] = {
+_ARCHITECTURES: dict[str, Callable[[GgufHeader], Fields]] = {
     "llama": _llama,
-    "qwen2": _llama_shape,
-    "qwen3": _llama_shape,
+    "qwen2": _llama_like,
+    "qwen3": _llama_like,
     "gemma2": lambda header: _gemma(header, layers_of_27b=46),
     "gemma3": _gemma3,
     "phi3": _phi3,

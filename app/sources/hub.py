@@ -1,4 +1,4 @@
-"""Calls to the model hub. Each failure becomes one line, with its cause and its remedy."""
+"""Calls the Hugging Face Hub, and turns each failure into a one-line LoadError with a cause and a remedy."""
 
 import errno
 from collections.abc import Iterator
@@ -12,14 +12,14 @@ from huggingface_hub import constants, errors
 from app.errors import LoadError
 
 # Enough to load any model that we serve, and none of the ONNX, TensorFlow or training copies beside it.
-_WANTED = ["*.safetensors", "*.json", "*.jinja", "*.txt", "*.model", "*.py", "adapter_model.bin"]
-_UNWANTED = ["onnx/*", "openvino/*", "original/*", "checkpoint-*", "consolidated*"]
+_ALLOW_PATTERNS = ["*.safetensors", "*.json", "*.jinja", "*.txt", "*.model", "*.py", "adapter_model.bin"]
+_IGNORE_PATTERNS = ["onnx/*", "openvino/*", "original/*", "checkpoint-*", "consolidated*"]
 
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
-class _ImpatientApi(huggingface_hub.HfApi):
-    """The library would wait for ever on a hub that accepts a connection and then says nothing."""
+class _HubApi(huggingface_hub.HfApi):
+    """An HfApi with a timeout. Without one it hangs on a hub that accepts a connection and never replies."""
 
     def repo_info(self, *args: Any, **options: Any) -> Any:
         options["timeout"] = constants.HF_HUB_ETAG_TIMEOUT
@@ -27,26 +27,31 @@ class _ImpatientApi(huggingface_hub.HfApi):
 
 
 def resolve(repo: str, revision: str | None) -> str:
-    with _explained(repo, revision):
-        offline = constants.HF_HUB_OFFLINE  # it would else warn of what the user has asked for
-        return _ImpatientApi().resolve_revision(repo, revision=revision, local_files_only=offline).resolved
+    """Returns the commit that a revision points to."""
+    with _hub_errors(repo, revision):
+        offline = constants.HF_HUB_OFFLINE  # passed on, or the library warns that it is offline
+        return _HubApi().resolve_revision(repo, revision=revision, local_files_only=offline).resolved
 
 
 def download(repo: str, file: str, revision: str | None, cached_only: bool = False) -> Path:
-    """The one `file` or, if that is empty, a folder with all that a model needs."""
+    """Returns the path of `file` or, if that is empty, of a folder with all that the model needs."""
     options: dict[str, Any] = {"local_files_only": True} if cached_only else {}
-    with _explained(repo, revision, file):
+    with _hub_errors(repo, revision, file):
         if file:
             return Path(huggingface_hub.hf_hub_download(repo, file, revision=revision, **options))
         return Path(
             huggingface_hub.snapshot_download(
-                repo, revision=revision, allow_patterns=_WANTED, ignore_patterns=_UNWANTED, **options
+                repo,
+                revision=revision,
+                allow_patterns=_ALLOW_PATTERNS,
+                ignore_patterns=_IGNORE_PATTERNS,
+                **options,
             )
         )
 
 
 @contextmanager
-def _explained(repo: str, revision: str | None, file: str = "") -> Iterator[None]:
+def _hub_errors(repo: str, revision: str | None, file: str = "") -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -54,7 +59,7 @@ def _explained(repo: str, revision: str | None, file: str = "") -> Iterator[None
 
 
 def _explain(error: BaseException, repo: str, revision: str | None, file: str) -> str:
-    # These two only say that the cache could not stand in for the hub.
+    # These two only say that the cache had no copy either, so their cause is the real failure.
     if isinstance(error, errors.RevisionResolutionError | errors.LocalEntryNotFoundError):
         error = error.__cause__ or error
     hub = constants.ENDPOINT

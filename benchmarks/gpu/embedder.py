@@ -10,7 +10,7 @@ from sentence_transformers import SentenceTransformer
 from transformers import AutoModel
 
 from app.config import EmbedderConfig
-from app.encoders.embedder.embedder import Embedder
+from app.encoders.embedder import Embedder
 from app.errors import RoundhouseError
 from app.messages import EmbedRequest, Target
 from benchmarks.gpu.results import Figure, Outputs, Result, agreement, contrast, runs_on

@@ -12,7 +12,7 @@ from transformers.utils import logging
 
 from app.config import BackendConfig
 from app.devices import pick_dtype
-from app.encoders.models.checkpoints import describe
+from app.encoders.models.checkpoint import describe_error
 from benchmarks.gpu import embedder, generator, kernels, router
 from benchmarks.gpu.report import Report
 from benchmarks.gpu.results import Check, Result
@@ -56,4 +56,4 @@ def _results(label: str, part: Part, fields: dict[str, Any], setting: Setting) -
             yield from part(fields, Path(folder), setting)
     except Exception as error:
         traceback.print_exc()
-        yield Check(f"{label}: runs to its end", describe(error), "no error", passed=False)
+        yield Check(f"{label}: runs to its end", describe_error(error), "no error", passed=False)

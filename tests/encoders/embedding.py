@@ -1,7 +1,7 @@
 """Loading an embedder and asking it."""
 
 from app.config import EmbedderConfig
-from app.encoders.embedder.embedder import Embedder
+from app.encoders.embedder import Embedder
 from app.messages import EmbedRequest, Target
 
 TEXTS = [

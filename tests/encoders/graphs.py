@@ -1,7 +1,7 @@
 """CUDA graphs for a machine that has none, under the real `torch.compile`.
 
-As on a GPU, a replay runs what was recorded and no Python of the model's, reads the tensors that it was
-recorded with, and writes over its last outputs. It also spoils every other graph's, as a shared pool may.
+As on a GPU, a replay runs what was captured and no Python of the model's, reads the tensors that it was
+captured with, and writes over its last outputs. It also overwrites every other graph's, as a shared pool may.
 """
 
 from contextlib import contextmanager
@@ -10,44 +10,52 @@ from unittest.mock import create_autospec
 
 import torch
 
-from app.encoders.classifier import classifier
+from app.encoders import batcher
+from app.encoders.router import classifier
 
-IDLE = ["Stream", "stream", "graph_pool_handle", "synchronize", "get_sync_debug_mode", "set_sync_debug_mode"]
+NO_OPS = [
+    "Stream",
+    "stream",
+    "graph_pool_handle",
+    "synchronize",
+    "get_sync_debug_mode",
+    "set_sync_debug_mode",
+]
 
 
-class Recording:
-    def __init__(self, card):
-        self.card = card
+class FakeGraph:
+    def __init__(self, gpu):
+        self.gpu = gpu
         self.calls = []
 
     def replay(self):
-        self.card.before_replay()
-        for output in self.card.outputs:
+        self.gpu.before_replay()
+        for output in self.gpu.outputs:
             output.fill_(torch.nan)
         for run, inputs, outputs in self.calls:
-            self.card.replayed.append(next(tuple(x.shape) for x in inputs if is_ids(x)))
+            self.gpu.replayed.append(next(tuple(x.shape) for x in inputs if is_ids(x)))
             with torch.no_grad():
-                for place, value in zip(outputs, run(*inputs), strict=True):
-                    place.copy_(self.card.distort(value, self.card.replayed[-1]))
+                for buffer, value in zip(outputs, run(*inputs), strict=True):
+                    buffer.copy_(self.gpu.distort(value, self.gpu.replayed[-1]))
 
 
-class Card:
+class FakeGpu:
     """Makes every router that does not ask for `runtime: eager` a compiled one."""
 
     def __init__(self, patch, budget=64):
         self.compilations = 0
         self.replayed = []  # the shape of the ids, at each replay
         self.outputs = []
-        self._recording = None
-        for name in IDLE:
+        self._capturing = None
+        for name in NO_OPS:
             patch.setattr(torch.cuda, name, create_autospec(getattr(torch.cuda, name)))
         torch.cuda.stream.side_effect = self._on_stream
-        patch.setattr(torch.cuda, "graph", create_autospec(torch.cuda.graph, side_effect=self._record))
-        patch.setattr(torch.cuda, "CUDAGraph", partial(Recording, self))
+        patch.setattr(torch.cuda, "graph", create_autospec(torch.cuda.graph, side_effect=self._capture))
+        patch.setattr(torch.cuda, "CUDAGraph", partial(FakeGraph, self))
         patch.setattr(torch, "compile", partial(torch.compile, backend=self._backend))
         pick = classifier._pick_runtime
         patch.setattr(classifier, "_pick_runtime", lambda c, _, dtype: pick(c, torch.device("cuda"), dtype))
-        patch.setattr(classifier, "token_budget", lambda _: budget)
+        patch.setattr(batcher, "token_budget", lambda _: budget)
 
     def before_replay(self):
         """For a test to replace."""
@@ -66,8 +74,8 @@ class Card:
 
         def run(*inputs):
             outputs = lowered(*inputs)
-            if self._recording:
-                self._recording.calls.append((lowered, inputs, outputs))
+            if self._capturing:
+                self._capturing.calls.append((lowered, inputs, outputs))
                 self.outputs += outputs
             return outputs
 
@@ -78,12 +86,12 @@ class Card:
         yield
 
     @contextmanager
-    def _record(self, recording, *_, **__):
-        self._recording = recording
+    def _capture(self, graph, *_, **__):
+        self._capturing = graph
         try:
             yield
         finally:
-            self._recording = None
+            self._capturing = None
 
 
 def is_ids(value):

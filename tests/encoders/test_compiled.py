@@ -3,7 +3,6 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -13,10 +12,10 @@ from transformers import AutoModelForSequenceClassification
 from app.config import RouterConfig
 from app.deployments.models import RouterReplica
 from app.deployments.reports import Report
-from app.encoders.classifier.classifier import Classifier
-from app.encoders.classifier.compiled_network import graph_shapes
+from app.encoders.router.classifier import Classifier
+from app.encoders.router.compiled_runner import capture_shapes
 from app.messages import ClassifyRequest, Target
-from tests.encoders.graphs import Card
+from tests.encoders.graphs import FakeGpu
 
 SENTENCE = "trains leave from the old shed at seven but never on a wet day"
 WORDS = SENTENCE.split()
@@ -24,11 +23,8 @@ TEXTS = [" ".join(WORDS[start : start + length]) for start in (0, 1) for length 
 
 
 @pytest.fixture
-def card(monkeypatch):
-    monkeypatch.setattr(
-        "app.encoders.classifier.classifier.gc", Mock()
-    )  # a collection takes longer than these loads
-    return Card(monkeypatch)
+def gpu(monkeypatch):
+    return FakeGpu(monkeypatch)
 
 
 def load(folder, **options):
@@ -49,13 +45,13 @@ def fail(*_):
     raise RuntimeError("no such kernel")
 
 
-def test_the_shapes_reach_each_buckets_fullest_pass():
-    shapes = graph_shapes({8: 6, 16: 4, 512: 1})
+def test_the_shapes_reach_each_buckets_largest_batch():
+    shapes = capture_shapes({8: 6, 16: 4, 512: 1})
     assert shapes == [(1, 8), (2, 8), (4, 8), (6, 8), (1, 16), (2, 16), (4, 16), (1, 512)]
 
 
 @pytest.mark.parametrize("source", ["checkpoint", "examples"])
-def test_a_transformer_is_compiled_and_equals_eager(card, tiny, tmp_path, source):
+def test_a_transformer_is_compiled_and_equals_eager(gpu, tiny, tmp_path, source):
     folder, options = tiny(auto=AutoModelForSequenceClassification, num_hidden_layers=1), {}
     if source == "examples":
         rows = [f"{text},{'ab'[index % 2]},{TEXTS[-index]}" for index, text in enumerate(TEXTS)]
@@ -64,32 +60,32 @@ def test_a_transformer_is_compiled_and_equals_eager(card, tiny, tmp_path, source
     router, eager = load(folder, **options), load(folder, runtime="eager", **options)
     assert (router.info.runtime, router.info.warnings) == ("compiled", ())
     assert router.info.fingerprint == eager.info.fingerprint
-    assert card.compilations <= 2  # one turn, and any other number
+    assert gpu.compilations <= 2  # a batch of one, and any other size
     np.testing.assert_allclose(probs(router), probs(eager), atol=1e-4)
 
 
-def test_graphs_are_warmed_on_the_thread_that_serves(card, minilm):
+def test_graphs_are_warmed_on_the_thread_that_serves(gpu, minilm):
     threads = set()
-    card.before_replay = lambda: threads.add(threading.get_ident())
+    gpu.before_replay = lambda: threads.add(threading.get_ident())
     router = voice(minilm, buckets=[16])
     assert threads
     probs(router)
     assert len(threads) == 1
 
 
-def test_passes_are_padded_to_the_next_warmed_shape(card, minilm):
+def test_batches_are_padded_to_the_next_captured_shape(gpu, minilm):
     router = voice(minilm, runtime="compiled")
-    assert set(card.replayed) == {(2, 8), (4, 8), (8, 8), (2, 16), (4, 16)}  # two rows a turn
-    card.replayed.clear()
+    assert set(gpu.replayed) == {(2, 8), (4, 8), (8, 8), (2, 16), (4, 16)}  # two sequences an input
+    gpu.replayed.clear()
     probs(router, ["short"] * 7 + [TEXTS[-1]])
-    assert card.replayed == [(8, 8), (8, 8), (2, 16)]
+    assert gpu.replayed == [(8, 8), (8, 8), (2, 16)]
 
 
 @pytest.mark.parametrize("style", ["batched", "single", "specialised"])
-def test_no_request_compiles_and_none_gets_anothers_outputs(card, minilm, style):
+def test_no_request_compiles_and_none_gets_anothers_outputs(gpu, minilm, style):
     buckets = [2, 8, 16] if style == "specialised" else [8, 16]
     router, eager = (voice(minilm, style, runtime=runtime, buckets=buckets) for runtime in ("auto", "eager"))
-    compilations = card.compilations
+    compilations = gpu.compilations
     assert compilations > torch._dynamo.config.recompile_limit or style != "specialised"
     torch._dynamo.reset()  # any call that went through dynamo would now compile
 
@@ -102,7 +98,7 @@ def test_no_request_compiles_and_none_gets_anothers_outputs(card, minilm, style)
         answers = list(callers.map(lambda count: ask(router, count), counts))
     for count, answer in zip(counts, answers, strict=True):
         np.testing.assert_allclose(answer, ask(eager, count), atol=1e-5)
-    assert (router.info.runtime, card.compilations) == ("compiled", compilations)
+    assert (router.info.runtime, gpu.compilations) == ("compiled", compilations)
 
 
 @pytest.mark.parametrize(
@@ -114,8 +110,8 @@ def test_no_request_compiles_and_none_gets_anothers_outputs(card, minilm, style)
         ("branching", {}, "Data-dependent"),
     ],
 )
-def test_a_failure_at_load_serves_the_same_weights_eagerly(card, minilm, caplog, style, faults, cause):
-    vars(card).update(faults)
+def test_a_failure_at_load_serves_the_same_weights_eagerly(gpu, minilm, caplog, style, faults, cause):
+    vars(gpu).update(faults)
     router, eager = voice(minilm, style), voice(minilm, style, runtime="eager")
     [warning] = router.info.warnings
     assert (router.info.runtime, router.info.fingerprint) == ("eager", eager.info.fingerprint)
@@ -133,15 +129,15 @@ def test_a_failure_at_load_serves_the_same_weights_eagerly(card, minilm, caplog,
         ("float32", 0.005, "eager"),
     ],
 )
-def test_the_self_check_allows_for_the_types_rounding(card, minilm, dtype, error, runtime):
-    card.distort = lambda outputs, _: outputs * (1 + error)
+def test_the_parity_check_allows_for_the_types_rounding(gpu, minilm, dtype, error, runtime):
+    gpu.distort = lambda outputs, _: outputs * (1 + error)
     assert voice(minilm, dtype=dtype, buckets=[16]).info.runtime == runtime
 
 
-def test_a_later_failure_is_answered_eagerly_and_reported(card, minilm, caplog):
+def test_a_later_failure_is_answered_eagerly_and_reported(gpu, minilm, caplog):
     router = voice(minilm)
     expected, loaded = probs(router), Report(0, "ready", info=router.info)
-    card.before_replay = fail
+    gpu.before_replay = fail
     for _ in range(2):
         np.testing.assert_allclose(probs(router), expected, atol=1e-5)
 

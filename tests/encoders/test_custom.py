@@ -12,9 +12,9 @@ from transformers import AutoTokenizer
 
 from app.cli import write_checkpoint
 from app.config import CustomModuleConfig, parse_config
-from app.encoders.custom import build_module
-from app.encoders.embedder.embedder import Embedder
-from app.encoders.state_files import read_state
+from app.encoders.embedder import Embedder
+from app.encoders.models.custom_module import build_module
+from app.encoders.models.state_dict import read_state
 from app.errors import ConfigError, LoadError, ModelFault
 from tests.encoders.embedding import TEXTS, ask, embed, load
 from tests.encoders.factories import Bag

@@ -11,7 +11,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
 
 from app.config import EmbedderConfig
-from app.encoders.embedder.embedder import Embedder
+from app.encoders.embedder import Embedder
 from app.errors import ContextLengthExceeded, InvalidRequest, LoadError, ModelFault, ModelIdentityMismatch
 from app.messages import EmbedRequest, Target
 from app.sources import fetch
@@ -57,8 +57,8 @@ def test_other_published_models(source, monkeypatch):
     oracle = SentenceTransformer(str(folder), device="cpu", local_files_only=True)
     expected = oracle.encode(texts, normalize_embeddings=True)
     # Reading these large files again, to load them and to hash them, would double the test's time.
-    monkeypatch.setattr("app.encoders.models.sentence_encoder.load_with", lambda *_: oracle)
-    monkeypatch.setattr("app.encoders.embedder.library.model_files", lambda _: [])
+    monkeypatch.setattr("app.encoders.models.sentence_encoder.load_pretrained", lambda *_: oracle)
+    monkeypatch.setattr("app.encoders.models.embedding.model_files", lambda _: [])
     embedder = load(folder)
     np.testing.assert_allclose(embed(embedder, texts).vectors, expected, atol=1e-5)
     assert embedder.info.max_length == oracle.max_seq_length
@@ -169,8 +169,8 @@ def test_nan_fails_only_the_request_that_meets_it(tiny, oracle):
     assert np.isfinite(healthy.vectors).all()
 
 
-def test_a_small_call_waits_for_one_pass_of_a_bulk_call(embedder, monkeypatch):
-    forward, submit = embedder._forward, embedder._lanes.submit
+def test_a_small_call_waits_for_one_micro_batch_of_a_bulk_call(embedder, monkeypatch):
+    forward, submit = embedder._forward, embedder._executor.submit
     submitted, release, sizes = Queue(), threading.Event(), []
 
     def held_forward(rows):
@@ -184,7 +184,7 @@ def test_a_small_call_waits_for_one_pass_of_a_bulk_call(embedder, monkeypatch):
         return future
 
     monkeypatch.setattr(embedder, "_forward", held_forward)
-    monkeypatch.setattr(embedder._lanes, "submit", announced_submit)
+    monkeypatch.setattr(embedder._executor, "submit", announced_submit)
     with ThreadPoolExecutor() as callers:
         for inputs in (["word " * 30] * 64, ["small"]):
             callers.submit(embed, embedder, inputs)
@@ -235,9 +235,9 @@ def test_load_errors_give_the_cause(tiny):
         load(folder)
 
 
-def test_callers_in_a_crowd_get_the_vectors_that_they_get_alone(minilm):
+def test_concurrent_callers_get_the_vectors_that_they_get_alone(minilm):
     embedder = Embedder("embed", EmbedderConfig(source=str(minilm), device="cpu"), minilm, threads=2)
     batches = [[f"{text} {index}" for text in TEXTS * 3] for index in range(4)]
     with ThreadPoolExecutor(4) as callers:
-        crowded = list(callers.map(lambda texts: embed(embedder, texts).vectors, batches))
-    np.testing.assert_allclose(crowded, [embed(embedder, texts).vectors for texts in batches], atol=1e-5)
+        concurrent = list(callers.map(lambda texts: embed(embedder, texts).vectors, batches))
+    np.testing.assert_allclose(concurrent, [embed(embedder, texts).vectors for texts in batches], atol=1e-5)

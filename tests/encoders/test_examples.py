@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from app.encoders.examples import Example, read_examples
+from app.encoders.router.examples import Example, read_examples
 from app.errors import LoadError
 
 PLAIN = 'text,label\n"Hello, world",chat\nCafé sales by day,database\nasdf,\n'
@@ -98,5 +98,5 @@ def test_a_missing_file_is_named_in_full(tmp_path, monkeypatch):
 
 
 def test_reading_examples_needs_no_torch():
-    code = "import sys, app.encoders.examples; sys.exit('torch' in sys.modules)"
+    code = "import sys, app.encoders.router.examples; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

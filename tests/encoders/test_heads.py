@@ -5,22 +5,22 @@ import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
 
-from app.encoders.router.turns import Context, Turn
-from app.encoders.training.calibration import Decisions, best_temperature
-from app.encoders.training.dataset import Dataset
-from app.encoders.training.fitting import INVERSE_PENALTY, fit_head
+from app.encoders.router.dataset import RouterDataset
+from app.encoders.router.fitting import INVERSE_PENALTY, fit_head
+from app.encoders.router.inputs import RouterInput, RouterInputSpec
+from app.encoders.training.calibration import Predictions, best_temperature
 
 
 def dataset(targets):
-    turns = [Turn([[1]], ())] * len(targets)
-    return Dataset(tuple("abc"), SimpleNamespace(context=Context()), turns, torch.tensor(targets))
+    inputs = [RouterInput([[1]], ())] * len(targets)
+    return RouterDataset(tuple("abc"), SimpleNamespace(spec=RouterInputSpec()), inputs, torch.tensor(targets))
 
 
-def test_without_context_the_head_is_balanced_logistic_regression():
+def test_with_text_alone_the_head_is_balanced_logistic_regression():
     data = dataset([0] * 20 + [1] * 7 + [2] * 3)
     vectors = torch.randn(30, 1, 8, generator=torch.Generator().manual_seed(0))
     head = fit_head(data, vectors)
-    inputs = head.inputs(vectors, data.features).double().numpy()
+    inputs = head.preprocess(vectors, data.features).double().numpy()
     oracle = LogisticRegression(C=INVERSE_PENALTY, class_weight="balanced", tol=1e-8).fit(
         inputs, data.targets
     )
@@ -28,7 +28,7 @@ def test_without_context_the_head_is_balanced_logistic_regression():
     np.testing.assert_allclose(ours, oracle.predict_proba(inputs), atol=5e-3)
 
 
-def test_folds_share_out_each_label_and_keep_a_lone_row():
+def test_folds_are_stratified_and_never_hold_out_a_labels_only_example():
     data = dataset([0] * 10 + [1] + [2] * 5)
     folds = data.folds(5)
     assert [data.targets[fold].tolist() for fold in folds] == [[0, 0, 2]] * 5
@@ -43,9 +43,9 @@ def test_the_temperature_undoes_overconfidence():
 
 
 def test_a_rejected_row_counts_as_wrong():
-    truth, chosen = ["a", "a", "a", "b", "b", "", ""], ["a", "a", "a", "a", "", "b", "b"]
-    decisions = Decisions(np.array(truth), np.array(chosen), np.float32([0.25, 0.75, 1, 1, 1, 0.5, 1]))
-    assert (decisions.threshold(give_up=0.1), decisions.threshold(give_up=0.5)) == (0.25, 0.75)
-    assert (decisions.accuracy(0.25), decisions.accuracy(0.75)) == (3 / 5, 2 / 5)
-    assert (decisions.rejection_rate(0.75), decisions.out_of_scope_recall(0.75)) == (2 / 5, 1 / 2)
-    assert decisions.confusions(1) == [(("", "b"), 2)]
+    truth, predicted = ["a", "a", "a", "b", "b", "", ""], ["a", "a", "a", "a", "", "b", "b"]
+    predictions = Predictions(np.array(truth), np.array(predicted), np.float32([0.25, 0.75, 1, 1, 1, 0.5, 1]))
+    assert (predictions.threshold(reject_rate=0.1), predictions.threshold(reject_rate=0.5)) == (0.25, 0.75)
+    assert (predictions.accuracy(0.25), predictions.accuracy(0.75)) == (3 / 5, 2 / 5)
+    assert (predictions.rejection_rate(0.75), predictions.out_of_scope_recall(0.75)) == (2 / 5, 1 / 2)
+    assert predictions.confusions(1) == [(("", "b"), 2)]

@@ -8,14 +8,14 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from app.config import RerankerConfig, RouterConfig
-from app.encoders.classifier.classifier import Classifier
-from app.encoders.passes import within_memory
-from app.encoders.reranker.reranker import Reranker
+from app.encoders.micro_batches import halve_on_oom
+from app.encoders.reranker import Reranker
+from app.encoders.router.classifier import Classifier
 from app.errors import ModelFault
 from app.messages import ClassifyRequest, RerankRequest, Target
 from tests.encoders.embedding import ask, load
 
-ROOM = 40  # tokens in a pass
+MAX_TOKENS = 40  # tokens in a pass
 
 
 def embedder(folder, **options):
@@ -40,23 +40,23 @@ def router(folder):
 
 
 @pytest.mark.parametrize("build", [embedder, custom_embedder, reranker, router])
-def test_passes_shrink_and_only_an_input_that_never_fits_fails(tiny, monkeypatch, build):
+def test_micro_batches_shrink_and_only_an_input_that_never_fits_fails(tiny, monkeypatch, build):
     labels = 1 if build is reranker else 2
     serve, field = build(tiny(auto=AutoModelForSequenceClassification, num_labels=labels))
     many, one = [f"train {number} is late" for number in range(20)], ["on time"]
     expected, lookup = serve(many, one), torch.nn.Embedding.forward
 
-    def cramped(module, ids):
-        if ids.numel() > ROOM:
+    def limited(module, ids):
+        if ids.numel() > MAX_TOKENS:
             raise torch.OutOfMemoryError("CUDA out of memory.")
         return lookup(module, ids)
 
-    monkeypatch.setattr(torch.nn.Embedding, "forward", cramped)
-    before, fault, after = serve(many, ["short", "word " * ROOM], one)
+    monkeypatch.setattr(torch.nn.Embedding, "forward", limited)
+    before, fault, after = serve(many, ["short", "word " * MAX_TOKENS], one)
     assert isinstance(fault, ModelFault)
     assert "out of memory on a single input" in fault.message
-    for outcome, roomy in zip((before, after), expected, strict=True):
-        np.testing.assert_allclose(getattr(outcome, field), getattr(roomy, field), atol=1e-4)
+    for outcome, unlimited in zip((before, after), expected, strict=True):
+        np.testing.assert_allclose(getattr(outcome, field), getattr(unlimited, field), atol=1e-4)
 
 
 def test_a_failed_pass_is_freed_before_its_halves_run():
@@ -69,4 +69,4 @@ def test_a_failed_pass_is_freed_before_its_halves_run():
             raise torch.OutOfMemoryError
         return np.array(items)
 
-    assert within_memory(forward, list(range(7))).tolist() == list(range(7))
+    assert halve_on_oom(forward, list(range(7))).tolist() == list(range(7))

@@ -10,8 +10,8 @@ from sentence_transformers.sentence_transformer.modules import Dense, Pooling, T
 from transformers import AutoModelForSequenceClassification
 
 from app.config import RerankerConfig
-from app.encoders.models import packed_attention
-from app.encoders.reranker.reranker import Reranker
+from app.encoders.models import packed
+from app.encoders.reranker import Reranker
 from app.messages import RerankRequest, Target
 from tests.encoders.embedding import TEXTS, embed, load
 
@@ -19,21 +19,21 @@ SHAPE = {"hidden_size": 32, "initializer_range": 0.1}  # the kernel takes heads 
 
 
 class Flash:
-    """Refuses what FlashAttention refuses, and like it reads no more than `longest` tokens of a text."""
+    """Refuses what FlashAttention refuses, and like it reads no more than `max_seqlen` tokens of a text."""
 
     def __init__(self):
         self.calls = []  # the tokens of each
         self.leaks = False
 
-    def __call__(self, query, key, value, bounds, key_bounds, longest, *_, scale=None, **__):
+    def __call__(self, query, key, value, cu_seqlens, cu_seqlens_k, max_seqlen, *_, scale=None, **__):
         if query.dtype == torch.float32:
             raise RuntimeError("FlashAttention only support fp16 and bf16 data type")
-        assert bounds.dtype == key_bounds.dtype == torch.int32
+        assert cu_seqlens.dtype == cu_seqlens_k.dtype == torch.int32
         assert all(x.ndim == 3 and x.stride(2) == 1 and x.shape[2] % 8 == 0 for x in (query, key, value))
         self.calls.append(len(query))
         output = torch.full_like(query, torch.nan)
-        for start, end in pairwise(bounds.tolist()):
-            own = slice(start, min(end, start + longest))
+        for start, end in pairwise(cu_seqlens.tolist()):
+            own = slice(start, min(end, start + max_seqlen))
             seen = slice(None) if self.leaks else own
             scores = torch.einsum("qhd,khd->hqk", query[own].float(), key[seen].float())
             weights = (scores * (scale or query.shape[2] ** -0.5)).softmax(-1)
@@ -43,14 +43,14 @@ class Flash:
 
 @pytest.fixture
 def flash(monkeypatch):
-    monkeypatch.setattr(packed_attention, "VARLEN_DEVICES", {"cpu"})
+    monkeypatch.setattr(packed, "VARLEN_DEVICES", {"cpu"})
     kernel = Flash()
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_flash_attention_forward", kernel, "CPU")
         yield kernel
 
 
-def likeness(embedder, folder, texts=TEXTS):
+def min_cosine(embedder, folder, texts=TEXTS):
     """The least cosine between a vector and the library's in float32."""
     oracle = SentenceTransformer(str(folder), device="cpu", local_files_only=True)
     vectors = embed(embedder, texts).vectors
@@ -62,7 +62,7 @@ def likeness(embedder, folder, texts=TEXTS):
 def test_half_precision_matches_sentence_transformers(flash, minilm, dtype, least):
     embedder = load(minilm, dtype=dtype)
     assert (embedder.info.runtime, embedder.info.dtype, embedder.info.warnings) == ("packed", dtype, ())
-    assert likeness(embedder, minilm) > least
+    assert min_cosine(embedder, minilm) > least
 
     flash.calls.clear()
     tokens = embed(embedder, TEXTS[:5]).tokens
@@ -75,7 +75,7 @@ def test_every_pooling_and_a_dense_layer(flash, tiny, tmp_path, mode):
     SentenceTransformer(modules=modules, device="cpu").save(str(tmp_path / "model"), create_model_card=False)
     embedder = load(tmp_path / "model", dtype="float16")
     assert embedder.info.runtime == "packed"
-    assert likeness(embedder, tmp_path / "model") > 0.9999
+    assert min_cosine(embedder, tmp_path / "model") > 0.9999
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_a_kernel_that_fails_or_errs_leaves_the_model_padded(flash, minilm, dtyp
     [warning] = embedder.info.warnings
     assert embedder.info.runtime == "padded"
     assert cause in warning
-    assert likeness(embedder, minilm, TEXTS[:4]) > 0.9999
+    assert min_cosine(embedder, minilm, TEXTS[:4]) > 0.9999
 
 
 def test_a_reranker_takes_the_same_path(flash, tiny):

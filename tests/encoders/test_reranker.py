@@ -4,8 +4,8 @@ from sentence_transformers import CrossEncoder
 from transformers import AutoModelForSequenceClassification
 
 from app.config import RerankerConfig
-from app.encoders.reranker.pairs import PairTokenizer
-from app.encoders.reranker.reranker import Reranker
+from app.encoders.models.tokenizer import PairTokenizer
+from app.encoders.reranker import Reranker
 from app.errors import ContextLengthExceeded, InvalidRequest, LoadError, ModelIdentityMismatch
 from app.messages import RerankRequest, Target
 from app.sources import fetch
@@ -59,7 +59,7 @@ def test_pairs_are_cut_as_the_tokenizer_cuts_them(oracle, max_length):
         expected = oracle.tokenizer([query] * len(texts), texts, truncation=True, max_length=max_length)
         pairs = tokenizer.encode(query, texts, truncate=True)
         assert [pair.ids for pair in pairs] == expected.input_ids
-        assert [pair.types for pair in pairs] == expected.token_type_ids
+        assert [pair.type_ids for pair in pairs] == expected.token_type_ids
 
 
 @pytest.mark.parametrize(

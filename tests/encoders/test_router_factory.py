@@ -6,8 +6,8 @@ import torch
 from transformers import AutoTokenizer
 
 from app.config import RouterConfig
-from app.encoders.classifier.classifier import Classifier
-from app.encoders.classifier.onnx_network import OnnxNetwork
+from app.encoders.router.classifier import Classifier
+from app.encoders.router.onnx_runner import OnnxRunner
 from app.errors import InvalidRequest, LoadError, ModelFault
 from app.messages import ClassifyRequest, Target
 
@@ -20,7 +20,7 @@ class Batched(torch.nn.Module):
         self.words = torch.nn.Embedding(30522, 4)
         self.head = torch.nn.Linear(4 + 4 + 3, 2)
 
-    def pooled(self, ids, mask):  # it reads positions and the width, so padding sways it
+    def pooled(self, ids, mask):  # it reads positions and the width, so padding changes its output
         return (self.words(ids) * (mask * mask.cumsum(1))[..., None]).mean(1) / 8
 
     def forward(self, ids, mask, features):
@@ -36,7 +36,7 @@ class FirstPairOnly(Batched):  # it takes a batch without complaint, and gets it
         pair = self.pooled(ids, mask)[:2].reshape(1, 8)
         return self.head(torch.cat([pair.expand(features.shape[0], 8), features], dim=1))
 
-class Touchy(Batched):
+class Raising(Batched):
     def forward(self, ids, mask, features):
         if features.max() > 100:
             raise ValueError("too loud")
@@ -79,8 +79,8 @@ def test_it_is_compiled_and_batched_where_that_is_right(module, minilm, monkeypa
         tokens = tokenizer([text, history], padding="max_length", max_length=bucket, return_tensors="pt")
         return module(tokens.input_ids, tokens.attention_mask, torch.tensor([features])).softmax(1).detach()
 
-    shapes, run = [], OnnxNetwork.__call__
-    monkeypatch.setattr(OnnxNetwork, "__call__", lambda self, b: shapes.append(b.ids.shape) or run(self, b))
+    shapes, run = [], OnnxRunner.__call__
+    monkeypatch.setattr(OnnxRunner, "__call__", lambda self, b: shapes.append(b.ids.shape) or run(self, b))
     start, end, recent = "a b c d e f g", "t u v w x y z", "one two three four five six seven " * 2
     requests = [
         request("why", "it rains", (0.5, -1.0, 0.25)),
@@ -102,7 +102,7 @@ def test_a_bad_request_fails_alone(module, minilm):
         request("hi", "\ud800"),
         request("hi"),
     ]
-    *errors, answer = load("Touchy", minilm, runtime="eager").classify_many(requests)
+    *errors, answer = load("Raising", minilm, runtime="eager").classify_many(requests)
     assert [type(error) for error in errors] == [InvalidRequest, InvalidRequest, ModelFault, InvalidRequest]
     assert [error.param for error in errors] == ["features", "features", None, "history"]
     assert answer.labels == ("quick", "deep")

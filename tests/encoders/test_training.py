@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 from app.cli import train_router
 from app.config import RouterConfig
-from app.encoders.classifier.classifier import Classifier
-from app.encoders.router import saved
+from app.encoders.router import storage
+from app.encoders.router.classifier import Classifier
 from app.errors import LoadError, RoundhouseError
 from app.messages import ClassifyRequest, Target
 
@@ -142,17 +142,17 @@ def test_a_router_is_replaced_whole_or_not_at_all(folder, tmp_path):
     out = tmp_path / "router"
     out.mkdir()
     shutil.copy(folder / "router.json", out)
-    with pytest.raises(KeyboardInterrupt), saved.drafting(out) as draft:
-        (draft / "report.txt").write_text("half")
+    with pytest.raises(KeyboardInterrupt), storage.staging_folder(out) as staging:
+        (staging / "report.txt").write_text("half")
         raise KeyboardInterrupt
     assert sorted(tmp_path.rglob("*")) == [out, out / "router.json"]
 
     (out / "mine.csv").touch()
-    with pytest.raises(LoadError, match=r"mine\.csv"), saved.drafting(out):
+    with pytest.raises(LoadError, match=r"mine\.csv"), storage.staging_folder(out):
         pass
     (out / "mine.csv").unlink()
-    with saved.drafting(out) as draft:
-        (draft / "report.txt").write_text("whole")
+    with storage.staging_folder(out) as staging:
+        (staging / "report.txt").write_text("whole")
     assert sorted(tmp_path.rglob("*")) == [out, out / "report.txt"]
 
 

@@ -1,1 +1,1 @@
-"""Loading and running a transformers encoder, for whichever engine."""
+"""The torch models behind the embedder, the reranker and the classifier, and their tokenizers."""

@@ -1,44 +1,86 @@
-"""What the embedder, the reranker and the classifier need of a torch model."""
+"""The base class of the pretrained encoders, and the sequence classifier, which adds little to it."""
 
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
-from app.encoders.models.checkpoints import LoadedModule, position_limit, refuse_wrong_tokenizer
-from app.encoders.passes import Ids, Rows, Vectors, pad
+from app.encoders.micro_batches import FloatArray, IntArray, pad
+from app.encoders.models.checkpoint import check_no_missing_weights, check_vocabulary, module_folders
 from app.errors import LoadError
 
 
-class Encoder(LoadedModule):
-    """A subclass's `forward` takes right-padded ids and their mask, and gives a vector for each row."""
+class Encoder(torch.nn.Module):
+    """A transformers model with its tokenizer.
 
-    prompt = ""  # goes before every text
+    A subclass's `forward` takes right-padded ids and their attention mask, and returns a vector a sequence.
+    """
+
+    prompt = ""  # is prepended to every text
     warnings: tuple[str, ...] = ()
 
     def __init__(self, transformer: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__()
-        refuse_wrong_tokenizer(tokenizer, transformer)
+        check_vocabulary(tokenizer)
+        if len(tokenizer) > transformer.config.vocab_size:
+            raise LoadError(
+                f"The tokenizer in {transformer.name_or_path} has {len(tokenizer)} tokens, "
+                f"and the model only {transformer.config.vocab_size}."
+            )
         self.transformer = transformer
         self.tokenizer = tokenizer
         self.pad_id: int = tokenizer.pad_token_id or 0
-        self.max_length: int = min(filter(None, [tokenizer.model_max_length, position_limit(transformer)]))
+        # The RoBERTa family counts positions from just above the padding id.
+        padding_idx = getattr(getattr(transformer.base_model, "embeddings", None), "padding_idx", None)
+        self.position_offset: int = 0 if padding_idx is None else padding_idx + 1
+        positions: int = getattr(transformer.config, "max_position_embeddings", -1)  # none if relative
+        self._max_positions = positions - self.position_offset if positions > 0 else None
+        self.max_length: int = min(filter(None, [tokenizer.model_max_length, self._max_positions]))
 
-    def length_limit(self, configured: int | None) -> int:
-        """A model often has positions beyond the length it was trained for, and the config may use them."""
-        max_length = configured or self.max_length
-        positions = position_limit(self.transformer)
+    def resolve_max_length(self, configured: int | None) -> int:
+        """Returns the configured length, or else the model's own.
+
+        A model often has positions beyond the length that it was trained for, and the config may use them.
+        """
+        max_length, positions = configured or self.max_length, self._max_positions
         if positions is not None and max_length > positions:
             raise LoadError(f"`max_length: {max_length}` is more than the model's {positions} positions.")
         return max_length
 
     @torch.inference_mode()
-    def run(self, ids: Ids, mask: Ids, **options: Any) -> Vectors:
-        vectors: torch.Tensor = self(self.tensor(ids), self.tensor(mask), **options)
-        return vectors.float().cpu().numpy()
+    def run_padded(self, sequences: list[list[int]], **options: Any) -> FloatArray:
+        outputs: torch.Tensor = self(*map(self.to_tensor, pad(sequences, self.pad_id)), **options)
+        return outputs.float().cpu().numpy()
 
-    def run_padded(self, rows: Rows, **options: Any) -> Vectors:
-        return self.run(*pad(rows, max(map(len, rows)), self.pad_id), **options)
+    def to_tensor(self, array: IntArray) -> torch.Tensor:
+        return torch.from_numpy(array).to(self.transformer.device)
 
-    def tensor(self, ids: Ids) -> torch.Tensor:
-        return torch.from_numpy(ids).to(self.transformer.device)
+
+class LogitEncoder(Encoder):
+    """A sequence-classification checkpoint, which returns a logit for each label."""
+
+    @classmethod
+    def load(cls, folder: Path, device: torch.device, dtype: torch.dtype, trust_remote_code: bool) -> Self:
+        config = AutoConfig.from_pretrained(module_folders(folder)[0], trust_remote_code=trust_remote_code)
+        if not any(name.endswith("ForSequenceClassification") for name in config.architectures or []):
+            raise LoadError(
+                f"The model in {folder} has no classification head. Give the router `examples` to fit one, "
+                "or as its `source` a sequence-classification checkpoint or a folder from `train-router`."
+            )
+        model, loading_info = AutoModelForSequenceClassification.from_pretrained(
+            folder, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
+        )
+        check_no_missing_weights(folder, loading_info["missing_keys"])
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        return cls(model.to(device), tokenizer).eval()
+
+    def forward(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        logits: torch.Tensor = self.transformer(input_ids=ids, attention_mask=mask).logits
+        return logits

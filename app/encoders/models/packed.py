@@ -1,83 +1,115 @@
-"""Running a BERT-family encoder without padding: the texts lie end to end in one row.
+"""Runs a BERT-family encoder without padding, on sequences that are concatenated into one row.
 
-Attention is the only layer that looks across tokens, so it alone needs to know where each text ends.
+Attention is the only layer that looks across tokens, so it alone needs to know where each sequence ends.
 """
 
 from collections.abc import Callable
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from app.encoders.models.checkpoints import describe, first_position
+from app.encoders.micro_batches import IntArray
+from app.encoders.models.checkpoint import describe_error
 from app.encoders.models.encoder import Encoder
-from app.encoders.models.packed_attention import Pack, attend_within_texts
-from app.encoders.models.prompts import Readout
-from app.encoders.models.sentence_encoder import SentenceEncoder
-from app.encoders.passes import Ids, Rows, Vectors
 
-FAMILY = {"bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta"}
-ATTENTION = "roundhouse_packed"
+PACKABLE_MODEL_TYPES = {"bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta"}
+ATTN_IMPLEMENTATION = "roundhouse_packed"
+VARLEN_DEVICES = {"cuda"}  # where torch has FlashAttention for variable lengths
 
 
-def switch_to_packed(encoder: SentenceEncoder) -> bool:
-    """Make the encoder ready for `run_packed` if that gives its padded vectors. Otherwise leave it be."""
-    probes = encoder.probes()
-    expected = encoder.run_padded(probes)
-    return try_packing(encoder, lambda: encoder.agree(run_packed(encoder, probes), expected))
+class Packing(NamedTuple):
+    """The sequence boundaries of a packed batch, on both host and device so that neither has to sync."""
+
+    seq_lens: list[int]
+    cu_seqlens: torch.Tensor  # [sequences + 1] of int32
 
 
-def try_packing(encoder: Encoder, is_exact: Callable[[], bool]) -> bool:
-    """Switch the attention to take `packed_inputs`, and switch it back with a warning unless `is_exact`."""
+def try_packing(encoder: Encoder, matches_padded: Callable[[], bool]) -> bool:
+    """Switches the encoder's attention to take `packed_inputs`, and returns whether that worked.
+
+    Unless `matches_padded` then holds, it switches back and adds a warning to the encoder.
+    """
     transformer = encoder.transformer
-    if transformer.config.model_type not in FAMILY:
+    if transformer.config.model_type not in PACKABLE_MODEL_TYPES:
         return False
     original = transformer.config._attn_implementation
-    AttentionInterface.register(ATTENTION, attend_within_texts)
-    transformer.set_attn_implementation(ATTENTION)
+    AttentionInterface.register(ATTN_IMPLEMENTATION, _packed_attention)
+    transformer.set_attn_implementation(ATTN_IMPLEMENTATION)
     try:
-        if is_exact():
+        if matches_padded():
             return True
         reason = "its results differ from the padded model's"
-    except Exception as error:  # such as a card with no FlashAttention, or a module that insists on a mask
-        reason = describe(error)
+    except Exception as error:  # such as a GPU with no FlashAttention, or a module that needs a mask
+        reason = describe_error(error)
     transformer.set_attn_implementation(original)
     encoder.warnings += (f"Running with padding, because the model failed without it: {reason}",)
     return False
 
 
-@torch.inference_mode()
-def run_packed(encoder: SentenceEncoder, rows: Rows, readout: Readout | None = None) -> Vectors:
-    return pool_packed(encoder, rows, readout).cpu().numpy()
-
-
-def pool_packed(encoder: SentenceEncoder, rows: Rows, readout: Readout | None = None) -> torch.Tensor:
-    inputs = packed_inputs(encoder, rows)
-    # Pooling would work out each token's text by itself, and wait for the device to do so.
-    owners = encoder.tensor(np.repeat(np.arange(len(rows)), inputs["pack"].lengths))[None]
-    hidden = encoder.transformer(**inputs).last_hidden_state  # [1, tokens, dim]
-    features = {"token_embeddings": hidden, "cu_seq_lens_q": inputs["pack"].bounds, "seq_idx": owners}
-    return encoder.pool(features, readout)
-
-
-def packed_inputs(encoder: Encoder, rows: Rows) -> dict[str, Any]:
-    first, lengths = first_position(encoder.transformer), list(map(len, rows))
+def packed_inputs(encoder: Encoder, sequences: list[list[int]]) -> dict[str, Any]:
+    """Returns the transformer's keyword arguments for a packed batch."""
+    seq_lens = list(map(len, sequences))
+    positions = [_position_ids(ids, encoder.position_offset) for ids in sequences]
     return {
-        "input_ids": encoder.tensor(np.concatenate(rows))[None],
-        "position_ids": encoder.tensor(np.concatenate([_positions(row, first) for row in rows]))[None],
-        "pack": Pack(lengths, encoder.tensor(np.cumsum([0, *lengths])).int()),
+        "input_ids": encoder.to_tensor(np.concatenate(sequences))[None],
+        "position_ids": encoder.to_tensor(np.concatenate(positions))[None],
+        "packing": Packing(seq_lens, encoder.to_tensor(np.cumsum([0, *seq_lens])).int()),
     }
 
 
-def keep_first_tokens(layers: torch.nn.Module, args: object, inputs: dict[str, Any], output: Any) -> None:
-    """A forward hook that gives a classification head each text's first token, as [texts, 1, dim]."""
-    if "pack" in inputs:
-        output.last_hidden_state = output.last_hidden_state[0, inputs["pack"].bounds[:-1]].unsqueeze(1)
+def select_cls_tokens(layers: torch.nn.Module, args: object, inputs: dict[str, Any], output: Any) -> None:
+    """A forward hook that hands a classifier the first token of each sequence, as [sequences, 1, dim]."""
+    if "packing" in inputs:
+        output.last_hidden_state = output.last_hidden_state[0, inputs["packing"].cu_seqlens[:-1]].unsqueeze(1)
 
 
-def _positions(row: list[int], first: int) -> Ids:
-    if first == 0:
-        return np.arange(len(row))
-    counted = np.array(row) != first - 1  # RoBERTa skips a padding token even inside a text
-    return np.where(counted, counted.cumsum() + first - 1, first - 1)
+def _position_ids(ids: list[int], offset: int) -> IntArray:
+    if offset == 0:
+        return np.arange(len(ids))
+    padding_idx = offset - 1
+    counted = np.array(ids) != padding_idx  # RoBERTa skips a padding token even inside a text
+    return np.where(counted, counted.cumsum() + padding_idx, padding_idx)
+
+
+def _packed_attention(
+    module: torch.nn.Module,
+    query: torch.Tensor,  # [1, heads, tokens, head_dim], as are key and value
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    *,
+    packing: Packing,
+    scaling: float | None = None,
+    **_: Any,
+) -> tuple[torch.Tensor, None]:
+    """Attends within each sequence, for transformers' `AttentionInterface`."""
+    attend = _flash_attention if query.device.type in VARLEN_DEVICES else _grouped_sdpa
+    q, k, v = (states[0].transpose(0, 1) for states in (query, key, value))
+    return attend(q, k, v, packing, scaling)[None], None  # [1, tokens, heads, head_dim]
+
+
+def _flash_attention(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, packing: Packing, scale: float | None
+) -> torch.Tensor:
+    """Makes one kernel call. It needs half precision, sm_80 or later, and a head size that 8 divides."""
+    cu_seqlens, max_seqlen = packing.cu_seqlens, max(packing.seq_lens)
+    outputs = varlen_attn(query, key, value, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, scale=scale)
+    return cast(torch.Tensor, outputs)
+
+
+def _grouped_sdpa(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, packing: Packing, scale: float | None
+) -> torch.Tensor:
+    """Makes one batched call for each run of adjacent sequences that have the same length."""
+    shapes = [(len(list(run)), length) for length, run in groupby(packing.seq_lens)]
+    sizes = [count * length for count, length in shapes]
+    outputs = []
+    for shape, *parts in zip(shapes, query.split(sizes), key.split(sizes), value.split(sizes), strict=True):
+        q, k, v = (part.unflatten(0, shape).transpose(1, 2) for part in parts)  # [count, heads, length, dim]
+        outputs.append(scaled_dot_product_attention(q, k, v, scale=scale).transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs)

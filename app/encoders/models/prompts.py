@@ -1,4 +1,4 @@
-"""A sentence-transformers model's prompts, and all else that it does differently for each."""
+"""The named prompts of a sentence-transformers model, and the settings that go with each."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,41 +8,48 @@ from sentence_transformers.sentence_transformer.modules import Pooling, Router
 
 
 @dataclass(frozen=True)
-class Readout:
-    """What the modules after the transformer must know. Texts that agree in it can share a forward pass."""
+class PoolingParams:
+    """The settings for the modules after the transformer. Texts with equal settings share a forward pass."""
 
     prompt_length: int | None = None  # leading tokens that pooling leaves out
-    task: str | None = None  # picks a Router module's branch
+    task: str | None = None  # picks the branch of a sentence-transformers Router module
 
     def features(self) -> dict[str, Any]:
+        """Returns the settings as entries of sentence-transformers' feature dict."""
         return {name: value for name, value in vars(self).items() if value}
 
 
 @dataclass(frozen=True)
-class Prompt:
+class EmbeddingPrompt:
+    """A text that is prepended to each input, with the length limit and the pooling that go with it."""
+
     text: str = ""
-    max_length: int | None = None  # a limit of its own, which queries and documents may have
-    readout: Readout = Readout()
+    max_length: int | None = None  # queries and documents may each have their own
+    pooling: PoolingParams = PoolingParams()
 
 
-Prompts = dict[str | None, Prompt]  # under None is the default
+PromptsByName = dict[str | None, EmbeddingPrompt]  # the default is under None
 
-NO_PROMPTS: Prompts = dict.fromkeys([None, "query", "document"], Prompt())
+NO_PROMPTS: PromptsByName = dict.fromkeys([None, "query", "document"], EmbeddingPrompt())
 
 
-def read_prompts(model: SentenceTransformer) -> Prompts:
-    """The names "query" and "document" are always there, and mean `encode_query` and `encode_document`."""
+def read_prompts(model: SentenceTransformer) -> PromptsByName:
+    """Returns the model's prompts.
+
+    "query" and "document" are always among them, and act as `encode_query` and `encode_document` do.
+    """
     first: Any = model[0]
-    limits = {"query": first.query_length, "document": first.document_length}
-    pools_prompt = all(part.include_prompt for part in model.modules() if isinstance(part, Pooling))
-    branches = any(isinstance(part, Router) for part in model)
+    max_lengths = {"query": first.query_length, "document": first.document_length}
+    pools_prompt = all(module.include_prompt for module in model.modules() if isinstance(module, Pooling))
+    has_router = any(isinstance(module, Router) for module in model)
 
-    def describe(text: str, task: str | None) -> Prompt:
-        skipped = None if pools_prompt else first.preprocess(["a"], prompt=text).get("prompt_length")
-        return Prompt(text, limits.get(task or ""), Readout(skipped, task if branches else None))
+    def build(text: str, task: str | None) -> EmbeddingPrompt:
+        prompt_length = None if pools_prompt else first.preprocess(["a"], prompt=text).get("prompt_length")
+        pooling = PoolingParams(prompt_length, task if has_router else None)
+        return EmbeddingPrompt(text, max_lengths.get(task or ""), pooling)
 
     default = model.prompts.get(model.default_prompt_name or "")
-    prompts: Prompts = {None: describe(default or "", None)}
-    for name in {*limits, *model.prompts}:
-        prompts[name] = describe(model.prompts.get(name, default) or "", name if name in limits else None)
+    prompts: PromptsByName = {None: build(default or "", None)}
+    for name in {*max_lengths, *model.prompts}:
+        prompts[name] = build(model.prompts.get(name, default) or "", name if name in max_lengths else None)
     return prompts

@@ -9,18 +9,24 @@ import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Normalize, Transformer
 
-from app.encoders.models.checkpoints import load_with, missing_weights, refuse_missing_weights
+from app.encoders.micro_batches import FloatArray
+from app.encoders.models.checkpoint import check_no_missing_weights, load_pretrained, missing_weights
 from app.encoders.models.encoder import Encoder
-from app.encoders.models.prompts import Readout, read_prompts
-from app.encoders.models.tokens import InputTokenizer
-from app.encoders.passes import Rows, Vectors
+from app.encoders.models.packed import packed_inputs, try_packing
+from app.encoders.models.prompts import PoolingParams, read_prompts
+from app.encoders.models.tokenizer import EncoderTokenizer
 from app.errors import LoadError
 
-PROBES = ["Hi", "Trains leave at 7:45.", "A longer sentence, so that the other two have to be padded to it."]
+# Texts of mixed lengths, on which two ways of running a model are compared as it loads.
+TEST_TEXTS = [
+    "Hi",
+    "Trains leave at 7:45.",
+    "A longer sentence, so that the other two have to be padded to it.",
+]
 
 
 class SentenceEncoder(Encoder):
-    """Gives sentence vectors as they are before any final Normalize module."""
+    """An encoder that returns sentence embeddings, as they are before any final Normalize module."""
 
     def __init__(self, model: SentenceTransformer) -> None:
         first, *rest = model
@@ -29,72 +35,87 @@ class SentenceEncoder(Encoder):
         super().__init__(first.auto_model, model.tokenizer)
         self.first = first
         pooling = rest[:-1] if rest and isinstance(rest[-1], Normalize) else rest
-        # A copy, so that the library's model stays as it was, to be compared with.
+        # This is a copy, because the parity check needs the library's model unchanged.
         self.pooling = copy.deepcopy(torch.nn.Sequential(*pooling)).float()
         self.prompts = read_prompts(model)
         self.prompt = self.prompts[None].text
-        self.input_tokenizer = InputTokenizer(self.tokenizer, self.max_length)
-        self._dimensions = model.truncate_dim
+        self.input_tokenizer = EncoderTokenizer(self.tokenizer, self.max_length)
+        self._truncate_dim = model.truncate_dim
         self.eval()
 
     @classmethod
     def load(cls, folder: Path, device: torch.device, dtype: torch.dtype, trust_remote_code: bool) -> Self:
-        model = load_with(SentenceTransformer, folder, device, dtype, trust_remote_code)
+        model = load_pretrained(SentenceTransformer, folder, device, dtype, trust_remote_code)
         encoder = cls(model)
         unused = "pooler."  # BERT's next-sentence head, which many encoders are saved without
         missing = missing_weights(encoder.transformer, folder)
-        refuse_missing_weights(folder, (key for key in missing if not key.startswith(unused)))
-        encoder._check_against(model)
+        check_no_missing_weights(folder, (key for key in missing if not key.startswith(unused)))
+        encoder._check_parity(model)
         return encoder
 
-    def forward(self, ids: torch.Tensor, mask: torch.Tensor, readout: Readout | None = None) -> torch.Tensor:
-        return self.pool(self.first({"input_ids": ids, "attention_mask": mask}), readout)
+    def forward(
+        self, ids: torch.Tensor, mask: torch.Tensor, pooling: PoolingParams | None = None
+    ) -> torch.Tensor:
+        return self._pool(self.first({"input_ids": ids, "attention_mask": mask}), pooling)
 
-    def pool(self, features: dict[str, Any], readout: Readout | None = None) -> torch.Tensor:
-        """Pooling and dense layers, always in float32. By default, those for the default prompt."""
-        features = {name: _widened(value) for name, value in features.items()}
-        features |= (readout or self.prompts[None].readout).features()
+    def enable_packing(self) -> bool:
+        """Prepares the encoder for `run_packed` if that matches `run_padded`, and returns whether it does."""
+        inputs, dtype = self._test_inputs(), self.transformer.dtype
+        expected = self.run_padded(inputs)
+        return try_packing(self, lambda: same_direction(self.run_packed(inputs), expected, dtype))
+
+    @torch.inference_mode()
+    def run_packed(self, sequences: list[list[int]], pooling: PoolingParams | None = None) -> FloatArray:
+        inputs = packed_inputs(self, sequences)
+        seq_lens, cu_seqlens = inputs["packing"]
+        # The Pooling module could derive this itself, but would have to sync with the device.
+        seq_idx = self.to_tensor(np.repeat(np.arange(len(sequences)), seq_lens))[None]
+        hidden_states = self.transformer(**inputs).last_hidden_state  # [1, tokens, dim]
+        features = {"token_embeddings": hidden_states, "cu_seq_lens_q": cu_seqlens, "seq_idx": seq_idx}
+        return self._pool(features, pooling).cpu().numpy()
+
+    def _pool(self, features: dict[str, Any], pooling: PoolingParams | None) -> torch.Tensor:
+        """Runs the pooling and dense layers in float32. Without `pooling`, the default prompt's applies."""
+        features = {name: _upcast(value) for name, value in features.items()}
+        features |= (pooling or self.prompts[None].pooling).features()
         vectors: torch.Tensor = self.pooling(features)["sentence_embedding"]
-        return vectors[:, : self._dimensions]
+        return vectors[:, : self._truncate_dim]
 
-    def probes(self, prompt_name: str | None = None) -> Rows:
-        """A small batch of mixed lengths, on which to compare two ways of running the model."""
+    def _test_inputs(self, prompt_name: str | None = None) -> list[list[int]]:
         prompt = self.prompts[prompt_name]
-        tokenizer = self.input_tokenizer.variant(prompt.max_length or self.max_length, prompt.text)
-        return [tokens.ids for tokens in tokenizer.encode(PROBES, truncate=True)]
+        tokenizer = self.input_tokenizer.with_settings(prompt.max_length or self.max_length, prompt.text)
+        return [item.ids for item in tokenizer.encode(TEST_TEXTS, truncate=True)]
 
-    def agree(self, ours: Vectors, theirs: Vectors) -> bool:
-        return aligned(ours, theirs, self.transformer.dtype)
-
-    def _check_against(self, model: SentenceTransformer) -> None:
-        """Queries and documents get a run of their own only where the model has a way for them."""
-        ways: dict[str | None, Any] = {
+    def _check_parity(self, model: SentenceTransformer) -> None:
+        """Raises unless our embeddings match the library's, for each prompt that differs from the default."""
+        methods: dict[str | None, Any] = {
             None: model.encode,
             "query": model.encode_query,
             "document": model.encode_document,
         }
-        for name, encode in ways.items():
+        for name, encode in methods.items():
             prompt = self.prompts[name]
             if name and prompt == self.prompts[None]:
                 continue
-            ours = self.run_padded(self.probes(name), readout=prompt.readout)
-            if not self.agree(ours, encode(PROBES, show_progress_bar=False)):
+            ours = self.run_padded(self._test_inputs(name), pooling=prompt.pooling)
+            if not same_direction(ours, encode(TEST_TEXTS, show_progress_bar=False), self.transformer.dtype):
                 raise LoadError(
                     f"The model in {self.transformer.name_or_path} cannot be served exactly: its vectors are "
                     "not finite, or it prepares its input in a way of its own."
                 )
 
 
-def _widened(value: object) -> object:
+def _upcast(value: object) -> object:
     return value.float() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
 
 
-def aligned(ours: Vectors, theirs: Vectors, dtype: torch.dtype) -> bool:
-    """Whether the vectors point the same way, but for rounding in `dtype`."""
+def same_direction(a: FloatArray, b: FloatArray, dtype: torch.dtype) -> bool:
+    """Returns whether each pair of rows has a cosine similarity of 1, within the rounding of `dtype`."""
     tolerance = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 1e-2}[dtype]
-    return ours.shape == theirs.shape and bool(np.vecdot(unit(ours), unit(theirs)).min() > 1 - tolerance)
+    return a.shape == b.shape and bool(np.vecdot(normalize(a), normalize(b)).min() > 1 - tolerance)
 
 
-def unit(vectors: Vectors) -> Vectors:
-    lengths = np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
-    return np.asarray(vectors / lengths)
+def normalize(vectors: FloatArray) -> FloatArray:
+    """Scales each row to an L2 norm of 1."""
+    norms = np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
+    return np.asarray(vectors / norms)

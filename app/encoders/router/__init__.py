@@ -1,1 +1,1 @@
-"""What `training` makes and `classifier` serves: a router's inputs, its heads and its folder."""
+"""The classifier behind a router: its inputs, heads, runtimes and stored format."""

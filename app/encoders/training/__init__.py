@@ -1,1 +1,1 @@
-"""Training a router: a head on an encoder, its calibration, and a report."""
+"""What `roundhouse train-router` runs: fine-tuning, calibration and the report."""

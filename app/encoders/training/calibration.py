@@ -1,63 +1,76 @@
-"""What held-out rows say about a head: its temperature, its threshold, and how often it is right."""
+"""Calibrates a head on held-out examples: its temperature, its confidence threshold and its accuracy."""
 
 import math
 from collections import Counter
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.nn.functional import cross_entropy
 
-NONE = ""  # the label of "none of these"
+OUT_OF_SCOPE = ""  # the label of "none of these"
 TEMPERATURES = np.geomspace(0.1, 10, 81).tolist()
 
 
 def best_temperature(logits: torch.Tensor, targets: torch.Tensor) -> float:
-    """A few rows that are all right do not prove certainty, so the targets allow for one error more."""
-    doubt = 1 / (len(targets) + 2)
+    """Returns the temperature with the lowest cross-entropy.
+
+    A few examples that are all correct do not prove certainty, so label smoothing allows for one more error.
+    """
+    smoothing = 1 / (len(targets) + 2)
     return float(
-        min(TEMPERATURES, key=lambda t: cross_entropy(logits / t, targets, label_smoothing=doubt).item())
+        min(TEMPERATURES, key=lambda t: cross_entropy(logits / t, targets, label_smoothing=smoothing).item())
     )
 
 
 @dataclass(frozen=True)
-class Decisions:
-    """One for each held-out row. A row is in scope unless its true label is "none of these"."""
+class Predictions:
+    """A head's predictions for held-out examples. One is in scope unless its true label is OUT_OF_SCOPE."""
 
     truth: NDArray[np.str_]
-    chosen: NDArray[np.str_]
+    predicted: NDArray[np.str_]
     confidence: NDArray[np.float32]
 
     @classmethod
-    def of(cls, logits: torch.Tensor, targets: torch.Tensor, labels: tuple[str, ...]) -> "Decisions":
-        names, (confidence, chosen) = np.array(labels), logits.softmax(dim=1).max(dim=1)
-        return cls(names[targets.numpy()], names[chosen.numpy()], confidence.numpy())
+    def from_logits(cls, logits: torch.Tensor, targets: torch.Tensor, labels: tuple[str, ...]) -> Self:
+        names, (confidence, predicted) = np.array(labels), logits.softmax(dim=1).max(dim=1)
+        return cls(names[targets.numpy()], names[predicted.numpy()], confidence.numpy())
 
-    def threshold(self, give_up: float) -> float:
-        """The highest, to three places, that rejects at most that share of the right in-scope decisions."""
-        right = self.confidence[(self.chosen == self.truth) & (self.truth != NONE)]
-        return math.floor(1000 * np.quantile(right, give_up, method="lower")) / 1000 if len(right) else 0.0
+    @property
+    def in_scope(self) -> NDArray[np.bool_]:
+        return np.asarray(self.truth != OUT_OF_SCOPE)
+
+    def threshold(self, reject_rate: float) -> float:
+        """Returns the highest threshold that rejects at most that share of correct in-scope predictions.
+
+        It is rounded down to three decimal places.
+        """
+        scores = self.confidence[(self.predicted == self.truth) & self.in_scope]
+        if not len(scores):
+            return 0.0
+        return math.floor(1000 * np.quantile(scores, reject_rate, method="lower")) / 1000
 
     def rejected(self, threshold: float) -> NDArray[np.bool_]:
-        return np.asarray((self.chosen == NONE) | (self.confidence < threshold))
+        return np.asarray((self.predicted == OUT_OF_SCOPE) | (self.confidence < threshold))
 
     def accuracy(self, threshold: float) -> float | None:
-        """Of the rows in scope. A rejected one counts as wrong."""
-        return _share(((self.chosen == self.truth) & ~self.rejected(threshold))[self.truth != NONE])
+        """Returns the accuracy on in-scope examples. A rejected one counts as wrong."""
+        return _mean(((self.predicted == self.truth) & ~self.rejected(threshold))[self.in_scope])
 
     def rejection_rate(self, threshold: float) -> float | None:
-        """Of the rows in scope."""
-        return _share(self.rejected(threshold)[self.truth != NONE])
+        """Returns the share of in-scope examples that are rejected."""
+        return _mean(self.rejected(threshold)[self.in_scope])
 
     def out_of_scope_recall(self, threshold: float) -> float | None:
-        return _share(self.rejected(threshold)[self.truth == NONE])
+        return _mean(self.rejected(threshold)[~self.in_scope])
 
-    def confusions(self, most: int) -> list[tuple[tuple[str, str], int]]:
-        """The commonest pairs of a true label and another that was chosen for it, with their counts."""
-        pairs = zip(self.truth.tolist(), self.chosen.tolist(), strict=True)
-        return Counter((truth, chosen) for truth, chosen in pairs if truth != chosen).most_common(most)
+    def confusions(self, limit: int) -> list[tuple[tuple[str, str], int]]:
+        """Returns the most common (true label, predicted label) mistakes, with their counts."""
+        pairs = zip(self.truth.tolist(), self.predicted.tolist(), strict=True)
+        return Counter(pair for pair in pairs if pair[0] != pair[1]).most_common(limit)
 
 
-def _share(flags: NDArray[np.bool_]) -> float | None:
+def _mean(flags: NDArray[np.bool_]) -> float | None:
     return float(flags.mean()) if len(flags) else None

@@ -1,4 +1,4 @@
-"""Training an encoder and its head together."""
+"""Fine-tunes an encoder together with its head."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,34 +8,36 @@ from torch.nn.functional import cross_entropy
 from tqdm import tqdm
 from transformers import get_linear_schedule_with_warmup
 
+from app.encoders.micro_batches import group_by_length, token_budget
 from app.encoders.models.encoder import Encoder
-from app.encoders.passes import plan, token_budget
+from app.encoders.router.dataset import RouterDataset
 from app.encoders.router.heads import TrainedHead
-from app.encoders.training.dataset import Dataset
 from app.errors import ModelFault
 
-BATCH = 64
-HEAD_SPEEDUP = 30  # the head's weights are that much larger than the encoder's
-SMOOTHING = 0.1  # the fitted head is already right on most rows, which would leave little to learn from
+BATCH_SIZE = 64
+HEAD_LR_MULTIPLIER = 30  # the head's weights are that much larger than the encoder's
+LABEL_SMOOTHING = 0.1  # the fitted head is right on most examples, which would leave little to learn from
 
 
-class Schedule(NamedTuple):
+class FineTuningArgs(NamedTuple):
+    """The hyperparameters of fine-tuning that a user can set."""
+
     epochs: int
     learning_rate: float
 
 
-def fine_tune(encoder: Encoder, head: TrainedHead, data: Dataset, schedule: Schedule) -> None:
-    """`head` is fitted already: a random one's gradients would undo what the encoder knows."""
+def fine_tune(encoder: Encoder, head: TrainedHead, data: RouterDataset, args: FineTuningArgs) -> None:
+    """Trains both in place. The head must be fitted first, as a random one's gradients harm the encoder."""
     torch.manual_seed(0)
     batches = [
-        b.tolist() for _ in range(schedule.epochs) for b in torch.randperm(len(data.turns)).split(BATCH)
+        b.tolist() for _ in range(args.epochs) for b in torch.randperm(len(data.inputs)).split(BATCH_SIZE)
     ]
-    # Examples hold few of the words, and moving only those would part them from their synonyms.
+    # The examples hold few of the words, and updating only those would move them away from their synonyms.
     encoder.transformer.get_input_embeddings().requires_grad_(False)
-    tuned = [weight for weight in encoder.transformer.parameters() if weight.requires_grad]
-    optimiser = torch.optim.AdamW(tuned, lr=schedule.learning_rate, fused=True)
-    optimiser.add_param_group({"params": head.parameters(), "lr": schedule.learning_rate * HEAD_SPEEDUP})
-    pace = get_linear_schedule_with_warmup(optimiser, len(batches) // 10, len(batches))
+    trainable = [weight for weight in encoder.transformer.parameters() if weight.requires_grad]
+    optimiser = torch.optim.AdamW(trainable, lr=args.learning_rate, fused=True)
+    optimiser.add_param_group({"params": head.parameters(), "lr": args.learning_rate * HEAD_LR_MULTIPLIER})
+    lr_scheduler = get_linear_schedule_with_warmup(optimiser, len(batches) // 10, len(batches))
 
     encoder.train()
     for batch in (progress := tqdm(batches, "Fine-tuning", unit="step")):
@@ -43,24 +45,25 @@ def fine_tune(encoder: Encoder, head: TrainedHead, data: Dataset, schedule: Sche
         for loss in _losses(encoder, head, data, batch):
             loss.backward()
             total += loss.item()
-        if not torch.nn.utils.clip_grad_norm_(tuned, 1.0).isfinite():
+        if not torch.nn.utils.clip_grad_norm_(trainable, 1.0).isfinite():
             raise ModelFault("Fine-tuning diverged. Try a lower --learning-rate.")
         optimiser.step()
         optimiser.zero_grad()
-        pace.step()
+        lr_scheduler.step()
         progress.set_postfix(loss=f"{total:.3f}", refresh=False)
     encoder.eval()
 
 
-def _losses(encoder: Encoder, head: TrainedHead, data: Dataset, batch: list[int]) -> Iterator[torch.Tensor]:
-    """A batch's loss in parts of similar lengths, which spares padding and bounds the memory."""
-    widths = [data.turns[index].length * data.tokenizer.context.rows for index in batch]
-    weights = data.weights
-    for members in plan(widths, token_budget(encoder.transformer.device) // 2):
-        chosen = [batch[member] for member in members]
-        turns = [data.turns[index] for index in chosen]
-        ids, mask, features = data.tokenizer.batch(turns, max(turn.length for turn in turns))
-        vectors = encoder(encoder.tensor(ids), encoder.tensor(mask)).cpu()
-        logits = head(vectors, torch.from_numpy(features))
-        errors = cross_entropy(logits, data.targets[chosen], reduction="none", label_smoothing=SMOOTHING)
-        yield errors @ weights[chosen] / BATCH
+def _losses(
+    encoder: Encoder, head: TrainedHead, data: RouterDataset, batch: list[int]
+) -> Iterator[torch.Tensor]:
+    """Yields a batch's loss in micro-batches of similar lengths, which saves padding and bounds memory."""
+    lengths = [len(data.inputs[index]) * data.tokenizer.spec.num_sequences for index in batch]
+    sample_weights = data.sample_weights
+    for group in group_by_length(lengths, token_budget(encoder.transformer.device) // 2):
+        indices = [batch[position] for position in group]
+        ids, mask, features = data.tokenizer.collate([data.inputs[index] for index in indices])
+        embeddings = encoder(encoder.to_tensor(ids), encoder.to_tensor(mask)).cpu()
+        logits, targets = head(embeddings, torch.from_numpy(features)), data.targets[indices]
+        losses = cross_entropy(logits, targets, reduction="none", label_smoothing=LABEL_SMOOTHING)
+        yield losses @ sample_weights[indices] / BATCH_SIZE

@@ -10,45 +10,47 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from app.encoders.training.calibration import NONE, Decisions
-from app.encoders.training.dataset import Dataset
+from app.encoders.router.dataset import RouterDataset
+from app.encoders.training.calibration import Predictions
 
-MOST_CONFUSED = 10
-LONGEST_LABEL = 32  # characters, in the plot
+MAX_CONFUSIONS = 10
+MAX_LABEL_LENGTH = 32  # in the plot
 
 
 @dataclass(frozen=True)
-class Report:
-    data: Dataset
-    held_out: Decisions
+class TrainingReport:
+    """A trained router's metrics on held-out examples. `str` gives them as text."""
+
+    data: RouterDataset
+    held_out: Predictions
     threshold: float
 
     def __str__(self) -> str:
-        context, held_out = self.data.tokenizer.context, self.held_out
-        figures = {
-            "Distinct examples": len(self.data.turns),
+        spec, held_out = self.data.tokenizer.spec, self.held_out
+        metrics = {
+            "Distinct examples": len(self.data.inputs),
             "Labels": len(self.data.labels),
-            "History": "used" if context.history else "none",
-            "Features": len(context.default_features) or "none",
-            "Held-out rows": f"{len(held_out.truth)}, {(held_out.truth == NONE).sum()} of them out of scope",
+            "History": "used" if spec.uses_history else "none",
+            "Features": len(spec.default_features) or "none",
+            "Held-out rows": f"{len(held_out.truth)}, {(~held_out.in_scope).sum()} of them out of scope",
             "Threshold": self.threshold,
             "In-scope accuracy": f"{_percent(held_out.accuracy(self.threshold))} "
             f"(a rejected row is wrong; {_percent(held_out.accuracy(0))} with no threshold)",
             "In-scope rejected": _percent(held_out.rejection_rate(self.threshold)),
             "Out-of-scope recall": _percent(held_out.out_of_scope_recall(self.threshold)),
         }
-        lines = [f"{name:21}{value}" for name, value in figures.items()]
-        if confusions := held_out.confusions(MOST_CONFUSED):
+        lines = [f"{name:21}{value}" for name, value in metrics.items()]
+        if confusions := held_out.confusions(MAX_CONFUSIONS):
             lines += ["", "Most confused (true label -> chosen label)"]
             lines += [
-                f"{count:6}  {_name(truth)} -> {_name(chosen)}" for (truth, chosen), count in confusions
+                f"{count:6}  {_name(truth)} -> {_name(predicted)}" for (truth, predicted), count in confusions
             ]
         if unmeasured := sorted(set(self.data.labels) - set(held_out.truth.tolist())):
             lines += ["", f"Too few rows to hold any out: {', '.join(map(_name, unmeasured))}"]
         return "\n".join(lines) + "\n"
 
     def plot(self, path: Path) -> None:
-        # Labels are the user's text: no markup is read in them, and the viewer's fonts draw them.
+        # Labels are the user's text: they must not be parsed as markup, and the viewer's fonts draw them.
         settings = matplotlib.rc_context(
             {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none"}
         )
@@ -75,12 +77,12 @@ class Report:
         axes.legend(frameon=False)
 
     def _plot_confusions(self, axes: Axes) -> None:
-        confusions = self.held_out.confusions(MOST_CONFUSED)
+        confusions = self.held_out.confusions(MAX_CONFUSIONS)
         names = [" → ".join(_shorten(_name(label)) for label in pair) for pair, _ in confusions]
         axes.barh(range(len(names)), [count for _, count in confusions])
         axes.set_yticks(range(len(names)), names)
         axes.set(title="Most confused (true → chosen)" if names else "No label was confused", xlabel="Rows")
-        axes.set_ylim(MOST_CONFUSED - 0.5, -0.5)
+        axes.set_ylim(MAX_CONFUSIONS - 0.5, -0.5)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 
 
@@ -89,9 +91,9 @@ def _percent(share: float | None) -> str:
 
 
 def _name(label: str) -> str:
-    """Control characters are spelt out, as they would steer a terminal and break an SVG."""
+    """Returns a label with control characters escaped, as they would affect a terminal and break an SVG."""
     return (label if label.isprintable() else repr(label)) or "(none of these)"
 
 
 def _shorten(name: str) -> str:
-    return name if len(name) <= LONGEST_LABEL else f"{name[: LONGEST_LABEL - 1]}…"
+    return name if len(name) <= MAX_LABEL_LENGTH else f"{name[: MAX_LABEL_LENGTH - 1]}…"

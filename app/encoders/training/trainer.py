@@ -1,4 +1,4 @@
-"""From examples to a router's folder."""
+"""Trains a router on examples, and writes its folder."""
 
 from functools import partial
 from pathlib import Path
@@ -10,81 +10,86 @@ from tqdm import tqdm
 
 from app.config import RouterConfig
 from app.devices import pick_device
-from app.encoders.examples import Example
-from app.encoders.models.checkpoints import load_with, loading
+from app.encoders.models.checkpoint import load_errors, load_pretrained
 from app.encoders.models.sentence_encoder import SentenceEncoder
-from app.encoders.router import saved
+from app.encoders.router import storage
+from app.encoders.router.dataset import RouterDataset
+from app.encoders.router.examples import Example
+from app.encoders.router.fitting import fit_head
 from app.encoders.router.heads import TrainedHead
-from app.encoders.router.turns import Context, tokenizer_for
-from app.encoders.training.calibration import Decisions, best_temperature
-from app.encoders.training.dataset import Dataset
-from app.encoders.training.fine_tuning import Schedule, fine_tune
-from app.encoders.training.fitting import fit_head
-from app.encoders.training.report import Report
+from app.encoders.training.calibration import Predictions, best_temperature
+from app.encoders.training.fine_tuning import FineTuningArgs, fine_tune
+from app.encoders.training.report import TrainingReport
 from app.errors import LoadError
 from app.sources import fetch
 
-FOLDS = 5
-ENOUGH_TO_CALIBRATE = 500  # rows. With more than that in a fold, fine-tuning holds out less, down to a tenth
+NUM_FOLDS = 5
+CALIBRATION_SIZE = 500  # with more examples than this in a fold, fine-tuning holds out less, down to a tenth
 
 
-class Trained(NamedTuple):
+class TrainingResult(NamedTuple):
+    """A trained head, with the logits and targets of the held-out examples."""
+
     head: TrainedHead
-    logits: torch.Tensor  # for held-out rows, each by a head that never saw it
+    logits: torch.Tensor  # each from a head that never saw the example
     targets: torch.Tensor
 
 
 def train_router(
-    examples: list[Example], config: RouterConfig, out: Path, give_up: float, tuning: Schedule | None
-) -> Report:
-    """`config` names the encoder. The threshold rejects the share `give_up` of the right decisions."""
-    with saved.drafting(out) as draft:
-        source = saved.encoder_folder(fetch(config.source, config.revision))
-        with loading(source):
+    examples: list[Example], config: RouterConfig, out: Path, reject_rate: float, args: FineTuningArgs | None
+) -> TrainingReport:
+    """Trains a head on the encoder that `config` names, and fine-tunes the encoder too if `args` is given.
+
+    The confidence threshold is set to reject the share `reject_rate` of the correct predictions.
+    """
+    with storage.staging_folder(out) as staging:
+        source = storage.encoder_folder(fetch(config.source, config.revision))
+        with load_errors(source):
             encoder = SentenceEncoder.load(
                 source, pick_device(config), torch.float32, config.trust_remote_code
             )
-        data = Dataset.of(examples, tokenizer_for(encoder, config, Context.of(examples)))
-        if not data.folds(FOLDS):
+        data = RouterDataset.from_examples(examples, encoder, config)
+        if not data.folds(NUM_FOLDS):
             raise LoadError("Every label has only one example, so none can be held out. Add more.")
 
-        head, logits, targets = _tune(encoder, data, tuning) if tuning else _cross_validate(encoder, data)
+        head, logits, targets = _train_both(encoder, data, args) if args else _train_head(encoder, data)
         head.temperature.fill_(best_temperature(logits, targets))
-        held_out = Decisions.of(logits / head.temperature, targets, data.labels)
-        report = Report(data, held_out, held_out.threshold(give_up))
+        held_out = Predictions.from_logits(logits / head.temperature, targets, data.labels)
+        report = TrainingReport(data, held_out, held_out.threshold(reject_rate))
 
-        _save_encoder(encoder, source, config, draft / saved.ENCODER)
-        saved.write_head(draft, head, report.threshold, config.source, fine_tuned=bool(tuning))
-        (draft / saved.REPORT).write_text(str(report), encoding="utf-8")
-        report.plot(draft / saved.PLOT)
+        _save_encoder(encoder, source, config, staging / storage.ENCODER)
+        storage.write_head(staging, head, report.threshold, config.source, fine_tuned=bool(args))
+        (staging / storage.REPORT).write_text(str(report), encoding="utf-8")
+        report.plot(staging / storage.PLOT)
     return report
 
 
-def _cross_validate(encoder: SentenceEncoder, data: Dataset) -> Trained:
-    """Heads are cheap, so every row is held out from one of them, and the last learns from all."""
-    vectors, logits, targets = _encode(encoder, data), [], []
-    for fold in tqdm(data.folds(FOLDS), "Fitting heads", unit="fold"):
-        head = fit_head(data.where(~fold), vectors[~fold])
-        logits.append(head(vectors[fold], data.features[fold]).detach())
+def _train_head(encoder: SentenceEncoder, data: RouterDataset) -> TrainingResult:
+    """Cross-validates, because heads are cheap to fit, and then fits the final head on all examples."""
+    embeddings, logits, targets = _embed(encoder, data), [], []
+    for fold in tqdm(data.folds(NUM_FOLDS), "Fitting heads", unit="fold"):
+        head = fit_head(data.subset(~fold), embeddings[~fold])
+        logits.append(head(embeddings[fold], data.features[fold]).detach())
         targets.append(data.targets[fold])
-    return Trained(fit_head(data, vectors), torch.cat(logits), torch.cat(targets))
+    return TrainingResult(fit_head(data, embeddings), torch.cat(logits), torch.cat(targets))
 
 
-def _tune(encoder: SentenceEncoder, data: Dataset, schedule: Schedule) -> Trained:
-    fold = data.folds(min(max(len(data.turns) // ENOUGH_TO_CALIBRATE, FOLDS), 10))[0]
-    training, held_out = data.where(~fold), data.where(fold)
-    head = fit_head(training, _encode(encoder, training))
-    fine_tune(encoder, head, training, schedule)
-    return Trained(head, head(_encode(encoder, held_out), held_out.features).detach(), held_out.targets)
+def _train_both(encoder: SentenceEncoder, data: RouterDataset, args: FineTuningArgs) -> TrainingResult:
+    """Fits a head and then fine-tunes it with the encoder, holding out a single fold."""
+    fold = data.folds(min(max(len(data.inputs) // CALIBRATION_SIZE, NUM_FOLDS), 10))[0]
+    training, held_out = data.subset(~fold), data.subset(fold)
+    head = fit_head(training, _embed(encoder, training))
+    fine_tune(encoder, head, training, args)
+    return TrainingResult(head, head(_embed(encoder, held_out), held_out.features).detach(), held_out.targets)
 
 
-def _encode(encoder: SentenceEncoder, data: Dataset) -> torch.Tensor:
-    return data.vectors(encoder, partial(tqdm, desc="Encoding", unit="pass"))
+def _embed(encoder: SentenceEncoder, data: RouterDataset) -> torch.Tensor:
+    return data.embed(encoder, partial(tqdm, desc="Encoding", unit="pass"))
 
 
 def _save_encoder(encoder: SentenceEncoder, source: Path, config: RouterConfig, folder: Path) -> None:
-    """As sentence-transformers saves the source, with its pooling and prompts, but with these weights."""
-    model = load_with(
+    """Saves the source model through sentence-transformers, with its pooling and prompts but our weights."""
+    model = load_pretrained(
         SentenceTransformer, source, torch.device("cpu"), torch.float32, config.trust_remote_code
     )
     model[0].load_state_dict(encoder.first.state_dict())

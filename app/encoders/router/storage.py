@@ -1,4 +1,4 @@
-"""A trained router on disk."""
+"""Reads and writes the folder of a trained router."""
 
 import tempfile
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import safetensors.torch
 from pydantic import BaseModel, Field
 
 from app.encoders.router.heads import TrainedHead
-from app.encoders.router.turns import Context
+from app.encoders.router.inputs import RouterInputSpec
 from app.errors import LoadError
 
 FORMAT = 1
@@ -18,10 +18,14 @@ REPORT, PLOT = "report.txt", "report.svg"
 
 
 class Versioned(BaseModel):
-    roundhouse_router: int  # the format
+    """The one field that the manifest has in every version of the format."""
+
+    roundhouse_router: int  # the format's version
 
 
 class Manifest(Versioned):
+    """The content of `router.json`."""
+
     labels: tuple[str, ...]
     uses_history: bool
     feature_means: tuple[float, ...]
@@ -35,19 +39,21 @@ def is_router(folder: Path) -> bool:
 
 
 def encoder_folder(folder: Path) -> Path:
-    """Wherever an encoder is wanted, a trained router stands for its own."""
+    """Returns the folder of a trained router's encoder, or `folder` itself if it is not a trained router."""
     return folder / ENCODER if is_router(folder) else folder
 
 
 def read_head(folder: Path) -> tuple[TrainedHead, float]:
-    """The head, and its calibrated threshold."""
+    """Returns the head and its calibrated confidence threshold."""
     content = (folder / MANIFEST).read_bytes()
-    if (found := Versioned.model_validate_json(content).roundhouse_router) != FORMAT:
-        raise LoadError(f"The router in {folder} has format {found}, and this version reads format {FORMAT}.")
+    if (version := Versioned.model_validate_json(content).roundhouse_router) != FORMAT:
+        raise LoadError(
+            f"The router in {folder} has format {version}, and this version reads format {FORMAT}."
+        )
     manifest = Manifest.model_validate_json(content)
     state = safetensors.torch.load((folder / HEAD).read_bytes())
-    context = Context(manifest.uses_history, manifest.feature_means)
-    head = TrainedHead(manifest.labels, context, dim=state["centre"].shape[1])
+    spec = RouterInputSpec(manifest.uses_history, manifest.feature_means)
+    head = TrainedHead(manifest.labels, spec, dim=state["centre"].shape[1])
     head.load_state_dict(state)
     return head, manifest.min_confidence
 
@@ -56,8 +62,8 @@ def write_head(folder: Path, head: TrainedHead, min_confidence: float, source: s
     manifest = Manifest(
         roundhouse_router=FORMAT,
         labels=head.labels,
-        uses_history=head.context.history,
-        feature_means=head.context.default_features,
+        uses_history=head.spec.uses_history,
+        feature_means=head.spec.default_features,
         min_confidence=min_confidence,
         source=source,
         fine_tuned=fine_tuned,
@@ -67,23 +73,23 @@ def write_head(folder: Path, head: TrainedHead, min_confidence: float, source: s
 
 
 @contextmanager
-def drafting(out: Path) -> Iterator[Path]:
-    """An empty folder, which takes the place of `out` if the block ends well. Failure changes nothing."""
+def staging_folder(out: Path) -> Iterator[Path]:
+    """Yields an empty folder, which replaces `out` if the block succeeds. A failure leaves `out` alone."""
     out = out.expanduser().resolve()
     try:
-        _refuse_other_files(out)
+        _check_no_other_files(out)
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}-") as scratch:
-            draft = Path(scratch, "new")
-            draft.mkdir()
-            yield draft
-            _refuse_other_files(out)  # again, as training takes a while
-            _swap(draft, out, aside=Path(scratch, "old"))
+            staging = Path(scratch, "new")
+            staging.mkdir()
+            yield staging
+            _check_no_other_files(out)  # again, as training takes a while
+            _replace_folder(staging, out, backup=Path(scratch, "old"))
     except OSError as error:
         raise LoadError(f"The router cannot be written to {out}: {error.strerror or error}.") from error
 
 
-def _refuse_other_files(out: Path) -> None:
+def _check_no_other_files(out: Path) -> None:
     names = {entry.name for entry in out.iterdir()} if out.exists() else set()
     if names and _has_manifest(out):
         names -= {MANIFEST, HEAD, ENCODER, REPORT, PLOT}
@@ -95,7 +101,7 @@ def _refuse_other_files(out: Path) -> None:
 
 
 def _has_manifest(folder: Path) -> bool:
-    """Another program may have a file of the same name."""
+    """Returns whether the manifest is ours, because another program may have a file of the same name."""
     try:
         Versioned.model_validate_json((folder / MANIFEST).read_bytes())
     except (OSError, ValueError):
@@ -103,11 +109,11 @@ def _has_manifest(folder: Path) -> bool:
     return True
 
 
-def _swap(draft: Path, out: Path, aside: Path) -> None:
+def _replace_folder(staging: Path, out: Path, backup: Path) -> None:
     try:
         if out.exists():
-            out.rename(aside)
-        draft.rename(out)
+            out.rename(backup)
+        staging.rename(out)
     finally:
-        if aside.exists() and not out.exists():
-            aside.rename(out)
+        if backup.exists() and not out.exists():
+            backup.rename(out)

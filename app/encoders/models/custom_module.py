@@ -1,4 +1,4 @@
-"""The user's own torch module: built by a factory, filled from a checkpoint, and known by its content."""
+"""Builds the user's own torch module from a factory, loads its checkpoint and fingerprints it."""
 
 import copy
 import hashlib
@@ -14,17 +14,17 @@ from pathlib import Path
 import torch
 
 from app.config import CustomModuleConfig
-from app.encoders.models.checkpoints import describe
-from app.encoders.state_files import State, read_state
+from app.encoders.models.checkpoint import describe_error
+from app.encoders.models.state_dict import StateDict, read_state
 from app.errors import LoadError
 from app.sources import fingerprint
 
 
 def build_module(config: CustomModuleConfig) -> tuple[torch.nn.Module, str]:
-    """The module, on the CPU and in eval mode, and a fingerprint of its weights, arguments and code."""
-    with _blaming(f"`factory: {config.factory}` cannot be imported"):
-        factory = _import(config.factory or "")
-    with _blaming(f"`factory: {config.factory}` failed"):
+    """Returns the module, on the CPU and in eval mode, and a fingerprint of its weights, args and code."""
+    with _as_load_error(f"`factory: {config.factory}` cannot be imported"):
+        factory = _import_factory(config.factory or "")
+    with _as_load_error(f"`factory: {config.factory}` failed"):
         module = factory(**copy.deepcopy(config.factory_args))
         if not isinstance(module, torch.nn.Module):
             raise LoadError(
@@ -33,14 +33,15 @@ def build_module(config: CustomModuleConfig) -> tuple[torch.nn.Module, str]:
         module.cpu().eval()
     if config.checkpoint:
         path = Path(config.checkpoint).expanduser().absolute()
-        with _blaming(f"The checkpoint {path} cannot be loaded"):
-            _fill(submodule(module, config.checkpoint_prefix), read_state(path), config)
-    with _blaming(f"The module of `factory: {config.factory}` cannot be fingerprinted"):
+        with _as_load_error(f"The checkpoint {path} cannot be loaded"):
+            _load_state_dict(submodule(module, config.checkpoint_prefix), read_state(path), config)
+    with _as_load_error(f"The module of `factory: {config.factory}` cannot be fingerprinted"):
         arguments = json.dumps(config.factory_args, sort_keys=True, default=str)
         return module, fingerprint(_source_files(factory), config.factory, arguments, _weights_digest(module))
 
 
 def submodule(module: torch.nn.Module, prefix: str | None) -> torch.nn.Module:
+    """Returns the submodule that `checkpoint_prefix` names, or the module itself for no prefix."""
     try:
         return module.get_submodule((prefix or "").removesuffix("."))
     except AttributeError:
@@ -51,35 +52,37 @@ def submodule(module: torch.nn.Module, prefix: str | None) -> torch.nn.Module:
 
 
 @contextmanager
-def _blaming(culprit: str) -> Iterator[None]:
+def _as_load_error(prefix: str) -> Iterator[None]:
+    """Turns any failure of the user's code into a LoadError whose message starts with `prefix`."""
     try:
         yield
     except LoadError:
         raise
     except (Exception, SystemExit) as error:  # a training script may well exit when it is imported
-        raise LoadError(f"{culprit}: {describe(error)}") from error
+        raise LoadError(f"{prefix}: {describe_error(error)}") from error
 
 
-def _import(name: str) -> Callable[..., object]:
-    # Last, so that no file there hides a package. It stays, for what the module imports when it runs.
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.append(here)
+def _import_factory(name: str) -> Callable[..., object]:
+    # The working directory goes last, so that no file in it shadows a package. It stays on the path,
+    # because the module may import more when it runs.
+    if (cwd := str(Path.cwd())) not in sys.path:
+        sys.path.append(cwd)
     factory: Callable[..., object] = pkgutil.resolve_name(name)
     return factory
 
 
-def _fill(module: torch.nn.Module, state: State, config: CustomModuleConfig) -> None:
-    own = module.state_dict()
+def _load_state_dict(module: torch.nn.Module, state: StateDict, config: CustomModuleConfig) -> None:
+    expected = module.state_dict()
     problems = []
-    if missing := _unlisted(own.keys() - state.keys(), config.missing_keys):
+    if missing := _unlisted(expected.keys() - state.keys(), config.missing_keys):
         problems.append(f"It lacks {missing}, which `missing_keys` does not list.")
-    if unexpected := _unlisted(state.keys() - own.keys(), config.unexpected_keys):
+    if unexpected := _unlisted(state.keys() - expected.keys(), config.unexpected_keys):
         problems.append(f"It also has {unexpected}, which `unexpected_keys` does not list.")
-    shared = [key for key in own if key in state]
+    shared = [key for key in expected if key in state]
     if not shared:
         problems.append("None of its keys is the module's: is `checkpoint_prefix` right?")
     for key in shared:
-        if state[key].dtype == torch.int8 and own[key].is_floating_point():
+        if state[key].dtype == torch.int8 and expected[key].is_floating_point():
             problems.append(f"'{key}' is int8, which needs `quantized: true` and '{key}._scale' in the file.")
             break
     if problems:
@@ -88,6 +91,7 @@ def _fill(module: torch.nn.Module, state: State, config: CustomModuleConfig) -> 
 
 
 def _unlisted(keys: Iterable[str], patterns: list[str]) -> str:
+    """Returns the keys that match no pattern, as a short list for an error message."""
     names = sorted(key for key in keys if not any(fnmatchcase(key, pattern) for pattern in patterns))
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
@@ -98,7 +102,7 @@ def _source_files(factory: object) -> list[Path]:
 
 
 def _weights_digest(module: torch.nn.Module) -> str:
-    """Of every tensor that the module holds, even those that a state dict leaves out."""
+    """Hashes every tensor that the module holds, even those that a state dict leaves out."""
     attributes = {
         f"{path}.{name}": value for path, part in module.named_modules() for name, value in vars(part).items()
     }

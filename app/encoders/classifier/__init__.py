@@ -1,1 +1,0 @@
-"""The classifier behind a router."""

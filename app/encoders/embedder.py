@@ -1,0 +1,96 @@
+"""The embedder, which turns texts or token ids into vectors."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from app.config import EmbedderConfig
+from app.devices import dtype_name
+from app.encoders.batcher import EncoderBatcher
+from app.encoders.micro_batches import FloatArray
+from app.encoders.models.checkpoint import load_errors
+from app.encoders.models.embedding import CustomEmbeddingModel, PretrainedEmbeddingModel
+from app.encoders.models.prompts import EmbeddingPrompt, PoolingParams
+from app.encoders.models.sentence_encoder import normalize
+from app.encoders.models.tokenizer import TokenizedInput, count_tokens
+from app.errors import InvalidRequest, RoundhouseError
+from app.messages import Embeddings, EmbedRequest, ModelInfo
+
+
+@dataclass(frozen=True)
+class EmbeddingInput(TokenizedInput):
+    """A tokenized text, with how to pool it."""
+
+    pooling: PoolingParams
+
+
+class Embedder(EncoderBatcher[EmbedRequest, EmbeddingInput, Embeddings]):
+    """A loaded embedding model, which serves batches of embedding requests."""
+
+    def __init__(self, name: str, config: EmbedderConfig, folder: Path, threads: int) -> None:
+        super().__init__(name, config, threads)
+        self._config = config
+        with load_errors(folder):
+            model_class = CustomEmbeddingModel if config.factory else PretrainedEmbeddingModel
+            self._model = model = model_class(config, folder, self._device, self._dtype)
+            self._tokenizers = {
+                prompt: model.tokenizer.with_settings(
+                    min(prompt.max_length or model.max_length, model.max_length), prompt.text
+                )
+                for prompt in model.prompts.values()
+            }
+            self.info = ModelInfo(
+                fingerprint=model.fingerprint,
+                device=self._device.type,
+                dtype=dtype_name(self._dtype),
+                runtime=model.runtime,
+                max_length=model.max_length,
+                warnings=model.warnings,
+                dim=self._execute(self._encode(["Hi"], model.prompts[None], truncate=True)).shape[1],
+            )
+
+    def embed(self, requests: list[EmbedRequest]) -> list[Embeddings | RoundhouseError]:
+        """Returns the embeddings, or an error, for each request. It is thread-safe."""
+        return self._serve(requests)
+
+    def _tokenize(self, request: EmbedRequest) -> list[EmbeddingInput]:
+        self._check_count(len(request.inputs), self._config.max_inputs, "input")
+        if request.dimensions is not None and not 1 <= request.dimensions <= (self.info.dim or 0):
+            raise InvalidRequest(
+                f"Model '{self._name}' gives 1 to {self.info.dim} dimensions, not {request.dimensions}.",
+                "dimensions",
+            )
+        truncate = self._config.truncate if request.truncate is None else request.truncate
+        return self._encode(request.inputs, self._select_prompt(request), truncate)
+
+    def _select_prompt(self, request: EmbedRequest) -> EmbeddingPrompt:
+        name, prompts = request.prompt_name, self._model.prompts
+        if name not in prompts:
+            names = sorted(filter(None, prompts))
+            raise InvalidRequest(
+                f"Model '{self._name}' has the prompts {names}, not '{name}'.", "prompt_name"
+            )
+        if name and prompts[name].text and not isinstance(request.inputs[0], str):
+            raise InvalidRequest("Token ids are taken as they are, so no prompt can be added.", "prompt_name")
+        return prompts[name]
+
+    def _encode(
+        self, inputs: list[str] | list[list[int]], prompt: EmbeddingPrompt, truncate: bool
+    ) -> list[EmbeddingInput]:
+        tokenized = self._tokenizers[prompt].encode(inputs, truncate)
+        return [EmbeddingInput(item.ids, item.truncated, prompt.pooling) for item in tokenized]
+
+    def _forward(self, inputs: list[EmbeddingInput]) -> FloatArray:
+        vectors: dict[int, FloatArray] = {}
+        for pooling in {item.pooling for item in inputs}:  # for most models there is only one
+            sequences = {index: item.ids for index, item in enumerate(inputs) if item.pooling == pooling}
+            vectors.update(zip(sequences, self._model.run(list(sequences.values()), pooling), strict=True))
+        return np.stack([vectors[index] for index in range(len(inputs))])
+
+    def _postprocess(
+        self, request: EmbedRequest, inputs: list[EmbeddingInput], outputs: FloatArray
+    ) -> Embeddings:
+        vectors = outputs[:, : request.dimensions]
+        vectors = np.ascontiguousarray(normalize(vectors) if request.normalize else vectors)
+        return Embeddings(self.info.fingerprint, vectors, *count_tokens(inputs))

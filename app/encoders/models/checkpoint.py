@@ -1,0 +1,101 @@
+"""Finds an encoder checkpoint's files, loads it, and rejects one that is incomplete."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+
+from app.errors import LoadError
+
+ModelT = TypeVar("ModelT", bound=torch.nn.Module)
+
+MODEL_SUFFIXES = {".safetensors", ".bin", ".json", ".txt", ".model", ".jinja", ".py"}
+
+
+@contextmanager
+def load_errors(folder: Path) -> Iterator[None]:
+    """Turns any exception into a LoadError, because libraries report a damaged checkpoint in many ways."""
+    try:
+        yield
+    except LoadError:
+        raise
+    except Exception as error:
+        raise LoadError(f"The model in {folder} cannot be loaded: {describe_error(error)}") from error
+
+
+def describe_error(error: BaseException) -> str:
+    """Returns the error's type and message as one short line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+
+
+def load_pretrained(
+    model_class: Callable[..., ModelT],
+    folder: Path,
+    device: torch.device,
+    dtype: torch.dtype,
+    trust_remote_code: bool,
+) -> ModelT:
+    """Loads a checkpoint with one of the model classes of sentence-transformers."""
+    return model_class(
+        str(folder),
+        device=str(device),
+        local_files_only=True,
+        trust_remote_code=trust_remote_code,
+        model_kwargs={"dtype": dtype},
+    ).to(dtype)  # for the modules after the transformer
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool) -> PreTrainedTokenizerBase:
+    """Loads only the tokenizer of a checkpoint, for a custom module."""
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    check_vocabulary(tokenizer)
+    return tokenizer
+
+
+def copy_mapped_weights(model: torch.nn.Module) -> None:
+    """Copies memory-mapped weights into memory, so that overwriting the files cannot change the model."""
+    for weight in model.parameters():
+        if weight.is_cpu:  # on another device it is a copy already
+            weight.data = weight.data.clone()
+
+
+def module_folders(folder: Path) -> list[Path]:
+    """Returns the folder of each sentence-transformers module, starting with the transformer's."""
+    listing = folder / "modules.json"
+    if not listing.exists():
+        return [folder]
+    return [folder / module["path"] for module in json.loads(listing.read_bytes())]
+
+
+def model_files(folder: Path) -> set[Path]:
+    """Returns every file that can change what the model computes."""
+    folders = [folder, *module_folders(folder)]
+    return {file for parent in folders for file in parent.glob("[!.]*") if file.suffix in MODEL_SUFFIXES}
+
+
+def missing_weights(model: PreTrainedModel, folder: Path) -> set[str]:
+    """Returns the names of the model's weights that the checkpoint lacks.
+
+    sentence-transformers does not pass the loading info on. A second load is cheap, as it only maps files.
+    """
+    architecture: Any = type(model)
+    _, loading_info = architecture.from_pretrained(
+        module_folders(folder)[0], config=model.config, output_loading_info=True
+    )
+    return set(loading_info["missing_keys"])
+
+
+def check_no_missing_weights(folder: Path, missing: Iterable[str]) -> None:
+    """Raises if any weights are missing. transformers would initialise them at random and carry on."""
+    if names := sorted(missing):
+        raise LoadError(f"The checkpoint in {folder} lacks {len(names)} weights, such as {names[0]}.")
+
+
+def check_vocabulary(tokenizer: PreTrainedTokenizerBase) -> None:
+    """Raises if the tokenizer has only special tokens, as transformers builds it when it finds no files."""
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise LoadError(f"The checkpoint in {tokenizer.name_or_path} has no tokenizer files.")

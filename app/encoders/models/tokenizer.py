@@ -1,0 +1,193 @@
+"""Tokenizes texts, and query-document pairs, within an encoder's length limit."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Self
+
+from tokenizers import Tokenizer
+from transformers import PreTrainedTokenizerBase
+
+from app.errors import ContextLengthExceeded, InvalidRequest, LoadError
+
+# This is far beyond any language. A text with more counts as too long without being tokenized, so that a
+# huge one costs next to nothing.
+MAX_CHARACTERS_PER_TOKEN = 64
+
+
+@dataclass(frozen=True)
+class TokenizedInput:
+    """The token ids of one input, and whether it was truncated to fit."""
+
+    ids: list[int]
+    truncated: bool
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+@dataclass(frozen=True)
+class TokenizedPair(TokenizedInput):
+    """A query and a document as one sequence, with its `token_type_ids`."""
+
+    type_ids: list[int]
+
+
+def count_tokens(inputs: Sequence[TokenizedInput]) -> tuple[int, int]:
+    """Returns the total number of tokens, and the number of inputs that were truncated."""
+    return sum(map(len, inputs)), sum(item.truncated for item in inputs)
+
+
+def copy_backend(tokenizer: PreTrainedTokenizerBase) -> Tokenizer:
+    """Returns a copy of the Rust tokenizer that neither truncates nor pads.
+
+    The original cannot be shared, because transformers leaves the settings of its last call on it.
+    """
+    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def check_unicode(text: str, subject: str, param: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InvalidRequest(f"{subject} is not valid Unicode: it has a lone surrogate.", param) from None
+
+
+def _too_long(size: str, max_length: int, param: str) -> ContextLengthExceeded:
+    return ContextLengthExceeded(f"{size}, and this model takes at most {max_length} tokens.", param)
+
+
+class EncoderTokenizer:
+    """A thread-safe tokenizer for single inputs.
+
+    Truncation keeps the start of an input. With `keep_end` it cuts the middle out instead.
+    """
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, max_length: int, prompt: str = "", keep_end: bool = False
+    ) -> None:
+        self._tokenizer = copy_backend(tokenizer)
+        self._keep_end = keep_end
+        self._vocab_size: int = self._tokenizer.get_vocab_size()
+        self._configure(max_length, prompt)
+
+    def with_settings(self, max_length: int, prompt: str) -> Self:
+        """Returns a copy with other settings. It shares the vocabulary, which can take a second to copy."""
+        tokenizer = copy.copy(self)
+        tokenizer._configure(max_length, prompt)
+        return tokenizer
+
+    def _configure(self, max_length: int, prompt: str) -> None:
+        self._prompt = prompt
+        self._max_length = max_length
+        special = self._tokenizer.encode("a").special_tokens_mask
+        if max_length <= sum(special):
+            raise LoadError(f"A limit of {max_length} tokens leaves no room beside the special tokens.")
+        num_trailing_special = special[::-1].index(0)
+        self._tail_length = max_length // 2 if self._keep_end else num_trailing_special
+
+    def encode(self, inputs: Sequence[str | list[int]], truncate: bool) -> list[TokenizedInput]:
+        """Tokenizes texts, and takes token ids as they are. An error names the input's index."""
+        return [
+            self._from_text(index, item, truncate)
+            if isinstance(item, str)
+            else self._from_ids(index, item, truncate)
+            for index, item in enumerate(inputs)
+        ]
+
+    def _from_text(self, index: int, text: str, truncate: bool) -> TokenizedInput:
+        limit = self._max_length * MAX_CHARACTERS_PER_TOKEN
+        clipped = len(text) > limit
+        if clipped:
+            if not truncate:
+                raise _too_long(f"Input {index} has {len(text)} characters", self._max_length, "input")
+            text = f"{text[: limit // 2]} {text[-limit // 2 :]}" if self._keep_end else text[:limit]
+        check_unicode(text, f"Input {index}", "input")
+        # Unlike `encode`, the batch call releases the GIL, which a forward pass may be waiting for.
+        [encoding] = self._tokenizer.encode_batch_fast([self._prompt + text])
+        return self._fit(index, encoding.ids, truncate, clipped)
+
+    def _from_ids(self, index: int, ids: list[int], truncate: bool) -> TokenizedInput:
+        tokenized = self._fit(index, ids, truncate, clipped=False)
+        for token in (min(ids), max(ids)):
+            if not 0 <= token < self._vocab_size:
+                raise InvalidRequest(
+                    f"Input {index} has the token id {token}; this model's are 0 to {self._vocab_size - 1}.",
+                    "input",
+                )
+        return tokenized
+
+    def _fit(self, index: int, ids: list[int], truncate: bool, clipped: bool) -> TokenizedInput:
+        """Enforces the length limit. `clipped` says that the text lost characters before tokenization."""
+        if not ids:
+            raise InvalidRequest(f"Input {index} has no tokens.", "input")
+        if len(ids) <= self._max_length:
+            return TokenizedInput(ids, truncated=clipped)
+        if not truncate:
+            raise _too_long(f"Input {index} has {len(ids)} tokens", self._max_length, "input")
+        tail = self._tail_length
+        return TokenizedInput(ids[: self._max_length - tail] + ids[len(ids) - tail :], truncated=True)
+
+
+class PairTokenizer:
+    """A thread-safe tokenizer for query-document pairs. It tokenizes a query once for all its documents."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, max_length: int, prompt: str = "") -> None:
+        self._tokenizer = copy_backend(tokenizer)
+        self._max_length = max_length
+        self._prompt = prompt
+
+        # The template has a (sequence id, token id, type id) for each part of a pair. The sequence id is 0
+        # for the query, 1 for the document and None for a special token.
+        sample = self._tokenizer.encode("a", "b")
+        self._template: list[tuple[int | None, int, int]] = []
+        tokens = zip(sample.sequence_ids, sample.ids, sample.type_ids, strict=True)
+        for sequence_id, run in groupby(tokens, key=lambda token: token[0]):
+            parts = list(run)
+            self._template += parts if sequence_id is None else parts[:1]
+
+        self._budget: int = max_length - sample.sequence_ids.count(None)  # for the two texts together
+        if self._budget < 2:
+            raise LoadError(f"A limit of {max_length} tokens leaves no room for a query and a document.")
+
+    def encode(self, query: str, documents: list[str], truncate: bool) -> list[TokenizedPair]:
+        first = self._encode_text(self._prompt + query, "The query", "query", truncate)
+        pairs = []
+        for index, document in enumerate(documents):
+            second = self._encode_text(document, f"Document {index}", "documents", truncate)
+            excess = len(first) + len(second) - self._budget
+            if excess > 0 and not truncate:
+                size = f"The query and document {index} have {self._max_length + excess} tokens together"
+                raise _too_long(size, self._max_length, "query" if len(first) > self._budget else "documents")
+            truncated = excess > 0 or first.truncated or second.truncated
+            pairs.append(self._join(_longest_first(first.ids, second.ids, self._budget), truncated))
+        return pairs
+
+    def _encode_text(self, text: str, subject: str, param: str, truncate: bool) -> TokenizedInput:
+        limit = self._max_length * MAX_CHARACTERS_PER_TOKEN
+        if len(text) > limit and not truncate:
+            raise _too_long(f"{subject} has {len(text)} characters", self._max_length, param)
+        check_unicode(text[:limit], subject, param)
+        [encoding] = self._tokenizer.encode_batch_fast([text[:limit]], add_special_tokens=False)
+        return TokenizedInput(encoding.ids, truncated=len(text) > limit)
+
+    def _join(self, sequences: tuple[list[int], list[int]], truncated: bool) -> TokenizedPair:
+        ids: list[int] = []
+        type_ids: list[int] = []
+        for sequence_id, token_id, type_id in self._template:
+            part = [token_id] if sequence_id is None else sequences[sequence_id]
+            ids += part
+            type_ids += [type_id] * len(part)
+        return TokenizedPair(ids, truncated, type_ids)
+
+
+def _longest_first(query: list[int], document: list[int], budget: int) -> tuple[list[int], list[int]]:
+    """Truncates as transformers' `longest_first` does: the shorter text keeps up to half of the budget."""
+    shorter = min(len(query), len(document), budget // 2)
+    if len(query) > len(document):
+        return query[: budget - shorter], document[:shorter]
+    return query[:shorter], document[: budget - shorter]
