@@ -38,11 +38,6 @@ def reference(folder, texts):
 
 
 @pytest.fixture(scope="module")
-def sentiment(sst2):
-    return load(sst2, buckets=[16, 32, 64])
-
-
-@pytest.fixture(scope="module")
 def demo(minilm):
     return load(minilm, examples=str(ROUTES))
 
@@ -50,6 +45,11 @@ def demo(minilm):
 @pytest.fixture
 def checkpoint(tiny):
     return tiny(auto=AutoModelForSequenceClassification, num_labels=3)
+
+
+@pytest.fixture
+def small(checkpoint):
+    return load(checkpoint, buckets=[16, 32, 64])
 
 
 @pytest.fixture
@@ -62,7 +62,9 @@ def refuse_to_export(*_):
     raise RuntimeError("unsupported operator")
 
 
-def test_onnx_equals_transformers_in_every_bucket(sentiment, sst2):
+@pytest.mark.slow
+def test_onnx_equals_transformers_in_every_bucket(sst2):
+    sentiment = load(sst2, buckets=[16, 32, 64])
     words = ("so so plot with a good cast and a bad end " * 6).split()
     texts = [" ".join(words[: tokens - 2]) for tokens in (64, 3, 16, 17, 32, 33)]
     assert (sentiment.info.runtime, sentiment.info.warnings) == ("onnx", ())
@@ -74,6 +76,7 @@ def test_onnx_equals_transformers_in_every_bucket(sentiment, sst2):
     np.testing.assert_allclose(list(alone), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_fitted_onnx_equals_eager_in_every_bucket(demo, minilm):
     eager = load(minilm, examples=str(ROUTES), runtime="eager")
     texts = ["count the orders " * repeats for repeats in (1, 8, 16, 32, 64)]
@@ -99,6 +102,7 @@ def test_only_warmed_shapes_reach_the_model(checkpoint, monkeypatch):
     assert widths == [8, 8, 32, 100]
 
 
+@pytest.mark.slow
 def test_the_demo_routes(demo):
     expected = {
         "Which customers spent more than 500 dollars last month?": "database",
@@ -141,34 +145,32 @@ def test_long_text_is_refused_or_keeps_both_ends(checkpoint, filler):
     np.testing.assert_array_equal(classify(router, [text], truncate=True).probs, expected)
 
 
-def test_bad_requests(sentiment):
+def test_bad_requests(small):
     for target in (Target("other"), Target("auto", "stale")):
         with pytest.raises(ModelIdentityMismatch):
-            sentiment.classify(ClassifyRequest(target, TEXTS))
+            small.classify(ClassifyRequest(target, TEXTS))
     with pytest.raises(InvalidRequest, match="no text"):
-        classify(sentiment, [])
+        classify(small, [])
 
 
-def test_a_router_of_text_alone_ignores_history_and_refuses_features(sentiment):
-    assert (sentiment.info.uses_history, sentiment.info.features) == (False, 0)
-    ignored = classify(sentiment, TEXTS, history="Awful.")
-    np.testing.assert_array_equal(ignored.probs, classify(sentiment, TEXTS).probs)
+def test_a_router_of_text_alone_ignores_history_and_refuses_features(small):
+    assert (small.info.uses_history, small.info.features) == (False, 0)
+    ignored = classify(small, TEXTS, history="Awful.")
+    np.testing.assert_array_equal(ignored.probs, classify(small, TEXTS).probs)
     with pytest.raises(InvalidRequest, match="takes no features"):
-        classify(sentiment, TEXTS, features=(1.0,))
+        classify(small, TEXTS, features=(1.0,))
 
 
-def test_requests_share_passes_and_fail_alone(sentiment, monkeypatch):
+def test_requests_share_passes_and_fail_alone(small, monkeypatch):
     batches = [["Fine.", TEXTS[1]], [], ["Dull."]]
-    expected = [classify(sentiment, texts).probs for texts in batches if texts]
+    expected = [classify(small, texts).probs for texts in batches if texts]
     shapes, run = [], onnx_runner.OnnxRunner.__call__
     monkeypatch.setattr(
         onnx_runner.OnnxRunner,
         "__call__",
         lambda self, batch: shapes.append(batch.ids.shape) or run(self, batch),
     )
-    first, empty, last = sentiment.classify_many(
-        [ClassifyRequest(Target("auto"), texts) for texts in batches]
-    )
+    first, empty, last = small.classify_many([ClassifyRequest(Target("auto"), texts) for texts in batches])
     assert shapes == [(2, 16), (1, 32)]
     assert isinstance(empty, InvalidRequest)
     np.testing.assert_allclose([*first.probs, *last.probs], np.concatenate(expected), atol=1e-5)
@@ -211,6 +213,7 @@ def test_the_export_is_cached_by_content(checkpoint, tiny, cache, monkeypatch):
     assert load(tiny(auto=AutoModelForSequenceClassification, num_labels=3, seed=1)).info.runtime == "eager"
 
 
+@pytest.mark.slow
 def test_a_damaged_cache_is_repaired(checkpoint, cache):
     load(checkpoint)
     [graph] = cache.glob("*/model.onnx")
@@ -220,6 +223,7 @@ def test_a_damaged_cache_is_repaired(checkpoint, cache):
     assert graph.stat().st_size == len(whole)
 
 
+@pytest.mark.slow
 def test_the_torch_model_is_freed_once_onnx_serves(checkpoint, cache, monkeypatch):
     weights = []
 

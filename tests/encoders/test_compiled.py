@@ -17,6 +17,8 @@ from app.encoders.router.compiled_runner import capture_shapes
 from app.messages import ClassifyRequest, Target
 from tests.encoders.graphs import FakeGpu
 
+pytestmark = pytest.mark.slow
+
 SENTENCE = "trains leave from the old shed at seven but never on a wet day"
 WORDS = SENTENCE.split()
 TEXTS = [" ".join(WORDS[start : start + length]) for start in (0, 1) for length in range(1, 13)]

@@ -153,6 +153,7 @@ def test_the_command_converts_a_checkpoint_to_int8(save, tmp_path):
         write(f"{BAG} --out {tmp_path}")
 
 
+@pytest.mark.slow
 def test_the_example_works_as_its_comment_says(minilm, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = (ROOT / "examples" / "projected_embedder.yaml").read_text()

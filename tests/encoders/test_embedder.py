@@ -52,6 +52,7 @@ def test_vectors_match_sentence_transformers(embedder, oracle):
         "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
     ],
 )
+@pytest.mark.slow
 def test_other_published_models(source, monkeypatch):
     folder, texts = fetch(source), TEXTS[:5]
     oracle = SentenceTransformer(str(folder), device="cpu", local_files_only=True)
@@ -108,6 +109,7 @@ def test_a_dense_layer_and_a_default_prompt(tiny, tmp_path):
     np.testing.assert_allclose(vectors, oracle.encode(TEXTS), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_half_precision(minilm, embedder):
     halved = load(minilm, dtype="bfloat16")
     assert np.vecdot(embed(halved, TEXTS[:3]).vectors, embed(embedder, TEXTS[:3]).vectors).min() > 0.99
@@ -235,6 +237,7 @@ def test_load_errors_give_the_cause(tiny):
         load(folder)
 
 
+@pytest.mark.slow
 def test_concurrent_callers_get_the_vectors_that_they_get_alone(minilm):
     embedder = Embedder("embed", EmbedderConfig(source=str(minilm), device="cpu"), minilm, threads=2)
     batches = [[f"{text} {index}" for text in TEXTS * 3] for index in range(4)]

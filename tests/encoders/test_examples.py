@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -100,3 +101,9 @@ def test_a_missing_file_is_named_in_full(tmp_path, monkeypatch):
 def test_reading_examples_needs_no_torch():
     code = "import sys, app.encoders.router.examples; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_importing_any_encoder_module_turns_off_onnx_runtimes_telemetry():
+    code = "import os, app.encoders.router.examples; print(os.environ['ORT_DISABLE_TELEMETRY'])"
+    environment = os.environ | {"ORT_DISABLE_TELEMETRY": "0"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "1\n"

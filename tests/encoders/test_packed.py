@@ -15,6 +15,8 @@ from app.encoders.reranker import Reranker
 from app.messages import RerankRequest, Target
 from tests.encoders.embedding import TEXTS, embed, load
 
+pytestmark = pytest.mark.slow
+
 SHAPE = {"hidden_size": 32, "initializer_range": 0.1}  # the kernel takes heads of a multiple of 8
 
 

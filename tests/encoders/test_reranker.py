@@ -70,6 +70,7 @@ def test_pairs_are_cut_as_the_tokenizer_cuts_them(oracle, max_length):
         ("albert", {}, "padded"),
     ],
 )
+@pytest.mark.slow
 def test_other_architectures_with_the_default_sigmoid(tiny, architecture, options, runtime):
     folder = tiny(architecture, AutoModelForSequenceClassification, num_labels=1, **options)
     reranker, request = load(folder), ask(TEXTS[:5])

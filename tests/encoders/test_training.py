@@ -16,6 +16,8 @@ from app.encoders.router.classifier import Classifier
 from app.errors import LoadError, RoundhouseError
 from app.messages import ClassifyRequest, Target
 
+pytestmark = pytest.mark.slow
+
 TOPICS = ["gravity", "inflation", "evolution", "magnetism", "vaccines", "tides", "lightning", "memory"]
 OFFER, DISMISSAL = "Shall I explain {} in detail?", "Is that enough about {} for today?"
 ODD_LABEL = "$\\frac{$ <b>&天气\x1b"

@@ -1,6 +1,5 @@
 """Calibrates a head on held-out examples: its temperature, its confidence threshold and its accuracy."""
 
-import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import Self
@@ -48,9 +47,8 @@ class Predictions:
         It is rounded down to three decimal places.
         """
         scores = self.confidence[(self.predicted == self.truth) & self.in_scope]
-        if not len(scores):
-            return 0.0
-        return math.floor(1000 * np.quantile(scores, reject_rate, method="lower")) / 1000
+        quantile = np.quantile(scores, reject_rate, method="lower") if len(scores) else 0.0
+        return int(1000 * quantile) / 1000
 
     def rejected(self, threshold: float) -> NDArray[np.bool_]:
         return np.asarray((self.predicted == OUT_OF_SCOPE) | (self.confidence < threshold))
