@@ -1,3 +1,4 @@
+import shutil
 from unittest.mock import Mock
 
 import pytest
@@ -29,15 +30,21 @@ def private_process_state(tmp_path_factory):
     torch.set_num_threads(threads)
 
 
+@pytest.fixture(scope="session")
+def tokenizer_folder(minilm, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizer")
+    AutoTokenizer.from_pretrained(minilm).save_pretrained(folder)
+    return folder
+
+
 @pytest.fixture
-def tiny(tmp_path, minilm):
+def tiny(tmp_path, tokenizer_folder):
     """Saves a small random encoder with MiniLM's tokenizer."""
 
     def save(architecture="bert", auto=AutoModel, seed=0, **overrides):
         folder = tmp_path / f"{architecture}-{seed}"
-        tokenizer = AutoTokenizer.from_pretrained(minilm)
         shape = {
-            "vocab_size": len(tokenizer),
+            "vocab_size": 30522,
             "hidden_size": 24,
             "intermediate_size": 40,
             "num_hidden_layers": 2,
@@ -47,7 +54,6 @@ def tiny(tmp_path, minilm):
         }
         torch.manual_seed(seed)
         auto.from_config(AutoConfig.for_model(architecture, **shape | overrides)).save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-        return folder
+        return shutil.copytree(tokenizer_folder, folder, dirs_exist_ok=True)
 
     return save

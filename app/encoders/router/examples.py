@@ -45,9 +45,7 @@ def read_examples(path: str | Path) -> list[Example]:
     try:
         lines = io.StringIO(path.read_text(encoding="utf-8-sig")).readlines()
         is_json = path.suffix.lower() in JSON_SUFFIXES
-        return _parse_examples(
-            _json_records(lines) if is_json else _table_records(lines, _find_header(lines))
-        )
+        return _parse_examples(_json_records(lines) if is_json else _table_records(lines))
     except OSError as error:
         raise LoadError(f"The examples file {path} cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError as error:
@@ -65,10 +63,8 @@ def _parse_examples(records: Iterable[Record]) -> list[Example]:
         with _on_line(line):
             example = _parse_example(fields)
             normalized = unicodedata.normalize("NFKC", example.label).casefold().rstrip(".")
-            if (first_spelling := spellings.setdefault(normalized, example.label)) != example.label:
-                raise ValueError(
-                    f"spells the label '{first_spelling}' as '{example.label}'. Use one spelling."
-                )
+            if (usual := spellings.setdefault(normalized, example.label)) != example.label:
+                raise ValueError(f"spells the label '{usual}' as '{example.label}'. Use one spelling.")
             num_features = num_features or len(example.features)
             if len(example.features) not in (0, num_features):
                 raise ValueError(
@@ -165,8 +161,9 @@ def _find_header(lines: list[str]) -> TableHeader:
     )
 
 
-def _table_records(lines: list[str], header: TableHeader) -> Iterator[Record]:
+def _table_records(lines: list[str]) -> Iterator[Record]:
     """Yields each row with the line that it starts on. It skips blank rows and repeats of the header."""
+    header = _find_header(lines)
     reader = csv.reader(lines[header.line :], delimiter=header.delimiter, skipinitialspace=True, strict=True)
     line = header.line + 1
     try:

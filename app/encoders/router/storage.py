@@ -46,10 +46,8 @@ def encoder_folder(folder: Path) -> Path:
 def read_head(folder: Path) -> tuple[TrainedHead, float]:
     """Returns the head and its calibrated confidence threshold."""
     content = (folder / MANIFEST).read_bytes()
-    if (version := Versioned.model_validate_json(content).roundhouse_router) != FORMAT:
-        raise LoadError(
-            f"The router in {folder} has format {version}, and this version reads format {FORMAT}."
-        )
+    if (found := Versioned.model_validate_json(content).roundhouse_router) != FORMAT:
+        raise LoadError(f"The router in {folder} has format {found}, and this version reads format {FORMAT}.")
     manifest = Manifest.model_validate_json(content)
     state = safetensors.torch.load((folder / HEAD).read_bytes())
     spec = RouterInputSpec(manifest.uses_history, manifest.feature_means)
