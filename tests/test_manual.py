@@ -1,5 +1,7 @@
 """Checks the manual against the code. The examples of the README and the tutorial run in `e2e/`."""
 
+import importlib.util
+import pkgutil
 import re
 from typing import Literal, get_args, get_origin
 
@@ -112,6 +114,15 @@ def test_every_link_leads_somewhere(page):
 def test_every_path_in_the_repository_exists(page):
     paths = re.findall(r"`((?:app|benchmarks|cluster|demos|examples|tests)/[\w./-]*)`", prose(page))
     assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_every_public_name_exists():
+    first_cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/python-api.md").read_text(), re.M)
+    names = re.findall("`(.+?)`", " ".join(first_cells))
+    assert {"roundhouse.LocalClient", "app.client.LocalClient", "app.main:build"} <= set(names)
+    for name in names:
+        is_program = name.startswith(("benchmarks", "demos"))  # importing these takes seconds
+        assert importlib.util.find_spec(name) if is_program else pkgutil.resolve_name(name), name
 
 
 def test_the_readme_lists_every_page():
