@@ -7,7 +7,7 @@ Result = TypeVar("Result")
 
 
 class RoundhouseError(Exception):
-    """An error whose message is written for the user. It pickles, so it can cross between deployments."""
+    """An error whose message is written for the user. It pickles, so it can pass between deployments."""
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
@@ -24,7 +24,7 @@ class LoadError(RoundhouseError):
 
 
 class InvalidRequest(RoundhouseError):
-    """`param` names the field at fault."""
+    """The request is not valid. `param` names the field at fault."""
 
 
 class ContextLengthExceeded(InvalidRequest):
@@ -61,7 +61,7 @@ class ModelFault(RoundhouseError):
 
 
 class OutOfMemory(ModelFault):
-    """A step did not fit a stage's GPU. A smaller one may."""
+    """A step did not fit a pipeline stage's GPU. A smaller step may fit."""
 
 
 class ModelUnavailable(RoundhouseError):
@@ -69,7 +69,7 @@ class ModelUnavailable(RoundhouseError):
 
 
 class ReplicaLost(ModelUnavailable):
-    """The replica died or broke down with the request, which another may finish."""
+    """The replica died or failed while it had the request. Another replica may finish it."""
 
 
 class QueueTimeout(RoundhouseError):
@@ -77,7 +77,7 @@ class QueueTimeout(RoundhouseError):
 
 
 class RemoteError(RoundhouseError):
-    """What another server answered, or that it did not."""
+    """A remote model's server answered with an error, or did not answer."""
 
     def __init__(
         self, message: str, param: str | None = None, status: int = 502, code: str = "remote_error"
@@ -94,12 +94,13 @@ def http_status(error: RoundhouseError) -> tuple[int, str]:
 
 
 def is_outage(error: RoundhouseError) -> bool:
-    """Whether the fault is the model's, so that another may do better."""
+    """Whether the model is at fault and not the request, so that a fallback may succeed."""
     status, _ = http_status(error)
     return status == 429 or status >= 500
 
 
 async def as_value(work: Awaitable[Result]) -> Result | RoundhouseError:
+    """Return an expected error instead of raising it, because Serve logs a traceback for each one raised."""
     try:
         return await work
     except RoundhouseError as error:

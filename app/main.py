@@ -1,4 +1,4 @@
-"""The application builder: a config in, a Serve application out."""
+"""The application builder, which turns a config into a Ray Serve application."""
 
 import tempfile
 import uuid
@@ -20,11 +20,11 @@ from app.deployments.models import (
     RouterReplica,
 )
 from app.deployments.pipeline import PipelineReplica
-from app.deployments.registry import Registry
+from app.deployments.registry import RegistryReplica
 from app.deployments.stages import placement
 from app.errors import LoadError
 
-# What a model gets where the file's `deployments` do not say: its class, slots, queue and CPUs.
+# Each kind's replica class, and its default max_ongoing_requests, max_queued_requests and num_cpus.
 # The CPUs are small, so that any handful of models can be placed on a laptop.
 DEFAULTS: dict[str, tuple[type[Any], int, int, float]] = {
     "generator": (GeneratorReplica, 16, 64, 0.25),
@@ -35,18 +35,19 @@ DEFAULTS: dict[str, tuple[type[Any], int, int, float]] = {
 }
 _DRAIN_S = 3600  # for a replica that is scaled away to finish its streams; Ray would give it 20
 _AFFINITY: dict[str, Any] = {"request_router_class": "app.deployments.placement:AffinityRouter"}
-_INTERNAL = {"enable_access_log": False}  # the ingress logs each request already
+_NO_ACCESS_LOG = {"enable_access_log": False}  # the ingress logs each request already
 
 
 def build(args: dict[str, Any]) -> serve.Application:
+    """Bind the registry, a deployment for each model, and the ingress in front of them."""
     config = parse_config(args)
     revisions = {name: _pin_revisions(model) for name, model in config.models.items()}
     registry = serve.deployment(
-        Registry,
+        RegistryReplica,
         name=REGISTRY,
         max_ongoing_requests=1000,
         ray_actor_options={"num_cpus": 0},
-        logging_config=_INTERNAL,
+        logging_config=_NO_ACCESS_LOG,
     ).bind(config, _state_dir(config), dict(ChainMap(*revisions.values())))
     models = {
         name: _bind_model(name, model, revisions[name], registry) for name, model in config.models.items()
@@ -62,30 +63,30 @@ def build(args: dict[str, Any]) -> serve.Application:
 
 
 def _state_dir(config: Config) -> Path:
-    """Without one in the config, changes outlive a restart of the registry on its node, but no more."""
+    """The config's `state_dir`, or a temporary folder in which changes survive only a registry restart."""
     return Path(config.state_dir or f"{tempfile.gettempdir()}/roundhouse-{uuid.uuid4().hex}").expanduser()
 
 
 def _bind_model(
     name: str, model: ModelConfig, revisions: dict[str, str | None], registry: serve.Application
 ) -> serve.Application:
-    replica, slots, queue, cpus = DEFAULTS[model.kind]
-    split: dict[str, Any] = {}
+    replica, max_ongoing, max_queued, cpus = DEFAULTS[model.kind]
+    pipeline_options: dict[str, Any] = {}
     if isinstance(model, GeneratorConfig) and model.pipeline_stages:
-        replica, split = PipelineReplica, placement(model, cpus)
+        replica, pipeline_options = PipelineReplica, placement(model, cpus)
     return serve.deployment(
         replica,
         name=name,
-        max_ongoing_requests=slots,
-        max_queued_requests=queue,
+        max_ongoing_requests=max_ongoing,
+        max_queued_requests=max_queued,
         ray_actor_options={"num_cpus": cpus},
         # Ray polls a full replica for a free slot. Its default pause grows to half a second.
         request_router_config={"initial_backoff_s": 0.01, "max_backoff_s": 0.1}
         | (_AFFINITY if model.kind == "generator" else {}),
         max_constructor_retry_count=2,
         graceful_shutdown_timeout_s=_DRAIN_S,
-        logging_config=_INTERNAL,
-        **split,
+        logging_config=_NO_ACCESS_LOG,
+        **pipeline_options,
     ).bind(model, revisions, registry)
 
 

@@ -1,33 +1,39 @@
-"""The requests and events that cross between deployments. Every wire protocol is translated into these."""
+"""The requests and events that pass between deployments. Every wire protocol is translated into these."""
 
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from app.errors import ModelIdentityMismatch
 
+Result = TypeVar("Result")
+current_request_id: ContextVar[str] = ContextVar("request_id", default="")  # set where a request comes in
+
 
 @dataclass(frozen=True)
 class AdapterFiles:
-    """Each request for an adapter says where it is, so no replica has a list of them to keep up to date."""
+    """Where an adapter's files are. Each request carries this, so replicas keep no list of adapters."""
 
     base: str  # the generator's name
     source: str
     revision: str | None
-    digest: str  # of the content that is meant
+    digest: str  # of the content that the request expects
 
 
 @dataclass(frozen=True)
 class AdapterState:
+    """Whether a replica has an adapter in memory."""
+
     phase: Literal["unloaded", "loading", "loaded", "failed"]
     note: str | None = None  # a warning, or why it failed
 
 
 @dataclass(frozen=True)
 class Target:
-    """Whom a request expects to answer it. The replica checks this where it does the work."""
+    """The model and the weights that a request expects. The replica that does the work checks both."""
 
     model: str
     fingerprint: str | None = None
@@ -35,10 +41,12 @@ class Target:
     request_id: str = field(default="", compare=False, repr=False)  # for the replica's log
 
     def check_name(self, deployment: str) -> None:
+        """Raise unless `deployment` is the one that serves this target."""
         if (self.adapter.base if self.adapter else self.model) != deployment:
             raise ModelIdentityMismatch(f"This replica serves '{deployment}', not '{self.model}'.")
 
     def check(self, loaded: str) -> None:
+        """Raise if the target expects other weights than the `loaded` fingerprint."""
         if self.fingerprint not in (None, loaded):
             raise ModelIdentityMismatch(
                 f"Model '{self.model}' has loaded the weights {loaded}, not the requested {self.fingerprint}."
@@ -47,7 +55,7 @@ class Target:
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """What a loaded model says about itself."""
+    """The properties of a loaded model, as its replica reports them."""
 
     fingerprint: str
     device: str
@@ -56,11 +64,19 @@ class ModelInfo:
     max_length: int
     dim: int | None = None
     labels: tuple[str, ...] = ()
-    uses_history: bool = False  # this and the next two are a router's
+    uses_history: bool = False  # this and the next two fields are for routers
     features: int = 0
     min_confidence: float | None = None  # as calibrated in training
     adapters: dict[str, str] = field(default_factory=dict)  # name → fingerprint
     warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class UnaryRequest(Generic[Result]):
+    """A request that has a single result, where a generation has a stream."""
+
+    kind: ClassVar[str]  # the kind of model that can answer it
+    target: Target
 
 
 # Generation
@@ -68,6 +84,8 @@ class ModelInfo:
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the model may call."""
+
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None  # a JSON Schema; None: it takes no arguments
@@ -75,7 +93,7 @@ class Tool:
 
 @dataclass(frozen=True)
 class Chat:
-    """Messages as chat templates take them: each has a `role` and a string `content`.
+    """A prompt of messages, as chat templates take them. Each has a `role` and a string `content`.
 
     An assistant's may have `reasoning_content`, and `tool_calls` in OpenAI's shape but with `arguments`
     as a dict. The result of a call has the role `tool` and a `tool_call_id`.
@@ -90,7 +108,7 @@ class Chat:
 
 @dataclass(frozen=True)
 class Text:
-    """A prompt that no template touches."""
+    """A prompt of plain text, to which no chat template is applied."""
 
     text: str
     add_special_tokens: bool = True
@@ -101,6 +119,8 @@ Prompt = Chat | Text | list[int]
 
 @dataclass(frozen=True)
 class Sampling:
+    """The parameters with which each token is sampled."""
+
     temperature: float = 1.0
     top_k: int = 0  # 0: no limit
     top_p: float = 1.0
@@ -114,6 +134,8 @@ class Sampling:
 
 @dataclass(frozen=True)
 class ToolChoice:
+    """Whether the model may or must call tools, and which ones."""
+
     mode: Literal["auto", "none", "required"] = "auto"
     names: tuple[str, ...] = ()  # the only tools that may be called; empty: any
     parallel: bool = True
@@ -121,7 +143,7 @@ class ToolChoice:
 
 @dataclass(frozen=True)
 class Constraint:
-    """What the answer, after any reasoning, must be."""
+    """A structured output: the form that the answer, after any reasoning, must have."""
 
     kind: Literal["json", "regex", "choice"]
     value: Any  # a JSON Schema, a pattern, or a list of texts
@@ -130,7 +152,10 @@ class Constraint:
 
 @dataclass
 class Progress:
-    """What has arrived of one choice. Its grammar, parser and stop strings are rebuilt from the tokens."""
+    """The tokens received so far of one choice, from which another replica can resume it.
+
+    That replica rebuilds the state of the grammar, the parsers and the stop strings from the tokens.
+    """
 
     tokens: list[int] = field(default_factory=list)
     finished: bool = False
@@ -142,7 +167,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class GenerateRequest:
-    """It has `n` choices for each prompt, numbered prompt by prompt. All come from the same weights."""
+    """A request for `n` choices of each prompt, numbered prompt by prompt and all from the same weights."""
 
     target: Target
     prompt: Prompt | tuple[Prompt, ...]
@@ -150,7 +175,7 @@ class GenerateRequest:
     max_tokens: int | None = None  # None: up to the server's cap or the end of the context
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
-    stream: bool = True  # False: nobody is reading along, so later text may come in one piece
+    stream: bool = True  # if False, the text after the first delta may come in one piece
     unset: frozenset[str] = frozenset()  # the fields of `sampling` that are left to the model's defaults
     n: int = 1
     logprobs: int | None = None  # how many alternatives to give beside each token's; None: no logprobs
@@ -168,14 +193,14 @@ class GenerateRequest:
         return self.prompt if isinstance(self.prompt, tuple) else (self.prompt,)
 
 
-EFFORT_BUDGETS = {"minimal": 128, "low": 512, "medium": 2048, "high": 8192}  # tokens of thought
+EFFORT_BUDGETS = {"minimal": 128, "low": 512, "medium": 2048, "high": 8192}  # in reasoning tokens
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True)
 class Started:
-    """A generation's first event: it has left the queue and joined the batch."""
+    """A generation's first event, sent when it has left the queue and joined the batch."""
 
     fingerprint: str
     prompt_tokens: int  # of all its prompts, each counted once
@@ -193,6 +218,8 @@ class CallDelta:
 
 @dataclass(frozen=True)
 class Logprob:
+    """A token and its log probability."""
+
     token: bytes  # not always whole characters
     logprob: float | None  # None for the first token of an echoed prompt
     top: tuple["Logprob", ...] = ()  # the likeliest tokens in its place, likeliest first
@@ -200,7 +227,7 @@ class Logprob:
 
 @dataclass(frozen=True)
 class Totals:
-    """A whole request's tokens. `cached` is a part of `prompt`, and `reasoning` a part of `generated`."""
+    """A whole request's token counts. `cached` is a part of `prompt`, and `reasoning` of `generated`."""
 
     prompt: int
     cached: int
@@ -210,7 +237,7 @@ class Totals:
 
 @dataclass(frozen=True)
 class Delta:
-    """New tokens of one choice, and what they settle: `reasoning`, then `text`, then `calls`.
+    """New tokens of one choice, and the output that they add: `reasoning`, then `text`, then `calls`.
 
     A choice's last delta has a `finish_reason`. An echoed prompt comes as `text` and `logprobs`, with no ids.
     """
@@ -223,17 +250,35 @@ class Delta:
     calls: tuple[CallDelta, ...] = ()
     logprobs: tuple[Logprob, ...] = ()
     stop_string: str | None = None  # the one that ended the choice
-    reasoning_tokens: int = 0  # how many of `token_ids` were thought
+    reasoning_tokens: int = 0  # how many of `token_ids` are reasoning
     cached_tokens: int = 0  # of a later prompt, which `Started` could not count
     totals: Totals | None = None  # on the last delta of a remote model, whose tokens we do not see
 
 
-# Encoding
+@dataclass(frozen=True)
+class TokenizeRequest(UnaryRequest[list[int]]):
+    """A request for the token ids of a prompt."""
+
+    kind = "generator"
+    prompt: Prompt
 
 
 @dataclass(frozen=True)
-class EmbedRequest:
-    target: Target
+class DetokenizeRequest(UnaryRequest[str]):
+    """A request for the text of some token ids."""
+
+    kind = "generator"
+    tokens: list[int]
+
+
+# Encoders
+
+
+@dataclass(frozen=True)
+class EmbedRequest(UnaryRequest["Embeddings"]):
+    """A request for an embedding of each input."""
+
+    kind = "embedder"
     inputs: list[str] | list[list[int]]
     normalize: bool = True
     truncate: bool | None = None  # None: as the model's config says
@@ -243,6 +288,8 @@ class EmbedRequest:
 
 @dataclass(frozen=True)
 class Embeddings:
+    """The result of an `EmbedRequest`."""
+
     fingerprint: str
     vectors: NDArray[np.float32]  # [inputs, dim]
     tokens: int
@@ -250,8 +297,10 @@ class Embeddings:
 
 
 @dataclass(frozen=True)
-class RerankRequest:
-    target: Target
+class RerankRequest(UnaryRequest["Scores"]):
+    """A request for the relevance of each document to a query."""
+
+    kind = "reranker"
     query: str
     documents: list[str]
     truncate: bool | None = None  # None: as the model's config says
@@ -259,6 +308,8 @@ class RerankRequest:
 
 @dataclass(frozen=True)
 class Scores:
+    """The result of a `RerankRequest`."""
+
     fingerprint: str
     scores: NDArray[np.float32]  # [documents]
     tokens: int
@@ -266,10 +317,10 @@ class Scores:
 
 
 @dataclass(frozen=True)
-class ClassifyRequest:
-    """The history and the features hold for each of the texts."""
+class ClassifyRequest(UnaryRequest["Classification"]):
+    """A request for a router's probabilities. The history and the features apply to each of the texts."""
 
-    target: Target
+    kind = "router"
     texts: list[str]
     truncate: bool = False
     history: str = ""  # the earlier turns, oldest first, joined by new lines
@@ -278,6 +329,8 @@ class ClassifyRequest:
 
 @dataclass(frozen=True)
 class Classification:
+    """The result of a `ClassifyRequest`."""
+
     fingerprint: str
     labels: tuple[str, ...]
     probs: NDArray[np.float32]  # [texts, labels]

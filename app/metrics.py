@@ -1,4 +1,4 @@
-"""What is counted, and how Prometheus is told. Every ingress replica's tallies add up in the registry."""
+"""The Prometheus metrics. Each ingress replica sends its samples to the registry, which adds them up."""
 
 import math
 from collections.abc import Mapping
@@ -7,11 +7,9 @@ from itertools import groupby
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.registry import Collector
 
-from app.errors import RemoteError, RoundhouseError, http_status
-
 Labels = tuple[tuple[str, str], ...]
-Key = tuple[str, Labels, str, float]  # family, labels, suffix, and a bucket's bound or else 0
-Tallies = Mapping[Key, float]
+SampleKey = tuple[str, Labels, str, float]  # family, labels, suffix, and a bucket's bound or else 0
+MetricSamples = Mapping[SampleKey, float]
 
 FAMILIES = {
     "requests": ("counter", "Requests that reached a model, by outcome."),
@@ -38,55 +36,51 @@ FAMILIES = {
     "kv_blocks": ("gauge", "KV blocks in all."),
     "adapter_bytes": ("gauge", "Memory that adapters hold."),
 }
-_BOUNDS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, math.inf)
-
-
-def outcome_of(error: Exception) -> str:
-    """Another server's codes are not ours to bound."""
-    if isinstance(error, RemoteError):
-        return "remote_error"
-    return http_status(error)[1] if isinstance(error, RoundhouseError) else "internal_error"
+_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, math.inf)
 
 
 class Meter:
+    """Accumulates counters, gauges and histograms as plain numbers, which can be sent to another process."""
+
     def __init__(self) -> None:
-        self.tallies: dict[Key, float] = {}
+        self.samples: dict[SampleKey, float] = {}
 
     def add(self, family: str, amount: float = 1, **labels: str) -> None:
         suffix = "_total" if FAMILIES[family][0] == "counter" else ""
         self.merge({(family, tuple(labels.items()), suffix, 0): amount})
 
     def observe(self, family: str, seconds: float, **labels: str) -> None:
-        parts = {("_bucket", bound): float(seconds <= bound) for bound in _BOUNDS_S}
+        parts = {("_bucket", bound): float(seconds <= bound) for bound in _BUCKETS_S}
         parts |= {("_count", 0): 1, ("_sum", 0): seconds}
         self.merge({(family, tuple(labels.items()), *part): amount for part, amount in parts.items()})
 
-    def merge(self, tallies: Tallies) -> None:
-        for key, amount in tallies.items():
-            self.tallies[key] = self.tallies.get(key, 0) + amount
+    def merge(self, samples: MetricSamples) -> None:
+        for key, amount in samples.items():
+            self.samples[key] = self.samples.get(key, 0) + amount
 
-    def take(self) -> Tallies:
-        """All since the last call."""
-        taken, self.tallies = self.tallies, {}
-        return taken
+    def flush(self) -> MetricSamples:
+        """Return the samples since the last call, and start again from zero."""
+        flushed, self.samples = self.samples, {}
+        return flushed
 
 
-class _Exposition(Collector):
-    def __init__(self, tallies: Tallies) -> None:
-        self._tallies = tallies
+class _SampleCollector(Collector):
+    def __init__(self, samples: MetricSamples) -> None:
+        self._samples = samples
 
     def collect(self) -> list[Metric]:
         metrics = []
-        for family, samples in groupby(sorted(self._tallies.items()), key=lambda sample: sample[0][0]):
-            kind, meaning = FAMILIES[family]
-            metrics.append(metric := Metric(f"roundhouse_{family}", meaning, kind))
-            for (_, labels, suffix, bound), value in samples:
+        for family, group in groupby(sorted(self._samples.items()), key=lambda sample: sample[0][0]):
+            kind, description = FAMILIES[family]
+            metrics.append(metric := Metric(f"roundhouse_{family}", description, kind))
+            for (_, labels, suffix, bound), value in group:
                 bucket = {"le": f"{bound:g}".replace("inf", "+Inf")} if bound else {}
                 metric.add_sample(metric.name + suffix, dict(labels) | bucket, value)
         return metrics
 
 
-def expose(tallies: Tallies) -> bytes:
+def to_prometheus(samples: MetricSamples) -> bytes:
+    """Render samples in Prometheus's text format."""
     registry = CollectorRegistry()
-    registry.register(_Exposition(tallies))
+    registry.register(_SampleCollector(samples))
     return generate_latest(registry)

@@ -13,7 +13,7 @@ import yaml
 
 from app.cli.config_file import read_config_file
 from app.errors import HTTP_STATUS
-from app.metrics import FAMILIES, Meter, expose
+from app.metrics import FAMILIES, Meter, to_prometheus
 from tests.servers import ROOT, shipped
 
 MONITORING = ROOT / "cluster/monitoring"
@@ -130,7 +130,7 @@ def test_alerts_and_panels_use_only_metrics_that_the_server_gives():
     meter = Meter()
     for family, (kind, _) in FAMILIES.items():
         (meter.observe if kind == "histogram" else meter.add)(family, 1, model="chat")
-    given = set(re.findall(r"^roundhouse_\w+", expose(meter.tallies).decode(), re.MULTILINE))
+    given = set(re.findall(r"^roundhouse_\w+", to_prometheus(meter.samples).decode(), re.MULTILINE))
     for queries in (QUERIES, [alert["expr"] for alert in ALERTS]):
         assert metric_names(queries)
         assert metric_names(queries) - given == set()

@@ -1,6 +1,6 @@
 from collections import Counter
 
-from app.deployments.placement import preference
+from app.deployments.placement import rank_replicas
 from app.messages import AdapterFiles, Chat, GenerateRequest, Target
 
 IDLE = dict.fromkeys("wxyz", 0)
@@ -9,7 +9,7 @@ IDLE = dict.fromkeys("wxyz", 0)
 def first(adapter=None, said=("Hi",), loads=IDLE):
     target = Target("m", adapter=adapter and AdapterFiles("base", "source", None, adapter))
     chat = Chat([{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(said)])
-    return preference(GenerateRequest(target, chat), loads, slots=16)[0]
+    return rank_replicas(GenerateRequest(target, chat), loads, slots=16)[0]
 
 
 def test_an_adapter_and_a_conversation_each_stay_on_one_replica_and_all_are_spread():

@@ -110,7 +110,7 @@ def deploy(config: ServeDeploySchema) -> None:
     controller.deploy(config)
 
 
-def _progress(file: ConfigFile, applications: dict[str, controller.Application]) -> Iterator[str]:
+def _progress(file: ConfigFile, applications: dict[str, controller.ApplicationStatus]) -> Iterator[str]:
     """A line on each model. Raises the cause if anything has failed."""
     for name, app in applications.items():
         models = file.models[name].models if name in file.models else {}

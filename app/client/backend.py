@@ -1,38 +1,51 @@
-"""What the gateway would ask of Ray's deployments, answered in this process."""
+"""The in-process stand-in for Ray's deployments."""
 
 import asyncio
 import math
+import shutil
+import tempfile
 import threading
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NoReturn, Self
+from typing import Self, cast
 
 import torch
 
 from app import sources
-from app.client.copies import Copies
 from app.config import Config
 from app.devices import IN_USERS_PROCESS
 from app.engine.async_engine import TextGenerator
 from app.errors import InvalidRequest
-from app.gateway.backend import ModelState, OnStart, View
-from app.gateway.directory import Directory
+from app.gateway.backend import OnStart
 from app.gateway.gateway import Gateway
-from app.messages import Delta, GenerateRequest, Prompt, Started, Target
-from app.metrics import Tallies
+from app.messages import (
+    Delta,
+    DetokenizeRequest,
+    GenerateRequest,
+    Result,
+    Started,
+    TokenizeRequest,
+    UnaryRequest,
+)
+from app.metrics import MetricSamples
 from app.models.checkpoint import read_config
 from app.models.llama import is_llama_shaped
-from app.registry.catalog import Adapter, Change
-from app.registry.store import Keeper
+from app.registry.catalog import AdapterEntry, Change
+from app.registry.state import ModelState, RegistrySnapshot
+from app.registry.store import CatalogStore
+from app.registry.view import RegistryView
+from app.sources.adapter_files import served_files
 
 _SLOTS = 2**20  # the engine admits what its KV pool holds, and the rest waits there
 _SCAN_PERIOD_S = 1.0
-_building = threading.Lock()  # transformers builds one model at a time
+_build_lock = threading.Lock()  # transformers builds one model at a time
 
 
 @dataclass(frozen=True)
-class Folders:
+class ModelFolders:
+    """The downloaded files of a generator and of its draft model."""
+
     base: Path
     draft: Path | None
 
@@ -44,30 +57,31 @@ class Folders:
 
     @property
     def built_by_transformers(self) -> bool:
-        """While it builds a model, it patches torch and itself for every thread of the process."""
+        """Whether transformers builds a model here, which patches torch for every thread meanwhile."""
         return not all(is_llama_shaped(read_config(folder)) for folder in (self.base, self.draft) if folder)
 
 
 class LocalBackend:
-    """The one generator of `config`. It is the gateway's Backend, and its Registrar too."""
+    """Runs the config's one generator in this process, as a gateway's `Backend` and `RegistryClient`."""
 
-    def __init__(self, config: Config, folders: Folders, state_dir: Path) -> None:
+    def __init__(self, config: Config, folders: ModelFolders, state_dir: Path) -> None:
         [(self._name, model)] = config.generators.items()
         self._model = model
-        self._keeper, self._copies = Keeper(config, state_dir, {}), Copies(state_dir / "adapters")
+        self._store, self._copies = CatalogStore(config, state_dir, {}), state_dir / "adapters"
+        self._copies.mkdir()
         threads = model.threads or torch.get_num_threads()
         IN_USERS_PROCESS.set(True)
-        with _building:
+        with _build_lock:
             self.generator = TextGenerator(self._name, model, folders.base, {}, threads, folders.draft)
         state = ModelState("ready", 1, _SLOTS, math.inf, self.generator.info)
-        directory = Directory(config, {self._name: state}, self._keeper.catalog)
-        self.gateway = Gateway(directory, {self._name: self}, self)
+        view = RegistryView(config, {self._name: state}, self._store.catalog)
+        self.gateway = Gateway(view, {self._name: self}, self)
 
     async def preload(self) -> None:
-        await self.generator.preload(self._keeper.catalog.preloaded(self._name, self._model.preload))
+        await self.generator.preload(self._store.catalog.preloaded(self._name, self._model.preload))
 
     def warnings(self) -> list[str]:
-        catalog, states = self._keeper.catalog, self.generator.adapter_states()
+        catalog, states = self._store.catalog, self.generator.adapter_states()
         notes = {
             name: adapter.error or getattr(states.get(adapter.digest or ""), "note", None)
             for name, adapter in catalog.adapters.items()
@@ -78,7 +92,7 @@ class LocalBackend:
     async def watch(self) -> None:
         while self._model.adapter_dir:
             await asyncio.sleep(_SCAN_PERIOD_S)
-            await asyncio.to_thread(self._keeper.scan)
+            await asyncio.to_thread(self._store.scan)
             await self.refresh()
 
     # Backend
@@ -89,40 +103,54 @@ class LocalBackend:
     def generate(self, request: GenerateRequest) -> AsyncGenerator[Started | Delta]:
         return self.generator.generate(request)
 
-    async def tokenize(self, target: Target, prompt: Prompt, on_start: OnStart) -> list[int]:
+    async def call(self, request: UnaryRequest[Result], on_start: OnStart) -> Result:
         on_start()
-        return await self.generator.tokenize(target, prompt)
-
-    async def detokenize(self, target: Target, tokens: list[int], on_start: OnStart) -> str:
-        on_start()
-        return await self.generator.detokenize(target, tokens)
-
-    async def _refuse(self, request: object, on_start: OnStart) -> NoReturn:
+        match request:
+            case TokenizeRequest(target, prompt):
+                return cast(Result, await self.generator.tokenize(target, prompt))
+            case DetokenizeRequest(target, tokens):
+                return cast(Result, await self.generator.detokenize(target, tokens))
         raise InvalidRequest("A LocalClient only generates.")
 
-    embed = rerank = classify = _refuse
-
-    # Registrar
+    # RegistryClient
 
     async def refresh(self) -> None:
-        self.gateway.directory.update(View({}, self._keeper.catalog))
+        self.gateway.update(RegistrySnapshot({}, self._store.catalog))
 
     async def look_up(self, name: str) -> None:
-        """Only a watched folder means whatever is in it now. Elsewhere, new files may be another policy."""
-        known = self._keeper.catalog.adapters.get(name)
+        """Read again only a watched or unknown adapter. Other folders may since hold a different one."""
+        known = self._store.catalog.adapters.get(name)
         if not (known and known.digest) or known.origin == "adapter_dir":
-            await asyncio.to_thread(self._keeper.look_up, name)
+            await asyncio.to_thread(self._store.look_up, name)
         await self.refresh()
 
-    async def inspect(self, adapter: Adapter) -> Adapter:
-        adapter = await asyncio.to_thread(self._keeper.inspect, adapter)
+    async def inspect(self, adapter: AdapterEntry) -> AdapterEntry:
+        adapter = await asyncio.to_thread(self._store.inspect, adapter)
         if not sources.is_local(adapter.source):
             return adapter
-        return await asyncio.to_thread(self._copies.take, adapter, self._keeper.catalog)
+        return await asyncio.to_thread(self._copy, adapter)
 
     async def change(self, change: Change) -> None:
-        await asyncio.to_thread(self._keeper.apply, change)
+        await asyncio.to_thread(self._store.apply, change)
         await self.refresh()
 
-    async def tallies(self) -> Tallies:
-        return self.gateway.meter.tallies
+    async def metrics(self) -> MetricSamples:
+        return self.gateway.meter.samples
+
+    def _copy(self, adapter: AdapterEntry) -> AdapterEntry:
+        """Make a private copy of an adapter, as a training loop soon overwrites the folder that it came from.
+
+        This also removes the copies that the catalog no longer uses, so only one call may run at a time.
+        """
+        in_use = {Path(each.source).parent for each in self._store.catalog.adapters.values()}
+        for unused in set(self._copies.iterdir()) - in_use:
+            shutil.rmtree(unused)
+        original = Path(adapter.source)
+        try:
+            copy = Path(tempfile.mkdtemp(dir=self._copies), original.name)  # errors then give the user's name
+            copy.mkdir()
+            for file in served_files(original):
+                shutil.copyfile(file, copy / file.name)
+        except OSError as error:
+            raise InvalidRequest(f"Cannot copy {original} to {self._copies}: {error.strerror}.") from None
+        return replace(adapter, source=str(copy))

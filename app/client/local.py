@@ -12,8 +12,8 @@ import httpx2
 from openai import OpenAI
 
 from app import sources
-from app.client.host import KEY, Host
-from app.client.transport import InProcess
+from app.client.engine_thread import LOCAL_KEY, EngineThread
+from app.client.transport import InProcessTransport
 from app.config import parse_config
 from app.errors import ConfigError
 
@@ -21,7 +21,11 @@ Location = str | os.PathLike[str]
 
 
 class LocalClient:
-    """Requests take the server's own path, so they mean the same. Those of several threads share a batch."""
+    """An OpenAI client whose model runs in this process.
+
+    Requests go through the server's own routes and gateway, so they mean the same. Requests from several
+    threads share a batch.
+    """
 
     def __init__(
         self,
@@ -36,7 +40,7 @@ class LocalClient:
         # Nobody else waits behind this caller, who may also load adapters from anywhere.
         model = {"kind": "generator", "max_queue_wait_s": 0} | settings | {"adapter_roots": ["/"]}
         model |= {"source": source, "adapters": adapters or {}}
-        config = parse_config({"models": {name: _with_fixed_paths(model)}})
+        config = parse_config({"models": {name: _with_absolute_paths(model)}})
         self.name, self.default_model = name, default_adapter or name
         self._source = config.models[name].source
         preload = config.generators[name].preload
@@ -45,12 +49,14 @@ class LocalClient:
                 key = "`default_adapter` or ROUNDHOUSE_ADAPTER" if wanted == default_adapter else "`preload`"
                 raise ConfigError(f"In {key}, {wanted!r} is none of: {', '.join(config.owners)}.")
 
-        self._host, self._changing = Host(config), threading.Lock()
-        transport = InProcess(self._host)
-        weakref.finalize(transport, self._host.stop)  # not of `self`, which `client.chat` may outlive
+        self._engine_thread, self._adapter_lock = EngineThread(config), threading.Lock()
+        transport = InProcessTransport(self._engine_thread)
+        weakref.finalize(
+            transport, self._engine_thread.stop
+        )  # not of `self`, which `client.chat` may outlive
         self.openai = OpenAI(
             base_url="http://roundhouse/v1",
-            api_key=KEY,
+            api_key=LOCAL_KEY,
             max_retries=0,
             timeout=None,
             http_client=httpx2.Client(transport=transport, trust_env=False),
@@ -59,19 +65,19 @@ class LocalClient:
         self.responses, self.models = self.openai.responses, self.openai.models
         for resource in (self.chat.completions, self.completions, self.responses):
             for method in {"create", "parse", "stream"} & set(dir(resource)):
-                setattr(resource, method, _by_default(getattr(resource, method), self.default_model))
+                setattr(resource, method, _with_default_model(getattr(resource, method), self.default_model))
 
     def warm_up(self, wait: bool = False) -> Self:
         """Begin to load in the background. With `wait`, return once it is loaded, or raise the cause."""
-        settled = self._host.load(awaited=wait)
+        load_ended = self._engine_thread.load(awaited=wait)
         if wait:
-            settled.wait()
-            self._host.ready()
+            load_ended.wait()
+            self._engine_thread.ready()
         return self
 
     def describe(self) -> dict[str, Any]:
-        """It never waits and starts no load. What is not yet known is None."""
-        state, loaded = self._host.state, self._host.loaded
+        """Return the model's state without waiting or starting a load. What is not yet known is None."""
+        state, loaded = self._engine_thread.state, self._engine_thread.loaded
         info = loaded and loaded.backend.generator.info
         return {
             "source": self._source,
@@ -79,17 +85,17 @@ class LocalClient:
             "state": state,
             "ready": state == "ready",
             "load_seconds": loaded and loaded.seconds,
-            "load_error": self._host.error,
+            "load_error": self._engine_thread.error,
             **{key: getattr(info, key, None) for key in ("device", "dtype", "runtime", "fingerprint")},
             "warnings": loaded.backend.warnings() if loaded else [],
-            "models": loaded and loaded.backend.gateway.directory.names,
+            "models": loaded and loaded.backend.gateway.view.names,
             "engine": loaded and loaded.backend.generator.stats(),
         }
 
     def load_adapter(self, name: str, source: Location) -> str:
         """Add or replace an adapter, and return its fingerprint. Running requests end on the old weights."""
-        body = {"lora_name": name, "lora_path": _fixed(source), "load_inplace": True}
-        with self._changing:
+        body = {"lora_name": name, "lora_path": _absolute(source), "load_inplace": True}
+        with self._adapter_lock:
             reply: Any = self.openai.post("/load_lora_adapter", body=body, cast_to=object)
         return str(reply["fingerprint"])
 
@@ -98,11 +104,11 @@ class LocalClient:
 
     @property
     def closed(self) -> bool:
-        return self._host.state == "closed"
+        return self._engine_thread.state == "closed"
 
     def close(self) -> None:
         """End the open requests and free the model."""
-        self._host.close()
+        self._engine_thread.close()
 
     def __enter__(self) -> Self:
         return self
@@ -111,7 +117,7 @@ class LocalClient:
         self.close()
 
 
-def _by_default(method: Callable[..., Any], default: str) -> Callable[..., Any]:
+def _with_default_model(method: Callable[..., Any], default: str) -> Callable[..., Any]:
     @wraps(method)
     def call(*, model: str | None = None, **parameters: Any) -> Any:
         return method(model=default if model is None else model, **parameters)
@@ -119,16 +125,16 @@ def _by_default(method: Callable[..., Any], default: str) -> Callable[..., Any]:
     return call
 
 
-def _with_fixed_paths(value: Any, key: str = "") -> Any:
-    """The load comes later, when the working folder may be another."""
+def _with_absolute_paths(value: Any, key: str = "") -> Any:
+    """Make the settings' paths absolute, as the working folder may have changed by the time of the load."""
     if isinstance(value, Mapping):
-        return {k: _with_fixed_paths(v, "source" if key == "adapters" else k) for k, v in value.items()}
+        return {k: _with_absolute_paths(v, "source" if key == "adapters" else k) for k, v in value.items()}
     if key in ("adapter_dir", "path") and isinstance(value, str):
-        return _fixed(Path(value))
-    return _fixed(value) if key in ("source", "draft_model") or isinstance(value, os.PathLike) else value
+        return _absolute(Path(value))
+    return _absolute(value) if key in ("source", "draft_model") or isinstance(value, os.PathLike) else value
 
 
-def _fixed(source: Any) -> Any:
+def _absolute(source: Any) -> Any:
     is_path = isinstance(source, os.PathLike) or (
         source and isinstance(source, str) and sources.is_local(source)
     )

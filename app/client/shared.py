@@ -11,7 +11,7 @@ from app.config import QueueConfig, parse_config
 from app.config.document import BUILDER, invalid, read_document
 from app.errors import ConfigError
 
-_OF_A_SERVER = {*QueueConfig.model_fields, "pipeline_stages"}
+_SERVER_ONLY_KEYS = {*QueueConfig.model_fields, "pipeline_stages"}
 _lock = threading.Lock()
 _shared: dict[int, tuple[LocalClient, object]] = {}  # by process, with the arguments that made it
 
@@ -19,11 +19,12 @@ _shared: dict[int, tuple[LocalClient, object]] = {}  # by process, with the argu
 def get_client(
     source: Location | None = None, adapters: Mapping[str, Any] | None = None, **settings: Any
 ) -> LocalClient:
-    """The first call makes it: from its arguments, or else as the generator that `roundhouse serve` runs.
+    """Return the process's shared client, which the first call creates.
 
-    `ROUNDHOUSE_ADAPTER` names its default adapter.
+    Without a `source`, it has the generator that `roundhouse serve` would run. `ROUNDHOUSE_ADAPTER` names its
+    default adapter.
     """
-    asked = (source, adapters, settings)
+    given = (source, adapters, settings)
     with _lock:
         client, made_with = _shared.get(os.getpid(), (None, None))
         if client is None or client.closed:
@@ -32,8 +33,8 @@ def get_client(
             if adapters is not None:
                 arguments["adapters"] = adapters
             client = LocalClient(**arguments)
-            _shared[os.getpid()] = client, deepcopy(asked)
-        elif asked not in (made_with, (None, None, {})):
+            _shared[os.getpid()] = client, deepcopy(given)
+        elif given not in (made_with, (None, None, {})):
             raise ConfigError(
                 "The shared client was made with other arguments. Close it, or use LocalClient."
             )
@@ -41,7 +42,7 @@ def get_client(
 
 
 def _configured_generator() -> dict[str, Any]:
-    """The first one, as `LocalClient`'s arguments."""
+    """The config file's first generator, as arguments for `LocalClient`."""
     document, title = read_document(None)
     applications = document.get("applications")
     for index, application in enumerate(applications if isinstance(applications, list) else []):
@@ -52,5 +53,5 @@ def _configured_generator() -> dict[str, Any]:
                 lines = error.message.splitlines()
                 raise invalid(title, [f"applications.{index}.{line}" for line in lines]) from None
             for name, model in config.generators.items():
-                return {"name": name} | model.model_dump(exclude_unset=True, exclude=_OF_A_SERVER)
+                return {"name": name} | model.model_dump(exclude_unset=True, exclude=_SERVER_ONLY_KEYS)
     raise ConfigError(f"{title} has no generator. Add one, or give `get_client` a source.")

@@ -7,32 +7,34 @@ from queue import Empty, SimpleQueue
 import httpx2
 from starlette.types import Message
 
-from app.client.host import Host
+from app.client.engine_thread import EngineThread
 from app.errors import ModelUnavailable
 from app.http.errors import describe
 
 
-class InProcess(httpx2.BaseTransport):
-    def __init__(self, host: Host) -> None:
-        self._host = host
+class InProcessTransport(httpx2.BaseTransport):
+    """An httpx transport that calls the ASGI application on the engine's thread."""
+
+    def __init__(self, engine_thread: EngineThread) -> None:
+        self._engine_thread = engine_thread
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
         timeout = request.extensions["timeout"]["read"]
         try:
-            if not self._host.load(awaited=True).wait(timeout):
+            if not self._engine_thread.load(awaited=True).wait(timeout):
                 raise httpx2.ReadTimeout("The model is still loading.")
-            exchange = _Exchange(self._host, request, timeout)
+            stream = _ResponseStream(self._engine_thread, request, timeout)
         except ModelUnavailable as error:
             status, details = describe(error)
             return httpx2.Response(status, json={"error": details})
-        start = exchange.next_message()
-        return httpx2.Response(start["status"], headers=start["headers"], stream=exchange)
+        start = stream.next_message()
+        return httpx2.Response(start["status"], headers=start["headers"], stream=stream)
 
 
-class _Exchange(httpx2.SyncByteStream):
-    """Closing it ends the generation, as a disconnect would."""
+class _ResponseStream(httpx2.SyncByteStream):
+    """The response to one request. Closing it ends the generation, as a disconnect would."""
 
-    def __init__(self, host: Host, request: httpx2.Request, timeout: float | None) -> None:
+    def __init__(self, engine_thread: EngineThread, request: httpx2.Request, timeout: float | None) -> None:
         self._timeout = timeout
         self._messages = messages = SimpleQueue[Message | None]()
         unread = [{"type": "http.request", "body": request.read()}]
@@ -52,7 +54,7 @@ class _Exchange(httpx2.SyncByteStream):
             "query_string": request.url.query,
             "headers": [(name.lower(), value) for name, value in request.headers.raw],
         }
-        self._call = host.call(scope, receive, send)
+        self._call = engine_thread.call(scope, receive, send)
         self._call.add_done_callback(lambda _: messages.put(None))
 
     def next_message(self) -> Message:

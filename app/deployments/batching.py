@@ -1,4 +1,4 @@
-"""Gathers small requests to an encoder, so that many of them cost one Ray call."""
+"""Batches small requests to an encoder, so that many of them cost one Ray call."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
@@ -9,50 +9,53 @@ from ray import serve
 
 from app.errors import RoundhouseError
 from app.gateway.backend import OnStart
-from app.messages import ClassifyRequest, EmbedRequest, RerankRequest
+from app.messages import ClassifyRequest, EmbedRequest, RerankRequest, UnaryRequest
 
-Request = EmbedRequest | RerankRequest | ClassifyRequest
-Outcome = Any  # its result, or a RoundhouseError
+Request = UnaryRequest[Any]
+Outcome = Any  # a request's result, or a RoundhouseError
 Send = Callable[[list[Request], OnStart], Coroutine[Any, Any, list[Outcome]]]
 
-# The ingress has no tokenizer, so it weighs requests in rough units of 64 tokens.
+# The ingress has no tokenizer, so it estimates a request's size in rough units of 64 tokens.
 _TOKENS_PER_UNIT, _CHARACTERS_PER_TOKEN = 64, 4
 _BATCH_UNITS = 64
-_BULK_UNITS = 16
-# One runs while the next is on its way, and a third exceeds the autoscaler's default target of two.
+_MAX_BATCHED_UNITS = 16  # a larger request is sent alone
+# One batch runs while the next is on its way, and a third exceeds the autoscaler's default target of two.
 BATCHES_PER_REPLICA = 3
 
 
 @dataclass
-class _Caller:
+class _PendingCall:
     request: Request
     on_start: OnStart
     units: int
-    left: asyncio.Future[None] = field(default_factory=asyncio.Future)
+    done: asyncio.Future[None] = field(default_factory=asyncio.Future)  # answered or cancelled
 
 
-class Batcher:
-    """No request waits for company: batches form only while all earlier ones are still in flight."""
+class IngressBatcher:
+    """Batches whatever is queued, without waiting for more.
+
+    Requests queue up only while the allowed number of batches is in flight.
+    """
 
     def __init__(self, send: Send) -> None:
         self._send = send
-        self._queues: dict[int, Callable[[_Caller], Awaitable[Outcome]]] = {}
+        self._queues: dict[int, Callable[[_PendingCall], Awaitable[Outcome]]] = {}
 
     async def submit(self, request: Request, on_start: OnStart, replicas: int) -> Any:
-        caller = _Caller(request, on_start, _weigh(request))
-        if caller.units > _BULK_UNITS:  # it would hold up the rest of its batch
+        caller = _PendingCall(request, on_start, _estimate_units(request))
+        if caller.units > _MAX_BATCHED_UNITS:  # it would hold up the rest of its batch
             [outcome] = await self._send([request], on_start)
         else:
             try:
                 outcome = await self._queue(max(replicas, 1))(caller)
             finally:
-                caller.left.set_result(None)
+                caller.done.set_result(None)
         if isinstance(outcome, RoundhouseError):
             raise outcome
         return outcome
 
-    def _queue(self, replicas: int) -> Callable[[_Caller], Awaitable[Outcome]]:
-        """`serve.batch` fixes how many batches are in flight, so each number of replicas has its own."""
+    def _queue(self, replicas: int) -> Callable[[_PendingCall], Awaitable[Outcome]]:
+        """The queue for this number of replicas. Each has its own, as `serve.batch` fixes its concurrency."""
         if replicas not in self._queues:
 
             @serve.batch(
@@ -61,26 +64,28 @@ class Batcher:
                 batch_wait_timeout_s=0,
                 max_concurrent_batches=BATCHES_PER_REPLICA * replicas,
             )
-            async def batch(callers: list[_Caller]) -> list[Outcome]:
-                return await self._send_while_wanted(callers)
+            async def batch(callers: list[_PendingCall]) -> list[Outcome]:
+                return await self._send_batch(callers)
 
             self._queues[replicas] = batch
         return self._queues[replicas]
 
-    async def _send_while_wanted(self, callers: list[_Caller]) -> list[Outcome]:
+    async def _send_batch(self, callers: list[_PendingCall]) -> list[Outcome]:
+        """Send a batch, and cancel it if all its requests are cancelled."""
+
         def on_start() -> None:
             for caller in callers:
                 caller.on_start()
 
         call = asyncio.create_task(self._send([caller.request for caller in callers], on_start))
-        deserted: asyncio.Future[Any] = asyncio.gather(*(caller.left for caller in callers))
-        await asyncio.wait([call, deserted], return_when=asyncio.FIRST_COMPLETED)
+        all_done: asyncio.Future[Any] = asyncio.gather(*(caller.done for caller in callers))
+        await asyncio.wait([call, all_done], return_when=asyncio.FIRST_COMPLETED)
         if call.cancel():
             return [RoundhouseError("Every caller has left.")] * len(callers)
         return call.result()
 
 
-def _weigh(request: Request) -> int:
+def _estimate_units(request: Request) -> int:
     match request:
         case EmbedRequest(_, inputs):
             sizes = [len(item) * (1 if isinstance(item, str) else _CHARACTERS_PER_TOKEN) for item in inputs]

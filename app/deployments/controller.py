@@ -1,4 +1,4 @@
-"""The two things that we need from Serve's controller and that Ray has no public call for."""
+"""The two calls to Serve's controller that Ray has no public API for."""
 
 import math
 from dataclasses import dataclass
@@ -10,14 +10,16 @@ from ray.serve.schema import ServeDeploySchema
 
 
 @dataclass(frozen=True)
-class Deployment:
+class DeploymentStatus:
+    """What Serve knows of one deployment: its replicas and its limits."""
+
     status: str
     message: str
-    wanted_replicas: int
+    target_replicas: int
     replicas: dict[str, str]  # id → state
     max_ongoing: int
     max_queued: float
-    may_sleep: bool
+    scales_to_zero: bool
 
     @property
     def running(self) -> set[str]:
@@ -25,44 +27,46 @@ class Deployment:
 
     @property
     def failure(self) -> str | None:
-        """Why Serve gave up, if it did. It also knows of replicas that died without a word."""
+        """Why Serve gave up, if it did. This covers replicas that died without reporting."""
         if self.status != "DEPLOY_FAILED":
             return None
         return self.message.rpartition("app.errors.LoadError: ")[2].strip()
 
 
 @dataclass(frozen=True)
-class Application:
+class ApplicationStatus:
+    """What Serve knows of one application."""
+
     status: str
     message: str
-    deployments: dict[str, Deployment]
+    deployments: dict[str, DeploymentStatus]
 
 
 def deploy(config: ServeDeploySchema) -> None:
-    """What `serve run` does with a file."""
+    """Deploy a config, as `serve run` does with a file."""
     _client().deploy_apps(config)
 
 
-def applications() -> dict[str, Application]:
-    """From the data of Serve's REST API. `serve.status()` lacks the limits, and is too slow to poll."""
+def applications() -> dict[str, ApplicationStatus]:
+    """The status of each application. `serve.status()` lacks the limits, and is too slow to poll."""
     return {
-        name: Application(
+        name: ApplicationStatus(
             app["status"], app["message"], {key: _parse(value) for key, value in app["deployments"].items()}
         )
         for name, app in _client().get_serve_details()["applications"].items()
     }
 
 
-def _parse(details: dict[str, Any]) -> Deployment:
+def _parse(details: dict[str, Any]) -> DeploymentStatus:
     config = details["deployment_config"]
-    return Deployment(
+    return DeploymentStatus(
         status=details["status"],
         message=details["message"],
-        wanted_replicas=details["target_num_replicas"],
+        target_replicas=details["target_num_replicas"],
         replicas={replica["replica_id"]: replica["state"] for replica in details["replicas"]},
         max_ongoing=config["max_ongoing_requests"],
         max_queued=math.inf if config["max_queued_requests"] == -1 else config["max_queued_requests"],
-        may_sleep=(config.get("autoscaling_config") or {}).get("min_replicas") == 0,
+        scales_to_zero=(config.get("autoscaling_config") or {}).get("min_replicas") == 0,
     )
 
 

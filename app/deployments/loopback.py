@@ -1,4 +1,4 @@
-"""How a replica of a local Ray opens its ports: off the network, and again at once after a restart."""
+"""Keeps the ports of a local Ray's replicas off the network, and reusable at once after a restart."""
 
 import ipaddress
 from typing import Any
@@ -10,17 +10,20 @@ from ray.serve._private.http_util import start_asgi_http_server
 
 
 def confine_to_loopback() -> None:
-    """Call this in a constructor. Serve opens the ports once that returns, and has no settings for this."""
+    """Patch how Serve opens this replica's ports, for which it has no settings.
+
+    Call this in a constructor: Serve opens the ports once that returns.
+    """
     node = ray.util.get_node_ip_address()
     if not ipaddress.ip_address(node).is_loopback:
         return
 
     def add_grpc_port(server: Any, everywhere: str) -> Any:
-        """On a node whose address is loopback, no caller can be anywhere else."""
+        """Listen on loopback only. If that is the node's address, no caller can be anywhere else."""
         return add_port_to_grpc_server(server, f"{node}:0")
 
     def start_http_server(*args: Any, **options: Any) -> Any:
-        """As Serve's proxy does. The last server's closed connections would block the port for a minute."""
+        """Set SO_REUSEPORT as Serve's proxy does, or closed connections would block the port for a minute."""
         options["enable_so_reuseport"] = True
         return start_asgi_http_server(*args, **options)
 

@@ -1,11 +1,11 @@
-"""The deployment of each kind of model: an engine, and the calls that reach it."""
+"""The replica class for each kind of model."""
 
 import asyncio
 import contextvars
 import os
 import threading
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import aclosing
 from dataclasses import replace
 from pathlib import Path
@@ -19,19 +19,19 @@ from app.config import (
     RerankerConfig,
     RouterConfig,
 )
-from app.deployments.replica import ConfigT, EngineT, ModelReplica, Reply, Result
-from app.deployments.reports import Report
+from app.deployments.replica import ConfigT, EngineT, ModelReplica, UnaryStream
+from app.deployments.reports import ReplicaReport
 from app.errors import ModelIdentityMismatch, RoundhouseError
 from app.messages import (
     AdapterFiles,
     ClassifyRequest,
     Delta,
+    DetokenizeRequest,
     EmbedRequest,
     GenerateRequest,
-    Prompt,
     RerankRequest,
     Started,
-    Target,
+    TokenizeRequest,
 )
 from app.remote.model import RemoteModel
 
@@ -46,9 +46,14 @@ GeneratingT = TypeVar("GeneratingT", "TextGenerator", RemoteModel)
 
 
 class GeneratingReplica(ModelReplica[ConfigT, GeneratingT]):
+    """A replica whose engine streams generations."""
+
     async def generate(self, request: GenerateRequest) -> AsyncIterator[Started | Delta | RoundhouseError]:
         try:
-            async with self.in_use(request.target) as engine, aclosing(engine.generate(request)) as events:
+            async with (
+                self.acquire_engine(request.target) as engine,
+                aclosing(engine.generate(request)) as events,
+            ):
                 async for event in events:
                     yield event
         except RoundhouseError as error:
@@ -56,6 +61,8 @@ class GeneratingReplica(ModelReplica[ConfigT, GeneratingT]):
 
 
 class GeneratorReplica(GeneratingReplica[GeneratorConfig, "TextGenerator"]):
+    """A replica of a base model and its LoRA adapters."""
+
     def load(self) -> "TextGenerator":
         folder = self.fetch(self.config.source, self.config.revision)
         draft = self.fetch(self.config.draft_model) if self.config.draft_model else None
@@ -70,7 +77,7 @@ class GeneratorReplica(GeneratingReplica[GeneratorConfig, "TextGenerator"]):
     async def close(self, engine: "TextGenerator") -> None:
         await self.in_thread(engine.close)
 
-    def describe(self, engine: "TextGenerator", report: Report) -> Report:
+    def describe(self, engine: "TextGenerator", report: ReplicaReport) -> ReplicaReport:
         return replace(report, stats=engine.stats(), adapters=engine.adapter_states())
 
     async def check_health(self) -> None:
@@ -83,16 +90,22 @@ class GeneratorReplica(GeneratingReplica[GeneratorConfig, "TextGenerator"]):
             asyncio.get_running_loop().call_later(1, os._exit, 1)
             raise
 
-    async def tokenize(self, target: Target, prompt: Prompt) -> Reply[list[int]]:
-        async for item in self.reply(lambda engine: engine.tokenize(target, prompt), target):
+    async def tokenize(self, request: TokenizeRequest) -> UnaryStream[list[int]]:
+        target = request.target
+        async for item in self.stream_result(lambda engine: engine.tokenize(target, request.prompt), target):
             yield item
 
-    async def detokenize(self, target: Target, tokens: list[int]) -> Reply[str]:
-        async for item in self.reply(lambda engine: engine.detokenize(target, tokens), target):
+    async def detokenize(self, request: DetokenizeRequest) -> UnaryStream[str]:
+        target = request.target
+        async for item in self.stream_result(
+            lambda engine: engine.detokenize(target, request.tokens), target
+        ):
             yield item
 
 
 class RemoteReplica(GeneratingReplica[RemoteConfig, RemoteModel]):
+    """A replica that forwards generations to another OpenAI-compatible server."""
+
     def load(self) -> RemoteModel:
         return RemoteModel(self.name, self.config)
 
@@ -101,15 +114,16 @@ class RemoteReplica(GeneratingReplica[RemoteConfig, RemoteModel]):
 
 
 class EncoderReplica(ModelReplica[LocalT, EngineT]):
-    """It takes requests in batches, and gives an outcome for each."""
+    """A replica that takes requests in batches, and returns a result or an error for each."""
 
     request_type: ClassVar[type]
     _batches = _requests = 0
 
     @abstractmethod
-    def work(self, engine: EngineT) -> Callable[[list[Any]], list[Any]]: ...
+    def run(self, engine: EngineT, requests: list[Any]) -> list[Any]:
+        """Compute a result or an error for each request."""
 
-    async def encode(self, requests: list[Any]) -> Reply[list[Any]]:
+    async def encode(self, requests: list[Any]) -> UnaryStream[list[Any]]:
         if not isinstance(requests[0], self.request_type):
             yield ModelIdentityMismatch(
                 f"This replica serves '{self.name}', not '{requests[0].target.model}'."
@@ -117,10 +131,10 @@ class EncoderReplica(ModelReplica[LocalT, EngineT]):
             return
         self._batches, self._requests = self._batches + 1, self._requests + len(requests)
         targets = [request.target for request in requests]
-        async for item in self.reply(lambda engine: self._in_passes(self.work(engine), requests), *targets):
+        async for item in self.stream_result(lambda engine: self._run_batch(engine, requests), *targets):
             yield item
 
-    def describe(self, engine: EngineT, report: Report) -> Report:
+    def describe(self, engine: EngineT, report: ReplicaReport) -> ReplicaReport:
         stats = {"batches": self._batches, "batched_requests": self._requests}
         info = engine.info if report.phase == "ready" else None  # a fallback changes it after the load
         return replace(report, stats=stats, info=info)
@@ -128,19 +142,21 @@ class EncoderReplica(ModelReplica[LocalT, EngineT]):
     def arguments(self) -> tuple[str, LocalT, Path, int]:
         return self.name, self.config, self.fetch(self.config.source, self.config.revision), self.cores
 
-    async def _in_passes(self, work: Callable[..., Result], *args: Any) -> Result:
-        """Cancelling does not stop a thread, and work that nobody waits for would pile up unseen."""
+    async def _run_batch(self, engine: EngineT, requests: list[Any]) -> list[Any]:
+        """Run a batch in a thread. That cannot be cancelled, so it checks a flag between forward passes."""
         from app.encoders.micro_batches import cancel_event
 
-        left, context = threading.Event(), contextvars.Context()
-        context.run(cancel_event.set, left)
+        cancelled, context = threading.Event(), contextvars.Context()
+        context.run(cancel_event.set, cancelled)
         try:
-            return await self.in_thread(context.run, work, *args)
+            return await self.in_thread(context.run, self.run, engine, requests)
         finally:
-            left.set()
+            cancelled.set()
 
 
 class EmbedderReplica(EncoderReplica[EmbedderConfig, "Embedder"]):
+    """A replica of an embedder."""
+
     request_type = EmbedRequest
 
     def load(self) -> "Embedder":
@@ -149,11 +165,13 @@ class EmbedderReplica(EncoderReplica[EmbedderConfig, "Embedder"]):
 
         return Embedder(*arguments)
 
-    def work(self, engine: "Embedder") -> Callable[[list[Any]], list[Any]]:
-        return engine.embed
+    def run(self, engine: "Embedder", requests: list[Any]) -> list[Any]:
+        return engine.embed(requests)
 
 
 class RerankerReplica(EncoderReplica[RerankerConfig, "Reranker"]):
+    """A replica of a reranker."""
+
     request_type = RerankRequest
 
     def load(self) -> "Reranker":
@@ -162,11 +180,13 @@ class RerankerReplica(EncoderReplica[RerankerConfig, "Reranker"]):
 
         return Reranker(*arguments)
 
-    def work(self, engine: "Reranker") -> Callable[[list[Any]], list[Any]]:
-        return engine.rerank
+    def run(self, engine: "Reranker", requests: list[Any]) -> list[Any]:
+        return engine.rerank(requests)
 
 
 class RouterReplica(EncoderReplica[RouterConfig, "Classifier"]):
+    """A replica of a router's classifier."""
+
     request_type = ClassifyRequest
 
     def load(self) -> "Classifier":
@@ -175,5 +195,5 @@ class RouterReplica(EncoderReplica[RouterConfig, "Classifier"]):
 
         return Classifier(*arguments)
 
-    def work(self, engine: "Classifier") -> Callable[[list[Any]], list[Any]]:
-        return engine.classify_many
+    def run(self, engine: "Classifier", requests: list[Any]) -> list[Any]:
+        return engine.classify_many(requests)

@@ -1,4 +1,4 @@
-"""The replica of a split model. It schedules and samples, and its stages hold the weights."""
+"""The replica of a generator whose layers are split into pipeline stages."""
 
 import asyncio
 import logging
@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from app.deployments.models import GeneratorReplica
-from app.deployments.registry import keep_in_touch
-from app.deployments.reports import Report
-from app.deployments.stages import Actors
+from app.deployments.registry import poll_registry
+from app.deployments.reports import ReplicaReport
+from app.deployments.stages import RayStageActors
 from app.errors import ReplicaLost
 from app.messages import AdapterFiles
 
@@ -20,7 +20,9 @@ logger = logging.getLogger("ray.serve")
 
 
 class PipelineReplica(GeneratorReplica):
-    _actors: Actors
+    """A generator replica that schedules and samples, while its stage actors hold the weights."""
+
+    _actors: RayStageActors
 
     def load(self) -> "TextGenerator":
         folder = self.fetch(self.config.source, self.config.revision)
@@ -29,24 +31,26 @@ class PipelineReplica(GeneratorReplica):
 
         return TextGenerator(self.name, self.config, folder, {}, self.cores, hosts=self._actors)
 
-    async def _load(self, state: Report, adapters: list[AdapterFiles]) -> Report:
-        self._actors = Actors(self.config, self._revisions.get(self.config.source, self.config.revision))
-        progress = asyncio.create_task(keep_in_touch(self._report_missing))
+    async def _load(self, report: ReplicaReport, adapters: list[AdapterFiles]) -> ReplicaReport:
+        self._actors = RayStageActors(
+            self.config, self._revisions.get(self.config.source, self.config.revision)
+        )
+        progress = asyncio.create_task(poll_registry(self._report_missing))
         try:
-            state = await super()._load(state, adapters)
+            report = await super()._load(report, adapters)
         finally:
             progress.cancel()
-        if state.error:
+        if report.error:
             self._actors.close()
         else:
-            self._actors.watch(self._give_up)
-        return state
+            self._actors.watch(self._exit_on_stage_loss)
+        return report
 
     async def _report_missing(self) -> None:
-        self._state = replace(self._state, missing_layers=self._actors.missing)
-        await self._report()
+        self._report = replace(self._report, missing_layers=self._actors.missing)
+        await self._send_report()
 
-    def _give_up(self, loss: ReplicaLost) -> None:
-        """The ingress then resumes our requests elsewhere, and Serve places a new replica and its stages."""
+    def _exit_on_stage_loss(self, loss: ReplicaLost) -> None:
+        """Exit, so that the ingress resumes our requests elsewhere and Serve starts a new replica."""
         logger.error("%s This replica of '%s' ends with it.", loss.message, self.name)
         os._exit(1)

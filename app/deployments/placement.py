@@ -1,7 +1,7 @@
-"""Which replica of a generator gets a request.
+"""Chooses which replica of a generator gets a request.
 
-The order is a hash of the request and the replicas' ids, so every ingress replica comes to the same one
-without asking, and a replica that comes or goes moves only its own share.
+The order comes from rendezvous hashing of the request and the replicas' ids. Every ingress replica therefore
+makes the same choice on its own, and a replica that comes or goes moves only its own share.
 """
 
 import hashlib
@@ -11,46 +11,47 @@ from ray.serve.request_router import FIFOMixin, PendingRequest, RequestRouter, R
 
 from app.messages import Chat, GenerateRequest, Text
 
-_PREFIX = 512  # characters or tokens
+_PREFIX_LENGTH = 512  # characters or tokens
 
 
-def preference(request: GenerateRequest, loads: Mapping[str, int], slots: int) -> list[str]:
-    """The adapter's home first, then by the prompt's start. A replica well above the idlest comes last."""
+def rank_replicas(request: GenerateRequest, loads: Mapping[str, int], slots: int) -> list[str]:
+    """Order the replicas by adapter affinity, then by prompt prefix. Much busier ones go last."""
     adapter = request.target.adapter.digest if request.target.adapter else ""
-    # After a refusal the same order would only meet the same replica.
-    prefix = repr((adapter, request.cache_salt, _opening(request), request.attempt))
-    home = (
-        max(loads, key=lambda replica: _rank(adapter, replica)) if adapter and not request.attempt else None
-    )
-    crowded = min(loads.values()) + max(2, slots // 4)
+    # A retry gets another order, or it would reach the replica that has just refused it.
+    prefix = repr((adapter, request.cache_salt, _conversation_prefix(request), request.attempt))
+    has_affinity = adapter and not request.attempt
+    preferred = max(loads, key=lambda replica: _hash(adapter, replica)) if has_affinity else None
+    max_load = min(loads.values()) + max(2, slots // 4) - 1
     return sorted(
         loads,
-        key=lambda replica: (min(0, crowded - 1 - loads[replica]), replica == home, _rank(prefix, replica)),
+        key=lambda replica: (min(0, max_load - loads[replica]), replica == preferred, _hash(prefix, replica)),
         reverse=True,
     )
 
 
-def _opening(request: GenerateRequest) -> object:
-    """What the turns of one conversation have in common."""
+def _conversation_prefix(request: GenerateRequest) -> object:
+    """The start of a prompt, which all turns of one conversation share."""
     match request.prompts[0]:
         case Chat(messages):
-            asked = next((i for i, message in enumerate(messages) if message["role"] == "user"), 0)
-            return [message["content"][:_PREFIX] for message in (messages[0], messages[asked])]
+            first_user = next((i for i, message in enumerate(messages) if message["role"] == "user"), 0)
+            return [message["content"][:_PREFIX_LENGTH] for message in (messages[0], messages[first_user])]
         case Text(text):
-            return text[:_PREFIX]
+            return text[:_PREFIX_LENGTH]
         case tokens:
-            return tokens[: _PREFIX // 8]
+            return tokens[: _PREFIX_LENGTH // 8]
 
 
-def _rank(key: str, replica: str) -> bytes:
+def _hash(key: str, replica: str) -> bytes:
     return hashlib.blake2b(f"{replica} {key}".encode(), digest_size=8).digest()
 
 
 class AffinityRouter(FIFOMixin, RequestRouter):
+    """A Serve request router that prefers the replica likely to have the adapter and the prefix cached."""
+
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
     ) -> list[list[RunningReplica]]:
-        """Serve tries each rank in turn, and takes the idlest of a rank that has a free slot."""
+        """Return the replicas in ranks. Serve takes the idlest of the first rank that has a free slot."""
         if pending_request is None:
             return [candidate_replicas]
         pending_request.routing_context.should_backoff = True
@@ -59,5 +60,5 @@ class AffinityRouter(FIFOMixin, RequestRouter):
             return [candidate_replicas]
         replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
         loads = {key: self.replica_queue_len_cache.get(r.replica_id) or 0 for key, r in replicas.items()}
-        best, *rest = preference(request, loads, candidate_replicas[0].max_ongoing_requests)
+        best, *rest = rank_replicas(request, loads, candidate_replicas[0].max_ongoing_requests)
         return [[replicas[best]], [replicas[key] for key in rest]]

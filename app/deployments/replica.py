@@ -1,8 +1,4 @@
-"""What the replicas of all models share: loading and unloading, reporting, and the form of a reply.
-
-Every call is a stream. Its first item says that the work has started, which stops the caller's deadline.
-An expected error is an item too, because Serve logs a traceback for each one that is raised.
-"""
+"""The base class of every model's replica."""
 
 import asyncio
 import gc
@@ -23,29 +19,36 @@ from ray.serve.handle import DeploymentHandle
 from app import sources
 from app.config import BackendConfig, QueueConfig
 from app.deployments.loopback import confine_to_loopback
-from app.deployments.registry import keep_in_touch
-from app.deployments.reports import Report
-from app.deployments.resources import check_card, claim_resources, where
+from app.deployments.registry import poll_registry
+from app.deployments.reports import ReplicaReport
+from app.deployments.resources import check_gpu, claim_resources, node_suffix
 from app.errors import LoadError, ModelUnavailable, RoundhouseError
 from app.memory import return_memory
-from app.messages import AdapterFiles, ModelInfo, Target
+from app.messages import AdapterFiles, ModelInfo, Result, Target
 
 logger = logging.getLogger("ray.serve")
 
 
-class Engine(Protocol):
+class LoadedModel(Protocol):
+    """What a replica needs of any engine."""
+
     info: ModelInfo
 
 
 ConfigT = TypeVar("ConfigT", bound=QueueConfig)
-EngineT = TypeVar("EngineT", bound=Engine)
-Result = TypeVar("Result")
+EngineT = TypeVar("EngineT", bound=LoadedModel)
 
 ACCEPTED = None
-Reply = AsyncIterator[Result | RoundhouseError | None]  # ACCEPTED, then the outcome
+UnaryStream = AsyncIterator[Result | RoundhouseError | None]  # ACCEPTED, then the result or an error
 
 
 class ModelReplica(ABC, Generic[ConfigT, EngineT]):
+    """A replica that loads and unloads one engine as the registry tells it, and reports its state.
+
+    Every call to it is a stream. The first item says that the work has started, which stops the caller's
+    timeout. An expected error is an item too, because Serve logs a traceback for each one that is raised.
+    """
+
     async def __init__(  # type: ignore[misc]  # Serve awaits it
         self, config: ConfigT, revisions: dict[str, str | None], registry: DeploymentHandle[Any]
     ) -> None:
@@ -57,42 +60,43 @@ class ModelReplica(ABC, Generic[ConfigT, EngineT]):
         self.cores = claim_resources(config.threads if isinstance(config, BackendConfig) else 1)
         # A thread for each call in progress, so that a short one never waits for a long one's thread.
         self._threads = ThreadPoolExecutor(max_workers=256)
-        self._calls = 0
-        self._outdone = False  # whether another replica has loaded what it should have
-        self._switching = asyncio.Lock()
-        self._switches: set[asyncio.Task[None]] = set()
-        self._state = Report(load=None, phase="unloaded")
+        self._active_calls = 0
+        self._peer_is_ready = False  # whether some replica serves the desired load
+        self._reload_lock = asyncio.Lock()
+        self._reloads: set[asyncio.Task[None]] = set()
+        self._report = ReplicaReport(load_id=None, phase="unloaded")
 
-        await self._switch()
-        if self._state.error:  # Serve tries again, and then fails the deployment
-            await self._registry.report_failure.remote(self.name, self._state.error)
-            raise LoadError(self._state.error)
-        with suppress(RayError):  # a loaded model is worth more than its first report
-            await self._report()
-        self._reporter = asyncio.create_task(keep_in_touch(self._report))
+        await self._reload()
+        if self._report.error:  # Serve tries again, and then fails the deployment
+            await self._registry.report_failure.remote(self.name, self._report.error)
+            raise LoadError(self._report.error)
+        with suppress(RayError):  # keep the loaded model even if the registry is down
+            await self._send_report()
+        self._reporter = asyncio.create_task(poll_registry(self._send_report))
 
     @abstractmethod
     def load(self) -> EngineT:
-        """Build the engine. Import it here and no sooner: only this process should pay for torch."""
+        """Build the engine. Import it only here, so that no other process pays for importing torch."""
 
     async def warm_up(self, engine: EngineT, adapters: list[AdapterFiles]) -> None:
-        """What must be done before the model counts as ready."""
+        """Do whatever must be done before the model counts as ready."""
 
     async def close(self, engine: EngineT) -> None:
-        """What dropping the engine would not undo."""
+        """Release what dropping the engine would not."""
 
-    def describe(self, engine: EngineT, report: Report) -> Report:
+    def describe(self, engine: EngineT, report: ReplicaReport) -> ReplicaReport:
+        """Add the engine's statistics to a report."""
         return report
 
     async def check_health(self) -> None:
-        if self._state.error and self._outdone:  # idle as it is, it would draw requests only to refuse them
-            raise LoadError(self._state.error)
+        if self._report.error and self._peer_is_ready:  # it is idle, so it would attract requests
+            raise LoadError(self._report.error)
         if self.engine:
-            check_card()
+            check_gpu()
 
     @property
     def closing(self) -> bool:
-        return bool(self._switches) and not self._calls
+        return bool(self._reloads) and not self._active_calls
 
     def fetch(self, source: str, revision: str | None = None) -> Path:
         return sources.fetch(source, self._revisions.get(source, revision))
@@ -101,70 +105,73 @@ class ModelReplica(ABC, Generic[ConfigT, EngineT]):
         return await asyncio.get_running_loop().run_in_executor(self._threads, work, *args)
 
     @asynccontextmanager
-    async def in_use(self, *targets: Target) -> AsyncIterator[EngineT]:
-        """The engine, once any load is over. It stays loaded to the end of the block."""
-        asked = ", ".join(f"{target.request_id} for '{target.model[:128]}'" for target in targets)
-        logger.info("Taking %s.", asked, extra={"log_to_stderr": False})
-        async with self._switching:
+    async def acquire_engine(self, *targets: Target) -> AsyncIterator[EngineT]:
+        """Wait for any load to finish, and keep the engine loaded until the end of the block."""
+        requests = ", ".join(f"{target.request_id} for '{target.model[:128]}'" for target in targets)
+        logger.info("Taking %s.", requests, extra={"log_to_stderr": False})
+        async with self._reload_lock:
             if self.engine is None:
-                why = f"failed to load: {self._state.error}" if self._state.error else "was unloaded."
-                raise ModelUnavailable(f"Model '{self.name}' {why}")
-            self._calls += 1
+                cause = f"failed to load: {self._report.error}" if self._report.error else "was unloaded."
+                raise ModelUnavailable(f"Model '{self.name}' {cause}")
+            self._active_calls += 1
         try:
             yield self.engine
         except LoadError as error:
-            raise LoadError(error.message + where()) from None
+            raise LoadError(error.message + node_suffix()) from None
         finally:
-            self._calls -= 1
+            self._active_calls -= 1
 
-    async def reply(self, work: Callable[[EngineT], Awaitable[Result]], *targets: Target) -> Reply[Result]:
+    async def stream_result(
+        self, work: Callable[[EngineT], Awaitable[Result]], *targets: Target
+    ) -> UnaryStream[Result]:
+        """Run `work` on the engine, and stream its single result."""
         try:
-            async with self.in_use(*targets) as engine:
+            async with self.acquire_engine(*targets) as engine:
                 yield ACCEPTED
                 yield await work(engine)
         except RoundhouseError as error:
             yield error
 
-    async def _report(self) -> None:
-        report = self.describe(self.engine, self._state) if self.engine else self._state
-        wanted, self._outdone = await self._registry.report.remote(self.name, self._id, report)
-        if wanted != self._state.load and not self._switches:
-            self._state = Report(wanted, "unloading" if wanted is None else "loading")
-            self._switches.add(switch := asyncio.create_task(self._switch()))
-            switch.add_done_callback(self._switches.remove)
+    async def _send_report(self) -> None:
+        report = self.describe(self.engine, self._report) if self.engine else self._report
+        desired, self._peer_is_ready = await self._registry.report.remote(self.name, self._id, report)
+        if desired != self._report.load_id and not self._reloads:
+            self._report = ReplicaReport(desired, "unloading" if desired is None else "loading")
+            self._reloads.add(reload := asyncio.create_task(self._reload()))
+            reload.add_done_callback(self._reloads.remove)
 
-    async def _switch(self) -> None:
-        """Drop what is loaded, once its calls are over, and load what the registry wants."""
-        async with self._switching:
-            while self._calls:
+    async def _reload(self) -> None:
+        """Unload the engine once its calls have finished, and then load whatever the registry asks for."""
+        async with self._reload_lock:
+            while self._active_calls:
                 await asyncio.sleep(0.05)
             if self.engine:
                 await self.close(self.engine)
                 self.engine = None
                 await self.in_thread(return_memory)
-            wanted, adapters = await self._orders()
-            self._state = Report(wanted, "unloaded" if wanted is None else "loading")
-            if wanted is not None:
-                self._state = await self._load(self._state, adapters)
+            desired, adapters = await self._desired_state()
+            self._report = ReplicaReport(desired, "unloaded" if desired is None else "loading")
+            if desired is not None:
+                self._report = await self._load(self._report, adapters)
 
-    async def _orders(self) -> tuple[int | None, list[AdapterFiles]]:
+    async def _desired_state(self) -> tuple[int | None, list[AdapterFiles]]:
         while True:
             with suppress(RayError):
-                orders: tuple[int | None, list[AdapterFiles]] = await self._registry.orders.remote(self.name)
-                return orders
+                load_id, adapters = await self._registry.desired_state.remote(self.name)
+                return load_id, adapters
             await asyncio.sleep(1)
 
-    async def _load(self, state: Report, adapters: list[AdapterFiles]) -> Report:
-        began = time.monotonic()
+    async def _load(self, report: ReplicaReport, adapters: list[AdapterFiles]) -> ReplicaReport:
+        start = time.monotonic()
         gc.disable()  # importing torch and transformers makes a million objects, and next to no garbage
         try:
             engine = await self.in_thread(self.load)
             await self.warm_up(engine, adapters)
         except RoundhouseError as error:
-            return replace(state, phase="failed", error=error.message + where())
+            return replace(report, phase="failed", error=error.message + node_suffix())
         except Exception as error:
             logger.exception("'%s' failed to load.", self.name)
-            return replace(state, phase="failed", error=f"{type(error).__name__}: {error}{where()}")
+            return replace(report, phase="failed", error=f"{type(error).__name__}: {error}{node_suffix()}")
         finally:
             gc.freeze()
             gc.enable()
@@ -172,5 +179,5 @@ class ModelReplica(ABC, Generic[ConfigT, EngineT]):
         for warning in engine.info.warnings:
             logger.warning(warning)
         return replace(
-            state, phase="ready", info=engine.info, load_seconds=round(time.monotonic() - began, 2)
+            report, phase="ready", info=engine.info, load_seconds=round(time.monotonic() - start, 2)
         )

@@ -11,12 +11,15 @@ from app.memory import keep_to_card_share
 
 
 def claim_resources(threads: int | None) -> int:
-    """Keep to its GPU share, and fix and return the number of threads. Call before importing torch."""
+    """Limit this process to its GPU share and set its number of threads, which is returned.
+
+    Call this before importing torch.
+    """
     context = ray.get_runtime_context()
     if not (gpus := context.get_accelerator_ids().get("GPU")):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if threads is None:
-        # Up to one CPU is a ticket for placement, such as lets several models share a laptop.
+        # A `num_cpus` of 1 or less only affects scheduling, so that several models can share a laptop.
         reserved = context.get_assigned_resources().get("CPU", 0)
         threads = int(reserved) if reserved > 1 else _cores(context.get_node_id())
     for pool in ("OMP_NUM_THREADS", "RAYON_NUM_THREADS"):
@@ -28,14 +31,14 @@ def claim_resources(threads: int | None) -> int:
     return threads
 
 
-def check_card() -> None:
-    """After a fault such as a stray memory access, every CUDA call of a process raises, this one too."""
+def check_gpu() -> None:
+    """Raise if the GPU has faulted. After an illegal memory access, every CUDA call of a process raises."""
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         torch.cuda.current_stream().query()
 
 
-def where() -> str:
-    """For errors about files, which one node may have and another not. Empty if there is only one."""
+def node_suffix() -> str:
+    """Name this node, for an error about files that other nodes may have. Empty if there is only one."""
     if len(ray.nodes()) == 1:
         return ""
     node = ray.get_runtime_context().get_node_id()

@@ -1,4 +1,4 @@
-"""The stages of a split model as Ray actors, each in its own bundle of the replica's placement group."""
+"""Runs a pipeline's stages as Ray actors, each in its own bundle of the replica's placement group."""
 
 import os
 import time
@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from app import sources
 from app.config import GeneratorConfig, name_layers
-from app.deployments.resources import check_card, claim_resources, where
+from app.deployments.resources import check_gpu, claim_resources, node_suffix
 from app.errors import LoadError, ReplicaLost
 
 if TYPE_CHECKING:
@@ -21,11 +21,11 @@ if TYPE_CHECKING:
     from app.models.interface import Logits
 
 Result = TypeVar("Result")
-_SPARE_THREADS = 8  # of an actor, beside one for each step in flight: for adapters, and for `outlive`
+_SPARE_THREADS = 8  # beside one for each step in flight: for adapters, and for `wait_forever`
 
 
 def placement(config: GeneratorConfig, replica_cpus: float) -> dict[str, Any]:
-    """Options of the deployment. Serve puts the replica itself in the first bundle."""
+    """The deployment's placement group options. Serve puts the replica itself in the first bundle."""
     bundles = [_bundle(config, index) for index in range(len(config.pipeline_stages))]
     return {
         "placement_group_bundles": [{"CPU": replica_cpus}, *bundles],
@@ -42,6 +42,8 @@ def _bundle(config: GeneratorConfig, index: int) -> dict[str, float]:
 
 
 class StageActor:
+    """The Ray actor that runs one stage."""
+
     def __init__(self, config: GeneratorConfig, revision: str | None) -> None:
         self._config, self._revision = config, revision
         self._threads = claim_resources(config.threads)
@@ -56,32 +58,32 @@ class StageActor:
             folder = sources.fetch(self._config.source, self._revision)
             self._stage = self._build(self._config, folder, layers, self._threads)
         except LoadError as error:
-            raise self._located(error) from None
+            raise self._with_location(error) from None
         return self._stage.loaded
 
     def call(self, method: Callable[..., Result], *args: Any) -> Result:
         try:
             return method(self._stage, *args)
         except LoadError as error:
-            raise self._located(error) from None
+            raise self._with_location(error) from None
 
     def forward(self, work: "Work", upstream: "Output | None") -> "Output":
         return self._stage.forward(work, upstream)
 
-    def outlive(self) -> None:
-        """Never returns, so its caller hears at once when this actor dies, even in an idle pipeline."""
+    def wait_forever(self) -> None:
+        """Never return, so that the caller learns at once when this actor dies, even in an idle pipeline."""
         with suppress(RuntimeError):
             while True:
-                check_card()
+                check_gpu()
                 time.sleep(1)
-        os._exit(1)  # only a new process can use the card again
+        os._exit(1)  # only a new process can use the GPU again
 
-    def _located(self, error: LoadError) -> LoadError:
-        return LoadError(f"{self._name}{where()}: {error.message}")
+    def _with_location(self, error: LoadError) -> LoadError:
+        return LoadError(f"{self._name}{node_suffix()}: {error.message}")
 
 
-class Actors:
-    """The `Hosts` of a pipeline in a replica. They die with it, as it owns them."""
+class RayStageActors:
+    """Starts and calls a pipeline's stage actors. The replica owns them, so they die with it."""
 
     def __init__(self, config: GeneratorConfig, revision: str | None) -> None:
         self._on_loss: Callable[[ReplicaLost], None] | None = None
@@ -94,50 +96,50 @@ class Actors:
         return tuple(layers for layers, load in list(self._loads.items()) if not load.done())
 
     def watch(self, on_loss: Callable[[ReplicaLost], None]) -> None:
-        """Call `on_loss` when a stage dies, before any other caller hears of it."""
+        """Call `on_loss` when a stage dies, before any other caller learns of it."""
         self._on_loss = on_loss
         for actor, layers in zip(self._actors, self._loads, strict=True):
-            self._outcome(actor.outlive.remote(), f"The stage of layers {layers}")
+            self._wrap_future(actor.wait_forever.remote(), f"The stage of layers {layers}")
 
     def load(self, index: int, layers: range) -> Future["Loaded"]:
         actor, name = self._actors[index], name_layers(layers)
-        self._loads[name] = self._outcome(actor.load.remote(layers), f"The stage of layers {name}")
+        self._loads[name] = self._wrap_future(actor.load.remote(layers), f"The stage of layers {name}")
         return self._loads[name]
 
     def call(self, index: int, method: Callable[..., Result], *args: Any) -> Future[Result]:
-        return self._outcome(self._actors[index].call.remote(method, *args))
+        return self._wrap_future(self._actors[index].call.remote(method, *args))
 
     def relay(self, work: "Work") -> Future["Logits"]:
-        """Each stage is given a reference to the last one's output, so activations never come back here."""
+        """Run a step through all stages. They pass references on, so activations never come back here."""
         output: Any = None
         for actor in self._actors:
             output = actor.forward.remote(work, output)
-        return self._outcome(output)
+        return self._wrap_future(output)
 
     def close(self) -> None:
         self._on_loss = None
         for actor in self._actors:
             ray.kill(actor)
 
-    def _outcome(self, reference: Any, who: str = "A stage") -> Future[Any]:
-        """With our errors in place of Ray's."""
-        outcome = Future[Any]()
+    def _wrap_future(self, reference: Any, who: str = "A stage") -> Future[Any]:
+        """A future for a Ray call, with our errors in place of Ray's."""
+        future = Future[Any]()
 
-        def settle(call: Future[Any]) -> None:
+        def copy_result(call: Future[Any]) -> None:
             error = call.exception()
             cause = error.cause if isinstance(error, RayTaskError) else error
             if cause is None:
-                outcome.set_result(call.result())
+                future.set_result(call.result())
             elif isinstance(cause, RayError):
                 lost = ReplicaLost(f"{who} died.")
                 if on_loss := self._on_loss:
                     on_loss(lost)
-                outcome.set_exception(lost)
+                future.set_exception(lost)
             else:
-                outcome.set_exception(cause)
+                future.set_exception(cause)
 
-        reference.future().add_done_callback(settle)
-        return outcome
+        reference.future().add_done_callback(copy_result)
+        return future
 
 
 def _start(config: GeneratorConfig, index: int, revision: str | None) -> Any:

@@ -1,4 +1,4 @@
-"""Whether a request may wait for a model, and for how long."""
+"""Admission control: whether a request may wait for a model, and for how long."""
 
 import asyncio
 import math
@@ -9,44 +9,46 @@ from dataclasses import dataclass, field
 
 from app.config import GeneratorConfig, QueueConfig, name_layers
 from app.errors import ModelUnavailable, Overloaded, QueueTimeout, RoundhouseError
-from app.gateway.backend import ModelState, OnStart
+from app.gateway.backend import OnStart
+from app.registry.state import ModelState
 
-# Of a deployment's slots, how many one adapter may hold or wait for in Ray's queue, which is first come,
-# first served. The rest of a flood waits here, so another adapter's request is never far from the front.
+# One adapter may dispatch this many requests for each of the deployment's slots. Ray's queue is first come,
+# first served, so the rest of a flood waits here, and another adapter's request is never far from the front.
 FAIR_SHARE = 1.5
-_CLOSED = ("failed", "unloading", "unloaded")
+_UNAVAILABLE_PHASES = ("failed", "unloading", "unloaded")
 
 
 @dataclass(eq=False)
-class _Place:
-    lane: str | None
-    cap: int | None
-    deadline: asyncio.Timeout
-    passed: asyncio.Event = field(default_factory=asyncio.Event)  # on to Ray
-    refusal: RoundhouseError | None = None
+class _Waiter:
+    """A request that has been admitted and that no replica has started yet."""
+
+    model: str | None
+    limit: int | None  # the model's `max_concurrent_requests` on this ingress replica
+    timeout: asyncio.Timeout
+    dispatched: asyncio.Event = field(default_factory=asyncio.Event)  # set once it may go to Ray
+    rejection: RoundhouseError | None = None  # set if it was evicted from the queue
 
 
-class Gate:
-    """Counts the client requests that one ingress replica has open with one deployment.
+class AdmissionController:
+    """Limits the requests that one ingress replica has open with one deployment.
 
-    A lane is one of the names that share the deployment. Unless its lane is full, a request waits in Ray's
-    queue, where the autoscaler can see it.
+    An admitted request is dispatched to Ray's queue at once, where the autoscaler can see it, unless its
+    model already has its fair share there. The models are a generator's base and its adapters.
     """
 
     def __init__(self, name: str, config: QueueConfig, state: ModelState) -> None:
-        self.state = state
-        self.peers = 1  # the ingress replicas among which the limits are divided
-        self._name = name
-        self._config = config
-        self._admitted: Counter[str | None] = Counter()  # by lane
-        self._passed: Counter[str | None] = Counter()
-        self._waiting: dict[_Place, None] = {}  # the requests that have not started, oldest first
+        self.max_queue_wait_s = config.max_queue_wait_s or None
+        self._name, self._config, self._state = name, config, state
+        self._ingress_replicas = 1  # the limits are divided among them
+        self._admitted: Counter[str | None] = Counter()  # by model
+        self._dispatched: Counter[str | None] = Counter()
+        self._waiters: dict[_Waiter, None] = {}  # oldest first
 
     @property
     def running(self) -> int:
         """The requests that have a slot. A replica may be at work a moment before the state shows it."""
-        started = self._admitted.total() - len(self._waiting)
-        return max(started, min(self._passed.total(), self.state.replicas * self.state.max_ongoing))
+        started = self._admitted.total() - len(self._waiters)
+        return max(started, min(self._dispatched.total(), self._state.replicas * self._state.max_ongoing))
 
     @property
     def queued(self) -> int:
@@ -54,116 +56,119 @@ class Gate:
 
     @property
     def missing_layers(self) -> tuple[str, ...]:
-        """Those of a split model that have no stage: every one, until a replica says otherwise."""
+        """The layers of a pipeline that no stage has loaded: all of them, until a replica reports."""
         stages = self._config.pipeline_stages if isinstance(self._config, GeneratorConfig) else []
-        if not stages or self.state.phase not in ("loading", "sleeping"):
+        if not stages or self._state.phase not in ("loading", "sleeping"):
             return ()
         every = tuple(name_layers(stage.span) for stage in stages if stage.span) or ("all",)
-        return self.state.missing_layers or every
+        return self._state.missing_layers or every
 
-    def shortage(self) -> str:
-        """A sentence for the end of an error, if any layers are missing."""
+    def missing_layers_note(self) -> str:
+        """A sentence for the end of an error message, if any layers are missing."""
         return f" Missing layers: {', '.join(self.missing_layers)}." if self.missing_layers else ""
 
-    def update(self, state: ModelState) -> None:
-        """Take a new state. Waiting for a model to load and waiting for a slot each have their own clock."""
-        before, self.state = self._patience, state
-        if self._patience != before:
-            for place in self._waiting:
-                if not place.deadline.expired() and not place.refusal:
-                    place.deadline.reschedule(self._due())
-        self._pass_on()
+    def update(self, state: ModelState, ingress_replicas: int = 1) -> None:
+        """Apply a new state. The waiters' timeouts restart if the model has become ready, or ceased to be."""
+        previous_timeout = self._timeout
+        self._state, self._ingress_replicas = state, ingress_replicas
+        if self._timeout != previous_timeout:
+            for waiter in self._waiters:
+                if not waiter.timeout.expired() and not waiter.rejection:
+                    waiter.timeout.reschedule(self._deadline())
+        self._dispatch_waiters()
 
     @asynccontextmanager
-    async def admit(self, lane: str | None = None, cap: int | None = None) -> AsyncIterator[OnStart]:
-        """Hold a place. The block is cancelled unless it reports in time that its work has started."""
-        if self.state.phase in _CLOSED:
-            raise self._failure()
-        cap = cap and math.ceil(cap / self.peers)
-        if not self._config.queue and self._admitted[lane] >= (cap or math.inf):
-            raise self._overload()
-        if self._admitted.total() >= self._capacity and not self._push_out_for(lane):
-            raise self._overload()
-        place = _Place(lane, cap, asyncio.timeout_at(self._due()))
+    async def admit(self, model: str | None = None, limit: int | None = None) -> AsyncIterator[OnStart]:
+        """Admit a request or raise. The block times out unless it calls the yielded function in time.
+
+        `model` is None where the deployment serves only one, so that there is nothing to share fairly.
+        """
+        if self._state.phase in _UNAVAILABLE_PHASES:
+            raise self._unavailable_error()
+        limit = limit and math.ceil(limit / self._ingress_replicas)
+        if not self._config.queue and self._admitted[model] >= (limit or math.inf):
+            raise self._overloaded_error()
+        if self._admitted.total() >= self._capacity and not self._evict_for(model):
+            raise self._overloaded_error()
+        waiter = _Waiter(model, limit, asyncio.timeout_at(self._deadline()))
 
         def on_start() -> None:
-            if place in self._waiting and not place.deadline.expired():
-                del self._waiting[place]
-                place.deadline.reschedule(None)
+            if waiter in self._waiters and not waiter.timeout.expired():
+                del self._waiters[waiter]
+                waiter.timeout.reschedule(None)
 
-        self._admitted[lane] += 1
-        self._waiting[place] = None
+        self._admitted[model] += 1
+        self._waiters[waiter] = None
         try:
-            async with place.deadline:
-                self._try_to_pass(place)
-                await place.passed.wait()
+            async with waiter.timeout:
+                self._try_to_dispatch(waiter)
+                await waiter.dispatched.wait()
                 yield on_start
         except TimeoutError:
-            raise place.refusal or self._failure() from None
+            raise waiter.rejection or self._unavailable_error() from None
         finally:
-            self._waiting.pop(place, None)
-            self._admitted -= {lane: 1}
-            self._passed -= {lane: place.passed.is_set()}
-            self._pass_on()
+            self._waiters.pop(waiter, None)
+            self._admitted -= {model: 1}
+            self._dispatched -= {model: waiter.dispatched.is_set()}
+            self._dispatch_waiters()
 
-    def _pass_on(self) -> None:
-        if self._passed.total() < self._admitted.total():
-            for place in self._waiting:
-                self._try_to_pass(place)
+    def _dispatch_waiters(self) -> None:
+        if self._dispatched.total() < self._admitted.total():
+            for waiter in self._waiters:
+                self._try_to_dispatch(waiter)
 
-    def _try_to_pass(self, place: _Place) -> None:
-        share = math.ceil(FAIR_SHARE * max(self.state.replicas, 1) * self.state.max_ongoing / self.peers)
-        limit = math.inf if place.lane is None else min(share, place.cap or share)
-        if not place.passed.is_set() and self._passed[place.lane] < limit:
-            self._passed[place.lane] += 1
-            place.passed.set()
+    def _try_to_dispatch(self, waiter: _Waiter) -> None:
+        state = self._state
+        share = math.ceil(FAIR_SHARE * max(state.replicas, 1) * state.max_ongoing / self._ingress_replicas)
+        limit = math.inf if waiter.model is None else min(share, waiter.limit or share)
+        if not waiter.dispatched.is_set() and self._dispatched[waiter.model] < limit:
+            self._dispatched[waiter.model] += 1
+            waiter.dispatched.set()
 
-    def _push_out_for(self, lane: str | None) -> bool:
-        """In a full queue, the newest request of the fullest lane gives its place to an emptier lane's."""
-        leaving = Counter(place.lane for place in self._waiting if place.refusal)
-        places = [p for p in reversed(self._waiting) if not p.refusal and not p.deadline.expired()]
-        sizes = self._admitted - leaving
-        victim = max(places, key=lambda place: sizes[place.lane], default=None)
-        if victim is None or not self.queued or sizes[victim.lane] <= sizes[lane] + 1:
+    def _evict_for(self, model: str | None) -> bool:
+        """Make room in a full queue by rejecting the newest waiter of a model with more requests."""
+        counts = self._admitted - Counter(waiter.model for waiter in self._waiters if waiter.rejection)
+        newest_first = [w for w in reversed(self._waiters) if not w.rejection and not w.timeout.expired()]
+        victim = max(newest_first, key=lambda waiter: counts[waiter.model], default=None)
+        if victim is None or not self.queued or counts[victim.model] <= counts[model] + 1:
             return False
-        victim.refusal = self._overload()
-        victim.deadline.reschedule(0)
+        victim.rejection = self._overloaded_error()
+        victim.timeout.reschedule(0)
         return True
 
     @property
     def _capacity(self) -> float:
-        state = self.state
+        state = self._state
         if self._config.queue:
-            return (state.replicas * state.max_ongoing + state.max_queued) / self.peers
+            return (state.replicas * state.max_ongoing + state.max_queued) / self._ingress_replicas
         # Without a queue, requests may still wait for the first replica: nothing else would wake it.
         return state.replicas * state.max_ongoing or min(state.max_ongoing, state.max_queued)
 
     @property
-    def _patience(self) -> tuple[str, float | None]:
-        """The setting that limits a wait now, and its seconds. None is no limit."""
-        if self.state.phase in _CLOSED:
-            return "closed", 0
-        if self.state.phase == "ready":
-            return "max_queue_wait_s", self._config.max_queue_wait_s or None
+    def _timeout(self) -> tuple[str, float | None]:
+        """The name and the seconds of the timeout that applies now. None is no limit."""
+        if self._state.phase in _UNAVAILABLE_PHASES:
+            return "unavailable", 0
+        if self._state.phase == "ready":
+            return "max_queue_wait_s", self.max_queue_wait_s
         return "cold_start_timeout_s", self._config.cold_start_timeout_s or None
 
-    def _due(self) -> float | None:
-        _, seconds = self._patience
+    def _deadline(self) -> float | None:
+        _, seconds = self._timeout
         return None if seconds is None else asyncio.get_running_loop().time() + seconds
 
-    def _overload(self) -> Overloaded:
+    def _overloaded_error(self) -> Overloaded:
         message = f"Model '{self._name}' is overloaded: {self.running} running, {self.queued} queued."
         return Overloaded(message, running=self.running, queued=self.queued)
 
-    def _failure(self) -> RoundhouseError:
-        if self.state.phase == "failed":
-            return ModelUnavailable(f"Model '{self._name}' failed to load: {self.state.error}")
-        if self.state.phase in _CLOSED:
+    def _unavailable_error(self) -> RoundhouseError:
+        if self._state.phase == "failed":
+            return ModelUnavailable(f"Model '{self._name}' failed to load: {self._state.error}")
+        if self._state.phase in _UNAVAILABLE_PHASES:
             return ModelUnavailable(f"Model '{self._name}' was unloaded. /v1/load_model brings it back.")
-        setting, seconds = self._patience
-        if shortage := self.shortage():
+        setting, seconds = self._timeout
+        if note := self.missing_layers_note():
             return ModelUnavailable(
-                f"Model '{self._name}' lacks stages, which did not come within {setting} ({seconds} s)."
-                + shortage
+                f"Model '{self._name}' lacks stages, which did not come within {setting} ({seconds} s).{note}"
             )
         return QueueTimeout(f"Model '{self._name}' did not start the request within {setting} ({seconds} s).")

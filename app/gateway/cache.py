@@ -1,47 +1,49 @@
-"""Computes a result once: for all who ask at the same time, and for a while after."""
+"""The cache of routers' classifications."""
 
 import asyncio
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Hashable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
-Result = TypeVar("Result")
+from app.messages import Result
 
 
 @dataclass
-class _Flight(Generic[Result]):
+class _InFlight(Generic[Result]):
     task: asyncio.Task[Result]
     callers: int = 0
 
 
-class Memo(Generic[Result]):
+class SingleFlightCache(Generic[Result]):
+    """An LRU cache in which concurrent callers with the same key share one computation."""
+
     def __init__(self, size: int) -> None:
         self._size = size
         self._results: OrderedDict[Hashable, Result] = OrderedDict()  # least recently used first
-        self._flights: dict[Hashable, _Flight[Result]] = {}
+        self._in_flight: dict[Hashable, _InFlight[Result]] = {}
 
     async def get(
         self,
         key: Hashable,
         compute: Callable[[], Coroutine[Any, Any, Result]],
-        keep: Callable[[Result], bool],
+        should_cache: Callable[[Result], bool],
     ) -> Result:
-        """The computation is dropped when its last caller leaves, and no sooner."""
+        """Return the cached result, or compute it. That is cancelled only when its last caller leaves."""
         if key in self._results:
             self._results.move_to_end(key)
             return self._results[key]
-        flight = self._flights.get(key) or self._flights.setdefault(
-            key, _Flight(asyncio.create_task(compute()))
-        )
-        flight.callers += 1
+        if key not in self._in_flight:
+            self._in_flight[key] = _InFlight(asyncio.create_task(compute()))
+        shared = self._in_flight[key]
+        shared.callers += 1
         try:
-            result = await asyncio.shield(flight.task)
+            result = await asyncio.shield(shared.task)
         finally:
-            flight.callers -= 1
-            if not flight.callers:
-                self._flights.pop(key).task.cancel()
-        if keep(result):
+            shared.callers -= 1
+            if not shared.callers:
+                self._in_flight.pop(key).task.cancel()
+        if should_cache(result):
             self._results[key] = result
             if len(self._results) > self._size:
                 self._results.popitem(last=False)

@@ -1,155 +1,211 @@
-"""The one path from a request to a model, whatever protocol it came in: find, route, admit, call."""
+"""The gateway, which every protocol calls. A request's stages are: resolve, route, admit, call and meter."""
 
 import hashlib
+import time
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import replace
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from dataclasses import dataclass, replace
 from typing import cast
 
 from app.config import Routing
-from app.errors import InvalidRequest, ModelNotFound, RoundhouseError, is_outage
-from app.gateway.backend import Backend, Registrar
-from app.gateway.cache import Memo
-from app.gateway.caller import Caller
-from app.gateway.directory import Directory
-from app.gateway.generation import Generation, Run
-from app.gateway.routing import Decision, decide, turn_and_history, unanimous, with_params
+from app.errors import InvalidRequest, ModelNotFound, ModelUnavailable, RoundhouseError, is_outage
+from app.gateway.admission import AdmissionController
+from app.gateway.backend import Backend, OnStart
+from app.gateway.cache import SingleFlightCache
+from app.gateway.metering import RequestMeter
+from app.gateway.retry import RETRYABLE, RetryPolicy, generate_with_retry
+from app.gateway.routing import Candidate, RouteDecision, common_decision, decide, turn_and_history
 from app.messages import (
-    Chat,
     Classification,
     ClassifyRequest,
-    Embeddings,
-    EmbedRequest,
+    Delta,
+    DetokenizeRequest,
     GenerateRequest,
     Prompt,
-    RerankRequest,
-    Scores,
+    Result,
+    Started,
     Target,
+    TokenizeRequest,
+    UnaryRequest,
 )
 from app.metrics import Meter
+from app.registry.state import RegistryClient, RegistrySnapshot, RequestCounts
+from app.registry.view import RegistryView
 
-_CACHED_DECISIONS = 4096
+_CACHED_CLASSIFICATIONS = 4096
+
+
+@dataclass(frozen=True)
+class Generation:
+    """A generation that has produced its first token."""
+
+    request: GenerateRequest  # its target is the model that answers, which is never a router or an alias
+    decision: RouteDecision | None  # set if a router sent the request there
+    started: Started
+    deltas: AsyncIterator[Delta]
 
 
 class Gateway:
-    """But for `generate` and `route`, its methods take a target that `resolve` gave."""
+    """Sends each request to the deployment that serves its model.
 
-    def __init__(self, directory: Directory, backends: Mapping[str, Backend], registrar: Registrar) -> None:
-        self.directory, self.config, self.registrar = directory, directory.config, registrar
+    `generate` and `route` take any name. The other methods take a target that `resolve` returned.
+    """
+
+    def __init__(self, view: RegistryView, backends: Mapping[str, Backend], registry: RegistryClient) -> None:
+        self.view, self.config, self.registry = view, view.config, registry
         self.meter = Meter()
-        self._caller = Caller(directory, backends, registrar, self.meter)
-        self._classifications: Memo[Classification] = Memo(_CACHED_DECISIONS)
+        self.admission = {
+            name: AdmissionController(name, model, view.states[name])
+            for name, model in view.config.models.items()
+        }
+        self._backends = backends
+        self._classifications = SingleFlightCache[Classification](_CACHED_CLASSIFICATIONS)
 
-    async def resolve(self, target: Target) -> Target:
-        """`target`, or what it stands for if it is an alias. An unknown name may just be new."""
-        if not self.directory.is_servable(target.model):
-            await self.registrar.look_up(target.model)
-        target = self.directory.choose(target)
-        self.directory.owner(target.model)
-        return target
+    def update(self, snapshot: RegistrySnapshot) -> None:
+        """Apply what the registry has sent to the view and to each deployment's admission."""
+        self.view.update(snapshot)
+        for name, admission in self.admission.items():
+            admission.update(self.view.states[name], self.view.ingress_replicas)
+
+    def request_counts(self) -> RequestCounts:
+        """This ingress replica's running and queued requests."""
+        return {name: (admission.running, admission.queued) for name, admission in self.admission.items()}
 
     @asynccontextmanager
     async def generate(self, request: GenerateRequest) -> AsyncIterator[Generation]:
-        """Entering waits for the first token, so that errors up to then can be an HTTP status."""
+        """Start a generation on the first model that can answer. Leaving the block cancels it.
+
+        Entering waits for the first token, so that an error up to then can still be an HTTP status.
+        """
+        candidates, generation = [Candidate(request)], None
         async with AsyncExitStack() as stack:
-            yield await self._begin(request, None, stack)
+            while generation is None:
+                try:
+                    chosen = await self.route(candidates)
+                    generation = await stack.enter_async_context(self._generate_on(chosen))
+                except RoundhouseError as error:
+                    if not (candidates and (is_outage(error) or isinstance(error, ModelNotFound))):
+                        raise
+            yield generation
 
-    async def route(self, request: GenerateRequest) -> tuple[GenerateRequest, Decision | None]:
-        """The request as its first choice of model would get it."""
-        request, decision = replace(request, target=await self.resolve(request.target)), None
-        while routing := self.directory.routing(request.target.model):
-            decision = await self._judge(request, routing)
-            assert decision.route
-            target = await self.resolve(replace(request.target, model=decision.route.model))
-            request = with_params(replace(request, target=target), decision.route.params)
-        return request, decision
+    @asynccontextmanager
+    async def _generate_on(self, chosen: Candidate) -> AsyncIterator[Generation]:
+        """Admit a request to one model, call that model with retries, and meter the result."""
+        name, retry = chosen.request.target.model, self._retry_policy(chosen.request.target)
+        request = replace(chosen.request, prompt=self.view.with_system_prompt(name, chosen.request.prompt))
+        with RequestMeter(self.meter, name, retry.deployment) as meter:
+            async with (
+                self._admit(name, "generator", "remote") as on_start,
+                aclosing(generate_with_retry(request, retry, self.admission[retry.deployment])) as events,
+            ):
+                started = cast(Started, await anext(events))
+                on_start()
+                deltas = cast(AsyncIterator[Delta], events)
+                first = await anext(deltas)
+                meter.record_first_token(started)
+                yield Generation(request, chosen.decision, started, meter.record_deltas(first, deltas))
 
-    async def tokenize(self, target: Target, prompt: Prompt) -> list[int]:
-        prompt = self.directory.instructed(target.model, prompt) if isinstance(prompt, Chat) else prompt
-        return await self._caller.call(target, "generator", lambda b, t, start: b.tokenize(t, prompt, start))
+    async def call(self, request: UnaryRequest[Result]) -> Result:
+        """Admit, call and meter a request that has a single result. A retry is admitted again."""
+        name, retry = request.target.model, self._retry_policy(request.target)
+        with RequestMeter(self.meter, name, retry.deployment) as meter:
+            while True:
+                async with self._admit(name, request.kind) as on_start:
+                    try:
+                        result = await retry.backend.call(replace(request, target=retry.target()), on_start)
+                    except RETRYABLE as error:
+                        await retry.recover(error)
+                    else:
+                        meter.record_success()
+                        return result
 
-    async def detokenize(self, target: Target, tokens: list[int]) -> str:
-        return await self._caller.call(
-            target, "generator", lambda b, t, start: b.detokenize(t, tokens, start)
-        )
+    async def resolve(self, target: Target) -> Target:
+        """Check that the name exists, and replace an alias by one of the models behind it."""
+        if not self.view.is_servable(target.model):  # it may be newer than our view
+            await self.registry.look_up(target.model)
+        target = self.view.resolve_alias(target)
+        self.view.deployment_of(target.model)  # raises ModelNotFound
+        return target
 
-    async def embed(self, request: EmbedRequest) -> Embeddings:
-        return await self._caller.call(
-            request.target, "embedder", lambda b, t, start: b.embed(replace(request, target=t), start)
-        )
+    async def route(self, candidates: list[Candidate], dry_run: bool = False) -> Candidate:
+        """Pop candidates until one names a model. A router is replaced by the models of its chosen route.
 
-    async def rerank(self, request: RerankRequest) -> Scores:
-        return await self._caller.call(
-            request.target, "reranker", lambda b, t, start: b.rerank(replace(request, target=t), start)
-        )
+        The fallbacks stay in `candidates`. A dry run is not metered, and does not skip a model that is down.
+        """
+        while True:  # routers form no cycles
+            candidate = candidates.pop(0)
+            request = replace(candidate.request, target=await self.resolve(candidate.request.target))
+            candidate, name = replace(candidate, request=request), request.target.model
+            if candidate.has_fallback and not dry_run and self.view.is_down(name):
+                continue
+            if not (routing := self.view.routing(name)):
+                return candidate
+            decision = await self._ask_router(request, routing)
+            candidates[:0] = candidate.expand(decision)
+            if not dry_run:
+                first_choice = candidates[0].request.target.model
+                self.meter.add("routes", router=name, label=decision.label or "", target=first_choice)
 
-    async def classify(self, request: ClassifyRequest) -> tuple[Classification, list[Decision]]:
+    async def classify(self, request: ClassifyRequest) -> tuple[Classification, list[RouteDecision]]:
+        """A router's probabilities for some texts, and its decision for each. A single text's are cached."""
         name = request.target.model
-        believed = self.directory.fingerprint(name)
-        key = hashlib.sha256(repr((believed, request)).encode()).digest()
+        fingerprint = self.view.fingerprint(name)
         classification = await self._classifications.get(
-            key,
-            lambda: self._caller.call(
-                request.target, "router", lambda b, t, start: b.classify(replace(request, target=t), start)
-            ),
-            keep=lambda result: result.fingerprint == believed and len(request.texts) == 1,
+            key=hashlib.sha256(repr((fingerprint, request)).encode()).digest(),
+            compute=lambda: self.call(request),
+            should_cache=lambda result: result.fingerprint == fingerprint and len(request.texts) == 1,
         )
-        routing, info = cast(Routing, self.directory.routing(name)), self.directory.info(name)
+        routing, info = cast(Routing, self.view.routing(name)), self.view.info(name)
         return classification, decide(routing, classification, info.min_confidence if info else None)
 
-    async def try_adapter(self, target: Target) -> None:
-        """Have a replica load an adapter that is not in the catalog yet."""
+    async def tokenize(self, target: Target, prompt: Prompt) -> list[int]:
+        """The token ids that `generate` would run for this prompt."""
+        return await self.call(TokenizeRequest(target, self.view.with_system_prompt(target.model, prompt)))
+
+    async def test_load_adapter(self, target: Target) -> None:
+        """Have a replica load an adapter that is not in the catalog yet, by sending it an empty request."""
         assert target.adapter
-        async with self._caller.place(target.adapter.base, "generator") as on_start:
-            await self._caller.backends[target.adapter.base].detokenize(target, [], on_start)
+        async with self._admit(target.adapter.base, "generator") as on_start:
+            await self._backends[target.adapter.base].call(DetokenizeRequest(target, []), on_start)
 
-    async def _begin(
-        self, request: GenerateRequest, decision: Decision | None, stack: AsyncExitStack
-    ) -> Generation:
-        """Follow routers, which form no cycles, to the first model that can answer."""
-        request = replace(request, target=await self.resolve(request.target))
-        if not (routing := self.directory.routing(request.target.model)):
-            run = Run(self.directory, self._caller, self.meter, request)
-            return await stack.enter_async_context(run.open(decision))
-        passed_over = decision.passed_over if decision else ()
-        decision = await self._judge(request, routing)
-        assert decision.route
-        labels = {
-            "router": request.target.model,
-            "label": decision.label or "",
-            "target": decision.route.model,
-        }
-        self.meter.add("routes", 1, **labels)
-        *preferred, last = decision.route.models
-        request, passed_over = with_params(request, decision.route.params), passed_over + decision.passed_over
-
-        async def ask(model: str) -> Generation:
-            sent = replace(request, target=replace(request.target, model=model))
-            return await self._begin(sent, replace(decision, passed_over=passed_over), stack)
-
-        for model in preferred:
-            try:
-                chosen = (await self.resolve(replace(request.target, model=model))).model
-                if not self.directory.is_down(chosen):
-                    return await ask(chosen)
-            except RoundhouseError as error:
-                if not (is_outage(error) or isinstance(error, ModelNotFound)):
-                    raise
-            passed_over += (model,)
-        return await ask(last)
-
-    async def _judge(self, request: GenerateRequest, routing: Routing) -> Decision:
+    async def _ask_router(self, request: GenerateRequest, routing: Routing) -> RouteDecision:
+        """Classify a request's prompts. If the router is down or overloaded, take its default route."""
         name = request.target.model
         if routing.default is None:
             raise InvalidRequest(f"Router '{name}' only classifies: it has no routes.", "model")
         turns, histories = zip(*map(turn_and_history, request.prompts), strict=True)
-        info = self.directory.info(name)
-        history = "" if info and not info.uses_history else histories[0]  # or no decision would be met twice
+        info = self.view.info(name)
+        history = "" if info and not info.uses_history else histories[0]  # unused, it would spoil the cache
         try:
-            if not self.directory.is_down(name):
-                asked = ClassifyRequest(Target(name), list(turns), True, history, request.router_features)
-                return unanimous((await self.classify(asked))[1])
+            if not self.view.is_down(name):
+                query = ClassifyRequest(Target(name), list(turns), True, history, request.router_features)
+                _, decisions = await self.classify(query)
+                return common_decision(decisions)
         except RoundhouseError as error:
             if not is_outage(error):
                 raise
-        return Decision(None, 0, False, routing.default, passed_over=(name,))
+        return RouteDecision(None, 0, False, routing.default, skipped=(name,))
+
+    @asynccontextmanager
+    async def _admit(self, name: str, *kinds: str) -> AsyncIterator[OnStart]:
+        """Hold a slot, or a place in the queue, of the deployment that serves `name`."""
+        arrival = time.monotonic()
+        deployment, adapters = self.view.deployment_of(name), self.view.catalog.adapters
+        if (kind := self.config.models[deployment].kind) not in kinds:
+            raise InvalidRequest(
+                f"Model '{name}' is of kind '{kind}'; this route needs kind '{kinds[0]}'.", "model"
+            )
+        if self.view.draining:
+            raise ModelUnavailable("The server is stopping.")
+        has_adapters = kind == "generator" and any(entry.base == deployment for entry in adapters.values())
+        limit = adapters[name].max_concurrent_requests if name in adapters else None
+        async with self.admission[deployment].admit(name if has_adapters else None, limit) as cancel_timeout:
+
+            def on_start() -> None:
+                cancel_timeout()
+                self.meter.observe("queue_wait_seconds", time.monotonic() - arrival, model=deployment)
+
+            yield on_start
+
+    def _retry_policy(self, target: Target) -> RetryPolicy:
+        return RetryPolicy(target, self._backends, self.view, self.registry, self.meter)

@@ -1,75 +1,125 @@
-"""One stream of events, however many replicas it takes."""
+"""The retry policy: what happens when a replica is lost, or has other weights than a request expects."""
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from dataclasses import replace
 
-from app.errors import ModelIdentityMismatch, ModelUnavailable, ReplicaLost
+from app.errors import ModelIdentityMismatch, ModelUnavailable, ReplicaLost, RoundhouseError
+from app.gateway.admission import AdmissionController
 from app.gateway.backend import Backend
-from app.messages import Delta, GenerateRequest, Progress, Started
+from app.messages import Delta, GenerateRequest, Progress, Started, Target
+from app.metrics import Meter
+from app.registry.state import RegistryClient
+from app.registry.view import RegistryView
 
-# A request that kills replicas does so again at the same token, and is given up there.
-_LOSSES_IN_A_ROW = 2
-# It ran up to one delta's worth beyond what had arrived, so only this many show that it got further.
-_DELTAS_PAST_A_LOSS = 3
-_LOSSES = 8
-_OTHER_WEIGHTS = 8  # tries that may meet a replica with other weights, as during a redeploy
+RETRYABLE = (ReplicaLost, ModelIdentityMismatch)
+
+# A request that crashes its replica would crash the next one at the same token, so it fails the second time.
+_MAX_CONSECUTIVE_LOSSES = 2
+_MAX_LOSSES = 8
+# A lost replica ran up to one delta beyond what arrived, so it takes this many to get past where it crashed.
+_DELTAS_THAT_SHOW_PROGRESS = 3
+_MISMATCH_BACKOFF_S = (0, 0.1, 0.5)
+# During a redeploy, a stream that is being resumed may meet several replicas with other weights.
+_MAX_RESUME_MISMATCHES, _RESUME_BACKOFF_S = 8, 0.25
 
 
-async def with_failover(
-    backend: Backend,
-    request: GenerateRequest,
-    patience_s: float | None,
-    on_loss: Callable[[], None],
-    shortage: Callable[[], str] = str,
+class RetryPolicy:
+    """Decides whether one request is sent again after a failure, and which weights each attempt expects."""
+
+    def __init__(
+        self,
+        target: Target,
+        backends: Mapping[str, Backend],
+        view: RegistryView,
+        registry: RegistryClient,
+        meter: Meter,
+    ) -> None:
+        self.deployment = view.deployment_of(target.model)
+        self.backend = backends[self.deployment]
+        self.attempt = 0
+        self._requested, self._view, self._registry, self._meter = target, view, registry, meter
+        self._resume_target: Target | None = None
+        self._backoff_s = list(_MISMATCH_BACKOFF_S[:1] if target.fingerprint else _MISMATCH_BACKOFF_S)
+        self._losses = self._consecutive_losses = self._resume_mismatches = 0
+
+    def target(self) -> Target:
+        """The target of the next attempt.
+
+        Replicas may differ for a while, so the last attempt takes the base weights that it finds. The name,
+        an adapter's content and a fingerprint that the client pinned are always checked.
+        """
+        return self._resume_target or self._view.expected(
+            self._requested, check_fingerprint=bool(self._backoff_s)
+        )
+
+    def pin(self, target: Target) -> None:
+        """Record the weights that a stream has started on. It continues on those or not at all."""
+        self._resume_target = target
+
+    def record_progress(self) -> None:
+        """Record that a stream got past the point where it last lost its replica."""
+        self._consecutive_losses = 0
+
+    async def recover(self, error: RoundhouseError) -> None:
+        """Return when the next attempt may be sent, or raise if there is to be none."""
+        self.attempt += 1
+        if isinstance(error, ReplicaLost):
+            self._losses += 1
+            self._consecutive_losses += 1
+            if self._consecutive_losses == _MAX_CONSECUTIVE_LOSSES or self._losses == _MAX_LOSSES:
+                raise error
+            self._meter.add("failovers", model=self.deployment)
+        elif self._resume_target:
+            self._resume_mismatches += 1
+            if self._resume_mismatches == _MAX_RESUME_MISMATCHES:
+                raise ModelUnavailable("The replica was lost, and no other has the same weights.") from None
+            await asyncio.sleep(_RESUME_BACKOFF_S)
+        elif self._backoff_s:  # our view may be stale
+            self.backend.reconnect()
+            await asyncio.sleep(self._backoff_s.pop(0))
+            if self._requested.fingerprint:  # a client's pin is no reason to read an adapter's files again
+                await self._registry.refresh()
+            else:
+                await self._registry.look_up(self._requested.model)
+        else:
+            raise error
+
+
+async def generate_with_retry(
+    request: GenerateRequest, retry: RetryPolicy, admission: AdmissionController
 ) -> AsyncGenerator[Started | Delta]:
-    """After a loss it goes on from the tokens that have arrived, on the same weights or not at all."""
+    """Yield one `Started` and then the deltas. After a failover, it resumes from the tokens so far."""
     started: Started | None = None
     progress: dict[int, Progress] = {}
-    losses = in_a_row = mismatches = 0
     while True:
+        attempt = replace(request, target=retry.target(), progress=dict(progress), attempt=retry.attempt)
         try:
-            async with aclosing(backend.generate(request)) as events:
-                async with asyncio.timeout(
-                    patience_s if started else None
-                ):  # until then, the gate's clock runs
+            async with aclosing(retry.backend.generate(attempt)) as events:
+                # Until the first start, the admission controller's own timeout applies.
+                async with asyncio.timeout(admission.max_queue_wait_s if started else None):
                     first = await anext(events)
                 if started is None:
                     assert isinstance(first, Started)
-                    started = first
-                    yield started
-                fresh: Counter[int] = Counter()
+                    retry.pin(replace(attempt.target, fingerprint=first.fingerprint or None))
+                    yield (started := first)
+                received = Counter[int]()  # deltas of this attempt, by choice
                 async for delta in events:
                     assert isinstance(delta, Delta)
                     progress.setdefault(delta.choice, Progress()).add(delta)
-                    fresh[delta.choice] += 1
-                    if fresh[delta.choice] == _DELTAS_PAST_A_LOSS:
-                        in_a_row = 0
+                    received[delta.choice] += 1
+                    if received[delta.choice] == _DELTAS_THAT_SHOW_PROGRESS:
+                        retry.record_progress()
                     yield delta
                 return
-        except ReplicaLost:
-            losses, in_a_row = losses + 1, in_a_row + 1
+        except RETRYABLE as error:
             if sum(choice.finished for choice in progress.values()) == len(request.prompts) * request.n:
                 return
-            remote = started and not started.fingerprint  # we never see its tokens
-            if in_a_row == _LOSSES_IN_A_ROW or losses == _LOSSES or (remote and progress):
+            if progress and started and not started.fingerprint:  # a remote model sends no token ids
                 raise
-            on_loss()
-        except ModelIdentityMismatch:
-            mismatches += 1
-            if started is None:
-                raise
-            if mismatches == _OTHER_WEIGHTS:
-                raise ModelUnavailable("The replica was lost, and no other has the same weights.") from None
-            await asyncio.sleep(0.25)
+            await retry.recover(error)
         except TimeoutError:
-            raise ModelUnavailable(
-                f"The replica was lost, and none took over within max_queue_wait_s.{shortage()}"
-            ) from None
-        request = replace(request, progress=progress, attempt=request.attempt + 1)
-        if started:
-            request = replace(
-                request, target=replace(request.target, fingerprint=started.fingerprint or None)
-            )
+            message = "The replica was lost, and none took over within max_queue_wait_s."
+            raise ModelUnavailable(message + admission.missing_layers_note()) from None

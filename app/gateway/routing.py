@@ -1,4 +1,4 @@
-"""From a router's probabilities to the model that should answer, and to the request that it gets."""
+"""Turns a router's probabilities into the models that should answer, and the request that they get."""
 
 from dataclasses import dataclass, replace
 
@@ -7,34 +7,59 @@ from app.errors import InvalidRequest
 from app.messages import Chat, Classification, GenerateRequest, Prompt, Text
 
 DEFAULT_CONFIDENCE = 0.5
-_HISTORY_CHARACTERS = 16_000  # more than any bucket holds
+_MAX_HISTORY_CHARACTERS = 16_000  # more than a router's longest input holds
 
 
 @dataclass(frozen=True)
-class Decision:
-    label: str | None  # None: the router could not be asked
+class RouteDecision:
+    """A router's label for one text, and the route that follows from it."""
+
+    label: str | None  # None if the router could not be asked
     confidence: float
     confident: bool
     route: RouteConfig | None  # None if the router only classifies
-    passed_over: tuple[str, ...] = ()  # the routers and models that were overloaded or down
+    skipped: tuple[str, ...] = ()  # the routers and models that were overloaded or down
 
 
-def decide(routing: Routing, classification: Classification, calibrated: float | None) -> list[Decision]:
-    """A decision for each classified text. The empty label is "none of these"."""
-    least = next(
+@dataclass(frozen=True)
+class Candidate:
+    """A request addressed to one name that might answer it."""
+
+    request: GenerateRequest
+    decision: RouteDecision | None = None  # set if a router chose this name
+    has_fallback: bool = False  # whether its route lists another model after it
+
+    def expand(self, decision: RouteDecision) -> list["Candidate"]:
+        """The candidates that replace a router: its chosen route's model, and then the fallbacks."""
+        assert decision.route
+        request, models = _with_route_params(self.request, decision.route.params), decision.route.models
+        skipped = (self.decision.skipped if self.decision else ()) + decision.skipped
+        return [
+            Candidate(
+                replace(request, target=replace(request.target, model=model)),
+                replace(decision, skipped=(*skipped, *models[:index])),
+                has_fallback=index < len(models) - 1,
+            )
+            for index, model in enumerate(models)
+        ]
+
+
+def decide(routing: Routing, classification: Classification, calibrated: float | None) -> list[RouteDecision]:
+    """Decide for each classified text. The empty label means "none of these"."""
+    threshold = next(
         value for value in (routing.min_confidence, calibrated, DEFAULT_CONFIDENCE) if value is not None
     )
     decisions = []
     for probs in classification.probs:
         label, confidence = classification.labels[probs.argmax()], float(probs.max())
-        confident = confidence >= least and (label != "" or label in routing.routes)
+        confident = confidence >= threshold and (label != "" or label in routing.routes)
         route = routing.routes.get(label, routing.default) if confident else routing.default
-        decisions.append(Decision(label, confidence, confident, route))
+        decisions.append(RouteDecision(label, confidence, confident, route))
     return decisions
 
 
-def unanimous(decisions: list[Decision]) -> Decision:
-    """The first prompt's decision, if all prompts go the same way: a reply names one model."""
+def common_decision(decisions: list[RouteDecision]) -> RouteDecision:
+    """The first prompt's decision. All prompts must take the same route, as a reply names one model."""
     if any(decision.route != decisions[0].route for decision in decisions):
         models = ", ".join(sorted({decision.route.model for decision in decisions if decision.route}))
         raise InvalidRequest(
@@ -44,7 +69,7 @@ def unanimous(decisions: list[Decision]) -> Decision:
 
 
 def turn_and_history(prompt: Prompt) -> tuple[str, str]:
-    """What a router judges: a chat's last user turn, or else its last message, and the talk before it."""
+    """What a router classifies: a chat's last user turn, or else its last message, and the earlier turns."""
     match prompt:
         case Text(text):
             return text, ""
@@ -57,19 +82,19 @@ def turn_and_history(prompt: Prompt) -> tuple[str, str]:
 
 
 def joined_history(turns: list[str]) -> str:
-    return "\n".join(filter(None, turns))[-_HISTORY_CHARACTERS:]
+    return "\n".join(filter(None, turns))[-_MAX_HISTORY_CHARACTERS:]
 
 
-def with_params(request: GenerateRequest, params: RouteParams) -> GenerateRequest:
-    """A route's parameters fill in what the request leaves unsaid."""
+def _with_route_params(request: GenerateRequest, params: RouteParams) -> GenerateRequest:
+    """Fill in the parameters that the request leaves unset from those of its route."""
     sampling = {
         key: params.given[key] for key in params.given.keys() & SamplingConfig.model_fields & request.unset
     }
     prompt = request.prompt
     if isinstance(prompt, Chat):
-        switch = {} if params.enable_thinking is None else {"enable_thinking": params.enable_thinking}
+        thinking = {} if params.enable_thinking is None else {"enable_thinking": params.enable_thinking}
         prompt = replace(
-            prompt, template_kwargs=params.chat_template_kwargs | switch | prompt.template_kwargs
+            prompt, template_kwargs=params.chat_template_kwargs | thinking | prompt.template_kwargs
         )
     return replace(
         request,

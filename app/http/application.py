@@ -1,4 +1,4 @@
-"""The HTTP application: the console's files, and every route behind the guard."""
+"""Assembles the HTTP application from each protocol's routes, the guard and the console."""
 
 from typing import Any
 
@@ -10,22 +10,22 @@ from starlette.types import ASGIApp
 
 from app.errors import RoundhouseError
 from app.gateway.gateway import Gateway
-from app.http import errors as failures
 from app.http.admin import routes as admin
 from app.http.admin import status
 from app.http.anthropic import routes as anthropic
-from app.http.console.middleware import Console
+from app.http.console.middleware import ConsoleMiddleware
 from app.http.embeddings import classify, rerank, vectors
 from app.http.embeddings import openai as openai_embeddings
-from app.http.guard import Guard
-from app.http.keys import Keys
+from app.http.errors import error_response
+from app.http.guard import GuardMiddleware
 from app.http.openai import models as openai_models
-from app.http.openai import routes as completions
-from app.http.openai import tokenize as tokens
+from app.http.openai import routes as openai
+from app.http.openai import tokenize
 from app.http.responses import routes as responses
+from app.registry.keys import ApiKeys
 
 _ROUTES = (
-    completions,
+    openai,
     responses,
     openai_embeddings,
     openai_models,
@@ -33,7 +33,7 @@ _ROUTES = (
     vectors,
     rerank,
     classify,
-    tokens,
+    tokenize,
     status,
     admin,
 )
@@ -49,7 +49,7 @@ _EXPOSED_HEADERS = (
 
 class _Application(FastAPI):
     def build_middleware_stack(self) -> ASGIApp:
-        """CORS goes around everything: `add_middleware` would put it inside the layer that sends a 500."""
+        """Wrap everything in CORS. `add_middleware` would put it inside the layer that sends a 500."""
         stack = super().build_middleware_stack()
         if not (origins := self.state.gateway.config.cors_origins):
             return stack
@@ -58,7 +58,7 @@ class _Application(FastAPI):
         )
 
     def openapi(self) -> dict[str, Any]:
-        """FastAPI cannot see that the guard takes a key."""
+        """Add the API key to the document, as FastAPI cannot see that the guard checks one."""
         document, keys = super().openapi(), self.state.keys
         if keys.api or keys.admin:
             document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
@@ -68,11 +68,11 @@ class _Application(FastAPI):
 
 def create_app(gateway: Gateway, api_key: str | None, admin_key: str | None = None) -> FastAPI:
     app = _Application(title="Roundhouse", docs_url=None, redoc_url=None)
-    app.state.gateway, app.state.keys = gateway, Keys(api_key, admin_key)
+    app.state.gateway, app.state.keys = gateway, ApiKeys(api_key, admin_key)
     for routes in _ROUTES:
         app.include_router(routes.router)
     for error in (RoundhouseError, RequestValidationError, HTTPException, Exception):
-        app.add_exception_handler(error, failures.respond)
-    app.add_middleware(Guard, keys=app.state.keys, max_mib=gateway.config.max_request_mib)
-    app.add_middleware(Console)
+        app.add_exception_handler(error, error_response)
+    app.add_middleware(GuardMiddleware, keys=app.state.keys, max_mib=gateway.config.max_request_mib)
+    app.add_middleware(ConsoleMiddleware)
     return app

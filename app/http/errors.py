@@ -1,4 +1,4 @@
-"""Errors as clients see them."""
+"""Turns errors into each protocol's error response."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from starlette.types import Scope
 from app.errors import InvalidRequest, Overloaded, RoundhouseError, http_status
 from app.http.replies import Json
 
-_PLAIN_ROUTES = ("/embed", "/similarity")
+_PLAIN_TEXT_ERROR_ROUTES = ("/embed", "/similarity")
 _ANTHROPIC_ROUTES = "/v1/messages"  # and all below it
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
@@ -20,7 +20,7 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     """The HTTP status of `error`, and OpenAI's object for it."""
     if isinstance(error, RequestValidationError):
-        error = _name_the_field(error)
+        error = _from_validation_error(error)
     param = None
     if isinstance(error, RoundhouseError):
         (status, code), message, param = http_status(error), error.message, error.param
@@ -34,7 +34,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
 
 
 def describe_as_anthropic(error: Exception) -> dict[str, Any]:
-    """Anthropic's envelope. What OpenAI's object says beyond it is kept."""
+    """Anthropic's object for `error`, with the extra fields of OpenAI's."""
     status, details = describe(error)
     kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
     return {"type": "error", "error": details | {"type": kind}}
@@ -45,16 +45,18 @@ def route_path(scope: Scope) -> str:
     return str(scope["path"]).removeprefix(scope.get("root_path", ""))
 
 
-async def respond(request: Request, error: Exception) -> Json:
+async def error_response(request: Request, error: Exception) -> Json:
     status, details = describe(error)
     headers = error.headers if isinstance(error, HTTPException) else _HEADERS.get(status)
     path = route_path(request.scope)
     if path.startswith(_ANTHROPIC_ROUTES):
         return Json(describe_as_anthropic(error), status, headers)
-    return Json({"error": details["message"] if path in _PLAIN_ROUTES else details}, status, headers)
+    return Json(
+        {"error": details["message"] if path in _PLAIN_TEXT_ERROR_ROUTES else details}, status, headers
+    )
 
 
-def _name_the_field(error: RequestValidationError) -> InvalidRequest:
+def _from_validation_error(error: RequestValidationError) -> InvalidRequest:
     if not isinstance(error.body, dict):
         return InvalidRequest("The body must be a JSON object, sent with 'Content-Type: application/json'.")
     # A union fails once for each member. The one that got deepest is the one that the client meant.
@@ -63,10 +65,10 @@ def _name_the_field(error: RequestValidationError) -> InvalidRequest:
         key=lambda found: (len(found[0]), not found[1]["type"].endswith("_type")),
     )
     param = ".".join(path)
-    return InvalidRequest(f"'{param}': {_complaint(problem)}.", param)
+    return InvalidRequest(f"'{param}': {_message_of(problem)}.", param)
 
 
-def _complaint(problem: dict[str, Any]) -> str:
+def _message_of(problem: dict[str, Any]) -> str:
     match problem["type"]:
         case "union_tag_invalid":
             return f"Input should be one of {problem['ctx']['expected_tags']}"
@@ -77,7 +79,7 @@ def _complaint(problem: dict[str, Any]) -> str:
 
 
 def _path_in(body: Any, problem: dict[str, Any]) -> list[str]:
-    """The location of a problem, less the names of union members that pydantic mixes in."""
+    """The location of a problem, without the names of union members that pydantic adds to it."""
     path = []
     for step in problem["loc"][1:]:
         if step in body if isinstance(body, dict) else isinstance(step, int):

@@ -1,26 +1,30 @@
-"""What every request passes before a route sees it: the key, the limits, the watch for a disconnect."""
+"""The checks that every request passes before a route sees it."""
 
 import asyncio
 from contextlib import suppress
+from urllib.parse import quote
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.errors import RequestTooLarge, RoundhouseError
-from app.gateway.tracing import adopt_id
-from app.http.errors import respond, route_path
-from app.http.keys import Keys
+from app.http.errors import error_response, route_path
+from app.messages import current_request_id
+from app.registry.keys import ApiKeys
 
 _OPEN_ROUTES = ("/health", "/ready")  # probes carry no key
 MAX_VALUES = 2**21  # in a body, whose parsing holds up every other request
-PATIENCE_S = 60.0  # with a client that neither sends nor reads
+CLIENT_TIMEOUT_S = 60.0  # for a client that neither sends nor reads
 
 
-class Guard:
-    """Plain ASGI, because Starlette's BaseHTTPMiddleware hides disconnects."""
+class GuardMiddleware:
+    """Checks a request's key and size, and cancels it when its client disconnects.
 
-    def __init__(self, app: ASGIApp, keys: Keys, max_mib: float) -> None:
+    It is plain ASGI, because Starlette's BaseHTTPMiddleware hides disconnects.
+    """
+
+    def __init__(self, app: ASGIApp, keys: ApiKeys, max_mib: float) -> None:
         self._app = app
         self._keys = keys
         self._max_mib = max_mib
@@ -29,21 +33,22 @@ class Guard:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        request = Request(scope, _patient(receive))
-        adopt_id(request)
+        request = Request(scope, lambda: asyncio.wait_for(receive(), CLIENT_TIMEOUT_S))
+        # Serve adds this header if the client did not, and repeats it in the reply.
+        current_request_id.set(quote(request.headers.get("X-Request-Id", "")[:128], safe=":"))
         try:
             if route_path(scope) not in _OPEN_ROUTES:
-                self._keys.check_client(request)
-            body = await self._read(request)
+                self._keys.check_client(_offered_keys(request))
+            body = await self._read_body(request)
         except RoundhouseError as error:
-            response = await respond(request, error)
+            response = await error_response(request, error)
             await response(scope, receive, send)
         except (ClientDisconnect, TimeoutError):
             pass
         else:
             await self._serve_while_connected(scope, body, receive, send)
 
-    async def _read(self, request: Request) -> bytes:
+    async def _read_body(self, request: Request) -> bytes:
         self._check_size(int(request.headers.get("Content-Length", 0)))
         body = bytearray()
         async for chunk in request.stream():  # a chunked body declares no length
@@ -58,10 +63,10 @@ class Guard:
             raise RequestTooLarge(f"The request body is over the limit of {self._max_mib:g} MiB.")
 
     async def _serve_while_connected(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
-        """Serve cancels on a disconnect too, but a client can switch that off with a header."""
+        """Run the route until the client disconnects. Serve does so too, but a header can switch that off."""
 
-        async def send_or_give_up(message: Message) -> None:
-            timer = asyncio.get_running_loop().call_later(PATIENCE_S, work.cancel)
+        async def send_with_timeout(message: Message) -> None:
+            timer = asyncio.get_running_loop().call_later(CLIENT_TIMEOUT_S, handler.cancel)
             try:
                 await send(message)
             finally:
@@ -69,24 +74,31 @@ class Guard:
 
         replay: asyncio.Queue[Message] = asyncio.Queue()
         replay.put_nowait({"type": "http.request", "body": body})
-        work = asyncio.ensure_future(self._app(scope, replay.get, send_or_give_up))
+        handler = asyncio.ensure_future(self._app(scope, replay.get, send_with_timeout))
         disconnect = asyncio.ensure_future(receive())  # after the body, no other message can come
         try:
-            await asyncio.wait([work, disconnect], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([handler, disconnect], return_when=asyncio.FIRST_COMPLETED)
         finally:
             disconnect.cancel()
-            await _end(work)
+            await _cancel_and_wait(handler)
 
 
-async def _end(work: asyncio.Future[None]) -> None:
-    """Cancel it once and outlast it, or it could send on a closed reply and fail unseen."""
-    work.cancel()
-    while not work.done():
-        with suppress(asyncio.CancelledError):  # the server's own answer to the same disconnect
-            await asyncio.wait([work])
-    if not work.cancelled():
-        work.result()
+async def _cancel_and_wait(handler: asyncio.Future[None]) -> None:
+    """Cancel the handler once and wait for it, or it could send on a closed reply and fail unnoticed."""
+    handler.cancel()
+    while not handler.done():
+        with suppress(asyncio.CancelledError):  # Serve cancels us too for the same disconnect
+            await asyncio.wait([handler])
+    if not handler.cancelled():
+        handler.result()
 
 
-def _patient(receive: Receive) -> Receive:
-    return lambda: asyncio.wait_for(receive(), PATIENCE_S)
+async def require_admin(request: Request) -> None:
+    """A FastAPI dependency that raises unless the request has the admin key."""
+    request.app.state.keys.check_admin(_offered_keys(request))
+
+
+def _offered_keys(request: Request) -> list[bytes]:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    offered = (token if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", ""))
+    return [key.strip().encode("latin-1") for key in offered]

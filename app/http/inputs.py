@@ -83,7 +83,7 @@ async def _lifetime() -> AsyncIterator[AsyncExitStack]:
         yield stack
 
 
-Models = Annotated[Gateway, Depends(_gateway)]
+GatewayDep = Annotated[Gateway, Depends(_gateway)]
 # Unwinds when the response has been sent, or abandoned. A streamed body outlives its route.
 Lifetime = Annotated[AsyncExitStack, Depends(_lifetime)]
 Fingerprint = Annotated[

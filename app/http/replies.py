@@ -6,7 +6,7 @@ from urllib.parse import quote
 import pydantic_core
 from fastapi.responses import JSONResponse
 
-from app.gateway.routing import Decision
+from app.gateway.routing import RouteDecision
 
 
 class Json(JSONResponse):
@@ -16,10 +16,10 @@ class Json(JSONResponse):
         return pydantic_core.to_json(content)
 
 
-def provenance(fingerprint: str | None, decision: Decision | None = None) -> dict[str, str]:
+def provenance(fingerprint: str | None, decision: RouteDecision | None = None) -> dict[str, str]:
     headers = {"X-Model-Fingerprint": fingerprint} if fingerprint else {}
-    if decision and decision.passed_over:
-        headers["X-Route-Fallback"] = ", ".join(decision.passed_over)
+    if decision and decision.skipped:
+        headers["X-Route-Fallback"] = ", ".join(decision.skipped)
     if decision and decision.label is not None:
         headers["X-Route-Label"] = quote(decision.label, safe=" /:")  # a label may be in any script
         headers["X-Route-Confidence"] = f"{decision.confidence:.4f}"

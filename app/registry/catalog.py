@@ -1,4 +1,4 @@
-"""The catalog as its readers see it, and the changes that they may ask for."""
+"""The catalog of adapters, aliases and routes, and the changes that can be made to it."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -6,17 +6,19 @@ from typing import Any, Literal
 from app.config import Routing
 from app.messages import AdapterFiles
 
-Weights = dict[str, float]  # of an alias's targets
+AliasWeights = dict[str, float]  # each target's share of an alias's requests
 
 
 @dataclass(frozen=True)
-class Adapter:
+class AdapterEntry:
+    """An adapter in the catalog: its generator, where its files are, and its settings."""
+
     base: str
     source: str
     origin: Literal["config", "adapter_dir", "route"]
     revision: str | None = None
-    digest: str | None = None  # of its files, when they were last whole
-    error: str | None = None  # why they are not now
+    digest: str | None = None  # of its files, when they were last complete
+    error: str | None = None  # why the files cannot be read at present
     system_prompt: str | None = None
     max_concurrent_requests: int | None = None
 
@@ -27,52 +29,64 @@ class Adapter:
 
 @dataclass(frozen=True)
 class Catalog:
+    """A snapshot of everything that can change while the server runs. Each change gives a new `version`."""
+
     version: str = ""
-    adapters: dict[str, Adapter] = field(default_factory=dict)
-    aliases: dict[str, Weights] = field(default_factory=dict)
-    loads: dict[str, int] = field(default_factory=dict)  # how often each model was told to load again
+    adapters: dict[str, AdapterEntry] = field(default_factory=dict)
+    aliases: dict[str, AliasWeights] = field(default_factory=dict)
+    loads: dict[str, int] = field(default_factory=dict)  # how many times each model was told to reload
     unloaded: frozenset[str] = frozenset()
     warnings: tuple[str, ...] = ()
-    routing: dict[str, Routing] = field(default_factory=dict)  # in place of the config's
+    routing: dict[str, Routing] = field(default_factory=dict)  # overrides of the config's, by router
 
-    def wanted_load(self, model: str) -> int | None:
-        """The load that the model's replicas should be serving; None for none."""
+    def desired_load_id(self, model: str) -> int | None:
+        """The load that a model's replicas should serve, or None if it is unloaded. Each reload adds one."""
         return None if model in self.unloaded else self.loads.get(model, 0)
 
     def preloaded(self, model: str, preload: bool | list[str]) -> list[AdapterFiles]:
-        """Of a generator's adapters, those that its `preload` names and whose files are whole."""
+        """The adapters of a generator that its `preload` names and whose files are complete."""
         own = {name: each.files for name, each in self.adapters.items() if each.base == model and each.files}
         return [own[name] for name in (own if preload is True else preload or ()) if name in own]
 
 
 @dataclass(frozen=True)
-class Register:
+class RegisterAdapter:
+    """A change that adds an adapter, or replaces one."""
+
     name: str
-    adapter: Adapter
+    adapter: AdapterEntry
     replace: bool
 
 
 @dataclass(frozen=True)
-class Unregister:
+class UnregisterAdapter:
+    """A change that removes an adapter."""
+
     name: str
 
 
 @dataclass(frozen=True)
 class SetAlias:
+    """A change that adds, replaces or removes an alias."""
+
     name: str
-    targets: Weights | None  # None removes it
+    targets: AliasWeights | None  # None removes it
 
 
 @dataclass(frozen=True)
 class SetLoaded:
+    """A change that loads, reloads or unloads a model."""
+
     model: str
     loaded: bool
 
 
 @dataclass(frozen=True)
 class SetRouting:
+    """A change to a router's routes or threshold."""
+
     router: str
     keys: dict[str, Any] | None  # of a Routing; those left out stay. None goes back to the config
 
 
-Change = Register | Unregister | SetAlias | SetLoaded | SetRouting
+Change = RegisterAdapter | UnregisterAdapter | SetAlias | SetLoaded | SetRouting

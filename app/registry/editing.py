@@ -1,4 +1,4 @@
-"""The rules for each change that a route may ask for. They touch no files."""
+"""Validates and applies changes to the saved state. Nothing here reads or writes a file."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,38 +8,38 @@ from pydantic import ValidationError
 from app.config import INGRESS, REGISTRY, Config, Routing, check_routers
 from app.errors import InvalidRequest, ModelNotFound
 from app.registry.catalog import (
-    Adapter,
+    AdapterEntry,
+    AliasWeights,
     Catalog,
     Change,
-    Register,
+    RegisterAdapter,
     SetAlias,
     SetLoaded,
     SetRouting,
-    Unregister,
-    Weights,
+    UnregisterAdapter,
 )
-from app.registry.state_file import Saved
+from app.registry.state_file import SavedState
 
 
 def as_generators(routers: Mapping[str, set[str]]) -> dict[str, str]:
-    """Roles with which `check_routers` lets every target pass, and finds only cycles."""
+    """Give every route target the role of a generator, so that `check_routers` finds only cycles."""
     return {name: "generator" for targets in routers.values() for name in targets}
 
 
-class Edit:
-    """One change, made to a copy of `saved`. The `discovered` adapters are the config's and the folders'."""
+class StateEditor:
+    """Applies a change to a copy of `saved`. `discovered` holds the config's and the folders' adapters."""
 
     def __init__(
-        self, config: Config, catalog: Catalog, discovered: dict[str, Adapter], saved: Saved
+        self, config: Config, catalog: Catalog, discovered: dict[str, AdapterEntry], saved: SavedState
     ) -> None:
         self._config, self._catalog, self._discovered = config, catalog, discovered
         self._saved = saved.model_copy(deep=True)
 
-    def apply(self, change: Change) -> Saved:
+    def apply(self, change: Change) -> SavedState:
         match change:
-            case Register():
+            case RegisterAdapter():
                 self._register(change)
-            case Unregister(name):
+            case UnregisterAdapter(name):
                 self._unregister(name)
             case SetAlias(name, targets):
                 self._set_alias(name, targets)
@@ -49,13 +49,15 @@ class Edit:
                 self._set_routing(router, keys)
         return self._saved
 
-    def _register(self, change: Register) -> None:
-        name, before = change.name, self._catalog.adapters.get(change.name)
-        if before is None:
+    def _register(self, change: RegisterAdapter) -> None:
+        name, previous = change.name, self._catalog.adapters.get(change.name)
+        if previous is None:
             self._check_free(name, "lora_name")
-        elif before.base != change.adapter.base:
-            raise InvalidRequest(f"'{name}' is an adapter of '{before.base}'. Unload it first.", "lora_name")
-        elif not change.replace and before.digest not in (None, change.adapter.digest):
+        elif previous.base != change.adapter.base:
+            raise InvalidRequest(
+                f"'{name}' is an adapter of '{previous.base}'. Unload it first.", "lora_name"
+            )
+        elif not change.replace and previous.digest not in (None, change.adapter.digest):
             raise InvalidRequest(
                 f"'{name}' is loaded already. Set 'load_inplace' to replace it.", "lora_name"
             )
@@ -67,10 +69,10 @@ class Edit:
             raise ModelNotFound(f"There is no adapter '{name}'.", "lora_name")
         self._check_unused(name, "lora_name")
         self._saved.adapters.pop(name, None)
-        if beneath := self._discovered.get(name):
-            self._saved.removed[name] = beneath.digest
+        if discovered := self._discovered.get(name):
+            self._saved.removed[name] = discovered.digest
 
-    def _set_alias(self, name: str, targets: Weights | None) -> None:
+    def _set_alias(self, name: str, targets: AliasWeights | None) -> None:
         if targets is None:
             if name not in self._catalog.aliases:
                 raise ModelNotFound(f"There is no alias '{name}'.", "name")
@@ -78,7 +80,7 @@ class Edit:
         else:
             if name not in self._catalog.aliases:
                 self._check_free(name, "name")
-            kinds = set(map(self._kind, [*targets, *self._live(self._catalog.aliases.get(name, {}))]))
+            kinds = set(map(self._kind, [*targets, *self._existing(self._catalog.aliases.get(name, {}))]))
             if len(kinds) > 1 or "router" in kinds:
                 raise InvalidRequest(
                     "An alias's targets must be and stay of one kind, and no routers.", "targets"
@@ -101,10 +103,10 @@ class Edit:
     def _set_routing(self, router: str, keys: dict[str, Any] | None) -> None:
         if router not in self._config.routers:
             raise ModelNotFound(f"There is no router '{router}'.", "name")
-        before = self._saved.routing.pop(router, self._config.routers[router])
+        previous = self._saved.routing.pop(router, self._config.routers[router])
         try:
             if keys is not None:
-                kept = {key: getattr(before, key) for key in Routing.model_fields}
+                kept = {key: getattr(previous, key) for key in Routing.model_fields}
                 self._saved.routing[router] = Routing.model_validate(kept | keys)
             routers = self._saved.route_targets(self._config)
             roles = as_generators(routers) | dict.fromkeys(routers, "router")
@@ -121,7 +123,7 @@ class Edit:
     def _kind_behind(self, name: str) -> str:
         return self._kind(next(iter(self._catalog.aliases.get(name, [name]))))
 
-    def _live(self, targets: Weights) -> list[str]:
+    def _existing(self, targets: AliasWeights) -> list[str]:
         return [name for name in targets if name in self._catalog.adapters or name in self._config.models]
 
     def _kind(self, target: str) -> str:

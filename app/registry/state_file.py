@@ -1,4 +1,4 @@
-"""What admin routes have changed, as it is kept in `state_dir`."""
+"""The file `registry.json` in `state_dir`."""
 
 from pathlib import Path
 from typing import Literal
@@ -7,26 +7,28 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from app.config import Config, Routing
 from app.errors import LoadError, ModelUnavailable
-from app.registry.catalog import Adapter, Weights
+from app.registry.catalog import AdapterEntry, AliasWeights
 from app.sources.folders import write_atomically
 
 FILE = "registry.json"
 
 
-class Saved(BaseModel):
+class SavedState(BaseModel):
+    """The changes that admin routes have made on top of the config."""
+
     model_config = ConfigDict(extra="forbid")
 
     format: Literal[1] = 1
-    adapters: dict[str, Adapter] = {}
+    adapters: dict[str, AdapterEntry] = {}
     # Adapters of the config or a folder, hidden while they have this digest.
     removed: dict[str, str | None] = {}
-    aliases: dict[str, Weights | None] = {}  # None hides one of the config's
+    aliases: dict[str, AliasWeights | None] = {}  # None hides one of the config's
     loads: dict[str, int] = {}
     unloaded: set[str] = set()
     routing: dict[str, Routing] = {}
 
     @classmethod
-    def read(cls, folder: Path) -> "Saved":
+    def read(cls, folder: Path) -> "SavedState":
         path = folder / FILE
         try:
             return cls.model_validate_json(path.read_bytes())

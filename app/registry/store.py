@@ -1,4 +1,4 @@
-"""The one writer of the catalog. It joins the config, the watched folders and what routes have saved."""
+"""The only writer of the catalog."""
 
 import threading
 import time
@@ -9,74 +9,78 @@ from pathlib import Path
 
 from app.config import INGRESS, REGISTRY, Config, check_routers
 from app.errors import InvalidRequest
-from app.registry import adapter_folders as reading
-from app.registry.catalog import Adapter, Catalog, Change
-from app.registry.editing import Edit, as_generators
-from app.registry.state_file import Saved
+from app.registry.adapter_folders import WatchedFolder, check_source, read_digest, read_if_stable
+from app.registry.catalog import AdapterEntry, Catalog, Change
+from app.registry.editing import StateEditor, as_generators
+from app.registry.state_file import SavedState
 
 
-class Keeper:
-    """Its methods use files, and may be called from any thread. `catalog` is only ever replaced."""
+class CatalogStore:
+    """Builds the catalog from the config, the watched folders and the saved state.
+
+    Its methods read and write files, and may be called from any thread. `catalog` is replaced, never changed.
+    """
 
     def __init__(self, config: Config, state_dir: Path, revisions: Mapping[str, str | None]) -> None:
         self.catalog = Catalog()
         self._config, self._state_dir = config, state_dir
         self._lock = threading.Lock()
-        self._saved = Saved.read(state_dir)
+        self._saved = SavedState.read(state_dir)
         self._configured = {
-            name: reading.read(
-                Adapter(base, origin="config", revision=revisions.get(own.source), **dict(own))
+            name: read_digest(
+                AdapterEntry(base, origin="config", revision=revisions.get(entry.source), **dict(entry))
             )
             for base, generator in config.generators.items()
-            for name, own in generator.adapters.items()
+            for name, entry in generator.adapters.items()
         }
         self._folders = [
-            reading.WatchedFolder(base, generator.adapter_dir)
+            WatchedFolder(base, generator.adapter_dir)
             for base, generator in config.generators.items()
             if generator.adapter_dir
         ]
         self.scan()
 
     def scan(self) -> None:
+        """Read the watched folders again."""
         with self._lock:
             for folder in self._folders:
                 folder.scan()
             self._publish()
 
     def look_up(self, name: str) -> None:
-        """Somebody has reason to think that the catalog is wrong about `name`."""
+        """Read the files of `name` again, because a request found the catalog out of date."""
         if wait := self._read_again(name):
             time.sleep(wait)
             self._read_again(name)
 
-    def inspect(self, adapter: Adapter) -> Adapter:
-        """An adapter that a route wants to register, with its digest."""
-        source = reading.permitted(adapter.source, self._config.generators[adapter.base])
-        adapter = reading.read(replace(adapter, source=source))
+    def inspect(self, adapter: AdapterEntry) -> AdapterEntry:
+        """Check an adapter that an admin route wants to register, and add its digest."""
+        source = check_source(adapter.source, self._config.generators[adapter.base])
+        adapter = read_digest(replace(adapter, source=source))
         if adapter.error:
             raise InvalidRequest(adapter.error, "lora_path")
         return adapter
 
     def apply(self, change: Change) -> None:
-        """When this returns the change is on disk. If it raises, nothing has changed."""
+        """Save a change to disk and publish it. If this raises, nothing has changed."""
         with self._lock:
-            saved = Edit(self._config, self.catalog, self._discovered(), self._saved).apply(change)
+            saved = StateEditor(self._config, self.catalog, self._discovered(), self._saved).apply(change)
             saved.write(self._state_dir)
             self._saved = saved
             self._publish()
 
     def _read_again(self, name: str) -> float:
         with self._lock:
-            waits = [folder.look_at(name) for folder in self._folders]
+            waits = [folder.scan_adapter(name) for folder in self._folders]
             for adapters in (self._saved.adapters, self._configured):
                 if name in adapters:
-                    adapters[name], wait = reading.read_at_rest(adapters[name])
+                    adapters[name], wait = read_if_stable(adapters[name])
                     waits.append(wait)
             if name in self.catalog.adapters or any(name in folder.adapters for folder in self._folders):
                 self._publish()
         return max(waits, default=0)
 
-    def _discovered(self) -> dict[str, Adapter]:
+    def _discovered(self) -> dict[str, AdapterEntry]:
         watched = {
             name: found for folder in reversed(self._folders) for name, found in folder.adapters.items()
         }
@@ -100,7 +104,7 @@ class Keeper:
         warnings += [
             f"{a.source} is not served: its name is taken, or its generator is gone." for a in unserved
         ]
-        routing = {name: own for name, own in saved.routing.items() if name in config.routers}
+        routing = {name: entry for name, entry in saved.routing.items() if name in config.routers}
         routers = saved.route_targets(config)
         try:
             check_routers(routers, as_generators(routers))

@@ -36,7 +36,7 @@ def running(client):
     return client.describe()["engine"]["running"]
 
 
-def hosts():
+def engine_threads():
     return [thread for thread in threading.enumerate() if thread.name == "roundhouse"]
 
 
@@ -98,7 +98,11 @@ def test_it_loads_on_first_use_or_in_the_background(make, monkeypatch):
     monkeypatch.setattr(torch, "set_num_threads", threads_set.append)
     monkeypatch.setattr(loading, "load_decoder", lambda *args: gate.wait() and load(*args))
     client = make(preload=["a"])
-    assert (client.describe()["state"], client.describe()["device"], hosts()) == ("unloaded", None, [])
+    assert (client.describe()["state"], client.describe()["device"], engine_threads()) == (
+        "unloaded",
+        None,
+        [],
+    )
     try:
         assert client.warm_up().describe()["state"] == "loading"
         with pytest.raises(openai.APITimeoutError):
@@ -201,7 +205,7 @@ def test_an_evicted_adapter_never_comes_back_as_what_was_saved_over_it(make, fol
     with pytest.raises(openai.NotFoundError, match="now holds the files"):
         ask(client, model="given")
     assert [text(ask(client, model=name)) for name in ("reference", "policy")] == [expected[n] for n in "ab"]
-    copy = Path(client._host.loaded.backend.gateway.directory.catalog.adapters["policy"].source)
+    copy = Path(client._engine_thread.loaded.backend.gateway.view.catalog.adapters["policy"].source)
     assert len(list(copy.parents[1].iterdir())) == 3  # those two, and the last one replaced
     client.close()
     assert not copy.exists()
@@ -264,7 +268,7 @@ def test_a_client_lives_as_long_as_any_part_of_it(folder, expected):
     gc.collect()
     assert text(chat.completions.create(messages=HELLO, temperature=0, max_tokens=8)) == expected["base"]
     del chat
-    eventually(lambda: gc.collect() >= 0 and not hosts())
+    eventually(lambda: gc.collect() >= 0 and not engine_threads())
 
 
 SCRIPT = """

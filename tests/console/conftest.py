@@ -73,7 +73,7 @@ def backend():
 @pytest.fixture
 def gateway(backend):
     gateway = make_gateway(backend)
-    gateway.registrar.tallies.side_effect = lambda: dict(gateway.meter.tallies)
+    gateway.registry.metrics.side_effect = lambda: dict(gateway.meter.samples)
     return gateway
 
 

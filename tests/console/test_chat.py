@@ -61,7 +61,7 @@ def test_a_failure_stays_in_its_column_and_out_of_the_history(visit, backend):
 
 def test_many_streams_leave_a_connection_for_polls_and_stop_ends_them_all(visit, backend, gateway):
     aliases = {f"alias{number}": {"chat": 1} for number in range(6)}
-    gateway.directory.catalog = replace(gateway.directory.catalog, aliases=aliases)
+    gateway.view.catalog = replace(gateway.view.catalog, aliases=aliases)
     go_on, page = halting(backend), visit("/#chat")
     page.get_by_label("Find a model").fill("alias")
     choose(page, *aliases)

@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 
 from app.errors import ModelUnavailable
 from app.messages import CallDelta, Delta, Started
-from app.registry.catalog import Adapter
+from app.registry.catalog import AdapterEntry
 from tests.console.browser import card_of, choose, enter_key, reply_of, say, statistic
 from tests.http.conftest import READY
 
@@ -14,14 +14,12 @@ HOSTILE = '<img src="x" onerror="alert(1)"><script>alert(2)</script>' + "W" * 20
 
 
 def add_to_catalog(gateway, adapters=None, **rest):
-    catalog = gateway.directory.catalog
-    gateway.directory.catalog = replace(catalog, adapters=catalog.adapters | (adapters or {}), **rest)
+    catalog = gateway.view.catalog
+    gateway.view.catalog = replace(catalog, adapters=catalog.adapters | (adapters or {}), **rest)
 
 
 def test_models_show_their_state_and_throughput(visit, gateway):
-    gateway.directory.gates["embed"].update(
-        replace(READY, phase="failed", info=None, error="No such folder.")
-    )
+    gateway.view.states["embed"] = replace(READY, phase="failed", info=None, error="No such folder.")
     add_to_catalog(gateway, aliases={"prod": {"chat": 3, "sql": 1}}, warnings=("A folder is unreadable.",))
     page = visit()
 
@@ -40,8 +38,12 @@ def test_models_show_their_state_and_throughput(visit, gateway):
 
 
 def test_a_thousand_adapters_are_paged_and_found(visit, gateway):
-    adapters = {f"tenant{n}": Adapter("chat", f"/lora/{n}", "adapter_dir", digest=str(n)) for n in range(998)}
-    add_to_catalog(gateway, adapters | {"torn": Adapter("chat", "/lora/torn", "route", error="No weights.")})
+    adapters = {
+        f"tenant{n}": AdapterEntry("chat", f"/lora/{n}", "adapter_dir", digest=str(n)) for n in range(998)
+    }
+    add_to_catalog(
+        gateway, adapters | {"torn": AdapterEntry("chat", "/lora/torn", "route", error="No weights.")}
+    )
     page = visit()
     rows = page.locator("#adapter-rows tr")
 
@@ -77,7 +79,7 @@ def test_a_hidden_tab_does_not_poll_and_a_lost_server_is_shown_until_it_is_back(
 
 
 def test_models_are_shown_while_the_registry_cannot_give_metrics(visit, gateway):
-    gateway.registrar.tallies.side_effect = ModelUnavailable("The registry is restarting.")
+    gateway.registry.metrics.side_effect = ModelUnavailable("The registry is restarting.")
     page = visit()
 
     expect(statistic(card_of(page, "chat"), "Running")).to_have_text("0")
@@ -106,9 +108,9 @@ def test_documents_are_ranked_and_a_text_is_classified(visit, backend):
 
 def test_hostile_text_stays_text_and_fits_a_phone(visit, gateway, backend):
     info = replace(READY.info, warnings=(HOSTILE,))
-    gateway.directory.gates["chat"].update(replace(READY, info=info, error=HOSTILE))
+    gateway.view.states["chat"] = replace(READY, info=info, error=HOSTILE)
     add_to_catalog(
-        gateway, {"x" * 128: Adapter("chat", HOSTILE, "route", error=HOSTILE)}, warnings=(HOSTILE,)
+        gateway, {"x" * 128: AdapterEntry("chat", HOSTILE, "route", error=HOSTILE)}, warnings=(HOSTILE,)
     )
     calls = (CallDelta(0, HOSTILE, HOSTILE),)
     backend.events = [Started("abc", 5, 2), Delta(HOSTILE, [1], "tool_calls", reasoning=HOSTILE, calls=calls)]

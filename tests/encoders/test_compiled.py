@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification
 
 from app.config import RouterConfig
 from app.deployments.models import RouterReplica
-from app.deployments.reports import Report
+from app.deployments.reports import ReplicaReport
 from app.encoders.router.classifier import Classifier
 from app.encoders.router.compiled_runner import capture_shapes
 from app.messages import ClassifyRequest, Target
@@ -138,7 +138,7 @@ def test_the_parity_check_allows_for_the_types_rounding(gpu, minilm, dtype, erro
 
 def test_a_later_failure_is_answered_eagerly_and_reported(gpu, minilm, caplog):
     router = voice(minilm)
-    expected, loaded = probs(router), Report(0, "ready", info=router.info)
+    expected, loaded = probs(router), ReplicaReport(0, "ready", info=router.info)
     gpu.before_replay = fail
     for _ in range(2):
         np.testing.assert_allclose(probs(router), expected, atol=1e-5)

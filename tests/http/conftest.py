@@ -10,12 +10,12 @@ import pytest
 from fastapi.testclient import TestClient
 
 from app.config import parse_config
-from app.gateway.backend import ModelState
-from app.gateway.directory import Directory
 from app.gateway.gateway import Gateway
 from app.http.application import create_app
 from app.messages import AdapterFiles, Classification, Delta, Embeddings, ModelInfo, Scores, Started, Target
-from app.registry.catalog import Adapter, Catalog
+from app.registry.catalog import AdapterEntry, Catalog
+from app.registry.state import ModelState
+from app.registry.view import RegistryView
 from app.sources.adapter_files import adapter_fingerprint
 
 READY = ModelState("ready", 1, 4, 4, ModelInfo("abc", "cpu", "float32", "test", 64))
@@ -50,22 +50,25 @@ class ScriptedBackend:
                 raise event
             yield event
 
-    async def tokenize(self, target, prompt, on_start):
-        self.requests.append((target, prompt))
+    async def call(self, request, on_start):
+        return getattr(self, type(request).__name__.removesuffix("Request").lower())(request)
+
+    def tokenize(self, request):
+        self.requests.append((request.target, request.prompt))
         return [1, 2, 3]
 
-    async def detokenize(self, target, tokens, on_start):
+    def detokenize(self, request):
         return "Hello"
 
-    async def embed(self, request, on_start):
+    def embed(self, request):
         self.requests.append(request)
         return Embeddings("def", np.tile(np.float32([0.6, 0.8]), (len(request.inputs), 1)), 7, 0)
 
-    async def rerank(self, request, on_start):
+    def rerank(self, request):
         self.requests.append(request)
         return Scores("def", np.float32([len(document) for document in request.documents]), 7, 0)
 
-    async def classify(self, request, on_start):
+    def classify(self, request):
         self.requests.append(request)
         if error := self.failures.get(request.target.model):
             raise error
@@ -75,9 +78,9 @@ class ScriptedBackend:
 
 def make_gateway(backend, **args):
     config = parse_config({"models": MODELS, **args})
-    catalog = Catalog("1", {"sql": Adapter("chat", "org/sql", "config", digest="d")})
-    directory = Directory(config, dict.fromkeys(MODELS, READY), catalog)
-    return Gateway(directory, dict.fromkeys(MODELS, backend), AsyncMock())
+    catalog = Catalog("1", {"sql": AdapterEntry("chat", "org/sql", "config", digest="d")})
+    view = RegistryView(config, dict.fromkeys(MODELS, READY), catalog)
+    return Gateway(view, dict.fromkeys(MODELS, backend), AsyncMock())
 
 
 @cache

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from app.http.guard import Guard
-from app.http.keys import Keys
+from app.http.guard import GuardMiddleware
+from app.registry.keys import ApiKeys
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_an_abandoned_request_is_cancelled_once_and_its_last_failure_is_not_lost
 
         inbox.put_nowait({"type": "http.request", "body": b""})
         scope = {"type": "http", "path": "/", "headers": []}
-        call = asyncio.create_task(Guard(route, Keys(), max_mib=1)(scope, inbox.get, None))
+        call = asyncio.create_task(GuardMiddleware(route, ApiKeys(), max_mib=1)(scope, inbox.get, None))
         await began.wait()
         if disconnects:
             inbox.put_nowait({"type": "http.disconnect"})

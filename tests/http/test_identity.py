@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from app.errors import ModelFault, ModelIdentityMismatch
-from app.gateway.backend import View
 from app.messages import Target
+from app.registry.state import RegistrySnapshot
 from app.sources.adapter_files import adapter_fingerprint
 from tests.http.conftest import READY
 
@@ -22,14 +22,14 @@ def test_every_call_says_which_weights_it_expects(client, chat, backend):
     assert [request.target.fingerprint for request in backend.requests] == expected
 
 
-def test_a_mismatch_makes_the_ingress_believe_anew(chat, backend, gateway):
+def test_a_mismatch_makes_the_ingress_refresh_its_view(chat, backend, gateway):
     answer, backend.events = backend.events, [ModelIdentityMismatch("other weights")]
 
     def learn(name):
-        gateway.directory.update(View({name: replace(READY, info=replace(READY.info, fingerprint="new"))}))
+        gateway.update(RegistrySnapshot({name: replace(READY, info=replace(READY.info, fingerprint="new"))}))
         backend.events = answer
 
-    gateway.registrar.look_up.side_effect = learn
+    gateway.registry.look_up.side_effect = learn
     assert chat().status_code == 200
     first, reconnect, second = backend.requests
     assert (first.target, reconnect, second.target) == (
@@ -49,17 +49,17 @@ def test_only_a_mismatch_is_retried_and_not_for_ever(chat, backend, error, statu
 
 
 def test_an_alias_splits_traffic_by_weight_unless_weights_are_pinned(gateway):
-    directory = gateway.directory
-    directory.catalog.aliases["prod"] = {"chat": 9, "sql": 1, "embed": 0}
-    chosen = [directory.choose(Target("prod")).model for _ in range(5000)]
+    view = gateway.view
+    view.catalog.aliases["prod"] = {"chat": 9, "sql": 1, "embed": 0}
+    chosen = [view.resolve_alias(Target("prod")).model for _ in range(5000)]
     assert chosen.count("chat") + chosen.count("sql") == 5000
     assert 350 < chosen.count("sql") < 650  # seven standard deviations
-    pinned = Target("prod", directory.fingerprint("sql"))
-    assert {directory.choose(pinned).model for _ in range(50)} == {"sql"}
+    pinned = Target("prod", view.fingerprint("sql"))
+    assert {view.resolve_alias(pinned).model for _ in range(50)} == {"sql"}
 
 
 def test_an_adapters_system_prompt_yields_to_the_requests(chat, backend, gateway):
-    adapters = gateway.directory.catalog.adapters
+    adapters = gateway.view.catalog.adapters
     adapters["sql"] = replace(adapters["sql"], system_prompt="Write SQL.")
     own = [{"role": "developer", "content": "Mine."}]
     for options in ({"model": "sql"}, {"model": "auto"}, {"model": "sql", "messages": own}, {}):

@@ -3,14 +3,14 @@ import asyncio
 from prometheus_client.parser import text_string_to_metric_families
 
 from app.errors import ModelFault, ReplicaLost
-from app.gateway.backend import View
 from app.http import guard
+from app.registry.state import RegistrySnapshot
 from tests.http.conftest import READY
 
 
 def scrape(client):
     gateway = client.app.state.gateway
-    gateway.registrar.tallies.return_value = gateway.meter.tallies
+    gateway.registry.metrics.return_value = gateway.meter.samples
     samples = [
         s for family in text_string_to_metric_families(client.get("/metrics").text) for s in family.samples
     ]
@@ -44,8 +44,10 @@ def test_a_classifying_call_is_sent_again_once(client, backend):
 
 
 def test_status_adds_up_all_ingress_replicas_and_a_draining_server_takes_nothing(client, chat):
-    view = View({"chat": READY}, others=[{"chat": (3, 0)}, {"chat": (4, 1)}], draining=True)
-    client.app.state.gateway.directory.update(view)
+    snapshot = RegistrySnapshot(
+        {"chat": READY}, peer_counts=[{"chat": (3, 0)}, {"chat": (4, 1)}], draining=True
+    )
+    client.app.state.gateway.update(snapshot)
     status = client.get("/status").json()["models"]["chat"]
     assert (status["running"], status["queued"]) == (4, 4)
     assert [chat().status_code, client.get("/ready").status_code, client.get("/health").status_code] == [
@@ -62,23 +64,23 @@ def test_a_requests_id_reaches_the_backend_as_one_word(chat, backend):
 
 
 def test_a_client_that_stops_reading_loses_its_slot(client, monkeypatch):
-    monkeypatch.setattr(guard, "PATIENCE_S", 0.05)
+    monkeypatch.setattr(guard, "CLIENT_TIMEOUT_S", 0.05)
     body = b'{"model": "chat", "prompt": "Hi", "stream": true}'
     scope = {"type": "http", "method": "POST", "path": "/v1/completions", "query_string": b""}
-    gate, held = client.app.state.gateway.directory.gates["chat"], []
+    admission, held = client.app.state.gateway.admission["chat"], []
 
     async def run():
         inbox = asyncio.Queue()
         inbox.put_nowait({"type": "http.request", "body": body})
 
         async def never(message):
-            held.append(gate.running)
+            held.append(admission.running)
             await asyncio.Future()
 
         await asyncio.wait_for(
             client.app(scope | {"headers": [(b"content-type", b"application/json")]}, inbox.get, never), 10
         )
-        return gate.running
+        return admission.running
 
     assert (asyncio.run(run()), held) == (0, [1])
 

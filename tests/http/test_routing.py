@@ -5,8 +5,8 @@ import pytest
 
 from app.config import Routing
 from app.errors import InvalidRequest, ModelUnavailable, Overloaded, QueueTimeout, RemoteError
-from app.gateway.backend import View
 from app.messages import ClassifyRequest, Target
+from app.registry.state import RegistrySnapshot
 from tests.http.conftest import READY, SQL
 
 
@@ -68,13 +68,13 @@ def test_classify_shows_the_decision(client, router, route):
 
 
 @pytest.fixture
-def directory(client):
-    return client.app.state.gateway.directory
+def gateway(client):
+    return client.app.state.gateway
 
 
-def test_a_router_that_uses_context_gets_the_history_and_the_features(chat, client, backend, directory):
+def test_a_router_that_uses_context_gets_the_history_and_the_features(chat, client, backend, gateway):
     assert client.post("/classify", json={"model": "auto", "input": "x", "history": ["a"]}).status_code == 400
-    directory.update(View({"auto": replace(READY, info=replace(READY.info, uses_history=True))}))
+    gateway.update(RegistrySnapshot({"auto": replace(READY, info=replace(READY.info, uses_history=True))}))
     turns = [("system", "note"), ("user", "first"), ("assistant", "reply"), ("user", "second")]
     messages = [{"role": role, "content": content} for role, content in turns]
     chat(model="auto", messages=messages, router_features=[1, 0.5])
@@ -91,29 +91,31 @@ def test_a_router_that_uses_context_gets_the_history_and_the_features(chat, clie
     assert len(backend.requests) == 2, "it is the same question, so the answer is remembered"
 
 
-def test_a_decision_is_forgotten_with_its_weights_but_not_with_its_routes(chat, backend, directory):
+def test_a_decision_is_forgotten_with_its_weights_but_not_with_its_routes(chat, backend, gateway):
     assert chat(model="auto").json()["model"] == "sql"
-    directory.catalog.routing["auto"] = Routing(routes={"数据": "sql"}, default="chat", min_confidence=0.95)
+    gateway.view.catalog.routing["auto"] = Routing(
+        routes={"数据": "sql"}, default="chat", min_confidence=0.95
+    )
     assert chat(model="auto").json()["model"] == "chat"
-    directory.update(View({"auto": replace(READY, info=replace(READY.info, fingerprint="new"))}))
+    gateway.update(RegistrySnapshot({"auto": replace(READY, info=replace(READY.info, fingerprint="new"))}))
     chat(model="auto")
     asked = [r.target.fingerprint for r in backend.requests if isinstance(r, ClassifyRequest)]
     assert asked == ["abc", "new"]
 
 
 @pytest.mark.parametrize(("configured", "model"), [(None, "chat"), (0.6, "sql")])
-def test_the_configs_threshold_wins_over_the_calibrated_one(chat, directory, configured, model):
-    directory.catalog.routing["auto"] = Routing(
+def test_the_configs_threshold_wins_over_the_calibrated_one(chat, gateway, configured, model):
+    gateway.view.catalog.routing["auto"] = Routing(
         routes={"数据": "sql"}, default="chat", min_confidence=configured
     )
-    directory.update(View({"auto": replace(READY, info=replace(READY.info, min_confidence=0.95))}))
+    gateway.update(RegistrySnapshot({"auto": replace(READY, info=replace(READY.info, min_confidence=0.95))}))
     assert chat(model="auto").json()["model"] == model
 
 
 @pytest.mark.parametrize("trouble", [Overloaded("full"), ModelUnavailable("died"), "loading", "unloaded"])
-def test_without_its_router_a_chat_goes_to_the_default_and_says_so(chat, backend, directory, trouble):
+def test_without_its_router_a_chat_goes_to_the_default_and_says_so(chat, backend, gateway, trouble):
     if isinstance(trouble, str):
-        directory.update(View({"auto": replace(READY, phase=trouble, replicas=0)}))
+        gateway.update(RegistrySnapshot({"auto": replace(READY, phase=trouble, replicas=0)}))
     else:
         backend.failures["auto"] = trouble
     response = chat(model="auto")
@@ -125,8 +127,8 @@ def test_without_its_router_a_chat_goes_to_the_default_and_says_so(chat, backend
     ("error", "status"),
     [(Overloaded("x"), 200), (QueueTimeout("x"), 200), (RemoteError("x"), 200), (InvalidRequest("x"), 400)],
 )
-def test_a_fallback_answers_for_an_outage_but_not_for_a_bad_request(chat, backend, directory, error, status):
-    directory.catalog.routing["auto"] = Routing(default={"model": "sql", "fallbacks": ["chat"]})
+def test_a_fallback_answers_for_an_outage_but_not_for_a_bad_request(chat, backend, gateway, error, status):
+    gateway.view.catalog.routing["auto"] = Routing(default={"model": "sql", "fallbacks": ["chat"]})
     backend.failures["sql"] = error
     response = chat(model="auto")
     assert response.status_code == status
@@ -134,9 +136,9 @@ def test_a_fallback_answers_for_an_outage_but_not_for_a_bad_request(chat, backen
         assert (response.json()["model"], response.headers["X-Route-Fallback"]) == ("chat", "sql")
 
 
-def test_a_routes_parameters_fill_in_what_the_request_leaves_unsaid(chat, backend, directory):
+def test_a_routes_parameters_fill_in_what_the_request_leaves_unsaid(chat, backend, gateway):
     params = {"temperature": 0.2, "top_p": 0.5, "max_tokens": 9, "enable_thinking": True}
-    directory.catalog.routing["auto"] = Routing(default={"model": "chat", "params": params})
+    gateway.view.catalog.routing["auto"] = Routing(default={"model": "chat", "params": params})
     chat(model="auto", top_p=0.9)
     asked = backend.requests[-1]
     assert (asked.sampling.temperature, asked.sampling.top_p, asked.max_tokens) == (0.2, 0.9, 9)

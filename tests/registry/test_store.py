@@ -10,9 +10,16 @@ from safetensors.numpy import save_file
 
 from app.config import parse_config
 from app.errors import InvalidRequest, LoadError, ModelNotFound, ModelUnavailable
-from app.registry import adapter_folders as reading
-from app.registry.catalog import Adapter, Register, SetAlias, SetLoaded, SetRouting, Unregister
-from app.registry.store import Keeper
+from app.registry import adapter_folders
+from app.registry.catalog import (
+    AdapterEntry,
+    RegisterAdapter,
+    SetAlias,
+    SetLoaded,
+    SetRouting,
+    UnregisterAdapter,
+)
+from app.registry.store import CatalogStore
 from tests.servers import ROOT
 
 
@@ -25,7 +32,7 @@ def save(folder, value):
 
 @pytest.fixture
 def start(tmp_path, monkeypatch):
-    monkeypatch.setattr(reading, "QUIET_S", 0)
+    monkeypatch.setattr(adapter_folders, "STABLE_AFTER_S", 0)
     for value, name in enumerate(["own", "watched/found", "roots/one", "roots/two", "elsewhere"]):
         save(tmp_path / name, value)
     chat = {"kind": "generator", "source": "org/base", "adapters": {"own": str(tmp_path / "own")}}
@@ -33,27 +40,27 @@ def start(tmp_path, monkeypatch):
     models = {"chat": chat, "embed": {"kind": "embedder", "source": "org/embed"}}
     models["auto"] = {"kind": "router", "source": "org/router", "default": "chat"}
     config = parse_config({"models": models, "aliases": {"prod": {"chat": 1}}})
-    return lambda: Keeper(config, tmp_path / "state", {})
+    return lambda: CatalogStore(config, tmp_path / "state", {})
 
 
-def register(keeper, name, path, replace=False):
-    keeper.apply(Register(name, keeper.inspect(Adapter("chat", str(path), "route")), replace))
-    return keeper.catalog.adapters[name]
+def register(store, name, path, replace=False):
+    store.apply(RegisterAdapter(name, store.inspect(AdapterEntry("chat", str(path), "route")), replace))
+    return store.catalog.adapters[name]
 
 
 def test_every_change_survives_a_restart(start, tmp_path):
-    keeper = start()
-    register(keeper, "new", tmp_path / "roots/one")
+    store = start()
+    register(store, "new", tmp_path / "roots/one")
     for change in (
         SetAlias("prod", {"new": 1, "chat": 9}),
-        Unregister("own"),
+        UnregisterAdapter("own"),
         SetLoaded("embed", False),
         SetRouting("auto", {"routes": {"x": {"model": "new", "params": {"top_k": 1}}}}),
     ):
-        keeper.apply(change)
+        store.apply(change)
     catalog = start().catalog
-    assert replace(catalog, version="") == replace(keeper.catalog, version="")
-    assert (set(catalog.adapters), catalog.wanted_load("embed")) == ({"found", "new"}, None)
+    assert replace(catalog, version="") == replace(store.catalog, version="")
+    assert (set(catalog.adapters), catalog.desired_load_id("embed")) == ({"found", "new"}, None)
 
 
 def test_format_1_opens(start, tmp_path):
@@ -62,8 +69,8 @@ def test_format_1_opens(start, tmp_path):
     (tmp_path / "state").mkdir()
     (tmp_path / "state/registry.json").write_text(json.dumps(saved | {"removed": {}, "unloaded": ["embed"]}))
     catalog = start().catalog
-    assert (catalog.adapters["x"], catalog.aliases, catalog.wanted_load("chat")) == (
-        Adapter(**adapter),
+    assert (catalog.adapters["x"], catalog.aliases, catalog.desired_load_id("chat")) == (
+        AdapterEntry(**adapter),
         {},
         2,
     )
@@ -79,21 +86,21 @@ def test_a_state_file_that_cannot_be_read_is_left_alone(start, tmp_path, content
 
 
 def test_a_change_that_cannot_be_saved_is_not_made(start, tmp_path):
-    keeper = start()
+    store = start()
     (tmp_path / "state").write_text("a file")
     with pytest.raises(ModelUnavailable, match="Nothing was changed"):
-        keeper.apply(Unregister("own"))
-    keeper.scan()
-    assert "own" in keeper.catalog.adapters
+        store.apply(UnregisterAdapter("own"))
+    store.scan()
+    assert "own" in store.catalog.adapters
 
 
 def test_replacing_must_be_asked_for(start, tmp_path):
-    keeper = start()
-    first = register(keeper, "x", tmp_path / "roots/one")
-    assert register(keeper, "x", tmp_path / "roots/one") == first
+    store = start()
+    first = register(store, "x", tmp_path / "roots/one")
+    assert register(store, "x", tmp_path / "roots/one") == first
     with pytest.raises(InvalidRequest, match="load_inplace"):
-        register(keeper, "x", tmp_path / "roots/two")
-    assert register(keeper, "x", tmp_path / "roots/two", replace=True).digest != first.digest
+        register(store, "x", tmp_path / "roots/two")
+    assert register(store, "x", tmp_path / "roots/two", replace=True).digest != first.digest
 
 
 @pytest.mark.parametrize("path", ["elsewhere", "roots/../elsewhere", "roots/link", "roots2", "missing"])
@@ -107,10 +114,10 @@ def test_a_route_reads_only_from_configured_folders(start, tmp_path, path):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        (Register("embed", Adapter("chat", "s", "route"), True), InvalidRequest, "taken"),
-        (Register("prod", Adapter("chat", "s", "route"), True), InvalidRequest, "taken"),
-        (Unregister("chat"), ModelNotFound, "no adapter"),
-        (Unregister("found"), InvalidRequest, "target of 'prod'"),
+        (RegisterAdapter("embed", AdapterEntry("chat", "s", "route"), True), InvalidRequest, "taken"),
+        (RegisterAdapter("prod", AdapterEntry("chat", "s", "route"), True), InvalidRequest, "taken"),
+        (UnregisterAdapter("chat"), ModelNotFound, "no adapter"),
+        (UnregisterAdapter("found"), InvalidRequest, "target of 'prod'"),
         (SetAlias("own", {"chat": 1}), InvalidRequest, "taken"),
         (SetAlias("a", {"prod": 1}), InvalidRequest, "no model or adapter"),
         (SetAlias("a", {"chat": 1, "embed": 1}), InvalidRequest, "one kind"),
@@ -125,50 +132,50 @@ def test_a_route_reads_only_from_configured_folders(start, tmp_path, path):
     ],
 )
 def test_a_change_that_makes_no_sense_is_refused(start, change, error, message):
-    keeper = start()
-    keeper.apply(SetAlias("prod", {"found": 1}))
-    before = keeper.catalog
+    store = start()
+    store.apply(SetAlias("prod", {"found": 1}))
+    before = store.catalog
     with pytest.raises(error, match=message):
-        keeper.apply(change)
-    assert keeper.catalog is before
+        store.apply(change)
+    assert store.catalog is before
 
 
 def test_a_half_copied_folder_is_refused_and_then_served_once_whole(start, tmp_path):
-    keeper, weights = start(), save(tmp_path / "watched/late", 7) / "adapter_model.safetensors"
+    store, weights = start(), save(tmp_path / "watched/late", 7) / "adapter_model.safetensors"
     whole = weights.read_bytes()
     for size in (0, 20, len(whole) - 1):
         weights.write_bytes(whole[:size])
-        keeper.look_up("late")
-        assert keeper.catalog.adapters["late"].files is None
-        assert "not yet copied" in keeper.catalog.adapters["late"].error
+        store.look_up("late")
+        assert store.catalog.adapters["late"].files is None
+        assert "not yet copied" in store.catalog.adapters["late"].error
     weights.write_bytes(whole)
-    keeper.scan()
-    served = keeper.catalog.adapters["late"].files
+    store.scan()
+    served = store.catalog.adapters["late"].files
 
     weights.write_bytes(whole[:20])
-    keeper.scan()
-    assert keeper.catalog.adapters["late"].files == served is not None
+    store.scan()
+    assert store.catalog.adapters["late"].files == served is not None
     shutil.rmtree(weights.parent)
-    keeper.scan()
-    assert "late" not in keeper.catalog.adapters
+    store.scan()
+    assert "late" not in store.catalog.adapters
 
 
 def test_a_folder_is_not_read_until_it_has_come_to_rest(start, tmp_path, monkeypatch):
-    keeper = start()
-    monkeypatch.setattr(reading, "QUIET_S", 3600)
+    store = start()
+    monkeypatch.setattr(adapter_folders, "STABLE_AFTER_S", 3600)
     save(tmp_path / "watched/late", 7)
-    keeper.scan()
-    assert "still being written" in keeper.catalog.adapters["late"].error
+    store.scan()
+    assert "still being written" in store.catalog.adapters["late"].error
 
 
 def test_an_overwritten_adapter_is_not_read_in_the_middle_of_the_copy(start, tmp_path, monkeypatch):
-    keeper = start()
-    before = keeper.catalog.adapters["own"].files
-    monkeypatch.setattr(reading, "QUIET_S", 3600)
+    store = start()
+    before = store.catalog.adapters["own"].files
+    monkeypatch.setattr(adapter_folders, "STABLE_AFTER_S", 3600)
     monkeypatch.setattr("time.sleep", lambda _: None)
     (tmp_path / "own/adapter_config.json").write_text('{"lora_alpha": 99}')
-    keeper.look_up("own")
-    assert keeper.catalog.adapters["own"].files == before
+    store.look_up("own")
+    assert store.catalog.adapters["own"].files == before
 
 
 def test_no_folder_can_stop_the_others(start, tmp_path):
@@ -177,16 +184,16 @@ def test_no_folder_can_stop_the_others(start, tmp_path):
 
 
 def test_saved_routes_that_a_new_config_turns_into_a_cycle_are_set_aside(tmp_path):
-    def keeper(second):
+    def store(second):
         router = {"kind": "router", "source": "org/router"}
         models = {"one": router | {"default": "chat"}, "two": router | {"default": second}}
         models["chat"] = {"kind": "generator", "source": "org/base"}
-        return Keeper(parse_config({"models": models}), tmp_path, {})
+        return CatalogStore(parse_config({"models": models}), tmp_path, {})
 
-    keeper("chat").apply(SetRouting("one", {"default": "two"}))
-    catalog = keeper("one").catalog
+    store("chat").apply(SetRouting("one", {"default": "two"}))
+    catalog = store("one").catalog
     assert (catalog.routing, "cycle" in catalog.warnings[0]) == ({}, True)
-    assert keeper("chat").catalog.routing["one"].targets == {"two"}
+    assert store("chat").catalog.routing["one"].targets == {"two"}
 
 
 def test_a_folder_never_takes_a_name_over(start, tmp_path):
@@ -202,13 +209,14 @@ def test_a_folder_never_takes_a_name_over(start, tmp_path):
 
 WRITER = """
 import itertools, pathlib, sys
-from app.registry.catalog import Adapter, Register
-from app.registry.store import Keeper
+from app.registry.catalog import AdapterEntry, RegisterAdapter
+from app.registry.store import CatalogStore
 from app.config import parse_config
 config = parse_config({"models": {"chat": {"kind": "generator", "source": "org/base"}}})
-keeper = Keeper(config, pathlib.Path(sys.argv[1]), {})
-for n in itertools.count(len(keeper.catalog.adapters)):
-    keeper.apply(Register(f"a{n}", Adapter("chat", "org/a", "route", system_prompt="x" * 9999), False))
+store = CatalogStore(config, pathlib.Path(sys.argv[1]), {})
+for n in itertools.count(len(store.catalog.adapters)):
+    adapter = AdapterEntry("chat", "org/a", "route", system_prompt="x" * 9999)
+    store.apply(RegisterAdapter(f"a{n}", adapter, False))
     print(f"a{n}", flush=True)
 """
 

@@ -3,13 +3,15 @@
 import asyncio
 from contextlib import aclosing
 from dataclasses import replace
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
 from app.engine import async_engine as generator_module
 from app.errors import ModelUnavailable, ReplicaLost
-from app.gateway.retry import with_failover
+from app.gateway.retry import RetryPolicy, generate_with_retry
 from app.messages import Chat, Constraint, Sampling, Target, ToolChoice
+from app.metrics import Meter
 from tests.text.asking import Answer, request
 from tests.text.dialects import TOOLS
 
@@ -34,9 +36,13 @@ class Flaky:
                 yield event
 
 
-def through(backend, asked, patience=None):
+def through(backend, asked, timeout=None):
+    view = Mock(deployment_of=lambda name: "base", expected=lambda target, check_fingerprint: target)
+    retry = RetryPolicy(asked.target, {"base": backend}, view, AsyncMock(), Meter())
+    admission = Mock(max_queue_wait_s=timeout, missing_layers_note=str)
+
     async def run():
-        return [event async for event in with_failover(backend, asked, patience, lambda: None)]
+        return [event async for event in generate_with_retry(asked, retry, admission)]
 
     _, *deltas = asyncio.run(run())
     choices = [[delta for delta in deltas if delta.choice == index] for index in range(asked.n)]
@@ -87,4 +93,4 @@ def test_a_replacement_is_awaited_only_so_long(start):
             yield await asyncio.Future()
 
     with pytest.raises(ModelUnavailable, match="max_queue_wait_s"):
-        through(Flaky([start(), Absent()], [5]), request(), patience=0.05)
+        through(Flaky([start(), Absent()], [5]), request(), timeout=0.05)

@@ -1,4 +1,4 @@
-"""The routes that change the server. Each answers once its change is saved and has spread."""
+"""The routes that change the server. Each answers once its change is saved and every replica has it."""
 
 from typing import Annotated, Any, ClassVar
 
@@ -7,17 +7,26 @@ from pydantic import Field, PositiveInt
 
 from app.config import NAME_PATTERN, Name, SystemPrompt, Weights, nearest
 from app.errors import InvalidRequest, LoadError, ModelIdentityMismatch
-from app.http.inputs import Body, Models
-from app.http.keys import require_admin
+from app.http.guard import require_admin
+from app.http.inputs import Body, GatewayDep
 from app.http.replies import Json
 from app.messages import Target
-from app.registry.catalog import Adapter, Register, SetAlias, SetLoaded, SetRouting, Unregister
+from app.registry.catalog import (
+    AdapterEntry,
+    RegisterAdapter,
+    SetAlias,
+    SetLoaded,
+    SetRouting,
+    UnregisterAdapter,
+)
 
 router = APIRouter(tags=["Admin"], dependencies=[Depends(require_admin)])
 PathName = Annotated[str, Path(pattern=NAME_PATTERN)]
 
 
-class LoadAdapterBody(Body):
+class LoadLoRAAdapterRequest(Body):
+    """An adapter to add or replace."""
+
     lora_name: Name
     lora_path: Annotated[str, Field(min_length=1, max_length=4096)]
     load_inplace: bool = False
@@ -26,95 +35,101 @@ class LoadAdapterBody(Body):
     max_concurrent_requests: PositiveInt | None = None
 
 
-class UnloadAdapterBody(Body):
+class UnloadLoRAAdapterRequest(Body):
+    """An adapter to remove."""
+
     harmless: ClassVar = frozenset({"lora_int_id", "lora_path", "base_model"})
 
     lora_name: Name
 
 
-class AliasBody(Body):
+class SetAliasRequest(Body):
+    """The models behind an alias, each with its share of the requests."""
+
     targets: Weights
 
 
-class RoutingBody(Body):
-    """The keys are those of a router in the config."""
+class UpdateRouterRequest(Body):
+    """New settings for a router. The keys are those of a router in the config."""
 
     routes: dict[str, Any] | None = None
     default: str | dict[str, Any] | None = None
     min_confidence: float | None = None
 
 
-class ModelBody(Body):
+class LoadModelRequest(Body):
+    """A model to load or unload."""
+
     model: Name
 
 
 @router.post("/v1/load_lora_adapter")
-async def load_adapter(body: LoadAdapterBody, models: Models) -> Json:
-    """A replica loads it first, so an adapter that cannot be served replaces nothing."""
-    name, before = body.lora_name, models.directory.catalog.adapters.get(body.lora_name)
-    generators = list(models.config.generators)
-    base = body.base_model or (before.base if before else generators[0] if len(generators) == 1 else None)
+async def load_adapter(body: LoadLoRAAdapterRequest, gateway: GatewayDep) -> Json:
+    """Add or replace an adapter. A replica loads it first, so one that cannot be served replaces nothing."""
+    name, previous = body.lora_name, gateway.view.catalog.adapters.get(body.lora_name)
+    generators = list(gateway.config.generators)
+    base = body.base_model or (previous.base if previous else generators[0] if len(generators) == 1 else None)
     if base not in generators:
         raise InvalidRequest(f"'base_model' must be one of the generators: {generators}.", "base_model")
-    kept = {key: getattr(before, key, None) for key in ("system_prompt", "max_concurrent_requests")}
+    kept = {key: getattr(previous, key, None) for key in ("system_prompt", "max_concurrent_requests")}
     settings = kept | body.model_dump(include=set(kept), exclude_unset=True)
-    adapter = await models.registrar.inspect(Adapter(base, body.lora_path, "route", **settings))
+    adapter = await gateway.registry.inspect(AdapterEntry(base, body.lora_path, "route", **settings))
     try:
-        await models.try_adapter(Target(name, adapter=adapter.files))
+        await gateway.test_load_adapter(Target(name, adapter=adapter.files))
     except (LoadError, ModelIdentityMismatch) as error:
         raise InvalidRequest(error.message, "lora_path") from None
-    await models.registrar.change(Register(name, adapter, body.load_inplace))
-    return Json({"lora_name": name, "base_model": base, "fingerprint": models.directory.fingerprint(name)})
+    await gateway.registry.change(RegisterAdapter(name, adapter, body.load_inplace))
+    return Json({"lora_name": name, "base_model": base, "fingerprint": gateway.view.fingerprint(name)})
 
 
 @router.post("/v1/unload_lora_adapter")
-async def unload_adapter(body: UnloadAdapterBody, models: Models) -> Json:
-    await models.registrar.change(Unregister(body.lora_name))
+async def unload_adapter(body: UnloadLoRAAdapterRequest, gateway: GatewayDep) -> Json:
+    await gateway.registry.change(UnregisterAdapter(body.lora_name))
     return Json({"lora_name": body.lora_name})
 
 
 @router.put("/v1/aliases/{name}")
-async def set_alias(name: PathName, body: AliasBody, models: Models) -> Json:
-    await models.registrar.change(SetAlias(name, body.targets))
+async def set_alias(name: PathName, body: SetAliasRequest, gateway: GatewayDep) -> Json:
+    await gateway.registry.change(SetAlias(name, body.targets))
     return Json({"name": name, "targets": body.targets})
 
 
 @router.delete("/v1/aliases/{name}")
-async def remove_alias(name: PathName, models: Models) -> Json:
-    await models.registrar.change(SetAlias(name, None))
+async def remove_alias(name: PathName, gateway: GatewayDep) -> Json:
+    await gateway.registry.change(SetAlias(name, None))
     return Json({"name": name})
 
 
 @router.patch("/v1/routers/{name}")
-async def change_routing(name: PathName, body: RoutingBody, models: Models) -> Json:
-    """Each key that is given replaces the router's."""
-    labels = info.labels if name in models.config.routers and (info := models.directory.info(name)) else ()
+async def change_routing(name: PathName, body: UpdateRouterRequest, gateway: GatewayDep) -> Json:
+    """Change a router's routes or threshold. Each key that is given replaces the router's."""
+    labels = info.labels if name in gateway.config.routers and (info := gateway.view.info(name)) else ()
     if labels and (unknown := [label for label in body.routes or {} if label not in labels]):
         label = unknown[0][:100]
         raise InvalidRequest(f"{label!r} is no label (did you mean {nearest(label, labels)!r}?).", "routes")
-    await models.registrar.change(SetRouting(name, body.model_dump(exclude_unset=True)))
-    return Json(models.directory.routing(name))
+    await gateway.registry.change(SetRouting(name, body.model_dump(exclude_unset=True)))
+    return Json(gateway.view.routing(name))
 
 
 @router.delete("/v1/routers/{name}")
-async def reset_routing(name: PathName, models: Models) -> Json:
+async def reset_routing(name: PathName, gateway: GatewayDep) -> Json:
     """Go back to the config's routes and threshold."""
-    await models.registrar.change(SetRouting(name, None))
+    await gateway.registry.change(SetRouting(name, None))
     return Json({"name": name})
 
 
 @router.post("/v1/load_model")
-async def load_model(body: ModelBody, models: Models) -> Json:
+async def load_model(body: LoadModelRequest, gateway: GatewayDep) -> Json:
     """Load a model, or load it again from its source. `/status` shows how that goes."""
-    return await _set_loaded(models, body.model, loaded=True)
+    return await _set_loaded(gateway, body.model, loaded=True)
 
 
 @router.post("/v1/unload_model")
-async def unload_model(body: ModelBody, models: Models) -> Json:
-    """Its running requests finish first."""
-    return await _set_loaded(models, body.model, loaded=False)
+async def unload_model(body: LoadModelRequest, gateway: GatewayDep) -> Json:
+    """Unload a model, once its running requests have finished."""
+    return await _set_loaded(gateway, body.model, loaded=False)
 
 
-async def _set_loaded(models: Models, model: str, loaded: bool) -> Json:
-    await models.registrar.change(SetLoaded(model, loaded))
-    return Json({"model": model, "state": models.directory.gates[model].state.phase})
+async def _set_loaded(gateway: GatewayDep, model: str, loaded: bool) -> Json:
+    await gateway.registry.change(SetLoaded(model, loaded))
+    return Json({"model": model, "state": gateway.view.states[model].phase})

@@ -6,13 +6,13 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from app.config import Routing
-from app.gateway.backend import ModelState
-from app.gateway.directory import Directory
-from app.http.inputs import Models
+from app.gateway.gateway import Gateway
+from app.http.inputs import GatewayDep
 from app.http.replies import Json
 from app.messages import AdapterState, ModelInfo
-from app.metrics import Meter, expose
-from app.registry.catalog import Adapter
+from app.metrics import Meter, to_prometheus
+from app.registry.catalog import AdapterEntry
+from app.registry.state import ModelState
 
 router = APIRouter(tags=["Status"])
 _ENGINE_GAUGES = {
@@ -24,35 +24,39 @@ _ENGINE_GAUGES = {
 
 
 @router.get("/health")
-async def health(models: Models) -> Json:
-    name = models.directory.first_embedder
-    if name is None or (info := models.directory.info(name)) is None:
+async def health(gateway: GatewayDep) -> Json:
+    name = gateway.view.first_embedder
+    if name is None or (info := gateway.view.info(name)) is None:
         return Json({"status": "ok"})
     embedder = {"model": name, "device": info.device, "max_len": info.max_length, "dim": info.dim}
     return Json({"status": "ok"} | embedder)
 
 
 @router.get("/ready")
-async def ready(models: Models) -> Json:
-    phases = {name: gate.state.phase for name, gate in models.directory.gates.items()}
-    is_ready = not (models.directory.draining or {"loading", "failed"} & set(phases.values()))
+async def ready(gateway: GatewayDep) -> Json:
+    phases = {name: state.phase for name, state in gateway.view.states.items()}
+    is_ready = not (gateway.view.draining or {"loading", "failed"} & set(phases.values()))
     return Json({"ready": is_ready, "models": phases}, 200 if is_ready else 503)
 
 
 @router.get("/status")
-async def status(models: Models) -> Json:
-    directory, catalog = models.directory, models.directory.catalog
-    described = {name: _describe(directory, name) for name in models.config.models}
-    rest = {"aliases": catalog.aliases, "warnings": catalog.warnings, "ingress_replicas": directory.peers}
+async def status(gateway: GatewayDep) -> Json:
+    view, catalog = gateway.view, gateway.view.catalog
+    described = {name: _describe(gateway, name) for name in gateway.config.models}
+    rest = {
+        "aliases": catalog.aliases,
+        "warnings": catalog.warnings,
+        "ingress_replicas": view.ingress_replicas,
+    }
     return Json({"models": described} | rest)
 
 
 @router.get("/metrics")
-async def metrics(models: Models) -> Response:
+async def metrics(gateway: GatewayDep) -> Response:
     meter = Meter()
-    meter.merge(await models.registrar.tallies())
-    for name, gate in models.directory.gates.items():
-        state, (running, queued) = gate.state, models.directory.load(name)
+    meter.merge(await gateway.registry.metrics())
+    for name, state in gateway.view.states.items():
+        running, queued = gateway.view.total_requests(name, gateway.request_counts())
         gauges = {"replicas": state.replicas, "failed": state.phase == "failed"}
         gauges |= {"running_requests": running, "queued_requests": queued}
         gauges |= {
@@ -60,15 +64,15 @@ async def metrics(models: Models) -> Response:
         }
         for family, value in gauges.items():
             meter.add(family, value, model=name)
-    return Response(expose(meter.tallies), media_type="text/plain; version=0.0.4")
+    return Response(to_prometheus(meter.samples), media_type="text/plain; version=0.0.4")
 
 
-def _describe(directory: Directory, name: str) -> dict[str, Any]:
-    config, gate = directory.config.models[name], directory.gates[name]
-    state, routing = gate.state, directory.routing(name)
-    running, queued = directory.load(name)
+def _describe(gateway: Gateway, name: str) -> dict[str, Any]:
+    view = gateway.view
+    config, state, routing = view.config.models[name], view.states[name], view.routing(name)
+    running, queued = view.total_requests(name, gateway.request_counts())
     info = asdict(state.info) if state.info else dict.fromkeys(field.name for field in fields(ModelInfo))
-    adapters = {key: adapter for key, adapter in directory.catalog.adapters.items() if adapter.base == name}
+    adapters = {key: adapter for key, adapter in view.catalog.adapters.items() if adapter.base == name}
     return {
         "kind": config.kind,
         "source": config.source,
@@ -78,16 +82,16 @@ def _describe(directory: Directory, name: str) -> dict[str, Any]:
         "queued": queued,
         "load_seconds": state.load_seconds,
         "load_error": state.error,
-        "missing_layers": gate.missing_layers,
+        "missing_layers": gateway.admission[name].missing_layers,
         **info,
-        "adapters": {key: directory.fingerprint(key) for key in adapters},
+        "adapters": {key: view.fingerprint(key) for key in adapters},
         "adapter_states": {key: _describe_adapter(adapter, state) for key, adapter in adapters.items()},
         "routing": routing and routing.model_dump(include=set(Routing.model_fields), exclude_defaults=True),
         "engine": state.stats,
     }
 
 
-def _describe_adapter(adapter: Adapter, model: ModelState) -> dict[str, Any]:
+def _describe_adapter(adapter: AdapterEntry, model: ModelState) -> dict[str, Any]:
     absent = AdapterState("unloaded" if adapter.digest else "failed")
     state = model.adapters.get(adapter.digest or "", absent)
     return {

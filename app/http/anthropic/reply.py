@@ -3,7 +3,7 @@
 import pydantic_core
 
 from app.errors import ModelFault, RoundhouseError
-from app.gateway.generation import Generation
+from app.gateway.gateway import Generation
 from app.http.errors import describe_as_anthropic
 from app.http.generation.blocks import Block, BlockReply
 from app.http.generation.reply import Events, Object, mint, server_sent_event

@@ -2,9 +2,10 @@
 
 from fastapi import APIRouter, Response
 
+from app.gateway.routing import Candidate
 from app.http.anthropic.body import ConversationBody, MessagesBody
 from app.http.anthropic.reply import MessageReply
-from app.http.inputs import Fingerprint, Lifetime, Models
+from app.http.inputs import Fingerprint, GatewayDep, Lifetime
 from app.http.replies import Json, provenance
 from app.messages import GenerateRequest, Target
 
@@ -13,15 +14,16 @@ router = APIRouter(tags=["Anthropic"])
 
 @router.post("/v1/messages")
 async def create_message(
-    body: MessagesBody, models: Models, lifetime: Lifetime, pinned: Fingerprint = None
+    body: MessagesBody, gateway: GatewayDep, lifetime: Lifetime, pinned: Fingerprint = None
 ) -> Response:
-    generation = await lifetime.enter_async_context(models.generate(body.request(pinned)))
+    generation = await lifetime.enter_async_context(gateway.generate(body.request(pinned)))
     return await MessageReply(generation, body.shows_thoughts).respond()
 
 
 @router.post("/v1/messages/count_tokens")
-async def count_tokens(body: ConversationBody, models: Models, pinned: Fingerprint = None) -> Json:
-    request, decision = await models.route(GenerateRequest(Target(body.model, pinned), body.chat()))
-    tokens = await models.tokenize(request.target, request.prompts[0])
-    headers = provenance(pinned or models.directory.fingerprint(request.target.model), decision)
+async def count_tokens(body: ConversationBody, gateway: GatewayDep, pinned: Fingerprint = None) -> Json:
+    candidate = Candidate(GenerateRequest(Target(body.model, pinned), body.chat()))
+    chosen = await gateway.route([candidate], dry_run=True)
+    tokens = await gateway.tokenize(chosen.request.target, chosen.request.prompts[0])
+    headers = provenance(pinned or gateway.view.fingerprint(chosen.request.target.model), chosen.decision)
     return Json({"input_tokens": len(tokens)}, headers=headers)

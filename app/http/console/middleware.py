@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from app.http.errors import route_path
 
-_OURS = Path(__file__).parent / "static"
+_STATIC = Path(__file__).parent / "static"
 _SWAGGER = Path(fastapi_offline.__file__).parent / "static"
 # Not `mimetypes`, whose answers depend on the host: a browser refuses a module of the wrong type.
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -25,7 +25,7 @@ _SWAGGER_POLICY = _POLICY + "img-src 'self' data:"
 
 
 @dataclass(frozen=True)
-class _File:
+class _StaticFile:
     content: bytes
     media_type: str
     headers: dict[str, str]
@@ -36,18 +36,18 @@ class _File:
         return Response(self.content, headers=self.headers, media_type=self.media_type)
 
 
-class Console:
-    """It stands before the guard and answers from a closed table, so no path can lead past the key."""
+class ConsoleMiddleware:
+    """Serves the static files. It runs before the guard, and only for a fixed table of paths."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        assets = [path for path in _OURS.rglob("*") if path.suffix in _MEDIA_TYPES.keys() - {".html"}]
+        assets = [path for path in _STATIC.rglob("*") if path.suffix in _MEDIA_TYPES.keys() - {".html"}]
         self._files = {
-            "/": _read(_OURS / "index.html"),
-            "/docs": _read(_OURS / "docs.html", _SWAGGER_POLICY),
+            "/": _read(_STATIC / "index.html"),
+            "/docs": _read(_STATIC / "docs.html", _SWAGGER_POLICY),
             "/console/swagger-ui.css": _read(_SWAGGER / "swagger-ui.css"),
             "/console/swagger-ui.js": _read(_SWAGGER / "swagger-ui-bundle.js"),
-            **{f"/console/{path.relative_to(_OURS).as_posix()}": _read(path) for path in assets},
+            **{f"/console/{path.relative_to(_STATIC).as_posix()}": _read(path) for path in assets},
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -56,7 +56,7 @@ class Console:
         await (response or self._app)(scope, receive, send)
 
     def _find(self, request: Request) -> Response | None:
-        """Redirects are relative, like the pages' links, because a proxy may have changed the address."""
+        """The response for a static path. Redirects are relative, as a proxy may have changed the address."""
         match route_path(request.scope):
             case "":  # a route prefix without its slash
                 return RedirectResponse(f"./{quote(PurePosixPath(request.scope['path']).name)}/")
@@ -66,7 +66,7 @@ class Console:
                 return self._files[path].respond(request) if path in self._files else None
 
 
-def _read(path: Path, policy: str = _CONSOLE_POLICY) -> _File:
+def _read(path: Path, policy: str = _CONSOLE_POLICY) -> _StaticFile:
     content = path.read_bytes()
     headers = {
         "Cache-Control": "no-cache",  # or an upgrade could mix old modules with new ones
@@ -74,4 +74,4 @@ def _read(path: Path, policy: str = _CONSOLE_POLICY) -> _File:
         "Content-Security-Policy": policy,
         "X-Content-Type-Options": "nosniff",
     }
-    return _File(content, _MEDIA_TYPES[path.suffix], headers)
+    return _StaticFile(content, _MEDIA_TYPES[path.suffix], headers)

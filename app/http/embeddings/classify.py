@@ -7,7 +7,7 @@ from pydantic import Field
 
 from app.errors import InvalidRequest
 from app.gateway.routing import joined_history
-from app.http.inputs import Body, Features, Fingerprint, Items, Models, Part, Some
+from app.http.inputs import Body, Features, Fingerprint, GatewayDep, Items, Part, Some
 from app.http.replies import Json, provenance
 from app.messages import ClassifyRequest, Target
 
@@ -35,11 +35,11 @@ class ClassifyBody(Body):
 
 
 @router.post("/classify")
-async def classify(body: ClassifyBody, models: Models, pinned: Fingerprint = None) -> Json:
-    request = body.request(await models.resolve(Target(body.model, pinned)))
-    if request.history and (info := models.directory.info(request.target.model)) and not info.uses_history:
+async def classify(body: ClassifyBody, gateway: GatewayDep, pinned: Fingerprint = None) -> Json:
+    request = body.request(await gateway.resolve(Target(body.model, pinned)))
+    if request.history and (info := gateway.view.info(request.target.model)) and not info.uses_history:
         raise InvalidRequest(f"Model '{body.model}' was not trained with history.", "history")
-    result, decisions = await models.classify(request)
+    result, decisions = await gateway.classify(request)
     data = [
         {
             "index": i,

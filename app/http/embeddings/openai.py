@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter
 from pydantic import Field, PositiveInt
 
-from app.http.inputs import Body, Fingerprint, Models, Some, TokenIds
+from app.http.inputs import Body, Fingerprint, GatewayDep, Some, TokenIds
 from app.http.replies import Json, provenance
 from app.messages import EmbedRequest, Target
 
@@ -32,9 +32,9 @@ class EmbeddingsBody(Body):
 
 
 @router.post("/v1/embeddings")
-async def embeddings(body: EmbeddingsBody, models: Models, pinned: Fingerprint = None) -> Json:
-    target = await models.resolve(Target(body.model, pinned))
-    result = await models.embed(body.request(target))
+async def embeddings(body: EmbeddingsBody, gateway: GatewayDep, pinned: Fingerprint = None) -> Json:
+    target = await gateway.resolve(Target(body.model, pinned))
+    result = await gateway.call(body.request(target))
     if body.encoding_format == "base64":
         vectors = [base64.b64encode(row.tobytes()).decode() for row in result.vectors.astype("<f4")]
     else:

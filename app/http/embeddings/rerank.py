@@ -5,7 +5,7 @@ from typing import Any
 from fastapi import APIRouter
 from pydantic import PositiveInt
 
-from app.http.inputs import Body, Fingerprint, Models, Part, Some
+from app.http.inputs import Body, Fingerprint, GatewayDep, Part, Some
 from app.http.replies import Json, provenance
 from app.messages import RerankRequest, Target
 
@@ -26,10 +26,10 @@ class RerankBody(Body):
 
 
 @router.post("/v1/rerank")
-async def rerank(body: RerankBody, models: Models, pinned: Fingerprint = None) -> Json:
-    target = await models.resolve(Target(body.model, pinned))
+async def rerank(body: RerankBody, gateway: GatewayDep, pinned: Fingerprint = None) -> Json:
+    target = await gateway.resolve(Target(body.model, pinned))
     texts = [document if isinstance(document, str) else document.text for document in body.documents]
-    result = await models.rerank(RerankRequest(target, body.query, texts, body.truncate))
+    result = await gateway.call(RerankRequest(target, body.query, texts, body.truncate))
 
     def entry(index: int) -> dict[str, Any]:
         document = {"document": {"text": texts[index]}} if body.return_documents else {}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Literal
 
-from app.gateway.generation import Generation
+from app.gateway.gateway import Generation
 from app.http.generation.reply import Events, Object, Reply, mint
 from app.messages import Delta
 

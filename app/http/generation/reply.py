@@ -11,7 +11,7 @@ from fastapi import Response
 from fastapi.responses import StreamingResponse
 
 from app.errors import RoundhouseError
-from app.gateway.generation import Generation
+from app.gateway.gateway import Generation
 from app.http.replies import Json, provenance
 from app.messages import Delta
 

@@ -5,35 +5,35 @@ from typing import Any
 
 from fastapi import APIRouter
 
-from app.gateway.directory import Directory
-from app.http.inputs import Models
+from app.http.inputs import GatewayDep
 from app.http.replies import Json
 from app.messages import Target
+from app.registry.view import RegistryView
 
 router = APIRouter(tags=["OpenAI"])
 _STARTED = int(time.time())
 
 
 @router.get("/v1/models")
-async def list_models(models: Models) -> Json:
-    directory = models.directory
-    return Json({"object": "list", "data": [_card(directory, name) for name in directory.names]})
+async def list_models(gateway: GatewayDep) -> Json:
+    view = gateway.view
+    return Json({"object": "list", "data": [_card(view, name) for name in view.names]})
 
 
 @router.get("/v1/models/{name:path}")
-async def retrieve_model(name: str, models: Models) -> Json:
-    await models.resolve(Target(name))
-    return Json(_card(models.directory, name))
+async def retrieve_model(name: str, gateway: GatewayDep) -> Json:
+    await gateway.resolve(Target(name))
+    return Json(_card(gateway.view, name))
 
 
-def _card(directory: Directory, name: str) -> dict[str, Any]:
+def _card(view: RegistryView, name: str) -> dict[str, Any]:
     card = {"id": name, "object": "model", "created": _STARTED, "owned_by": "roundhouse", "parent": None}
-    if targets := directory.catalog.aliases.get(name):
+    if targets := view.catalog.aliases.get(name):
         return card | {"kind": "alias", "max_model_len": None, "fingerprint": None, "targets": targets}
-    owner, info = directory.owner(name), directory.info(name)
+    deployment, info = view.deployment_of(name), view.info(name)
     return card | {
-        "parent": None if owner == name else owner,
-        "kind": directory.config.models[owner].kind,
+        "parent": None if deployment == name else deployment,
+        "kind": view.config.models[deployment].kind,
         "max_model_len": info and info.max_length,
-        "fingerprint": directory.fingerprint(name),
+        "fingerprint": view.fingerprint(name),
     }

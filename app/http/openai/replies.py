@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from app.errors import RoundhouseError
-from app.gateway.generation import Generation
+from app.gateway.gateway import Generation
 from app.http.errors import describe
 from app.http.generation.reply import Events, Object, Reply, mint, server_sent_event
 from app.http.openai.logprobs import TextLogprobs, chat_logprobs

@@ -7,11 +7,11 @@ from pydantic import NonNegativeInt
 
 from app.errors import InvalidRequest
 from app.http.generation.fields import Messages
-from app.http.inputs import Body, Fingerprint, Items, Models
+from app.http.inputs import Body, Fingerprint, GatewayDep, Items
 from app.http.openai.bodies import Templated
 from app.http.openai.messages import Message
 from app.http.replies import Json, provenance
-from app.messages import Prompt, Target, Text
+from app.messages import DetokenizeRequest, Prompt, Target, Text
 
 router = APIRouter(tags=["Tokens"])
 
@@ -45,16 +45,16 @@ class DetokenizeBody(Body):
 
 
 @router.post("/tokenize")
-async def tokenize(body: TokenizeBody, models: Models, pinned: Fingerprint = None) -> Json:
-    target = await models.resolve(Target(body.model, pinned))
-    tokens = await models.tokenize(target, body.as_prompt())
-    info = models.directory.info(target.model)
+async def tokenize(body: TokenizeBody, gateway: GatewayDep, pinned: Fingerprint = None) -> Json:
+    target = await gateway.resolve(Target(body.model, pinned))
+    tokens = await gateway.tokenize(target, body.as_prompt())
+    info = gateway.view.info(target.model)
     reply = {"count": len(tokens), "max_model_len": info and info.max_length, "tokens": tokens}
-    return Json(reply, headers=provenance(pinned or models.directory.fingerprint(target.model)))
+    return Json(reply, headers=provenance(pinned or gateway.view.fingerprint(target.model)))
 
 
 @router.post("/detokenize")
-async def detokenize(body: DetokenizeBody, models: Models, pinned: Fingerprint = None) -> Json:
-    target = await models.resolve(Target(body.model, pinned))
-    text = await models.detokenize(target, body.tokens)
-    return Json({"prompt": text}, headers=provenance(pinned or models.directory.fingerprint(target.model)))
+async def detokenize(body: DetokenizeBody, gateway: GatewayDep, pinned: Fingerprint = None) -> Json:
+    target = await gateway.resolve(Target(body.model, pinned))
+    text = await gateway.call(DetokenizeRequest(target, body.tokens))
+    return Json({"prompt": text}, headers=provenance(pinned or gateway.view.fingerprint(target.model)))

@@ -4,7 +4,7 @@ import time
 from itertools import count
 
 from app.errors import RoundhouseError
-from app.gateway.generation import Generation
+from app.gateway.gateway import Generation
 from app.http.generation.blocks import Block, BlockReply
 from app.http.generation.reply import Events, Object, mint, server_sent_event
 

@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Response
 
-from app.http.inputs import Fingerprint, Lifetime, Models
+from app.http.inputs import Fingerprint, GatewayDep, Lifetime
 from app.http.responses.body import ResponsesBody
 from app.http.responses.reply import ResponsesReply
 
@@ -11,7 +11,7 @@ router = APIRouter(tags=["OpenAI"])
 
 @router.post("/v1/responses")
 async def create_response(
-    body: ResponsesBody, models: Models, lifetime: Lifetime, pinned: Fingerprint = None
+    body: ResponsesBody, gateway: GatewayDep, lifetime: Lifetime, pinned: Fingerprint = None
 ) -> Response:
-    generation = await lifetime.enter_async_context(models.generate(body.request(pinned)))
+    generation = await lifetime.enter_async_context(gateway.generate(body.request(pinned)))
     return await ResponsesReply(generation, body.settings()).respond()

@@ -6,16 +6,16 @@ import pytest
 
 from app.config import BackendConfig
 from app.errors import ModelUnavailable, Overloaded, QueueTimeout
-from app.gateway.admission import Gate
-from app.gateway.backend import ModelState
+from app.gateway.admission import AdmissionController
+from app.registry.state import ModelState
 
 READY = ModelState("ready", replicas=2, max_ongoing=3, max_queued=4)
 LOADING = replace(READY, phase="loading", replicas=0)
 FAILED = replace(LOADING, phase="failed", error="out of memory")
 
 
-def make_gate(state, **config):
-    return Gate("chat", BackendConfig(source="org/model", **config), state)
+def make_admission(state, **config):
+    return AdmissionController("chat", BackendConfig(source="org/model", **config), state)
 
 
 @pytest.mark.parametrize(
@@ -23,16 +23,16 @@ def make_gate(state, **config):
     [(READY, True, 6, 4), (READY, False, 6, 0), (LOADING, True, 0, 4), (LOADING, False, 0, 3)],
 )
 def test_the_slots_and_the_queue_fill_exactly_and_empty_again(state, queue, running, queued):
-    gate = make_gate(state, queue=queue)
+    admission = make_admission(state, queue=queue)
 
     async def flood():
         async with AsyncExitStack() as places:
             for _ in range(100):
-                await places.enter_async_context(gate.admit())
+                await places.enter_async_context(admission.admit())
 
     with pytest.raises(Overloaded, match=f"{running} running, {queued} queued"):
         asyncio.run(flood())
-    assert (gate.running, gate.queued) == (0, 0)
+    assert (admission.running, admission.queued) == (0, 0)
 
 
 @pytest.mark.parametrize(
@@ -47,11 +47,11 @@ def test_the_slots_and_the_queue_fill_exactly_and_empty_again(state, queue, runn
     ],
 )
 def test_a_wait_ends_by_the_clock_of_the_models_present_state(first, then, config, error, message):
-    gate = make_gate(first, **config)
+    admission = make_admission(first, **config)
 
     async def wait():
-        async with gate.admit():
-            gate.update(then)
+        async with admission.admit():
+            admission.update(then)
             await asyncio.sleep(5)
 
     with pytest.raises(error, match=message):
@@ -60,46 +60,46 @@ def test_a_wait_ends_by_the_clock_of_the_models_present_state(first, then, confi
 
 @pytest.mark.parametrize(("limit", "starts"), [(0.01, True), (0, False)])
 def test_there_is_no_deadline_once_started_or_with_a_limit_of_zero(limit, starts):
-    gate = make_gate(READY, max_queue_wait_s=limit, cold_start_timeout_s=limit)
+    admission = make_admission(READY, max_queue_wait_s=limit, cold_start_timeout_s=limit)
 
     async def work():
-        async with gate.admit() as on_start:
+        async with admission.admit() as on_start:
             if starts:
                 on_start()
-            gate.update(LOADING)
+            admission.update(LOADING)
             return await asyncio.sleep(0.05, "done")
 
     assert asyncio.run(work()) == "done"
 
 
 def test_a_started_request_is_running_even_if_its_replica_is_not_known_yet():
-    gate = make_gate(LOADING)
+    admission = make_admission(LOADING)
 
     async def count():
-        async with gate.admit() as on_start:
-            before = gate.running, gate.queued
+        async with admission.admit() as on_start:
+            before = admission.running, admission.queued
             on_start()
-            return before, (gate.running, gate.queued)
+            return before, (admission.running, admission.queued)
 
     assert asyncio.run(count()) == ((0, 1), (1, 0))
 
 
-def flood_then(gate, lanes, cap=None):
-    """The lanes of the requests that were passed on to Ray, and of those that were refused."""
+def flood_then(admission, models, limit=None):
+    """The models of the requests that were passed on to Ray, and of those that were refused."""
     passed, refused = [], []
 
-    async def ask(lane):
+    async def ask(model):
         try:
-            async with gate.admit(lane, cap):
-                passed.append(lane)
+            async with admission.admit(model, limit):
+                passed.append(model)
                 await asyncio.Future()
         except Overloaded:
-            refused.append(lane)
+            refused.append(model)
 
     async def run():
         tasks = []
-        for lane in lanes:
-            tasks.append(asyncio.create_task(ask(lane)))
+        for model in models:
+            tasks.append(asyncio.create_task(ask(model)))
             for _ in range(5):
                 await asyncio.sleep(0)
         return "".join(passed), "".join(refused)
@@ -108,11 +108,11 @@ def flood_then(gate, lanes, cap=None):
 
 
 def test_a_flood_neither_fills_rays_queue_nor_keeps_another_adapter_out():
-    gate = make_gate(replace(READY, replicas=1, max_ongoing=2, max_queued=6))
-    assert flood_then(gate, "a" * 9 + "bb" + "a") == ("aaabb", "aaaa")
-    assert (gate.running, gate.queued) == (0, 0)
+    admission = make_admission(replace(READY, replicas=1, max_ongoing=2, max_queued=6))
+    assert flood_then(admission, "a" * 9 + "bb" + "a") == ("aaabb", "aaaa")
+    assert (admission.running, admission.queued) == (0, 0)
 
 
 @pytest.mark.parametrize(("queue", "refused"), [(True, ""), (False, "a")])
 def test_an_adapters_cap_holds_its_own_requests_back(queue, refused):
-    assert flood_then(make_gate(READY, queue=queue), "aaab", cap=2) == ("aab", refused)
+    assert flood_then(make_admission(READY, queue=queue), "aaab", limit=2) == ("aab", refused)

@@ -1,9 +1,10 @@
-"""The ingress's end of the calls to one model's deployment."""
+"""The ingress's side of the calls to one model's deployment."""
 
 import asyncio
 import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
+from functools import partial
 from typing import Any, cast
 
 from ray import serve
@@ -11,35 +12,31 @@ from ray.exceptions import NodeDiedError, ObjectLostError, OutOfMemoryError, Ray
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
-from app.deployments.batching import Batcher
+from app.deployments.batching import IngressBatcher
 from app.errors import ModelFault, ModelUnavailable, ReplicaLost, RoundhouseError
 from app.gateway.backend import OnStart
 from app.messages import (
-    Classification,
-    ClassifyRequest,
     Delta,
-    Embeddings,
-    EmbedRequest,
+    DetokenizeRequest,
     GenerateRequest,
-    Prompt,
-    RerankRequest,
-    Scores,
+    Result,
     Started,
-    Target,
+    TokenizeRequest,
+    UnaryRequest,
 )
 
 logger = logging.getLogger("ray.serve")
-_BURST_PAUSE_S = 0.01
+_BACKPRESSURE_WAIT_S = 0.01
 
 
-class Link:
-    """A Backend over a Ray handle."""
+class RayBackend:
+    """A `Backend` that calls a deployment through its Ray Serve handle."""
 
     def __init__(self, name: str, handle: DeploymentHandle[Any]) -> None:
         self.replicas = 1
         self._name = name
         self._handle = handle.options(stream=True)
-        self._batcher = Batcher(lambda requests, on_start: self._call("encode", on_start, requests))
+        self._batcher = IngressBatcher(partial(self._call, "encode"))
 
     def reconnect(self) -> None:
         if self._handle.deployment_name != self._name:  # Serve itself keeps a handle's replicas up to date
@@ -49,33 +46,27 @@ class Link:
     def generate(self, request: GenerateRequest) -> AsyncGenerator[Started | Delta]:
         return self._stream("generate", request)
 
-    async def tokenize(self, target: Target, prompt: Prompt, on_start: OnStart) -> list[int]:
-        tokens: list[int] = await self._call("tokenize", on_start, target, prompt)
-        return tokens
+    async def call(self, request: UnaryRequest[Result], on_start: OnStart) -> Result:
+        match request:
+            case TokenizeRequest():
+                result = await self._call("tokenize", request, on_start)
+            case DetokenizeRequest():
+                result = await self._call("detokenize", request, on_start)
+            case _:
+                result = await self._batcher.submit(request, on_start, self.replicas)
+        return cast(Result, result)
 
-    async def detokenize(self, target: Target, tokens: list[int], on_start: OnStart) -> str:
-        text: str = await self._call("detokenize", on_start, target, tokens)
-        return text
-
-    async def embed(self, request: EmbedRequest, on_start: OnStart) -> Embeddings:
-        return cast(Embeddings, await self._batcher.submit(request, on_start, self.replicas))
-
-    async def rerank(self, request: RerankRequest, on_start: OnStart) -> Scores:
-        return cast(Scores, await self._batcher.submit(request, on_start, self.replicas))
-
-    async def classify(self, request: ClassifyRequest, on_start: OnStart) -> Classification:
-        return cast(Classification, await self._batcher.submit(request, on_start, self.replicas))
-
-    async def _call(self, method: str, on_start: OnStart, *args: Any) -> Any:
-        async with aclosing(self._stream(method, *args)) as items:
-            await anext(items)
+    async def _call(self, method: str, argument: Any, on_start: OnStart) -> Any:
+        async with aclosing(self._stream(method, argument)) as items:
+            await anext(items)  # ACCEPTED
             on_start()
             [result] = [item async for item in items]
         return result
 
-    async def _stream(self, method: str, *args: Any) -> AsyncGenerator[Any]:
+    async def _stream(self, method: str, argument: Any) -> AsyncGenerator[Any]:
+        """Yield the items of a replica's method, with Ray's errors translated into ours."""
         while True:
-            response = getattr(self._handle, method).remote(*args)
+            response = getattr(self._handle, method).remote(argument)
             try:
                 async for item in response:
                     if isinstance(item, RoundhouseError):
@@ -83,8 +74,8 @@ class Link:
                     yield item
                 return
             except BackPressureError:
-                # The gate found room. Ray's count also has the requests on their way to a free slot.
-                await asyncio.sleep(_BURST_PAUSE_S)
+                # Admission found room, but Ray also counts the requests on their way to a free slot.
+                await asyncio.sleep(_BACKPRESSURE_WAIT_S)
             except (asyncio.CancelledError, GeneratorExit):
                 with suppress(BackPressureError, DeploymentUnavailableError):  # it never left the handle
                     response.cancel()

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from app.gateway.cache import Memo
+from app.gateway.cache import SingleFlightCache
 
 
 @pytest.mark.parametrize(("leaving", "finished"), [(2, True), (3, False)])
@@ -16,8 +16,8 @@ def test_a_shared_computation_is_dropped_only_with_its_last_caller(leaving, fini
         return 7
 
     async def run():
-        memo = Memo(size=1)
-        callers = [asyncio.create_task(memo.get("key", compute, bool)) for _ in range(3)]
+        cache = SingleFlightCache(size=1)
+        callers = [asyncio.create_task(cache.get("key", compute, bool)) for _ in range(3)]
         await asyncio.sleep(0.001)
         for caller in callers[:leaving]:
             caller.cancel()
@@ -29,12 +29,12 @@ def test_a_shared_computation_is_dropped_only_with_its_last_caller(leaving, fini
 
 
 def test_the_least_recently_used_result_is_forgotten():
-    memo, computed = Memo(size=2), []
+    cache, computed = SingleFlightCache(size=2), []
 
     async def compute(key):
         computed.append(key)
         return key
 
     for key in "abacab":
-        assert asyncio.run(memo.get(key, lambda key=key: compute(key), bool)) == key
+        assert asyncio.run(cache.get(key, lambda key=key: compute(key), bool)) == key
     assert computed == list("abcb")

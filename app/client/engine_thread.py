@@ -2,7 +2,6 @@
 
 import asyncio
 import atexit
-import importlib
 import logging
 import os
 import tempfile
@@ -24,62 +23,65 @@ if TYPE_CHECKING:
     from app.client.backend import LocalBackend
 
 logger = logging.getLogger(__name__)
-KEY = "local"  # the admin routes want one, though nobody outside the process can reach them
+LOCAL_KEY = "local"  # the admin routes want one, though nobody outside the process can reach them
 
 
 @dataclass(frozen=True)
-class Loaded:
+class RunningEngine:
+    """A loaded model, with the HTTP application and the event loop that serve it."""
+
     backend: "LocalBackend"
     app: ASGIApp
     loop: asyncio.AbstractEventLoop
     seconds: float
 
 
-class Host:
-    """Any thread may call it. A load that has failed is tried again at the next use."""
+class EngineThread:
+    """Owns the thread of one `LocalClient`. Any thread may call it, and a failed load is retried on use."""
 
     def __init__(self, config: Config) -> None:
-        self.loaded: Loaded | None = None
+        self.loaded: RunningEngine | None = None
         self.error: str | None = None
         self._config = config
         self._lock = threading.RLock()  # `stop` may be called by the garbage collector
         self._stopped = Future[None]()
-        self._settled = threading.Event()  # the latest load, one way or the other
-        self._awaited = threading.Event()  # somebody waits for that load, and so runs no torch meanwhile
-        self._held = False  # until then
+        self._load_ended = threading.Event()  # set when the latest load has succeeded or failed
+        self._awaited = threading.Event()  # set when a caller waits for that load, and so runs no torch
+        self._paused = False  # whether the load is paused until then
         self._thread: threading.Thread | None = None
-        self._process: int | None = None  # that the thread is in
+        self._pid: int | None = None  # the id of the process that started the thread
 
     @property
     def state(self) -> str:
         if self._stopped.done():
             return "closed"
-        if self._thread and not self._settled.is_set():
-            return "downloaded" if self._held else "loading"
+        if self._thread and not self._load_ended.is_set():
+            return "downloaded" if self._paused else "loading"
         return "ready" if self.loaded else "failed" if self.error else "unloaded"
 
     def load(self, awaited: bool) -> threading.Event:
-        """Begin, if need be. The event is set when the load has ended."""
-        if self._process not in (None, os.getpid()):
+        """Start loading if need be, and return an event that is set when the load has ended."""
+        if self._pid not in (None, os.getpid()):
             raise ModelUnavailable("This client was loaded before a fork. Make a new one in each process.")
         if not threading.main_thread().is_alive():  # Python has shut its thread pools down
             raise ModelUnavailable("The script has ended. Join your threads before its last line.")
-        # Not before, as it takes seconds. Not in the background, as transformers breaks an import beside it.
-        importlib.import_module("app.client.backend")
+        # This takes seconds, but cannot run in the background: transformers breaks concurrent imports.
+        import app.client.backend  # noqa: F401
+
         with self._lock:
             if self._stopped.done():
                 raise ModelUnavailable("This client is closed.")
             if self.state in ("unloaded", "failed"):
-                self._process, self._settled, self.error = os.getpid(), threading.Event(), None
+                self._pid, self._load_ended, self.error = os.getpid(), threading.Event(), None
                 self._awaited.clear()
                 self._thread = threading.Thread(target=self._run, name="roundhouse", daemon=True)
                 self._thread.start()
                 atexit.register(self.close)
             if awaited:
                 self._awaited.set()
-            return self._settled
+            return self._load_ended
 
-    def ready(self) -> Loaded:
+    def ready(self) -> RunningEngine:
         with self._lock:
             if self._stopped.done():
                 raise ModelUnavailable("This client is closed.")
@@ -97,7 +99,7 @@ class Host:
                 logger.exception("A request failed.")
                 raise
 
-        with self._lock:  # so that the loop has it before it hears of a stop
+        with self._lock:  # so that the loop has it before any stop
             loaded = self.ready()
             return asyncio.run_coroutine_threadsafe(serve(loaded.app), loaded.loop)
 
@@ -123,19 +125,19 @@ class Host:
         self.loaded = None
         return_memory()
         atexit.unregister(self.close)
-        self._settled.set()
+        self._load_ended.set()
 
     def _load_and_serve(self, state_dir: Path) -> None:
-        began = time.monotonic()
-        from app.client.backend import Folders, LocalBackend
+        start = time.monotonic()
+        from app.client.backend import LocalBackend, ModelFolders
         from app.http.application import create_app
 
         async def serve() -> None:
             with closing(backend.generator):  # while the loop is still there for its last events
                 await backend.preload()
-                app, loop = create_app(backend.gateway, None, KEY), asyncio.get_running_loop()
-                self.loaded = Loaded(backend, app, loop, round(time.monotonic() - began, 2))
-                self._settled.set()
+                app, loop = create_app(backend.gateway, None, LOCAL_KEY), asyncio.get_running_loop()
+                self.loaded = RunningEngine(backend, app, loop, round(time.monotonic() - start, 2))
+                self._load_ended.set()
                 watcher = asyncio.create_task(backend.watch())
                 await asyncio.wrap_future(self._stopped)
                 requests = asyncio.all_tasks() - {asyncio.current_task()}
@@ -144,16 +146,16 @@ class Host:
                 await asyncio.gather(*requests, return_exceptions=True)
                 del app.state.gateway  # FastAPI's caches keep an application for ever
 
-        folders = Folders.fetch(self._config)
+        folders = ModelFolders.fetch(self._config)
         if folders.built_by_transformers:
-            began += self._hold()
+            start += self._pause_until_awaited()
         if not self._stopped.done():
             backend = LocalBackend(self._config, folders, state_dir)
             asyncio.run(serve())
 
-    def _hold(self) -> float:
-        """Returns for how many seconds."""
-        self._held, began = not self._awaited.is_set(), time.monotonic()
+    def _pause_until_awaited(self) -> float:
+        """Block until a caller waits for the model, and return for how many seconds."""
+        self._paused, start = not self._awaited.is_set(), time.monotonic()
         self._awaited.wait()
-        self._held = False
-        return time.monotonic() - began
+        self._paused = False
+        return time.monotonic() - start

@@ -1,0 +1,57 @@
+"""What the registry tells an ingress replica, and what an ingress replica can ask of it."""
+
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from app.messages import AdapterState, ModelInfo
+from app.metrics import MetricSamples
+from app.registry.catalog import AdapterEntry, Catalog, Change
+
+RequestCounts = dict[str, tuple[int, int]]  # one ingress replica's running and queued requests, by deployment
+Phase = Literal["loading", "ready", "sleeping", "failed", "unloading", "unloaded"]
+
+
+@dataclass(frozen=True)
+class ModelState:
+    """The state of one model's deployment, as the registry last saw it."""
+
+    phase: Phase
+    replicas: int  # those that can answer
+    max_ongoing: int  # per replica
+    max_queued: float  # infinite where the queue has no limit
+    info: ModelInfo | None = None
+    load_seconds: float | None = None
+    error: str | None = None
+    stats: dict[str, int] = field(default_factory=dict)  # summed over the replicas
+    adapters: dict[str, AdapterState] = field(default_factory=dict)  # by digest
+    scales_to_zero: bool = False
+    missing_layers: tuple[str, ...] = ()  # as far as a pipeline's replica has reported
+
+
+@dataclass(frozen=True)
+class RegistrySnapshot:
+    """The registry's answer to a poll by an ingress replica."""
+
+    states: dict[str, ModelState]
+    catalog: Catalog | None = None  # None if it has not changed
+    peer_counts: list[RequestCounts] = field(default_factory=list)  # of each other ingress replica
+    draining: bool = False  # the server is about to stop
+
+
+class RegistryClient(Protocol):
+    """The gateway's calls to the registry. `refresh`, `look_up` and `change` also update its view."""
+
+    async def refresh(self) -> None:
+        """Fetch a new snapshot."""
+
+    async def look_up(self, name: str) -> None:
+        """Have the registry read the files of `name` again. This never raises."""
+
+    async def inspect(self, adapter: AdapterEntry) -> AdapterEntry:
+        """Check an adapter that is to be registered, and add its digest."""
+
+    async def change(self, change: Change) -> None:
+        """Save a change to the catalog."""
+
+    async def metrics(self) -> MetricSamples:
+        """The metrics of all replicas, with this one's up to this moment."""
