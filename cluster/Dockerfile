@@ -25,6 +25,7 @@ RUN uv pip install --system --no-cache --compile-bytecode --torch-backend "$TORC
 COPY LICENSE README.md serve_config.yaml ./
 COPY demos demos
 COPY app app
+COPY roundhouse roundhouse
 RUN uv pip install --system --no-cache --no-deps --editable . && python -m compileall -q app
 
 USER 1000:1000

@@ -36,7 +36,7 @@ def files_in(folder):
 def source(tmp_path_factory):
     """A repository of what a build may read, uncommitted changes too. Building leaves litter behind."""
     folder = tmp_path_factory.mktemp("source")
-    for name in ("app", "demos"):
+    for name in ("app", "demos", "roundhouse"):
         shutil.copytree(ROOT / name, folder / name, symlinks=True)
     for name in (".gitignore", "LICENSE", "README.md", "pyproject.toml", "serve_config.yaml"):
         shutil.copy(ROOT / name, folder)
@@ -68,8 +68,10 @@ def test_the_wheel_and_a_git_url_install_all_of_the_package_and_nothing_else(sou
     pip("install", "--no-compile", "--target", tmp_path / "git", f"git+{source.as_uri()}")
 
     assert {"py.typed", "defaults/serve_config.yaml", "defaults/demos/routes.csv"} < expected.keys()
-    assert [path.name for path in (tmp_path / "wheel").iterdir() if path.suffix != ".dist-info"] == ["app"]
+    packages = {path.name for path in (tmp_path / "wheel").iterdir() if path.suffix != ".dist-info"}
+    assert packages == {"app", "roundhouse"}
     for way in ("wheel", "git"):
+        assert files_in(tmp_path / way / "roundhouse") == files_in(source / "roundhouse")
         installed = files_in(tmp_path / way / "app")
         assert installed.keys() == expected.keys()
         assert [name for name in expected if installed[name] != expected[name]] == []
@@ -86,6 +88,7 @@ def test_the_wheel_pulls_then_serves_its_demos_offline_beside_an_unrelated_app(w
     assert run(python, "-I", "-c", "import app; print(app.__file__)").startswith(str(venv))
     work.mkdir()
     (work / "app.py").write_text(HOSTILE)
+    run(python, "-c", "from roundhouse import LocalClient", cwd=work)
 
     run(roundhouse, "pull", cwd=work, env=os.environ | {"ROUNDHOUSE_CACHE": str(cache)})
     compiled = {*cache.glob("kernels/**/*.nbc"), *cache.glob("onnx/*/*.onnx")}
