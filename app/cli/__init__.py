@@ -1,44 +1,5 @@
-"""The `roundhouse` command. Each subcommand is a module with `configure` and `run`.
+"""The `roundhouse` command. Its subcommands are in `commands/`, and the other modules support them."""
 
-Those modules import what is slow inside `run`, so that `--help` answers at once.
-"""
+from app.cli.entrypoint import main
 
-import argparse
-import io
-import os
-import sys
-from importlib.metadata import version
-
-from app.cli import chat, check, init, pull, serve, status, train_router, write_checkpoint
-from app.cli.terminal import harmless
-from app.errors import RoundhouseError
-
-_COMMANDS = (serve, init, check, pull, status, chat, train_router, write_checkpoint)
-
-
-def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # an answer may be beyond the terminal's encoding
-            stream.reconfigure(errors="backslashreplace", line_buffering=True)
-    arguments = _parser().parse_args()
-    try:
-        arguments.run(arguments)
-    except RoundhouseError as error:
-        sys.exit(harmless(error.message))
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except BrokenPipeError:  # as under `| head`; Python would fail once more, flushing at its exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="roundhouse", description="Serve models with Ray Serve.")
-    parser.add_argument("--version", action="version", version=f"roundhouse {version('roundhouse-serve')}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in _COMMANDS:
-        name = module.__name__.rpartition(".")[2].replace("_", "-")
-        command = commands.add_parser(name, help=module.run.__doc__, description=module.run.__doc__)
-        module.configure(command)
-        command.set_defaults(run=module.run)
-    return parser
+__all__ = ["main"]

@@ -1,4 +1,4 @@
-"""Arguments that several commands take."""
+"""The arguments and argument types that several commands share."""
 
 import argparse
 import os
@@ -26,6 +26,8 @@ def add_url(parser: argparse.ArgumentParser) -> None:
 
 
 def between(low: float, high: float, kind: type[float] = float) -> Callable[[str], float]:
+    """Return an argparse type for a number from `low` to `high`, inclusive."""
+
     def number(text: str) -> float:
         if not low <= kind(text) <= high:
             raise argparse.ArgumentTypeError(f"{text} is not between {low} and {high}")

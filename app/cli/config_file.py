@@ -1,5 +1,6 @@
-"""Reads a Serve config file, and finds the mistakes that Ray would ignore or only meet after starting."""
+"""Reads a Serve config file, and finds the mistakes that Ray would ignore or only report after starting."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,6 @@ from ray.serve.config import AutoscalingConfig
 from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
 
 from app import sources
-from app.cli.scaling import scaling_warnings
 from app.config import (
     INGRESS,
     REGISTRY,
@@ -22,38 +22,45 @@ from app.config import (
     parse_config,
 )
 from app.config.document import BUILDER, invalid, read_document
+from app.deployments.batching import BATCHES_PER_REPLICA
 from app.encoders.router.examples import read_examples
 from app.errors import ConfigError, LoadError
+from app.gateway.admission import FAIR_SHARE
+from app.main import DEFAULTS
 
 
 @dataclass(frozen=True)
 class ConfigFile:
+    """A validated config file: Ray Serve's schema, and the parsed `args` of our applications."""
+
     serve: ServeDeploySchema
-    models: dict[str, Config]  # by application; the file may also hold applications that are not ours
+    models: dict[str, Config]  # by application name, for Roundhouse's applications only
     warnings: list[str]
-    title: str  # what to call it before the user
+    title: str  # what messages call the file
 
     @property
-    def ours(self) -> list[tuple[ServeApplicationSchema, Config]]:
+    def applications(self) -> list[tuple[ServeApplicationSchema, Config]]:
+        """Each Roundhouse application in the file, with its parsed `args`."""
         return [(app, self.models[app.name]) for app in self.serve.applications if app.name in self.models]
 
 
 def read_config_file(path: Path | None) -> ConfigFile:
+    """Read and validate a config file. Without a path, read the working folder's or else the default."""
     return check_document(*read_document(path))
 
 
 def check_document(document: dict[str, Any], title: str) -> ConfigFile:
-    """Raises a ConfigError with a line for each problem."""
+    """Validate a config file's content, or raise a ConfigError with a line for each problem."""
     problems = list(_unknown_keys(document, ServeDeploySchema, ""))
     models = {}
     try:
         serve = ServeDeploySchema.model_validate(document)
     except ValidationError as error:
-        raise invalid(title, problems + _lines(error)) from None
-    ours = {index: app for index, app in enumerate(serve.applications) if app.import_path == BUILDER}
-    if not ours:
+        raise invalid(title, problems + _validation_problems(error)) from None
+    our_apps = {index: app for index, app in enumerate(serve.applications) if app.import_path == BUILDER}
+    if not our_apps:
         problems.append(f"applications: none has `import_path: {BUILDER}`")
-    for index, app in ours.items():
+    for index, app in our_apps.items():
         try:
             config = models[app.name] = parse_config(app.args)
             found = [*_deployment_problems(app, config), *_file_problems(app, config)]
@@ -62,11 +69,11 @@ def check_document(document: dict[str, Any], title: str) -> ConfigFile:
         problems += [f"applications.{index}.{problem}" for problem in found]
     if problems:
         raise invalid(title, problems)
-    warnings = [line for app in ours.values() for line in scaling_warnings(app, models[app.name])]
+    warnings = [line for app in our_apps.values() for line in scaling_warnings(app, models[app.name])]
     return ConfigFile(serve, models, warnings, title)
 
 
-def _lines(error: ValidationError, *prefix: str) -> list[str]:
+def _validation_problems(error: ValidationError, *prefix: str) -> list[str]:
     lines = []
     for problem in error.errors():
         message = problem["msg"].removeprefix("Value error, ")
@@ -77,7 +84,7 @@ def _lines(error: ValidationError, *prefix: str) -> list[str]:
 
 
 def _unknown_keys(value: Any, annotation: Any, path: str) -> Iterator[str]:
-    """Walk Ray's own schemas, which ignore the keys that they do not know."""
+    """Find the keys that are not in Ray's schemas, which Ray itself would silently ignore."""
     schema = _schema_in(annotation)
     if isinstance(value, list):
         for index, item in enumerate(value):
@@ -91,17 +98,19 @@ def _unknown_keys(value: Any, annotation: Any, path: str) -> Iterator[str]:
 
 
 def _schema_in(annotation: Any) -> type[BaseModel] | None:
+    """Return the pydantic model inside an annotation such as `list[Schema] | None`."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
     return next(filter(None, map(_schema_in, get_args(annotation))), None)
 
 
 def _deployment_problems(app: ServeApplicationSchema, config: Config) -> Iterator[str]:
+    """Find the entries of `deployments` that name no model, or that contradict its config."""
     names = [*config.models, INGRESS, REGISTRY]
     for index, deployment in enumerate(app.deployments):
         path, name = f"deployments.{index}", deployment.name
         if name not in names:
-            hint = config.owners.get(name) or nearest(name, names)  # an adapter is part of its base's
+            hint = config.owners.get(name) or nearest(name, names)  # for an adapter, its base model
             yield f"{path}.name: there is no deployment '{name}' (did you mean '{hint}'?)"
         elif name in app.deployment_names[:index]:
             yield f"{path}.name: '{name}' is listed twice"
@@ -111,7 +120,7 @@ def _deployment_problems(app: ServeApplicationSchema, config: Config) -> Iterato
             try:
                 AutoscalingConfig(**deployment.autoscaling_config)
             except ValidationError as error:
-                yield from _lines(error, path, "autoscaling_config")
+                yield from _validation_problems(error, path, "autoscaling_config")
     with_gpu = {d.name for d in app.deployments if getattr(d.ray_actor_options, "num_gpus", None)}
     for name, router in config.routers.items():
         if router.runtime == "compiled" and name not in with_gpu:
@@ -121,14 +130,15 @@ def _deployment_problems(app: ServeApplicationSchema, config: Config) -> Iterato
 
 
 def _file_problems(app: ServeApplicationSchema, config: Config) -> Iterator[str]:
+    """Find the local files and folders that are missing, or that lack what the config names in them."""
     if "working_dir" in app.runtime_env:
-        return  # relative paths mean that folder, which only the cluster unpacks
+        return  # paths are then relative to that folder, which only the cluster unpacks
     known = {*config.owners, *config.aliases}
-    for user, target in config.references:
+    for referrer, target in config.references:
         if target not in known and not any(
-            _is_watched(target, model) for model in config.generators.values()
+            _is_in_adapter_dir(target, model) for model in config.generators.values()
         ):
-            yield f"args: '{user}' routes to '{target}', which is no model and in no `adapter_dir`"
+            yield f"args: '{referrer}' routes to '{target}', which is no model and in no `adapter_dir`"
     for name, model in config.models.items():
         for key, source in model.sources.items():
             if sources.is_gguf(source) and (model.kind != "generator" or key.startswith("adapters.")):
@@ -158,11 +168,11 @@ def _folder_problems(model: GeneratorConfig) -> Iterator[str]:
         if folder and not Path(folder).expanduser().is_dir():
             yield f"{key}: There is no folder {Path(folder).absolute()}."
     for name in [] if isinstance(model.preload, bool) else model.preload:
-        if name not in model.adapters and not _is_watched(name, model):
+        if name not in model.adapters and not _is_in_adapter_dir(name, model):
             yield f"preload: the generator has no adapter '{name}'"
 
 
-def _is_watched(name: str, model: GeneratorConfig) -> bool:
+def _is_in_adapter_dir(name: str, model: GeneratorConfig) -> bool:
     return bool(model.adapter_dir and Path(model.adapter_dir, name).expanduser().is_dir())
 
 
@@ -175,3 +185,33 @@ def _example_problems(path: str, routes: Iterable[str]) -> Iterator[str]:
     for label in routes:
         if label not in labels:
             yield f"routes: no example has the label '{label}' (did you mean '{nearest(label, labels)}'?)"
+
+
+def scaling_warnings(app: ServeApplicationSchema, config: Config) -> Iterator[str]:
+    """Warn of autoscaling targets that no load can reach.
+
+    The autoscaler counts only the requests that run or wait in Ray, and none that were rejected.
+    """
+    for deployment in app.deployments:
+        options, model = deployment.model_dump(exclude_unset=True), config.models.get(deployment.name)
+        if model is None or not options.get("autoscaling_config"):
+            continue
+        scaling = AutoscalingConfig(**options["autoscaling_config"])
+        _, slots, queue, _ = DEFAULTS[model.kind]
+        slots, queue = options.get("max_ongoing_requests", slots), options.get("max_queued_requests", queue)
+        waiting = 0 if not model.queue else math.inf if queue < 0 else queue
+        target = scaling.get_target_ongoing_requests()
+        for replicas in range(max(scaling.min_replicas, 1), scaling.max_replicas):
+            limits = {"its slots and queue": replicas * slots + waiting}
+            if model.role != "generator":
+                limits["its batches in flight"] = replicas * BATCHES_PER_REPLICA
+            elif isinstance(model, GeneratorConfig) and (model.adapters or model.adapter_dir):
+                limits["the share of one adapter"] = math.ceil(FAIR_SHARE * replicas * slots)
+            cause = min(limits, key=limits.__getitem__)
+            if limits[cause] <= replicas * target:
+                yield (
+                    f"Warning: '{deployment.name}' will not scale above {replicas}: the autoscaler sees "
+                    f"at most {limits[cause]:g} requests ({cause}). "
+                    f"Lower `target_ongoing_requests` from {target:g}."
+                )
+                break

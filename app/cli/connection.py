@@ -1,4 +1,4 @@
-"""A running server, as `status` and `chat` see it. Each failure becomes one line."""
+"""The HTTP client that `status` and `chat` use."""
 
 import os
 from collections.abc import Iterator
@@ -10,14 +10,16 @@ import openai
 
 from app.errors import ConfigError, RemoteError
 
-_CONNECT_S = 5
-_STATUS_S = 15  # these routes never wait on a model
-_SILENCE_S = 600  # an answer may wait for a sleeping model to load
+_CONNECT_TIMEOUT_S = 5
+_STATUS_TIMEOUT_S = 15  # these routes never wait on a model
+_READ_TIMEOUT_S = 600  # an answer may wait for a sleeping model to load
 
 
 class Connection:
+    """A client of a running server, which reports each failure as a one-line error."""
+
     def __init__(self, url: str) -> None:
-        self.url = _origin(url)
+        self.url = _normalize_url(url)
         self._key = os.environ.get("ROUNDHOUSE_API_KEY", "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise ConfigError("ROUNDHOUSE_API_KEY has a character that no header can carry. Copy it again.")
@@ -26,12 +28,12 @@ class Connection:
             base_url=f"{self.url}/v1",
             api_key=self._key or "none",
             max_retries=0,
-            timeout=openai.Timeout(_SILENCE_S, connect=_CONNECT_S),
-            http_client=openai.DefaultHttpxClient(trust_env=not on_loopback),  # no proxy can reach it
+            timeout=openai.Timeout(_READ_TIMEOUT_S, connect=_CONNECT_TIMEOUT_S),
+            http_client=openai.DefaultHttpxClient(trust_env=not on_loopback),  # a proxy cannot reach loopback
         )
 
     def status(self) -> dict[str, Any]:
-        with self.explained():
+        with self.translate_errors():
             try:
                 status = self._get("/status")
             except (openai.NotFoundError, ValueError):
@@ -41,7 +43,7 @@ class Connection:
         return status
 
     def is_ready(self) -> bool:
-        with self.explained():
+        with self.translate_errors():
             try:
                 self._get("/ready")
             except openai.InternalServerError:
@@ -49,17 +51,18 @@ class Connection:
         return True
 
     @contextmanager
-    def explained(self) -> Iterator[None]:
+    def translate_errors(self) -> Iterator[None]:
+        """Re-raise an error of the OpenAI SDK as a RemoteError that tells the user what to do."""
         try:
             yield
         except openai.APIError as error:
-            raise RemoteError(self._explain(error)) from None
+            raise RemoteError(self._error_message(error)) from None
 
     def _get(self, path: str) -> object:
-        timeout = openai.Timeout(_STATUS_S, connect=_CONNECT_S)
+        timeout = openai.Timeout(_STATUS_TIMEOUT_S, connect=_CONNECT_TIMEOUT_S)
         return self.openai.get(self.url + path, cast_to=object, options={"timeout": timeout})
 
-    def _explain(self, error: openai.APIError) -> str:
+    def _error_message(self, error: openai.APIError) -> str:
         match error:
             case openai.APITimeoutError():
                 return f"{self.url} did not answer in time. Check --url, and the server's own output."
@@ -80,8 +83,8 @@ class Connection:
         return " ".join(error.message.split())
 
 
-def _origin(url: str) -> str:
-    """People paste the API's URL or the console's, or leave the scheme out."""
+def _normalize_url(url: str) -> str:
+    """Return the server's base URL. Users may paste the API's URL or the console's, or omit the scheme."""
     text = url.strip()
     try:
         parts = urlsplit(text if "://" in text else f"http://{text}")

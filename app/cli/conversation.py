@@ -1,4 +1,4 @@
-"""The turns of a chat, with each answer shown as it arrives."""
+"""The conversation that `roundhouse chat` holds."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,21 +8,23 @@ from openai import Stream
 from openai.types.chat import ChatCompletionChunk
 
 from app.cli.connection import Connection
-from app.cli.terminal import harmless, note
+from app.cli.terminal import escape_controls, print_note
 from app.errors import InvalidRequest, ModelNotFound, RemoteError
 
 
 class Conversation:
+    """A chat with one model: it keeps the history, and prints each answer as it streams in."""
+
     def __init__(
         self, server: Connection, model: str | None, system: str | None, options: dict[str, Any]
     ) -> None:
         self._server, self._options = server, options
-        self._opening = [{"role": "system", "content": system}] if system else []
-        self._turns: list[dict[str, str]] = []
-        self.switch(model)
+        self._system_messages = [{"role": "system", "content": system}] if system else []
+        self._history: list[dict[str, str]] = []
+        self.switch_model(model)
 
-    def models(self) -> list[str]:
-        """All that may answer a chat, the likeliest to be meant first."""
+    def chat_models(self) -> list[str]:
+        """List the names that can answer a chat, starting with the best default."""
         status = self._server.status()
         models: dict[str, Any] = status["models"]
         routers = [name for name, model in models.items() if (model.get("routing") or {}).get("default")]
@@ -35,35 +37,35 @@ class Conversation:
         aliases = [name for name, targets in status.get("aliases", {}).items() if set(targets) <= set(names)]
         return routers + names + aliases
 
-    def switch(self, model: str | None) -> None:
-        if not (names := self.models()):
+    def switch_model(self, model: str | None) -> None:
+        if not (names := self.chat_models()):
             raise ModelNotFound(f"{self._server.url} has no model that chats. Add a generator to its config.")
         if model and model not in names:
             raise ModelNotFound(f"No model '{model}' chats here. Choose from {', '.join(names)}.")
         self.model = model or names[0]
 
     def clear(self) -> None:
-        self._turns.clear()
+        self._history.clear()
 
     def ask(self, question: str) -> None:
-        """An answer that is interrupted stays in the conversation as far as it came."""
-        asked, answer = {"role": "user", "content": question}, ""
+        """Send a question and print the answer. An interrupted answer stays in the history."""
+        message, answer = {"role": "user", "content": question}, ""
         try:
-            with self._server.explained(), self._request(asked) as stream:
-                for text in self._pieces(stream):
+            with self._server.translate_errors(), self._send(message) as stream:
+                for text in self._stream_text(stream):
                     answer += text
-                    print(harmless(text), end="", flush=True)
+                    print(escape_controls(text), end="", flush=True)
         finally:
             if answer:
-                self._turns += [asked, {"role": "assistant", "content": answer}]
+                self._history += [message, {"role": "assistant", "content": answer}]
                 print(end="" if answer.endswith("\n") else "\n")
-        if self._finish == "length":
-            note("[cut off at the limit of tokens]")
-        elif not self._finish:
+        if self._finish_reason == "length":
+            print_note("[cut off at the limit of tokens]")
+        elif not self._finish_reason:
             raise RemoteError(f"The answer broke off. Check that {self._server.url} is still running.")
 
-    def _request(self, asked: dict[str, str]) -> Stream[ChatCompletionChunk]:
-        messages: list[Any] = [*self._opening, *self._turns, asked]
+    def _send(self, message: dict[str, str]) -> Stream[ChatCompletionChunk]:
+        messages: list[Any] = [*self._system_messages, *self._history, message]
         try:
             stream: Stream[ChatCompletionChunk] = self._server.openai.chat.completions.create(
                 model=self.model, messages=messages, stream=True, **self._options
@@ -72,28 +74,28 @@ class Conversation:
             raise InvalidRequest("The prompt is not UTF-8 text. Check the terminal's encoding.") from None
         return stream
 
-    def _pieces(self, stream: Stream[ChatCompletionChunk]) -> Iterator[str]:
-        """The answer's text. The route and the reasoning are shown on the way."""
-        self._finish: str | None = None
-        thinking = False
+    def _stream_text(self, stream: Stream[ChatCompletionChunk]) -> Iterator[str]:
+        """Yield the answer's text, and print the route and the reasoning to standard error."""
+        self._finish_reason: str | None = None
+        in_reasoning = False
         for index, chunk in enumerate(stream):
             if index == 0 and chunk.model != self.model:
-                note(_route(self.model, chunk.model, stream.response.headers))
+                print_note(_describe_route(self.model, chunk.model, stream.response.headers))
             for choice in chunk.choices:
-                self._finish = choice.finish_reason or self._finish
-                if thought := getattr(choice.delta, "reasoning_content", None):
-                    note(thought if thinking else f"[thinking] {thought}", end="")
-                    thinking = True
-                if thinking and (choice.delta.content or self._finish):
-                    note("\n")
-                    thinking = False
+                self._finish_reason = choice.finish_reason or self._finish_reason
+                if reasoning := getattr(choice.delta, "reasoning_content", None):
+                    print_note(reasoning if in_reasoning else f"[thinking] {reasoning}", end="")
+                    in_reasoning = True
+                if in_reasoning and (choice.delta.content or self._finish_reason):
+                    print_note("\n")
+                    in_reasoning = False
                 yield choice.delta.content or ""
 
 
-def _route(asked: str, answering: str, headers: Mapping[str, str]) -> str:
+def _describe_route(requested: str, served: str, headers: Mapping[str, str]) -> str:
     reasons = []
     if label := headers.get("X-Route-Label"):
         reasons.append(f"{unquote(label)}, confidence {headers.get('X-Route-Confidence')}")
-    if passed_over := headers.get("X-Route-Fallback"):
-        reasons.append(f"in place of {passed_over}")
-    return f"[{asked} -> {answering}{': ' if reasons else ''}{'; '.join(reasons)}]"
+    if skipped := headers.get("X-Route-Fallback"):
+        reasons.append(f"in place of {skipped}")
+    return f"[{requested} -> {served}{': ' if reasons else ''}{'; '.join(reasons)}]"

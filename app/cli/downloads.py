@@ -1,4 +1,4 @@
-"""Fetches a model's files in this process, where a failure is quick and progress can be seen."""
+"""Downloads models before Ray starts, so that the user sees progress and a failure is reported at once."""
 
 import sys
 from collections.abc import Iterator
@@ -10,55 +10,61 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from app import sources
 from app.cli.config_file import ConfigFile
-from app.cli.demands import Demand, demands
+from app.cli.resources import Requirements, deployment_requirements
 from app.config import ModelConfig
 from app.errors import LoadError, RoundhouseError
 from app.main import wanted_revisions
 
 
 @dataclass(frozen=True)
-class Fetched:
+class Download:
+    """A downloaded source: the commit that it resolved to, and its local folder."""
+
     revision: str | None
     folder: Path
 
 
-def download_for_start(file: ConfigFile) -> None:
-    """A model that starts asleep is only looked up, as it may never be asked for."""
-    for app, config in file.ours:
-        wanted = demands(app, config)
+def download_for_startup(file: ConfigFile) -> None:
+    """Download the models that start with a replica.
+
+    A model that starts asleep is only looked up, because it may never be requested.
+    """
+    for app, config in file.applications:
+        requirements = deployment_requirements(app, config)
         for name, model in config.models.items():
-            if _looks_elsewhere(wanted[name]):
+            if _has_own_environment(requirements[name]):
                 continue
-            with blaming(name):
-                if wanted[name].replicas:
+            with as_load_error(name):
+                if requirements[name].replicas:
                     download(model)
                 else:
                     for source, revision in wanted_revisions(model).items():
                         sources.resolve_revision(source, revision)
 
 
-def download(model: ModelConfig) -> dict[str, Fetched]:
-    """By source."""
-    fetched = {}
+def download(model: ModelConfig) -> dict[str, Download]:
+    """Download every source of a model, and return the results by source."""
+    downloads = {}
     for source, revision in wanted_revisions(model).items():
         commit = sources.resolve_revision(source, revision)
-        if new := not sources.is_downloaded(source, commit):
+        if missing := not sources.is_downloaded(source, commit):
             print(f"Downloading {source}")
-        # The library draws its bars in a log file too, and for files that it has already.
-        with nullcontext() if new and sys.stderr.isatty() else disable_progress_bars():
-            fetched[source] = Fetched(commit, sources.fetch(source, commit))
-    return fetched
+        # huggingface_hub would also draw its progress bars into a log file, and for cached files.
+        with nullcontext() if missing and sys.stderr.isatty() else disable_progress_bars():
+            downloads[source] = Download(commit, sources.fetch(source, commit))
+    return downloads
 
 
 @contextmanager
-def blaming(name: str) -> Iterator[None]:
+def as_load_error(name: str) -> Iterator[None]:
+    """Re-raise a RoundhouseError as a LoadError that names the model."""
     try:
         yield
     except RoundhouseError as error:
         raise LoadError(f"'{name}' failed to load: {error.message}") from None
 
 
-def _looks_elsewhere(demand: Demand) -> bool:
-    """Whether its replicas have another working folder, hub, token or cache than this process."""
-    environment = demand.runtime_env
+def _has_own_environment(requirements: Requirements) -> bool:
+    """Whether the replicas may use a different working folder, hub, token or cache from this process."""
+    environment = requirements.runtime_env
     return "working_dir" in environment or any(name.startswith("HF_") for name in environment["env_vars"])

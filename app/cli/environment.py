@@ -1,4 +1,4 @@
-"""The environment of a local Ray: fast, on loopback, and silent towards the outside."""
+"""The environment variables of a local Ray: tuned for speed, on loopback, and with no outside calls."""
 
 import os
 import secrets
@@ -14,27 +14,27 @@ from app.sources import cache_folder
 # The user's own environment overrides these.
 _TUNING = {
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
-    # That mode limits messages between deployments to 4 MiB, which a reply of embeddings can exceed.
+    # Throughput mode limits messages between deployments to 4 MiB, which a reply of embeddings can exceed.
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
-    # It also opens ports for a load balancer that is not there. `ingress_on_port` turns that to account.
+    # It also opens ports for an external load balancer. `direct_ingress_variables` turns this back on.
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
-    # It would hold back a traceback until a thousand more lines are logged.
+    # Its log buffer would hold back a traceback until a thousand more lines are logged.
     "RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE": "1",
-    # Each of Ray's processes wakes up to a hundred times a second, and takes a core from the models.
+    # By default each Ray process wakes up to a hundred times a second, which takes CPU from the models.
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
     "RAY_get_check_signal_interval_milliseconds": "1000",
     "RAY_raylet_report_resources_period_milliseconds": "1000",
     "RAY_gcs_pull_resource_loads_period_milliseconds": "5000",
     "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
-    "RAY_task_events_report_interval_ms": "0",  # they are for the dashboard, which is off
+    "RAY_task_events_report_interval_ms": "0",  # only the dashboard reads them, and it is off
     "RAY_event_stats": "0",
     "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
     "LOG_NAME_UPDATE_INTERVAL_S": "30",
     "REPORTER_UPDATE_INTERVAL_MS": "30000",
     # Under `uv run`, Ray would upload the folder and build a second environment.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    # A worker puts the working folder first on its path. Imported before that, ours hides any `app` there.
+    # Import our `app` before a worker puts the working folder, which may have its own, first on its path.
     "RAY_preload_python_modules": "app",
 }
 _PRIVACY = {
@@ -44,23 +44,23 @@ _PRIVACY = {
 _BOOTSTRAP = "ray_bootstrap_config.yaml"
 
 
-def ingress_on_port(port: int) -> dict[str, str]:
-    """Has the one ingress replica listen on `port` itself, so that no proxy stands before it."""
+def direct_ingress_variables(port: int) -> dict[str, str]:
+    """Return the variables that make a single ingress replica listen on `port` itself, with no proxy."""
     return {
         "RAY_SERVE_ENABLE_DIRECT_INGRESS": "1",
         "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": str(port),
         "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": str(port + 1),
-        # The replacement of a replica that died needs the same port, and at once.
+        # When the replica dies, its replacement must be able to take the same port immediately.
         "RAY_SERVE_PORT_QUARANTINE_S": "0",
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
     }
 
 
 def private_home(folder: Path) -> dict[str, str]:
-    """Make `folder` a home for Ray, and give the variables that move Ray into it.
+    """Set up `folder` as Ray's home folder, and return the variables that make Ray use it.
 
-    Ray asks three cloud metadata addresses where it runs, even with usage statistics off, unless its home
-    holds a bootstrap file. The rest of the real home is linked in, so that `~` still means what it did.
+    Unless its home holds a bootstrap file, Ray contacts three cloud metadata addresses, even with usage
+    statistics off. The rest of the real home is linked in, so that paths under `~` still work.
     """
     for entry in Path.home().glob("*"):
         if entry.name not in (_BOOTSTRAP, ".ray"):
@@ -76,6 +76,7 @@ def private_home(folder: Path) -> dict[str, str]:
 
 @contextmanager
 def local_ray_environment() -> Iterator[None]:
+    """Set this process's environment for a local Ray. Enter it before importing Ray."""
     with tempfile.TemporaryDirectory(prefix="roundhouse-") as home:
         os.environ.update(_TUNING | dict(os.environ) | private_home(Path(home)))
         yield

@@ -1,4 +1,4 @@
-"""A Ray of the command's own, and the two things that end it: a signal, and its own death."""
+"""Starts a Ray for `roundhouse serve`, and stops it when a signal arrives or a core process dies."""
 
 import logging
 import os
@@ -15,80 +15,87 @@ import ray
 
 from app.errors import RoundhouseError
 
-_VITAL = ("gcs_server", "raylet")  # nothing restarts these
-_PATIENCE_S = 5.0  # for the main thread to notice that Ray has died
+_CORE_PROCESSES = ("gcs_server", "raylet")  # nothing restarts these
+_EXIT_TIMEOUT_S = 5.0  # how long the main thread gets to notice that Ray has died
 
 
 class LocalRay:
-    """Poll it. A signal may go to any of Ray's threads, and then wakes no wait in the main one."""
+    """A running local Ray, with the stop signals received and the health of its core processes.
 
-    def __init__(self, logs: str) -> None:
-        self.logs = logs
-        self.signals = 0
+    Callers must poll it: a signal may be delivered to any of Ray's threads, and then does not interrupt a
+    wait in the main thread.
+    """
+
+    def __init__(self, log_dir: str) -> None:
+        self.log_dir = log_dir
+        self.num_signals = 0
         children = {child.name(): child for child in psutil.Process().children()}
-        self._vital = {name: children[name] for name in _VITAL}
-        for signum in (signal.SIGINT, signal.SIGTERM):  # Ray has just set its own
-            signal.signal(signum, self._count)
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under `nohup`
-            signal.signal(signal.SIGHUP, self._count)
+        self._core_processes = {name: children[name] for name in _CORE_PROCESSES}
+        for signum in (signal.SIGINT, signal.SIGTERM):  # replace the handlers that Ray has just set
+            signal.signal(signum, self._on_signal)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # `nohup` ignores it
+            signal.signal(signal.SIGHUP, self._on_signal)
 
     @property
-    def dead(self) -> list[str]:
-        """The vital processes that have ended."""
-        return [name for name, process in self._vital.items() if not _is_alive(process)]
+    def dead_processes(self) -> list[str]:
+        """The names of the core processes that have exited."""
+        return [name for name, process in self._core_processes.items() if not _is_alive(process)]
 
-    def is_wanted(self) -> bool:
-        """Until the first signal. Raises if Ray has died without one, so that a supervisor starts another."""
-        if self.dead and not self.signals:
-            raise RoundhouseError(self._cause())
-        return not self.signals
+    def should_run(self) -> bool:
+        """Return True until the first signal. Raise if Ray died first, so that a supervisor restarts us."""
+        if self.dead_processes and not self.num_signals:
+            raise RoundhouseError(self._death_message())
+        return not self.num_signals
 
     @contextmanager
-    def exiting_if_stuck(self) -> Iterator[None]:
-        """A call to a dead Ray blocks for a minute or for ever, and runs no signal handler meanwhile."""
-        left = threading.Event()
-        signalled, wakeup = os.pipe()
-        os.set_blocking(wakeup, False)
-        signal.set_wakeup_fd(wakeup)
+    def exit_if_stuck(self) -> Iterator[None]:
+        """Exit from a watchdog thread if Ray dies and the main thread does not leave the block in time.
+
+        A call to a dead Ray blocks for a minute or forever, and no signal handler runs meanwhile.
+        """
+        finished = threading.Event()
+        wakeup_read, wakeup_write = os.pipe()
+        os.set_blocking(wakeup_write, False)
+        signal.set_wakeup_fd(wakeup_write)
 
         def watch() -> None:
-            while not (self.dead or left.wait(1)):
+            while not (self.dead_processes or finished.wait(1)):
                 pass
-            if not left.wait(_PATIENCE_S):
-                asked = self.signals or select.select([signalled], [], [], 0)[0]
-                if not asked:
+            if not finished.wait(_EXIT_TIMEOUT_S):
+                stop_requested = self.num_signals or select.select([wakeup_read], [], [], 0)[0]
+                if not stop_requested:
                     with suppress(OSError):  # the terminal may have gone
-                        print(self._cause(), file=sys.stderr)
+                        print(self._death_message(), file=sys.stderr)
                 _kill(psutil.Process().children(recursive=True))
-                os._exit(0 if asked else 1)
+                os._exit(0 if stop_requested else 1)
 
         threading.Thread(target=watch, daemon=True).start()
         try:
             yield
         finally:
-            left.set()
+            finished.set()
 
-    def _cause(self) -> str:
-        name = self.dead[0]
+    def _death_message(self) -> str:
+        name = self.dead_processes[0]
         return (
-            f"Ray's {name} has died, so the server stops. See {self.logs}/{name}.out, and whether the machine"
-            " ran out of memory."
+            f"Ray's {name} has died, so the server stops. See {self.log_dir}/{name}.out, and whether the"
+            " machine ran out of memory."
         )
 
-    def _count(self, *_: object) -> None:
-        self.signals += 1
+    def _on_signal(self, *_: object) -> None:
+        self.num_signals += 1
 
 
 @contextmanager
 def local_ray() -> Iterator[LocalRay]:
-    """Whatever ends the block, no process of Ray outlives it."""
+    """Start Ray, and make sure that none of its processes outlives the block."""
     try:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         context: Any = ray.init(
             address="local", include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR
         )
         started = LocalRay(f"{context.address_info['session_dir']}/logs")
-        with started.exiting_if_stuck():
+        with started.exit_if_stuck():
             yield started
     finally:
         processes = psutil.Process().children(recursive=True)

@@ -1,6 +1,7 @@
-"""Runs a config on a local Ray: deploys it, shows its progress, and drains it at the end."""
+"""Runs a config on a local Ray: checks its address, deploys it, shows progress, and drains it on exit."""
 
 import asyncio
+import errno
 import logging
 import os
 import socket
@@ -12,33 +13,34 @@ from typing import Any
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.handle import DeploymentHandle
-from ray.serve.schema import ServeDeploySchema
+from ray.serve.schema import HTTPOptionsSchema, ServeDeploySchema
 
-from app.cli.address import origin
 from app.cli.config_file import ConfigFile
-from app.cli.environment import ingress_on_port
+from app.cli.environment import direct_ingress_variables
 from app.cli.local_ray import LocalRay, local_ray
 from app.config import INGRESS, REGISTRY
 from app.deployments import controller
 from app.deployments.registry import REPORT_PERIOD_S
-from app.errors import LoadError
+from app.errors import ConfigError, LoadError
 
 _POLL_S = 0.5
+_OTHER_PORT = "choose another with --port or `http_options.port`"
 
 
 def run_server(file: ConfigFile) -> None:
+    """Start Ray, deploy the config, and serve until a signal arrives."""
     config = _without_proxy(file.serve) if _has_one_ingress_replica(file) else file.serve
-    began = time.monotonic()
+    started_at = time.monotonic()
     with local_ray() as ray:
-        print(f"Ray has started. Logs: {ray.logs}/serve", flush=True)
+        print(f"Ray has started. Logs: {ray.log_dir}/serve", flush=True)
         deploy(config)
-        told: set[str] = set()
-        while ray.is_wanted():
+        printed: set[str] = set()
+        while ray.should_run():
             applications = controller.applications()
             for line in _progress(file, applications):
-                if line not in told:
-                    told.add(line)
-                    print(f"[{time.monotonic() - began:3.0f} s] {line}", flush=True)
+                if line not in printed:
+                    printed.add(line)
+                    print(f"[{time.monotonic() - started_at:3.0f} s] {line}", flush=True)
             if all(app.status == "RUNNING" for app in applications.values()):
                 asyncio.run(_serve_until_stopped(file, ray))
                 return
@@ -46,22 +48,24 @@ def run_server(file: ConfigFile) -> None:
 
 
 async def _serve_until_stopped(file: ConfigFile, ray: LocalRay) -> None:
-    # A handle's first use blocks until Ray answers, and a signal to the whole process group ends Ray too.
+    """Print the URLs, wait for a signal, and then let the open requests finish."""
+    # Use each handle early: its first call blocks until Ray answers, and signalling our group kills Ray too.
     registries = [serve.get_deployment_handle(REGISTRY, app) for app in file.models]
     for registry in registries:
         await registry.tallies.remote({})
     await asyncio.sleep(REPORT_PERIOD_S)  # until the ingress has heard that the models are ready
     _print_urls(file)
-    while ray.is_wanted():
+    while ray.should_run():
         await asyncio.sleep(_POLL_S)
     print("Finishing open requests. Signal again to stop at once.", flush=True)
     draining = asyncio.create_task(_drain(registries))
-    while not (draining.done() or ray.signals > 1 or ray.dead):
+    while not (draining.done() or ray.num_signals > 1 or ray.dead_processes):
         await asyncio.wait([draining], timeout=_POLL_S)
 
 
 async def _drain(registries: list[DeploymentHandle[Any]]) -> None:
-    with suppress(RayError, TimeoutError):  # with no registry, nobody can say what is open
+    """Stop admitting requests, and wait until the open ones have finished."""
+    with suppress(RayError, TimeoutError):  # without the registry, open requests cannot be counted
         while True:
             async with asyncio.timeout(10):
                 if not sum([await registry.drain.remote() for registry in registries]):
@@ -70,35 +74,40 @@ async def _drain(registries: list[DeploymentHandle[Any]]) -> None:
 
 
 def _has_one_ingress_replica(file: ConfigFile) -> bool:
+    """Whether the file has one application, whose ingress is fixed at one replica."""
     first, *others = file.serve.applications
     ingress = [
         deployment.model_dump(exclude_unset=True)
         for deployment in first.deployments
         if deployment.name == INGRESS
     ]
-    scales = any(keys.get("num_replicas", 1) != 1 or keys.get("autoscaling_config") for keys in ingress)
+    scales = any(
+        options.get("num_replicas", 1) != 1 or options.get("autoscaling_config") for options in ingress
+    )
     return not others and not scales
 
 
 def _without_proxy(config: ServeDeploySchema) -> ServeDeploySchema:
-    """Serve's proxy costs as much CPU as the ingress, and has no replicas to choose between.
+    """Return the config with Serve's proxy out of the way, so that the ingress listens on the port itself.
 
-    It cannot be turned off, so it moves to a port that nobody uses.
+    The proxy costs as much CPU as the ingress, and with one replica it has nothing to balance. It cannot be
+    turned off, so it moves to an unused port.
     """
-    os.environ.update(ingress_on_port(config.http_options.port))
+    os.environ.update(direct_ingress_variables(config.http_options.port))
     with socket.create_server(("127.0.0.1", 0)) as spare:
-        aside = config.http_options.model_copy(update={"port": spare.getsockname()[1]})
-    return config.model_copy(update={"http_options": aside})
+        moved = config.http_options.model_copy(update={"port": spare.getsockname()[1]})
+    return config.model_copy(update={"http_options": moved})
 
 
 def _print_urls(file: ConfigFile) -> None:
-    for app, config in file.ours:
+    for app, config in file.applications:
         if app.route_prefix:
-            url = origin(file.serve.http_options) + app.route_prefix.rstrip("/")
+            url = server_url(file.serve.http_options) + app.route_prefix.rstrip("/")
             print(f"Ready at {url}/v1 with {', '.join(config.owners)}. Console: {url}/", flush=True)
 
 
 def deploy(config: ServeDeploySchema) -> None:
+    """Start Serve on the connected Ray and submit the config, without waiting for the models to load."""
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     serve.start(
         proxy_location=config.proxy_location,
@@ -111,7 +120,7 @@ def deploy(config: ServeDeploySchema) -> None:
 
 
 def _progress(file: ConfigFile, applications: dict[str, controller.ApplicationStatus]) -> Iterator[str]:
-    """A line on each model. Raises the cause if anything has failed."""
+    """Yield a progress line for each model, or raise a LoadError if a deployment has failed."""
     for name, app in applications.items():
         models = file.models[name].models if name in file.models else {}
         for model, deployment in app.deployments.items():
@@ -125,3 +134,35 @@ def _progress(file: ConfigFile, applications: dict[str, controller.ApplicationSt
                 yield f"{model} is loading {models[model].source}"
         if app.status == "DEPLOY_FAILED":
             raise LoadError(f"'{name}' failed to deploy: {app.message}")
+
+
+def server_url(http: HTTPOptionsSchema) -> str:
+    """Return a URL that reaches the server from this machine."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(http.host, http.host)
+    return f"{'https' if http.ssl_certfile else 'http'}://{_host_and_port(host, http.port)}"
+
+
+def check_address(http: HTTPOptionsSchema) -> None:
+    """Raise a ConfigError if we cannot listen on the address. Ray would find out later, and retry forever."""
+    family = socket.AF_INET6 if ":" in http.host else socket.AF_INET
+    try:
+        socket.create_server((http.host, http.port), family=family).close()
+    except (OSError, OverflowError, TypeError) as error:
+        address = _host_and_port(http.host, http.port)
+        raise ConfigError(f"Cannot listen on {address}: {_listen_failure(error)}.") from None
+
+
+def _listen_failure(error: Exception) -> str:
+    """Explain why the address cannot be used, and what to do about it."""
+    match error:
+        case OSError(errno=errno.EADDRINUSE):
+            return f"the port is in use. Stop the program that has it, or {_OTHER_PORT}"
+        case PermissionError():
+            return f"you may not use that port. Ports below 1024 need root, so {_OTHER_PORT}"
+        case OverflowError():
+            return f"ports end at 65535, so {_OTHER_PORT}"
+    return "that is no address of this machine. Give --host or `http_options.host` 127.0.0.1 or 0.0.0.0"
+
+
+def _host_and_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

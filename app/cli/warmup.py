@@ -1,11 +1,11 @@
-"""Loads a model once without Ray, which leaves its kernels, ONNX graph and file hashes in the cache."""
+"""Loads a model once without Ray, to cache its compiled kernels, ONNX graph and file hashes."""
 
 import asyncio
 from contextlib import closing
 
 import torch
 
-from app.cli.downloads import Fetched
+from app.cli.downloads import Download
 from app.config import EmbedderConfig, GeneratorConfig, RerankerConfig, RouterConfig
 from app.encoders.embedder import Embedder
 from app.encoders.reranker import Reranker
@@ -20,15 +20,16 @@ LocalConfig = GeneratorConfig | EmbedderConfig | RerankerConfig | RouterConfig
 _THREADS = torch.get_num_threads()  # before any model sets its own
 
 
-def rehearse(name: str, model: LocalConfig, fetched: dict[str, Fetched], wants_gpu: bool) -> None:
+def warm_up(name: str, model: LocalConfig, downloads: dict[str, Download], wants_gpu: bool) -> None:
+    """Load the model on the device that it will be served on, print its warnings, and free it."""
     if wants_gpu and not torch.cuda.is_available():
         print(f"'{name}' is downloaded. It needs a GPU, so it will compile when it is first served.")
         return
     if model.device == "auto" and not wants_gpu and torch.cuda.is_available():
-        model = model.model_copy(update={"device": "cpu"})  # Ray will hide the card from its replicas
+        model = model.model_copy(update={"device": "cpu"})  # Ray will hide the GPU from its replicas
     print(f"Compiling '{name}'")
     try:
-        warnings = _load(name, model, fetched)
+        warnings = _load(name, model, downloads)
     except RoundhouseError:
         raise
     except Exception as error:  # a damaged model fails in many ways
@@ -38,8 +39,9 @@ def rehearse(name: str, model: LocalConfig, fetched: dict[str, Fetched], wants_g
     return_memory()
 
 
-def _load(name: str, model: LocalConfig, fetched: dict[str, Fetched]) -> tuple[str, ...]:
-    folder, threads = fetched[model.source].folder, model.threads or _THREADS
+def _load(name: str, model: LocalConfig, downloads: dict[str, Download]) -> tuple[str, ...]:
+    """Load the model, and return its warnings."""
+    folder, threads = downloads[model.source].folder, model.threads or _THREADS
     match model:
         case EmbedderConfig():
             return Embedder(name, model, folder, threads).info.warnings
@@ -47,20 +49,20 @@ def _load(name: str, model: LocalConfig, fetched: dict[str, Fetched]) -> tuple[s
             return Reranker(name, model, folder, threads).info.warnings
         case RouterConfig():
             return Classifier(name, model, folder, threads).info.warnings
-    draft = fetched[model.draft_model].folder if model.draft_model else None
-    without_disk = model.model_copy(update={"disk_cache": None})  # its folder may only exist where it serves
+    draft = downloads[model.draft_model].folder if model.draft_model else None
+    without_disk = model.model_copy(update={"disk_cache": None})  # the folder may exist only on the server
     with closing(TextGenerator(name, without_disk, folder, {}, threads, draft)) as generator:
-        asyncio.run(_try_adapters(name, model, fetched, generator))
+        asyncio.run(_check_adapters(name, model, downloads, generator))
         return generator.info.warnings
 
 
-async def _try_adapters(
-    name: str, model: GeneratorConfig, fetched: dict[str, Fetched], generator: TextGenerator
+async def _check_adapters(
+    name: str, model: GeneratorConfig, downloads: dict[str, Download], generator: TextGenerator
 ) -> None:
-    """It is better to hear now that one does not fit, than where no other can be fetched."""
+    """Load each adapter, so that a bad one fails here, where another can still be downloaded."""
     for key, adapter in model.adapters.items():
-        found = fetched[adapter.source]
-        files = AdapterFiles(name, adapter.source, found.revision, adapter_digest(found.folder))
+        download = downloads[adapter.source]
+        files = AdapterFiles(name, adapter.source, download.revision, adapter_digest(download.folder))
         await generator.preload([files])
         state = generator.adapter_states().get(files.digest)
         if state and state.phase == "failed":

@@ -17,10 +17,18 @@ from app.config.base import (
     nearest,
 )
 from app.config.encoders import CustomModuleConfig, EmbedderConfig, InputLimits, RerankerConfig
-from app.config.generator import AdapterConfig, DiskCacheConfig, GeneratorConfig, SpeculationConfig
-from app.config.remote import RemoteConfig
+from app.config.generator import (
+    MAX_STAGES,
+    AdapterConfig,
+    DiskCacheConfig,
+    GeneratorConfig,
+    RemoteConfig,
+    SpeculationConfig,
+    StageConfig,
+    Stages,
+    name_layers,
+)
 from app.config.router import Route, RouteConfig, RouteParams, RouterConfig, Routing, check_routers
-from app.config.stages import MAX_STAGES, StageConfig, Stages, name_layers
 
 __all__ = [
     "INGRESS",

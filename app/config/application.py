@@ -1,51 +1,44 @@
-"""All models together, and what must hold between them."""
+"""The config of a whole application, and the checks that span its models."""
 
 import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import Annotated, Any, Self, get_args
 
-from pydantic import (
-    AfterValidator,
-    Field,
-    PositiveFloat,
-    ValidationError,
-    model_validator,
-)
+from pydantic import AfterValidator, Field, PositiveFloat, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from app.config.base import INGRESS, REGISTRY, Name, Section, Source, nearest
 from app.config.encoders import EmbedderConfig, RerankerConfig
-from app.config.generator import GeneratorConfig
-from app.config.remote import RemoteConfig
+from app.config.generator import GeneratorConfig, RemoteConfig
 from app.config.router import RouterConfig, check_routers
 from app.errors import ConfigError
 
 
-def _some_traffic(weights: dict[str, float]) -> dict[str, float]:
+def _check_any_weight(weights: dict[str, float]) -> dict[str, float]:
     if not any(weights.values()):
         raise ValueError("an alias needs a target whose weight is above 0")
     return weights
 
 
 Weights = Annotated[
-    dict[Name, Annotated[float, Field(ge=0, le=1e9)]], Field(max_length=64), AfterValidator(_some_traffic)
+    dict[Name, Annotated[float, Field(ge=0, le=1e9)]], Field(max_length=64), AfterValidator(_check_any_weight)
 ]
 
 _ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?(?=[/?#]|\Z)")
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
-def _as_browsers_send_it(origin: str) -> str:
-    """Origins are compared as text, so any other spelling would never match."""
+def _check_origin(origin: str) -> str:
+    """Require an origin as browsers write it. Origins are compared as text, so no other form would match."""
     if origin == "*":
         return origin
     if not (found := _ORIGIN.match(origin.lower())):
         raise ValueError(f"{origin!r} is neither '*' nor an origin such as 'https://example.com:8443'")
     scheme, host, port = found.groups("")
-    if origin != (meant := f"{scheme}://{host}{'' if port == _DEFAULT_PORTS.get(scheme) else port}"):
+    if origin != (canonical := f"{scheme}://{host}{'' if port == _DEFAULT_PORTS.get(scheme) else port}"):
         raise ValueError(
-            f"write {origin!r} as {meant!r}: an origin is in lower case, "
+            f"write {origin!r} as {canonical!r}: an origin is in lower case, "
             "with no path, trailing slash or default port"
         )
     return origin
@@ -56,11 +49,13 @@ KINDS = [model.model_fields["kind"].default for model in get_args(ModelConfig)]
 
 
 class Config(Section):
+    """The config of one application: its models, aliases and server-wide settings."""
+
     models: Annotated[dict[Name, Annotated[ModelConfig, Field(discriminator="kind")]], Field(min_length=1)]
     aliases: dict[Name, Weights] = {}
     state_dir: Source | None = None
     max_request_mib: PositiveFloat = 64
-    cors_origins: list[Annotated[str, AfterValidator(_as_browsers_send_it)]] = []
+    cors_origins: list[Annotated[str, AfterValidator(_check_origin)]] = []
 
     @property
     def generators(self) -> dict[str, GeneratorConfig]:
@@ -72,13 +67,13 @@ class Config(Section):
 
     @property
     def references(self) -> list[tuple[str, str]]:
-        """Each router or alias, with each name that it sends requests to."""
-        routers = {name: router.targets for name, router in self.routers.items()}
-        return [(user, name) for user, names in (routers | self.aliases).items() for name in sorted(names)]
+        """A (router or alias, target) pair for every name that one of them sends requests to."""
+        targets = {name: router.targets for name, router in self.routers.items()} | self.aliases
+        return [(referrer, name) for referrer, names in targets.items() for name in sorted(names)]
 
     @property
     def owners(self) -> dict[str, str]:
-        """Every model and adapter that the config names, with the deployment that serves it."""
+        """The deployment that serves each model and adapter in the config, by name."""
         return dict(self._names())
 
     def _names(self) -> Iterable[tuple[str, str]]:
@@ -102,14 +97,14 @@ class Config(Section):
     def _check_routes(self) -> Self:
         routers = {name: router.targets for name, router in self.routers.items()}
         kinds: dict[str, str] = {name: self.models[owner].role for name, owner in self.owners.items()}
-        for user, target in self.references:
+        for referrer, target in self.references:
             if target not in kinds and target not in self.aliases:
                 if not any(generator.adapter_dir for generator in self.generators.values()):
                     hint = nearest(target, kinds)
                     raise ValueError(
-                        f"'{user}' routes to '{target}', which is no model (did you mean '{hint}'?)"
+                        f"'{referrer}' routes to '{target}', which is no model (did you mean '{hint}'?)"
                     )
-                kinds[target] = "generator"  # it may turn up in a folder
+                kinds[target] = "generator"  # it may be an adapter that appears in the folder later
         for alias, targets in self.aliases.items():
             [kinds[alias], *others] = {"router" if name in self.aliases else kinds[name] for name in targets}
             if others or kinds[alias] == "router":
@@ -123,13 +118,13 @@ def parse_config(args: Any) -> Config:
     try:
         return Config.model_validate(args)
     except ValidationError as error:
-        raise ConfigError("\n".join(map(_describe, error.errors()))) from None
+        raise ConfigError("\n".join(map(_format_problem, error.errors()))) from None
 
 
-def _describe(problem: ErrorDetails) -> str:
+def _format_problem(problem: ErrorDetails) -> str:
     path = [str(part) for part in problem["loc"]]
     if len(path) > 2 and path[2] in KINDS:
-        del path[2]  # pydantic names the union's member, which is no key of the file
+        del path[2]  # pydantic adds the union's tag, which is not a key in the file
     message = problem["msg"].removeprefix("Value error, ")
     if problem["type"].startswith("union_tag"):
         message = f"'kind' must be one of {', '.join(KINDS)}"

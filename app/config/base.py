@@ -1,4 +1,4 @@
-"""What every section of the config is made of."""
+"""The base classes and field types that the sections of the config share."""
 
 import difflib
 from collections.abc import Iterable
@@ -16,11 +16,12 @@ from pydantic import (
     model_validator,
 )
 
+# The names of the two deployments that serve no model.
 INGRESS = "ingress"
 REGISTRY = "registry"
 
 
-def _has_a_home(source: str) -> str:
+def _check_home_exists(source: str) -> str:
     try:
         Path(source).expanduser()
     except RuntimeError:
@@ -28,26 +29,28 @@ def _has_a_home(source: str) -> str:
     return source
 
 
-# Names travel in URLs, headers and Ray's actor names.
+# Names are used in URLs, headers and Ray's actor names.
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
 Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
-Source = Annotated[str, StringConstraints(min_length=1), AfterValidator(_has_a_home)]
+Source = Annotated[str, StringConstraints(min_length=1), AfterValidator(_check_home_exists)]
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Dtype = Literal["auto", "float32", "float16", "bfloat16"]
 SystemPrompt = Annotated[str, StringConstraints(max_length=2**16)]
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
-    """The choice that `word` is most likely a misspelling of."""
+    """Return the choice that `word` is most likely a misspelling of."""
     return difflib.get_close_matches(word, list(choices), n=1, cutoff=0)[0]
 
 
 class Section(BaseModel):
+    """The base of every config section. It is frozen and strictly typed, and rejects unknown keys."""
+
     model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unknown_keys(cls, data: Any) -> Any:
+    def _reject_unknown_keys(cls, data: Any) -> Any:
         if isinstance(data, dict):
             problems = [
                 f"unknown key '{key}' (did you mean '{nearest(str(key), cls.model_fields)}'?)"
@@ -60,23 +63,27 @@ class Section(BaseModel):
 
 
 class QueueConfig(Section):
+    """The keys that every model has, local or remote: whether and how long its requests may queue."""
+
     queue: bool = True
     max_queue_wait_s: NonNegativeFloat = 30
     cold_start_timeout_s: NonNegativeFloat = 300
 
     @property
     def sources(self) -> dict[str, str]:
-        """Every folder or hub id that the model needs, by the path of its key."""
+        """Every folder or hub id that the model needs, by the path of the config key that names it."""
         return {}
 
     @property
     def role(self) -> str:
-        """Its kind, as far as a request can tell."""
+        """The model's kind as requests see it: a remote model counts as a generator."""
         kind: str = self.model_dump(include={"kind"})["kind"]
         return "generator" if kind == "remote" else kind
 
 
 class BackendConfig(QueueConfig):
+    """The keys of every model that we load ourselves: where its weights are, and how to run them."""
+
     source: Source
     revision: str | None = None
     device: Device = "auto"
@@ -90,7 +97,7 @@ class BackendConfig(QueueConfig):
 
 
 class SamplingConfig(Section):
-    """Defaults, for what a request leaves unsaid."""
+    """Default sampling parameters, used where a request leaves them out."""
 
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_k: Annotated[int, Field(ge=0)] | None = None
@@ -102,4 +109,5 @@ class SamplingConfig(Section):
 
     @property
     def given(self) -> dict[str, Any]:
+        """The parameters that are set, by name."""
         return self.model_dump(exclude_none=True)

@@ -1,4 +1,4 @@
-"""A Serve config file as plain YAML, which can be read without Ray."""
+"""Reads a Serve config file as plain YAML, without importing Ray."""
 
 import os
 from pathlib import Path
@@ -10,22 +10,27 @@ from app import defaults
 from app.errors import ConfigError
 
 BUILDER = "app.main:build"
+_DEFAULT_CONFIG = Path(defaults.__file__).with_name("serve_config.yaml")
 
 
 def read_document(path: Path | None) -> tuple[dict[str, Any], str]:
-    """The content, and what to call it. Without a path, the working folder's file or else the default."""
-    if path is None and not os.path.lexists(defaults.CONFIG.name):
-        return defaults.anchored(_read_yaml(defaults.CONFIG)), "The default config"
-    path = path or Path(defaults.CONFIG.name)
+    """Return a config file's content, and the title that messages call it by.
+
+    Without a path, this reads `serve_config.yaml` in the working folder, or else the default config.
+    """
+    if path is None and not os.path.lexists(_DEFAULT_CONFIG.name):
+        return _resolve_packaged_paths(_read_yaml(_DEFAULT_CONFIG)), "The default config"
+    path = path or Path(_DEFAULT_CONFIG.name)
     return _read_yaml(path), str(path)
 
 
 def invalid(title: str | Path, problems: list[str]) -> ConfigError:
+    """Build the error for an invalid config, with one line for each problem."""
     return ConfigError("\n  ".join([f"{title} is not valid:", *problems]))
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):
-    """PyYAML lets the later of two equal keys win, which would drop a model without a word."""
+    """A YAML loader that rejects duplicate keys. PyYAML keeps the last, which would silently drop a model."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
@@ -45,8 +50,17 @@ def _read_yaml(path: Path) -> dict[str, Any]:
             document = yaml.load(file, _UniqueKeyLoader)
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
-    except (yaml.YAMLError, ValueError) as error:  # the second from a date such as 2024-13-45
+    except (yaml.YAMLError, ValueError) as error:  # a date such as 2024-13-45 raises ValueError
         raise invalid(path, [" ".join(str(error).split())]) from None
     if not isinstance(document, dict):
         raise invalid(path, ["it must be a mapping with the key 'applications'"])
     return document
+
+
+def _resolve_packaged_paths(value: Any) -> Any:
+    """Point the relative paths of the default config, or of a part of it, at the files in the package."""
+    if isinstance(value, dict):
+        return {key: _resolve_packaged_paths(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_resolve_packaged_paths(item) for item in value]
+    return str(_DEFAULT_CONFIG.parent / value) if isinstance(value, str) and value.startswith("./") else value

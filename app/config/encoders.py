@@ -1,28 +1,24 @@
-"""Embedders, rerankers, and a user's own torch module."""
+"""The configs of embedders and rerankers, and of a user's own torch module."""
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    PositiveInt,
-    StringConstraints,
-    model_validator,
-)
+from pydantic import PositiveInt, StringConstraints, model_validator
 
 from app.config.base import BackendConfig, Section, Source
 
 
 class CustomModuleConfig(BackendConfig):
-    """The user's own torch module. `source` then gives only the tokenizer."""
+    """The keys that load a user's own torch module. With a `factory`, `source` gives only the tokenizer."""
 
     factory: Annotated[str, StringConstraints(pattern=r"^[\w.]+:[\w.]+$")] | None = None
     factory_args: dict[str, Any] = {}
     checkpoint: Source | None = None
     checkpoint_prefix: str | None = None
-    missing_keys: list[str] = []  # that the checkpoint may lack; `*` is a wildcard
+    missing_keys: list[str] = []  # keys that the checkpoint may lack; `*` is a wildcard
     unexpected_keys: list[str] = []
 
     @model_validator(mode="after")
-    def _each_key_needs_the_one_before(self) -> Self:
+    def _check_dependent_keys(self) -> Self:
         needs = {"factory_args": "factory", "checkpoint": "factory"}
         needs |= dict.fromkeys(["checkpoint_prefix", "missing_keys", "unexpected_keys"], "checkpoint")
         for key, needed in needs.items():
@@ -32,14 +28,20 @@ class CustomModuleConfig(BackendConfig):
 
 
 class InputLimits(Section):
+    """Limits on the number and length of an encoder's inputs."""
+
     max_inputs: PositiveInt = 2048
     max_length: PositiveInt | None = None
     truncate: bool = False
 
 
 class EmbedderConfig(CustomModuleConfig, InputLimits):
+    """A model that turns texts into vectors."""
+
     kind: Literal["embedder"] = "embedder"
 
 
 class RerankerConfig(BackendConfig, InputLimits):
+    """A cross-encoder that scores documents against a query."""
+
     kind: Literal["reranker"] = "reranker"

@@ -1,50 +1,128 @@
-"""A generator and its adapters."""
+"""The configs of models that generate text: local generators with their adapters, and remote models."""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
+    NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    StringConstraints,
     field_validator,
     model_validator,
 )
 
-from app.config.base import BackendConfig, Name, SamplingConfig, Section, Source, SystemPrompt
-from app.config.stages import Stages
+from app.config.base import (
+    BackendConfig,
+    Device,
+    Dtype,
+    Name,
+    QueueConfig,
+    SamplingConfig,
+    Section,
+    Source,
+    SystemPrompt,
+)
+
+MAX_STAGES = 64
+
+
+def name_layers(layers: range) -> str:
+    """Format a range of layers as `first-last`, or as one number."""
+    return f"{layers[0]}-{layers[-1]}" if len(layers) > 1 else str(layers[0])
+
+
+class StageConfig(Section):
+    """One stage of a pipeline-parallel model. `device`, `dtype` and `threads` default to the model's."""
+
+    layers: Annotated[list[NonNegativeInt], Field(min_length=2, max_length=2)] | None = None  # first, last
+    device: Device | None = None
+    dtype: Dtype | None = None
+    threads: PositiveInt | None = None
+    num_cpus: PositiveFloat = 0.25
+    num_gpus: NonNegativeFloat | None = None  # None: one if its device is `cuda`
+    resources: dict[str, PositiveFloat] = {}
+
+    @property
+    def span(self) -> range | None:
+        """The stage's layers as a range, or None if they are to be split automatically."""
+        return range(self.layers[0], self.layers[1] + 1) if self.layers else None
+
+
+def _expand_stage_count(value: Any) -> Any:
+    """Accept a number of stages in place of a list."""
+    if type(value) is int and not 1 <= value <= MAX_STAGES:
+        raise ValueError(f"a count of stages must be from 1 to {MAX_STAGES}, not {value}")
+    return [{}] * value if type(value) is int else value
+
+
+def _check_stage_layers(stages: list[StageConfig]) -> list[StageConfig]:
+    """Check that the stages cover the layers in order, with no gap or overlap."""
+    spans = [stage.span for stage in stages if stage.span is not None]
+    if 0 < len(spans) < len(stages):
+        raise ValueError("give 'layers' for every stage, or for none")
+    covered = 0
+    for span in spans:
+        if not span:
+            raise ValueError(f"the layers [{span.start}, {span.stop - 1}] end before they begin")
+        if gap := range(covered, span.start):
+            raise ValueError(f"a gap at layers {name_layers(gap)}; stages go in order from layer 0")
+        if overlap := range(span.start, min(covered, span.stop)):
+            raise ValueError(f"an overlap at layers {name_layers(overlap)}")
+        covered = span.stop
+    return stages
+
+
+Stages = Annotated[
+    list[StageConfig],
+    Field(max_length=MAX_STAGES),
+    BeforeValidator(_expand_stage_count),
+    AfterValidator(_check_stage_layers),
+]
 
 
 class SpeculationConfig(Section):
-    draft_model: Source | None = None  # None: look guesses up in the sequence itself
+    """The settings of speculative decoding."""
+
+    draft_model: Source | None = None  # None: draft by n-gram lookup in the sequence itself
     max_draft_tokens: Annotated[int, Field(ge=1, le=15)] = 7
 
 
 class DiskCacheConfig(Section):
+    """The location and size of the prefix cache on disk."""
+
     path: Source
     max_gb: PositiveFloat = 10
 
 
 class AdapterConfig(Section):
+    """A LoRA adapter of a generator."""
+
     source: Source
     system_prompt: SystemPrompt | None = None
     max_concurrent_requests: PositiveInt | None = None
 
 
-def _a_source_will_do(value: Any) -> Any:
+def _expand_adapter_shorthand(value: Any) -> Any:
+    """Accept a bare source in place of an adapter's section."""
     return value if isinstance(value, dict | AdapterConfig) else {"source": value}
 
 
 class GeneratorConfig(BackendConfig):
+    """A causal language model that we run ourselves, with its LoRA adapters."""
+
     kind: Literal["generator"] = "generator"
-    adapters: dict[Name, Annotated[AdapterConfig, BeforeValidator(_a_source_will_do)]] = {}
+    adapters: dict[Name, Annotated[AdapterConfig, BeforeValidator(_expand_adapter_shorthand)]] = {}
     adapter_dir: Source | None = None
-    adapter_roots: list[Source] = []  # further folders that the load route may read
+    adapter_roots: list[Source] = []  # more folders that adapters may be loaded from at run time
     adapter_cache_gb: PositiveFloat = 2.0
     preload: bool | list[Name] = False
     context_length: PositiveInt | None = None
     max_tokens: PositiveInt = 4096
-    kv_cache_gb: PositiveFloat | None = None  # None: what is left of its share of a card, or else 1
+    kv_cache_gb: PositiveFloat | None = None  # None: the rest of its share of a GPU, or else 1
     disk_cache: DiskCacheConfig | None = None
     runtime: Literal["auto", "torch", "triton"] = "auto"
     quantization: Literal["int8"] | None = None
@@ -55,21 +133,22 @@ class GeneratorConfig(BackendConfig):
 
     @field_validator("speculation", mode="before")
     @classmethod
-    def _on_or_off(cls, value: Any) -> Any:
+    def _expand_speculation_shorthand(cls, value: Any) -> Any:
         return {True: {}, False: None}[value] if isinstance(value, bool) else value
 
     @model_validator(mode="after")
-    def _check_what_stages_can_do(self) -> Self:
+    def _check_pipeline_features(self) -> Self:
         for key, used in {"disk_cache": self.disk_cache, "speculation.draft_model": self.draft_model}.items():
             if used and self.pipeline_stages:
                 raise ValueError(f"'pipeline_stages' cannot be combined with '{key}'")
         return self
 
     def on_stage(self, index: int) -> Self:
-        own = self.pipeline_stages[index].model_dump(
+        """Return this config with the device, dtype and threads of one pipeline stage."""
+        overrides = self.pipeline_stages[index].model_dump(
             include={"device", "dtype", "threads"}, exclude_none=True
         )
-        return self.model_copy(update=own)
+        return self.model_copy(update=overrides)
 
     @property
     def draft_model(self) -> str | None:
@@ -80,3 +159,18 @@ class GeneratorConfig(BackendConfig):
         draft = {"speculation.draft_model": self.draft_model} if self.draft_model else {}
         adapters = {f"adapters.{name}": adapter.source for name, adapter in self.adapters.items()}
         return super().sources | draft | adapters
+
+
+class RemoteConfig(QueueConfig):
+    """A model on another OpenAI-compatible server, to which requests are forwarded."""
+
+    kind: Literal["remote"] = "remote"
+    base_url: Annotated[str, StringConstraints(pattern=r"^https?://[^\s@?#]+$")]
+    model: Source
+    api_key_env: Source | None = None  # the environment variable that holds the API key
+    dialect: Literal["vllm", "openai"] = "vllm"  # whose reasoning parameters the server takes
+    timeout_s: PositiveFloat = 120  # the longest wait for more of a response
+
+    @property
+    def source(self) -> str:
+        return self.base_url

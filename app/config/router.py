@@ -1,27 +1,17 @@
-"""A router and its routes."""
+"""The configs of a router and its routes."""
 
 import graphlib
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    NonNegativeInt,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from app.config.base import (
-    Name,
-    SamplingConfig,
-    Section,
-)
+from app.config.base import Name, SamplingConfig, Section
 from app.config.encoders import CustomModuleConfig
 
 
 class RouteParams(SamplingConfig):
-    """What a route sets, where the request does not."""
+    """Generation parameters that a route applies where the request leaves them out."""
 
     max_tokens: PositiveInt | None = None
     enable_thinking: bool | None = None
@@ -30,50 +20,56 @@ class RouteParams(SamplingConfig):
 
 
 class RouteConfig(Section):
+    """A route: the model that serves one label, its parameters, and the fallbacks to try in order."""
+
     model: Name
     params: RouteParams = RouteParams()
-    fallbacks: Annotated[list[Name], Field(max_length=8)] = []  # in turn, while one is overloaded or down
+    fallbacks: Annotated[list[Name], Field(max_length=8)] = []  # for a model that is overloaded or down
 
     @property
     def models(self) -> list[str]:
         return [self.model, *self.fallbacks]
 
 
-def _a_name_will_do(value: Any) -> Any:
+def _expand_route_shorthand(value: Any) -> Any:
+    """Accept a bare model name in place of a route's section."""
     return value if isinstance(value, dict | RouteConfig) else {"model": value}
 
 
-Route = Annotated[RouteConfig, BeforeValidator(_a_name_will_do)]
+Route = Annotated[RouteConfig, BeforeValidator(_expand_route_shorthand)]
 
 
 class Routing(Section):
-    """The part of a router that can change while it runs."""
+    """A router's routing table: the part of its config that can be changed at run time."""
 
     routes: dict[str, Route] = {}
     default: Route | None = None
     min_confidence: Annotated[float, Field(ge=0, le=1)] | None = None  # None: as calibrated, or else 0.5
 
     @model_validator(mode="after")
-    def _routes_need_a_default(self) -> Self:
+    def _check_default(self) -> Self:
         if self.routes and self.default is None:
             raise ValueError("'routes' needs a 'default': the model for any other label")
         return self
 
     @property
     def targets(self) -> set[str]:
+        """Every model that a route or a fallback names."""
         return {name for route in (self.default, *self.routes.values()) if route for name in route.models}
 
 
 class RouterConfig(CustomModuleConfig, Routing):
+    """A text classifier whose label chooses the model that answers a request."""
+
     kind: Literal["router"] = "router"
     examples: str | None = None
-    labels: list[str] = []  # of a factory's logits
-    features: NonNegativeInt = 0  # how many a factory's module takes
+    labels: list[str] = []  # the names of a factory module's logits, in order
+    features: NonNegativeInt = 0  # how many numeric features a factory module takes
     runtime: Literal["auto", "eager", "onnx", "compiled"] = "auto"
     buckets: Annotated[list[PositiveInt], Field(min_length=1)] = [16, 32, 64, 128, 256]
 
     @model_validator(mode="after")
-    def _check_the_model(self) -> Self:
+    def _check_runtime_and_factory(self) -> Self:
         if self.runtime == "onnx" and (
             self.device in ("cuda", "mps") or self.dtype not in ("auto", "float32")
         ):

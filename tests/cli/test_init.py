@@ -2,8 +2,8 @@ import re
 import subprocess
 import sys
 
-from app.cli.capacity import check_capacity
 from app.cli.config_file import read_config_file
+from app.cli.resources import check_resources
 from tests.cli.running import refusal, roundhouse
 
 
@@ -12,7 +12,7 @@ def test_the_config_is_valid_from_any_folder_fits_one_core_and_is_never_overwrit
     path = tmp_path / "new folder/serve_config.yaml"
     monkeypatch.chdir(tmp_path)
     file = read_config_file(path)
-    assert file.warnings + check_capacity(file, {"CPU": 1}) == []
+    assert file.warnings + check_resources(file, {"CPU": 1}) == []
 
     path.write_text("mine")
     assert "exists already" in refusal(roundhouse("init", cwd=path.parent))

@@ -1,7 +1,7 @@
 import pytest
 from ray.serve.schema import ServeApplicationSchema
 
-from app.cli.scaling import scaling_warnings
+from app.cli.config_file import scaling_warnings
 from app.config import parse_config
 
 

@@ -5,11 +5,10 @@ import socket
 import pytest
 from ray.serve.schema import HTTPOptionsSchema
 
-from app.cli.address import origin
-from app.cli.capacity import check_capacity
 from app.cli.config_file import check_document
-from app.cli.demands import demands
-from app.cli.one_model import one_model
+from app.cli.resources import check_resources, deployment_requirements
+from app.cli.server import server_url
+from app.cli.single_model import single_model_config
 from app.errors import ConfigError
 from tests.cli.running import refusal, roundhouse
 from tests.servers import free_port, serve_file
@@ -44,15 +43,15 @@ def actor(**options):
 )
 def test_what_one_machine_can_never_supply_is_refused(deployment, model, message):
     with pytest.raises(ConfigError) as caught:
-        check_capacity(config(deployment, **model), SUPPLY)
+        check_resources(config(deployment, **model), SUPPLY)
     assert message in caught.value.message
 
 
 def test_an_exact_fit_and_room_to_grow_pass_and_a_sleeper_only_warns():
-    assert check_capacity(config(actor(num_cpus=0.1) | {"num_replicas": 40}), SUPPLY) == []
-    assert check_capacity(config(actor() | {"num_replicas": "auto"}), SUPPLY) == []
+    assert check_resources(config(actor(num_cpus=0.1) | {"num_replicas": 40}), SUPPLY) == []
+    assert check_resources(config(actor() | {"num_replicas": "auto"}), SUPPLY) == []
     asleep = actor(num_gpus=4) | {"autoscaling_config": {"min_replicas": 0}}
-    [warning] = check_capacity(config(asleep), SUPPLY)
+    [warning] = check_resources(config(asleep), SUPPLY)
     assert warning.startswith("Warning: 'chat' can never wake.")
 
 
@@ -71,7 +70,7 @@ def test_the_command_refuses_a_port_in_use_and_too_few_cpus():
     ("host", "url"), [("0.0.0.0", "http://127.0.0.1:80"), ("::1", "http://[::1]:80"), ("a", "http://a:80")]
 )
 def test_the_printed_url_can_be_opened(host, url):
-    assert origin(HTTPOptionsSchema(host=host, port=80)) == url
+    assert server_url(HTTPOptionsSchema(host=host, port=80)) == url
 
 
 @pytest.mark.parametrize(
@@ -87,14 +86,16 @@ def test_the_printed_url_can_be_opened(host, url):
 def test_one_model_is_named_after_its_source(tmp_path, monkeypatch, source, name):
     (tmp_path / "my model (2)").mkdir()
     monkeypatch.chdir(tmp_path / "my model (2)")
-    assert list(one_model(source, None, [], gpu=False).models["roundhouse"].owners) == [name]
+    assert list(single_model_config(source, None, [], gpu=False).models["roundhouse"].owners) == [name]
 
 
 @pytest.mark.parametrize("gpu", [False, True])
 def test_one_model_takes_a_gpu_if_there_is_one(gpu):
-    [(app, models)] = one_model("org/model", "chat", [("a", "org/a"), ("b", "org/b")], gpu).ours
+    [(app, models)] = single_model_config(
+        "org/model", "chat", [("a", "org/a"), ("b", "org/b")], gpu
+    ).applications
     assert list(models.owners) == ["chat", "a", "b"]
-    assert ("GPU" in demands(app, models)["chat"].of_replica) == gpu
+    assert ("GPU" in deployment_requirements(app, models)["chat"].per_replica) == gpu
 
 
 @pytest.mark.parametrize(
@@ -108,7 +109,7 @@ def test_one_model_takes_a_gpu_if_there_is_one(gpu):
 )
 def test_a_mistake_in_the_flags_is_named(name, adapters, message):
     with pytest.raises(ConfigError, match=message):
-        one_model("org/model", name, adapters, gpu=False)
+        single_model_config("org/model", name, adapters, gpu=False)
 
 
 def test_flags_that_would_be_ignored_are_refused():

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from app.cli.chat import _converse
+from app.cli.commands.chat import _chat_loop
 from app.cli.connection import Connection
 from app.cli.conversation import Conversation
 from app.errors import ConfigError, RemoteError
@@ -53,7 +53,7 @@ def test_a_conversation_remembers_switches_forgets_and_outlives_a_mistake(monkey
     lines = iter(["one", "/model embed", "/model sql", "", "two", "/clear", "three", "/exit"])
     monkeypatch.setattr("builtins.input", lambda _: next(lines))
     with saying({"content": "Yes"}) as (url, requests):
-        _converse(Conversation(Connection(url), None, "Be brief", {}))
+        _chat_loop(Conversation(Connection(url), None, "Be brief", {}))
 
     assert [(r["model"], [m["content"] for m in r["messages"]]) for r in requests] == [
         ("auto", ["Be brief", "one"]),

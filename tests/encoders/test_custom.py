@@ -10,7 +10,7 @@ import yaml
 from sentence_transformers import SentenceTransformer
 from transformers import AutoTokenizer
 
-from app.cli import write_checkpoint
+from app.cli.commands import write_checkpoint
 from app.config import CustomModuleConfig, parse_config
 from app.encoders.embedder import Embedder
 from app.encoders.models.custom_module import build_module

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file
 
-from app.cli import train_router
+from app.cli.commands import train_router
 from app.config import RouterConfig
 from app.encoders.router import storage
 from app.encoders.router.classifier import Classifier

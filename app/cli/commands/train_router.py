@@ -1,4 +1,4 @@
-"""`roundhouse train-router`."""
+"""`roundhouse train-router`: trains a router on labelled examples."""
 
 import argparse
 import math

@@ -1,4 +1,4 @@
-"""`roundhouse serve`."""
+"""`roundhouse serve`: runs the server on a local Ray."""
 
 import argparse
 
@@ -8,7 +8,7 @@ from app.errors import ConfigError
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
-    parser.add_argument("--host", type=_host, help="default: the config's, else 127.0.0.1")
+    parser.add_argument("--host", type=_parse_host, help="default: the config's, else 127.0.0.1")
     parser.add_argument("--port", type=between(1, 65535, int), help="default: the config's, else 8000")
     add = parser.add_argument_group("without a config").add_argument
     add("--model", metavar="ID", help="a generator: a hub id, a folder or a GGUF file")
@@ -16,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--adapter",
         action="append",
-        type=_adapter,
+        type=_parse_adapter,
         default=[],
         metavar="NAME=PATH",
         help="a LoRA adapter for it: a folder or a hub id. Repeat it for more",
@@ -37,37 +37,36 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _serve(arguments: argparse.Namespace) -> None:
-    # Ray reads its settings when it is imported.
-    from app.cli.address import check_address
-    from app.cli.capacity import check_capacity, local_resources
+    # Ray reads its environment variables on import, so these imports must wait until they are set.
     from app.cli.config_file import read_config_file
-    from app.cli.downloads import download_for_start
-    from app.cli.one_model import one_model
-    from app.cli.server import run_server
+    from app.cli.downloads import download_for_startup
+    from app.cli.resources import check_resources, local_resources
+    from app.cli.server import check_address, run_server
+    from app.cli.single_model import single_model_config
 
-    supply = local_resources()
+    available = local_resources()
     if arguments.model is None:
         file = read_config_file(arguments.config)
     else:
-        file = one_model(arguments.model, arguments.name, arguments.adapter, gpu="GPU" in supply)
+        file = single_model_config(arguments.model, arguments.name, arguments.adapter, gpu="GPU" in available)
     http = file.serve.http_options
-    # Ray's default is every interface.
+    # Default to loopback, where Ray would listen on every interface.
     http.host = arguments.host or (http.host if "host" in http.model_fields_set else "127.0.0.1")
     http.port = arguments.port or http.port
     check_address(http)
-    for warning in file.warnings + check_capacity(file, supply):
+    for warning in file.warnings + check_resources(file, available):
         print(warning)
-    download_for_start(file)
-    check_address(http)  # a download may have taken an hour
+    download_for_startup(file)
+    check_address(http)  # the port may have been taken during a long download
     run_server(file)
 
 
-def _adapter(text: str) -> tuple[str, str]:
+def _parse_adapter(text: str) -> tuple[str, str]:
     name, _, source = text.partition("=")
     if not (name and source):
         raise argparse.ArgumentTypeError(f"write NAME=PATH, such as sql=./adapters/sql, not '{text}'")
     return name.strip(), source.strip()
 
 
-def _host(text: str) -> str:
+def _parse_host(text: str) -> str:
     return text.strip("[] ")

@@ -1,4 +1,4 @@
-"""`roundhouse status`."""
+"""`roundhouse status`: shows the state of a running server."""
 
 import argparse
 import json
@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from app.cli.arguments import add_url
-from app.cli.terminal import harmless, table
+from app.cli.terminal import escape_controls, format_table
 
-NOT_READY = 3  # 1 is for a server that cannot be asked, and 2 is argparse's
+NOT_READY = 3  # an exit code: 1 means that the server cannot be reached, and 2 is argparse's
 _COLUMNS = ["kind", "state", "replicas", "running", "queued", "device", "dtype", "source"]
 
 
@@ -27,9 +27,9 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(json.dumps({"ready": ready} | status, indent=2))
     else:
-        print(table([["NAME", *map(str.upper, _COLUMNS)], *_rows(status)]), end="\n\n")
-        for line in _remarks(status):
-            print(harmless(line))
+        print(format_table([["NAME", *map(str.upper, _COLUMNS)], *_rows(status)]), end="\n\n")
+        for line in _warnings(status):
+            print(escape_controls(line))
         print(f"{server.url} is {'ready' if ready else 'not ready'}.")
     if not ready:
         sys.exit(NOT_READY)
@@ -41,17 +41,17 @@ def _rows(status: dict[str, Any]) -> Iterator[list[str]]:
         for key, adapter in model.get("adapter_states", {}).items():
             yield _row(f"  {key}", adapter | {"kind": "adapter"})
     for name, targets in status.get("aliases", {}).items():
-        shares = ", ".join(f"{target}: {weight:g}" for target, weight in targets.items())
-        yield _row(name, {"kind": "alias", "source": shares})
+        weights = ", ".join(f"{target}: {weight:g}" for target, weight in targets.items())
+        yield _row(name, {"kind": "alias", "source": weights})
 
 
-def _row(name: str, facts: dict[str, Any]) -> list[str]:
-    return [name, *("-" if facts.get(column) is None else str(facts[column]) for column in _COLUMNS)]
+def _row(name: str, fields: dict[str, Any]) -> list[str]:
+    return [name, *("-" if fields.get(column) is None else str(fields[column]) for column in _COLUMNS)]
 
 
-def _remarks(status: dict[str, Any]) -> Iterator[str]:
+def _warnings(status: dict[str, Any]) -> Iterator[str]:
     for name, model in status["models"].items():
-        remarks = [(name, text) for text in [model.get("load_error"), *(model.get("warnings") or [])]]
-        remarks += [(key, adapter["note"]) for key, adapter in model.get("adapter_states", {}).items()]
-        yield from (f"{subject}: {text}" for subject, text in remarks if text)
+        notes = [(name, text) for text in [model.get("load_error"), *(model.get("warnings") or [])]]
+        notes += [(key, adapter["note"]) for key, adapter in model.get("adapter_states", {}).items()]
+        yield from (f"{subject}: {text}" for subject, text in notes if text)
     yield from status.get("warnings", [])

@@ -1,4 +1,4 @@
-"""`roundhouse write-checkpoint`: a custom module's weights, in a file that `checkpoint` loads."""
+"""`roundhouse write-checkpoint`: saves a custom module's weights for the `checkpoint` config key."""
 
 import argparse
 import json
@@ -50,7 +50,7 @@ def _module_config(arguments: argparse.Namespace) -> "CustomModuleConfig":
 
     try:
         return CustomModuleConfig(
-            source=".",  # of the tokenizer, which is not needed
+            source=".",  # this names only the tokenizer, which is not loaded here
             factory=arguments.factory,
             factory_args=arguments.args,
             checkpoint=arguments.checkpoint or None,

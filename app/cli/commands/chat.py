@@ -1,4 +1,4 @@
-"""`roundhouse chat`."""
+"""`roundhouse chat`: talks to a running server."""
 
 import argparse
 import math
@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 from app.cli.arguments import add_url, between
-from app.cli.terminal import harmless, note
+from app.cli.terminal import escape_controls, print_note
 from app.errors import InvalidRequest, RoundhouseError
 
 if TYPE_CHECKING:
@@ -32,37 +32,38 @@ def run(arguments: argparse.Namespace) -> None:
     from app.cli.connection import Connection
     from app.cli.conversation import Conversation
 
-    given = {"temperature": arguments.temperature, "max_tokens": arguments.max_tokens}
-    options = {key: value for key, value in given.items() if value is not None}
+    flags = {"temperature": arguments.temperature, "max_tokens": arguments.max_tokens}
+    options = {key: value for key, value in flags.items() if value is not None}
     conversation = Conversation(Connection(arguments.url), arguments.model, arguments.system, options)
     if arguments.prompt or not sys.stdin.isatty():
-        conversation.ask(_prompt(arguments.prompt or ["-"]))
+        conversation.ask(_read_prompt(arguments.prompt or ["-"]))
     else:
-        _converse(conversation)
+        _chat_loop(conversation)
 
 
-def _prompt(words: list[str]) -> str:
+def _read_prompt(words: list[str]) -> str:
+    """Join the arguments into a prompt, with standard input in place of `-`."""
     groups = groupby(words, key=lambda word: word == "-")
-    prompt = "\n\n".join(_piped() if piped else " ".join(group) for piped, group in groups)
+    prompt = "\n\n".join(_read_stdin() if piped else " ".join(group) for piped, group in groups)
     if not prompt.strip():
         raise InvalidRequest("The prompt is empty. Give it as an argument, or on standard input.")
     return prompt
 
 
-def _piped() -> str:
+def _read_stdin() -> str:
     with suppress(UnicodeDecodeError):
         if "\0" not in (text := sys.stdin.buffer.read().decode("utf-8-sig")):
             return text.replace("\r\n", "\n").replace("\r", "\n").strip()
     raise InvalidRequest("Standard input is not UTF-8 text. Convert it, for example with `iconv -t UTF-8`.")
 
 
-def _converse(conversation: "Conversation") -> None:
+def _chat_loop(conversation: "Conversation") -> None:
     with suppress(ImportError):
-        import readline  # noqa: F401  (it gives `input` editing and a history)
-    note(_HELP)
+        import readline  # noqa: F401  (gives `input` line editing and a history)
+    print_note(_HELP)
     while True:
         try:
-            line = input(f"{harmless(conversation.model)}> ").strip()
+            line = input(f"{escape_controls(conversation.model)}> ").strip()
             match line.split():
                 case []:
                     pass
@@ -71,15 +72,15 @@ def _converse(conversation: "Conversation") -> None:
                 case ["/clear"]:
                     conversation.clear()
                 case ["/model", name]:
-                    conversation.switch(name)
+                    conversation.switch_model(name)
                 case [word] if word.startswith("/") and word[1:].isalpha():
-                    note(f"{_HELP} Models: {', '.join(conversation.models())}")
+                    print_note(f"{_HELP} Models: {', '.join(conversation.chat_models())}")
                 case _:
                     conversation.ask(line)
         except KeyboardInterrupt:
             print()
         except RoundhouseError as error:
-            note(error.message)
+            print_note(error.message)
         except EOFError:
             print()
             return

@@ -1,4 +1,4 @@
-"""`roundhouse check`."""
+"""`roundhouse check`: validates a config."""
 
 import argparse
 

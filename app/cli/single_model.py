@@ -1,4 +1,4 @@
-"""The config that `roundhouse serve --model` stands for."""
+"""Builds the config for `roundhouse serve --model`."""
 
 import re
 from pathlib import Path
@@ -11,9 +11,12 @@ from app.config.document import BUILDER
 from app.errors import ConfigError, LoadError
 
 
-def one_model(source: str, name: str | None, adapters: list[tuple[str, str]], gpu: bool) -> ConfigFile:
-    given = {"--model": source} | {f"--adapter {adapter}": path for adapter, path in adapters}
-    for flag, value in given.items():
+def single_model_config(
+    source: str, name: str | None, adapters: list[tuple[str, str]], gpu: bool
+) -> ConfigFile:
+    """Return the config that serves one generator and its adapters, which are (name, source) pairs."""
+    flags = {"--model": source} | {f"--adapter {adapter}": path for adapter, path in adapters}
+    for flag, value in flags.items():
         _check_source(flag, value)
     name = _default_name(source) if name is None else name
     _check_names([name, *(adapter for adapter, _ in adapters)])
@@ -28,7 +31,7 @@ def one_model(source: str, name: str | None, adapters: list[tuple[str, str]], gp
 
 
 def _default_name(source: str) -> str:
-    """The last part of the id or the path, as far as a name can hold it."""
+    """Make a valid model name from the last part of a hub id or a path."""
     last = Path(source).expanduser().resolve().name if source.endswith((".", "./")) else Path(source).name
     name = re.sub(r"[^A-Za-z0-9._-]+", "-", last.rpartition(":")[2].removesuffix(".gguf")).strip("._-")[:128]
     return name if name not in ("", INGRESS, REGISTRY) else "model"
