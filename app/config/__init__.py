@@ -1,67 +1,54 @@
 """The typed config: what goes under `args` in a Serve config file."""
 
-from app.config.application import KINDS, Config, ModelConfig, Weights, parse_config
+from app.config.application import Config, ModelConfig, Weights, parse_config
 from app.config.base import (
     INGRESS,
     NAME_PATTERN,
     REGISTRY,
     BackendConfig,
-    Device,
-    Dtype,
     Name,
     QueueConfig,
     SamplingConfig,
     Section,
-    Source,
     SystemPrompt,
     nearest,
 )
-from app.config.encoders import CustomModuleConfig, EmbedderConfig, InputLimits, RerankerConfig
+from app.config.encoders import CustomModuleConfig, EmbedderConfig, RerankerConfig
 from app.config.generator import (
-    MAX_STAGES,
     AdapterConfig,
     DiskCacheConfig,
     GeneratorConfig,
     RemoteConfig,
     SpeculationConfig,
     StageConfig,
-    Stages,
     name_layers,
 )
-from app.config.router import Route, RouteConfig, RouteParams, RouterConfig, Routing, check_routers
+from app.config.router import RouteConfig, RouteParams, RouterConfig, Routing, check_routers
 
 __all__ = [
     "INGRESS",
-    "KINDS",
-    "MAX_STAGES",
     "NAME_PATTERN",
     "REGISTRY",
     "AdapterConfig",
     "BackendConfig",
     "Config",
     "CustomModuleConfig",
-    "Device",
     "DiskCacheConfig",
-    "Dtype",
     "EmbedderConfig",
     "GeneratorConfig",
-    "InputLimits",
     "ModelConfig",
     "Name",
     "QueueConfig",
     "RemoteConfig",
     "RerankerConfig",
-    "Route",
     "RouteConfig",
     "RouteParams",
     "RouterConfig",
     "Routing",
     "SamplingConfig",
     "Section",
-    "Source",
     "SpeculationConfig",
     "StageConfig",
-    "Stages",
     "SystemPrompt",
     "Weights",
     "check_routers",

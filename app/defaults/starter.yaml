@@ -41,5 +41,5 @@ applications:
         max_queued_requests: 64 # waiting; one more gets 429
         ray_actor_options:
           num_cpus: 0.5 # reserved for placement; up to 1, the model still uses every core
-          # num_gpus: 1 # without this, it does not use a CUDA card
+          # num_gpus: 1 # without this, it does not use a GPU
         # autoscaling_config: {min_replicas: 1, max_replicas: 2, target_ongoing_requests: 12}

@@ -1,4 +1,4 @@
-"""What routes take: the base of every request body, and the values that FastAPI injects."""
+"""What routes take: the base classes of request bodies, and the values that FastAPI injects."""
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
@@ -13,56 +13,63 @@ from app.config import nearest
 from app.errors import InvalidRequest
 from app.gateway.gateway import Gateway
 
-Item = TypeVar("Item")
-# Validation runs on the event loop, and an error for each of a million items would hold it for seconds.
-Items = Annotated[list[Item], Field(fail_fast=True)]
-Some = Annotated[Items[Item], Field(min_length=1)]
-TokenIds = Some[NonNegativeInt]
-Features = Annotated[Items[Annotated[float, Field(ge=-1e30, le=1e30)]], Field(max_length=1024)]
+T = TypeVar("T")
+# Validation runs on the event loop, which an error for each of a million items would block for seconds.
+FailFastList = Annotated[list[T], Field(fail_fast=True)]
+NonEmptyList = Annotated[FailFastList[T], Field(min_length=1)]
+TokenIds = NonEmptyList[NonNegativeInt]
+RouterFeatures = Annotated[FailFastList[Annotated[float, Field(ge=-1e30, le=1e30)]], Field(max_length=1024)]
 
 
-class Part(BaseModel):
-    """A JSON object in a request. Every key is honoured, harmless or refused; null means absent."""
+class RequestObject(BaseModel):
+    """A JSON object in a request.
+
+    Each key is a field, is listed as ignored, or is rejected. A null value counts as an absent key.
+    """
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
-    # Keys that cannot change the answer.
-    harmless: ClassVar[frozenset[str]] = frozenset()
-    # Features that we lack, each with the values that ask for nothing.
-    unsupported: ClassVar[dict[str, list[Any]]] = {}
-    # What to tell a client that asks for one, where there is more to say than to leave it out.
-    advice: ClassVar[dict[str, str]] = {}
+    # Keys that are accepted and dropped, because they cannot change the output.
+    ignored_keys: ClassVar[frozenset[str]] = frozenset()
+    # Keys of features that we lack, each with the values that leave the feature off and so are accepted.
+    unsupported_keys: ClassVar[dict[str, list[Any]]] = {}
+    # For an unsupported key, what the error suggests in place of "leave it out".
+    hints: ClassVar[dict[str, str]] = {}
 
     @model_validator(mode="before")
     @classmethod
-    def _account_for_every_key(cls, data: Any) -> Any:
+    def _check_keys(cls, data: Any) -> Any:
+        """Reject unknown and unsupported keys, and drop null and ignored ones."""
         if not isinstance(data, dict):
             return data
-        given = {key: value for key, value in data.items() if value is not None and key not in cls.harmless}
-        for key in [key for key in given if key not in _keys(cls)]:
-            if key not in cls.unsupported:
-                hint = nearest(key[:100], _keys(cls))
+        kept = {key: item for key, item in data.items() if item is not None and key not in cls.ignored_keys}
+        for key in [key for key in kept if key not in _field_names(cls)]:
+            if key not in cls.unsupported_keys:
+                hint = nearest(key[:100], _field_names(cls))
                 raise InvalidRequest(f"Unknown parameter {key[:100]!r} (did you mean '{hint}'?).", key[:100])
-            if not any(_same(given[key], neutral) for neutral in cls.unsupported[key]):
-                advice = cls.advice.get(key, "leave it out")
-                raise InvalidRequest(f"This server does not support '{key}'; {advice}.", key)
-        return given
+            if not any(_json_equal(kept[key], allowed) for allowed in cls.unsupported_keys[key]):
+                hint = cls.hints.get(key, "leave it out")
+                raise InvalidRequest(f"This server does not support '{key}'; {hint}.", key)
+        return kept
 
 
 @cache
-def _keys(part: type[Part]) -> frozenset[str]:
-    return frozenset(field.alias or name for name, field in part.model_fields.items())
+def _field_names(model: type[RequestObject]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in model.model_fields.items())
 
 
-def _same(value: Any, other: Any) -> bool:
+def _json_equal(value: Any, other: Any) -> bool:
+    """Compare two values as JSON does, where `true` is not 1."""
     return bool(value == other) and isinstance(value, bool) == isinstance(other, bool)
 
 
-class Body(Part):
+class RequestBody(RequestObject):
+    """The top-level JSON object of a request."""
+
     @model_validator(mode="before")
     @classmethod
-    def _refuse_broken_text(cls, data: Any) -> Any:
-        """JSON can spell half of a surrogate pair, which no tokenizer takes."""
+    def _check_unicode(cls, data: Any) -> Any:
+        """Reject lone surrogates, which JSON can encode but no tokenizer accepts."""
         for key, value in data.items() if isinstance(data, dict) else ():
             try:
                 pydantic_core.to_json([key, value])
@@ -73,19 +80,25 @@ class Body(Part):
         return data
 
 
-async def _gateway(request: Request) -> Gateway:
+def as_batch(value: str | list[Any]) -> list[Any]:
+    """Wrap a single text or a single list of token ids in a list. A batch of either is returned as it is."""
+    return [value] if isinstance(value, str) or isinstance(value[0], int) else value
+
+
+async def _get_gateway(request: Request) -> Gateway:
     gateway: Gateway = request.app.state.gateway
     return gateway
 
 
-async def _lifetime() -> AsyncIterator[AsyncExitStack]:
+async def _open_exit_stack() -> AsyncIterator[AsyncExitStack]:
     async with AsyncExitStack() as stack:
         yield stack
 
 
-GatewayDep = Annotated[Gateway, Depends(_gateway)]
-# Unwinds when the response has been sent, or abandoned. A streamed body outlives its route.
-Lifetime = Annotated[AsyncExitStack, Depends(_lifetime)]
+GatewayDep = Annotated[Gateway, Depends(_get_gateway)]
+# Closes once the response is sent or the client has gone. A streamed response outlives its route function.
+ExitStackDep = Annotated[AsyncExitStack, Depends(_open_exit_stack)]
+# A client sends this header to pin its request to one version of a model.
 Fingerprint = Annotated[
     str | None, Header(alias="X-Model-Fingerprint", description="Answer with these weights or refuse.")
 ]

@@ -1,4 +1,4 @@
-"""What routes give back: JSON, and headers that say who answered."""
+"""What routes return: JSON responses, and headers that identify the model that answered."""
 
 from typing import Any
 from urllib.parse import quote
@@ -10,17 +10,18 @@ from app.gateway.routing import RouteDecision
 
 
 class Json(JSONResponse):
-    """Several times faster than the standard library on a reply full of floats."""
+    """A JSON response encoded by pydantic, which is several times faster than `json` on lists of floats."""
 
     def render(self, content: Any) -> bytes:
         return pydantic_core.to_json(content)
 
 
-def provenance(fingerprint: str | None, decision: RouteDecision | None = None) -> dict[str, str]:
+def model_headers(fingerprint: str | None, decision: RouteDecision | None = None) -> dict[str, str]:
+    """Return the headers that give the model's fingerprint and, if it was routed to, the reason."""
     headers = {"X-Model-Fingerprint": fingerprint} if fingerprint else {}
     if decision and decision.skipped:
         headers["X-Route-Fallback"] = ", ".join(decision.skipped)
     if decision and decision.label is not None:
-        headers["X-Route-Label"] = quote(decision.label, safe=" /:")  # a label may be in any script
+        headers["X-Route-Label"] = quote(decision.label, safe=" /:")  # a label may not be ASCII
         headers["X-Route-Confidence"] = f"{decision.confidence:.4f}"
     return headers

@@ -7,7 +7,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from pydantic import ValidationError
 
 from app.errors import ModelFault
-from app.http.openai.bodies import CompletionBody
+from app.http.openai.request import CompletionRequest
 from app.messages import Chat, Delta, GenerateRequest, Logprob, Sampling, Tool
 from tests.http.conftest import SQL
 from tests.http.scripts import QUESTION
@@ -224,5 +224,5 @@ def test_input_past_a_limit_is_refused(chat, body, param):
 
 def test_a_list_of_faults_is_not_read_to_its_end():
     with pytest.raises(ValidationError) as caught:
-        CompletionBody(model="chat", prompt=[-1] * 1000)
+        CompletionRequest(model="chat", prompt=[-1] * 1000)
     assert caught.value.error_count() < 10

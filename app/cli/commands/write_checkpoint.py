@@ -3,12 +3,9 @@
 import argparse
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from app.errors import ConfigError
-
-if TYPE_CHECKING:
-    from app.config import CustomModuleConfig
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +23,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Build a custom module and write its weights as a checkpoint, optionally in int8."""
-    config = _module_config(arguments)
+    from pydantic import ValidationError
+
+    from app.config import CustomModuleConfig
+
+    try:
+        config = CustomModuleConfig(
+            source=".",  # this names only the tokenizer, which is not loaded here
+            factory=arguments.factory,
+            factory_args=arguments.args,
+            checkpoint=arguments.checkpoint or None,
+            checkpoint_prefix=arguments.prefix if arguments.checkpoint else None,
+        )
+    except ValidationError:
+        raise ConfigError(f"A factory is written module:function, not '{arguments.factory}'.") from None
 
     from app.encoders.models.custom_module import build_module, submodule  # these import torch
     from app.encoders.models.state_dict import write_state
@@ -41,23 +51,6 @@ def run(arguments: argparse.Namespace) -> None:
     except OSError as error:
         raise ConfigError(f"Cannot write {arguments.out}: {error.strerror}.") from error
     print(f"Wrote {len(state)} tensors to {arguments.out} ({arguments.out.stat().st_size / 1e6:.2f} MB).")
-
-
-def _module_config(arguments: argparse.Namespace) -> "CustomModuleConfig":
-    from pydantic import ValidationError
-
-    from app.config import CustomModuleConfig
-
-    try:
-        return CustomModuleConfig(
-            source=".",  # this names only the tokenizer, which is not loaded here
-            factory=arguments.factory,
-            factory_args=arguments.args,
-            checkpoint=arguments.checkpoint or None,
-            checkpoint_prefix=arguments.prefix if arguments.checkpoint else None,
-        )
-    except ValidationError:
-        raise ConfigError(f"A factory is written module:function, not '{arguments.factory}'.") from None
 
 
 def _json_object(text: str) -> dict[str, Any]:

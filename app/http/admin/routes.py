@@ -8,7 +8,7 @@ from pydantic import Field, PositiveInt
 from app.config import NAME_PATTERN, Name, SystemPrompt, Weights, nearest
 from app.errors import InvalidRequest, LoadError, ModelIdentityMismatch
 from app.http.guard import require_admin
-from app.http.inputs import Body, GatewayDep
+from app.http.inputs import GatewayDep, RequestBody
 from app.http.replies import Json
 from app.messages import Target
 from app.registry.catalog import (
@@ -24,7 +24,7 @@ router = APIRouter(tags=["Admin"], dependencies=[Depends(require_admin)])
 PathName = Annotated[str, Path(pattern=NAME_PATTERN)]
 
 
-class LoadLoRAAdapterRequest(Body):
+class LoadLoRAAdapterRequest(RequestBody):
     """An adapter to add or replace."""
 
     lora_name: Name
@@ -35,21 +35,21 @@ class LoadLoRAAdapterRequest(Body):
     max_concurrent_requests: PositiveInt | None = None
 
 
-class UnloadLoRAAdapterRequest(Body):
+class UnloadLoRAAdapterRequest(RequestBody):
     """An adapter to remove."""
 
-    harmless: ClassVar = frozenset({"lora_int_id", "lora_path", "base_model"})
+    ignored_keys: ClassVar = frozenset({"lora_int_id", "lora_path", "base_model"})
 
     lora_name: Name
 
 
-class SetAliasRequest(Body):
+class SetAliasRequest(RequestBody):
     """The models behind an alias, each with its share of the requests."""
 
     targets: Weights
 
 
-class UpdateRouterRequest(Body):
+class UpdateRouterRequest(RequestBody):
     """New settings for a router. The keys are those of a router in the config."""
 
     routes: dict[str, Any] | None = None
@@ -57,7 +57,7 @@ class UpdateRouterRequest(Body):
     min_confidence: float | None = None
 
 
-class LoadModelRequest(Body):
+class LoadModelRequest(RequestBody):
     """A model to load or unload."""
 
     model: Name

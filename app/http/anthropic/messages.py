@@ -1,79 +1,96 @@
-"""Anthropic's messages and their content blocks. Each block is a piece of a turn."""
+"""The messages and content blocks of a request to Anthropic's Messages API."""
 
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from app.http.generation.fields import JsonObject, Label, Parts, ToolName
-from app.http.generation.turns import Call, Turn, joined
-from app.http.inputs import Part
+from app.http.generation.conversation import Message, join_text, tool_call
+from app.http.generation.fields import ContentParts, JsonObject, ShortString, ToolName
+from app.http.inputs import RequestObject
 
 
-class Block(Part):
-    harmless = frozenset({"cache_control"})
+class ContentBlock(RequestObject):
+    """The base of the content blocks."""
+
+    ignored_keys = frozenset({"cache_control"})
 
 
-class TextBlock(Block):
-    harmless = Block.harmless | {"parsed_output"}
-    unsupported: ClassVar = {"citations": [[]]}
+class TextBlock(ContentBlock):
+    """A block of text."""
+
+    ignored_keys = ContentBlock.ignored_keys | {"parsed_output"}
+    unsupported_keys: ClassVar = {"citations": [[]]}
 
     type: Literal["text"]
     text: str
 
-    def turn(self, role: str) -> Turn:
-        return Turn(role, [self.text])
+    def to_message(self, role: str) -> Message:
+        return Message(role, [self.text])
 
 
-class ThinkingBlock(Block):
-    harmless = Block.harmless | {"signature"}
+class ThinkingBlock(ContentBlock):
+    """The model's reasoning in an earlier message."""
+
+    ignored_keys = ContentBlock.ignored_keys | {"signature"}
 
     type: Literal["thinking"]
     thinking: str
 
-    def turn(self, role: str) -> Turn:
-        return Turn(role, thoughts=[self.thinking])
+    def to_message(self, role: str) -> Message:
+        return Message(role, reasoning=[self.thinking])
 
 
-class ToolUseBlock(Block):
-    harmless = Block.harmless | {"caller"}
+class ToolUseBlock(ContentBlock):
+    """A tool call that the model made earlier."""
+
+    ignored_keys = ContentBlock.ignored_keys | {"caller"}
 
     type: Literal["tool_use"]
-    id: Label
+    id: ShortString
     name: ToolName
     input: JsonObject
 
-    def turn(self, role: str) -> Turn:
-        return Turn(role, calls=[Call(self.id, self.name, self.input)])
+    def to_message(self, role: str) -> Message:
+        return Message(role, calls=[tool_call(self.id, self.name, self.input)])
 
 
-class ToolResultBlock(Block):
-    unsupported: ClassVar = {"status": ["completed"]}
+class ToolResultBlock(ContentBlock):
+    """The result of a tool call."""
+
+    unsupported_keys: ClassVar = {"status": ["completed"]}
 
     type: Literal["tool_result"]
-    tool_use_id: Label
-    content: str | Parts[TextBlock] = ""
+    tool_use_id: ShortString
+    content: str | ContentParts[TextBlock] = ""
     is_error: bool = False
 
-    def turn(self, role: str) -> Turn:
-        """Templates have no mark for a failed call, so the text has to say it."""
-        text = joined(self.content)
-        return Turn("tool", [f"Error: {text}" if self.is_error else text], call_id=self.tool_use_id)
+    def to_message(self, role: str) -> Message:
+        """Return a tool message. Chat templates have no flag for a failed call, so the text says it."""
+        text = join_text(self.content)
+        return Message("tool", [f"Error: {text}" if self.is_error else text], call_id=self.tool_use_id)
 
 
-class UserMessage(Part):
+class AnthropicUserMessage(RequestObject):
+    """A user or system message, which may hold tool results."""
+
     role: Literal["user", "system"]
-    content: str | Parts[Annotated[TextBlock | ToolResultBlock, Field(discriminator="type")]]
+    content: str | ContentParts[Annotated[TextBlock | ToolResultBlock, Field(discriminator="type")]]
 
 
-class AssistantMessage(Part):
+class AnthropicAssistantMessage(RequestObject):
+    """An assistant's message, which may hold reasoning and tool calls."""
+
     role: Literal["assistant"]
-    content: str | Parts[Annotated[TextBlock | ThinkingBlock | ToolUseBlock, Field(discriminator="type")]]
+    content: (
+        str | ContentParts[Annotated[TextBlock | ThinkingBlock | ToolUseBlock, Field(discriminator="type")]]
+    )
 
 
-Message = Annotated[UserMessage | AssistantMessage, Field(discriminator="role")]
+AnthropicMessage = Annotated[AnthropicUserMessage | AnthropicAssistantMessage, Field(discriminator="role")]
 
 
-def pieces(message: Message) -> list[Turn]:
+def split_message(message: AnthropicMessage) -> list[Message]:
+    """Convert a message into one Message for each of its content blocks."""
     if isinstance(message.content, str):
-        return [Turn(message.role, [message.content])]
-    return [block.turn(message.role) for block in message.content] or [Turn(message.role)]
+        return [Message(message.role, [message.content])]
+    return [block.to_message(message.role) for block in message.content] or [Message(message.role)]

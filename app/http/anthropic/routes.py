@@ -1,12 +1,12 @@
-"""Anthropic's Messages API."""
+"""The routes of Anthropic's Messages API."""
 
 from fastapi import APIRouter, Response
 
 from app.gateway.routing import Candidate
-from app.http.anthropic.body import ConversationBody, MessagesBody
-from app.http.anthropic.reply import MessageReply
-from app.http.inputs import Fingerprint, GatewayDep, Lifetime
-from app.http.replies import Json, provenance
+from app.http.anthropic.request import CountTokensRequest, MessagesRequest
+from app.http.anthropic.response import MessagesWriter
+from app.http.inputs import ExitStackDep, Fingerprint, GatewayDep
+from app.http.replies import Json, model_headers
 from app.messages import GenerateRequest, Target
 
 router = APIRouter(tags=["Anthropic"])
@@ -14,16 +14,18 @@ router = APIRouter(tags=["Anthropic"])
 
 @router.post("/v1/messages")
 async def create_message(
-    body: MessagesBody, gateway: GatewayDep, lifetime: Lifetime, pinned: Fingerprint = None
+    body: MessagesRequest, gateway: GatewayDep, stack: ExitStackDep, pinned: Fingerprint = None
 ) -> Response:
-    generation = await lifetime.enter_async_context(gateway.generate(body.request(pinned)))
-    return await MessageReply(generation, body.shows_thoughts).respond()
+    """Generate the next message of a conversation."""
+    generation = await stack.enter_async_context(gateway.generate(body.to_request(pinned)))
+    return await MessagesWriter(generation, body.shows_reasoning).respond()
 
 
 @router.post("/v1/messages/count_tokens")
-async def count_tokens(body: ConversationBody, gateway: GatewayDep, pinned: Fingerprint = None) -> Json:
-    candidate = Candidate(GenerateRequest(Target(body.model, pinned), body.chat()))
+async def count_tokens(body: CountTokensRequest, gateway: GatewayDep, pinned: Fingerprint = None) -> Json:
+    """Count a conversation's input tokens, for the model that would answer it."""
+    candidate = Candidate(GenerateRequest(Target(body.model, pinned), body.to_chat()))
     chosen = await gateway.route([candidate], dry_run=True)
     tokens = await gateway.tokenize(chosen.request.target, chosen.request.prompts[0])
-    headers = provenance(pinned or gateway.view.fingerprint(chosen.request.target.model), chosen.decision)
+    headers = model_headers(pinned or gateway.view.fingerprint(chosen.request.target.model), chosen.decision)
     return Json({"input_tokens": len(tokens)}, headers=headers)

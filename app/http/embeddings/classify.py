@@ -1,4 +1,4 @@
-"""`/classify`: what a router makes of a text, and where it would send it."""
+"""`/classify`: a router's label for each text, and the model that it would route the text to."""
 
 from typing import Annotated
 
@@ -7,47 +7,60 @@ from pydantic import Field
 
 from app.errors import InvalidRequest
 from app.gateway.routing import joined_history
-from app.http.inputs import Body, Features, Fingerprint, GatewayDep, Items, Part, Some
-from app.http.replies import Json, provenance
+from app.http.inputs import (
+    FailFastList,
+    Fingerprint,
+    GatewayDep,
+    NonEmptyList,
+    RequestBody,
+    RequestObject,
+    RouterFeatures,
+    as_batch,
+)
+from app.http.replies import Json, model_headers
 from app.messages import ClassifyRequest, Target
 
 router = APIRouter(tags=["Routing"])
 
 
-class EarlierTurn(Part):
+class HistoryMessage(RequestObject):
+    """An earlier message of the conversation."""
+
     role: str = "user"
     content: str
 
 
-class ClassifyBody(Body):
+class ClassificationRequest(RequestBody):
+    """A request for a router's labels. `history` and `features` apply to every text in `input`."""
+
     model: str
-    input: str | Annotated[Some[str], Field(max_length=2048)]
-    history: str | Annotated[Items[str | EarlierTurn], Field(max_length=4096)] = ""
-    features: Features = Field(default=[])
+    input: str | Annotated[NonEmptyList[str], Field(max_length=2048)]
+    history: str | Annotated[FailFastList[str | HistoryMessage], Field(max_length=4096)] = ""
+    features: RouterFeatures = Field(default=[])
     truncate: bool = False
 
-    def request(self, target: Target) -> ClassifyRequest:
-        texts = [self.input] if isinstance(self.input, str) else self.input
-        given = [self.history] if isinstance(self.history, str) else self.history
-        turns = [EarlierTurn(content=turn) if isinstance(turn, str) else turn for turn in given]
+    def to_request(self, target: Target) -> ClassifyRequest:
+        entries = [self.history] if isinstance(self.history, str) else self.history
+        turns = [HistoryMessage(content=turn) if isinstance(turn, str) else turn for turn in entries]
         history = joined_history([turn.content for turn in turns if turn.role in ("user", "assistant")])
-        return ClassifyRequest(target, texts, self.truncate, history, tuple(self.features))
+        return ClassifyRequest(target, as_batch(self.input), self.truncate, history, tuple(self.features))
 
 
 @router.post("/classify")
-async def classify(body: ClassifyBody, gateway: GatewayDep, pinned: Fingerprint = None) -> Json:
-    request = body.request(await gateway.resolve(Target(body.model, pinned)))
+async def classify(body: ClassificationRequest, gateway: GatewayDep, pinned: Fingerprint = None) -> Json:
+    """Return each text's label, probabilities and route, without generating anything."""
+    request = body.to_request(await gateway.resolve(Target(body.model, pinned)))
     if request.history and (info := gateway.view.info(request.target.model)) and not info.uses_history:
         raise InvalidRequest(f"Model '{body.model}' was not trained with history.", "history")
     result, decisions = await gateway.classify(request)
     data = [
         {
             "index": i,
-            "label": d.label,
+            "label": decision.label,
             "probs": probs,
-            "confident": d.confident,
-            "route": d.route and d.route.model,
+            "confident": decision.confident,
+            "route": decision.route and decision.route.model,
         }
-        for i, (d, probs) in enumerate(zip(decisions, result.probs.tolist(), strict=True))
+        for i, (decision, probs) in enumerate(zip(decisions, result.probs.tolist(), strict=True))
     ]
-    return Json({"labels": result.labels, "data": data}, headers=provenance(result.fingerprint))
+    return Json({"labels": result.labels, "data": data}, headers=model_headers(result.fingerprint))

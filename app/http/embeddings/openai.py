@@ -1,40 +1,42 @@
-"""OpenAI's embeddings."""
+"""OpenAI's `/v1/embeddings`."""
 
 import base64
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from fastapi import APIRouter
 from pydantic import Field, PositiveInt
 
-from app.http.inputs import Body, Fingerprint, GatewayDep, Some, TokenIds
-from app.http.replies import Json, provenance
+from app.http.inputs import Fingerprint, GatewayDep, NonEmptyList, RequestBody, TokenIds, as_batch
+from app.http.replies import Json, model_headers
 from app.messages import EmbedRequest, Target
 
 router = APIRouter(tags=["OpenAI"])
 
 
-class EmbeddingsBody(Body):
-    harmless = frozenset({"user"})
+class EmbeddingRequest(RequestBody):
+    """A request to embed one or more inputs, each a text or a list of token ids."""
+
+    ignored_keys = frozenset({"user"})
 
     model: str
-    input: str | Some[str] | TokenIds | Some[TokenIds]
+    input: str | NonEmptyList[str] | TokenIds | NonEmptyList[TokenIds]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: PositiveInt | None = None
     truncate: bool | None = None
     prompt_name: Annotated[str, Field(max_length=256)] | None = None
 
-    def request(self, target: Target) -> EmbedRequest:
-        single = isinstance(self.input, str) or isinstance(self.input[0], int)
-        inputs: Any = [self.input] if single else self.input
+    def to_request(self, target: Target) -> EmbedRequest:
+        inputs = as_batch(self.input)
         return EmbedRequest(
             target, inputs, truncate=self.truncate, prompt_name=self.prompt_name, dimensions=self.dimensions
         )
 
 
 @router.post("/v1/embeddings")
-async def embeddings(body: EmbeddingsBody, gateway: GatewayDep, pinned: Fingerprint = None) -> Json:
+async def embeddings(body: EmbeddingRequest, gateway: GatewayDep, pinned: Fingerprint = None) -> Json:
+    """Return an embedding for each input."""
     target = await gateway.resolve(Target(body.model, pinned))
-    result = await gateway.call(body.request(target))
+    result = await gateway.call(body.to_request(target))
     if body.encoding_format == "base64":
         vectors = [base64.b64encode(row.tobytes()).decode() for row in result.vectors.astype("<f4")]
     else:
@@ -45,4 +47,4 @@ async def embeddings(body: EmbeddingsBody, gateway: GatewayDep, pinned: Fingerpr
         "data": [{"object": "embedding", "index": i, "embedding": row} for i, row in enumerate(vectors)],
         "usage": {"prompt_tokens": result.tokens, "total_tokens": result.tokens},
     }
-    return Json(reply, headers=provenance(result.fingerprint))
+    return Json(reply, headers=model_headers(result.fingerprint))

@@ -1,32 +1,37 @@
-"""`/v1/rerank`, as Cohere's and Jina's clients send it."""
+"""`/v1/rerank`, compatible with Cohere's and Jina's clients."""
 
 from typing import Any
 
 from fastapi import APIRouter
 from pydantic import PositiveInt
 
-from app.http.inputs import Body, Fingerprint, GatewayDep, Part, Some
-from app.http.replies import Json, provenance
+from app.http.inputs import Fingerprint, GatewayDep, NonEmptyList, RequestBody, RequestObject
+from app.http.replies import Json, model_headers
 from app.messages import RerankRequest, Target
 
 router = APIRouter(tags=["Vectors"])
 
 
-class Document(Part):
+class RerankDocument(RequestObject):
+    """A document given as an object."""
+
     text: str
 
 
-class RerankBody(Body):
+class RerankingRequest(RequestBody):
+    """A request to rank documents by their relevance to a query."""
+
     model: str
     query: str
-    documents: Some[str] | Some[Document]
+    documents: NonEmptyList[str] | NonEmptyList[RerankDocument]
     top_n: PositiveInt | None = None
     return_documents: bool = False
     truncate: bool | None = None
 
 
 @router.post("/v1/rerank")
-async def rerank(body: RerankBody, gateway: GatewayDep, pinned: Fingerprint = None) -> Json:
+async def rerank(body: RerankingRequest, gateway: GatewayDep, pinned: Fingerprint = None) -> Json:
+    """Score each document against the query, and return them with the most relevant first."""
     target = await gateway.resolve(Target(body.model, pinned))
     texts = [document if isinstance(document, str) else document.text for document in body.documents]
     result = await gateway.call(RerankRequest(target, body.query, texts, body.truncate))
@@ -40,5 +45,6 @@ async def rerank(body: RerankBody, gateway: GatewayDep, pinned: Fingerprint = No
         "model": target.model,
         "results": list(map(entry, best)),
         "usage": {"total_tokens": result.tokens},
+        "truncated": result.truncated,
     }
-    return Json(reply | {"truncated": result.truncated}, headers=provenance(result.fingerprint))
+    return Json(reply, headers=model_headers(result.fingerprint))

@@ -1,1 +1,1 @@
-"""What the protocols that generate text have in common, on the way in and on the way out."""
+"""What the text generation protocols share: request fields, messages, tools and response writers."""

@@ -1,4 +1,4 @@
-"""Replies that are a row of blocks (a thought, a text, a call), each closed before the next opens."""
+"""Splits a generation into blocks of reasoning, text and tool calls, for the Responses and Messages APIs."""
 
 from abc import abstractmethod
 from collections import deque
@@ -8,82 +8,92 @@ from itertools import takewhile
 from typing import Literal
 
 from app.gateway.gateway import Generation
-from app.http.generation.reply import Events, Object, Reply, mint
+from app.http.generation.response import Events, JsonDict, ResponseWriter, random_id
 from app.messages import Delta
 
-Kind = Literal["reasoning", "text", "call"]
+BlockKind = Literal["reasoning", "text", "call"]
 
 
 @dataclass
-class Block:
-    kind: Kind
+class OutputBlock:
+    """A contiguous part of the output: reasoning, text, or one tool call."""
+
+    kind: BlockKind
     index: int
-    name: str | None  # of the tool that it calls
-    key: str = field(default_factory=lambda: mint(""))  # for ids
+    name: str | None  # the tool's name, in a tool call
+    id_suffix: str = field(default_factory=lambda: random_id(""))
     pieces: list[str] = field(default_factory=list)
-    state: Literal["open", "complete", "cut"] = "open"
+    status: Literal["in_progress", "completed", "incomplete"] = "in_progress"
 
     @property
     def text(self) -> str:
         return "".join(self.pieces)
 
 
-class BlockReply(Reply):
+class BlockWriter(ResponseWriter):
+    """A writer for protocols whose output is a list of blocks, each closed before the next opens."""
+
     def __init__(self, generation: Generation) -> None:
         super().__init__(generation)
-        self.blocks: list[Block] = []
-        self.last = Delta("", [])
+        self.blocks: list[OutputBlock] = []
+        self.last_delta = Delta("", [])
 
     @abstractmethod
-    def snapshot(self) -> Object:
-        """The reply as it stands."""
+    def current_response(self) -> JsonDict:
+        """Return the response object, with the blocks generated so far."""
 
     @abstractmethod
-    def opened(self, block: Block) -> Events: ...
+    def on_block_start(self, block: OutputBlock) -> Events:
+        """Yield the events that open a block."""
 
     @abstractmethod
-    def grew(self, block: Block, piece: str) -> Events: ...
+    def on_block_delta(self, block: OutputBlock, piece: str) -> Events:
+        """Yield the events for a piece of text that was added to a block."""
 
     @abstractmethod
-    def closed(self, block: Block) -> Events: ...
+    def on_block_end(self, block: OutputBlock) -> Events:
+        """Yield the events that close a block."""
 
-    def whole(self, deltas: list[Delta]) -> Object:
+    def full_response(self, deltas: list[Delta]) -> JsonDict:
         for delta in deltas:
-            deque(self.advance(delta), maxlen=0)  # builds the blocks; nobody reads the events
-        return self.snapshot()
+            deque(self.on_delta(delta), maxlen=0)  # build the blocks, and discard the events
+        return self.current_response()
 
-    def advance(self, delta: Delta) -> Events:
-        self.last = delta
-        for kind, name, piece in _pieces(delta):
+    def on_delta(self, delta: Delta) -> Events:
+        self.last_delta = delta
+        for kind, name, piece in _split_delta(delta):
             if name or not self.blocks or self.blocks[-1].kind != kind:
                 yield from self._open(kind, name)
             if piece:
                 self.blocks[-1].pieces.append(piece)
-                yield from self.grew(self.blocks[-1], piece)
+                yield from self.on_block_delta(self.blocks[-1], piece)
         if delta.finish_reason:
-            if not self.blocks:  # clients take the first block without looking
+            if not self.blocks:  # clients assume that there is a first block
                 yield from self._open("text")
-            yield from self._close("cut" if delta.finish_reason == "length" else "complete")
+            yield from self._close("incomplete" if delta.finish_reason == "length" else "completed")
 
-    def _open(self, kind: Kind, name: str | None = None) -> Events:
+    def _open(self, kind: BlockKind, name: str | None = None) -> Events:
         if self.blocks:
-            yield from self._close("complete")
-        self.blocks.append(Block(kind, len(self.blocks), name))
-        yield from self.opened(self.blocks[-1])
+            yield from self._close("completed")
+        self.blocks.append(OutputBlock(kind, len(self.blocks), name))
+        yield from self.on_block_start(self.blocks[-1])
 
-    def _close(self, state: Literal["complete", "cut"]) -> Events:
-        self.blocks[-1].state = state
-        yield from self.closed(self.blocks[-1])
+    def _close(self, status: Literal["completed", "incomplete"]) -> Events:
+        self.blocks[-1].status = status
+        yield from self.on_block_end(self.blocks[-1])
 
 
-def _pieces(delta: Delta) -> Iterator[tuple[Kind, str | None, str]]:
-    """The rest of a call that is under way comes first: any text in the same delta was written after it."""
-    rest = list(takewhile(lambda call: call.name is None, delta.calls))
-    for call in rest:
+def _split_delta(delta: Delta) -> Iterator[tuple[BlockKind, str | None, str]]:
+    """Yield the (block kind, tool name, text) pieces of a delta, in the order that the model wrote them.
+
+    The rest of an unfinished tool call comes first, because any text in the same delta followed it.
+    """
+    continued = list(takewhile(lambda call: call.name is None, delta.calls))
+    for call in continued:
         yield "call", None, call.arguments
     if delta.reasoning:
         yield "reasoning", None, delta.reasoning
     if delta.text:
         yield "text", None, delta.text
-    for call in delta.calls[len(rest) :]:
+    for call in delta.calls[len(continued) :]:
         yield "call", call.name, call.arguments

@@ -1,20 +1,21 @@
-"""The types of the fields that several protocols have, each with its limit."""
+"""The types of the request fields that several protocols share, with their size limits."""
 
 import json
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import pydantic_core
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from app.http.inputs import Item, Items, Some
+from app.http.inputs import FailFastList, NonEmptyList, RequestObject, T
 
 MAX_DEPTH = 64
 MAX_TOOLS = 512
 MAX_VALUES = 100_000
 TEXT_ONLY = "models here take text only, and no images, audio or files"
-_MEDIA = ("image", "audio", "video", "file", "document")
+ANY_OBJECT_SCHEMA = {"type": "object"}
+_MEDIA_TYPES = ("image", "audio", "video", "file", "document")
 
 
 def _check_size(value: Any, mib: int) -> Any:
@@ -24,7 +25,7 @@ def _check_size(value: Any, mib: int) -> Any:
 
 
 def _level_sizes(value: Any) -> Iterator[int]:
-    """How many values lie at each depth. A level is counted before it is read."""
+    """Yield the number of JSON values at each depth before visiting them, so that a caller can stop."""
     level = [value]
     while containers := [node for node in level if isinstance(node, dict | list)]:
         yield sum(map(len, containers))
@@ -39,14 +40,15 @@ def _check_size_and_depth(value: Any) -> Any:
     return value
 
 
-def _check_count(messages: Any) -> Any:
-    """The limits of lists within lists multiply, to more than the event loop has time to validate."""
+def _check_value_count(messages: Any) -> Any:
+    """Limit the total size: nested lists within their own limits could still block the event loop."""
     if any(total > MAX_VALUES for total in accumulate(_level_sizes(messages))):
         raise ValueError(f"It is over the limit of {MAX_VALUES:,} JSON values")
     return messages
 
 
 def _decode_object(value: Any) -> Any:
+    """Parse a string as a JSON object. Any other value is left for pydantic to validate."""
     if not isinstance(value, str):
         return value
     try:
@@ -62,14 +64,17 @@ def _type_of(part: Any) -> str:
     return str(part.get("type") or "")[:100] if isinstance(part, dict) else ""
 
 
-def _refuse_media(part: Any) -> Any:
-    if any(medium in _type_of(part) for medium in _MEDIA):
+def _reject_media(part: Any) -> Any:
+    if any(medium in _type_of(part) for medium in _MEDIA_TYPES):
         raise ValueError(f"It is of type {_type_of(part)!r}, but {TEXT_ONLY}")
     return part
 
 
-def functions_only(function_type: str) -> BeforeValidator:
-    """Refuses the tools that a server would have to run. `function_type` is what a protocol calls ours."""
+def function_tools_only(function_type: str) -> BeforeValidator:
+    """Return a validator that rejects built-in tools, such as web search, which the server would have to run.
+
+    `function_type` is the protocol's `type` for a tool that the client runs.
+    """
 
     def check(tool: Any) -> Any:
         if _type_of(tool) not in ("", function_type):
@@ -79,20 +84,45 @@ def functions_only(function_type: str) -> BeforeValidator:
     return BeforeValidator(check)
 
 
-Bounded = AfterValidator(_check_size_and_depth)
-JsonObject = Annotated[dict[str, Any], Bounded]
-# An object, or a string that holds one.
-EncodedObject = Annotated[JsonObject, BeforeValidator(_decode_object)]
+JsonLimits = AfterValidator(_check_size_and_depth)
+JsonObject = Annotated[dict[str, Any], JsonLimits]
+JsonObjectOrString = Annotated[JsonObject, BeforeValidator(_decode_object)]
 
-Label = Annotated[str, Field(max_length=256)]
-TokenCount = Annotated[int, Field(ge=0, lt=2**31)]
-Stop = Annotated[str, Field(min_length=1, max_length=1024)]
-Stops = Annotated[Items[Stop], Field(max_length=64)]
+ShortString = Annotated[str, Field(max_length=256)]
+TokenBudget = Annotated[int, Field(ge=0, lt=2**31)]
+StopString = Annotated[str, Field(min_length=1, max_length=1024)]
+StopStrings = Annotated[FailFastList[StopString], Field(max_length=64)]
 
-Messages = Annotated[Some[Item], Field(max_length=4096), BeforeValidator(_check_count)]
-Parts = Annotated[Items[Annotated[Item, BeforeValidator(_refuse_media)]], Field(max_length=256)]
+MessageList = Annotated[NonEmptyList[T], Field(max_length=4096), BeforeValidator(_check_value_count)]
+ContentParts = Annotated[FailFastList[Annotated[T, BeforeValidator(_reject_media)]], Field(max_length=256)]
 
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
-Tools = Annotated[
-    Items[Item], Field(max_length=MAX_TOOLS), BeforeValidator(lambda tools: _check_size(tools, mib=4))
+ToolList = Annotated[
+    FailFastList[T], Field(max_length=MAX_TOOLS), BeforeValidator(lambda tools: _check_size(tools, mib=4))
 ]
+
+
+class TextOrJsonFormat(RequestObject):
+    """An output format without a schema: free text, or any JSON object."""
+
+    type: Literal["text", "json_object"]
+
+    @property
+    def required_schema(self) -> dict[str, Any] | None:
+        """The JSON Schema that the output must match, if any."""
+        return ANY_OBJECT_SCHEMA if self.type == "json_object" else None
+
+
+class NamedJsonSchema(RequestObject):
+    """A JSON Schema for the output. It is enforced whatever `strict` says, and is not shown to the model."""
+
+    required_schema: JsonObject = Field(default=ANY_OBJECT_SCHEMA, alias="schema")
+    name: str = "answer"
+    description: str | None = None
+    strict: bool | None = None
+
+
+class JsonSchemaFormat(NamedJsonSchema):
+    """An output format that requires JSON matching a schema."""
+
+    type: Literal["json_schema"]

@@ -6,33 +6,38 @@ from typing import ClassVar, Literal, Protocol
 
 from app.errors import InvalidRequest
 from app.http.generation.fields import JsonObject, ToolName
-from app.http.inputs import Part
+from app.http.inputs import RequestObject
 from app.messages import Tool, ToolChoice
 
-Mode = Literal["auto", "none", "required"]
+ToolChoiceMode = Literal["auto", "none", "required"]
 
 
-class Selection(Protocol):
-    """A `tool_choice` that is an object."""
+class ToolChoiceObject(Protocol):
+    """A `tool_choice` that is given as an object, in any protocol."""
 
-    def choice(self, parallel: bool) -> ToolChoice: ...
+    def to_tool_choice(self, parallel: bool) -> ToolChoice: ...
 
 
-class Function(Part):
-    """OpenAI's definition of a function. Its arguments are constrained whatever `strict` says."""
+class FunctionDefinition(RequestObject):
+    """A function that the model may call. Its arguments follow `parameters` whatever `strict` says."""
 
-    unsupported: ClassVar = {"defer_loading": [False], "allowed_callers": [["direct"]], "output_schema": []}
+    unsupported_keys: ClassVar = {
+        "defer_loading": [False],
+        "allowed_callers": [["direct"]],
+        "output_schema": [],
+    }
 
     name: ToolName
     description: str | None = None
     parameters: JsonObject | None = None
     strict: bool | None = None
 
-    def tool(self) -> Tool:
+    def to_tool(self) -> Tool:
         return Tool(self.name, self.description, self.parameters or None)
 
 
-def distinct(tools: Iterable[Tool]) -> tuple[Tool, ...]:
+def unique_tools(tools: Iterable[Tool]) -> tuple[Tool, ...]:
+    """Return the tools as a tuple, or raise if two have the same name."""
     tools = tuple(tools)
     for name, count in Counter(tool.name for tool in tools).items():
         if count > 1:
@@ -40,8 +45,11 @@ def distinct(tools: Iterable[Tool]) -> tuple[Tool, ...]:
     return tools
 
 
-def choose(given: Mode | Selection, parallel: bool, tools: Sequence[Tool]) -> ToolChoice:
-    choice = ToolChoice(given, parallel=parallel) if isinstance(given, str) else given.choice(parallel)
+def resolve_tool_choice(
+    value: ToolChoiceMode | ToolChoiceObject, parallel: bool, tools: Sequence[Tool]
+) -> ToolChoice:
+    """Translate a request's `tool_choice`, and check it against the tools on offer."""
+    choice = ToolChoice(value, (), parallel) if isinstance(value, str) else value.to_tool_choice(parallel)
     if unknown := set(choice.names) - {tool.name for tool in tools}:
         raise InvalidRequest(f"'tool_choice' names '{min(unknown)}', which is not in 'tools'.", "tool_choice")
     if choice.mode == "required" and not tools:

@@ -1,79 +1,93 @@
-"""The messages of a chat completion request. The SDK's own reply objects can be sent back as they are."""
+"""The messages of a chat completion request. They accept the SDK's response objects unchanged."""
 
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from app.http.generation.fields import MAX_TOOLS, TEXT_ONLY, EncodedObject, Label, Parts, ToolName
-from app.http.generation.turns import Call, Turn, joined
-from app.http.inputs import Items, Part
+from app.http.generation.conversation import Message, RefusalPart, join_text, tool_call
+from app.http.generation.fields import (
+    MAX_TOOLS,
+    TEXT_ONLY,
+    ContentParts,
+    JsonObjectOrString,
+    ShortString,
+    ToolName,
+)
+from app.http.inputs import FailFastList, RequestObject
 
 
-class TextPart(Part):
-    harmless = frozenset({"cache_control", "prompt_cache_breakpoint"})
+class ChatTextPart(RequestObject):
+    """A text part of a message's content."""
+
+    ignored_keys = frozenset({"cache_control", "prompt_cache_breakpoint"})
 
     type: Literal["text"]
     text: str
 
 
-class RefusalPart(Part):
-    type: Literal["refusal"]
-    text: str = Field(alias="refusal")
+class ChatFunctionCall(RequestObject):
+    """The function name and arguments of a tool call."""
 
-
-class CalledFunction(Part):
-    harmless = frozenset({"parsed_arguments"})
+    ignored_keys = frozenset({"parsed_arguments"})
 
     name: ToolName
-    arguments: EncodedObject = Field(default={})
+    arguments: JsonObjectOrString = Field(default={})
 
 
-class ToolCall(Part):
-    harmless = frozenset({"index"})
+class ChatToolCall(RequestObject):
+    """A tool call that the assistant made earlier."""
 
-    id: Label
+    ignored_keys = frozenset({"index"})
+
+    id: ShortString
     type: Literal["function"] = "function"
-    function: CalledFunction
+    function: ChatFunctionCall
 
 
-class PlainMessage(Part):
-    unsupported: ClassVar = {"tool_calls": [[]]}
+class ChatUserMessage(RequestObject):
+    """A user, system or developer message."""
+
+    unsupported_keys: ClassVar = {"tool_calls": [[]]}
 
     role: Literal["system", "developer", "user"]
-    content: str | Parts[TextPart]
-    name: Label | None = None
+    content: str | ContentParts[ChatTextPart]
+    name: ShortString | None = None
 
-    def turn(self) -> Turn:
-        return Turn(self.role, [joined(self.content)], name=self.name)
+    def to_message(self) -> Message:
+        return Message(self.role, [join_text(self.content)], name=self.name)
 
 
-class AssistantMessage(Part):
-    harmless = frozenset({"annotations", "parsed"})
-    unsupported: ClassVar = {"function_call": [], "audio": []}
-    advice: ClassVar = {"function_call": "use 'tool_calls'", "audio": TEXT_ONLY}
+class ChatAssistantMessage(RequestObject):
+    """An assistant's message, with any reasoning and tool calls."""
+
+    ignored_keys = frozenset({"annotations", "parsed"})
+    unsupported_keys: ClassVar = {"function_call": [], "audio": []}
+    hints: ClassVar = {"function_call": "use 'tool_calls'", "audio": TEXT_ONLY}
 
     role: Literal["assistant"]
-    content: str | Parts[Annotated[TextPart | RefusalPart, Field(discriminator="type")]] = ""
+    content: str | ContentParts[Annotated[ChatTextPart | RefusalPart, Field(discriminator="type")]] = ""
     refusal: str = ""
     reasoning_content: str = ""
     reasoning: str = ""
-    tool_calls: Annotated[Items[ToolCall], Field(max_length=MAX_TOOLS)] = Field(default=[])
-    name: Label | None = None
+    tool_calls: Annotated[FailFastList[ChatToolCall], Field(max_length=MAX_TOOLS)] = Field(default=[])
+    name: ShortString | None = None
 
-    def turn(self) -> Turn:
-        calls = [Call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
-        thought = self.reasoning_content or self.reasoning
-        return Turn(self.role, [joined(self.content), self.refusal], [thought], calls, self.name)
+    def to_message(self) -> Message:
+        calls = [tool_call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
+        reasoning = self.reasoning_content or self.reasoning
+        return Message(self.role, [join_text(self.content), self.refusal], [reasoning], calls, self.name)
 
 
-class ToolMessage(Part):
+class ChatToolMessage(RequestObject):
+    """The result of a tool call."""
+
     role: Literal["tool"]
-    content: str | Parts[TextPart] = ""
-    tool_call_id: Label
-    name: Label | None = None
+    content: str | ContentParts[ChatTextPart] = ""
+    tool_call_id: ShortString
+    name: ShortString | None = None
 
-    def turn(self) -> Turn:
-        return Turn(self.role, [joined(self.content)], name=self.name, call_id=self.tool_call_id)
+    def to_message(self) -> Message:
+        return Message(self.role, [join_text(self.content)], name=self.name, call_id=self.tool_call_id)
 
 
-Message = Annotated[PlainMessage | AssistantMessage | ToolMessage, Field(discriminator="role")]
+ChatMessage = Annotated[ChatUserMessage | ChatAssistantMessage | ChatToolMessage, Field(discriminator="role")]

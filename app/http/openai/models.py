@@ -1,4 +1,4 @@
-"""OpenAI's list of models. An adapter is a model with a `parent`, and an alias one with `targets`."""
+"""OpenAI's model list. An adapter is listed as a model with a `parent`, and an alias with `targets`."""
 
 import time
 from typing import Any
@@ -11,23 +11,25 @@ from app.messages import Target
 from app.registry.view import RegistryView
 
 router = APIRouter(tags=["OpenAI"])
-_STARTED = int(time.time())
+_START_TIME = int(time.time())
 
 
 @router.get("/v1/models")
 async def list_models(gateway: GatewayDep) -> Json:
+    """List every model, adapter and alias."""
     view = gateway.view
-    return Json({"object": "list", "data": [_card(view, name) for name in view.names]})
+    return Json({"object": "list", "data": [_model_card(view, name) for name in view.names]})
 
 
 @router.get("/v1/models/{name:path}")
 async def retrieve_model(name: str, gateway: GatewayDep) -> Json:
+    """Describe one model, adapter or alias."""
     await gateway.resolve(Target(name))
-    return Json(_card(gateway.view, name))
+    return Json(_model_card(gateway.view, name))
 
 
-def _card(view: RegistryView, name: str) -> dict[str, Any]:
-    card = {"id": name, "object": "model", "created": _STARTED, "owned_by": "roundhouse", "parent": None}
+def _model_card(view: RegistryView, name: str) -> dict[str, Any]:
+    card = {"id": name, "object": "model", "created": _START_TIME, "owned_by": "roundhouse", "parent": None}
     if targets := view.catalog.aliases.get(name):
         return card | {"kind": "alias", "max_model_len": None, "fingerprint": None, "targets": targets}
     deployment, info = view.deployment_of(name), view.info(name)

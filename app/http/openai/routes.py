@@ -1,25 +1,27 @@
-"""OpenAI's chat and text completions."""
+"""The routes of OpenAI's chat completions and text completions."""
 
 from fastapi import APIRouter, Response
 
-from app.http.inputs import Fingerprint, GatewayDep, Lifetime
-from app.http.openai.bodies import ChatBody, CompletionBody
-from app.http.openai.replies import ChatReply, TextReply
+from app.http.inputs import ExitStackDep, Fingerprint, GatewayDep
+from app.http.openai.request import ChatCompletionRequest, CompletionRequest
+from app.http.openai.response import ChatCompletionWriter, CompletionWriter
 
 router = APIRouter(tags=["OpenAI"])
 
 
 @router.post("/v1/chat/completions")
 async def chat(
-    body: ChatBody, gateway: GatewayDep, lifetime: Lifetime, pinned: Fingerprint = None
+    body: ChatCompletionRequest, gateway: GatewayDep, stack: ExitStackDep, pinned: Fingerprint = None
 ) -> Response:
-    generation = await lifetime.enter_async_context(gateway.generate(body.request(pinned)))
-    return await ChatReply(generation, body.stream_options.include_usage).respond()
+    """Generate the next message of a chat."""
+    generation = await stack.enter_async_context(gateway.generate(body.to_request(pinned)))
+    return await ChatCompletionWriter(generation, body.stream_options.include_usage).respond()
 
 
 @router.post("/v1/completions")
 async def complete(
-    body: CompletionBody, gateway: GatewayDep, lifetime: Lifetime, pinned: Fingerprint = None
+    body: CompletionRequest, gateway: GatewayDep, stack: ExitStackDep, pinned: Fingerprint = None
 ) -> Response:
-    generation = await lifetime.enter_async_context(gateway.generate(body.request(pinned)))
-    return await TextReply(generation, body.stream_options.include_usage).respond()
+    """Continue one or more prompts, without a chat template."""
+    generation = await stack.enter_async_context(gateway.generate(body.to_request(pinned)))
+    return await CompletionWriter(generation, body.stream_options.include_usage).respond()

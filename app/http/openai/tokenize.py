@@ -6,25 +6,27 @@ from fastapi import APIRouter
 from pydantic import NonNegativeInt
 
 from app.errors import InvalidRequest
-from app.http.generation.fields import Messages
-from app.http.inputs import Body, Fingerprint, GatewayDep, Items
-from app.http.openai.bodies import Templated
-from app.http.openai.messages import Message
-from app.http.replies import Json, provenance
+from app.http.generation.fields import MessageList
+from app.http.inputs import FailFastList, Fingerprint, GatewayDep, RequestBody
+from app.http.openai.messages import ChatMessage
+from app.http.openai.request import ChatTemplateFields
+from app.http.replies import Json, model_headers
 from app.messages import DetokenizeRequest, Prompt, Target, Text
 
 router = APIRouter(tags=["Tokens"])
 
 
-class TokenizeBody(Body, Templated):
-    unsupported: ClassVar = {"return_token_strs": [False]}
+class TokenizationRequest(RequestBody, ChatTemplateFields):
+    """A request for the token ids of either a `prompt` or a chat's `messages`."""
+
+    unsupported_keys: ClassVar = {"return_token_strs": [False]}
 
     model: str
     prompt: str | None = None
     add_special_tokens: bool | None = None
-    messages: Messages[Message] | None = None
+    messages: MessageList[ChatMessage] | None = None
 
-    def as_prompt(self) -> Prompt:
+    def to_prompt(self) -> Prompt:
         if self.prompt is not None and self.messages is None:
             if self.tools or self.continue_final_message:
                 param = "tools" if self.tools else "continue_final_message"
@@ -36,25 +38,29 @@ class TokenizeBody(Body, Templated):
             raise InvalidRequest(
                 "The chat template alone adds a chat's special tokens.", "add_special_tokens"
             )
-        return self.chat(self.messages)
+        return self.to_chat(self.messages)
 
 
-class DetokenizeBody(Body):
+class DetokenizationRequest(RequestBody):
+    """A request for the text of some token ids."""
+
     model: str
-    tokens: Items[NonNegativeInt]
+    tokens: FailFastList[NonNegativeInt]
 
 
 @router.post("/tokenize")
-async def tokenize(body: TokenizeBody, gateway: GatewayDep, pinned: Fingerprint = None) -> Json:
+async def tokenize(body: TokenizationRequest, gateway: GatewayDep, pinned: Fingerprint = None) -> Json:
+    """Return the token ids that the model would be given for a prompt or a chat."""
     target = await gateway.resolve(Target(body.model, pinned))
-    tokens = await gateway.tokenize(target, body.as_prompt())
+    tokens = await gateway.tokenize(target, body.to_prompt())
     info = gateway.view.info(target.model)
     reply = {"count": len(tokens), "max_model_len": info and info.max_length, "tokens": tokens}
-    return Json(reply, headers=provenance(pinned or gateway.view.fingerprint(target.model)))
+    return Json(reply, headers=model_headers(pinned or gateway.view.fingerprint(target.model)))
 
 
 @router.post("/detokenize")
-async def detokenize(body: DetokenizeBody, gateway: GatewayDep, pinned: Fingerprint = None) -> Json:
+async def detokenize(body: DetokenizationRequest, gateway: GatewayDep, pinned: Fingerprint = None) -> Json:
+    """Return the text of some token ids."""
     target = await gateway.resolve(Target(body.model, pinned))
     text = await gateway.call(DetokenizeRequest(target, body.tokens))
-    return Json({"prompt": text}, headers=provenance(pinned or gateway.view.fingerprint(target.model)))
+    return Json({"prompt": text}, headers=model_headers(pinned or gateway.view.fingerprint(target.model)))

@@ -1,47 +1,57 @@
-"""`tools` and `tool_choice` as a chat completion request spells them."""
+"""The `tools` and `tool_choice` of a chat completion request."""
 
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from app.http.generation.fields import MAX_TOOLS, ToolName, functions_only
-from app.http.generation.tools import Function
-from app.http.inputs import Part, Some
+from app.http.generation.fields import MAX_TOOLS, ToolName, function_tools_only
+from app.http.generation.tools import FunctionDefinition
+from app.http.inputs import NonEmptyList, RequestObject
 from app.messages import ToolChoice
 
 
-class FunctionTool(Part):
-    harmless = frozenset({"cache_control"})
+class ChatFunctionTool(RequestObject):
+    """A tool that the model may call."""
+
+    ignored_keys = frozenset({"cache_control"})
 
     type: Literal["function"] = "function"
-    function: Function
+    function: FunctionDefinition
 
 
-class FunctionName(Part):
+class ChatNamedFunction(RequestObject):
+    """The name of a function in `tools`."""
+
     name: ToolName
 
 
-class NamedTool(Part):
-    type: Literal["function"]
-    function: FunctionName
+class ChatNamedToolChoice(RequestObject):
+    """A choice of one tool by its name."""
 
-    def choice(self, parallel: bool) -> ToolChoice:
+    type: Literal["function"]
+    function: ChatNamedFunction
+
+    def to_tool_choice(self, parallel: bool) -> ToolChoice:
         return ToolChoice("required", (self.function.name,), parallel=False)
 
 
-class Allowance(Part):
+class ChatAllowedTools(RequestObject):
+    """The tools that the model may call, and whether it must call one."""
+
     mode: Literal["auto", "required"]
-    tools: Annotated[Some[NamedTool], Field(max_length=MAX_TOOLS)]
+    tools: Annotated[NonEmptyList[ChatNamedToolChoice], Field(max_length=MAX_TOOLS)]
 
 
-class AllowedTools(Part):
+class ChatAllowedToolChoice(RequestObject):
+    """A `tool_choice` that limits the model to some of the tools."""
+
     type: Literal["allowed_tools"]
-    allowed_tools: Allowance
+    allowed_tools: ChatAllowedTools
 
-    def choice(self, parallel: bool) -> ToolChoice:
+    def to_tool_choice(self, parallel: bool) -> ToolChoice:
         names = tuple(tool.function.name for tool in self.allowed_tools.tools)
         return ToolChoice(self.allowed_tools.mode, names, parallel)
 
 
-ToolParam = Annotated[FunctionTool, functions_only("function")]
-ToolSelection = Annotated[NamedTool | AllowedTools, Field(discriminator="type")]
+ChatTool = Annotated[ChatFunctionTool, function_tools_only("function")]
+ChatToolChoice = Annotated[ChatNamedToolChoice | ChatAllowedToolChoice, Field(discriminator="type")]

@@ -1,90 +1,97 @@
-"""The items of a response's input. Those of an earlier response's output can be sent back as they are."""
+"""The input items of the Responses API. They accept an earlier response's output items unchanged."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from app.http.generation.fields import EncodedObject, Label, Parts, ToolName
-from app.http.generation.turns import Call, Turn, joined
-from app.http.inputs import Part
+from app.http.generation.conversation import Message, RefusalPart, join_text, tool_call
+from app.http.generation.fields import ContentParts, JsonObjectOrString, ShortString, ToolName
+from app.http.inputs import RequestObject
 
-STATELESS = "it stores nothing, so send the whole conversation as 'input'"
+STATELESS_HINT = "it stores nothing, so send the whole conversation as 'input'"
 
 
-class TextPart(Part):
-    harmless = frozenset({"annotations", "logprobs", "parsed", "prompt_cache_breakpoint"})
+class ResponseTextPart(RequestObject):
+    """A text part of an item's content."""
+
+    ignored_keys = frozenset({"annotations", "logprobs", "parsed", "prompt_cache_breakpoint"})
 
     type: Literal["input_text", "output_text", "reasoning_text", "summary_text"]
     text: str
 
 
-class RefusalPart(Part):
-    type: Literal["refusal"]
-    text: str = Field(alias="refusal")
+class ResponseItem(RequestObject):
+    """The base of the input items."""
+
+    ignored_keys = frozenset({"id", "status"})
 
 
-class Item(Part):
-    harmless = frozenset({"id", "status"})
+class ResponseMessage(ResponseItem):
+    """A system, developer, user or assistant message."""
 
-
-class Message(Item):
-    harmless = Item.harmless | {"phase"}
+    ignored_keys = ResponseItem.ignored_keys | {"phase"}
 
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | Parts[Annotated[TextPart | RefusalPart, Field(discriminator="type")]]
+    content: str | ContentParts[Annotated[ResponseTextPart | RefusalPart, Field(discriminator="type")]]
 
-    def turn(self) -> Turn:
-        return Turn(self.role, [joined(self.content)])
+    def to_message(self) -> Message:
+        return Message(self.role, [join_text(self.content)])
 
 
-class Reasoning(Item):
-    unsupported: ClassVar = {"encrypted_content": [""]}
+class ResponseReasoningItem(ResponseItem):
+    """The model's reasoning in an earlier response."""
+
+    unsupported_keys: ClassVar = {"encrypted_content": [""]}
 
     type: Literal["reasoning"]
-    content: Parts[TextPart] = Field(default=[])
-    summary: Parts[TextPart] = Field(default=[])
+    content: ContentParts[ResponseTextPart] = Field(default=[])
+    summary: ContentParts[ResponseTextPart] = Field(default=[])
 
-    def turn(self) -> Turn:
-        return Turn("assistant", thoughts=[joined(self.content or self.summary)])
+    def to_message(self) -> Message:
+        return Message("assistant", reasoning=[join_text(self.content or self.summary)])
 
 
-class FunctionCall(Item):
-    harmless = Item.harmless | {"parsed_arguments", "caller"}
+class ResponseFunctionCall(ResponseItem):
+    """A function call that the model made earlier."""
+
+    ignored_keys = ResponseItem.ignored_keys | {"parsed_arguments", "caller"}
 
     type: Literal["function_call"]
-    call_id: Label
+    call_id: ShortString
     name: ToolName
-    arguments: EncodedObject
+    arguments: JsonObjectOrString
 
-    def turn(self) -> Turn:
-        return Turn("assistant", calls=[Call(self.call_id, self.name, self.arguments)])
+    def to_message(self) -> Message:
+        return Message("assistant", calls=[tool_call(self.call_id, self.name, self.arguments)])
 
 
-class FunctionCallOutput(Item):
-    harmless = Item.harmless | {"caller"}
+class ResponseFunctionCallOutput(ResponseItem):
+    """The result of a function call."""
+
+    ignored_keys = ResponseItem.ignored_keys | {"caller"}
 
     type: Literal["function_call_output"]
-    call_id: Label
-    output: str | Parts[TextPart]
-    name: Label | None = None
+    call_id: ShortString
+    output: str | ContentParts[ResponseTextPart]
+    name: ShortString | None = None
 
-    def turn(self) -> Turn:
-        return Turn("tool", [joined(self.output)], name=self.name, call_id=self.call_id)
+    def to_message(self) -> Message:
+        return Message("tool", [join_text(self.output)], name=self.name, call_id=self.call_id)
 
 
-def _with_its_type(item: Any) -> Any:
-    """A message and a reference may both leave their type out."""
+def _add_default_type(item: Any) -> Any:
+    """Fill in `type`, which messages and item references may leave out, and reject the references."""
     if not isinstance(item, dict):
         return item
     kind = item.get("type") or ("item_reference" if item.keys() == {"id"} else "message")
     if kind == "item_reference":
-        raise ValueError(f"This server cannot look an item up; {STATELESS}")
+        raise ValueError(f"This server cannot look an item up; {STATELESS_HINT}")
     return item | {"type": kind}
 
 
-InputItem = Annotated[
-    Message | Reasoning | FunctionCall | FunctionCallOutput,
+ResponseInputItem = Annotated[
+    ResponseMessage | ResponseReasoningItem | ResponseFunctionCall | ResponseFunctionCallOutput,
     Field(discriminator="type"),
-    BeforeValidator(_with_its_type),
+    BeforeValidator(_add_default_type),
 ]

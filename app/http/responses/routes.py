@@ -1,17 +1,18 @@
-"""OpenAI's Responses API, without stored state."""
+"""The route of OpenAI's Responses API."""
 
 from fastapi import APIRouter, Response
 
-from app.http.inputs import Fingerprint, GatewayDep, Lifetime
-from app.http.responses.body import ResponsesBody
-from app.http.responses.reply import ResponsesReply
+from app.http.inputs import ExitStackDep, Fingerprint, GatewayDep
+from app.http.responses.request import ResponsesRequest
+from app.http.responses.response import ResponsesWriter
 
 router = APIRouter(tags=["OpenAI"])
 
 
 @router.post("/v1/responses")
 async def create_response(
-    body: ResponsesBody, gateway: GatewayDep, lifetime: Lifetime, pinned: Fingerprint = None
+    body: ResponsesRequest, gateway: GatewayDep, stack: ExitStackDep, pinned: Fingerprint = None
 ) -> Response:
-    generation = await lifetime.enter_async_context(gateway.generate(body.request(pinned)))
-    return await ResponsesReply(generation, body.settings()).respond()
+    """Generate a model response. It is not stored."""
+    generation = await stack.enter_async_context(gateway.generate(body.to_request(pinned)))
+    return await ResponsesWriter(generation, body.echoed_fields()).respond()

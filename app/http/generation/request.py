@@ -1,4 +1,4 @@
-"""The parameters that every generating route takes, and the GenerateRequest that they become."""
+"""The parameters that every generation request has, and their translation into a GenerateRequest."""
 
 from abc import abstractmethod
 from dataclasses import fields
@@ -6,24 +6,27 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
-from app.http.inputs import Body, Features
+from app.http.inputs import RequestBody, RouterFeatures
 from app.messages import GenerateRequest, Prompt, Sampling, Target
 
 MAX_BIASES = 4096
-# What OpenAI's clients say about billing, storage and caching. None of it can change an answer.
-OPENAI_BOOKKEEPING = frozenset({"user", "safety_identifier", "service_tier", "store"}) | {
+# These concern billing, storage and caching at OpenAI, and cannot change the output.
+OPENAI_IGNORED_KEYS = frozenset({"user", "safety_identifier", "service_tier", "store"}) | {
     "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
 }
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]  # as the key of a JSON object
+TokenIdKey = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]  # the keys of a JSON object are strings
 Bias = Annotated[float, Field(ge=-100, le=100)]
 
 
-class GenerationBody(Body):
-    """A sampling parameter that is left out has the model's default, and failing that the one shown here."""
+class BaseGenerationRequest(RequestBody):
+    """The fields that all generation requests share.
+
+    A sampling parameter that is left out takes the model's default, or else the default shown here.
+    """
 
     model: str
     stream: bool = False
@@ -35,29 +38,32 @@ class GenerationBody(Body):
     frequency_penalty: Penalty = 0.0
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
-    logit_bias: dict[TokenId, Bias] = Field(default={})
+    logit_bias: dict[TokenIdKey, Bias] = Field(default={})
     ignore_eos: bool = False
-    router_features: Features = Field(default=[])
+    router_features: RouterFeatures = Field(default=[])
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
 
     @field_validator("top_k")
     @classmethod
-    def _one_way_to_say_no_limit(cls, top_k: int) -> int:
+    def _normalize_top_k(cls, top_k: int) -> int:
         return max(top_k, 0)
 
     @field_validator("logit_bias", mode="before")
     @classmethod
-    def _count_before_reading(cls, biases: Any) -> Any:
+    def _check_bias_count(cls, biases: Any) -> Any:
+        """Check the number of entries before pydantic validates each one."""
         if isinstance(biases, dict) and len(biases) > MAX_BIASES:
             raise ValueError(f"It is over the limit of {MAX_BIASES} tokens")
         return biases
 
     @abstractmethod
-    def request(self, fingerprint: str | None) -> GenerateRequest: ...
+    def to_request(self, fingerprint: str | None) -> GenerateRequest:
+        """Translate this request into the gateway's. A `fingerprint` pins the weights that may answer."""
 
-    def _request(
+    def _build_request(
         self, prompt: Prompt | tuple[Prompt, ...], fingerprint: str | None, **options: Any
     ) -> GenerateRequest:
+        """Build a GenerateRequest from the shared fields, and the protocol's own in `options`."""
         sampling = {field.name: getattr(self, field.name) for field in fields(Sampling)}
         sampling["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
         return GenerateRequest(

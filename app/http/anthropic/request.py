@@ -1,0 +1,154 @@
+"""The requests of Anthropic's Messages API, and their translation into a GenerateRequest."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field, PositiveInt
+
+from app.errors import InvalidRequest
+from app.http.anthropic.messages import AnthropicMessage, TextBlock, split_message
+from app.http.generation.conversation import Message, join_text, merge_consecutive
+from app.http.generation.fields import (
+    ContentParts,
+    JsonObject,
+    JsonSchemaFormat,
+    MessageList,
+    StopStrings,
+    TokenBudget,
+    ToolList,
+    ToolName,
+    function_tools_only,
+)
+from app.http.generation.reasoning import ReasoningEffort, ReasoningParams, TemplateKwargs
+from app.http.generation.request import BaseGenerationRequest
+from app.http.generation.tools import resolve_tool_choice, unique_tools
+from app.http.inputs import RequestBody, RequestObject
+from app.messages import Chat, Constraint, GenerateRequest, Tool, ToolChoice
+
+
+class AnthropicTool(RequestObject):
+    """A tool that the model may call."""
+
+    ignored_keys = frozenset({"cache_control", "strict", "eager_input_streaming"})
+    unsupported_keys: ClassVar = {
+        "defer_loading": [False],
+        "allowed_callers": [["direct"]],
+        "input_examples": [[]],
+    }
+
+    type: Literal["custom"] = "custom"
+    name: ToolName
+    description: str | None = None
+    input_schema: JsonObject
+
+
+class ToolChoiceByMode(RequestObject):
+    """A `tool_choice` that allows a tool call (`auto`), requires one (`any`) or forbids it (`none`)."""
+
+    type: Literal["auto", "any", "none"]
+    disable_parallel_tool_use: bool = False
+
+    def to_tool_choice(self, parallel: bool) -> ToolChoice:
+        return ToolChoice("required" if self.type == "any" else self.type, parallel=parallel)
+
+
+class ToolChoiceTool(RequestObject):
+    """A `tool_choice` that requires a call of the named tool."""
+
+    type: Literal["tool"]
+    name: ToolName
+    disable_parallel_tool_use: bool = False
+
+    def to_tool_choice(self, parallel: bool) -> ToolChoice:
+        return ToolChoice("required", (self.name,), parallel)
+
+
+class ThinkingConfig(RequestObject):
+    """Whether the model reasons, for how many tokens, and whether the reasoning is returned."""
+
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: TokenBudget | None = None
+    display: Literal["summarized", "omitted"] = "summarized"
+
+
+class AnthropicOutputConfig(RequestObject):
+    """The reasoning effort, and the format of the output."""
+
+    effort: ReasoningEffort | None = None
+    format: JsonSchemaFormat | None = None
+
+
+class CountTokensRequest(RequestBody):
+    """A conversation whose input tokens are to be counted."""
+
+    ignored_keys = frozenset({"cache_control", "metadata", "service_tier", "speed"})
+    unsupported_keys: ClassVar = {
+        "container": [],
+        "mcp_servers": [[]],
+        "context_management": [],
+        "inference_geo": [],
+    }
+
+    model: str
+    messages: MessageList[AnthropicMessage]
+    system: str | ContentParts[TextBlock] = ""
+    tools: ToolList[Annotated[AnthropicTool, function_tools_only("custom")]] = Field(default=[])
+    tool_choice: ToolChoiceByMode | ToolChoiceTool = Field(
+        ToolChoiceByMode(type="auto"), discriminator="type"
+    )
+    thinking: ThinkingConfig | None = None
+    output_config: AnthropicOutputConfig = AnthropicOutputConfig()
+    chat_template_kwargs: TemplateKwargs = Field(default={})
+
+    def to_chat(self) -> Chat:
+        """Return the chat prompt. A final assistant message is a prefill, which the model continues."""
+        messages = self._conversation()
+        prefilled = messages[-1].role == "assistant"
+        if messages[-1].calls:
+            raise InvalidRequest("A 'tool_use' must be followed by a message with its result.", "messages")
+        return Chat(
+            [message.to_dict() for message in messages],
+            self._reasoning().apply_to(self.chat_template_kwargs),
+            add_generation_prompt=not prefilled,
+            tools=unique_tools(Tool(tool.name, tool.description, tool.input_schema) for tool in self.tools),
+            continue_final_message=prefilled,
+        )
+
+    def _conversation(self) -> list[Message]:
+        """Return the system prompt and the messages, without a final assistant message that is empty."""
+        system = [Message("system", [join_text(self.system)])] if self.system else []
+        parts = [part for message in self.messages for part in split_message(message)]
+        messages = merge_consecutive(system + parts)
+        is_empty_prefill = len(messages) > 1 and messages[-1].to_dict() == Message("assistant").to_dict()
+        return messages[:-1] if is_empty_prefill else messages
+
+    def _reasoning(self) -> ReasoningParams:
+        """Return the reasoning settings. It is off by default, as clients expect text in the first block."""
+        effort = ReasoningParams.from_effort(self.output_config.effort)
+        if self.thinking is None:
+            return ReasoningParams(bool(effort.enabled), effort.budget)
+        budget = self.thinking.budget_tokens
+        return ReasoningParams(self.thinking.type != "disabled", effort.budget if budget is None else budget)
+
+
+class MessagesRequest(CountTokensRequest, BaseGenerationRequest):
+    """A request for the next message of a conversation."""
+
+    max_tokens: PositiveInt
+    stop_sequences: StopStrings = Field(default=[])
+
+    @property
+    def shows_reasoning(self) -> bool:
+        return self.thinking is None or self.thinking.display != "omitted"
+
+    def to_request(self, fingerprint: str | None) -> GenerateRequest:
+        chat, parallel = self.to_chat(), not self.tool_choice.disable_parallel_tool_use
+        schema = self.output_config.format.required_schema if self.output_config.format else None
+        return self._build_request(
+            chat,
+            fingerprint,
+            max_tokens=self.max_tokens,
+            stop=tuple(self.stop_sequences),
+            tool_choice=resolve_tool_choice(self.tool_choice, parallel, chat.tools),
+            constraint=None if schema is None else Constraint("json", schema, "output_config.format"),
+            thinking_budget=self._reasoning().budget,
+        )

@@ -1,0 +1,99 @@
+"""Writes a generation as an HTTP response: one JSON object, or a stream of server-sent events."""
+
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import astuple, dataclass
+from typing import Any
+
+import pydantic_core
+from fastapi import Response
+from fastapi.responses import StreamingResponse
+
+from app.errors import RoundhouseError
+from app.gateway.gateway import Generation
+from app.http.replies import Json, model_headers
+from app.messages import Delta
+
+JsonDict = dict[str, Any]
+Events = Iterator[bytes]
+
+
+def random_id(prefix: str) -> str:
+    return prefix + uuid.uuid4().hex
+
+
+def server_sent_event(content: JsonDict, name: str | None = None) -> bytes:
+    """Encode one event of a `text/event-stream`."""
+    head = f"event: {name}\n".encode() if name else b""
+    return head + b"data: " + pydantic_core.to_json(content) + b"\n\n"
+
+
+@dataclass
+class UsageCounter:
+    """A response's token counts so far. `cached` is a part of `prompt`, and `reasoning` of `generated`."""
+
+    prompt: int
+    cached: int
+    generated: int = 0
+    reasoning: int = 0
+
+    def add(self, delta: Delta) -> Delta:
+        """Count the tokens of a delta, and return the delta."""
+        self.cached += delta.cached_tokens
+        self.generated += len(delta.token_ids)
+        self.reasoning += delta.reasoning_tokens
+        if delta.totals:
+            self.prompt, self.cached, self.generated, self.reasoning = astuple(delta.totals)
+        return delta
+
+
+class ResponseWriter(ABC):
+    """Sends a generation to the client. A subclass defines its protocol's response and events."""
+
+    def __init__(self, generation: Generation) -> None:
+        self.generation = generation
+        self.usage = UsageCounter(generation.started.prompt_tokens, generation.started.cached_tokens)
+
+    @abstractmethod
+    def full_response(self, deltas: list[Delta]) -> JsonDict:
+        """Return the body of a response that is not streamed."""
+
+    @abstractmethod
+    def on_start(self) -> Events:
+        """Yield the events that open a stream."""
+
+    @abstractmethod
+    def on_delta(self, delta: Delta) -> Events:
+        """Yield the events for one delta."""
+
+    @abstractmethod
+    def on_end(self) -> Events:
+        """Yield the events that close a successful stream."""
+
+    @abstractmethod
+    def on_error(self, error: RoundhouseError) -> Events:
+        """Yield the events that report an error after the stream has begun."""
+
+    async def respond(self) -> Response:
+        """Return a streaming response, or wait for the whole generation and return it as JSON."""
+        generation = self.generation
+        headers = model_headers(generation.started.fingerprint, generation.decision)
+        if generation.request.stream:
+            headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+            return StreamingResponse(self._stream(), headers=headers, media_type="text/event-stream")
+        deltas = [self.usage.add(delta) async for delta in generation.deltas]
+        return Json(self.full_response(deltas), headers=headers)
+
+    async def _stream(self) -> AsyncIterator[bytes]:
+        """Yield the events of each delta in one write, because every write costs a call through Ray."""
+        pending = b"".join(self.on_start())
+        try:
+            async for delta in self.generation.deltas:
+                if pending := pending + b"".join(self.on_delta(self.usage.add(delta))):
+                    yield pending
+                    pending = b""
+        except RoundhouseError as error:
+            yield b"".join(self.on_error(error))
+        else:
+            yield b"".join(self.on_end())

@@ -1,0 +1,158 @@
+"""Writes chat completions and text completions, whole or in chunks."""
+
+import time
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import groupby
+
+from app.errors import RoundhouseError
+from app.gateway.gateway import Generation
+from app.http.errors import describe
+from app.http.generation.conversation import tool_call
+from app.http.generation.response import Events, JsonDict, ResponseWriter, random_id, server_sent_event
+from app.http.openai.logprobs import CompletionLogprobs, chat_logprobs
+from app.messages import CallDelta, Delta
+
+
+class BaseCompletionWriter(ResponseWriter):
+    """A writer for responses that hold a list of choices."""
+
+    id_prefix: str
+    response_object: str
+    chunk_object: str
+
+    def __init__(self, generation: Generation, include_usage: bool) -> None:
+        super().__init__(generation)
+        self._include_usage = include_usage
+        self._choice_indexes = range(len(generation.request.prompts) * generation.request.n)
+        self._common_fields = {
+            "id": random_id(self.id_prefix),
+            "created": int(time.time()),
+            "model": generation.request.target.model,
+            "system_fingerprint": generation.started.fingerprint or None,
+        }
+
+    @abstractmethod
+    def content(self, delta: Delta) -> JsonDict:
+        """Return the fields of a choice that carry its output."""
+
+    @abstractmethod
+    def logprobs(self, delta: Delta) -> JsonDict:
+        """Return the `logprobs` object of a choice."""
+
+    def full_response(self, deltas: list[Delta]) -> JsonDict:
+        by_choice = groupby(sorted(deltas, key=lambda delta: delta.choice), key=lambda delta: delta.choice)
+        choices = [self._choice(_merge_deltas(list(group))) for _, group in by_choice]
+        return self._envelope(self.response_object, choices) | {"usage": self._usage()}
+
+    def on_start(self) -> Events:
+        yield from ()
+
+    def on_delta(self, delta: Delta) -> Events:
+        if delta.text or delta.reasoning or delta.calls or delta.logprobs or delta.finish_reason:
+            yield self._chunk([self._choice(delta)])
+
+    def on_end(self) -> Events:
+        if self._include_usage:
+            yield self._chunk([], self._usage())
+        yield b"data: [DONE]\n\n"
+
+    def on_error(self, error: RoundhouseError) -> Events:
+        yield server_sent_event({"error": describe(error)[1]})
+
+    def _envelope(self, object_type: str, choices: list[JsonDict]) -> JsonDict:
+        return self._common_fields | {"object": object_type, "choices": choices}
+
+    def _chunk(self, choices: list[JsonDict], usage: JsonDict | None = None) -> bytes:
+        chunk = self._envelope(self.chunk_object, choices)
+        return server_sent_event(chunk | {"usage": usage} if self._include_usage else chunk)
+
+    def _choice(self, delta: Delta) -> JsonDict:
+        return {
+            "index": delta.choice,
+            **self.content(delta),
+            "logprobs": None if self.generation.request.logprobs is None else self.logprobs(delta),
+            "finish_reason": delta.finish_reason,
+        }
+
+    def _usage(self) -> JsonDict:
+        return {
+            "prompt_tokens": self.usage.prompt,
+            "completion_tokens": self.usage.generated,
+            "total_tokens": self.usage.prompt + self.usage.generated,
+            "prompt_tokens_details": {"cached_tokens": self.usage.cached},
+            "completion_tokens_details": {"reasoning_tokens": self.usage.reasoning},
+        }
+
+
+class CompletionWriter(BaseCompletionWriter):
+    """Writes a text completion."""
+
+    id_prefix = "cmpl-"
+    response_object = chunk_object = "text_completion"
+
+    def __init__(self, generation: Generation, include_usage: bool) -> None:
+        super().__init__(generation, include_usage)
+        self._logprobs: defaultdict[int, CompletionLogprobs] = defaultdict(CompletionLogprobs)
+
+    def content(self, delta: Delta) -> JsonDict:
+        return {"text": delta.text}
+
+    def logprobs(self, delta: Delta) -> JsonDict:
+        return self._logprobs[delta.choice].format(delta.logprobs)
+
+
+class ChatCompletionWriter(BaseCompletionWriter):
+    """Writes a chat completion."""
+
+    id_prefix = "chatcmpl-"
+    response_object, chunk_object = "chat.completion", "chat.completion.chunk"
+
+    def on_start(self) -> Events:
+        """Open the choices in index order, because the SDK's stream helper stores them as they appear."""
+        first = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        for index in self._choice_indexes:
+            yield self._chunk([{"index": index, **first}])
+
+    def content(self, delta: Delta) -> JsonDict:
+        calls = _tool_calls(delta.calls)
+        if self.generation.request.stream:
+            pieces = [{"index": index, **call} for index, call in calls.items()]
+            fields = _non_empty(reasoning_content=delta.reasoning, content=delta.text, tool_calls=pieces)
+            return {"delta": fields or {"content": ""}}
+        message: JsonDict = {"role": "assistant", "content": delta.text or (None if calls else "")}
+        message |= _non_empty(reasoning_content=delta.reasoning, tool_calls=[*calls.values()])
+        return {"message": message}
+
+    def logprobs(self, delta: Delta) -> JsonDict:
+        return chat_logprobs(delta.logprobs)
+
+
+def _merge_deltas(deltas: list[Delta]) -> Delta:
+    """Merge all the deltas of one choice into one."""
+    return replace(
+        deltas[-1],
+        text="".join(delta.text for delta in deltas),
+        reasoning="".join(delta.reasoning for delta in deltas),
+        calls=tuple(call for delta in deltas for call in delta.calls),
+        logprobs=tuple(entry for delta in deltas for entry in delta.logprobs),
+    )
+
+
+def _tool_calls(pieces: Iterable[CallDelta]) -> dict[int, JsonDict]:
+    """Join the pieces of each tool call, by index. Only a call that begins here gets an id and a name."""
+    calls: dict[int, JsonDict] = {}
+    for index, group in groupby(pieces, key=lambda piece: piece.index):
+        first, *rest = group
+        arguments = first.arguments + "".join(piece.arguments for piece in rest)
+        if first.name is None:
+            calls[index] = {"function": {"arguments": arguments}}
+        else:
+            calls[index] = tool_call(random_id("call_"), first.name, arguments)
+    return calls
+
+
+def _non_empty(**fields: object) -> JsonDict:
+    return {name: value for name, value in fields.items() if value}

@@ -1,0 +1,74 @@
+"""The fields that constrain a completion: `response_format`, vLLM's `structured_outputs` and `guided_*`."""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from app.errors import InvalidRequest
+from app.http.generation.fields import (
+    ANY_OBJECT_SCHEMA,
+    JsonLimits,
+    JsonObjectOrString,
+    NamedJsonSchema,
+    TextOrJsonFormat,
+)
+from app.http.inputs import NonEmptyList, RequestObject
+from app.messages import Constraint
+
+Regex = Annotated[str, Field(max_length=2**16)]
+Choices = Annotated[NonEmptyList[str], Field(max_length=4096), JsonLimits]
+
+
+class JsonSchemaResponseFormat(RequestObject):
+    """A `response_format` that requires JSON matching a schema."""
+
+    type: Literal["json_schema"]
+    json_schema: NamedJsonSchema
+
+    @property
+    def required_schema(self) -> dict[str, object]:
+        return self.json_schema.required_schema
+
+
+class StructuredOutputsParams(RequestObject):
+    """A constraint on the output, as vLLM takes it. Set at most one field."""
+
+    json_schema: JsonObjectOrString | None = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: Regex | None = None
+    choice: Choices | None = None
+
+
+class StructuredOutputFields(RequestObject):
+    """The fields of a request that can constrain its output."""
+
+    response_format: (
+        Annotated[TextOrJsonFormat | JsonSchemaResponseFormat, Field(discriminator="type")] | None
+    ) = None
+    structured_outputs: StructuredOutputsParams = StructuredOutputsParams()
+    guided_json: JsonObjectOrString | None = None
+    guided_regex: Regex | None = None
+    guided_choice: Choices | None = None
+
+    def constraint(self) -> Constraint | None:
+        """Return the request's constraint, if it has one. Raise if it has several."""
+        constraints = [constraint for constraint in self._candidates() if constraint.value is not None]
+        if len(constraints) > 1:
+            first, second = constraints[0].param, constraints[1].param
+            raise InvalidRequest(f"Give one constraint, not both '{first}' and '{second}'.", second)
+        return constraints[0] if constraints else None
+
+    def _candidates(self) -> Iterator[Constraint]:
+        """Yield a constraint for each field. Its value is None if the field is not set."""
+        outputs = self.structured_outputs
+        if self.response_format:
+            yield Constraint("json", self.response_format.required_schema, "response_format")
+        if outputs.json_object:
+            yield Constraint("json", ANY_OBJECT_SCHEMA, "structured_outputs.json_object")
+        yield Constraint("json", outputs.json_schema, "structured_outputs.json")
+        yield Constraint("regex", outputs.regex, "structured_outputs.regex")
+        yield Constraint("choice", outputs.choice, "structured_outputs.choice")
+        yield Constraint("json", self.guided_json, "guided_json")
+        yield Constraint("regex", self.guided_regex, "guided_regex")
+        yield Constraint("choice", self.guided_choice, "guided_choice")

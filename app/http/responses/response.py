@@ -1,0 +1,118 @@
+"""Writes the response object and the events of the Responses API."""
+
+import time
+from itertools import count
+
+from app.errors import RoundhouseError
+from app.gateway.gateway import Generation
+from app.http.generation.blocks import BlockWriter, OutputBlock
+from app.http.generation.response import Events, JsonDict, random_id, server_sent_event
+
+_ID_PREFIXES = {"reasoning": "rs_", "text": "msg_", "call": "fc_"}
+_CONTENT_TYPES = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+
+
+class ResponsesWriter(BlockWriter):
+    """Writes a response in which each block of the generation is an output item."""
+
+    def __init__(self, generation: Generation, echoed_fields: JsonDict) -> None:
+        super().__init__(generation)
+        self._event_count = count()
+        self._common_fields = echoed_fields | {
+            "id": random_id("resp_"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": generation.request.target.model,
+            "store": False,
+            "background": False,
+            "previous_response_id": None,
+            "truncation": "disabled",
+        }
+
+    def current_response(self) -> JsonDict:
+        return self._common_fields | {
+            "status": self._status,
+            "error": None,
+            "incomplete_details": {"reason": "max_output_tokens"} if self._status == "incomplete" else None,
+            "output": [_output_item(block) for block in self.blocks],
+            "usage": self._usage() if self.last_delta.finish_reason else None,
+        }
+
+    def on_start(self) -> Events:
+        yield self._event("created", response=self.current_response())
+        yield self._event("in_progress", response=self.current_response())
+
+    def on_block_start(self, block: OutputBlock) -> Events:
+        empty: JsonDict = {} if block.kind == "call" else {"content": []}
+        yield self._event("output_item.added", output_index=block.index, item=_output_item(block) | empty)
+        if block.kind != "call":
+            yield self._event("content_part.added", **_position(block), part=_content_part(block))
+
+    def on_block_delta(self, block: OutputBlock, piece: str) -> Events:
+        yield self._content_event(block, "delta", delta=piece)
+
+    def on_block_end(self, block: OutputBlock) -> Events:
+        if block.kind == "call":
+            yield self._content_event(block, "done", name=block.name, arguments=block.text)
+        else:
+            yield self._content_event(block, "done", text=block.text)
+            yield self._event("content_part.done", **_position(block), part=_content_part(block))
+        yield self._event("output_item.done", output_index=block.index, item=_output_item(block))
+
+    def on_end(self) -> Events:
+        yield self._event(self._status, response=self.current_response())
+
+    def on_error(self, error: RoundhouseError) -> Events:
+        if self.blocks:
+            self.blocks[-1].status = "incomplete"
+        failure = {"status": "failed", "error": {"code": "server_error", "message": error.message}}
+        yield self._event("failed", response=self.current_response() | failure)
+
+    @property
+    def _status(self) -> str:
+        return {None: "in_progress", "length": "incomplete"}.get(self.last_delta.finish_reason, "completed")
+
+    def _event(self, kind: str, **fields: object) -> bytes:
+        kind = f"response.{kind}"
+        return server_sent_event({"type": kind, "sequence_number": next(self._event_count), **fields}, kind)
+
+    def _content_event(self, block: OutputBlock, stage: str, **fields: object) -> bytes:
+        if block.kind == "text":
+            fields["logprobs"] = []
+        return self._event(f"{_CONTENT_TYPES[block.kind]}.{stage}", **_position(block), **fields)
+
+    def _usage(self) -> JsonDict:
+        return {
+            "input_tokens": self.usage.prompt,
+            "input_tokens_details": {"cached_tokens": self.usage.cached, "cache_write_tokens": 0},
+            "output_tokens": self.usage.generated,
+            "output_tokens_details": {"reasoning_tokens": self.usage.reasoning},
+            "total_tokens": self.usage.prompt + self.usage.generated,
+        }
+
+
+def _item_id(block: OutputBlock) -> str:
+    return _ID_PREFIXES[block.kind] + block.id_suffix
+
+
+def _position(block: OutputBlock) -> JsonDict:
+    """Return the fields by which an event names its block."""
+    position = {"item_id": _item_id(block), "output_index": block.index}
+    return position if block.kind == "call" else position | {"content_index": 0}
+
+
+def _content_part(block: OutputBlock) -> JsonDict:
+    part: JsonDict = {"type": _CONTENT_TYPES[block.kind], "text": block.text}
+    return part | {"annotations": [], "logprobs": []} if block.kind == "text" else part
+
+
+def _output_item(block: OutputBlock) -> JsonDict:
+    item: JsonDict = {"id": _item_id(block), "status": block.status}
+    match block.kind:
+        case "reasoning":
+            return item | {"type": "reasoning", "summary": [], "content": [_content_part(block)]}
+        case "text":
+            return item | {"type": "message", "role": "assistant", "content": [_content_part(block)]}
+        case "call":
+            call = {"call_id": f"call_{block.id_suffix}", "name": block.name, "arguments": block.text}
+            return item | {"type": "function_call"} | call
