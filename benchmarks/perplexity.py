@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from transformers import AutoTokenizer
 
 from app.config import GeneratorConfig
-from app.engine.loading import load_base
+from app.engine.loading import load_base_model
 from app.kernels.interface import Span
 from app.sources import fetch
 from benchmarks.inputs import LARGE, SMALL
@@ -34,9 +34,9 @@ async def perplexity(repeats: int) -> AsyncIterator[Figures]:
 
 
 def _measure(config: GeneratorConfig, windows: list[list[int]]) -> float:
-    runner = load_base(config, fetch(config.source), CORES).runner
-    span, losses = Span(0, WINDOW, range(WINDOW // runner.traits.block_size)), []
+    runner = load_base_model(config, fetch(config.source), CORES).runner
+    span, losses = Span(0, WINDOW, range(WINDOW // runner.spec.block_size)), []
     for tokens in windows:
-        logits = runner.start(tokens, [span], list(range(WINDOW - 1))).result()
+        logits = runner.execute_model(tokens, [span], list(range(WINDOW - 1))).result()
         losses.append(float(F.cross_entropy(torch.from_numpy(logits), torch.tensor(tokens[1:]))))
     return math.exp(sum(losses) / len(losses))

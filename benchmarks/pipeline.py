@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from app.config import GeneratorConfig
-from app.engine.loading import load_base
-from app.engine.model_runner import Runner
-from app.engine.pipeline.runner import Pipeline
+from app.engine.loading import load_base_model
+from app.engine.model_runner import ModelRunner
+from app.engine.pipeline.runner import PipelineModelRunner
 from app.kernels.interface import Span
 from app.messages import AdapterFiles
 from app.models.interface import Logits
@@ -26,7 +26,7 @@ def main() -> None:
     total = 0
     for stages in (1, 2, 3):
         with closing(_load(stages)) as split:
-            assert isinstance(split, Pipeline)
+            assert isinstance(split, PipelineModelRunner)
             difference = np.abs(_logits(split, text, adapter) - expected).max()
             held = {layers: stage.weight_bytes for layers, stage in split.stages.items()}
         total = total or sum(held.values())
@@ -35,24 +35,24 @@ def main() -> None:
             print(f"  layers {layers}: {size / 2**20:.0f} MiB, {size / total:.0%} of the model")
 
 
-def _load(stages: int) -> Runner:
+def _load(stages: int) -> ModelRunner:
     config = GeneratorConfig.model_validate(
         {"source": SMALL, "device": "cpu", "pipeline_stages": stages or []}
     )
-    return load_base(config, fetch(SMALL), threads=1).runner
+    return load_base_model(config, fetch(SMALL), threads=1).runner
 
 
-def _logits(runner: Runner, text: list[int], adapter: Path) -> Logits:
+def _logits(runner: ModelRunner, text: list[int], adapter: Path) -> Logits:
     """After every token, from the base and from the adapter in one batch. The steps overlap if they can."""
     files = AdapterFiles("base", str(adapter), None, adapter_digest(adapter))
     loras, blocks = (
         [None, runner.load_adapter(adapter, files).lora],
-        -(-len(text) // runner.traits.block_size),
+        -(-len(text) // runner.spec.block_size),
     )
     steps = []
     for start, end in CHUNKS:
         spans = [Span(start, end - start, range(i * blocks, (i + 1) * blocks), loras[i]) for i in (0, 1)]
-        steps.append(runner.start(text[start:end] * 2, spans, list(range(2 * (end - start)))))
+        steps.append(runner.execute_model(text[start:end] * 2, spans, list(range(2 * (end - start)))))
     return np.concatenate([step.result() for step in steps])
 
 

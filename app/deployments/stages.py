@@ -17,7 +17,7 @@ from app.deployments.resources import check_gpu, claim_resources, node_suffix
 from app.errors import LoadError, ReplicaLost
 
 if TYPE_CHECKING:
-    from app.engine.pipeline.stage import Loaded, Output, Work
+    from app.engine.pipeline.stage import StageInfo, StageInput, StageOutput
     from app.models.interface import Logits
 
 Result = TypeVar("Result")
@@ -48,18 +48,18 @@ class StageActor:
         self._config, self._revision = config, revision
         self._threads = claim_resources(config.threads)
 
-        from app.engine.pipeline.stage import Stage  # now, while the replica imports torch as well
+        from app.engine.pipeline.stage import PipelineStage  # now, while the replica imports torch as well
 
-        self._build = Stage
+        self._build = PipelineStage
 
-    def load(self, layers: range) -> "Loaded":
+    def load(self, layers: range) -> "StageInfo":
         self._name = f"The stage of layers {name_layers(layers)}"
         try:
             folder = sources.fetch(self._config.source, self._revision)
             self._stage = self._build(self._config, folder, layers, self._threads)
         except LoadError as error:
             raise self._with_location(error) from None
-        return self._stage.loaded
+        return self._stage.info
 
     def call(self, method: Callable[..., Result], *args: Any) -> Result:
         try:
@@ -67,7 +67,7 @@ class StageActor:
         except LoadError as error:
             raise self._with_location(error) from None
 
-    def forward(self, work: "Work", upstream: "Output | None") -> "Output":
+    def forward(self, work: "StageInput", upstream: "StageOutput | None") -> "StageOutput":
         return self._stage.forward(work, upstream)
 
     def wait_forever(self) -> None:
@@ -88,7 +88,7 @@ class RayStageActors:
     def __init__(self, config: GeneratorConfig, revision: str | None) -> None:
         self._on_loss: Callable[[ReplicaLost], None] | None = None
         self._actors = [_start(config, index, revision) for index in range(len(config.pipeline_stages))]
-        self._loads: dict[str, Future[Loaded]] = {}
+        self._loads: dict[str, Future[StageInfo]] = {}
 
     @property
     def missing(self) -> tuple[str, ...]:
@@ -101,7 +101,7 @@ class RayStageActors:
         for actor, layers in zip(self._actors, self._loads, strict=True):
             self._wrap_future(actor.wait_forever.remote(), f"The stage of layers {layers}")
 
-    def load(self, index: int, layers: range) -> Future["Loaded"]:
+    def load(self, index: int, layers: range) -> Future["StageInfo"]:
         actor, name = self._actors[index], name_layers(layers)
         self._loads[name] = self._wrap_future(actor.load.remote(layers), f"The stage of layers {name}")
         return self._loads[name]
@@ -109,7 +109,7 @@ class RayStageActors:
     def call(self, index: int, method: Callable[..., Result], *args: Any) -> Future[Result]:
         return self._wrap_future(self._actors[index].call.remote(method, *args))
 
-    def relay(self, work: "Work") -> Future["Logits"]:
+    def forward(self, work: "StageInput") -> Future["Logits"]:
         """Run a step through all stages. They pass references on, so activations never come back here."""
         output: Any = None
         for actor in self._actors:

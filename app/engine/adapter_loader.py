@@ -9,7 +9,7 @@ import tokenizers
 
 from app import sources
 from app.engine.input_processor import Model, sampling_defaults
-from app.engine.model_runner import Runner
+from app.engine.model_runner import ModelRunner
 from app.errors import LoadError, RoundhouseError
 from app.lora.cache import Loaded
 from app.memory import trim_heap
@@ -22,7 +22,7 @@ _BYTES_PER_TOKEN = 1024  # what a tokenizer of an adapter's own is counted as
 
 
 class AdapterLoader:
-    def __init__(self, bare: Model, folder: Path, runner: Runner) -> None:
+    def __init__(self, bare: Model, folder: Path, runner: ModelRunner) -> None:
         self._bare, self._folder, self._runner = bare, folder, runner
         self._tokenizers: WeakValueDictionary[str, Tokenizer] = WeakValueDictionary()
 

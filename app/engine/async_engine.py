@@ -11,9 +11,9 @@ from pathlib import Path
 from app.config import GeneratorConfig
 from app.engine.adapter_loader import AdapterLoader
 from app.engine.input_processor import Model, Question, sampling_defaults
-from app.engine.loading import load_base
-from app.engine.pipeline.hosts import Hosts
-from app.engine.request import Job
+from app.engine.loading import load_base_model
+from app.engine.pipeline.executor import StageExecutor
+from app.engine.request import EngineRequest
 from app.errors import LoadError, RoundhouseError
 from app.lora.cache import AdapterCache
 from app.messages import (
@@ -48,13 +48,13 @@ class TextGenerator:
         adapters: dict[str, Path],
         threads: int,
         draft: Path | None = None,
-        hosts: Hosts | None = None,
+        executor: StageExecutor | None = None,
     ) -> None:
         """Requests may name any of `adapters`, and any other whose files their target gives."""
         self._name = name
-        base = load_base(config, folder, threads, draft, hosts)
-        traits = base.runner.traits
-        tokenizer = Tokenizer(folder, traits.vocab_size)
+        base = load_base_model(config, folder, threads, draft, executor)
+        spec = base.runner.spec
+        tokenizer = Tokenizer(folder, spec.vocab_size)
         self._bare = bare = Model(
             fingerprint(tokenizer_files(folder), base.fingerprint),
             config,
@@ -73,9 +73,9 @@ class TextGenerator:
 
         self.info = ModelInfo(
             fingerprint=bare.fingerprint,
-            device="+".join(traits.devices),
-            dtype=traits.dtype,
-            runtime=traits.runtime,
+            device="+".join(spec.devices),
+            dtype=spec.dtype,
+            runtime=spec.runtime,
             max_length=base.context_length,
             adapters={key: adapter_fingerprint(bare.fingerprint, f.digest) for key, f in self._named.items()},
             warnings=tuple(base.warnings),
@@ -160,7 +160,7 @@ class TextGenerator:
         finished = {choice for choice, progress in request.progress.items() if progress.finished}
         choices = enumerate(question for question in questions for _ in range(request.n))
         waiting = deque((choice, question) for choice, question in choices if choice not in finished)
-        running: dict[int, Job] = {}
+        running: dict[int, EngineRequest] = {}
 
         def send(event: Event) -> None:
             loop.call_soon_threadsafe(events.put_nowait, event)

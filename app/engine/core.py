@@ -1,7 +1,6 @@
-"""The loop that drives a model: schedule, forward, sample, emit."""
+"""The engine's step (schedule, run, sample, process outputs), and the thread that repeats it."""
 
 import logging
-import queue
 import threading
 import time
 from collections import deque
@@ -11,201 +10,238 @@ from functools import partial
 
 import torch
 
-from app.engine.kv_cache.disk import Disk, DiskCache
-from app.engine.model_runner import Runner
-from app.engine.request import Job
-from app.engine.scheduler import Scheduler, Sequence
+from app.engine.batch import ScheduledBatch, ScheduledSequence
+from app.engine.kv_cache.disk import DiskCache, DiskStorage
+from app.engine.model_runner import ModelRunner
+from app.engine.request import EngineRequest
+from app.engine.scheduler import Schedule, Scheduler
+from app.engine.sequence import Sequence
 from app.engine.speculation import Speculator
-from app.engine.step import Share, Step
 from app.errors import ModelFault, OutOfMemory, ReplicaLost, RoundhouseError
 
 logger = logging.getLogger(__name__)
-STUCK_AFTER_S = 120.0  # in one step
+STEP_TIMEOUT_S = 120.0  # after so long on one batch, the engine is reported as unhealthy
 
 
-class Engine:
-    """Any thread may submit and cancel jobs. All else happens on the engine's own, so nothing is locked."""
+class EngineCore:
+    """The engine's inner loop. It never waits for work and takes no locks, so only one thread may drive it.
+
+    After a step that did nothing, wait for `wakeup`: it is set when a batch or a disk read finishes.
+    """
 
     def __init__(
         self,
-        runner: Runner,
+        runner: ModelRunner,
         scheduler: Scheduler,
-        speculator: Speculator | None = None,
-        disk: Disk | None = None,
+        speculator: Speculator | None,
+        disk: DiskStorage | None,
     ) -> None:
+        self.wakeup = threading.Event()
+        self.batches: deque[ScheduledBatch] = deque()  # in flight, oldest first
         self._runner = runner
         self._scheduler = scheduler
+        self._kv_cache = scheduler.kv_cache
         self._speculator = speculator
-        self._jobs: dict[Sequence, Job] = {}
-        self._steps: deque[Step] = deque()  # in flight, oldest first
-        self._busy_since: float | None = None  # with the oldest
-        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._wake = partial(self._inbox.put, lambda: None)
-        self._disk = DiskCache(*disk, scheduler, self._wake) if disk else None
-        self._thread = threading.Thread(target=self._loop, name="engine", daemon=True)
-        self._thread.start()
+        self._disk_cache = DiskCache(disk, self._kv_cache, self.wakeup) if disk else None
+        self._requests: dict[Sequence, EngineRequest] = {}
 
-    def submit(self, job: Job) -> None:
-        self.check_health()
-        self._inbox.put(lambda: self._add(job))
+    def step(self) -> bool:
+        """Start as many batches as the model runner takes, then finish the oldest. False if none finished.
 
-    def cancel(self, job: Job) -> None:
-        if self._thread.is_alive():  # an unread message would keep the engine, and its weights, in memory
-            self._inbox.put(lambda: self._remove(job))
-
-    def close(self) -> None:
-        """Fail the jobs that are left, and wait for the disk cache's last writes."""
-        self._inbox.put(None)
-        self._thread.join()
-
-    def check_health(self) -> None:
-        if not self._thread.is_alive():
-            raise ReplicaLost("The engine has stopped.")
-        if (since := self._busy_since) is not None and time.monotonic() - since > STUCK_AFTER_S:
-            raise ReplicaLost(f"The engine has been stuck in one step for {STUCK_AFTER_S:g} s.")
-
-    def stats(self) -> dict[str, int]:
-        scheduler, pool = self._scheduler, self._scheduler.pool
-        return {
-            "running": len(scheduler.running),
-            "waiting": len(scheduler.waiting),
-            "kv_blocks_used": pool.size - pool.free,
-            "kv_blocks_total": pool.size,
-            "preemptions": scheduler.preemptions,
-            "drafted_tokens": self._speculator.drafted if self._speculator else 0,
-            "accepted_tokens": self._speculator.accepted if self._speculator else 0,
-        } | (self._disk.stats() if self._disk else {})
-
-    def _loop(self) -> None:
-        try:
-            idle = True
-            while self._read_inbox(idle):
-                while len(self._steps) < self._runner.depth and (counts := self._schedule()):
-                    self._begin(counts)
-                idle = not (self._steps and self._steps[0].logits.done())
-                if not idle:
-                    self._end(self._steps.popleft())
-                    self._busy_since = time.monotonic() if self._steps else None
-        finally:
-            while not self._inbox.empty():
-                if change := self._inbox.get():
-                    change()
-            while self._jobs:
-                _, job = self._jobs.popitem()
-                job.listener.fail(ReplicaLost("The engine has stopped."))
-            self._steps.clear()
-            self._runner.close()
-            if self._disk:
-                self._disk.close()
-
-    def _read_inbox(self, idle: bool) -> bool:
-        """Apply what has arrived; if there was nothing to compute, wait for something. False means close."""
-        while idle or not self._inbox.empty():
-            change = self._inbox.get()
-            if change is None:
-                return False
-            change()
-            idle = False
+        A local model takes one batch and runs it at once. A pipeline keeps one in flight for each stage.
+        """
+        while len(self.batches) < self._runner.max_in_flight and (schedule := self._schedule()):
+            self._run(schedule)
+        if not self.batches or not self.batches[0].logits.done():
+            return False
+        batch = self.batches.popleft()
+        if self._sample(batch):
+            self._process_outputs(batch)
         return True
 
-    def _schedule(self) -> dict[Sequence, int]:
-        counts = self._scheduler.schedule()
-        while self._disk and self._disk.restore():
-            counts = self._scheduler.schedule()
-        return counts
+    def add_request(self, request: EngineRequest) -> None:
+        self._requests[request.sequence] = request
+        self._scheduler.add(request.sequence)
+        if self._disk_cache:
+            self._disk_cache.add(request.sequence)
 
-    def _begin(self, counts: dict[Sequence, int]) -> None:
-        self._busy_since = self._busy_since or time.monotonic()
-        # Rows of one adapter lie together, so that its weights are read once.
-        jobs = sorted((self._jobs[sequence] for sequence in counts), key=lambda job: job.sequence.fingerprint)
-        for job in jobs:
-            if not job.started:
-                job.started = True
-                job.listener.start(job.sequence.computed)
+    def remove_request(self, request: EngineRequest) -> None:
+        """Forget a request that has finished, failed or been cancelled, and free its blocks."""
+        if self._requests.pop(request.sequence, None):
+            if self._disk_cache:
+                self._disk_cache.remove(request.sequence)
+            self._scheduler.remove(request.sequence)
+
+    def stats(self) -> dict[str, int]:
+        """Return the engine's counters. Unlike the other methods, this may be called on any thread."""
+        return {
+            "running": len(self._scheduler.running),
+            "waiting": len(self._scheduler.waiting),
+            "kv_blocks_used": self._kv_cache.num_used_blocks,
+            "kv_blocks_total": self._kv_cache.num_blocks,
+            "preemptions": self._scheduler.num_preemptions,
+            "drafted_tokens": self._speculator.num_drafted if self._speculator else 0,
+            "accepted_tokens": self._speculator.num_accepted if self._speculator else 0,
+        } | (self._disk_cache.stats() if self._disk_cache else {})
+
+    def close(self) -> None:
+        """Fail the remaining requests, and wait for the disk cache's last writes."""
+        while self._requests:
+            _, request = self._requests.popitem()
+            request.listener.on_error(ReplicaLost("The engine has stopped."))
+        self.batches.clear()
+        self._runner.close()
+        if self._disk_cache:
+            self._disk_cache.close()
+
+    def _schedule(self) -> Schedule:
+        """Ask the scheduler for a batch, and ask again whenever the disk cache unblocks a sequence."""
+        schedule = self._scheduler.schedule()
+        while self._disk_cache and self._disk_cache.restore():
+            schedule = self._scheduler.schedule()
+        return schedule
+
+    def _run(self, schedule: Schedule) -> None:
+        """Add any draft tokens to a schedule, and start its forward pass."""
+        # The rows of one adapter lie together, so that its weights are read once.
+        requests = sorted((self._requests[sequence] for sequence in schedule), key=lambda r: r.adapter_key)
+        for request in requests:
+            if not request.started:
+                request.started = True
+                request.listener.on_start(request.sequence.num_computed_tokens)
+        speculator = None if self._scheduler.token_limit else self._speculator  # not while memory is short
         try:
-            drafts = self._speculator.draft(counts) if self._speculator else {}
-            step = Step.start(self._runner, {job: counts[job.sequence] for job in jobs}, drafts)
+            drafts = speculator.propose(schedule) if speculator else {}
+            batch = ScheduledBatch(self._runner, requests, schedule, drafts)
         except Exception as error:
-            self._give_up(counts, error)
-            self._busy_since = self._busy_since if self._steps else None
+            self._retry_or_fail(schedule, error)
         else:
-            self._steps.append(step)
-            step.logits.add_done_callback(lambda _: self._wake())
+            self.batches.append(batch)
+            batch.logits.add_done_callback(lambda _: self.wakeup.set())
 
-    def _end(self, step: Step) -> None:
-        for share in step.standing:
-            if share.choices:
-                with self._at_risk_of(share.job):
-                    share.allowed = share.job.listener.allowed()  # while a GPU is still at the step
+    def _sample(self, batch: ScheduledBatch) -> bool:
+        """Sample a batch under its grammars' masks. False if its forward pass or the sampling failed."""
+        for scheduled in batch.valid_sequences():
+            if scheduled.sample_rows:
+                with self._fail_on_error(scheduled.request):
+                    scheduled.mask = scheduled.request.listener.next_mask()  # overlaps with a GPU's work
         try:
-            step.draw()
+            batch.sample()
         except Exception as error:
-            self._give_up(step.counts, error)
-            return
-        for share in step.standing:
-            with self._at_risk_of(share.job):
-                self._emit(step, share)
-        self._scheduler.grow_steps()
-        if self._disk:
-            self._disk.save()
+            self._retry_or_fail({s.request.sequence: s.num_tokens for s in batch.valid_sequences()}, error)
+            return False
+        return True
 
-    def _emit(self, step: Step, share: Share) -> None:
-        job, sequence, position = share.job, share.job.sequence, share.job.sequence.computed
-        sequence.in_flight -= share.count
-        self._scheduler.advance(sequence, share.count)
-        if sequence.scoring:
-            job.listener.read_prompt(position, step.fetch(job, share.scored))
+    def _process_outputs(self, batch: ScheduledBatch) -> None:
+        for scheduled in batch.valid_sequences():
+            with self._fail_on_error(scheduled.request):
+                self._process_output(batch, scheduled)
+        self._scheduler.relax_token_limit()
+        if self._disk_cache:
+            self._disk_cache.save(self._scheduler.running)
 
-        accepted, goes_on = 0, True
-        logits = step.fetch(job, share.choices) if job.reads_logits else [None] * len(share.choices)
-        for row, scores, guess in zip(share.choices, logits, [*share.draft, None], strict=False):
-            sequence.tokens.append(token := step.token(share, row))
-            goes_on = job.listener.accept(token, scores)
-            if token != guess or not goes_on:
+    def _process_output(self, batch: ScheduledBatch, scheduled: ScheduledSequence) -> None:
+        """Commit one sequence's KV, give its new tokens to its listener, and verify its draft tokens."""
+        request, sequence, rows = scheduled.request, scheduled.request.sequence, scheduled.sample_rows
+        position = sequence.num_computed_tokens
+        self._kv_cache.commit(sequence, scheduled.num_tokens)
+        if sequence.needs_prompt_logits:
+            request.listener.on_prompt_logits(position, batch.host_logits(request, scheduled.prompt_rows))
+
+        num_accepted, wants_more = 0, True
+        logits = batch.host_logits(request, rows) if request.needs_logits else [None] * len(rows)
+        for row, row_logits, draft_token in zip(rows, logits, [*scheduled.draft_tokens, None], strict=False):
+            sequence.tokens.append(token := batch.next_token(scheduled, row))
+            wants_more = request.listener.on_token(token, row_logits)
+            if token != draft_token or not wants_more:
                 break
-            accepted += 1
-        if self._speculator and share.draft:
-            self._scheduler.advance(sequence, accepted)  # the KV of a right guess is already in place
-            self._speculator.record(sequence, len(share.draft), accepted)
-        if not goes_on:
-            self._remove(job)
+            num_accepted += 1
+        if self._speculator and scheduled.draft_tokens:
+            self._speculator.accept(sequence, len(scheduled.draft_tokens), num_accepted)
+        if not wants_more:
+            self.remove_request(request)
 
-    def _add(self, job: Job) -> None:
-        self._jobs[job.sequence] = job
-        self._scheduler.add(job.sequence)
-        if self._disk:
-            self._disk.add(job.sequence)
-
-    def _remove(self, job: Job) -> None:
-        if self._jobs.pop(job.sequence, None):
-            if self._disk:
-                self._disk.remove(job.sequence)
-            self._scheduler.remove(job.sequence)
-            if self._speculator:
-                self._speculator.forget(job.sequence)
-
-    def _give_up(self, step: dict[Sequence, int], error: Exception) -> None:
-        """A step that ran out of memory is tried again in smaller ones."""
-        if not step:  # its sequences were cancelled or taken back while it was in flight
+    def _retry_or_fail(self, schedule: Schedule, error: Exception) -> None:
+        """Retry a batch that ran out of memory in smaller ones. Any other error fails its requests."""
+        if not schedule:  # all of its sequences became invalid while it was in flight
             return
-        if isinstance(error, torch.OutOfMemoryError | OutOfMemory) and self._scheduler.shrink_steps(step):
-            logger.warning("Out of memory: steps are cut to %s rows for a while.", self._scheduler.row_limit)
+        if isinstance(error, torch.OutOfMemoryError | OutOfMemory) and self._scheduler.back_off(schedule):
+            logger.warning(
+                "Out of memory: steps are cut to %s rows for a while.", self._scheduler.token_limit
+            )
             return
-        for sequence in step:
-            self._fail(self._jobs[sequence], error)
+        for sequence in schedule:
+            self._fail(self._requests[sequence], error)
 
     @contextmanager
-    def _at_risk_of(self, job: Job) -> Iterator[None]:
+    def _fail_on_error(self, request: EngineRequest) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self._fail(job, error)
+            self._fail(request, error)
 
-    def _fail(self, job: Job, error: Exception) -> None:
+    def _fail(self, request: EngineRequest, error: Exception) -> None:
         if isinstance(error, torch.AcceleratorError):
             raise error  # every later call would fail too, so the engine stops and its replica is replaced
-        self._remove(job)
+        self.remove_request(request)
         if not isinstance(error, RoundhouseError):
             logger.error("A generation failed", exc_info=error)
             error = ModelFault(f"Generation failed: {error!r}")
-        job.listener.fail(error)
+        request.listener.on_error(error)
+
+
+class EngineThread:
+    """A thread that steps an `EngineCore`. Other threads queue commands for it, which run between steps."""
+
+    def __init__(self, core: EngineCore) -> None:
+        self._core = core
+        self._commands: deque[Callable[[], None]] = deque()
+        self._closing = False
+        self._busy_since: float | None = None  # when it began to run, or to wait for, the oldest batch
+        self._thread = threading.Thread(target=self._loop, name="engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, request: EngineRequest) -> None:
+        self.check_health()
+        self._commands.append(partial(self._core.add_request, request))
+        self._core.wakeup.set()
+
+    def cancel(self, request: EngineRequest) -> None:
+        self._commands.append(partial(self._core.remove_request, request))
+        self._core.wakeup.set()
+
+    def stats(self) -> dict[str, int]:
+        return self._core.stats()
+
+    def check_health(self) -> None:
+        """Raise `ReplicaLost` if the thread has stopped or is stuck."""
+        if not self._thread.is_alive():
+            raise ReplicaLost("The engine has stopped.")
+        if (since := self._busy_since) is not None and time.monotonic() - since > STEP_TIMEOUT_S:
+            raise ReplicaLost(f"The engine has been stuck in one step for {STEP_TIMEOUT_S:g} s.")
+
+    def close(self) -> None:
+        """Close the core, and wait for the thread to end."""
+        self._closing = True
+        self._core.wakeup.set()
+        self._thread.join()
+
+    def _loop(self) -> None:
+        try:
+            self._core.wakeup.wait()
+            while not self._closing:
+                self._run_commands()
+                self._busy_since = self._busy_since or time.monotonic()
+                progressed = self._core.step()
+                if progressed or not self._core.batches:
+                    self._busy_since = None
+                if not progressed:
+                    self._core.wakeup.wait()
+                    self._core.wakeup.clear()
+        finally:
+            self._run_commands()  # so that the requests still queued are failed too
+            self._core.close()
+
+    def _run_commands(self) -> None:
+        while self._commands:
+            self._commands.popleft()()

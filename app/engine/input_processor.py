@@ -10,9 +10,9 @@ from typing import Any
 from llguidance import LLMatcher
 
 from app.config import GeneratorConfig, SamplingConfig
-from app.engine.request import Job
+from app.engine.request import EngineRequest
 from app.engine.sampler import Sampler
-from app.engine.scheduler import Sequence
+from app.engine.sequence import PrefixCacheKey, Sequence
 from app.errors import ContextLengthExceeded, InvalidRequest
 from app.kernels.interface import Lora
 from app.messages import Chat, GenerateRequest, Prompt, Sampling, Text
@@ -86,7 +86,7 @@ class Model:
 
     def job(
         self, question: Question, choice: int, interval: Callable[[], float], send: Callable[[Event], object]
-    ) -> Job:
+    ) -> EngineRequest:
         request, turn, tokenizer = question.request, question.turn, self.tokenizer
         progress = request.progress.get(choice)
         matchers = [matcher.deep_copy() for matcher in question.matchers]
@@ -111,9 +111,18 @@ class Model:
         scored = length if reply.echo is not None and scorer else 0
         reply.replay(generated := progress.tokens if progress else [])
         limit = length + question.max_tokens
-        sequence = Sequence(question.tokens + generated, self.fingerprint, limit, scored, request.cache_salt)
+        cache_key = PrefixCacheKey(self.fingerprint, request.cache_salt)
+        sequence = Sequence(question.tokens + generated, cache_key, limit, scored)
         sampler = Sampler(sampling, length)
-        return Job(sequence, self.lora, sampler, reply, tokenizer.vocab_size, reads_logits=bool(scorer))
+        return EngineRequest(
+            sequence,
+            self.fingerprint,
+            self.lora,
+            sampler,
+            reply,
+            tokenizer.vocab_size,
+            needs_logits=bool(scorer),
+        )
 
     def _sampling(self, request: GenerateRequest, turn: Turn) -> Sampling:
         defaults = self.defaults | self.config.sampling.given

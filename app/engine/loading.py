@@ -1,4 +1,4 @@
-"""From a config and its folders to decoders, a KV pool and a scheduler that fit each other."""
+"""Loading a base model, and sizing its KV cache, its context and its batches to fit the hardware."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -6,65 +6,63 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 from app.config import GeneratorConfig
-from app.engine.core import Engine
-from app.engine.kv_cache.block_pool import BlockPool
-from app.engine.kv_cache.disk import Disk
-from app.engine.kv_cache.sizing import fitting_context, kv_cache_gb
-from app.engine.model_runner import Runner, Whole
-from app.engine.pipeline.hosts import Hosts, Threads
-from app.engine.pipeline.runner import Pipeline
+from app.engine.core import EngineCore, EngineThread
+from app.engine.kv_cache.disk import DiskStorage
+from app.engine.kv_cache.manager import KVCacheManager
+from app.engine.model_runner import LocalModelRunner, ModelRunner
+from app.engine.pipeline.executor import StageExecutor, ThreadStageExecutor
+from app.engine.pipeline.runner import PipelineModelRunner
 from app.engine.scheduler import Scheduler
-from app.engine.speculation import Drafter, DraftModel, Lookup, Speculator
+from app.engine.speculation import Drafter, ModelDrafter, NgramDrafter, Speculator
 from app.errors import LoadError
 from app.kernels import kernels_for
 from app.kernels.interface import Kernels, Span
-from app.models.checkpoint import (
-    Tensors,
-    attention_shape,
-    checkpoint_fingerprint,
-    read_config,
-    weight_files,
-)
+from app.models.checkpoint import Tensors, attention_shape, checkpoint_fingerprint, read_config, weight_files
 from app.models.interface import Decoder
 from app.models.llama import NativeDecoder, is_llama_shaped
 from app.models.transformers.model import DrivenDecoder
 
-# Prompt tokens in a step. Running streams pause while they are computed, and a GPU gets through more.
+# Prompt tokens in a batch. Running streams pause while they are computed, and a GPU gets through more.
 PREFILL_BUDGET = {"cpu": 128, "mps": 512, "cuda": 4096}
-# A step of this many rows is bound by arithmetic, no longer by memory, so it has none spare for guesses.
+# A batch of this many tokens is bound by compute and no longer by memory, so draft tokens would slow it.
 FULL_BATCH = {"cpu": 16, "mps": 32, "cuda": 128}
+DEFAULT_KV_CACHE_GB = 1.0  # where the replica has no share of a GPU to fill
+WORKSPACE_FRACTION, MIN_WORKSPACE_GB = 0.1, 0.5  # of free GPU memory, kept for activations and CUDA graphs
 
 
 @dataclass(frozen=True)
-class Base:
-    runner: Runner
+class LoadedBaseModel:
+    """A base model that is ready to run, with the other parts of its engine core."""
+
+    runner: ModelRunner
     scheduler: Scheduler
     speculator: Speculator | None
     context_length: int
     fingerprint: str
     warnings: list[str]
-    disk: Disk | None = None
+    disk: DiskStorage | None = None
 
-    def start_engine(self) -> Engine:
-        return Engine(self.runner, self.scheduler, self.speculator, self.disk)
+    def start_engine(self) -> EngineThread:
+        return EngineThread(EngineCore(self.runner, self.scheduler, self.speculator, self.disk))
 
 
-def load_base(
+def load_base_model(
     config: GeneratorConfig,
     folder: Path,
     threads: int,
     draft_folder: Path | None = None,
-    hosts: Hosts | None = None,
-) -> Base:
-    """The stages of a split model run on `hosts`, or else in this process."""
+    executor: StageExecutor | None = None,
+) -> LoadedBaseModel:
+    """Load a base model and any draft model. Pipeline stages run on `executor`, or else in this process."""
     if config.pipeline_stages:
-        return _assemble(config, folder, Pipeline(config, folder, hosts or Threads(config, folder, threads)))
+        executor = executor or ThreadStageExecutor(config, folder, threads)
+        return _initialize(config, folder, PipelineModelRunner(config, folder, executor))
     kernels = kernels_for(config, threads, attention_shape(read_config(folder)))
     decoder = load_decoder(folder, kernels)
-    small = _load_draft(draft_folder, folder, kernels) if draft_folder else None
-    base = _assemble(config, folder, Whole(decoder), small)
-    # A draft model's KV is not kept: it reads a prompt for itself, and only if guesses will pay for that.
-    return replace(base, disk=Disk.of(config.disk_cache, decoder)) if config.disk_cache else base
+    draft = _load_draft_model(draft_folder, folder, kernels) if draft_folder else None
+    base = _initialize(config, folder, LocalModelRunner(decoder), draft)
+    # A draft model's KV is not saved: it prefills for itself, and only if its draft tokens will pay for that.
+    return replace(base, disk=config.disk_cache and DiskStorage.from_config(config.disk_cache, decoder))
 
 
 def load_decoder(folder: Path, kernels: Kernels) -> Decoder:
@@ -74,43 +72,73 @@ def load_decoder(folder: Path, kernels: Kernels) -> Decoder:
     return DrivenDecoder(config, folder, kernels)
 
 
-def _assemble(config: GeneratorConfig, folder: Path, runner: Runner, small: Decoder | None = None) -> Base:
-    model, runners = runner.traits, [runner, Whole(small)] if small else [runner]
-    block_bytes = model.block_size * sum(each.traits.kv_bytes_per_token for each in runners)
-    pool_gb = kv_cache_gb(config, model.spare_bytes, runner.depth)
-    blocks = int(pool_gb * 2**30) // block_bytes
-    context_length, warnings = fitting_context(config, model.positions, pool_gb, blocks * model.block_size)
-    # Past its last position a native draft only guesses worse, but a driven one may have no embedding.
-    if isinstance(small, DrivenDecoder) and small.positions < context_length:
+def kv_cache_gb(config: GeneratorConfig, available_bytes: int | None, num_gpus: int = 1) -> float:
+    """Return the size of the KV cache: as configured, or else all that a GPU has room for."""
+    if available_bytes is None:
+        return config.kv_cache_gb or DEFAULT_KV_CACHE_GB
+    free, min_workspace = available_bytes / 2**30, num_gpus * MIN_WORKSPACE_GB
+    size = (
+        config.kv_cache_gb or free - max(min_workspace, WORKSPACE_FRACTION * free) - config.adapter_cache_gb
+    )
+    if not 0 < size <= free - min_workspace - config.adapter_cache_gb:
+        asked = f"`kv_cache_gb: {config.kv_cache_gb}`" if config.kv_cache_gb else "a KV cache"
         raise LoadError(
-            f"The draft model has {small.positions} positions. Set `context_length` to no more than that."
+            f"The weights leave {free:.1f} GB of this replica's share of its GPU: too little for {asked}, "
+            f"`adapter_cache_gb: {config.adapter_cache_gb}` and activations. Lower those or raise `num_gpus`."
+        )
+    return size
+
+
+def _fit_context(configured: int | None, positions: int, gb: float, capacity: int) -> tuple[int, list[str]]:
+    """Return the context length and any warning. A sequence that outgrew the KV cache would never finish."""
+    length = configured or min(positions, capacity)
+    too_small = f"`kv_cache_gb: {gb:.3g}` holds {capacity} tokens of this model"
+    if length > positions:
+        raise LoadError(f"`context_length: {length}` is more than this model's {positions} positions.")
+    if not 0 < length <= capacity:
+        raise LoadError(f"{too_small}, too few for a context of {length or positions}.")
+    shortened = configured is None and capacity < positions
+    return length, [f"{too_small}, so its context is that and not {positions}."] if shortened else []
+
+
+def _initialize(
+    config: GeneratorConfig, folder: Path, runner: ModelRunner, draft: Decoder | None = None
+) -> LoadedBaseModel:
+    """Allocate the KV cache, warm up the kernels, and build the scheduler and the speculator."""
+    spec, runners = runner.spec, [runner, LocalModelRunner(draft)] if draft else [runner]
+    block_bytes = spec.block_size * sum(each.spec.kv_bytes_per_token for each in runners)
+    cache_gb = kv_cache_gb(config, spec.available_bytes, num_gpus=len(config.pipeline_stages) or 1)
+    kv_cache = KVCacheManager(int(cache_gb * 2**30) // block_bytes, spec.block_size)
+    capacity = kv_cache.num_blocks * spec.block_size
+    context_length, warnings = _fit_context(config.context_length, spec.max_model_len, cache_gb, capacity)
+    # Past its last position a native draft model only drafts worse, but any other may have no embedding.
+    if isinstance(draft, DrivenDecoder) and draft.positions < context_length:
+        raise LoadError(
+            f"The draft model has {draft.positions} positions. Set `context_length` to no more than that."
         )
     for each in runners:
-        warnings = list(dict.fromkeys(warnings + each.allocate(context_length, blocks)))
-        each.start([0], [Span(0, 1, [0])], [0]).result()  # compiles the kernels before a request needs them
+        warnings = list(dict.fromkeys(warnings + each.allocate_kv_cache(context_length, kv_cache.num_blocks)))
+        each.execute_model([0], [Span(0, 1, [0])], [0]).result()  # compiles the kernels before any request
 
-    slowest = min(model.devices, key=PREFILL_BUDGET.__getitem__)
-    scheduler = Scheduler(BlockPool(blocks), model.block_size, PREFILL_BUDGET[slowest], runner.depth)
+    slowest = min(spec.devices, key=PREFILL_BUDGET.__getitem__)
+    scheduler = Scheduler(kv_cache, PREFILL_BUDGET[slowest], runner.max_in_flight)
     speculator = None
     if config.speculation:
-        drafter: Drafter = Lookup()
-        if small:
-            cost = small.weights / model.weights
-            drafter = DraftModel(small, cost, model.vocab_size, scheduler.prefill_budget)
-        speculator = Speculator(drafter, scheduler, config.speculation.max_draft_tokens, FULL_BATCH[slowest])
+        drafter: Drafter = NgramDrafter()
+        if draft:
+            cost = draft.weights / spec.num_parameters
+            drafter = ModelDrafter(draft, cost, spec.vocab_size, scheduler.prefill_budget)
+        speculator = Speculator(drafter, kv_cache, config.speculation.max_draft_tokens, FULL_BATCH[slowest])
 
-    identity = checkpoint_fingerprint(folder, *filter(None, [model.dtype, config.quantization]))
-    return Base(runner, scheduler, speculator, context_length, identity, warnings)
+    fingerprint = checkpoint_fingerprint(folder, *filter(None, [spec.dtype, config.quantization]))
+    return LoadedBaseModel(runner, scheduler, speculator, context_length, fingerprint, warnings)
 
 
-def _load_draft(draft_folder: Path, folder: Path, kernels: Kernels) -> Decoder:
-    draft = load_decoder(draft_folder, kernels)
-    ours, theirs = (
-        AutoTokenizer.from_pretrained(path, trust_remote_code=False).get_vocab()
-        for path in (folder, draft_folder)
-    )
-    if ours != theirs:
-        raise LoadError(
-            f"The draft model in {draft_folder} has another vocabulary than the model it drafts for."
-        )
+def _load_draft_model(folder: Path, target_folder: Path, kernels: Kernels) -> Decoder:
+    draft = load_decoder(folder, kernels)
+    tokenizers = [
+        AutoTokenizer.from_pretrained(path, trust_remote_code=False) for path in (target_folder, folder)
+    ]
+    if tokenizers[0].get_vocab() != tokenizers[1].get_vocab():
+        raise LoadError(f"The draft model in {folder} has another vocabulary than the model it drafts for.")
     return draft

@@ -1,6 +1,5 @@
-"""A model's weights at work, as the engine sees them: whole in this process, or split into stages."""
+"""The engine's interface to a model, which may run in this process or be split into pipeline stages."""
 
-from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,23 +14,25 @@ from app.memory import spare_card_bytes
 from app.messages import AdapterFiles
 from app.models.interface import Decoder, Logits
 
-Pending = Future[Logits] | Future[Tensor]  # a step's logits, on the host or left on the device
+LogitsFuture = Future[Logits] | Future[Tensor]  # a batch's logits, on the host or still on the GPU
 
 
 @dataclass(frozen=True)
-class Traits:
+class ModelSpec:
+    """The facts about a loaded model that the engine needs to size its KV cache and its batches."""
+
     vocab_size: int
-    positions: int
-    weights: int  # how many a step reads
+    max_model_len: int
+    num_parameters: int  # that one forward pass reads
     block_size: int
     kv_bytes_per_token: int
     devices: tuple[str, ...]
     dtype: str
     runtime: str
-    spare_bytes: int | None = None  # of its share of a card, beside the weights
+    available_bytes: int | None = None  # what the weights leave of the replica's share of a GPU
 
     @classmethod
-    def of(cls, decoder: Decoder) -> Self:
+    def from_decoder(cls, decoder: Decoder) -> Self:
         kernels = decoder.kernels
         return cls(
             decoder.vocab_size,
@@ -46,39 +47,41 @@ class Traits:
         )
 
 
-class Runner(Protocol):
-    traits: Traits
-    depth: int  # how many steps it can work on at once
+class ModelRunner(Protocol):
+    """A model that runs batches, and holds their KV tensors and LoRA weights."""
 
-    def allocate(self, positions: int, blocks: int) -> list[str]:
-        """Returns the warnings of its kernels."""
+    spec: ModelSpec
+    max_in_flight: int  # how many batches it can work on at once
 
-    def start(self, tokens: Sequence[int], spans: Sequence[Span], wanted: list[int]) -> Pending:
-        """Begin a `Decoder.forward`. In every layer, a step finds the KV of all that were begun before it."""
+    def allocate_kv_cache(self, max_model_len: int, num_blocks: int) -> list[str]:
+        """Allocate the KV tensors, and return any warnings from the kernels."""
+
+    def execute_model(self, tokens: list[int], spans: list[Span], logits_indices: list[int]) -> LogitsFuture:
+        """Start a forward pass. In every layer, it sees the KV of all passes that were started before it."""
 
     def load_adapter(self, folder: Path, files: AdapterFiles) -> Adapter:
-        """On any thread. Its memory is freed once nothing refers to its `lora`."""
+        """Load an adapter, on any thread. Its memory is freed once nothing refers to its `lora`."""
 
     def close(self) -> None: ...
 
 
-class Whole:
-    """A decoder that runs on its caller's thread."""
+class LocalModelRunner:
+    """A model runner that runs the whole model on its caller's thread."""
 
-    depth = 1
+    max_in_flight = 1
 
     def __init__(self, decoder: Decoder) -> None:
-        self.traits = Traits.of(decoder)
+        self.spec = ModelSpec.from_decoder(decoder)
         self._decoder = decoder
 
-    def allocate(self, positions: int, blocks: int) -> list[str]:
-        self._decoder.allocate(positions, blocks)
+    def allocate_kv_cache(self, max_model_len: int, num_blocks: int) -> list[str]:
+        self._decoder.allocate(max_model_len, num_blocks)
         return self._decoder.kernels.warnings
 
-    def start(self, tokens: Sequence[int], spans: Sequence[Span], wanted: list[int]) -> Pending:
-        run = self._decoder.compute if self._decoder.kernels.keeps_logits else self._decoder.forward
+    def execute_model(self, tokens: list[int], spans: list[Span], logits_indices: list[int]) -> LogitsFuture:
+        forward = self._decoder.compute if self._decoder.kernels.keeps_logits else self._decoder.forward
         logits = Future[Any]()
-        logits.set_result(run(tokens, spans, wanted))
+        logits.set_result(forward(tokens, spans, logits_indices))
         return logits
 
     def load_adapter(self, folder: Path, files: AdapterFiles) -> Adapter:

@@ -1,38 +1,42 @@
-"""What the engine is asked to do, and how it answers."""
+"""A request to the engine core, and the listener that receives its output."""
 
 from dataclasses import dataclass
 from typing import Protocol
 
-from app.engine.sampler import Mask, Row, Sampler
-from app.engine.scheduler import Sequence
+from app.engine.sampler import LogitsRow, Sampler, TokenMask
+from app.engine.sequence import Sequence
 from app.errors import RoundhouseError
 from app.kernels.interface import Lora
 from app.models.interface import Logits
 
 
-class Listener(Protocol):
-    """Hears how a job goes. It is called on the engine's thread, so it must be quick."""
+class RequestListener(Protocol):
+    """The receiver of one request's output. It is called on the engine's thread, so it must be quick."""
 
-    def start(self, cached_tokens: int) -> None: ...
+    def on_start(self, cached_tokens: int) -> None:
+        """Take the length of the prefix cache hit, when the request is first scheduled."""
 
-    def read_prompt(self, position: int, logits: Logits) -> None:
-        """Take the logits after each token from `position` on, if the sequence is `scoring`."""
+    def on_prompt_logits(self, position: int, logits: Logits) -> None:
+        """Take the logits after each prompt token from `position` on, if the sequence asks for them."""
 
-    def allowed(self) -> Mask | None:
-        """The tokens that may come next; None for any."""
+    def next_mask(self) -> TokenMask | None:
+        """Return the tokens that may be sampled next, or None if any may."""
 
-    def accept(self, token: int, logits: Row | None) -> bool:
-        """Take the next token, and say whether another is wanted."""
+    def on_token(self, token: int, logits: LogitsRow | None) -> bool:
+        """Take the next token, and return whether another is wanted."""
 
-    def fail(self, error: RoundhouseError) -> None: ...
+    def on_error(self, error: RoundhouseError) -> None: ...
 
 
 @dataclass(eq=False)
-class Job:
+class EngineRequest:
+    """One sequence to generate, with its adapter, its sampler and the listener for its tokens."""
+
     sequence: Sequence
+    adapter_key: str  # equal for requests with the same `lora`; a batch is sorted by it
     lora: Lora | None
     sampler: Sampler
-    listener: Listener
-    vocab_size: int | None = None  # of its model, which an adapter may have resized
-    reads_logits: bool = True  # or else its listener may get none, which saves fetching them
+    listener: RequestListener
+    vocab_size: int | None = None  # an adapter may have resized the vocabulary
+    needs_logits: bool = True  # if not, its listener gets None, which saves copying them from the GPU
     started: bool = False

@@ -1,4 +1,4 @@
-"""From logits to a token."""
+"""Sampling one token from one row of logits, on the host."""
 
 import secrets
 from typing import NamedTuple
@@ -9,101 +9,110 @@ from numpy.typing import NDArray
 from app.errors import ModelFault
 from app.messages import Sampling
 
-Row = NDArray[np.float32]  # one position's logits
-Mask = NDArray[np.bool_]  # over the vocabulary
+LogitsRow = NDArray[np.float32]  # [vocabulary]
+TokenMask = NDArray[np.bool_]  # [vocabulary], True for the tokens that may be sampled
 
 
-def check_finite(logits: Row) -> None:
+def check_finite(logits: LogitsRow) -> None:
     if not np.isfinite(logits.max()):
         raise ModelFault("The model gave logits that are not finite. Its weights are damaged or overflow.")
 
 
-class Adjustment(NamedTuple):
-    """A token's logit gets its bias, is moved down by its repetition factor, and loses its penalty."""
+class Penalties(NamedTuple):
+    """The logit bias and the penalties of the tokens that have any.
+
+    A logit gets its bias, is scaled down by the repetition penalty, and loses the other two penalties.
+    """
 
     tokens: NDArray[np.int64]  # ascending
-    terms: NDArray[np.float64]  # [3, tokens]: bias, repetition, penalty
+    terms: NDArray[np.float64]  # [3, tokens]: bias, repetition penalty, presence plus frequency penalty
 
 
 class Sampler:
-    """Its choice depends only on the logits, the tokens so far and the seed, never on the batch or on how
-    often it has been called. A sequence can therefore be dropped and resumed."""
+    """The sampler of one sequence.
 
-    def __init__(self, settings: Sampling, prompt_length: int) -> None:
-        self.settings = settings
+    A token depends only on the logits, the tokens so far and the seed, never on the batch or on earlier
+    calls. A sequence can therefore be preempted, or resumed on another replica, without changing its text.
+    """
+
+    def __init__(self, params: Sampling, prompt_length: int) -> None:
+        self.params = params
         self._prompt_length = prompt_length
-        self._in_prompt: NDArray[np.int64] | None = None  # its distinct tokens, if they are penalised
-        self._seed = secrets.randbits(64) if settings.seed is None else settings.seed % 2**64
-        self._biased = np.array(list(settings.logit_bias), int)
-        self._biases = np.array(list(settings.logit_bias.values()), np.float32)
+        self._prompt_tokens: NDArray[np.int64] | None = None  # the distinct ones, if they are penalized
+        self._seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
+        self._biased_tokens = np.array(list(params.logit_bias), int)
+        self._biases = np.array(list(params.logit_bias.values()), np.float32)
 
-    def choose(self, logits: Row, tokens: list[int], allowed: Mask | None = None) -> int:
+    def sample(self, logits: LogitsRow, tokens: list[int], mask: TokenMask | None = None) -> int:
+        """Return the token that follows `tokens`, from among those that `mask` allows."""
         check_finite(logits)
-        scores = self._adjusted(logits, tokens)
-        if allowed is None:
-            return self._draw(scores, len(tokens))
-        candidates = np.flatnonzero(allowed)
-        return int(candidates[self._draw(scores[candidates], len(tokens))])
+        scores = self._apply_penalties(logits, tokens)
+        if mask is None:
+            return self._sample_index(scores, len(tokens))
+        candidates = np.flatnonzero(mask)
+        return int(candidates[self._sample_index(scores[candidates], len(tokens))])
 
     def uniform(self, position: int) -> float:
+        """Return the random number in [0, 1) that picks the token at a position."""
         return np.random.default_rng([self._seed, position]).random()
 
-    def adjustment(self, tokens: list[int]) -> Adjustment | None:
-        settings = self.settings
-        penalties = (settings.repetition_penalty, settings.presence_penalty, settings.frequency_penalty)
-        if penalties == (1, 0, 0) and not settings.logit_bias:
+    def penalties(self, tokens: list[int]) -> Penalties | None:
+        """Return the bias and penalties for the token that follows `tokens`, or None if none is set."""
+        params, length = self.params, self._prompt_length
+        repetition, presence, frequency = (
+            params.repetition_penalty,
+            params.presence_penalty,
+            params.frequency_penalty,
+        )
+        is_penalized = (repetition, presence, frequency) != (1, 0, 0)
+        if not is_penalized and not params.logit_bias:
             return None
-        if self._in_prompt is None:
-            self._in_prompt = np.unique(
-                np.array(tokens[: self._prompt_length] if penalties[0] != 1 else [], int)
-            )
-        since = tokens[self._prompt_length :] if penalties != (1, 0, 0) else []
-        generated, counts = np.unique(np.array(since, int), return_counts=True)
-        seen = np.concatenate([self._in_prompt, generated])
-        touched = np.union1d(seen, self._biased)
-        bias, repetition, penalty = terms = np.repeat([[0.0], [1.0], [0.0]], len(touched), axis=1)
-        bias[touched.searchsorted(self._biased)] = self._biases
-        repetition[touched.searchsorted(seen)] = penalties[0]  # as in transformers, the prompt counts too
-        penalty[touched.searchsorted(generated)] = penalties[1] + penalties[2] * counts
-        return Adjustment(touched, terms)
+        if self._prompt_tokens is None:
+            self._prompt_tokens = np.unique(np.array(tokens[:length] if repetition != 1 else [], int))
+        generated, counts = np.unique(
+            np.array(tokens[length:] if is_penalized else [], int), return_counts=True
+        )
+        seen = np.concatenate([self._prompt_tokens, generated])
+        affected = np.union1d(seen, self._biased_tokens)
+        bias, scale, penalty = terms = np.repeat([[0.0], [1.0], [0.0]], len(affected), axis=1)
+        bias[affected.searchsorted(self._biased_tokens)] = self._biases
+        scale[affected.searchsorted(seen)] = repetition  # as in transformers, the prompt counts too
+        penalty[affected.searchsorted(generated)] = presence + frequency * counts
+        return Penalties(affected, terms)
 
-    def _draw(self, scores: NDArray[np.floating], position: int) -> int:
-        if self.settings.temperature == 0:
-            return int(scores.argmax())
-        candidates, weights = self._distribution(scores)
-        totals = weights.cumsum(dtype=np.float64)
-        return int(candidates[totals.searchsorted(self.uniform(position) * totals[-1], side="right")])
-
-    def _adjusted(self, logits: Row, tokens: list[int]) -> NDArray[np.floating]:
-        if not (adjustment := self.adjustment(tokens)):
+    def _apply_penalties(self, logits: LogitsRow, tokens: list[int]) -> NDArray[np.floating]:
+        if not (penalties := self.penalties(tokens)):
             return logits
-        touched, (bias, repetition, penalty) = adjustment
+        affected, (bias, repetition, penalty) = penalties
         scores = logits.astype(np.float64)
-        biased = scores[touched] + bias
+        biased = scores[affected] + bias
         with np.errstate(over="ignore"):
-            scores[touched] = np.where(biased > 0, biased / repetition, biased * repetition) - penalty
+            scores[affected] = np.where(biased > 0, biased / repetition, biased * repetition) - penalty
         return scores.clip(-1e300, 1e300)
 
-    def _distribution(self, scores: NDArray[np.floating]) -> tuple[NDArray[np.intp], NDArray[np.floating]]:
-        """The tokens that pass top-k, top-p and min-p, in that order, and their weights, at most 1."""
-        settings = self.settings
+    def _sample_index(self, scores: NDArray[np.floating], position: int) -> int:
+        """Apply the temperature, top-k, top-p and min-p, in that order, and sample by the inverse CDF."""
+        params = self.params
+        if params.temperature == 0:
+            return int(scores.argmax())
         with np.errstate(over="ignore"):
-            weights = np.exp((scores - scores.max()) / max(settings.temperature, 1e-30))
-        floor = max(settings.min_p, 1e-30)
-        if 0 < settings.top_k < len(scores):
-            weights[scores < np.partition(scores, -settings.top_k)[-settings.top_k]] = 0
-        if settings.top_p < 1:
-            floor = max(floor, _nucleus_floor(weights, settings.top_p))
-        candidates = np.flatnonzero(weights >= floor)
-        return candidates, weights[candidates]
+            probs = np.exp((scores - scores.max()) / max(params.temperature, 1e-30))  # the largest is 1
+        threshold = max(params.min_p, 1e-30)
+        if 0 < params.top_k < len(scores):
+            probs[scores < np.partition(scores, -params.top_k)[-params.top_k]] = 0
+        if params.top_p < 1:
+            threshold = max(threshold, _top_p_threshold(probs, params.top_p))
+        candidates = np.flatnonzero(probs >= threshold)
+        cdf = probs[candidates].cumsum(dtype=np.float64)
+        return int(candidates[cdf.searchsorted(self.uniform(position) * cdf[-1], side="right")])
 
 
-def _nucleus_floor(weights: NDArray[np.floating], top_p: float) -> float:
-    """The least weight among the heaviest that make up `top_p`. Only a short list of them is sorted."""
-    wanted = top_p * weights.sum(dtype=np.float64)
+def _top_p_threshold(probs: NDArray[np.floating], top_p: float) -> float:
+    """Return the smallest of the largest `probs` that make up `top_p`. Only a short list is sorted."""
+    mass = top_p * probs.sum(dtype=np.float64)
     for cutoff in (1e-2, 1e-4, 1e-6, 0):
-        heaviest = np.sort(weights[weights > cutoff])[::-1]
-        last = heaviest.cumsum(dtype=np.float64).searchsorted(wanted)
-        if last < len(heaviest):
-            return float(heaviest[last])
+        largest = np.sort(probs[probs > cutoff])[::-1]
+        last = largest.cumsum(dtype=np.float64).searchsorted(mass)
+        if last < len(largest):
+            return float(largest[last])
     return 0

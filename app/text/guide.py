@@ -5,7 +5,7 @@ from collections import deque
 import numpy as np
 from llguidance import LLMatcher
 
-from app.engine.sampler import Mask
+from app.engine.sampler import TokenMask
 from app.errors import InvalidRequest
 from app.text.grammar import cause
 
@@ -40,7 +40,7 @@ class Guide:
         if not self._forced and self._must_close(tokens, mid_character):
             self._forced.extend(self._closing)
 
-    def allowed(self) -> Mask | None:
+    def allowed(self) -> TokenMask | None:
         """None where every token is."""
         if self._forced:
             forced = np.zeros(self._vocab_size, np.bool_)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from app.engine.sampler import Row, check_finite
+from app.engine.sampler import LogitsRow, check_finite
 from app.messages import Logprob
 
 
@@ -14,7 +14,7 @@ class Scorer:
     spellings: Sequence[bytes]  # by token
     alternatives: int
 
-    def score(self, token: int, logits: Row | None) -> Logprob:
+    def score(self, token: int, logits: LogitsRow | None) -> Logprob:
         if logits is None:
             return Logprob(self.spellings[token], None)
         check_finite(logits)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from app.engine.sampler import Mask, Row
+from app.engine.sampler import LogitsRow, TokenMask
 from app.errors import RoundhouseError
 from app.messages import Delta, FinishReason, Logprob
 from app.models.interface import Logits
@@ -46,16 +46,16 @@ class Reply:
     _logprobs: list[Logprob] = field(default_factory=list)
     _sent_at: float | None = None
 
-    def start(self, cached_tokens: int) -> None:
+    def on_start(self, cached_tokens: int) -> None:
         self.send(Admitted(self.choice, cached_tokens))
 
-    def read_prompt(self, position: int, logits: Logits) -> None:
+    def on_prompt_logits(self, position: int, logits: Logits) -> None:
         if self.scorer and not self._generated:
             del self._logprobs[position + 1 if position else 0 :]  # after preemption, it starts again
             rows = [*logits] if position else [None, *logits]
             self._logprobs += map(self.scorer.score, self.prompt[len(self._logprobs) :], rows)
 
-    def allowed(self) -> Mask | None:
+    def next_mask(self) -> TokenMask | None:
         self._watch_thought()
         return self.guide.allowed()
 
@@ -67,7 +67,7 @@ class Reply:
         self.parser.take()
         self._thought_sent = self._thought
 
-    def accept(self, token: int, logits: Row | None) -> bool:
+    def on_token(self, token: int, logits: LogitsRow | None) -> bool:
         if self.echo is not None and not self._generated:
             self.send(Delta(self.echo, [], choice=self.choice, logprobs=tuple(self._logprobs)))
             self._logprobs = []
@@ -89,7 +89,7 @@ class Reply:
             self._flush(None)
         return True
 
-    def fail(self, error: RoundhouseError) -> None:
+    def on_error(self, error: RoundhouseError) -> None:
         self.send(error)
 
     def _watch_thought(self) -> None:

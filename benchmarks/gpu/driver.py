@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from app.config import GeneratorConfig
-from app.engine.core import STUCK_AFTER_S
-from app.engine.loading import load_base
-from app.engine.request import Job
-from app.engine.sampler import Mask, Row, Sampler
-from app.engine.scheduler import Sequence
+from app.engine.core import STEP_TIMEOUT_S
+from app.engine.loading import load_base_model
+from app.engine.request import EngineRequest
+from app.engine.sampler import LogitsRow, Sampler, TokenMask
+from app.engine.sequence import PrefixCacheKey, Sequence
 from app.errors import RoundhouseError
 from app.kernels.interface import Lora
 from app.messages import AdapterFiles, Sampling
@@ -39,21 +39,23 @@ class Answer:
     vocab_size: int
     meter: Callable[[], float]
     tokens: list[int] = field(default_factory=list)
-    logits: list[Row] = field(default_factory=list)  # that each token was chosen from, if they were read
+    logits: list[LogitsRow] = field(
+        default_factory=list
+    )  # that each token was chosen from, if they were read
     readings: list[float] = field(default_factory=list)  # of the meter, at each token
     done: Future[None] = field(default_factory=Future)
 
-    def start(self, cached_tokens: int) -> None:
+    def on_start(self, cached_tokens: int) -> None:
         """Every prompt is new, so none has cached tokens."""
 
-    def read_prompt(self, position: int, logits: Logits) -> None:
+    def on_prompt_logits(self, position: int, logits: Logits) -> None:
         """No prompt is scored."""
 
-    def allowed(self) -> Mask | None:
+    def next_mask(self) -> TokenMask | None:
         forced = self.request.forced
         return np.arange(self.vocab_size) == forced[len(self.tokens)] if forced else None
 
-    def accept(self, token: int, logits: Row | None) -> bool:
+    def on_token(self, token: int, logits: LogitsRow | None) -> bool:
         self.readings.append(self.meter())
         self.tokens.append(token)
         if logits is not None:
@@ -62,7 +64,7 @@ class Answer:
             self.done.set_result(None)
         return not self.done.done()
 
-    def fail(self, error: RoundhouseError) -> None:
+    def on_error(self, error: RoundhouseError) -> None:
         self.done.set_exception(error)
 
     @property
@@ -81,9 +83,9 @@ class Driver:
             kv_cache_gb=_kv_cache_gb(model),
             **setting.placement,
         )
-        base = load_base(config, model.folder, setting.threads)
+        base = load_base_model(config, model.folder, setting.threads)
         self.model = model
-        self.traits = base.runner.traits
+        self.spec = base.runner.spec
         self.warnings = base.warnings
         self._runner = base.runner
         self._engine = base.start_engine()
@@ -101,22 +103,24 @@ class Driver:
     def run(
         self,
         requests: list[Request],
-        reads_logits: bool = False,
+        needs_logits: bool = False,
         meter: Callable[[], float] = time.perf_counter,
     ) -> list[Answer]:
         """All at once, so that they share their steps."""
-        answers = [Answer(request, self.traits.vocab_size, meter) for request in requests]
+        answers = [Answer(request, self.spec.vocab_size, meter) for request in requests]
         for answer in answers:
             prompt, length, adapter, sampling, _ = answer.request
-            sequence = Sequence(list(prompt), adapter or "base", len(prompt) + length)
+            sequence = Sequence(list(prompt), PrefixCacheKey(key := adapter or "base"), len(prompt) + length)
             lora, sampler = self._loras[adapter] if adapter else None, Sampler(sampling, len(prompt))
-            self._engine.submit(Job(sequence, lora, sampler, answer, reads_logits=reads_logits))
+            self._engine.submit(
+                EngineRequest(sequence, key, lora, sampler, answer, needs_logits=needs_logits)
+            )
         for answer in answers:
-            answer.done.result(STUCK_AFTER_S)
+            answer.done.result(STEP_TIMEOUT_S)
         return answers
 
     def close(self) -> None:
-        """It keeps its traits, and lets go of the weights."""
+        """It keeps its spec, and lets go of the weights."""
         self._engine.close()
         del self._engine, self._runner, self._loras
 

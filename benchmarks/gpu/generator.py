@@ -24,7 +24,7 @@ def examine(fields: dict[str, Any], folder: Path, setting: Setting) -> Iterator[
     race = Race(model)
 
     with closing(Driver(model, setting.runtime)) as fast:
-        yield runs_on("generator", fast.traits.runtime, _fast_runtime(setting), fast.warnings)
+        yield runs_on("generator", fast.spec.runtime, _fast_runtime(setting), fast.warnings)
         transcript = parity.Transcript.record(fast)
         if setting.on_gpu:
             yield from check_steps(fast, race.adapters[0])

@@ -29,10 +29,10 @@ class Transcript:
     def record(cls, driver: Driver) -> "Transcript":
         model, work = driver.model, driver.model.setting.work
 
-        def run(*adapters: str | None, reads_logits: bool = True) -> list[Answer]:
+        def run(*adapters: str | None, needs_logits: bool = True) -> list[Answer]:
             pairs = zip(work.checked_prompts, cycle(adapters))
             requests = [Request(model.prompt(length), work.checked_tokens, name) for length, name in pairs]
-            return driver.run(requests, reads_logits)
+            return driver.run(requests, needs_logits)
 
         cases = {"base model": run(None)}
         for name in MIXED:
@@ -41,14 +41,14 @@ class Transcript:
         driver.evict("wide")  # so that the next may take its place, where a graph might still look for it
         driver.load("late")
         cases["later adapter"] = run("late", "narrow")
-        return cls(model, cases, run("late", None, "narrow", reads_logits=False))
+        return cls(model, cases, run("late", None, "narrow", needs_logits=False))
 
     def against_driver(self, reference: Driver) -> Iterator[Check]:
         for name in ADAPTERS:
             reference.load(name)
         for case, answers in self.cases.items():
             requests = [answer.request._replace(forced=answer.tokens) for answer in answers]
-            theirs = [np.stack(answer.logits) for answer in reference.run(requests, reads_logits=True)]
+            theirs = [np.stack(answer.logits) for answer in reference.run(requests, needs_logits=True)]
             yield from self._compare(case, "runtime torch", theirs)
 
     def against_oracle(self, oracle: Oracle) -> Iterator[Check]:

@@ -46,7 +46,7 @@ class Race:
         """A step must read every weight once, so bandwidth sets the least time that it can take."""
         work = self._work
         yield (memory := Figure("memory bandwidth, GB/s", [rate / 1e9 for rate in bandwidth(self._setting)]))
-        limit = 1e9 * memory.median / (driver.traits.weights * self._setting.dtype.itemsize)
+        limit = 1e9 * memory.median / (driver.spec.num_parameters * self._setting.dtype.itemsize)
         for label, adapter in {"base model": None, "adapter": self.adapters[0]}.items():
             requests = self._batch([adapter], work.tokens_out)[: 1 + work.repeats]
             _, *speeds = (1 / driver.run([request])[0].per_step for request in requests)  # one warms up

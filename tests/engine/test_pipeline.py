@@ -11,13 +11,14 @@ from safetensors.torch import load_file, save_file
 
 from app.config import GeneratorConfig
 from app.engine import core as engine_module
-from app.engine.kv_cache.block_pool import BlockPool
-from app.engine.loading import load_base
-from app.engine.pipeline.hosts import Threads
-from app.engine.pipeline.stage import Stage
-from app.engine.request import Job
+from app.engine.kv_cache.manager import KVCacheManager
+from app.engine.loading import load_base_model
+from app.engine.pipeline.executor import ThreadStageExecutor
+from app.engine.pipeline.stage import PipelineStage
+from app.engine.request import EngineRequest
 from app.engine.sampler import Sampler
-from app.engine.scheduler import Scheduler, Sequence
+from app.engine.scheduler import Scheduler
+from app.engine.sequence import PrefixCacheKey, Sequence
 from app.errors import LoadError, ModelFault, ModelIdentityMismatch, ReplicaLost
 from app.kernels.reference import ReferenceKernels
 from app.messages import AdapterFiles, Sampling
@@ -51,35 +52,35 @@ def folder(tmp_path_factory):
     return folder
 
 
-class Recording:
-    """An engine's listener that keeps every row of logits."""
+class RecordingListener:
+    """A request listener that keeps every row of logits."""
 
     def __init__(self, length):
         self.rows, self.cached, self.outcome, self._length = [], None, Future(), length
 
-    def start(self, cached_tokens):
+    def on_start(self, cached_tokens):
         self.cached = cached_tokens
 
-    def allowed(self):
+    def next_mask(self):
         return None
 
-    def accept(self, token, logits):
+    def on_token(self, token, logits):
         self.rows.append(logits)
         if len(self.rows) == self._length:
             self.outcome.set_result(np.stack(self.rows))
         return not self.outcome.done()
 
-    def fail(self, error):
+    def on_error(self, error):
         self.outcome.set_exception(error)
 
 
-class Held(Threads):
-    """Hosts whose results can be held back, so that steps stay in flight."""
+class HoldingExecutor(ThreadStageExecutor):
+    """An executor whose results can be held back, so that batches stay in flight."""
 
     held = None
 
-    def relay(self, work):
-        logits = super().relay(work)
+    def forward(self, batch):
+        logits = super().forward(batch)
         if (held := self.held) is None:
             return logits
         held.append((logits, late := Future()))
@@ -91,11 +92,11 @@ class Held(Threads):
             late.set_result(logits.result())
 
 
-class Served:
+class RunningEngine:
     def __init__(self, folder, base, **settings):
         config = GeneratorConfig(source=str(base), **{"kv_cache_gb": 0.002} | settings)
-        self.folder, self.hosts = folder, Held(config, base, 1)
-        self.base = load_base(config, base, 1, hosts=self.hosts)
+        self.folder, self.executor = folder, HoldingExecutor(config, base, 1)
+        self.base = load_base_model(config, base, 1, executor=self.executor)
         self.engine = self.base.start_engine()
 
     def adapter(self, name):
@@ -105,28 +106,29 @@ class Served:
         )
 
     def submit(self, requests, length=12):
-        jobs = []
+        submitted = []
         for name, prompt in requests:
             lora, size = ((each := self.adapter(name)).lora, each.vocab_size) if name else (None, 300)
-            sequence = Sequence(list(prompt), name or "base", len(prompt) + length)
-            jobs.append(Job(sequence, lora, Sampler(Sampling(temperature=0), 0), Recording(length), size))
-        for job in jobs:
-            self.engine.submit(job)
-        return jobs
+            key, sampler = name or "base", Sampler(Sampling(temperature=0), 0)
+            sequence = Sequence(list(prompt), PrefixCacheKey(key), len(prompt) + length)
+            submitted.append(EngineRequest(sequence, key, lora, sampler, RecordingListener(length), size))
+        for request in submitted:
+            self.engine.submit(request)
+        return submitted
 
     def logits(self, requests, length=12):
         return results(self.submit(requests, length))
 
-    def hold(self, requests, steps):
-        """Submit, and wait until so many steps are in flight."""
-        self.hosts.held = []
-        jobs = self.submit(requests)
-        eventually(lambda: len(self.hosts.held) == steps, pause=0.005)
-        return jobs
+    def hold(self, requests, batches):
+        """Submit, and wait until so many batches are in flight."""
+        self.executor.held = []
+        submitted = self.submit(requests)
+        eventually(lambda: len(self.executor.held) == batches, pause=0.005)
+        return submitted
 
 
-def results(jobs):
-    return [job.listener.outcome.result(60) for job in jobs]
+def results(submitted):
+    return [request.listener.outcome.result(60) for request in submitted]
 
 
 def assert_same(ours, theirs, tolerance=1e-4):
@@ -139,7 +141,7 @@ def serve(folder):
     served = []
 
     def serve(stages=(), base=folder / "base", **settings):
-        served.append(Served(folder, base, pipeline_stages=stages or [], **settings))
+        served.append(RunningEngine(folder, base, pipeline_stages=stages or [], **settings))
         return served[-1]
 
     yield serve
@@ -149,7 +151,7 @@ def serve(folder):
 
 @pytest.fixture(scope="module")
 def whole(folder):
-    served = Served(folder, folder / "base")
+    served = RunningEngine(folder, folder / "base")
     yield served
     served.engine.close()
 
@@ -169,24 +171,24 @@ def test_stages_give_the_logits_and_the_fingerprint_of_the_whole(serve, whole, e
     )
     again = split.submit(REQUESTS[:2])
     assert_same(results(again), expected[:2])
-    assert all(job.listener.cached >= 64 for job in again)
+    assert all(request.listener.cached >= 64 for request in again)
 
 
-def test_a_tied_table_serves_both_ends(serve, folder):
+def test_tied_embeddings_serve_the_first_and_last_stage(serve, folder):
     base = save_weights(folder / "tied", tie_word_embeddings=True, **SHAPE)
     save_adapter(folder / "tokens", base, trainable_token_indices=TEXT[:3], target_modules=["q_proj"])
     requests = [(None, TEXT[:20]), ("tokens", TEXT[:20])]
     assert_same(serve(3, base).logits(requests), serve(base=base).logits(requests))
 
 
-def test_guesses_are_checked_through_the_stages(serve, whole):
+def test_draft_tokens_are_verified_through_the_stages(serve, whole):
     split, requests = serve(2, speculation=True), [(None, TEXT[:8] * 4), (None, TEXT[:30])]
     assert_same(split.logits(requests, 80), whole.logits(requests, 80))
     assert split.engine.stats()["drafted_tokens"]
 
 
 @pytest.mark.parametrize("stages", [2, 3])
-def test_each_stage_holds_its_share_until_the_adapter_is_let_go(serve, whole, stages):
+def test_each_stage_holds_its_shard_until_the_adapter_is_released(serve, whole, stages):
     split = serve(stages)
     total = serve(1).base.runner.stages["0-5"].weight_bytes
     shares = [stage.weight_bytes / total for stage in split.base.runner.stages.values()]
@@ -194,17 +196,17 @@ def test_each_stage_holds_its_share_until_the_adapter_is_let_go(serve, whole, st
 
     adapter = split.adapter("plain")
     assert adapter.nbytes == pytest.approx(whole.adapter("plain").nbytes, rel=0.05)
-    assert [list(stage.adapters) for stage in split.hosts.stages.values()] == [[0]] * stages
+    assert [list(stage.adapters) for stage in split.executor.stages.values()] == [[0]] * stages
     del adapter
     split.adapter("early")
-    assert [list(stage.adapters) for stage in split.hosts.stages.values()] == [[1]] * stages
+    assert [list(stage.adapters) for stage in split.executor.stages.values()] == [[1]] * stages
 
 
 def test_stages_may_differ_in_dtype_and_block_size(serve, whole, monkeypatch):
     monkeypatch.setattr(ReferenceKernels, "block_size", 12)
     mixed = serve([{"layers": [0, 4]}, {"layers": [5, 5], "dtype": "float16"}])
-    traits = mixed.base.runner.traits
-    assert (traits.runtime, traits.dtype) == ("numba+torch", "float32 in layers 0-4, float16 in layers 5")
+    spec = mixed.base.runner.spec
+    assert (spec.runtime, spec.dtype) == ("numba+torch", "float32 in layers 0-4, float16 in layers 5")
     assert mixed.base.fingerprint != whole.base.fingerprint
     assert_same(mixed.logits(REQUESTS, 1), whole.logits(REQUESTS, 1), tolerance=0.05)
 
@@ -216,31 +218,31 @@ def test_preemption_changes_nothing(serve, whole):
     assert split.engine.stats()["preemptions"]
 
 
-def test_a_stage_that_runs_out_of_memory_gets_smaller_steps(serve, expected, monkeypatch):
-    split, compute = serve(3), Stage._compute
+def test_a_stage_that_runs_out_of_memory_gets_smaller_batches(serve, expected, monkeypatch):
+    split, compute = serve(3), PipelineStage._compute
 
-    def cramped(stage, work, hidden):
-        if hidden is not None and len(work.tokens) > 20:
+    def compute_with_little_memory(stage, batch, hidden):
+        if hidden is not None and len(batch.tokens) > 20:
             raise torch.OutOfMemoryError
-        return compute(stage, work, hidden)
+        return compute(stage, batch, hidden)
 
-    monkeypatch.setattr(Stage, "_compute", cramped)
+    monkeypatch.setattr(PipelineStage, "_compute", compute_with_little_memory)
     assert_same(split.logits(REQUESTS), expected)
 
 
-def test_a_job_cancelled_in_flight_leaves_its_blocks_to_the_next(serve, expected):
+def test_a_request_cancelled_in_flight_leaves_its_blocks_to_the_next(serve, expected):
     split = serve(3)
-    [cancelled] = split.hold(REQUESTS[:1], steps=3)  # the chunks of one prompt follow each other
+    [cancelled] = split.hold(REQUESTS[:1], batches=3)  # the chunks of one prompt follow each other
     split.engine.cancel(cancelled)
-    jobs = split.submit(REQUESTS)
-    eventually(lambda: split.engine.stats()["waiting"] == len(jobs), pause=0.005)
-    split.hosts.release()
-    assert_same(results(jobs), expected)
-    assert not cancelled.listener.rows and jobs[0].listener.cached == 0
+    submitted = split.submit(REQUESTS)
+    eventually(lambda: split.engine.stats()["waiting"] == len(submitted), pause=0.005)
+    split.executor.release()
+    assert_same(results(submitted), expected)
+    assert not cancelled.listener.rows and submitted[0].listener.cached == 0
     eventually(lambda: split.engine.stats()["kv_blocks_used"] == 0, pause=0.005)
 
 
-def test_a_failed_step_fails_only_its_jobs(serve, expected, monkeypatch):
+def test_a_failed_batch_fails_only_its_requests(serve, expected, monkeypatch):
     split = serve(3)
     with monkeypatch.context() as patch, pytest.raises(ModelFault, match="ZeroDivisionError"):
         patch.setattr(NativeDecoder, "compute", lambda *_: 1 / 0)
@@ -248,43 +250,43 @@ def test_a_failed_step_fails_only_its_jobs(serve, expected, monkeypatch):
     assert_same(split.logits(REQUESTS[2:3]), expected[2:3])
 
 
-def test_the_jobs_of_a_dead_stage_are_lost(serve):
+def test_the_requests_of_a_dead_stage_are_lost(serve):
     split = serve(2)
-    jobs = split.hold(REQUESTS[1:2], steps=1)
-    split.hosts.held[0][1].set_exception(ReplicaLost("A stage died."))
+    submitted = split.hold(REQUESTS[1:2], batches=1)
+    split.executor.held[0][1].set_exception(ReplicaLost("A stage died."))
     with pytest.raises(ReplicaLost, match="A stage died"):
-        results(jobs)
+        results(submitted)
 
 
-def test_decoding_sequences_are_spread_over_the_steps_in_flight():
-    scheduler = Scheduler(BlockPool(16), block_size=4, prefill_budget=8, depth=3)
+def test_decoding_sequences_are_spread_over_the_batches_in_flight():
+    scheduler = Scheduler(KVCacheManager(16, block_size=4), prefill_budget=8, max_in_flight=3)
     for token in range(6):
-        scheduler.add(Sequence([token], "base", limit=4))
+        scheduler.add(Sequence([token], PrefixCacheKey("base"), max_length=4))
     scheduler.schedule()  # admits them
-    steps = []
-    while step := scheduler.schedule():
-        steps.append([sequence.tokens[0] for sequence in step])
-        for sequence, count in step.items():
-            sequence.in_flight += count
-    assert steps == [[0, 1], [2, 3], [4, 5]]
+    batches = []
+    while batch := scheduler.schedule():
+        batches.append([sequence.tokens[0] for sequence in batch])
+        for sequence, count in batch.items():
+            sequence.num_in_flight_tokens += count
+    assert batches == [[0, 1], [2, 3], [4, 5]]
 
 
-def test_an_engine_that_is_stuck_or_stopped_is_unhealthy_and_loses_its_jobs(serve, monkeypatch):
+def test_an_engine_that_is_stuck_or_stopped_is_unhealthy_and_loses_its_requests(serve, monkeypatch):
     served, entered, go_on = serve(), threading.Event(), threading.Event()
-    monkeypatch.setattr(engine_module, "STUCK_AFTER_S", -1)
+    monkeypatch.setattr(engine_module, "STEP_TIMEOUT_S", -1)
     served.engine.check_health()  # however long it is idle
 
     forward = NativeDecoder.forward
     monkeypatch.setattr(
         NativeDecoder, "forward", lambda *a: entered.set() or (go_on.wait(60) and forward(*a))
     )
-    jobs = served.submit(REQUESTS[:1], length=1000)
+    submitted = served.submit(REQUESTS[:1], length=1000)
     entered.wait(60)
     with pytest.raises(ReplicaLost, match="stuck"):
         served.engine.check_health()
     go_on.set()
     served.engine.close()
-    for fails in (served.engine.check_health, lambda: results(jobs)):
+    for fails in (served.engine.check_health, lambda: results(submitted)):
         with pytest.raises(ReplicaLost, match="stopped"):
             fails()
 
@@ -311,7 +313,7 @@ def test_a_stage_with_other_files_is_refused(folder):
     other = save_weights(folder / "other", "qwen3", seed=1, **SHAPE)
     config = GeneratorConfig(source="base", pipeline_stages=2)
     with pytest.raises(LoadError, match="layers 0-2 has other files"):
-        load_base(config, folder / "base", 1, hosts=Threads(config, other, 1))
+        load_base_model(config, folder / "base", 1, executor=ThreadStageExecutor(config, other, 1))
 
 
 def test_an_adapter_that_one_stage_refuses_stays_in_none(serve, folder):
@@ -323,4 +325,4 @@ def test_an_adapter_that_one_stage_refuses_stays_in_none(serve, folder):
     with pytest.raises(ModelIdentityMismatch):
         split.base.runner.load_adapter(folder, AdapterFiles("base", str(folder / "plain"), None, "another"))
     split.adapter("early")
-    assert [list(stage.adapters) for stage in split.hosts.stages.values()] == [[2], [2]]
+    assert [list(stage.adapters) for stage in split.executor.stages.values()] == [[2], [2]]

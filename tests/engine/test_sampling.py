@@ -18,7 +18,7 @@ PROMPT = np.argsort(-LOGITS)[:3].tolist()
 
 
 @pytest.mark.parametrize(
-    ("settings", "processors"),
+    ("params", "processors"),
     [
         ({}, []),
         ({"temperature": 0.5}, [TemperatureLogitsWarper(0.5)]),
@@ -37,19 +37,19 @@ PROMPT = np.argsort(-LOGITS)[:3].tolist()
         ),
     ],
 )
-def test_tokens_are_drawn_as_transformers_would(settings, processors):
+def test_tokens_are_sampled_as_transformers_would(params, processors):
     scores = torch.tensor(LOGITS)[None]
     for processor in processors:
         scores = processor(torch.tensor([PROMPT]), scores)
-    wanted = scores.softmax(-1)[0].numpy()
-    draws = [Sampler(Sampling(seed=seed, **settings), 3).choose(LOGITS, PROMPT) for seed in range(4000)]
-    found = np.bincount(draws, minlength=len(LOGITS)) / len(draws)
-    assert not found[wanted == 0].any()
-    assert np.abs(found - wanted).max() < 0.025
+    expected = scores.softmax(-1)[0].numpy()
+    samples = [Sampler(Sampling(seed=seed, **params), 3).sample(LOGITS, PROMPT) for seed in range(4000)]
+    found = np.bincount(samples, minlength=len(LOGITS)) / len(samples)
+    assert not found[expected == 0].any()
+    assert np.abs(found - expected).max() < 0.025
 
 
 @pytest.mark.parametrize(
-    ("settings", "generated", "token"),
+    ("params", "generated", "token"),
     [
         ({"presence_penalty": 1.5}, [], 0),  # the prompt does not count
         ({"presence_penalty": 1.5}, [0], 1),
@@ -58,13 +58,13 @@ def test_tokens_are_drawn_as_transformers_would(settings, processors):
         ({"frequency_penalty": 0.6}, [0, 0], 1),
     ],
 )
-def test_presence_and_frequency_penalties(settings, generated, token):
-    sampler = Sampler(Sampling(temperature=0, **settings), prompt_length=2)
-    assert sampler.choose(np.array([3, 2, 0], np.float32), [0, 0, *generated]) == token
+def test_presence_and_frequency_penalties(params, generated, token):
+    sampler = Sampler(Sampling(temperature=0, **params), prompt_length=2)
+    assert sampler.sample(np.array([3, 2, 0], np.float32), [0, 0, *generated]) == token
 
 
 @pytest.mark.parametrize(
-    "settings",
+    "params",
     [
         {"temperature": 1e-300},
         {"top_p": 0},
@@ -73,11 +73,11 @@ def test_presence_and_frequency_penalties(settings, generated, token):
         {"repetition_penalty": 1e-320, "top_k": 1},
     ],
 )
-def test_extreme_settings_give_the_best_token(settings):
-    assert Sampler(Sampling(**settings), 1).choose(LOGITS, PROMPT[:1]) == LOGITS.argmax()
+def test_extreme_params_give_the_best_token(params):
+    assert Sampler(Sampling(**params), 1).sample(LOGITS, PROMPT[:1]) == LOGITS.argmax()
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_broken_logits_are_an_error(value):
     with pytest.raises(ModelFault):
-        Sampler(Sampling(), 1).choose(np.array([1, value], np.float32), [0])
+        Sampler(Sampling(), 1).sample(np.array([1, value], np.float32), [0])

@@ -10,7 +10,7 @@ from transformers.models.gemma.modeling_gemma import GemmaMLP
 
 from app.config import GeneratorConfig
 from app.engine.async_engine import TextGenerator
-from app.engine.loading import load_base
+from app.engine.loading import load_base_model
 from app.errors import LoadError
 from app.kernels.cpu import CpuKernels
 from app.kernels.interface import Span
@@ -112,9 +112,9 @@ def test_int8_stays_close(models):
 
 def test_the_context_ends_where_long_rope_would_change_its_frequencies(models):
     folder = models["phi3"]
-    assert load_base(GeneratorConfig(source=str(folder)), folder, threads=1).context_length == 64
+    assert load_base_model(GeneratorConfig(source=str(folder)), folder, threads=1).context_length == 64
     with pytest.raises(LoadError, match="64 positions"):
-        load_base(GeneratorConfig(source=str(folder), context_length=65), folder, threads=1)
+        load_base_model(GeneratorConfig(source=str(folder), context_length=65), folder, threads=1)
 
 
 def test_a_draft_with_too_few_positions_is_refused(tmp_path):
@@ -122,7 +122,7 @@ def test_a_draft_with_too_few_positions_is_refused(tmp_path):
     draft = save_decoder(tmp_path / "draft", "gpt2", max_position_embeddings=100)
     config = GeneratorConfig(source=str(base), speculation={"draft_model": str(draft)})
     with pytest.raises(LoadError, match="draft model has 100 positions"):
-        load_base(config, base, 1, draft)
+        load_base_model(config, base, 1, draft)
 
 
 def test_phi_is_served_though_it_ships_a_copy_of_its_code(tmp_path, models):

@@ -9,9 +9,10 @@ import weakref
 import pytest
 
 from app.config import GeneratorConfig
-from app.engine.kv_cache.block_files import UNFINISHED, BlockFiles
-from app.engine.kv_cache.block_pool import block_key, root_key
-from app.engine.loading import load_base
+from app.engine.kv_cache.block_files import TEMP_FILE, BlockFiles
+from app.engine.kv_cache.manager import hash_block, hash_cache_key
+from app.engine.loading import load_base_model
+from app.engine.sequence import PrefixCacheKey
 from app.kernels.cpu import CpuKernels
 from tests.text.asking import alone, answer, request
 
@@ -51,9 +52,9 @@ def evict(generator):
 def files_of(generator, tokens, tmp_path):
     """The file of each full block, known by the key in its header, or None."""
     by_key = {path.read_bytes()[40:72]: path for path in (tmp_path / "kv").glob("*.rhkv")}
-    key, paths = root_key(generator.info.fingerprint, None), []
+    key, paths = hash_cache_key(PrefixCacheKey(generator.info.fingerprint)), []
     for end in range(BLOCK, len(tokens) + 1, BLOCK):
-        paths.append(by_key.get(key := block_key(key, tokens[end - BLOCK : end])))
+        paths.append(by_key.get(key := hash_block(key, tokens[end - BLOCK : end])))
     return paths
 
 
@@ -140,7 +141,7 @@ def test_a_full_disk_only_ends_the_writing(replica, tmp_path, monkeypatch, caplo
     assert (warm.cached, warm.tokens) == (4 * BLOCK, cold.tokens)
     assert (generator.stats()["disk_writable"], generator.stats()["disk_blocks_written"]) == (0, 4)
     assert caplog.text.count("No space left") == 1
-    assert not (tmp_path / "kv" / UNFINISHED).exists()
+    assert not (tmp_path / "kv" / TEMP_FILE).exists()
 
 
 def test_others_go_on_during_a_restore_and_leaving_it_leaks_nothing(replica, monkeypatch):
@@ -184,7 +185,7 @@ def test_a_closed_engine_is_freed_without_the_collector(folder, tmp_path):
     config = GeneratorConfig(source="base", kv_cache_gb=0.001, disk_cache={"path": str(tmp_path)})
     gc.disable()  # a replica freezes what it has loaded, so no cycle among those objects is ever collected
     try:
-        base = load_base(config, folder / "base", threads=1)
+        base = load_base_model(config, folder / "base", threads=1)
         engine = base.start_engine()
         engine.close()
         engine.cancel(None)

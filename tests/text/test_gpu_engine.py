@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from app.engine.model_runner import Whole
-from app.engine.step import Step
+from app.engine.batch import ScheduledBatch
+from app.engine.model_runner import LocalModelRunner
 from app.errors import ModelFault, ReplicaLost
 from app.kernels.reference import ReferenceKernels
 from app.messages import Constraint, Sampling
@@ -48,8 +48,8 @@ def test_tokens_drawn_on_the_device_are_those_of_the_host(start, on_device, spec
 def test_logits_come_to_the_host_only_for_logprobs_and_faults(start, on_device, monkeypatch):
     scored = request(max_tokens=3, logprobs=2, echo=True)
     wanted, generator, fetched = alone(start(), scored), on_device(), []
-    fetch = Step.fetch
-    monkeypatch.setattr(Step, "fetch", lambda *args: fetched.append(args) or fetch(*args))
+    fetch = ScheduledBatch.host_logits
+    monkeypatch.setattr(ScheduledBatch, "host_logits", lambda *args: fetched.append(args) or fetch(*args))
     together(generator, mixed())
     assert not fetched
 
@@ -62,7 +62,7 @@ def test_logits_come_to_the_host_only_for_logprobs_and_faults(start, on_device, 
 
 
 def fail_steps(monkeypatch, error, when):
-    start = Whole.start
+    start = LocalModelRunner.execute_model
 
     def failing(self, tokens, spans, wanted):
         logits = start(self, tokens, spans, wanted)  # so that it has written some KV
@@ -70,7 +70,7 @@ def fail_steps(monkeypatch, error, when):
             raise error
         return logits
 
-    monkeypatch.setattr(Whole, "start", failing)
+    monkeypatch.setattr(LocalModelRunner, "execute_model", failing)
 
 
 @pytest.mark.parametrize("most_rows", [40, 3, 1])

@@ -19,7 +19,9 @@ from tests.text.asking import GREEDY, NAMES, PROMPT, alone, request, together
 @pytest.fixture
 def own_draft(folder, monkeypatch):
     """The base drafts for itself: right for its own greedy text, and mostly wrong for its adapters'."""
-    monkeypatch.setattr(speculation, "ROW_COST", -0.8)  # or a drafter as large as the model is never worth it
+    monkeypatch.setattr(
+        speculation, "VERIFY_COST", -0.8
+    )  # or a drafter as large as the model is never worth it
     return {"draft_model": str(folder / "base")}
 
 

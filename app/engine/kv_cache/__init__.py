@@ -1,1 +1,1 @@
-"""The paged KV cache: its blocks, the prefix cache in memory and on disk, and its size."""
+"""The paged KV cache: its manager, the block pool with the prefix cache, and the disk cache."""

@@ -1,69 +1,62 @@
-"""Who holds which KV block, and which blocks' contents can be reused. Integers and hashes, no tensors."""
+"""The pool of KV blocks, with the prefix cache's index."""
 
-import hashlib
-from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
 
 
-def root_key(fingerprint: str, salt: str | None) -> bytes:
-    """Where a chain of keys starts: at the weights that compute it and the tenant that it is for."""
-    return hashlib.sha256(ascii((fingerprint, salt)).encode()).digest()  # quoted, so no two pairs read alike
-
-
-def block_key(parent: bytes, tokens: list[int]) -> bytes:
-    """What a full block holds: its own tokens and, through its parent's key, all before them."""
-    return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
-
-
 class BlockPool:
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self._holders = [0] * size
-        self._blank = list(reversed(range(size)))  # a stack, so that memory already touched is used again
-        self._idle: OrderedDict[int, None] = OrderedDict()  # unheld but worth keeping, oldest first
-        self._blocks: dict[bytes, int] = {}
-        self._keys: dict[int, bytes] = {}
+    """A reference-counted set of block ids, in which full blocks can be found by their hash.
+
+    A block that no sequence uses is evictable if it is in the prefix cache, and otherwise free.
+    """
+
+    def __init__(self, num_blocks: int) -> None:
+        self._ref_counts = [0] * num_blocks
+        self._free = list(reversed(range(num_blocks)))  # a stack, so that memory already touched is reused
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._hash_to_block: dict[bytes, int] = {}
+        self._block_to_hash: dict[int, bytes] = {}
 
     @property
-    def free(self) -> int:
-        return len(self._blank) + len(self._idle)
+    def num_available(self) -> int:
+        return len(self._free) + len(self._evictable)
 
-    def find(self, keys: Iterable[bytes]) -> list[int]:
-        """The blocks of the longest prefix of `keys` that is cached."""
-        found = []
-        for key in keys:
-            if key not in self._blocks:
+    def find_prefix(self, block_hashes: Iterable[bytes]) -> list[int]:
+        """Return the cached blocks with these hashes, up to the first miss."""
+        blocks = []
+        for block_hash in block_hashes:
+            if block_hash not in self._hash_to_block:
                 break
-            found.append(self._blocks[key])
-        return found
-
-    def acquire(self, cached: list[int], fresh: int) -> list[int] | None:
-        """Hold the `cached` blocks and `fresh` more. If there are not enough, hold none."""
-        if fresh + sum(block in self._idle for block in cached) > self.free:
-            return None
-        for block in cached:
-            self._idle.pop(block, None)
-        blocks = cached + [self._blank.pop() if self._blank else self._evict() for _ in range(fresh)]
-        for block in blocks:
-            self._holders[block] += 1
+            blocks.append(self._hash_to_block[block_hash])
         return blocks
 
-    def publish(self, block: int, key: bytes) -> None:
-        """Offer a full block to other sequences."""
-        if self._blocks.setdefault(key, block) == block:
-            self._keys[block] = key
+    def allocate(self, cached: list[int], num_new: int) -> list[int] | None:
+        """Take a reference to the `cached` blocks and `num_new` more. If there are too few, take none."""
+        if num_new + sum(block in self._evictable for block in cached) > self.num_available:
+            return None
+        for block in cached:
+            self._evictable.pop(block, None)
+        blocks = cached + [self._free.pop() if self._free else self._evict() for _ in range(num_new)]
+        for block in blocks:
+            self._ref_counts[block] += 1
+        return blocks
+
+    def cache_full_block(self, block: int, block_hash: bytes) -> None:
+        """Add a block to the prefix cache, unless another with the same hash is already there."""
+        if self._hash_to_block.setdefault(block_hash, block) == block:
+            self._block_to_hash[block] = block_hash
 
     def release(self, blocks: list[int]) -> None:
+        """Drop a reference to each block of one block table."""
         for block in reversed(blocks):  # a prefix's end is useless without its start, so it is evicted first
-            self._holders[block] -= 1
-            if self._holders[block] == 0:
-                if block in self._keys:
-                    self._idle[block] = None
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block] == 0:
+                if block in self._block_to_hash:
+                    self._evictable[block] = None
                 else:
-                    self._blank.append(block)
+                    self._free.append(block)
 
     def _evict(self) -> int:
-        block, _ = self._idle.popitem(last=False)
-        del self._blocks[self._keys.pop(block)]
+        block, _ = self._evictable.popitem(last=False)
+        del self._hash_to_block[self._block_to_hash.pop(block)]
         return block

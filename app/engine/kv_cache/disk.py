@@ -1,22 +1,25 @@
-"""Saves the blocks that sequences fill, and restores those that memory lacks.
+"""The disk cache: a second tier of the prefix cache, which outlives eviction and restarts.
 
-Its own threads handle files, and see only copies. The engine's thread alone touches the pool, so a sequence
-may be cancelled or preempted at any moment: what was being read for it is just dropped.
+Background threads read and write the files, and see only copies of blocks. Only the engine's thread touches
+the KV cache, so a sequence may be cancelled or preempted at any time: its pending reads are simply dropped.
 """
 
 import logging
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from threading import Semaphore
+from threading import Event, Semaphore
 from typing import Any, NamedTuple, Self, TypeVar
 
+import torch
+
 from app.config import DiskCacheConfig
-from app.engine.kv_cache.block_bytes import BlockBytes
-from app.engine.kv_cache.block_files import BlockFiles, DamagedFile, Payload
-from app.engine.scheduler import Scheduler, Sequence
+from app.engine.kv_cache.block_files import BlockFiles, CorruptBlockFile, Payload
+from app.engine.kv_cache.manager import KVCacheManager
+from app.engine.sequence import Sequence
 from app.models.interface import Decoder
 
 logger = logging.getLogger(__name__)
@@ -25,79 +28,111 @@ Result = TypeVar("Result")
 
 WRITE_QUEUE_BYTES = 256 * 2**20
 READ_AHEAD_BYTES = 32 * 2**20  # for one sequence, and so the most that is copied in for it between steps
-READERS = 2
+READER_THREADS = 2
 
 
-class Disk(NamedTuple):
-    """The two ends of a copy."""
+class BlockCopier:
+    """A copier between a KV block, which is spread over all layers' tensors, and a byte array on the host."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        kernels = decoder.kernels
+        views = [view for cache in decoder.caches for view in kernels.by_block(cache)]
+        shapes = [tuple(view.shape[1:]) for view in views]
+        self._tensors = [view.view(len(view), -1) for view in views]  # [blocks, values]
+        self._widths = [tensor.shape[1] for tensor in self._tensors]
+        self.block_bytes = sum(self._widths) * kernels.dtype.itemsize
+        self._buffer = self._tensors[0].new_empty(sum(self._widths))  # up front, as a GPU may fill up
+        self.layout = f"{kernels.name} {kernels.device.type} {kernels.dtype} {sys.byteorder} {shapes}"
+
+        # Kernels never write their padding, so it would carry whatever the process had there into files.
+        if sum(self._widths) > decoder.kv_values_per_token * kernels.block_size:
+            for tensor in self._tensors:
+                tensor.zero_()
+
+    def copy_out(self, block: int) -> Payload:
+        torch.cat([tensor[block] for tensor in self._tensors], out=self._buffer)
+        return self._buffer.to("cpu", copy=True).view(torch.uint8).numpy()
+
+    def copy_in(self, block: int, payload: Payload) -> None:
+        values = self._buffer.copy_(torch.from_numpy(payload).view(self._buffer.dtype))
+        for tensor, part in zip(self._tensors, values.split(self._widths), strict=True):
+            tensor[block] = part
+
+
+class DiskStorage(NamedTuple):
+    """What a disk cache moves blocks between: its files, and the model's KV tensors."""
 
     files: BlockFiles
-    memory: BlockBytes
+    copier: BlockCopier
 
     @classmethod
-    def of(cls, config: DiskCacheConfig, decoder: Decoder) -> Self:
-        folder, memory = Path(config.path).expanduser().absolute(), BlockBytes(decoder)
-        return cls(BlockFiles(folder, int(config.max_gb * 2**30), memory.layout, memory.size), memory)
+    def from_config(cls, config: DiskCacheConfig, decoder: Decoder) -> Self:
+        folder, copier = Path(config.path).expanduser().absolute(), BlockCopier(decoder)
+        return cls(BlockFiles(folder, int(config.max_gb * 2**30), copier.layout, copier.block_bytes), copier)
 
 
 @dataclass
-class _Progress:
-    """What the disk has of one sequence."""
+class _DiskState:
+    """What the disk cache knows about one sequence."""
 
     arrived_ns: int = field(default_factory=time.time_ns)
-    search: Future[int] | None = None  # for `stored`, which is unknown until this ends
-    stored: int = 0  # how many of its first blocks have a file, or are queued for one
-    reads: dict[int, Future[Payload]] = field(default_factory=dict)
+    lookup: Future[int] | None = None  # gives `num_stored`, which is unknown until then
+    num_stored: int = 0  # how many of its leading blocks have a file, or are queued for one
+    reads: dict[int, Future[Payload]] = field(default_factory=dict)  # by block index
 
-    def rank(self, index: int) -> int:
-        """A prefix's end is useless without its start, so each block seems a microsecond older."""
+    def priority(self, index: int) -> int:
+        """Make each block seem a microsecond older than the last, so that a prefix's end is evicted first."""
         return self.arrived_ns - 1000 * index
 
 
 class DiskCache:
-    """`wake` is called, on any thread, when `restore` has something new to work with."""
+    """A cache that saves the blocks that sequences fill, and restores those that are missing from memory.
 
-    def __init__(
-        self, files: BlockFiles, memory: BlockBytes, scheduler: Scheduler, wake: Callable[[], None]
-    ) -> None:
-        self._files = files
-        self._memory = memory
-        self._scheduler = scheduler
-        self._wake = wake
-        self._progress: dict[Sequence, _Progress] = {}
-        self._read_ahead = max(1, READ_AHEAD_BYTES // memory.size)
-        self._queue_places = Semaphore(max(1, WRITE_QUEUE_BYTES // memory.size))
-        self._restored = self._damaged = self._queued = self._dequeued = self._written = 0
+    `wakeup` is set when `restore` has something new to work with.
+    """
+
+    def __init__(self, storage: DiskStorage, kv_cache: KVCacheManager, wakeup: Event) -> None:
+        self._files, self._copier = storage
+        self._kv_cache = kv_cache
+        self._block_size = kv_cache.block_size
+        self._wakeup = wakeup
+        self._states: dict[Sequence, _DiskState] = {}
+        self._read_ahead_blocks = max(1, READ_AHEAD_BYTES // self._copier.block_bytes)
+        self._write_slots = Semaphore(max(1, WRITE_QUEUE_BYTES // self._copier.block_bytes))
+        self._restored = self._corrupt = self._queued = self._dequeued = self._written = 0
         self._writable = True
-        self._readers = ThreadPoolExecutor(READERS, "disk-cache-reader")
+        self._readers = ThreadPoolExecutor(READER_THREADS, "disk-cache-reader")
         self._writer = ThreadPoolExecutor(1, "disk-cache-writer")
-        self._writer.submit(self._change_folder, files.tidy)
+        self._writer.submit(self._if_writable, self._files.clean_up)
 
     def add(self, sequence: Sequence) -> None:
-        self._progress[sequence] = progress = _Progress()
-        if keys := self._scheduler.keys(sequence, len(sequence.tokens)):
-            progress.search = self._in_background(self._search, keys, progress)
-            self._expect(sequence, len(keys))
+        """Start to look up a new sequence's blocks. Its prefill waits until they are restored or missed."""
+        self._states[sequence] = state = _DiskState()
+        if num_blocks := len(sequence.tokens) // self._block_size:
+            hashes = [self._kv_cache.block_hash(sequence, index) for index in range(num_blocks)]
+            state.lookup = self._in_background(self._count_stored, hashes, state)
+            self._set_restorable(sequence, num_blocks)
 
     def remove(self, sequence: Sequence) -> None:
-        """Call it while the sequence still has its blocks."""
+        """Save a sequence's last blocks and forget it. Call this before its blocks are freed."""
         self._save(sequence)
-        del self._progress[sequence]
+        del self._states[sequence]
 
     def restore(self) -> bool:
-        """Copy in what has been read and ask for more. True if a sequence need wait no longer."""
-        restoring = [sequence for sequence in self._progress if sequence.restoring]
-        for sequence, progress in self._progress.items():
-            if progress.search and progress.search.done():
-                progress.stored, progress.search = progress.search.result(), None
-                self._expect(sequence, progress.stored)
-            if sequence.restoring and sequence.blocks and not progress.search:
-                self._copy_in(sequence, progress)
-                self._read_on(sequence, progress)
-        return not all(sequence.restoring for sequence in restoring)
+        """Copy in the blocks that have been read, and start more reads. True if a sequence is unblocked."""
+        restoring = [sequence for sequence in self._states if sequence.is_restoring]
+        for sequence, state in self._states.items():
+            if state.lookup and state.lookup.done():
+                state.num_stored, state.lookup = state.lookup.result(), None
+                self._set_restorable(sequence, state.num_stored)
+            if sequence.is_restoring and sequence.is_running and not state.lookup:
+                self._finish_reads(sequence, state)
+                self._start_reads(sequence, state)
+        return not all(sequence.is_restoring for sequence in restoring)
 
-    def save(self) -> None:
-        for sequence in self._scheduler.running:
+    def save(self, sequences: list[Sequence]) -> None:
+        """Queue the sequences' new full blocks for writing."""
+        for sequence in sequences:
             self._save(sequence)
 
     def close(self) -> None:
@@ -107,77 +142,76 @@ class DiskCache:
     def stats(self) -> dict[str, int]:
         return {
             "disk_blocks_restored": self._restored,
-            "disk_blocks_damaged": self._damaged,
+            "disk_blocks_damaged": self._corrupt,
             "disk_blocks_written": self._written,
             "disk_blocks_pending": self._queued - self._dequeued,
             "disk_writable": int(self._writable),
         }
 
-    def _expect(self, sequence: Sequence, blocks: int) -> None:
-        size = self._scheduler.block_size
-        sequence.restorable = min(blocks, sequence.reusable // size) * size
+    def _set_restorable(self, sequence: Sequence, num_blocks: int) -> None:
+        num_blocks = min(num_blocks, sequence.num_reusable_tokens // self._block_size)
+        sequence.num_restorable_tokens = num_blocks * self._block_size
 
-    def _copy_in(self, sequence: Sequence, progress: _Progress) -> None:
-        size = self._scheduler.block_size
-        index = sequence.computed // size
-        while index in progress.reads and progress.reads[index].done():
-            read = progress.reads.pop(index)
+    def _finish_reads(self, sequence: Sequence, state: _DiskState) -> None:
+        index = sequence.num_computed_tokens // self._block_size
+        while index in state.reads and state.reads[index].done():
+            read = state.reads.pop(index)
             if error := read.exception():
-                self._damaged += isinstance(error, DamagedFile)
-                progress.stored = index  # the rest is computed, and then written anew
-                self._expect(sequence, index)
+                self._corrupt += isinstance(error, CorruptBlockFile)
+                state.num_stored = index  # the rest is computed, and then written again
+                self._set_restorable(sequence, index)
                 return
-            self._memory.copy_in(sequence.blocks[index], read.result())
+            self._copier.copy_in(sequence.block_table[index], read.result())
             index += 1
-            self._scheduler.advance(sequence, index * size - sequence.computed)
+            self._kv_cache.commit(sequence, index * self._block_size - sequence.num_computed_tokens)
             self._restored += 1
 
-    def _read_on(self, sequence: Sequence, progress: _Progress) -> None:
-        size = self._scheduler.block_size
-        wanted = range(sequence.computed // size, sequence.restorable // size)[: self._read_ahead]
-        progress.reads = {
-            index: progress.reads.get(index) or self._in_background(self._files.read, sequence.keys[index])
-            for index in wanted
+    def _start_reads(self, sequence: Sequence, state: _DiskState) -> None:
+        size, hashes = self._block_size, sequence.block_hashes
+        missing = range(sequence.num_computed_tokens // size, sequence.num_restorable_tokens // size)
+        state.reads = {
+            index: state.reads.get(index) or self._in_background(self._files.read, hashes[index])
+            for index in missing[: self._read_ahead_blocks]
         }
 
     def _save(self, sequence: Sequence) -> None:
-        """Queue its new full blocks. When the queue is full the rest wait, in the pool, for a later step."""
-        progress = self._progress[sequence]
-        if progress.search or not self._writable:
+        state = self._states[sequence]
+        if state.lookup or not self._writable:
             return
-        for index in range(progress.stored, sequence.computed // self._scheduler.block_size):
-            if not self._queue_places.acquire(blocking=False):
-                return
-            payload = self._memory.copy_out(sequence.blocks[index])
+        for index in range(state.num_stored, sequence.num_computed_tokens // self._block_size):
+            if not self._write_slots.acquire(blocking=False):
+                return  # the queue is full, so the rest wait in the KV cache for a later step
+            payload = self._copier.copy_out(sequence.block_table[index])
             self._queued += 1
-            self._writer.submit(self._write, sequence.keys[index], payload, progress.rank(index))
-            progress.stored += 1
-            self._expect(sequence, progress.stored)  # in case it is preempted
+            self._writer.submit(self._write, sequence.block_hashes[index], payload, state.priority(index))
+            state.num_stored += 1
+            self._set_restorable(sequence, state.num_stored)  # in case it is preempted
 
-    def _in_background(self, work: Callable[..., Result], *arguments: Any) -> Future[Result]:
-        future, wake = self._readers.submit(work, *arguments), self._wake
-        future.add_done_callback(lambda _: wake())
+    def _in_background(self, function: Callable[..., Result], *args: Any) -> Future[Result]:
+        future, wakeup = self._readers.submit(function, *args), self._wakeup  # `self` would make a cycle
+        future.add_done_callback(lambda _: wakeup.set())
         return future
 
-    # On the cache's own threads
+    # The methods below run on the background threads.
 
-    def _search(self, keys: list[bytes], progress: _Progress) -> int:
-        """How many of the first `keys` have a file. This counts as a use of them."""
-        for index, key in enumerate(keys):
-            if not self._files.promote(key, progress.rank(index)):
+    def _count_stored(self, block_hashes: list[bytes], state: _DiskState) -> int:
+        """Count the leading blocks that have a file, and mark those as recently used."""
+        for index, block_hash in enumerate(block_hashes):
+            if not self._files.touch(block_hash, state.priority(index)):
                 return index
-        return len(keys)
+        return len(block_hashes)
 
-    def _write(self, key: bytes, payload: Payload, rank: int) -> None:
+    def _write(self, block_hash: bytes, payload: Payload, priority: int) -> None:
         try:
-            self._written += bool(self._change_folder(self._files.write, key, payload, rank))
+            self._written += bool(self._if_writable(self._files.write, block_hash, payload, priority))
         finally:
             self._dequeued += 1
-            self._queue_places.release()
+            self._write_slots.release()
 
-    def _change_folder(self, change: Callable[..., Result], *arguments: Any) -> Result | None:
+    def _if_writable(self, function: Callable[..., Result], *args: Any) -> Result | None:
+        """Run a change to the folder. After one has failed, the cache is only read."""
         try:
-            return change(*arguments) if self._writable else None
+            return function(*args) if self._writable else None
         except FileNotFoundError:  # the folder is being emptied by hand
             return None
         except OSError as error:

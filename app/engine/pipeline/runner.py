@@ -1,104 +1,129 @@
-"""A model split by layers. This end of it holds no weights: it tells the stages what to load and to run."""
+"""The model runner for a pipeline, and the split of a model's layers into stages."""
 
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain, count
+from itertools import chain, count, pairwise
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from app.config import GeneratorConfig, name_layers
-from app.engine.model_runner import Traits
-from app.engine.pipeline.hosts import Hosts, Result
-from app.engine.pipeline.layout import split_layers
-from app.engine.pipeline.stage import Stage, Work
+from transformers import PreTrainedConfig
+
+from app.config import GeneratorConfig, StageConfig, name_layers
+from app.engine.model_runner import LogitsFuture, ModelSpec
+from app.engine.pipeline.executor import Result, StageExecutor
+from app.engine.pipeline.stage import PipelineStage, StageInput
 from app.errors import LoadError
 from app.kernels.interface import Span
 from app.lora.loading import Adapter
 from app.messages import AdapterFiles
 from app.models.checkpoint import checkpoint_fingerprint, read_config
-from app.models.interface import Logits
+from app.models.llama import ARCHITECTURES, is_llama_shaped
 
 
 @dataclass(frozen=True)
-class _Claim:
-    """Stands for an adapter's weights, which the stages keep for as long as this lives."""
+class _AdapterReference:
+    """A reference to an adapter's weights, which the stages keep for as long as this object lives."""
 
-    key: int
+    id: int
 
 
-class Pipeline:
-    def __init__(self, config: GeneratorConfig, folder: Path, hosts: Hosts) -> None:
-        split = split_layers(read_config(folder), config.pipeline_stages)
-        loading = [hosts.load(index, layers) for index, layers in enumerate(split)]
-        checkpoint = checkpoint_fingerprint(folder)
-        self.stages = {
-            name_layers(layers): each.result() for layers, each in zip(split, loading, strict=True)
-        }
+class PipelineModelRunner:
+    """A model runner whose layers are in pipeline stages. It holds no weights, and only directs them."""
+
+    def __init__(self, config: GeneratorConfig, folder: Path, executor: StageExecutor) -> None:
+        split = _split_layers(read_config(folder), config.pipeline_stages)
+        loads = {name_layers(layers): executor.load(index, layers) for index, layers in enumerate(split)}
+        fingerprint = checkpoint_fingerprint(folder)
+        self.stages = {layers: load.result() for layers, load in loads.items()}
         for layers, stage in self.stages.items():
-            if stage.checkpoint != checkpoint:
+            if stage.checkpoint_fingerprint != fingerprint:
                 raise LoadError(f"The stage of layers {layers} has other files in {config.source}.")
 
-        self.traits = _joined({layers: stage.traits for layers, stage in self.stages.items()})
-        self.depth = len(split)
-        self._hosts = hosts
-        self._steps, self._keys = count(), count()
-        self._unclaimed = SimpleQueue[int]()  # a finaliser may run anywhere, so it only leaves a note
+        self.spec = _merge_specs({layers: stage.spec for layers, stage in self.stages.items()})
+        self.max_in_flight = len(split)
+        self._executor = executor
+        self._batch_ids, self._adapter_ids = count(), count()
+        self._released_ids = SimpleQueue[int]()  # a finalizer may run on any thread, so it only queues the id
 
-    def allocate(self, positions: int, blocks: int) -> list[str]:
-        return list(chain(*self._on_all(Stage.allocate, positions, blocks, self.traits.block_size)))
+    def allocate_kv_cache(self, max_model_len: int, num_blocks: int) -> list[str]:
+        by_stage = self._call_all(
+            PipelineStage.allocate_kv_cache, max_model_len, num_blocks, self.spec.block_size
+        )
+        return list(chain(*by_stage))
 
-    def start(self, tokens: Sequence[int], spans: Sequence[Span], wanted: list[int]) -> Future[Logits]:
-        self._drop_unclaimed()
-        # The scheduler goes on changing a sequence's list of blocks.
-        sent = [replace(span, blocks=list(span.blocks), lora=span.lora and span.lora.key) for span in spans]
-        return self._hosts.relay(Work(next(self._steps), list(tokens), sent, wanted))
+    def execute_model(self, tokens: list[int], spans: list[Span], logits_indices: list[int]) -> LogitsFuture:
+        self._unload_released()
+        # Block tables are copied, as the scheduler goes on changing them.
+        spans = [replace(span, blocks=list(span.blocks), lora=span.lora and span.lora.id) for span in spans]
+        return self._executor.forward(StageInput(next(self._batch_ids), tokens, spans, logits_indices))
 
     def load_adapter(self, folder: Path, files: AdapterFiles) -> Adapter:
-        wait(self._drop_unclaimed())  # they were evicted to make room for this one
-        claim = _Claim(next(self._keys))
-        give_up = weakref.finalize(claim, self._unclaimed.put, claim.key)
+        wait(self._unload_released())  # they were evicted to make room for this one
+        reference = _AdapterReference(next(self._adapter_ids))
+        release = weakref.finalize(reference, self._released_ids.put, reference.id)
         try:
-            shares = self._on_all(Stage.load_adapter, claim.key, files)
+            shards = self._call_all(PipelineStage.load_adapter, reference.id, files)
         except BaseException:
-            give_up()  # the traceback would keep the claim, and with it the shares that did load
+            release()  # the traceback would keep the reference, and with it the shards that did load
             raise
-        return replace(shares[-1], lora=claim, nbytes=sum(share.nbytes for share in shares))
+        return replace(shards[-1], lora=reference, nbytes=sum(shard.nbytes for shard in shards))
 
     def close(self) -> None:
-        self._hosts.close()
+        self._executor.close()
 
-    def _on_all(self, method: Callable[..., Result], *args: Any) -> list[Result]:
-        calls = [self._hosts.call(index, method, *args) for index in range(self.depth)]
-        wait(calls)  # before any error is raised, or what a slow stage then loads would never be dropped
+    def _call_all(self, method: Callable[..., Result], *args: Any) -> list[Result]:
+        calls = self._broadcast(method, *args)
+        wait(calls)  # before any error is raised, or what a slow stage then loads would never be unloaded
         return [call.result() for call in calls]
 
-    def _drop_unclaimed(self) -> list[Future[None]]:
-        drops = []
+    def _broadcast(self, method: Callable[..., Result], *args: Any) -> list[Future[Result]]:
+        return [self._executor.call(index, method, *args) for index in range(len(self.stages))]
+
+    def _unload_released(self) -> list[Future[None]]:
+        calls = []
         with suppress(Empty):
             while True:
-                key = self._unclaimed.get_nowait()
-                drops += [self._hosts.call(index, Stage.drop_adapter, key) for index in range(self.depth)]
-        return drops
+                calls += self._broadcast(PipelineStage.unload_adapter, self._released_ids.get_nowait())
+        return calls
 
 
-def _joined(stages: dict[str, Traits]) -> Traits:
-    parts = list(stages.values())
-    by_layer = ", ".join(f"{part.dtype} in layers {layers}" for layers, part in stages.items())
-    kv_bytes = sum(part.kv_bytes_per_token for part in parts)
-    # Every stage holds every token, so the one with the least room decides.
-    room = [part.spare_bytes // part.kv_bytes_per_token for part in parts if part.spare_bytes is not None]
+def _split_layers(model: PreTrainedConfig, stages: list[StageConfig]) -> list[range]:
+    """Return each stage's layers: those that the config gives, or else an even split."""
+    if not is_llama_shaped(model):
+        raise LoadError(
+            f"`pipeline_stages` cannot split this '{model.model_type}' model. It takes those that the native "
+            f"decoder runs: {', '.join(ARCHITECTURES)}, with SiLU and fixed rotary frequencies."
+        )
+    total: int = model.num_hidden_layers
+    if given := [stage.span for stage in stages if stage.span]:
+        if (last := given[-1][-1]) != total - 1:
+            raise LoadError(f"`pipeline_stages` ends at layer {last}, but this model's last is {total - 1}.")
+        return given
+    if len(stages) > total:
+        raise LoadError(f"`pipeline_stages` has {len(stages)} stages, and this model only {total} layers.")
+    bounds = [total * index // len(stages) for index in range(len(stages) + 1)]
+    return [range(start, end) for start, end in pairwise(bounds)]
+
+
+def _merge_specs(by_layers: dict[str, ModelSpec]) -> ModelSpec:
+    """Return the spec of the whole model, given those of its stages."""
+    specs = list(by_layers.values())
+    mixed_dtype = ", ".join(f"{spec.dtype} in layers {layers}" for layers, spec in by_layers.items())
+    kv_bytes = sum(spec.kv_bytes_per_token for spec in specs)
+    # Every stage holds every token, so the one with room for the fewest decides.
+    capacities = [s.available_bytes // s.kv_bytes_per_token for s in specs if s.available_bytes is not None]
     return replace(
-        parts[0],
-        weights=sum(part.weights for part in parts),
-        block_size=math.lcm(*(part.block_size for part in parts)),
+        specs[0],
+        num_parameters=sum(spec.num_parameters for spec in specs),
+        block_size=math.lcm(*(spec.block_size for spec in specs)),
         kv_bytes_per_token=kv_bytes,
-        spare_bytes=min(room) * kv_bytes if len(room) == len(parts) else None,
-        devices=tuple(dict.fromkeys(device for part in parts for device in part.devices)),
-        dtype=parts[0].dtype if len({part.dtype for part in parts}) == 1 else by_layer,
-        runtime="+".join(dict.fromkeys(part.runtime for part in parts)),
+        available_bytes=min(capacities) * kv_bytes if len(capacities) == len(specs) else None,
+        devices=tuple(dict.fromkeys(device for spec in specs for device in spec.devices)),
+        dtype=specs[0].dtype if len({spec.dtype for spec in specs}) == 1 else mixed_dtype,
+        runtime="+".join(dict.fromkeys(spec.runtime for spec in specs)),
     )

@@ -1,4 +1,4 @@
-"""One stage: a run of layers, with their KV and their share of each adapter."""
+"""One pipeline stage: a range of layers, with their KV cache and their shard of each adapter."""
 
 import logging
 import threading
@@ -11,20 +11,14 @@ from numpy.typing import NDArray
 
 from app import sources
 from app.config import GeneratorConfig
-from app.engine.model_runner import Traits
+from app.engine.model_runner import ModelSpec
 from app.errors import ModelFault, OutOfMemory, RoundhouseError
 from app.kernels import kernels_for
 from app.kernels.interface import Span
 from app.lora.loading import Adapter, load_adapter
 from app.memory import trim_heap
 from app.messages import AdapterFiles
-from app.models.checkpoint import (
-    Tensors,
-    attention_shape,
-    checkpoint_fingerprint,
-    read_config,
-    weight_files,
-)
+from app.models.checkpoint import Tensors, attention_shape, checkpoint_fingerprint, read_config, weight_files
 from app.models.footprint import bytes_held
 from app.models.llama import NativeDecoder
 from app.models.lora_weights import Delta
@@ -32,67 +26,71 @@ from app.sources.adapter_files import check_content
 
 logger = logging.getLogger(__name__)
 
-# What a stage hands on: a row for each token, or why there is none. Float32 holds any stage's dtype exactly.
-Output = NDArray[np.float32] | RoundhouseError
+Activations = NDArray[np.float32]  # [tokens, hidden], or logits; float32 holds any stage's dtype exactly
+StageOutput = Activations | RoundhouseError
 
 
 @dataclass(frozen=True)
-class Work:
-    """What every stage is told of a step."""
+class StageInput:
+    """A batch, as it is sent to every stage."""
 
-    number: int
+    batch_id: int  # consecutive from 0
     tokens: list[int]
-    spans: list[Span]  # the `lora` of each is the key of an adapter
-    wanted: list[int]
+    spans: list[Span]  # the `lora` of each is an adapter id
+    logits_indices: list[int]
 
 
 @dataclass(frozen=True)
-class Loaded:
-    traits: Traits
-    checkpoint: str  # the fingerprint of the files that it found
+class StageInfo:
+    """What a stage reports once it has loaded its layers."""
+
+    spec: ModelSpec
+    checkpoint_fingerprint: str  # of the files that it found on its own node
     weight_bytes: int
 
 
-class Stage:
-    """Its methods may be called on many threads at once."""
+class PipelineStage:
+    """A worker that runs a range of a model's layers. Its methods may be called on many threads at once."""
 
     def __init__(self, config: GeneratorConfig, folder: Path, layers: range, threads: int) -> None:
-        model, tensors = read_config(folder), Tensors(weight_files(folder))
-        kernels = kernels_for(config, threads, attention_shape(model))
-        self._decoder = decoder = NativeDecoder(model, tensors, kernels, layers)
-        self.loaded = Loaded(Traits.of(decoder), checkpoint_fingerprint(folder), bytes_held(decoder.modules))
-        self.adapters: dict[int, Delta] = {}
-        self._parts = 1  # of our kernels' blocks in one of the pipeline's
-        self._turn, self._next_step = threading.Condition(), 0
+        model_config, tensors = read_config(folder), Tensors(weight_files(folder))
+        kernels = kernels_for(config, threads, attention_shape(model_config))
+        self._decoder = decoder = NativeDecoder(model_config, tensors, kernels, layers)
+        spec = ModelSpec.from_decoder(decoder)
+        self.info = StageInfo(spec, checkpoint_fingerprint(folder), bytes_held(decoder.modules))
+        self.adapters: dict[int, Delta] = {}  # by adapter id
+        self._block_ratio = 1  # this stage's KV blocks in one of the pipeline's, which may be larger
+        self._batch_order, self._next_batch_id = threading.Condition(), 0
 
-    def allocate(self, positions: int, blocks: int, block_size: int) -> list[str]:
-        self._parts = block_size // self._decoder.kernels.block_size
-        self._decoder.allocate(positions, blocks * self._parts)
+    def allocate_kv_cache(self, max_model_len: int, num_blocks: int, block_size: int) -> list[str]:
+        self._block_ratio = block_size // self._decoder.kernels.block_size
+        self._decoder.allocate(max_model_len, num_blocks * self._block_ratio)
         return self._decoder.kernels.warnings
 
-    def load_adapter(self, key: int, files: AdapterFiles) -> Adapter:
-        """The weights stay here, so what it returns has none."""
+    def load_adapter(self, adapter_id: int, files: AdapterFiles) -> Adapter:
+        """Load this stage's shard of an adapter. The weights stay here, so the result has no `lora`."""
         folder = sources.fetch(files.source, files.revision)
         adapter = load_adapter(folder, self._decoder)
         check_content(folder, files)
-        self.adapters[key] = adapter.lora
-        trim_heap()  # of the other stages' share of the file
+        self.adapters[adapter_id] = adapter.lora
+        trim_heap()  # the other stages' shards were read too
         return replace(adapter, lora=None)
 
-    def drop_adapter(self, key: int) -> None:
-        self.adapters.pop(key, None)
+    def unload_adapter(self, adapter_id: int) -> None:
+        self.adapters.pop(adapter_id, None)
 
-    def forward(self, work: Work, upstream: Output | None) -> Output:
-        """Steps run in order however they arrive, as each needs the KV of the last and may reuse its blocks.
+    def forward(self, batch: StageInput, upstream: StageOutput | None) -> StageOutput:
+        """Run a batch through this stage's layers, starting from the previous stage's output.
 
-        An error is handed on as a value, so that its step still takes its turn in the stages that follow.
+        Batches run in order however they arrive, as each needs the KV of the last and may reuse its blocks.
+        An error is passed on as a value, so that the later stages do not wait for its batch for ever.
         """
-        with self._turn:
-            self._turn.wait_for(lambda: self._next_step == work.number)
-            self._next_step += 1
-            self._turn.notify_all()
+        with self._batch_order:
+            self._batch_order.wait_for(lambda: self._next_batch_id == batch.batch_id)
+            self._next_batch_id += 1
+            self._batch_order.notify_all()
             try:
-                output = upstream if isinstance(upstream, RoundhouseError) else self._compute(work, upstream)
+                output = upstream if isinstance(upstream, RoundhouseError) else self._compute(batch, upstream)
             except torch.OutOfMemoryError as error:
                 output = OutOfMemory(f"Generation failed: {error!r}")
             except Exception as error:
@@ -102,12 +100,14 @@ class Stage:
             raise output
         return output
 
-    def _compute(self, work: Work, hidden: NDArray[np.float32] | None) -> NDArray[np.float32]:
+    def _compute(self, batch: StageInput, hidden: Activations | None) -> Activations:
         k = self._decoder.kernels
         rows = None if hidden is None else k.from_torch(torch.tensor(hidden, dtype=k.dtype, device=k.device))
-        spans = [self._own(span) for span in work.spans]
-        return k.to_numpy(self._decoder.compute(work.tokens, spans, work.wanted, rows))
+        spans = [self._local_span(span) for span in batch.spans]
+        return k.to_numpy(self._decoder.compute(batch.tokens, spans, batch.logits_indices, rows))
 
-    def _own(self, span: Span) -> Span:
-        blocks = [block * self._parts + part for block in span.blocks for part in range(self._parts)]
+    def _local_span(self, span: Span) -> Span:
+        """Translate a span's block table and adapter id into this stage's own blocks and weights."""
+        ratio = self._block_ratio
+        blocks = [block * ratio + offset for block in span.blocks for offset in range(ratio)]
         return replace(span, blocks=blocks, lora=None if span.lora is None else self.adapters[span.lora])

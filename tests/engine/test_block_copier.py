@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from app.engine.kv_cache.block_bytes import BlockBytes
+from app.engine.kv_cache.disk import BlockCopier
 from app.engine.loading import load_decoder
 from app.kernels import pick_kernels
 from app.kernels.interface import Span
@@ -19,7 +19,7 @@ KERNELS = [
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma"])
-def test_a_block_is_all_of_its_kv_and_no_leftovers_in_a_layout_with_a_name(tmp_path, architecture):
+def test_a_copied_block_has_all_its_kv_no_stale_memory_and_a_distinct_layout(tmp_path, architecture):
     folder, layouts = save_weights(tmp_path, architecture, vocab_size=100), set()
     for kernels in (make() for make in KERNELS):
         decoder, size = load_decoder(folder, kernels), kernels.block_size
@@ -27,14 +27,14 @@ def test_a_block_is_all_of_its_kv_and_no_leftovers_in_a_layout_with_a_name(tmp_p
         for cache in decoder.caches:
             for view in kernels.by_block(cache):
                 view.fill_(torch.nan)  # stands for whatever the memory held before
-        memory = BlockBytes(decoder)
-        layouts.add(memory.layout)
+        copier = BlockCopier(decoder)
+        layouts.add(copier.layout)
 
         decoder.forward(range(size), [Span(0, size, [0])], [0])
-        payload = memory.copy_out(0)
-        assert len(payload) == memory.size
+        payload = copier.copy_out(0)
+        assert len(payload) == copier.block_bytes
         assert not torch.from_numpy(payload).view(kernels.dtype).isnan().any()
-        memory.copy_in(2, payload)
+        copier.copy_in(2, payload)
         computed, restored = (
             decoder.forward([7], [Span(size, 1, blocks)], [0]) for blocks in ([0, 1], [2, 3])
         )

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from app.config import GeneratorConfig
-from app.engine.kv_cache.sizing import kv_cache_gb
+from app.engine.loading import kv_cache_gb
 from app.errors import LoadError
 from app.memory import keep_to_card_share, spare_card_bytes
 
@@ -13,8 +13,8 @@ def config(**settings):
     return GeneratorConfig(source="base", **settings)
 
 
-class Card:
-    """What one process sees of a card of 80 GB."""
+class FakeGPU:
+    """What one process sees of a GPU of 80 GB."""
 
     fraction, held, others = 1.0, 0, 0
 
@@ -29,9 +29,9 @@ class Card:
             monkeypatch.setattr(torch.cuda, name, function)
 
 
-def test_the_pool_takes_what_is_left_of_the_replicas_share(monkeypatch):
-    card = Card(monkeypatch)
-    card.held = 15 * GB
+def test_the_kv_cache_takes_what_is_left_of_the_replicas_share(monkeypatch):
+    gpu = FakeGPU(monkeypatch)
+    gpu.held = 15 * GB
     assert kv_cache_gb(config(), spare_card_bytes()) == 1  # a user's own program was given no share
 
     keep_to_card_share(0.75)
@@ -39,7 +39,7 @@ def test_the_pool_takes_what_is_left_of_the_replicas_share(monkeypatch):
     assert kv_cache_gb(config(), spare_card_bytes()) == pytest.approx(0.9 * 44.25 - 2)
     assert kv_cache_gb(config(kv_cache_gb=8), spare_card_bytes()) == 8
 
-    card.others = 55 * GB  # a program that Ray does not know of
+    gpu.others = 55 * GB  # a program that Ray does not know of
     assert spare_card_bytes() == 10 * GB
 
 

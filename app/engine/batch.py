@@ -1,0 +1,95 @@
+"""A batch in flight: the model's inputs, which rows of the logits are whose, and the sampled tokens."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from app.engine.device_sampler import SamplingInput, sample_on_device
+from app.engine.model_runner import ModelRunner
+from app.engine.request import EngineRequest
+from app.engine.sampler import TokenMask
+from app.engine.scheduler import Schedule
+from app.engine.speculation import Drafts
+from app.kernels.interface import Span
+from app.models.interface import Logits
+
+
+@dataclass(eq=False)
+class ScheduledSequence:
+    """One request's part of a batch."""
+
+    request: EngineRequest
+    epoch: int  # of its sequence, when it was scheduled
+    num_tokens: int  # not counting draft tokens
+    draft_tokens: list[int]
+    prompt_rows: range  # the rows of the logits that give prompt logprobs
+    sample_rows: range  # the rows after its last token and after each draft token; none in mid-prefill
+    mask: TokenMask | None = None  # for the first of `sample_rows`
+
+    @property
+    def is_valid(self) -> bool:
+        """False if its sequence was cancelled, preempted or retried while the batch was in flight."""
+        return self.epoch == self.request.sequence.epoch
+
+
+class ScheduledBatch:
+    """One forward pass, from when it is handed to the model runner until its outputs are processed."""
+
+    def __init__(
+        self, runner: ModelRunner, requests: list[EngineRequest], schedule: Schedule, drafts: Drafts
+    ) -> None:
+        """Pack the requests' scheduled tokens and draft tokens into one list, and start the model on it."""
+        self._sequences: list[ScheduledSequence] = []
+        self._sampled: dict[int, int] = {}  # by row of the logits
+        tokens: list[int] = []
+        spans: list[Span] = []
+        logits_indices: list[int] = []  # into `tokens`
+        for request in requests:
+            sequence, draft = request.sequence, drafts.get(request.sequence, [])
+            start = sequence.num_computed_tokens + sequence.num_in_flight_tokens
+            num_tokens, length = schedule[sequence], schedule[sequence] + len(draft)
+            tokens += sequence.tokens[start : start + num_tokens] + draft
+            spans.append(Span(start, length, sequence.block_table, request.lora))
+
+            num_samples = 1 + len(draft) if num_tokens == sequence.num_pending_tokens else 0
+            num_logits = length if sequence.needs_prompt_logits else num_samples
+            rows, cut = range(len(logits_indices), len(logits_indices) + num_logits), num_logits - num_samples
+            logits_indices += range(len(tokens) - num_logits, len(tokens))
+            scheduled = ScheduledSequence(request, sequence.epoch, num_tokens, draft, rows[:cut], rows[cut:])
+            self._sequences.append(scheduled)
+            sequence.num_in_flight_tokens += length
+        self.logits = runner.execute_model(tokens, spans, logits_indices)
+
+    def valid_sequences(self) -> list[ScheduledSequence]:
+        return [scheduled for scheduled in self._sequences if scheduled.is_valid]
+
+    def sample(self) -> None:
+        """Sample all rows at once if the logits are on a GPU. Raises the forward pass's error, if it had one.
+
+        Logits on the host are left to `next_token`, so that rows after a rejected draft token cost nothing.
+        """
+        if not isinstance(logits := self.logits.result(), Tensor):
+            return
+        inputs = {}
+        for scheduled in self.valid_sequences():
+            request, tokens = scheduled.request, scheduled.request.sequence.tokens
+            for index, row in enumerate(scheduled.sample_rows):
+                # What a grammar allows after a draft token is not known until that token is accepted.
+                history = tokens + scheduled.draft_tokens[:index] if index else tokens
+                mask = None if index else scheduled.mask
+                inputs[row] = SamplingInput(request.sampler, history, request.vocab_size, mask)
+        self._sampled = sample_on_device(logits, inputs)
+
+    def next_token(self, scheduled: ScheduledSequence, row: int) -> int:
+        """Return the token for one of `sample_rows`. Those of the earlier rows must have been accepted."""
+        request, is_first = scheduled.request, row == scheduled.sample_rows[0]
+        mask = scheduled.mask if is_first else request.listener.next_mask()
+        if row in self._sampled and (is_first or mask is None):
+            return self._sampled[row]
+        logits = self.host_logits(request, range(row, row + 1))[0]
+        return request.sampler.sample(logits, request.sequence.tokens, mask)
+
+    def host_logits(self, request: EngineRequest, rows: range) -> Logits:
+        """Return some rows of the logits, cut to the request's vocabulary and copied from a GPU if needed."""
+        logits = self.logits.result()[rows.start : rows.stop, : request.vocab_size]
+        return logits.cpu().float().numpy() if isinstance(logits, Tensor) else logits

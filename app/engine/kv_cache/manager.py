@@ -1,0 +1,88 @@
+"""The KV cache manager, which maps sequences to blocks. It handles block ids and hashes, never tensors."""
+
+import hashlib
+from array import array
+
+from app.engine.kv_cache.block_pool import BlockPool
+from app.engine.sequence import PrefixCacheKey, Sequence
+
+
+def hash_cache_key(key: PrefixCacheKey) -> bytes:
+    """Return the parent hash of a sequence's first block."""
+    return hashlib.sha256(ascii(tuple(key)).encode()).digest()  # quoted, so that no two keys read alike
+
+
+def hash_block(parent_hash: bytes, tokens: list[int]) -> bytes:
+    """Return a full block's hash, which covers its tokens and, through its parent's, all before them."""
+    return hashlib.sha256(parent_hash + array("i", tokens).tobytes()).digest()
+
+
+class KVCacheManager:
+    """The owner of the block pool and of every sequence's block table.
+
+    The scheduler, speculation, the out-of-memory retry and the disk cache change a sequence's KV only through
+    it. All layers share one block table and keep a slot for every token, even those with a sliding window.
+    """
+
+    def __init__(self, num_blocks: int, block_size: int) -> None:
+        self.num_blocks = num_blocks
+        self.block_size = block_size
+        self._pool = BlockPool(num_blocks)
+
+    @property
+    def num_used_blocks(self) -> int:
+        return self.num_blocks - self._pool.num_available
+
+    def find_cached_prefix(self, sequence: Sequence) -> list[int]:
+        """Return the blocks of the longest prefix of a sequence that is in the prefix cache."""
+        num_blocks = sequence.num_reusable_tokens // self.block_size
+        return self._pool.find_prefix(self.block_hash(sequence, index) for index in range(num_blocks))
+
+    def allocate_slots(self, sequence: Sequence, prefix: list[int] | None = None, lookahead: int = 0) -> bool:
+        """Give a sequence a slot for each token and `lookahead` more. If blocks are short, give it none.
+
+        A sequence that has no blocks yet may start with a `prefix` from `find_cached_prefix`.
+        """
+        prefix = prefix or []
+        num_blocks = -(-(len(sequence.tokens) + lookahead) // self.block_size)
+        blocks = self._pool.allocate(prefix, max(0, num_blocks - len(sequence.block_table) - len(prefix)))
+        if blocks is None:
+            return False
+        sequence.block_table += blocks
+        sequence.num_computed_tokens += len(prefix) * self.block_size
+        return True
+
+    def commit(self, sequence: Sequence, num_tokens: int) -> None:
+        """Count a sequence's next tokens as computed, and add the blocks they fill to the prefix cache."""
+        num_full_blocks = sequence.num_computed_tokens // self.block_size
+        sequence.num_computed_tokens += num_tokens
+        # Tokens restored from disk were never in flight.
+        sequence.num_in_flight_tokens = max(0, sequence.num_in_flight_tokens - num_tokens)
+        for index in range(num_full_blocks, sequence.num_computed_tokens // self.block_size):
+            self._pool.cache_full_block(sequence.block_table[index], self.block_hash(sequence, index))
+
+    def rewind(self, sequence: Sequence) -> None:
+        """Discard the KV of a sequence's tokens in flight: those of a rejected draft or a failed batch.
+
+        Nothing has to be erased. The sequence keeps the slots, and its next batch overwrites them.
+        """
+        sequence.num_in_flight_tokens = 0
+
+    def invalidate(self, sequence: Sequence) -> None:
+        """Rewind a sequence, and void its batches in flight, which build on the KV that is discarded."""
+        self.rewind(sequence)
+        sequence.epoch += 1
+
+    def free(self, sequence: Sequence) -> None:
+        """Take back all of a sequence's blocks. The full ones stay in the prefix cache until evicted."""
+        self._pool.release(sequence.block_table)
+        sequence.block_table, sequence.num_computed_tokens = [], 0
+        self.invalidate(sequence)
+
+    def block_hash(self, sequence: Sequence, index: int) -> bytes:
+        """Return the hash of one of a sequence's full blocks, whether or not it has been computed."""
+        hashes, size = sequence.block_hashes, self.block_size
+        for start in range(len(hashes) * size, (index + 1) * size, size):
+            parent_hash = hashes[-1] if hashes else hash_cache_key(sequence.cache_key)
+            hashes.append(hash_block(parent_hash, sequence.tokens[start : start + size]))
+        return hashes[index]

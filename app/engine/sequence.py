@@ -1,0 +1,59 @@
+"""A request's tokens and its progress through the KV cache: all that the scheduler knows about it."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class PrefixCacheKey(NamedTuple):
+    """What, besides their tokens, two sequences must have in common to share KV."""
+
+    fingerprint: str  # of the weights that compute the KV
+    salt: str | None = None  # keeps tenants apart
+
+
+@dataclass(eq=False)
+class Sequence:
+    """The tokens of one request, and how many of them have their KV.
+
+    The tokens fall into three runs: computed, in flight (in a batch that has not finished) and pending. Only
+    the `KVCacheManager` changes the block table, the block hashes and the number of computed tokens.
+    """
+
+    tokens: list[int]  # the prompt, then what has been generated
+    cache_key: PrefixCacheKey
+    max_length: int  # of prompt and output together
+    num_scored_tokens: int = 0  # the prompt's length if its logprobs are wanted
+    num_computed_tokens: int = 0
+    num_in_flight_tokens: int = 0  # draft tokens included
+    num_restorable_tokens: int = 0  # how many leading tokens the disk cache may have
+    epoch: int = 0  # a batch that was scheduled in an earlier epoch is ignored when it finishes
+    block_table: list[int] = field(default_factory=list)
+    block_hashes: list[bytes] = field(default_factory=list)  # of its full blocks
+
+    @property
+    def num_pending_tokens(self) -> int:
+        """How many tokens are yet to be scheduled. It is 1 for a sequence that is ready to decode."""
+        return len(self.tokens) - self.num_computed_tokens - self.num_in_flight_tokens
+
+    @property
+    def num_remaining_tokens(self) -> int:
+        """How many more tokens it may generate."""
+        return self.max_length - len(self.tokens)
+
+    @property
+    def needs_prompt_logits(self) -> bool:
+        return len(self.tokens) <= self.num_scored_tokens
+
+    @property
+    def num_reusable_tokens(self) -> int:
+        """How many tokens may come from a cache. No cache has logits, so the last token never does."""
+        return 0 if self.needs_prompt_logits else len(self.tokens) - 1
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self.block_table)
+
+    @property
+    def is_restoring(self) -> bool:
+        """Whether its prefill should wait for blocks from the disk cache."""
+        return self.num_computed_tokens < self.num_restorable_tokens
