@@ -1,4 +1,4 @@
-"""Which device a model runs on, and in what arithmetic."""
+"""Chooses the device that a model runs on, and the dtype of its activations."""
 
 from contextvars import ContextVar
 
@@ -9,10 +9,11 @@ from numpy.typing import ArrayLike
 from app.config import BackendConfig
 from app.errors import LoadError
 
-IN_USERS_PROCESS = ContextVar("in_users_process", default=False)  # whose settings are not ours to change
+IN_USERS_PROCESS = ContextVar("in_users_process", default=False)  # then torch's settings are the user's
 
 
 def pick_device(config: BackendConfig) -> torch.device:
+    """Return the configured device. `auto` takes the first of CUDA, MPS and the CPU that is available."""
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if config.device == "auto":
         return torch.device(next(name for name, present in available.items() if present))
@@ -23,7 +24,7 @@ def pick_device(config: BackendConfig) -> torch.device:
 
 
 def pick_dtype(config: BackendConfig, device: torch.device) -> torch.dtype:
-    """The type of activations. Most CPUs only emulate half precision, so they default to float32."""
+    """Return the dtype of activations. Most CPUs only emulate half precision, so they default to float32."""
     if config.dtype != "auto":
         return {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}[config.dtype]
     if device.type == "cpu":
@@ -33,12 +34,13 @@ def pick_dtype(config: BackendConfig, device: torch.device) -> torch.dtype:
 
 
 def set_torch_threads(count: int) -> None:
+    """Set the size of torch's thread pool, unless we run as a library inside the user's program."""
     if not IN_USERS_PROCESS.get():
         torch.set_num_threads(count)
 
 
 def upload(values: ArrayLike, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Without waiting for a GPU to finish its work, as a copy from pageable memory would."""
+    """Copy values to the device through pinned memory, so that the copy does not wait for a busy GPU."""
     host = torch.from_numpy(np.asarray(values)).to(dtype)
     return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device)
 

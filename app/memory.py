@@ -1,14 +1,17 @@
-"""Keeping to a share of the memory, and giving back what is freed."""
+"""Measures, limits and releases memory. Importing this module does not import torch."""
 
 import ctypes
 import gc
 import sys
+from collections.abc import Iterator
+from dataclasses import is_dataclass
+from typing import Any
 
-CUDA_CONTEXT_BYTES = 3 * 2**28  # what a process takes of a card besides what torch allocates
+CUDA_CONTEXT_BYTES = 3 * 2**28  # the GPU memory that a process takes besides what torch allocates
 
 
-def keep_to_card_share(share: float) -> None:
-    """Ray counts fractions of a GPU but enforces none. Past its share, a process now runs out by itself."""
+def limit_gpu_memory(share: float) -> None:
+    """Limit this process to a share of the GPU's memory. Ray counts fractional GPUs but enforces none."""
     import torch
 
     if torch.cuda.is_available():
@@ -16,8 +19,8 @@ def keep_to_card_share(share: float) -> None:
         torch.cuda.set_per_process_memory_fraction(max(0.0, min(share, 1) - CUDA_CONTEXT_BYTES / total))
 
 
-def spare_card_bytes() -> int | None:
-    """What is left of that share. None if the process was given none, as in a user's own program."""
+def available_gpu_bytes() -> int | None:
+    """Return what is left under `limit_gpu_memory`, or None if no limit is set, as in a user's program."""
     import torch
 
     if (fraction := torch.cuda.get_per_process_memory_fraction()) == 1:
@@ -28,15 +31,33 @@ def spare_card_bytes() -> int | None:
 
 
 def trim_heap() -> None:
-    """glibc keeps what is freed between blocks that are still in use."""
+    """Return freed heap memory to the system. glibc keeps what lies between blocks still in use."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
 def return_memory() -> None:
-    """After a whole model is dropped."""
+    """Return the host and GPU memory of a dropped model to the system."""
     gc.unfreeze()
     gc.collect()
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         torch.cuda.empty_cache()
     trim_heap()
+
+
+def weight_nbytes(weights: object) -> int:
+    """Return the bytes of all tensors and arrays in nested dataclasses and containers, counting each once."""
+    return sum(dict(_buffers(weights)).values())
+
+
+def _buffers(value: Any) -> Iterator[tuple[int, int]]:
+    """Yield the address and size of each buffer."""
+    if hasattr(value, "untyped_storage"):  # a torch tensor
+        yield value.untyped_storage().data_ptr(), value.untyped_storage().nbytes()
+    elif hasattr(value, "ctypes"):  # a NumPy array
+        yield value.ctypes.data, value.nbytes
+    elif is_dataclass(value):
+        yield from _buffers(vars(value))
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _buffers(item)

@@ -1,136 +1,172 @@
-"""What a decoder asks of a device.
+"""The interface between a decoder and a kernel backend.
 
-Each implementation lays out weights, caches and activations as it likes, so those types are opaque here:
-a decoder only hands back what it was given.
+Each backend chooses its own layout for weights, KV caches and activations, so those types are opaque here.
+A decoder only passes back what the backend gave it. A row is one token of the batch.
 """
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-Rows: TypeAlias = Any  # activations, [tokens, features], whose rows can be sliced and assigned
-Vector: TypeAlias = Any
-Matrix: TypeAlias = Any
-Lora: TypeAlias = Any
-KvCache: TypeAlias = Any
-Plan: TypeAlias = Any
-Layers: TypeAlias = Callable[[Rows, Plan], Rows]  # they change the rows in place
+from app.quantization.formats import WeightFormat
+
+Activations: TypeAlias = Any  # [num_tokens, features], whose rows can be sliced and assigned
+PackedVector: TypeAlias = Any
+PackedWeight: TypeAlias = Any  # with its bias, and with `linear_id` as an attribute
+LoRAHandle: TypeAlias = Any  # one adapter's weights
+KVCache: TypeAlias = Any  # of one layer
+BatchMetadata: TypeAlias = Any
+LayerStack: TypeAlias = Callable[[Activations, BatchMetadata], Activations]  # it updates its input in place
+
+
+class LoRALayerWeights(NamedTuple):
+    """The LoRA matrices of one linear layer. They add `scaling * x @ lora_a.T @ lora_b.T` to its output."""
+
+    lora_a: torch.Tensor  # [rank, in_features]
+    lora_b: torch.Tensor  # [out_features, rank]
+    scaling: float
+    output_offset: int  # the layer's first column among the outputs of a fused weight
+
+
+LoRALayers: TypeAlias = Mapping[int, Sequence[LoRALayerWeights]]  # by `linear_id`
 
 
 @dataclass(frozen=True)
-class LowRank:
-    """One LoRA pair. It adds `scale * x @ a.T @ b.T` to a matrix's outputs from `column` on."""
+class AttentionSpec:
+    """The shape and settings of one layer's attention, apart from its projections."""
 
-    a: torch.Tensor  # [rank, inputs]
-    b: torch.Tensor  # [outputs, rank]
-    scale: float
-    column: int
-
-
-@dataclass(frozen=True)
-class Attention:
-    """One layer's attention, apart from its projections."""
-
-    heads: int
-    kv_heads: int
+    num_heads: int
+    num_kv_heads: int
     head_dim: int
-    rotary: torch.Tensor | None = None  # [positions, head_dim]: the cosines, then the sines
-    window: int | None = None  # how many tokens a query sees, itself included
-    qk_norm: torch.Tensor | None = None  # [2, head_dim]: RMS weights of queries and of keys
+    cos_sin: torch.Tensor | None = None  # [max_model_len, head_dim]: RoPE's cosines, then its sines
+    sliding_window: int | None = None  # how many tokens a query sees, itself included
+    qk_norm: torch.Tensor | None = None  # [2, head_dim]: the RMS norm weights of queries and of keys
     eps: float = 0.0
-    scale: float | None = None  # of the scores, where it is not 1 / sqrt(head_dim)
+    scale: float | None = None  # of the scores, if it is not 1 / sqrt(head_dim)
     softcap: float | None = None  # a score becomes `softcap * tanh(score / softcap)`
 
     @property
-    def score_scale(self) -> float:
+    def softmax_scale(self) -> float:
         return self.scale or 1 / math.sqrt(self.head_dim)
 
     @property
+    def q_size(self) -> int:
+        return self.num_heads * self.head_dim
+
+    @property
     def kv_values_per_token(self) -> int:
-        return 2 * self.kv_heads * self.head_dim
+        return 2 * self.num_kv_heads * self.head_dim
+
+
+DEFAULT_ATTENTION_SPEC = AttentionSpec(num_heads=4, num_kv_heads=2, head_dim=64)
 
 
 @dataclass(frozen=True)
 class Span:
-    """One sequence's rows in a step."""
+    """The consecutive tokens of one sequence that a step computes: a prefill chunk, or decode tokens."""
 
-    start: int  # position of the first row; all before it is in the cache
+    start: int  # the position of the first token; all earlier ones are in the KV cache
     length: int
-    blocks: Sequence[int]
-    lora: Lora | None = None
+    block_table: Sequence[int]
+    lora: LoRAHandle | None = None
 
 
-def lora_runs(spans: Sequence[Span]) -> Iterator[tuple[Lora, int, int]]:
-    """(adapter, first row, end row) for each stretch of rows that share an adapter."""
-    row = 0
+def lora_segments(spans: Sequence[Span]) -> Iterator[tuple[LoRAHandle, int, int]]:
+    """Yield (adapter, start row, end row) for each segment: a run of rows that use the same adapter."""
+    end = 0
     for _, group in groupby(spans, key=lambda span: id(span.lora)):
-        run = list(group)
-        first, row = row, row + sum(span.length for span in run)
-        if run[0].lora is not None:
-            yield run[0].lora, first, row
+        segment = list(group)
+        start, end = end, end + sum(span.length for span in segment)
+        if segment[0].lora is not None:
+            yield segment[0].lora, start, end
 
 
 class Kernels(Protocol):
+    """A kernel backend: it packs a model's weights for one device, and runs the operations of a step.
+
+    Adapters are loaded while another thread is in a step, so `embed` and the `pack_` methods must not share
+    scratch memory with the other methods.
+    """
+
     name: str
     device: torch.device
-    dtype: torch.dtype  # of activations and the KV cache
+    weight_format: WeightFormat | None  # None: each weight keeps the dtype that it was saved in
+    activation_dtype: torch.dtype
+    kv_dtype: torch.dtype
     block_size: int  # tokens in a KV block
-    keeps_logits: bool  # whether tokens are better drawn on the device
-    warnings: list[str]  # why it is slower than it should be
+    samples_on_device: bool  # whether sampling there is faster than copying the logits to the host
+    warnings: list[str]  # reasons why it is slower than it should be
 
-    # Loading. Adapters use these and `embed` while another thread is in a step, so they share no scratch.
+    def pack_vector(self, weight: torch.Tensor) -> PackedVector:
+        """Copy a small parameter, such as a norm's weight, to the device in the activations' dtype."""
 
-    def vector(self, weight: torch.Tensor) -> Vector: ...
+    def pack_weight(
+        self,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        linear_id: int = 0,
+        quantize: bool = True,
+    ) -> PackedWeight:
+        """Copy an `[out_features, in_features]` weight into the backend's format and layout.
 
-    def matrix(
-        self, weight: torch.Tensor, bias: torch.Tensor | None = None, site: int = 0, exact: bool = False
-    ) -> Matrix:
-        """Adapters refer to it by `site`; site 0 takes none. An `exact` matrix is never quantised."""
-
-    def lora(self, pairs: Mapping[int, Sequence[LowRank]], sites: int) -> Lora:
-        """An adapter, from its pairs by site. A site has at most three, on separate columns."""
-
-    def kv_cache(self, attention: Attention, blocks: int) -> KvCache: ...
-
-    def by_block(self, cache: KvCache) -> list[torch.Tensor]:
-        """Views of all that a cache holds, each with the block as its first dimension."""
-
-    def record(self, layers: Layers, width: int, positions: int) -> Layers:
-        """The same layers, cheaper to launch. They must do nothing but call these kernels."""
-
-    # A step
-
-    def plan(self, spans: Sequence[Span]) -> Plan:
-        """Work out once what every layer needs to know about the batch."""
-
-    def embed(self, table: Matrix, tokens: Sequence[int]) -> Rows:
-        """Rows of any matrix, as they were rounded and without its bias."""
-
-    def take(self, x: Rows, rows: Sequence[int]) -> Rows: ...
-
-    def rms_norm(self, x: Rows, weight: Vector, eps: float) -> Rows: ...
-
-    def linear(self, x: Rows, matrix: Matrix, plan: Plan, add_to: Rows | None = None) -> Rows:
-        """`x @ weight.T + bias` plus each row's adapter, added in place to `add_to` if that is given."""
-
-    def swiglu(self, gate_up: Rows) -> Rows: ...
-
-    def attend(self, qkv: Rows, cache: KvCache, plan: Plan, qk_norm: Vector | None = None) -> Rows:
-        """Rotate queries and keys, store keys and values, and attend causally within each sequence.
-
-        It may overwrite `qkv`. A `qk_norm` stands in for that of the cache's `Attention`.
+        `linear_id` is the key of its LoRA matrices in every adapter. The id 0 means that it takes no LoRA.
         """
 
-    def to_numpy(self, x: Rows) -> NDArray[np.float32]: ...
+    def pack_lora(self, layers: LoRALayers, num_linear_ids: int) -> LoRAHandle:
+        """Pack an adapter's LoRA matrices. A fused weight has at most three pairs, on separate outputs."""
 
-    # For the work that is left to torch. Both share the memory of what is contiguous.
+    def allocate_kv_cache(self, spec: AttentionSpec, num_blocks: int) -> KVCache:
+        """Allocate one layer's paged KV cache, uninitialised."""
 
-    def from_torch(self, x: torch.Tensor) -> Rows: ...
+    def kv_block_views(self, cache: KVCache) -> list[torch.Tensor]:
+        """Return views of everything in a KV cache, each with the block id as its first dimension."""
 
-    def to_torch(self, x: Rows) -> torch.Tensor: ...
+    def capture_graphs(self, layers: LayerStack, hidden_size: int, max_model_len: int) -> LayerStack:
+        """Return `layers`, as CUDA graphs if the backend has them. They must only call these kernels."""
+
+    def build_metadata(self, spans: Sequence[Span]) -> BatchMetadata:
+        """Compute once per step what every layer needs: positions, block tables and LoRA segments."""
+
+    def embed(self, weight: PackedWeight, token_ids: Sequence[int]) -> Activations:
+        """Look up rows of any weight, with the rounding of its format and without its bias."""
+
+    def gather_rows(self, x: Activations, indices: Sequence[int]) -> Activations:
+        """Return `x[indices]`."""
+
+    def rms_norm(self, x: Activations, weight: PackedVector, eps: float) -> Activations:
+        """Return the RMS norm of each row."""
+
+    def linear(
+        self,
+        x: Activations,
+        weight: PackedWeight,
+        metadata: BatchMetadata,
+        residual: Activations | None = None,
+    ) -> Activations:
+        """Return `x @ weight.T + bias` plus each row's LoRA. Given a `residual`, add to that in place."""
+
+    def swiglu(self, gate_up: Activations) -> Activations:
+        """Return `silu(gate) * up`, where `gate` and `up` are the two halves of each row."""
+
+    def attention(
+        self, qkv: Activations, cache: KVCache, metadata: BatchMetadata, qk_norm: PackedVector | None = None
+    ) -> Activations:
+        """Apply RoPE, write the keys and values to the cache, and run causal attention within each sequence.
+
+        It may overwrite `qkv`. A `qk_norm` overrides the one in the cache's `AttentionSpec`.
+        """
+
+    def to_numpy(self, x: Activations) -> NDArray[np.float32]:
+        """Return activations on the host, in float32."""
+
+    def from_torch(self, x: torch.Tensor) -> Activations:
+        """Return a tensor as activations, which share its memory if it is contiguous."""
+
+    def to_torch(self, x: Activations) -> torch.Tensor:
+        """Return activations as a tensor that shares their memory."""

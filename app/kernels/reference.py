@@ -1,101 +1,106 @@
-"""The kernels in plain torch: the definition that the fast ones are tested against. Runs on any device."""
+"""The reference kernels, in plain torch."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from app.kernels.interface import Attention, Layers, LowRank, Span, lora_runs
-from app.kernels.tensors import KvCache, Matrix, TensorStorage
-
-Lora = dict[int, list[LowRank]]
+from app.kernels.interface import AttentionSpec, LayerStack, LoRALayers, Span, lora_segments
+from app.kernels.torch_storage import TorchKVCache, TorchStorage, TorchWeight
 
 
-@dataclass(frozen=True)
-class Plan:
+class ReferenceMetadata(NamedTuple):
+    """The batch metadata of the reference kernels."""
+
     spans: Sequence[Span]
-    positions: Tensor  # [rows], on the host
-    slots: list[Tensor]  # for each span, where every token of its sequence lies in the cache
-    runs: list[tuple[Lora, int, int]]
+    positions: Tensor  # [num_tokens], on the host
+    slots: list[Tensor]  # for each span, the cache slot of every token of its sequence
+    segments: list[tuple[LoRALayers, int, int]]
 
 
-class ReferenceKernels(TensorStorage):
+class ReferenceKernels(TorchStorage):
+    """The backend that defines what each kernel computes. It runs on any device, and tests the others."""
+
     name = "torch"
-    keeps_logits = False
+    samples_on_device = False
 
-    def lora(self, pairs: Mapping[int, Sequence[LowRank]], sites: int) -> Lora:
+    def pack_lora(self, layers: LoRALayers, num_linear_ids: int) -> LoRALayers:
+        pack = self.pack_vector
         return {
-            site: [replace(pair, a=self.vector(pair.a), b=self.vector(pair.b)) for pair in group]
-            for site, group in pairs.items()
+            linear_id: [pair._replace(lora_a=pack(pair.lora_a), lora_b=pack(pair.lora_b)) for pair in group]
+            for linear_id, group in layers.items()
         }
 
-    def record(self, layers: Layers, width: int, positions: int) -> Layers:
+    def capture_graphs(self, layers: LayerStack, hidden_size: int, max_model_len: int) -> LayerStack:
         return layers
 
-    def plan(self, spans: Sequence[Span]) -> Plan:
+    def build_metadata(self, spans: Sequence[Span]) -> ReferenceMetadata:
         def slots(span: Span) -> Tensor:
-            every = torch.tensor(span.blocks)[:, None] * self.block_size + torch.arange(self.block_size)
-            return every.flatten()[: span.start + span.length].to(self.device)
+            starts = torch.tensor(span.block_table)[:, None] * self.block_size
+            return (
+                (starts + torch.arange(self.block_size)).flatten()[: span.start + span.length].to(self.device)
+            )
 
         positions = torch.cat([torch.arange(span.start, span.start + span.length) for span in spans])
-        return Plan(spans, positions, [slots(span) for span in spans], list(lora_runs(spans)))
+        return ReferenceMetadata(
+            spans, positions, [slots(span) for span in spans], list(lora_segments(spans))
+        )
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return weight * F.rms_norm(x.float(), weight.shape, eps=eps).to(x.dtype)
 
-    def linear(self, x: Tensor, matrix: Matrix, plan: Plan, add_to: Tensor | None = None) -> Tensor:
-        y = F.linear(x, matrix.weight, matrix.bias)
-        for lora, first, end in plan.runs:
-            for pair in lora.get(matrix.site, ()):
-                columns = slice(pair.column, pair.column + len(pair.b))
-                y[first:end, columns] += x[first:end] @ pair.a.T @ pair.b.T * pair.scale
-        return y if add_to is None else add_to.add_(y)
+    def linear(
+        self, x: Tensor, weight: TorchWeight, metadata: ReferenceMetadata, residual: Tensor | None = None
+    ) -> Tensor:
+        y = F.linear(x, weight.data, weight.bias)
+        for lora, start, end in metadata.segments:
+            for pair in lora.get(weight.linear_id, ()):
+                columns = slice(pair.output_offset, pair.output_offset + len(pair.lora_b))
+                y[start:end, columns] += x[start:end] @ pair.lora_a.T @ pair.lora_b.T * pair.scaling
+        return y if residual is None else residual.add_(y)
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
         return F.silu(gate) * up
 
-    def attend(self, qkv: Tensor, cache: KvCache, plan: Plan, qk_norm: Tensor | None = None) -> Tensor:
-        shape = cache.attention
-        heads = qkv.unflatten(-1, (-1, shape.head_dim))
-        q, k, v = heads.tensor_split([shape.heads, shape.heads + shape.kv_heads], dim=1)
+    def attention(
+        self, qkv: Tensor, cache: TorchKVCache, metadata: ReferenceMetadata, qk_norm: Tensor | None = None
+    ) -> Tensor:
+        spec = cache.spec
+        heads = qkv.unflatten(-1, (-1, spec.head_dim))
+        q, k, v = heads.tensor_split([spec.num_heads, spec.num_heads + spec.num_kv_heads], dim=1)
         if (norms := cache.qk_norm if qk_norm is None else qk_norm) is not None:
-            q, k = self.rms_norm(q, norms[0], shape.eps), self.rms_norm(k, norms[1], shape.eps)
-        if cache.rotary is not None:
-            rotary = cache.rotary[plan.positions, None].to(qkv)
-            q, k = _rotate(q, rotary), _rotate(k, rotary)
+            q, k = self.rms_norm(q, norms[0], spec.eps), self.rms_norm(k, norms[1], spec.eps)
+        if cache.cos_sin is not None:
+            cos_sin = cache.cos_sin[metadata.positions, None].to(qkv)
+            q, k = _apply_rope(q, cos_sin), _apply_rope(k, cos_sin)
 
         outputs, row = [], 0
-        for span, slots in zip(plan.spans, plan.slots, strict=True):
+        for span, slots in zip(metadata.spans, metadata.slots, strict=True):
             rows = slice(row, row := row + span.length)
             cache.keys[slots[span.start :]] = k[rows]
             cache.values[slots[span.start :]] = v[rows]
-            visible = torch.ones(span.length, len(slots), dtype=torch.bool, device=self.device).tril(
-                span.start
-            )
-            if shape.window is not None:
-                visible = visible.triu(span.start - shape.window + 1)
-            query, keys, values = (
-                t.transpose(0, 1) for t in (q[rows], cache.keys[slots], cache.values[slots])
-            )
-            outputs.append(_weigh(query, keys, values, visible, shape).transpose(0, 1).flatten(1))
+            mask = torch.ones(span.length, len(slots), dtype=torch.bool, device=self.device).tril(span.start)
+            if spec.sliding_window is not None:
+                mask = mask.triu(span.start - spec.sliding_window + 1)
+            output = _sequence_attention(q[rows], cache.keys[slots], cache.values[slots], mask, spec)
+            outputs.append(output.transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
 
-def _weigh(query: Tensor, keys: Tensor, values: Tensor, visible: Tensor, shape: Attention) -> Tensor:
-    """One sequence's attention, on `[heads, tokens, head_dim]`."""
-    if shape.softcap is None:
-        return F.scaled_dot_product_attention(
-            query, keys, values, visible, scale=shape.score_scale, enable_gqa=True
-        )
-    scores = query.unflatten(0, (shape.kv_heads, -1)) @ keys[:, None].mT * shape.score_scale
-    capped = shape.softcap * torch.tanh(scores.float() / shape.softcap)
-    weights = capped.masked_fill(~visible, -torch.inf).softmax(dim=-1)
-    return (weights.to(values.dtype) @ values[:, None]).flatten(0, 1)
+def _sequence_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, spec: AttentionSpec) -> Tensor:
+    """Return one sequence's attention. Inputs are `[tokens, heads, head_dim]`; the output has heads first."""
+    q, k, v = (each.transpose(0, 1) for each in (q, k, v))
+    if spec.softcap is None:
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=spec.softmax_scale, enable_gqa=True)
+    scores = q.unflatten(0, (spec.num_kv_heads, -1)) @ k[:, None].mT * spec.softmax_scale
+    capped = spec.softcap * torch.tanh(scores.float() / spec.softcap)
+    weights = capped.masked_fill(~mask, -torch.inf).softmax(dim=-1)
+    return (weights.to(v.dtype) @ v[:, None]).flatten(0, 1)
 
 
-def _rotate(x: Tensor, rotary: Tensor) -> Tensor:
-    (cos, sin), (low, high) = rotary.chunk(2, dim=-1), x.chunk(2, dim=-1)
+def _apply_rope(x: Tensor, cos_sin: Tensor) -> Tensor:
+    (cos, sin), (low, high) = cos_sin.chunk(2, dim=-1), x.chunk(2, dim=-1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)

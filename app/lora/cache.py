@@ -1,142 +1,150 @@
-"""The adapters that a replica has in memory: loaded on first use, and evicted when room is needed."""
+"""The LoRA adapters that a replica has in memory: loaded on first use, and evicted when room is needed."""
 
 import asyncio
 from collections import OrderedDict, deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Generic, TypeVar
 
-from app.engine.input_processor import Model
 from app.errors import LoadError
 from app.messages import AdapterFiles, AdapterState
 
-_REMEMBERED = 1024  # states of adapters that are not in memory
+ModelT = TypeVar("ModelT")
+_MAX_STORED_ERRORS = 1024
 
 
 @dataclass(frozen=True)
-class Loaded:
-    model: Model
+class LoadResult(Generic[ModelT]):
+    """The model that an adapter was loaded into, with the adapter's size in memory."""
+
+    model: ModelT
     nbytes: int
     warning: str | None = None
 
 
-class Loader(Protocol):
-    def estimate(self, files: AdapterFiles) -> int: ...
-
-    def load(self, files: AdapterFiles) -> Loaded: ...
+@dataclass(eq=False)
+class _CachedAdapter(Generic[ModelT]):
+    nbytes: int  # an estimate until it is loaded
+    ref_count: int = 1  # its requests, and its load until that ends
+    load_task: asyncio.Task[LoadResult[ModelT]] = field(init=False)
 
 
 @dataclass(eq=False)
-class _Slot:
-    nbytes: int
-    users: int = 0
-    loading: asyncio.Task[Loaded] = field(init=False)
-
-
-@dataclass(eq=False)
-class _Ticket:
+class _AdapterWaiter(Generic[ModelT]):
     files: AdapterFiles
     nbytes: int
-    granted: asyncio.Future[_Slot] = field(default_factory=asyncio.Future)
+    entry: asyncio.Future[_CachedAdapter[ModelT]] = field(default_factory=asyncio.Future)
 
 
-class AdapterCache:
-    """Adapters are known by content, so a replaced one lives on for as long as requests use it.
+class AdapterCache(Generic[ModelT]):
+    """An LRU cache of loaded adapters with a limit in bytes. It never evicts one that a request is using.
 
-    Requests take turns. If one waits for room, later ones wait too, or busy adapters would never fall idle.
+    The key is the digest of an adapter's files, so a replaced adapter stays until its requests have ended.
+    Requests are served in order. If later ones could pass one that waits for room, busy adapters might
+    never become evictable.
     """
 
-    def __init__(self, loader: Loader, budget: int) -> None:
-        self.loads = self.evictions = 0
-        self._loader, self._budget = loader, budget
+    def __init__(
+        self,
+        load: Callable[[AdapterFiles], LoadResult[ModelT]],
+        estimate_bytes: Callable[[AdapterFiles], int],
+        max_bytes: int,
+    ) -> None:
+        self._load, self._estimate_bytes, self._max_bytes = load, estimate_bytes, max_bytes
+        self._num_loads = self._num_evictions = 0
         self._threads = ThreadPoolExecutor(2)
-        self._slots: OrderedDict[str, _Slot] = OrderedDict()  # by digest, least recently used first
-        self._line: deque[_Ticket] = deque()
-        self._errors: dict[str, str] = {}
-        self._too_large: dict[str, str] = {}
-        self._warnings: dict[str, str | None] = {}
+        self._entries: OrderedDict[str, _CachedAdapter[ModelT]] = OrderedDict()  # least recently used first
+        self._waiters: deque[_AdapterWaiter[ModelT]] = deque()
+        self._loaded: dict[str, AdapterState] = {}
+        self._failed: dict[str, AdapterState] = {}
+        self._too_large_errors: dict[str, str] = {}
 
     @property
     def nbytes(self) -> int:
-        return sum(slot.nbytes for slot in self._slots.values())
+        return sum(entry.nbytes for entry in self._entries.values())
 
     def states(self) -> dict[str, AdapterState]:
-        """By digest."""
-        failed = {digest: AdapterState("failed", error) for digest, error in self._errors.items()}
-        return failed | {
-            digest: AdapterState("loaded", self._warnings[digest])
-            if digest in self._warnings
-            else AdapterState("loading")
-            for digest in self._slots
+        """Return the state of each adapter that is loading, loaded or failed, by its digest."""
+        loading = AdapterState("loading")
+        return self._failed | {digest: self._loaded.get(digest, loading) for digest in self._entries}
+
+    def stats(self) -> dict[str, int]:
+        return {
+            "adapter_bytes": self.nbytes,
+            "adapter_loads": self._num_loads,
+            "adapter_evictions": self._num_evictions,
         }
 
     @asynccontextmanager
-    async def use(self, files: AdapterFiles) -> AsyncIterator[Model]:
-        if files.digest in self._too_large:  # finding that out again would evict all the others
-            raise LoadError(self._too_large[files.digest])
-        resident = self._slots.get(files.digest)
-        ticket = _Ticket(files, resident.nbytes if resident else await self._estimate(files))
-        self._line.append(ticket)
+    async def use(self, files: AdapterFiles) -> AsyncIterator[ModelT]:
+        """Wait until the adapter is loaded, and keep it in memory during the block."""
+        if files.digest in self._too_large_errors:  # finding that out again would evict all the others
+            raise LoadError(self._too_large_errors[files.digest])
+        cached = self._entries.get(files.digest)
+        nbytes = cached.nbytes if cached else await asyncio.to_thread(self._estimate_bytes, files)
+        waiter = _AdapterWaiter[ModelT](files, min(nbytes, self._max_bytes))
+        self._waiters.append(waiter)
         try:
-            self._serve_line()
-            slot = await asyncio.shield(ticket.granted)
-            yield (await asyncio.shield(slot.loading)).model
+            self._serve_waiters()
+            entry = await asyncio.shield(waiter.entry)
+            yield (await asyncio.shield(entry.load_task)).model
         finally:
-            if ticket.granted.done():
-                ticket.granted.result().users -= 1
+            if waiter.entry.done():
+                waiter.entry.result().ref_count -= 1
             else:
-                self._line.remove(ticket)
-            self._serve_line()
+                self._waiters.remove(waiter)
+            self._serve_waiters()
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
-        self._slots.clear()
+        self._entries.clear()
 
-    async def _estimate(self, files: AdapterFiles) -> int:
-        return min(await asyncio.to_thread(self._loader.estimate, files), self._budget)
-
-    def _serve_line(self) -> None:
-        while self._line:
-            ticket = self._line[0]
-            digest = ticket.files.digest
-            if digest not in self._slots:
-                if not self._make_room(ticket.nbytes):
+    def _serve_waiters(self) -> None:
+        """Give each waiter its entry, starting a load if necessary, until there is no room for the next."""
+        while self._waiters:
+            waiter = self._waiters[0]
+            digest = waiter.files.digest
+            if digest not in self._entries:
+                if not self._make_room(waiter.nbytes):
                     return
-                self._slots[digest] = slot = _Slot(ticket.nbytes, users=1)  # the one user is its load
-                slot.loading = asyncio.create_task(self._load(ticket.files, slot))
-                slot.loading.add_done_callback(lambda task: task.cancelled() or task.exception())
-            self._slots.move_to_end(digest)
-            self._slots[digest].users += 1
-            self._line.popleft().granted.set_result(self._slots[digest])
-        self._make_room(0)  # one may have been larger than its estimate
+                self._entries[digest] = entry = _CachedAdapter[ModelT](waiter.nbytes)
+                entry.load_task = asyncio.create_task(self._load_entry(waiter.files, entry))
+                # Retrieve any error, which asyncio would log if every request had been cancelled.
+                entry.load_task.add_done_callback(lambda task: task.cancelled() or task.exception())
+            self._entries.move_to_end(digest)
+            self._entries[digest].ref_count += 1
+            self._waiters.popleft().entry.set_result(self._entries[digest])
+        self._make_room(0)  # an adapter may have been larger than its estimate
 
     def _make_room(self, nbytes: int) -> bool:
-        excess = self.nbytes + nbytes - self._budget
-        for digest, slot in list(self._slots.items()) if excess > 0 else ():
-            if excess > 0 and not slot.users:
-                excess -= self._slots.pop(digest).nbytes
-                del self._warnings[digest]
-                self.evictions += 1
+        """Evict unused adapters until `nbytes` more fit, and return whether they do."""
+        excess = self.nbytes + nbytes - self._max_bytes
+        for digest, entry in list(self._entries.items()) if excess > 0 else ():
+            if excess > 0 and not entry.ref_count:
+                excess -= self._entries.pop(digest).nbytes
+                del self._loaded[digest]
+                self._num_evictions += 1
         return excess <= 0
 
-    async def _load(self, files: AdapterFiles, slot: _Slot) -> Loaded:
-        self._errors.pop(files.digest, None)
+    async def _load_entry(self, files: AdapterFiles, entry: _CachedAdapter[ModelT]) -> LoadResult[ModelT]:
+        self._failed.pop(files.digest, None)
         try:
-            loaded = await asyncio.get_running_loop().run_in_executor(self._threads, self._loader.load, files)
-            if loaded.nbytes > self._budget:
-                message = f"It takes {loaded.nbytes / 2**30:.3g} GB, more than all of `adapter_cache_gb`."
-                raise LoadError(self._too_large.setdefault(files.digest, message))
+            result = await asyncio.get_running_loop().run_in_executor(self._threads, self._load, files)
+            if result.nbytes > self._max_bytes:
+                message = f"It takes {result.nbytes / 2**30:.3g} GB, more than all of `adapter_cache_gb`."
+                raise LoadError(self._too_large_errors.setdefault(files.digest, message))
         except BaseException as error:
-            self._slots.pop(files.digest, None)
+            self._entries.pop(files.digest, None)
             if isinstance(error, LoadError):
-                self._errors = dict([*self._errors.items(), (files.digest, error.message)][-_REMEMBERED:])
+                self._failed[files.digest] = AdapterState("failed", error.message)
+                self._failed = dict(list(self._failed.items())[-_MAX_STORED_ERRORS:])
             raise
         else:
-            slot.nbytes, self._warnings[files.digest] = loaded.nbytes, loaded.warning
-            self.loads += 1
-            return loaded
+            entry.nbytes, self._loaded[files.digest] = result.nbytes, AdapterState("loaded", result.warning)
+            self._num_loads += 1
+            return result
         finally:
-            slot.users -= 1
-            self._serve_line()
+            entry.ref_count -= 1
+            self._serve_waiters()

@@ -1,41 +1,158 @@
-"""Reading a PEFT LoRA adapter. Whatever we would not compute as PEFT does is refused."""
+"""Loads a PEFT LoRA adapter. Anything that we would not compute exactly as PEFT does is a `LoadError`."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+from torch import Tensor
+
 from app.errors import LoadError
-from app.kernels.interface import Lora
-from app.lora.config import AdapterConfig
-from app.lora.layers import LayerReader
-from app.lora.tensors import SavedTensors
-from app.lora.vocabulary import read_vocabulary
-from app.models.footprint import bytes_held
-from app.models.interface import Decoder
+from app.kernels.interface import LoRAHandle, LoRALayerWeights
+from app.lora.adapted_weight import AdaptedWeight
+from app.lora.config import PeftAdapterConfig
+from app.lora.embeddings import read_embeddings
+from app.lora.tensors import AdapterTensors
+from app.memory import weight_nbytes
+from app.models.interface import Decoder, Projection
+from app.models.lora_weights import Correction, EmbeddingLoRA, LoRAWeights, ReplacedRows
 from app.sources.adapter_files import CONFIG, weights_file
 
 
 @dataclass(frozen=True)
-class Adapter:
-    lora: Lora  # for `Span.lora`
-    trained_on: str | None  # the name of its base model, as its author had it
+class LoRAAdapter:
+    """A loaded adapter: its weights, and what the engine needs to know about it."""
+
+    lora: LoRAHandle  # for `Span.lora`
+    base_model_name: str | None  # `base_model_name_or_path` in its config
     vocab_size: int
-    nbytes: int  # of memory, beyond what it shares with the base
+    nbytes: int  # of memory, beyond what it shares with the base model
 
 
-def load_adapter(folder: Path, decoder: Decoder) -> Adapter:
-    """Safe while another thread runs the decoder. What it returns does not depend on the files."""
+def load_adapter(folder: Path, decoder: Decoder) -> LoRAAdapter:
+    """Load an adapter into memory, so that its files may change. Another thread may be running `decoder`."""
     try:
-        return _load(folder, decoder)
+        config = PeftAdapterConfig(folder / CONFIG, decoder.modules)
+        tensors = AdapterTensors(weights_file(folder))
+        embedding, lm_head = read_embeddings(config, tensors, decoder)
+        weights = _LoRAWeightsBuilder(config, tensors, decoder).build(embedding, lm_head)
+        tensors.check_all_used(decoder.modules.in_other_stages)
+        return LoRAAdapter(weights, config.base_model_name, lm_head.size, weight_nbytes(weights))
     except LoadError:
         raise
-    except Exception as error:  # any value may stand in any field, and fail in its own way
+    except Exception as error:  # any config field may hold any value, and each can fail in its own way
         raise LoadError(f"Cannot load the adapter in {folder}: {error!r}") from error
 
 
-def _load(folder: Path, decoder: Decoder) -> Adapter:
-    config = AdapterConfig(folder / CONFIG, decoder.modules)
-    tensors = SavedTensors(weights_file(folder))
-    embedding, head = read_vocabulary(config, tensors, decoder)
-    delta = LayerReader(config, tensors, decoder).read(embedding, head)
-    tensors.refuse_leftovers(decoder.modules.elsewhere)
-    return Adapter(delta, config.trained_on, head.size, bytes_held(delta))
+class _LoRAWeightsBuilder:
+    """A builder that takes an adapter's tensors layer by layer, and packs them as `LoRAWeights`."""
+
+    def __init__(self, config: PeftAdapterConfig, tensors: AdapterTensors, decoder: Decoder) -> None:
+        self._config, self._tensors = config, tensors
+        self._kernels, self._modules = decoder.kernels, decoder.modules
+
+    def build(self, embedding: AdaptedWeight, lm_head: AdaptedWeight) -> LoRAWeights:
+        layers, corrections = defaultdict(list), defaultdict(list)
+        for base in self._modules.projections:
+            weight = self._adapted_weight(base)
+            if lora := self._lora(weight):
+                layers[base.linear_id].append(lora)
+            if correction := self._correction(weight, weight.replaced_rows(), lora):
+                corrections[base.linear_id].append(correction)
+
+        head_rows, in_other_stages = lm_head.replaced_rows(), self._modules.in_other_stages
+        rows = head_rows if embedding.has_same_rows(lm_head) else embedding.replaced_rows()
+        runs_embedding, runs_head = (each.base.name not in in_other_stages for each in (embedding, lm_head))
+        return LoRAWeights(
+            packed_lora=self._kernels.pack_lora(layers, self._modules.num_linear_ids) if layers else None,
+            corrections=dict(corrections),
+            embedding=self._embedding_correction(embedding, rows) if runs_embedding else None,
+            lm_head=self._correction(lm_head, head_rows, self._lora(lm_head)) if runs_head else None,
+            parameters=self._parameters(),
+        )
+
+    def _adapted_weight(self, base: Projection) -> AdaptedWeight:
+        weight, name = AdaptedWeight(self._kernels, base, base.out_features), f"{base.name}.weight"
+        if self._config.saves(base.name):
+            take, shape = self._tensors.take, (base.out_features, base.in_features)
+            weight.load_saved(take(name, *shape[::-1]).T if base.transposed else take(name, *shape))
+        return weight
+
+    def _lora(self, weight: AdaptedWeight) -> LoRALayerWeights | None:
+        base = weight.base
+        if not self._config.targets(base.name):
+            return None
+        rank = self._config.rank(base.name)
+        a = self._tensors.take(f"{base.name}.lora_A.weight", rank, base.in_features)
+        b = self._tensors.take(f"{base.name}.lora_B.weight", weight.size, rank)
+        return LoRALayerWeights(a, b, self._config.scaling(base.name), base.output_offset)
+
+    def _correction(
+        self, weight: AdaptedWeight, replaced: ReplacedRows | None, lora: LoRALayerWeights | None
+    ) -> Correction | None:
+        """Return what a linear layer or the LM head needs beyond the kernels' batched LoRA, if anything."""
+        base = weight.base
+        dora_scale = self._dora_scale(weight, lora.lora_b, lora.lora_a, dim=1) if lora else None
+        bias_delta = self._bias_delta(weight, dora_scale)
+        is_head = not base.linear_id
+        head_lora = self._embedding_lora(lora.lora_a, lora.lora_b, lora.scaling) if lora and is_head else None
+        if not replaced and not head_lora and dora_scale is None and bias_delta is None:
+            return None
+        columns = slice(base.output_offset, base.output_offset + weight.size)
+        return Correction(
+            columns, replaced, head_lora, self._on_device(dora_scale), self._on_device(bias_delta)
+        )
+
+    def _embedding_correction(
+        self, weight: AdaptedWeight, replaced: ReplacedRows | None
+    ) -> Correction | None:
+        name, width = weight.base.name, weight.base.in_features
+        if not self._config.targets(name):
+            return Correction(slice(0, width), replaced) if replaced else None
+        rank = self._config.rank(name)
+        a = self._tensors.take(f"{name}.lora_embedding_A", rank, weight.size).T
+        b = self._tensors.take(f"{name}.lora_embedding_B", width, rank)
+        lora = self._embedding_lora(a, b, self._config.scaling(name))
+        dora_scale = self._on_device(self._dora_scale(weight, a, b.T, dim=0))
+        return Correction(slice(0, width), replaced, lora, dora_scale)
+
+    def _dora_scale(self, weight: AdaptedWeight, left: Tensor, right: Tensor, dim: int) -> Tensor | None:
+        """Return the factor that rescales each output of the adapted weight to DoRA's learned magnitude."""
+        if not self._config.dora:
+            return None
+        name = weight.base.name
+        norms = weight.norms(left, right.float() * self._config.scaling(name), dim)
+        return self._tensors.take(f"{name}.lora_magnitude_vector", len(norms)) / norms
+
+    def _bias_delta(self, weight: AdaptedWeight, dora_scale: Tensor | None) -> Tensor | None:
+        """Return what to add to a layer's output to get the adapter's bias, or None if that is zero."""
+        base, bias = weight.base, weight.base_bias
+        is_saved = self._config.saves_bias(base.name) or weight.size > base.out_features
+        if base.bias is not None and (is_saved or f"{base.name}.bias" in self._tensors):
+            bias = self._tensors.take(f"{base.name}.bias", weight.size).float()
+        if self._config.lora_bias and self._config.targets(base.name):
+            lora_bias = self._tensors.take(f"{base.name}.lora_B.bias", weight.size).float()
+            bias = bias + lora_bias * self._config.scaling(base.name)
+        # The kernels have added the base's bias by the time that the DoRA scale is applied.
+        bias_delta = bias - (weight.base_bias if dora_scale is None else weight.base_bias * dora_scale)
+        return bias_delta if bias_delta.any() else None
+
+    def _parameters(self) -> dict[str, Tensor]:
+        """Return the other parameters, such as norm weights, in which the adapter differs from the base."""
+        replaced = {}
+        for name, base in self._modules.parameters.items():
+            module, _, kind = name.rpartition(".")
+            if self._config.saves_bias(module) if kind == "bias" else self._config.saves(module):
+                saved = self._tensors.take(name, *base.shape).to(base, copy=True)
+                if not torch.equal(saved, base):
+                    replaced[name] = saved
+        if shared := replaced.keys() & self._modules.shared_parameters:
+            raise LoadError(f"{self._tensors.source} changes {min(shared)}, which all rows of a batch share.")
+        return replaced
+
+    def _embedding_lora(self, a: Tensor, b: Tensor, scaling: float) -> EmbeddingLoRA:
+        pack = self._kernels.pack_weight
+        return EmbeddingLoRA(pack(a, quantize=False), pack(b, quantize=False), scaling)
+
+    def _on_device(self, vector: Tensor | None) -> Tensor | None:
+        return None if vector is None else vector.to(self._kernels.device)

@@ -1,8 +1,7 @@
-"""An adapter's weights file, read whole: a file that shrinks under a mapping would kill the process."""
+"""Reads an adapter's weights from safetensors or a torch pickle."""
 
 import pickle
 import re
-from collections.abc import Iterable
 from pathlib import Path
 
 import safetensors.torch
@@ -10,41 +9,34 @@ import torch
 from torch import Tensor
 
 from app.errors import LoadError
-from app.models.checkpoint import check_tensor, refuse_unused
+from app.models.checkpoint import NamedTensors, reject_unused
 
 _PREFIX = "base_model.model."
 _WRAPPER = re.compile(r"\.(base_layer|token_adapter)(?=\.)")  # PEFT's layers around the model's own
-# Beside a module that was trained whole, PEFT may save it again and also the one that it stands in for.
-_SPARE = re.compile(r"\.(modules_to_save|original_module)(?=\.)")
+# PEFT may save a fully trained module a second time, and also the original that it replaces.
+_DUPLICATE = re.compile(r"\.(modules_to_save|original_module)(?=\.)")
 
 
-class SavedTensors:
-    """By the base model's names for its modules, each to be taken once."""
+class AdapterTensors(NamedTensors):
+    """An adapter's tensors, under the base model's names for its modules.
+
+    The file is read whole, because a memory-mapped file that shrinks would kill the process.
+    """
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self._tensors: dict[str, Tensor] = {}
+        super().__init__(path)
         saved = _read(path)
-        refuse_unused(path, (key for key in saved if not key.startswith(_PREFIX)))
+        reject_unused(path, (key for key in saved if not key.startswith(_PREFIX)))
         for key, tensor in saved.items():
-            if _SPARE.search(key) and _SPARE.sub("", key) in saved:
+            if _DUPLICATE.search(key) and _DUPLICATE.sub("", key) in saved:
                 continue
             name = _WRAPPER.sub("", key.removeprefix(_PREFIX))
-            if name in self._tensors:
+            if name in self:
                 raise LoadError(f"{path} has two tensors for {name}.")
-            self._tensors[name] = tensor
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._tensors
+            self._readers[name] = tensor.detach
 
     def shape(self, name: str) -> torch.Size:
-        return self._tensors[name].shape
-
-    def take(self, name: str, *shape: int) -> Tensor:
-        return check_tensor(self.path, name, self._tensors.pop(name, None), shape)
-
-    def refuse_leftovers(self, elsewhere: Iterable[str]) -> None:
-        refuse_unused(self.path, self._tensors, elsewhere)
+        return self._readers[name]().shape
 
 
 def _read(path: Path) -> dict[str, Tensor]:
@@ -52,17 +44,17 @@ def _read(path: Path) -> dict[str, Tensor]:
         if path.suffix == ".safetensors":
             return safetensors.torch.load(path.read_bytes())
         saved = torch.load(path, map_location="cpu", weights_only=True, mmap=False)
-    except pickle.UnpicklingError as error:  # torch's own message advises to run the code
+    except pickle.UnpicklingError as error:  # torch's own message advises running the pickle's code
         raise LoadError(f"Cannot read {path}: it is no pickle of tensors alone.") from error
     except Exception as error:
         raise LoadError(f"Cannot read {path}: {error}") from error
     if not isinstance(saved, dict) or not all(isinstance(k, str) and _is_dense(v) for k, v in saved.items()):
         raise LoadError(f"{path} is no dictionary of dense tensors.")
-    return {key: tensor.detach() for key, tensor in saved.items()}
+    return saved
 
 
 def _is_dense(value: object) -> bool:
-    """By its strides, a pickled tensor may claim any size and store next to nothing."""
+    """Return whether a tensor stores all its values. With strides, a tiny pickle can claim any size."""
     return (
         isinstance(value, Tensor)
         and value.layout == torch.strided

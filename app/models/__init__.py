@@ -1,1 +1,1 @@
-"""The decoder architectures, written in terms of the kernels."""
+"""Decoder-only language models, written in terms of the kernels. `registry` is the entry point."""

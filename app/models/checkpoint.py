@@ -1,7 +1,8 @@
-"""A decoder's files: its config and its tensors, checked as they are read."""
+"""Reads a decoder's checkpoint, and checks its config and its tensors."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -9,25 +10,23 @@ from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, PreTrainedConfig
 
 from app.errors import LoadError
-from app.kernels import COMMON_SHAPE
-from app.kernels.interface import Attention
+from app.kernels.interface import DEFAULT_ATTENTION_SPEC, AttentionSpec
+from app.quantization.formats import FLOAT_FORMATS
 from app.sources import fingerprint
 
-FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
-# Their publisher ships a copy of the code that transformers has, so that old versions can load them.
+_HALF_DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16}
+# The remote code of these models is only a copy of what transformers has, shipped for its old versions.
 _CODE_IS_A_COPY = ("phi", "phi3")
 
 
 def read_config(folder: Path) -> PreTrainedConfig:
+    """Read `config.json`. A checkpoint that is quantised or needs remote code is a `LoadError`."""
     if not (folder / "config.json").is_file():
-        hint = (
-            " It is an adapter: list it under `adapters`."
-            if (folder / "adapter_config.json").exists()
-            else ""
-        )
+        is_adapter = (folder / "adapter_config.json").exists()
+        hint = " It is an adapter: list it under `adapters`." if is_adapter else ""
         raise LoadError(f"{folder} has no config.json.{hint}")
     try:
-        # A model's own code would describe an architecture that we do not run, so it is never needed.
+        # Remote code would describe an architecture that we do not run, so it is never needed.
         config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise LoadError(f"Cannot read {folder / 'config.json'}: {error}") from error
@@ -38,18 +37,18 @@ def read_config(folder: Path) -> PreTrainedConfig:
     return config
 
 
-def attention_shape(config: PreTrainedConfig) -> Attention:
-    """As far as the usual keys tell it."""
+def attention_spec(config: PreTrainedConfig) -> AttentionSpec:
+    """Return the model's head counts and head size, or a default if it lacks the usual config keys."""
     text = config.get_text_config()
-    heads = getattr(text, "num_attention_heads", None)
-    if not isinstance(heads, int):
-        return COMMON_SHAPE
-    head_dim = getattr(text, "head_dim", None) or text.hidden_size // heads
-    return Attention(heads, getattr(text, "num_key_value_heads", None) or heads, head_dim)
+    num_heads = getattr(text, "num_attention_heads", None)
+    if not isinstance(num_heads, int):
+        return DEFAULT_ATTENTION_SPEC
+    head_dim = getattr(text, "head_dim", None) or text.hidden_size // num_heads
+    return AttentionSpec(num_heads, getattr(text, "num_key_value_heads", None) or num_heads, head_dim)
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files that transformers would load."""
+    """Return the safetensors files that transformers would load."""
     if (single := folder / "model.safetensors").is_file():
         return [single]
     if (index := folder / "model.safetensors.index.json").is_file():
@@ -58,58 +57,57 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def checkpoint_fingerprint(folder: Path, *settings: object) -> str:
+    """Return a hash of the config, the weights and any `settings` that change the model's output."""
     return fingerprint([folder / "config.json", *weight_files(folder)], *settings)
 
 
-class Tensors:
-    """Tensors by name, each to be taken once. What is missing, misshapen or left over is an error."""
+class NamedTensors:
+    """Tensors by name, each to be taken once. A missing, misshapen or unused tensor is a `LoadError`."""
 
-    def __init__(self, files: list[Path]) -> None:
-        self._folder = files[0].parent
-        self._files: dict[str, safe_open] = {}
-        for path in files:
+    def __init__(self, source: Path) -> None:
+        self.source = source
+        self._readers: dict[str, Callable[[], torch.Tensor]] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._readers
+
+    def take(self, name: str, *shape: int) -> torch.Tensor:
+        """Remove and return a tensor, which must have this shape and a floating-point type."""
+        if name not in self:
+            raise LoadError(f"{self.source} lacks the tensor {name}.")
+        tensor = self._readers.pop(name)()
+        if tensor.shape != shape:
+            raise LoadError(f"{name} in {self.source} has the shape {list(tensor.shape)}, not {list(shape)}.")
+        if tensor.dtype not in FLOAT_FORMATS:
+            raise LoadError(f"{name} in {self.source} is {tensor.dtype}, not float32, float16 or bfloat16.")
+        return tensor
+
+    def check_all_used(self, in_other_stages: Iterable[str]) -> None:
+        """Raise if a tensor was not taken, unless its module belongs to another pipeline stage."""
+        prefixes = tuple(f"{module}." for module in in_other_stages)
+        reject_unused(self.source, (name for name in self._readers if not name.startswith(prefixes)))
+
+
+class CheckpointTensors(NamedTensors):
+    """The tensors of a safetensors checkpoint. Each is read only when it is taken."""
+
+    def __init__(self, folder: Path) -> None:
+        paths, dtypes = weight_files(folder), set()
+        super().__init__(paths[0].parent)
+        for path in paths:
             try:
                 file = safe_open(path, framework="pt")
             except (OSError, SafetensorError) as error:
                 raise LoadError(f"Cannot read {path}: {error}") from error
-            self._files |= dict.fromkeys(file.keys(), file)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._files
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """The narrowest type that holds them all without rounding."""
-        stored = {file.get_slice(name).get_dtype() for name, file in self._files.items()}
-        if stored == {"F16"}:
-            return torch.float16
-        return torch.bfloat16 if stored == {"BF16"} else torch.float32
-
-    def take(self, name: str, *shape: int) -> torch.Tensor:
-        file = self._files.pop(name, None)
-        return check_tensor(self._folder, name, None if file is None else file.get_tensor(name), shape)
-
-    def refuse_leftovers(self, elsewhere: Iterable[str] = ()) -> None:
-        refuse_unused(self._folder, self._files, elsewhere)
+            for name in file.keys():  # noqa: SIM118  (it is not a dict)
+                self._readers[name] = partial(file.get_tensor, name)
+                dtypes.add(_HALF_DTYPES.get(file.get_slice(name).get_dtype(), torch.float32))
+        self.dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32  # holds them all without rounding
 
 
-def check_tensor(
-    source: Path, name: str, tensor: torch.Tensor | None, shape: tuple[int, ...]
-) -> torch.Tensor:
-    if tensor is None:
-        raise LoadError(f"{source} lacks the tensor {name}.")
-    if tensor.shape != shape:
-        raise LoadError(f"{name} in {source} has the shape {list(tensor.shape)}, not {list(shape)}.")
-    if tensor.dtype not in FLOAT_TYPES:
-        raise LoadError(f"{name} in {source} is {tensor.dtype}, not float32, float16 or bfloat16.")
-    return tensor
-
-
-def refuse_unused(source: Path, names: Iterable[str], elsewhere: Iterable[str] = ()) -> None:
-    """The tensors of modules that are `elsewhere` are for another stage to use or refuse."""
-    theirs = tuple(f"{module}." for module in elsewhere)
-    ours = [name for name in names if not name.startswith(theirs)]
-    # Old checkpoints saved the rotary frequencies, which transformers computes afresh as we do.
-    if unused := sorted(name for name in ours if not name.endswith("rotary_emb.inv_freq")):
+def reject_unused(source: Path, names: Iterable[str]) -> None:
+    """Raise a `LoadError` if there are any `names`, which are tensors that nothing would use."""
+    # Old checkpoints saved the rotary frequencies, which transformers recomputes as we do.
+    if unused := sorted(name for name in names if not name.endswith("rotary_emb.inv_freq")):
         more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
         raise LoadError(f"{source} has tensors that would go unused: {unused[0]}{more}.")

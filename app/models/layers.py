@@ -1,148 +1,162 @@
-"""The layers of one step, each row computed with its own adapter.
+"""The layers that all models share, which compute each row of a batch with that row's adapter.
 
-Every layer first runs for the whole batch on the kernels. Where an adapter is more than LoRA pairs, its rows
-are then corrected in place, so it neither slows down nor touches the arithmetic of the others.
+Every layer first runs on the kernels for the whole batch. If an adapter is more than plain LoRA, its rows are
+then corrected in place, so it neither slows down the other rows nor changes their arithmetic.
 """
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from app.kernels.interface import Kernels, KvCache, Matrix, Plan, Rows, Span, Vector, lora_runs
+from app.kernels.interface import (
+    Activations,
+    BatchMetadata,
+    Kernels,
+    KVCache,
+    PackedVector,
+    PackedWeight,
+    Span,
+    lora_segments,
+)
 from app.models.interface import Projection
-from app.models.lora_weights import Delta, Patch
+from app.models.lora_weights import Correction, LoRAWeights
 
 
-@dataclass(frozen=True)
-class Linear:
-    matrix: Matrix
-    site: int
+class RMSNorm(NamedTuple):
+    """The parameters of an RMS norm."""
 
-
-@dataclass(frozen=True)
-class Norm:
-    name: str  # of its weight
-    weight: Vector
+    name: str  # of its weight, which an adapter may replace
+    weight: PackedVector
     eps: float
 
 
-class Batch:
-    def __init__(
-        self, kernels: Kernels, spans: Sequence[Span], wanted: Sequence[int], plan: Plan | None = None
-    ) -> None:
-        """A `plan` without spans stands for any batch that needs no corrections."""
-        self._kernels, self._spans, self._wanted = kernels, spans, wanted
-        self.plan = plan or kernels.plan(
-            [replace(span, lora=span.lora and span.lora.pairs) for span in spans]
-        )
-        self.rows = sum(span.length for span in spans)
-        self.corrected: list[tuple[Delta, slice]] = [
-            (delta, slice(first, end)) for delta, first, end in lora_runs(spans) if delta.needs_corrections
-        ]
-        self._patches: dict[int, list[tuple[list[Patch], slice]]] = {}  # by site
-        for delta, rows in self.corrected:
-            for site, patches in delta.patches.items():
-                self._patches.setdefault(site, []).append((patches, rows))
+class ForwardBatch:
+    """The batch of one forward pass, with a method that runs each kind of layer on it.
 
-    def embed(self, table: Projection, tokens: Sequence[int]) -> Rows:
-        k = self._kernels
-        patches = [(delta.embedding, rows) for delta, rows in self.corrected if delta.embedding]
-        if not patches:
-            return k.embed(table.matrix, tokens)
-        x = k.embed(table.matrix, [min(token, table.outputs - 1) for token in tokens])
-        for patch, rows in patches:
-            self._patch_lookup(patch, tokens[rows], k.to_torch(x)[rows])
+    Given `metadata` and no spans, it stands for any batch that needs no corrections.
+    """
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        spans: Sequence[Span],
+        logits_indices: Sequence[int],
+        metadata: BatchMetadata | None = None,
+    ) -> None:
+        self.kernels, self._spans, self._logits_indices = kernels, spans, logits_indices
+        self.metadata = metadata or kernels.build_metadata(
+            [replace(span, lora=span.lora and span.lora.packed_lora) for span in spans]
+        )
+        self.num_tokens = sum(span.length for span in spans)
+        self.corrections: list[tuple[LoRAWeights, slice]] = [
+            (lora, slice(start, end)) for lora, start, end in lora_segments(spans) if lora.needs_corrections
+        ]
+        self._by_linear_id: dict[int, list[tuple[list[Correction], slice]]] = {}
+        for lora, rows in self.corrections:
+            for linear_id, corrections in lora.corrections.items():
+                self._by_linear_id.setdefault(linear_id, []).append((corrections, rows))
+
+    def embed(self, embedding: Projection, token_ids: Sequence[int]) -> Activations:
+        k = self.kernels
+        corrections = [(lora.embedding, rows) for lora, rows in self.corrections if lora.embedding]
+        if not corrections:
+            return k.embed(embedding.weight, token_ids)
+        # Tokens that an adapter has added get their rows from its correction.
+        x = k.embed(embedding.weight, [min(token, embedding.out_features - 1) for token in token_ids])
+        for correction, rows in corrections:
+            self._correct_embedding(correction, token_ids[rows], k.to_torch(x)[rows])
         return x
 
-    def rms_norm(self, x: Rows, norm: Norm) -> Rows:
-        k = self._kernels
+    def rms_norm(self, x: Activations, norm: RMSNorm) -> Activations:
+        k = self.kernels
         y = k.rms_norm(x, norm.weight, norm.eps)
-        for delta, rows in self.corrected:
-            if (weight := delta.parameters.get(norm.name)) is not None:
-                y[rows] = k.rms_norm(x[rows], k.vector(weight), norm.eps)
+        for lora, rows in self.corrections:
+            if (weight := lora.parameters.get(norm.name)) is not None:
+                y[rows] = k.rms_norm(x[rows], k.pack_vector(weight), norm.eps)
         return y
 
-    def linear(self, x: Rows, layer: Linear, add_to: Rows | None = None) -> Rows:
-        k = self._kernels
-        if not (patched := self._patches.get(layer.site)):
-            return k.linear(x, layer.matrix, self.plan, add_to)
+    def linear(
+        self, x: Activations, weight: PackedWeight, residual: Activations | None = None
+    ) -> Activations:
+        """Apply a linear layer with each row's adapter. Given a `residual`, add to that in place."""
+        k = self.kernels
+        if not (corrected := self._by_linear_id.get(weight.linear_id)):
+            return k.linear(x, weight, self.metadata, residual)
 
-        residuals = []  # set aside, as a patch is for the layer's output alone
-        if add_to is not None:
-            for _, rows in patched:
-                residuals.append((k.to_torch(add_to)[rows].clone(), rows))
-                add_to[rows] = 0
-        y = k.linear(x, layer.matrix, self.plan, add_to)
-        for patches, rows in patched:
-            for patch in patches:
-                self._patch_product(patch, x[rows], k.to_torch(y)[rows])
-        for residual, rows in residuals:
-            k.to_torch(y)[rows] += residual
+        saved_residuals = []  # a correction must see the layer's output alone
+        if residual is not None:
+            for _, rows in corrected:
+                saved_residuals.append((k.to_torch(residual)[rows].clone(), rows))
+                residual[rows] = 0
+        y = k.linear(x, weight, self.metadata, residual)
+        for corrections, rows in corrected:
+            for correction in corrections:
+                self._correct_linear(correction, x[rows], k.to_torch(y)[rows])
+        for saved, rows in saved_residuals:
+            k.to_torch(y)[rows] += saved
         return y
 
-    def attend(self, qkv: Rows, cache: KvCache, qk_norms: Mapping[str, Tensor] | None = None) -> Rows:
-        """`qk_norms` are the cache's, by name. Rows whose adapter has others attend again, with those."""
-        k = self._kernels
-        if not (qk_norms and self.corrected):
-            return k.attend(qkv, cache, self.plan)
-        again = [
-            (rows, k.to_torch(qkv)[rows].clone(), [delta.parameters.get(*each) for each in qk_norms.items()])
-            for delta, rows in self.corrected
-            if not delta.parameters.keys().isdisjoint(qk_norms)
+    def attention(self, qkv: Activations, kv_cache: KVCache, qk_norms: Mapping[str, Tensor]) -> Activations:
+        """Run paged attention. Rows whose adapter replaces one of the layer's `qk_norms` are run again."""
+        k = self.kernels
+        if not (qk_norms and self.corrections):
+            return k.attention(qkv, kv_cache, self.metadata)
+        reruns = [
+            (rows, k.to_torch(qkv)[rows].clone(), [lora.parameters.get(*item) for item in qk_norms.items()])
+            for lora, rows in self.corrections
+            if not lora.parameters.keys().isdisjoint(qk_norms)
         ]
-        y = k.attend(qkv, cache, self.plan)
-        for rows, inputs, norms in again:
-            plan = k.plan(self._bare_spans(rows))
-            y[rows] = k.attend(k.from_torch(inputs), cache, plan, k.vector(torch.stack(norms)))
+        y = k.attention(qkv, kv_cache, self.metadata)
+        for rows, inputs, norms in reruns:
+            ends = zip(self._spans, accumulate(span.length for span in self._spans), strict=True)
+            spans = [replace(span, lora=None) for span, end in ends if rows.start < end <= rows.stop]
+            qk_norm = k.pack_vector(torch.stack(norms))
+            y[rows] = k.attention(k.from_torch(inputs), kv_cache, k.build_metadata(spans), qk_norm)
         return y
 
-    def logits(self, x: Rows, head: Projection) -> Rows:
-        """From the wanted rows alone."""
-        k = self._kernels
-        patches = [(delta.head, self._among_wanted(rows)) for delta, rows in self.corrected if delta.head]
-        width = max([head.outputs, *(patch.columns.stop for patch, _ in patches)])
+    def logits(self, x: Activations, lm_head: Projection) -> Activations:
+        """Apply the LM head to `x`, which holds only the rows at `logits_indices`."""
+        k = self.kernels
+        corrections = [(lora.lm_head, rows) for lora, rows in self.corrections if lora.lm_head]
+        vocab_size = max([lm_head.out_features, *(correction.columns.stop for correction, _ in corrections)])
         if not len(x):
-            return k.from_torch(k.to_torch(x).new_empty(0, width))
-        y = k.linear(x, head.matrix, self.plan)
-        if width > head.outputs:
-            y = k.from_torch(F.pad(k.to_torch(y), (0, width - head.outputs)))
-        for patch, rows in patches:
-            if rows.start < rows.stop:
-                self._patch_product(patch, x[rows], k.to_torch(y)[rows])
+            return k.from_torch(k.to_torch(x).new_empty(0, vocab_size))
+        y = k.linear(x, lm_head.weight, self.metadata)
+        if vocab_size > lm_head.out_features:
+            y = k.from_torch(F.pad(k.to_torch(y), (0, vocab_size - lm_head.out_features)))
+        for correction, rows in corrections:
+            start, end = (bisect_left(self._logits_indices, row) for row in (rows.start, rows.stop))
+            if start < end:
+                self._correct_linear(correction, x[start:end], k.to_torch(y)[start:end])
         return y
 
-    def _patch_product(self, patch: Patch, x: Rows, y: Tensor) -> None:
-        k, y = self._kernels, y[:, patch.columns]
-        if patch.own:
-            y[:, patch.own.indices] = k.to_torch(k.linear(x, patch.own.matrix, self.plan))
-        self._finish(patch, patch.pair and k.linear(x, patch.pair.a, self.plan), y)
+    def _correct_linear(self, correction: Correction, x: Activations, y: Tensor) -> None:
+        k, y = self.kernels, y[:, correction.columns]
+        if replaced := correction.replaced:
+            y[:, replaced.indices] = k.to_torch(k.linear(x, replaced.weight, self.metadata))
+        self._finish(correction, correction.lora and k.linear(x, correction.lora.lora_a, self.metadata), y)
 
-    def _patch_lookup(self, patch: Patch, tokens: Sequence[int], y: Tensor) -> None:
-        k = self._kernels
-        if own := patch.own:
-            ids = torch.tensor(tokens, device=k.device)
-            places = torch.searchsorted(own.indices, ids).clamp(max=len(own.indices) - 1)
-            found = own.indices[places] == ids
-            y[found] = k.to_torch(k.embed(own.matrix, places.tolist()))[found]
-        self._finish(patch, patch.pair and k.embed(patch.pair.a, tokens), y)
+    def _correct_embedding(self, correction: Correction, token_ids: Sequence[int], y: Tensor) -> None:
+        k = self.kernels
+        if replaced := correction.replaced:
+            ids = torch.tensor(token_ids, device=k.device)
+            nearest = torch.searchsorted(replaced.indices, ids).clamp(max=len(replaced.indices) - 1)
+            found = replaced.indices[nearest] == ids
+            y[found] = k.to_torch(k.embed(replaced.weight, nearest.tolist()))[found]
+        self._finish(correction, correction.lora and k.embed(correction.lora.lora_a, token_ids), y)
 
-    def _finish(self, patch: Patch, low_rank: Rows | None, y: Tensor) -> None:
-        k = self._kernels
-        if patch.pair:
-            y.add_(k.to_torch(k.linear(low_rank, patch.pair.b, self.plan)) * patch.pair.scale)
-        if patch.gain is not None:
-            y.mul_(patch.gain)
-        if patch.shift is not None:
-            y.add_(patch.shift)
-
-    def _among_wanted(self, rows: slice) -> slice:
-        return slice(bisect_left(self._wanted, rows.start), bisect_left(self._wanted, rows.stop))
-
-    def _bare_spans(self, rows: slice) -> list[Span]:
-        ends = zip(self._spans, accumulate(span.length for span in self._spans), strict=True)
-        return [replace(span, lora=None) for span, end in ends if rows.start < end <= rows.stop]
+    def _finish(self, correction: Correction, lora_a_output: Activations | None, y: Tensor) -> None:
+        """Apply a correction's LoRA B matrix, DoRA scale and bias to `y`, in place."""
+        k = self.kernels
+        if lora := correction.lora:
+            y.add_(k.to_torch(k.linear(lora_a_output, lora.lora_b, self.metadata)) * lora.scaling)
+        if correction.dora_scale is not None:
+            y.mul_(correction.dora_scale)
+        if correction.bias_delta is not None:
+            y.add_(correction.bias_delta)

@@ -1,52 +1,53 @@
-"""All that an adapter changes in its base model, ready to run. This is what a decoder finds in `Span.lora`.
+"""A loaded adapter's weights, in the form that a decoder finds in `Span.lora`.
 
-The kernels compute the LoRA pairs of the layers, which is all that most adapters have. The rest is written
-once for every set of kernels, as corrections to the adapter's own rows: see `batch.py`.
+Most adapters have only LoRA A and B matrices for the linear layers, which the kernels apply themselves. Every
+other PEFT feature is a correction, which `ForwardBatch` applies afterwards to the adapter's own rows. So each
+such feature is written once, for all kernels.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
-from app.kernels.interface import Lora, Matrix
+from app.kernels.interface import LoRAHandle, PackedWeight
 
 
-@dataclass(frozen=True)
-class OwnRows:
-    """The rows of a weight that an adapter replaces or adds."""
+class ReplacedRows(NamedTuple):
+    """The rows of a weight matrix that an adapter replaces or adds, such as those of new tokens."""
 
     indices: Tensor  # ascending
-    matrix: Matrix  # [indices, inputs]
+    weight: PackedWeight  # [indices, in_features]
 
 
-@dataclass(frozen=True)
-class Pair:
-    """A LoRA pair of the embedding or the head, which the kernels have no site for."""
+class EmbeddingLoRA(NamedTuple):
+    """LoRA matrices for the embedding or the LM head, which the kernels' batched LoRA does not cover."""
 
-    a: Matrix  # [rank, inputs], or for the embedding [vocabulary, rank]
-    b: Matrix  # [outputs, rank]
-    scale: float
+    lora_a: PackedWeight  # [rank, in_features], or for the embedding [vocab_size, rank]
+    lora_b: PackedWeight  # [out_features, rank]
+    scaling: float
 
 
-@dataclass(frozen=True)
-class Patch:
-    """Turns some columns of the base's output into the adapter's. The parts apply in this order."""
+class Correction(NamedTuple):
+    """A change that turns some columns of a layer's output into the adapter's. The fields apply in order."""
 
     columns: slice
-    own: OwnRows | None
-    pair: Pair | None
-    gain: Tensor | None  # [columns]: DoRA's magnitude over the norm of the adapted weight
-    shift: Tensor | None  # [columns]: from the base's bias to the adapter's
+    replaced: ReplacedRows | None
+    lora: EmbeddingLoRA | None = None
+    dora_scale: Tensor | None = None  # [columns]: DoRA's magnitude over the norm of the adapted weight
+    bias_delta: Tensor | None = None  # [columns]: from the base model's bias to the adapter's
 
 
 @dataclass(frozen=True)
-class Delta:
-    pairs: Lora | None
-    patches: dict[int, list[Patch]]  # by site
-    embedding: Patch | None
-    head: Patch | None
-    parameters: dict[str, Tensor]  # those of `Modules.parameters` that it replaces
+class LoRAWeights:
+    """Everything that one adapter changes in its base model, packed for the kernels."""
+
+    packed_lora: LoRAHandle | None  # from `Kernels.pack_lora`
+    corrections: dict[int, list[Correction]]  # by `linear_id`
+    embedding: Correction | None
+    lm_head: Correction | None
+    parameters: dict[str, Tensor]  # those of `NamedModules.parameters` that it replaces
 
     @property
     def needs_corrections(self) -> bool:
-        return bool(self.patches or self.embedding or self.head or self.parameters)
+        return bool(self.corrections or self.embedding or self.lm_head or self.parameters)

@@ -1,4 +1,4 @@
-"""Compiles, for a card that is not there, the very variants of the kernels that real shapes launch.
+"""Compiles, for a GPU that is not there, the very variants of the kernels that real shapes launch.
 
 For each it prints the name and the bytes of shared memory.
 """
@@ -11,14 +11,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from app.kernels.cuda import CudaKernels, selfcheck
-from app.kernels.interface import Attention
+from app.kernels.interface import AttentionSpec
 
 SHAPES = [
-    (torch.bfloat16, Attention(32, 8, 128), 14336),  # Llama-3-8B
-    (torch.float16, Attention(14, 2, 64), 4864),  # Qwen2.5-0.5B
-    (torch.float32, Attention(4, 1, 256), 6912),  # Gemma 3: the widest heads, in the widest type
+    (torch.bfloat16, AttentionSpec(32, 8, 128), 14336),  # Llama-3-8B
+    (torch.float16, AttentionSpec(14, 2, 64), 4864),  # Qwen2.5-0.5B
+    (torch.float32, AttentionSpec(4, 1, 256), 6912),  # Gemma 3: the widest heads, in the widest type
 ]
-WITHOUT_BFLOAT16 = [(torch.float16, shape, inner) for _, shape, inner in SHAPES]
+WITHOUT_BFLOAT16 = [(torch.float16, shape, intermediate_size) for _, shape, intermediate_size in SHAPES]
 
 
 def main(capability):
@@ -35,8 +35,8 @@ def main(capability):
         compiled[kernel.hash] = kernel
 
     triton.JITFunction.run = only_compile
-    for dtype, shape, inner in SHAPES if capability >= 80 else WITHOUT_BFLOAT16:
-        selfcheck.errors(CudaKernels(torch.device("cpu"), dtype), shape, inner)
+    for dtype, shape, intermediate_size in SHAPES if capability >= 80 else WITHOUT_BFLOAT16:
+        selfcheck.errors(CudaKernels(torch.device("cpu"), dtype), shape, intermediate_size)
     for kernel in compiled.values():
         print(kernel.name, kernel.metadata.shared)
 

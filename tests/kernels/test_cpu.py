@@ -11,8 +11,9 @@ import pytest
 import torch
 
 from app.kernels.cpu import CpuKernels
-from app.kernels.interface import Attention, LowRank, Span
+from app.kernels.interface import AttentionSpec, LoRALayerWeights, Span
 from app.kernels.reference import ReferenceKernels
+from app.quantization.formats import INT8
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -32,7 +33,7 @@ def assert_close(fast, plain):
     torch.testing.assert_close(torch.from_numpy(fast), plain, rtol=1e-4, atol=1e-4)
 
 
-def given(kernels, tensor):
+def as_activations(kernels, tensor):
     return tensor.clone() if isinstance(kernels, ReferenceKernels) else tensor.numpy().copy()
 
 
@@ -46,8 +47,13 @@ def test_linear_of_any_size(cpu, reference, dtype, inputs, outputs):
         x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs)
 
         def run(k, add, x=x, residual=residual):
-            plan, target = k.plan([Span(0, len(x), [0])]), given(k, residual) if add else None
-            return k.linear(given(k, x), k.matrix(weight, bias if add else None), plan, target)
+            metadata, target = (
+                k.build_metadata([Span(0, len(x), [0])]),
+                as_activations(k, residual) if add else None,
+            )
+            return k.linear(
+                as_activations(k, x), k.pack_weight(weight, bias if add else None), metadata, target
+            )
 
         assert_close(run(cpu, False), run(reference, False))
         assert_close(run(cpu, True), run(reference, True))
@@ -56,31 +62,33 @@ def test_linear_of_any_size(cpu, reference, dtype, inputs, outputs):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_weights_are_kept_without_loss(cpu, dtype):
     weight = (torch.randn(75, 40) * torch.logspace(-7, 3, 40)).to(dtype)
-    matrix, identity = cpu.matrix(weight), np.eye(40, dtype=np.float32)
-    assert np.array_equal(cpu.linear(identity, matrix, cpu.plan([Span(0, 40, [0])])), weight.float().T)
+    matrix, identity = cpu.pack_weight(weight), np.eye(40, dtype=np.float32)
+    assert np.array_equal(
+        cpu.linear(identity, matrix, cpu.build_metadata([Span(0, 40, [0])])), weight.float().T
+    )
     assert np.array_equal(cpu.embed(matrix, range(75)), weight.float())
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (64, 64), (200, 75)])
 def test_int8_is_within_half_a_step_and_multiplies_as_its_rounded_weights(inputs, outputs):
-    kernels, weight = CpuKernels(2, int8=True), torch.randn(outputs, inputs).bfloat16()
+    kernels, weight = CpuKernels(2, INT8), torch.randn(outputs, inputs).bfloat16()
     weight[-1], weight[:, 64:128] = 0, weight[:, 64:128] * 8
-    matrix = kernels.matrix(weight)
+    matrix = kernels.pack_weight(weight)
     rounded = torch.from_numpy(kernels.embed(matrix, range(outputs)))
     for ours, true in zip(rounded.split(64, dim=1), weight.float().split(64, dim=1), strict=True):
         assert ((ours - true).abs() <= true.abs().amax(1, keepdim=True) / 253.9).all()
     for rows in (1, 5, 19):
-        x, plan = torch.randn(rows, inputs), kernels.plan([Span(0, rows, [0])])
-        assert_close(kernels.linear(x.numpy(), matrix, plan), x @ rounded.T)
+        x, metadata = torch.randn(rows, inputs), kernels.build_metadata([Span(0, rows, [0])])
+        assert_close(kernels.linear(x.numpy(), matrix, metadata), x @ rounded.T)
         assert_close(
-            kernels.linear(x.numpy(), matrix, plan, np.ones((rows, outputs), "f")), x @ rounded.T + 1
+            kernels.linear(x.numpy(), matrix, metadata, np.ones((rows, outputs), "f")), x @ rounded.T + 1
         )
 
 
 def test_adapters_of_mixed_rank_type_and_target(cpu, reference):
     def pair(rank, dtype, column, columns):
         a, b = torch.randn(rank, 50) / 7, torch.randn(columns, rank) / rank**0.5
-        return LowRank(a.to(dtype), b.to(dtype), 0.7, column)
+        return LoRALayerWeights(a.to(dtype), b.to(dtype), 0.7, column)
 
     adapters = [
         {
@@ -97,16 +105,18 @@ def test_adapters_of_mixed_rank_type_and_target(cpu, reference):
     weight, x = torch.randn(100, 50), torch.randn(sum(length for _, length in rows), 50)
 
     def run(k):
-        loras = {None: None} | {index: k.lora(pairs, sites=3) for index, pairs in enumerate(adapters)}
-        plan = k.plan([Span(0, length, [0], loras[index]) for index, length in rows])
-        return k.linear(given(k, x), k.matrix(weight, site=1), plan)
+        loras = {None: None} | {
+            index: k.pack_lora(pairs, num_linear_ids=3) for index, pairs in enumerate(adapters)
+        }
+        metadata = k.build_metadata([Span(0, length, [0], loras[index]) for index, length in rows])
+        return k.linear(as_activations(k, x), k.pack_weight(weight, linear_id=1), metadata)
 
     assert_close(run(cpu), run(reference))
 
 
 def test_norm_and_activation(cpu, reference):
     x, weight = torch.randn(9, 214) * torch.logspace(-3, 2.5, 9)[:, None], torch.randn(214)
-    assert_close(cpu.rms_norm(x.numpy(), cpu.vector(weight), 1e-5), reference.rms_norm(x, weight, 1e-5))
+    assert_close(cpu.rms_norm(x.numpy(), cpu.pack_vector(weight), 1e-5), reference.rms_norm(x, weight, 1e-5))
     torch.testing.assert_close(
         torch.from_numpy(cpu.swiglu(x.numpy())), reference.swiglu(x), rtol=1e-5, atol=1e-9
     )
@@ -114,10 +124,10 @@ def test_norm_and_activation(cpu, reference):
 
 def attention_of(heads, kv_heads, head_dim, window=None, normed=False, softcap=None):
     if softcap:  # as Gemma 2 comes: rotated by its own code, and with a scale of its own
-        return Attention(heads, kv_heads, head_dim, window=window, scale=0.3, softcap=softcap)
+        return AttentionSpec(heads, kv_heads, head_dim, sliding_window=window, scale=0.3, softcap=softcap)
     angles = torch.rand(700, head_dim // 2) * 6
     qk_norm = torch.randn(2, head_dim) if normed else None
-    return Attention(
+    return AttentionSpec(
         heads, kv_heads, head_dim, torch.cat([angles.cos(), angles.sin()], 1), window, qk_norm, 1e-6
     )
 
@@ -138,15 +148,15 @@ def attention_of(heads, kv_heads, head_dim, window=None, normed=False, softcap=N
 def test_paged_attention_over_prefill_and_decode(cpu, reference, shape):
     attention = attention_of(*shape)
     steps = [(300, 1, 31), (1, 1, 2), (270, 40, 1), (1, 1, 1)]  # rows of three sequences
-    width = (attention.heads + 2 * attention.kv_heads) * attention.head_dim
+    width = (attention.num_heads + 2 * attention.num_kv_heads) * attention.head_dim
     inputs = [torch.randn(sum(step), width) * 1.5 for step in steps]
     blocks = random.Random(0).sample(range(120), 120)
 
     def run(k):
-        cache, starts = k.kv_cache(attention, 120), [0, 0, 0]
+        cache, starts = k.allocate_kv_cache(attention, 120), [0, 0, 0]
         for step, qkv in zip(steps, inputs, strict=True):
             spans = [Span(starts[i], rows, blocks[i::3]) for i, rows in enumerate(step)]
-            yield k.attend(given(k, qkv), cache, k.plan(spans))
+            yield k.attention(as_activations(k, qkv), cache, k.build_metadata(spans))
             starts = [span.start + span.length for span in spans]
 
     for fast, plain in zip(run(cpu), run(reference), strict=True):
@@ -154,14 +164,17 @@ def test_paged_attention_over_prefill_and_decode(cpu, reference, shape):
 
 
 def test_nan_reaches_its_own_output_and_not_the_blocks_next_user(cpu):
-    cache, plan = cpu.kv_cache(attention_of(2, 1, 8), 1), cpu.plan([Span(0, 10, [0])])
+    cache, metadata = cpu.allocate_kv_cache(attention_of(2, 1, 8), 1), cpu.build_metadata([Span(0, 10, [0])])
     for poisoned in (slice(0, 16), slice(16, 24), slice(24, 32)):  # queries, keys, values
         qkv = np.ones((10, 32), np.float32)
         qkv[:, poisoned] = np.nan
-        assert np.isnan(cpu.attend(qkv, cache, plan)).all()
-    assert np.allclose(cpu.attend(np.ones((3, 32), np.float32), cache, cpu.plan([Span(0, 3, [0])])), 1)
+        assert np.isnan(cpu.attention(qkv, cache, metadata)).all()
+    assert np.allclose(
+        cpu.attention(np.ones((3, 32), np.float32), cache, cpu.build_metadata([Span(0, 3, [0])])), 1
+    )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     platform.machine() != "x86_64" or "NUMBA_CPU_NAME" in os.environ, reason="runs once, on x86"
 )

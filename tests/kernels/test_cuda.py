@@ -8,17 +8,19 @@ from functools import partial
 import pytest
 import torch
 
-from tests.kernels.cards import DEVICE, DTYPES  # isort: skip (it skips the module where there is no Triton)
+from tests.kernels.triton_device import DEVICE, DTYPES  # isort: skip (it skips the module where there is no Triton)
 
-from app.kernels import pick_kernels
+from app.config import GeneratorConfig
+from app.kernels import kernels_for
 from app.kernels.cuda import CudaKernels, attention, elementwise, graphs, selfcheck
-from app.kernels.cuda.plan import BUCKETS, Plan, largest_table
-from app.kernels.interface import Attention, LowRank, Span
+from app.kernels.cuda.metadata import BUCKETS, CudaMetadata, max_table_size
+from app.kernels.interface import AttentionSpec, LoRALayerWeights, Span
 from app.kernels.reference import ReferenceKernels
 from tests.kernels.test_cpu import attention_of
 
 assert_close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4)
-SMALL = Attention(2, 1, 16)
+SMALL = AttentionSpec(2, 1, 16)
+TRITON = GeneratorConfig(source="unused", device=DEVICE.type, dtype="float32", runtime="triton")
 
 
 @pytest.fixture
@@ -36,33 +38,36 @@ def reference():
 def few_splits(monkeypatch):
     """The interpreter takes milliseconds for each program."""
     if DEVICE.type == "cpu":
-        monkeypatch.setattr(attention, "BUSY_PROGRAMS", 12)
+        monkeypatch.setattr(attention, "TARGET_PROGRAMS", 12)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_kernel_passes_the_self_check(dtype):
-    errors = selfcheck.errors(CudaKernels(DEVICE, dtype), Attention(6, 2, 24), inner=1100)
+    errors = selfcheck.errors(CudaKernels(DEVICE, dtype), AttentionSpec(6, 2, 24), intermediate_size=1100)
     assert max(errors.values()) < selfcheck.tolerance(dtype) / 2, errors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shape",
     [(9, 3, 64), (4, 4, 6), (7, 1, 80, None, True), (6, 2, 32, 50), (40, 1, 8), (4, 2, 33, 130, False, 2.0)],
     ids=str,
 )
-def test_paged_attention_over_prefill_guesses_and_decode(cuda, reference, shape):
+def test_paged_attention_over_prefill_draft_tokens_and_decode(cuda, reference, shape):
     shape = attention_of(*shape)
     steps = [(100, 1, 31), (1, 1, 2), (45, 20, 1), (1, 1, 1)]  # rows of three sequences
-    inputs = [torch.randn(sum(step), (shape.heads + 2 * shape.kv_heads) * shape.head_dim) for step in steps]
+    inputs = [
+        torch.randn(sum(step), (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_dim) for step in steps
+    ]
     blocks = random.Random(0).sample(range(30), 30)
 
     def run(k):
-        cache, starts = k.kv_cache(shape, 30), [0, 0, 0]
-        for stale in k.by_block(cache):
+        cache, starts = k.allocate_kv_cache(shape, 30), [0, 0, 0]
+        for stale in k.kv_block_views(cache):
             stale.fill_(torch.nan)
         for step, qkv in zip(steps, inputs, strict=True):
             spans = [Span(starts[i], rows, blocks[i::3]) for i, rows in enumerate(step)]
-            yield k.attend(k.vector(qkv * 1.5), cache, k.plan(spans))
+            yield k.attention(k.pack_vector(qkv * 1.5), cache, k.build_metadata(spans))
             starts = [span.start + span.length for span in spans]
 
     for fast, plain in zip(run(cuda), run(reference), strict=True):
@@ -71,7 +76,7 @@ def test_paged_attention_over_prefill_guesses_and_decode(cuda, reference, shape)
 
 def pair(rank, dtype, column, columns, inputs=150):
     a, b = torch.randn(rank, inputs) / 12, torch.randn(columns, rank) / rank**0.5
-    return LowRank(a.to(dtype), b.to(dtype), 0.7, column)
+    return LoRALayerWeights(a.to(dtype), b.to(dtype), 0.7, column)
 
 
 @pytest.mark.parametrize("longest", [2, 40], ids=["decode", "prefill"])
@@ -87,10 +92,15 @@ def test_adapters_of_mixed_rank_type_and_target(cuda, reference, longest):
     x, residual = (torch.randn(sum(length for _, length in rows), width) for width in (150, 300))
 
     def run(k, add):
-        loras = {None: None} | {index: k.lora(pairs, sites=3) for index, pairs in enumerate(adapters)}
-        plan = k.plan([Span(0, length, range(3), loras[index]) for index, length in rows])
+        loras = {None: None} | {
+            index: k.pack_lora(pairs, num_linear_ids=3) for index, pairs in enumerate(adapters)
+        }
+        metadata = k.build_metadata([Span(0, length, range(3), loras[index]) for index, length in rows])
         return k.linear(
-            k.vector(x), k.matrix(weight, bias, site=1), plan, k.vector(residual) if add else None
+            k.pack_vector(x),
+            k.pack_weight(weight, bias, linear_id=1),
+            metadata,
+            k.pack_vector(residual) if add else None,
         )
 
     assert_close(run(cuda, False), run(reference, False))
@@ -102,40 +112,40 @@ def test_adapters_of_mixed_rank_type_and_target(cuda, reference, longest):
     [([1], 1), ([1] * 3, 4), ([16, 1], 24), ([17], None), ([1] * 256, 256), ([1] * 257, None)],
 )
 def test_a_decode_step_is_padded_to_the_next_bucket(lengths, bucket):
-    plan = Plan.of([Span(1000 - length, length, range(70)) for length in lengths], DEVICE)
-    assert plan.bucket == bucket
-    assert int((plan.rows[:, 1] >= 0).sum()) == sum(lengths)
-    assert int(plan.singles[:, 1].sum() + plan.chunks[:, 1].sum()) == sum(lengths)
+    metadata = CudaMetadata.from_spans([Span(1000 - length, length, range(70)) for length in lengths], DEVICE)
+    assert metadata.bucket == bucket
+    assert int((metadata.rows[:, 1] >= 0).sum()) == sum(lengths)
+    assert int(metadata.decode_tiles[:, 1].sum() + metadata.prefill_tiles[:, 1].sum()) == sum(lengths)
     if bucket:
-        assert len(plan.rows) == len(plan.singles) == len(plan.runs) == bucket
-        assert len(plan.table) <= largest_table(1000)
+        assert len(metadata.rows) == len(metadata.decode_tiles) == len(metadata.segments) == bucket
+        assert len(metadata.table) <= max_table_size(1000)
 
 
 @pytest.fixture
 def captures(monkeypatch):
     """Each graph that is captured, with how often it has been replayed."""
-    replays, recorder = [], graphs.recorder
+    replays, graph_capturer = [], graphs.graph_capturer
 
     def counted(capture, work):
         replay, index = capture(work), len(replays)
         replays.append(0)
         return lambda: (replay(), replays.__setitem__(index, replays[index] + 1))
 
-    monkeypatch.setattr(graphs, "recorder", lambda device: partial(counted, recorder(device)))
+    monkeypatch.setattr(graphs, "graph_capturer", lambda device: partial(counted, graph_capturer(device)))
     return replays
 
 
 def layer(k, weight, cache):
-    matrix = k.matrix(weight, site=1)
-    return lambda x, plan: x.add_(k.attend(k.linear(x, matrix, plan), cache, plan))
+    matrix = k.pack_weight(weight, linear_id=1)
+    return lambda x, metadata: x.add_(k.attention(k.linear(x, matrix, metadata), cache, metadata))
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
 def test_graphs_serve_later_adapters_and_their_padding_touches_nothing(cuda, reference, captures):
-    weight, caches = torch.randn(64, 32) / 6, {k: k.kv_cache(SMALL, 4) for k in (cuda, reference)}
-    layers = {k: k.record(layer(k, weight, caches[k]), 32, 16) for k in caches}
+    weight, caches = torch.randn(64, 32) / 6, {k: k.allocate_kv_cache(SMALL, 4) for k in (cuda, reference)}
+    layers = {k: k.capture_graphs(layer(k, weight, caches[k]), 32, 16) for k in caches}
     for k, cache in caches.items():
-        for stored in k.by_block(cache):
+        for stored in k.kv_block_views(cache):
             stored.fill_(7)
     layers[cuda]._x.fill_(torch.nan)
 
@@ -143,9 +153,9 @@ def test_graphs_serve_later_adapters_and_their_padding_touches_nothing(cuda, ref
         x, pairs = torch.randn(3, 32), {1: [pair(rank or 1, torch.float32, 0, 64, inputs=32)]}
 
         def run(k, x=x, pairs=pairs, position=position, rank=rank):
-            lora = k.lora(pairs, sites=2) if rank else None
+            lora = k.pack_lora(pairs, num_linear_ids=2) if rank else None
             spans = [Span(position, 1, [block], lora if block == 2 else None) for block in (1, 2, 3)]
-            return layers[k](k.vector(x), k.plan(spans))
+            return layers[k](k.pack_vector(x), k.build_metadata(spans))
 
         assert_close(run(cuda), run(reference))
     assert_close(caches[cuda].keys, caches[reference].keys)
@@ -157,9 +167,9 @@ def test_a_failed_capture_leaves_the_kernels_and_a_warning(cuda, monkeypatch):
     def refuse(work):
         raise RuntimeError("operation not permitted when stream is capturing")
 
-    monkeypatch.setattr(graphs, "recorder", lambda device: refuse)
-    layers = layer(cuda, torch.randn(64, 32), cuda.kv_cache(SMALL, 1))
-    assert cuda.record(layers, 32, 16) is layers
+    monkeypatch.setattr(graphs, "graph_capturer", lambda device: refuse)
+    layers = layer(cuda, torch.randn(64, 32), cuda.allocate_kv_cache(SMALL, 1))
+    assert cuda.capture_graphs(layers, 32, 16) is layers
     assert "could not be captured" in cuda.warnings[0]
 
 
@@ -167,20 +177,21 @@ def test_a_failed_capture_leaves_the_kernels_and_a_warning(cuda, monkeypatch):
 def test_a_kernel_that_disagrees_falls_back_loudly(monkeypatch, factor):
     swiglu = elementwise.swiglu
     monkeypatch.setattr(elementwise, "swiglu", lambda x: swiglu(x) * factor)
-    kernels = pick_kernels(DEVICE, torch.float32, 1, runtime="triton", shape=SMALL)
+    kernels = kernels_for(TRITON, 1, SMALL)
     assert kernels.name == "torch"
     assert "fell back" in kernels.warnings[0] and "swiglu" in kernels.warnings[0]
 
 
 def test_a_missing_triton_falls_back_loudly(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    kernels = pick_kernels(DEVICE, torch.float32, 1, runtime="triton")
+    kernels = kernels_for(TRITON, 1)
     assert kernels.name == "torch"
     assert "triton" in kernels.warnings[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("capability", "shared_kb"), [("75", 64), ("80", 99), ("90", 99)])  # T4; RTX 30
-def test_they_compile_for_real_cards(capability, shared_kb, tmp_path, monkeypatch):
+def test_they_compile_for_real_gpus(capability, shared_kb, tmp_path, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     command = [sys.executable, "-m", "tests.kernels.compile_ahead", capability]

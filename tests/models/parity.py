@@ -1,4 +1,4 @@
-"""Holding a decoder to the logits of transformers and PEFT."""
+"""Compares a decoder's logits with those of transformers and PEFT."""
 
 import json
 from pathlib import Path
@@ -7,16 +7,16 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from app.engine.loading import load_decoder
 from app.kernels.interface import Span
 from app.lora.loading import load_adapter
+from app.models.registry import load_decoder
 
 TOKENS = torch.randint(300, (45,), generator=torch.Generator().manual_seed(0)).tolist()
 
 
 def load(folder, kernels):
     decoder = load_decoder(folder, kernels)
-    decoder.allocate(positions=64, blocks=32)
+    decoder.allocate_kv_cache(max_model_len=64, num_blocks=32)
     return decoder
 
 

@@ -11,7 +11,8 @@ from app.errors import LoadError
 from app.kernels.cpu import CpuKernels
 from app.kernels.interface import Span
 from app.models.checkpoint import weight_files
-from app.models.llama import NativeDecoder
+from app.models.native import NativeDecoder
+from app.quantization.formats import INT8
 from app.sources import fetch
 from tests.checkpoints import SMOLLM, save_adapter, save_decoder, save_weights
 from tests.models.parity import TOKENS, assert_parity, edit_json, load
@@ -72,7 +73,7 @@ def test_int8_with_adapters_on_weights_that_need_no_rounding(tmp_path):
     save_file(tensors, base / "model.safetensors")
     plain = save_adapter(tmp_path / "plain", base)
     whole = save_adapter(tmp_path / "whole", base, modules_to_save=["lm_head", "up_proj"])
-    assert_parity(base, [plain, whole], CpuKernels(2, int8=True))
+    assert_parity(base, [plain, whole], CpuKernels(2, INT8))
 
 
 def test_a_sharded_checkpoint(tmp_path, llama, kernels):

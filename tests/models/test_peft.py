@@ -14,6 +14,7 @@ from app.kernels.cpu.panels import Int8Panels
 from app.kernels.interface import Span
 from app.kernels.reference import ReferenceKernels
 from app.lora.loading import load_adapter
+from app.quantization.formats import INT8
 from tests.checkpoints import save_adapter, save_weights
 from tests.models.parity import TOKENS, assert_parity, expected, load, run_together
 
@@ -24,7 +25,7 @@ BASES = {
     # The native decoder
     "llama": {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
     "qwen3": {"dtype": torch.bfloat16},
-    # The driven one
+    # The transformers fallback
     "gemma3_text": {"sliding_window": 9},  # tied, with a scaled embedding and norms on each head
     "phi": {},  # a head with a bias
     "gpt2": {"max_position_embeddings": 64},  # tied, with transposed weights and learnt positions
@@ -141,10 +142,10 @@ def test_dora_on_an_int8_base_equals_peft_on_the_rounded_weights(tmp_path, bases
     rounded = shutil.copytree(base, tmp_path / "rounded")
     tensors = load_file(base / "model.safetensors")
     for matrix in (tensor for tensor in tensors.values() if tensor.ndim == 2):
-        matrix.copy_(Int8Panels.quantise(matrix).rows(torch.arange(len(matrix))))
+        matrix.copy_(Int8Panels.quantize(matrix).rows(torch.arange(len(matrix))))
     save_file(tensors, rounded / "model.safetensors")
 
-    decoder = load(base, CpuKernels(1, int8=True))
+    decoder = load(base, CpuKernels(1, INT8))
     ours = run_together(decoder, [None, load_adapter(adapter, decoder).lora], [TOKENS] * 2)
     torch.testing.assert_close(ours[1], expected(rounded, adapter), atol=5e-4, rtol=1e-4)
 
@@ -158,10 +159,10 @@ def test_saved_tables_that_differ_from_the_base_are_used(tmp_path, bases, kernel
     assert_parity(base, [tmp_path], kernels)
 
 
-@pytest.mark.parametrize("int8", [False, True])
-def test_what_equals_the_base_takes_no_memory(tmp_path, bases, int8):
+@pytest.mark.parametrize("weight_format", [None, INT8], ids=["float", "int8"])
+def test_what_equals_the_base_takes_no_memory(tmp_path, bases, weight_format):
     base = bases("llama").folder
-    decoder, table = load(base, CpuKernels(1, int8)), VOCABULARY * 72 * 4
+    decoder, table = load(base, CpuKernels(1, weight_format)), VOCABULARY * 72 * 4
 
     def nbytes(name, **options):
         return load_adapter(save_adapter(tmp_path / name, base, **options), decoder).nbytes

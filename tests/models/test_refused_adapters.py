@@ -32,13 +32,13 @@ def decoder(base):
 
 
 @pytest.fixture(scope="module")
-def sound(tmp_path_factory, base):
-    return save_adapter(tmp_path_factory.mktemp("sound"), base, target_modules=["q_proj", "v_proj"])
+def valid(tmp_path_factory, base):
+    return save_adapter(tmp_path_factory.mktemp("valid"), base, target_modules=["q_proj", "v_proj"])
 
 
 @pytest.fixture
-def folder(tmp_path, sound):
-    return shutil.copytree(sound, tmp_path / "adapter")
+def folder(tmp_path, valid):
+    return shutil.copytree(valid, tmp_path / "adapter")
 
 
 def assert_refused(folder, decoder, cause):

@@ -1,4 +1,4 @@
-"""The decoder that drives a transformers model, against that model and PEFT."""
+"""The transformers fallback, against plain transformers and PEFT."""
 
 import shutil
 from contextlib import closing
@@ -9,17 +9,17 @@ from transformers import AutoConfig
 from transformers.models.gemma.modeling_gemma import GemmaMLP
 
 from app.config import GeneratorConfig
-from app.engine.async_engine import TextGenerator
 from app.engine.loading import load_base_model
 from app.errors import LoadError
 from app.kernels.cpu import CpuKernels
 from app.kernels.interface import Span
 from app.kernels.reference import ReferenceKernels
-from app.models.transformers.model import DrivenDecoder
+from app.models.transformers.model import TransformersModel
+from app.quantization.formats import INT8
 from app.sources import fetch
 from tests.checkpoints import save_adapter, save_decoder, save_weights
 from tests.models.parity import TOKENS, assert_parity, edit_json, expected, load
-from tests.text.asking import PROMPT, request, together
+from tests.text.asking import PROMPT, EngineWithAdapters, request, together
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 
@@ -62,7 +62,7 @@ def models(tmp_path_factory):
 def test_each_architecture(tmp_path, models, kernels, architecture):
     base = models[architecture]
     adapters = [save_adapter(tmp_path / str(rank), base, seed=rank, r=rank, lora_alpha=4) for rank in (3, 8)]
-    assert isinstance(assert_parity(base, adapters, kernels), DrivenDecoder)
+    assert isinstance(assert_parity(base, adapters, kernels), TransformersModel)
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "gemma2", "gemma3_text", "phi3"])
@@ -79,7 +79,7 @@ def test_a_generator_with_a_mixed_batch_the_prefix_cache_and_a_draft(tmp_path):
     adapter = save_adapter(tmp_path / "a", base)
     draft = save_decoder(tmp_path / "draft", "gemma", hidden_size=4)
     config = GeneratorConfig(source=str(base), speculation={"draft_model": str(draft)})
-    with closing(TextGenerator("base", config, base, {"a": adapter}, threads=2, draft=draft)) as generator:
+    with closing(EngineWithAdapters(config, base, {"a": adapter}, threads=2, draft=draft)) as generator:
         requests = [request(name, max_tokens=24) for name in ("base", "a")]
         cold, warm = together(generator, requests), together(generator, requests)
         assert generator.stats()["drafted_tokens"] > 0
@@ -104,7 +104,7 @@ def test_half_precision_passes_the_check_at_load_and_stays_close(models):
 
 
 def test_int8_stays_close(models):
-    decoder = load(models["gpt2"], CpuKernels(2, int8=True))
+    decoder = load(models["gpt2"], CpuKernels(2, INT8))
     ours = torch.from_numpy(decoder.forward(TOKENS, [Span(0, 45, range(3))], list(range(45))))
     exact = expected(models["gpt2"], None)
     assert 1e-4 < (ours - exact).norm() / exact.norm() < 0.05

@@ -3,11 +3,13 @@
 import pytest
 import torch
 
-from tests.kernels.cards import DEVICE  # isort: skip (it skips the module where there is no Triton)
+from tests.kernels.triton_device import DEVICE  # isort: skip (it skips the module where there is no Triton)
 
 from app.kernels.cuda import CudaKernels, attention
 from tests.checkpoints import save_adapter, save_weights
 from tests.models.parity import assert_parity
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
@@ -17,10 +19,10 @@ from tests.models.parity import assert_parity
         ("qwen2", {}, {"use_dora": True, "modules_to_save": ["input_layernorm"]}),
         ("gemma2", {"sliding_window": 9}, {"target_modules": ["q_proj", "up_proj"]}),
     ],
-    ids=["through graphs", "with corrections", "driven"],
+    ids=["through graphs", "with corrections", "transformers"],
 )
 def test_logits(tmp_path, monkeypatch, architecture, overrides, adapter):
-    monkeypatch.setattr(attention, "BUSY_PROGRAMS", 4)  # the interpreter takes milliseconds for each
+    monkeypatch.setattr(attention, "TARGET_PROGRAMS", 4)  # the interpreter takes milliseconds for each
     base = save_weights(tmp_path / "base", architecture, vocab_size=301, **overrides)
     assert_parity(
         base, [save_adapter(tmp_path / "lora", base, **adapter)], CudaKernels(DEVICE, torch.float32)

@@ -1,37 +1,40 @@
-"""Paged attention.
+"""Paged attention on the CPU.
 
-A block holds PANEL tokens, laid out so that both of attention's products are products with panels: its keys
+A KV block holds PANEL tokens, laid out so that both of attention's matmuls are matmuls with panels: its keys
 are one panel, `[head_dim, tokens]`, and its values are panels of `[tokens, PANEL features]`. The query heads
-that share a KV head are rows of the same product, so each block is read once for the group.
+that share a KV head are rows of the same matmul, so each block is read once for the group.
 """
 
 import numpy as np
 
-from app.kernels.cpu.elementwise import exp, normalise
-from app.kernels.cpu.jit import Floats, Ints, inner, kernel, scratch, use_widest_vectors
-from app.kernels.cpu.panels import FLOAT32, multiply
+from app.kernels.cpu.elementwise import exp, rms_norm_in_place
+from app.kernels.cpu.jit import Floats, Ints, kernel, stack_array, subroutine, use_widest_vectors
+from app.kernels.cpu.panels import matmul
 from app.kernels.cpu.thread_pool import parallel
-from app.kernels.cpu.tiles import PANEL
+from app.kernels.cpu.tiles import FLOAT32_LAYOUT, PANEL
 
-# Columns of `tokens`, which has a line for each row of the batch.
-POSITION, TABLE, REMAINING = range(3)  # where its sequence's blocks begin in `blocks`; rows left in its span
+# Columns of `token_info`, which has a row for each token: its position, where its sequence's block table
+# starts in `block_tables`, and how many tokens of its span are left.
+POSITION, TABLE_START, REMAINING = range(3)
 
-_QUERIES = 48  # rows of scores in a task
-_KEYS = 256  # scored at a time. The softmax is carried across these stretches, so scratch space is fixed.
-_LOWEST, _HIDDEN = np.float32(-1e37), np.float32(-2e37)  # a hidden score has no weight even beside the lowest
+_QUERY_TILE = 48  # rows of scores in a task
+_KEY_TILE = 256  # keys scored at a time. The online softmax spans these tiles, so scratch space is fixed.
+_LOWEST, _MASKED = np.float32(-1e37), np.float32(-2e37)  # a masked score gets no weight even beside _LOWEST
 
-_scores = scratch(_QUERIES * (_KEYS + 16))  # spare columns keep the rows out of each other's cache sets
-_running = scratch(2 * _QUERIES)
+_scores = stack_array(
+    _QUERY_TILE * (_KEY_TILE + 16)
+)  # spare columns keep the rows out of each other's cache sets
+_stats = stack_array(2 * _QUERY_TILE)
 
 
-@inner
-def _rotate(x: Floats, rotary: Floats, position: int, scale: float, out: Floats) -> None:
+@subroutine
+def _apply_rope(x: Floats, cos_sin: Floats, position: int, scale: float, out: Floats) -> None:
     half, factor = len(x) // 2, np.float32(scale)
-    if not len(rotary):
+    if not len(cos_sin):
         for i in range(len(x)):
             out[i] = x[i] * factor
         return
-    cos, sin = rotary[position, :half], rotary[position, half:]
+    cos, sin = cos_sin[position, :half], cos_sin[position, half:]
     low, high, out_high = x[:half], x[half:], out[half:]
     for i in range(half):
         a, b = low[i], high[i]
@@ -39,81 +42,81 @@ def _rotate(x: Floats, rotary: Floats, position: int, scale: float, out: Floats)
 
 
 @parallel
-def _prepare(
+def _rope_and_store(
     task: int,
     qkv: Floats,
     queries: Floats,
     keys: Floats,
     values: Floats,
-    rotary: Floats,
+    cos_sin: Floats,
     qk_norm: Floats,
     eps: float,
     scale: float,
-    tokens: Ints,
-    blocks: Ints,
+    token_info: Ints,
+    block_tables: Ints,
 ) -> None:
-    """For one KV head and one row: rotate its queries into place, and store its key and value."""
+    """For one token and KV head: apply RoPE, write the queries to `queries`, and cache the key and value."""
     kv_heads, rows, group, dim = queries.shape
     head, row = task // rows, task % rows
-    position = tokens[row, POSITION]
-    for member in range(group):
-        query = qkv[row, head * group + member]
+    position = token_info[row, POSITION]
+    for index in range(group):
+        query = qkv[row, head * group + index]
         if len(qk_norm):
-            normalise(query, qk_norm[0], eps)
-        _rotate(query, rotary, position, scale, queries[head, row, member])
+            rms_norm_in_place(query, qk_norm[0], eps)
+        _apply_rope(query, cos_sin, position, scale, queries[head, row, index])
 
     key, value = qkv[row, kv_heads * group + head], qkv[row, kv_heads * (group + 1) + head]
     if len(qk_norm):
-        normalise(key, qk_norm[1], eps)
-    _rotate(key, rotary, position, 1.0, key)
-    block, slot = blocks[tokens[row, TABLE] + position // PANEL], position % PANEL
+        rms_norm_in_place(key, qk_norm[1], eps)
+    _apply_rope(key, cos_sin, position, 1.0, key)
+    block, slot = block_tables[token_info[row, TABLE_START] + position // PANEL], position % PANEL
     for i in range(dim):
         keys[block, head, i, slot] = key[i]
         values[block, head, i // PANEL, slot, i % PANEL] = value[i]
 
 
-def _largest(x: Floats, largest: np.float32) -> np.float32:
+def _maximum(x: Floats, best: np.float32) -> np.float32:
     for i in range(len(x)):
-        largest = x[i] if x[i] > largest else largest
-    return largest
+        best = x[i] if x[i] > best else best
+    return best
 
 
-largest = inner(_largest, fastmath=True)  # a NaN may be passed over here; `exp` will not
+maximum = subroutine(_maximum, fastmath=True)  # this may skip a NaN, but `exp` then propagates it
 
 
-@inner
-def _cap(scores: Floats, softcap: np.float32) -> None:
-    """`softcap * tanh(scores / softcap)`, in place."""
+@subroutine
+def _softcap(scores: Floats, softcap: np.float32) -> None:
+    """Compute `softcap * tanh(scores / softcap)` in place."""
     use_widest_vectors()
     one, slope = np.float32(1), np.float32(2) / softcap
     for i in range(len(scores)):
-        grown = exp(scores[i] * slope)
-        scores[i] = softcap * ((grown - one) / (grown + one))
+        exp_2x = exp(scores[i] * slope)
+        scores[i] = softcap * ((exp_2x - one) / (exp_2x + one))
 
 
-@inner
-def _soften(scores: Floats, first: int, end: int, running: Floats, output: Floats) -> None:
-    """Turn whole blocks of one query's scores into weights, of which only `first:end` may be seen.
+@subroutine
+def _online_softmax(scores: Floats, first: int, end: int, stats: Floats, output: Floats) -> None:
+    """Turn whole blocks of one query's scores into weights, masking all outside `first:end`.
 
-    `running` is its largest score and its sum of weights so far; `output` is rescaled to match.
+    `stats` holds the query's running maximum and sum of weights. `output` is rescaled to the new maximum.
     """
     use_widest_vectors()
-    scores[:first].fill(_HIDDEN)
-    scores[end:].fill(_HIDDEN)
-    seen = scores[: (end + PANEL - 1) // PANEL * PANEL]  # the same for this query in any batch, as is its sum
-    peak, total = largest(seen, running[0]), np.float32(0)
-    for i in range(len(seen)):
-        seen[i] = exp(seen[i] - peak)
-        total += seen[i]
-    scores[len(seen) :].fill(0)
-    shrink = exp(running[0] - peak)
-    running[0], running[1] = peak, running[1] * shrink + total
+    scores[:first].fill(_MASKED)
+    scores[end:].fill(_MASKED)
+    visible = scores[: (end + PANEL - 1) // PANEL * PANEL]  # the same in any batch, and so is its sum
+    new_max, total = maximum(visible, stats[0]), np.float32(0)
+    for i in range(len(visible)):
+        visible[i] = exp(visible[i] - new_max)
+        total += visible[i]
+    scores[len(visible) :].fill(0)
+    rescale = exp(stats[0] - new_max)
+    stats[0], stats[1] = new_max, stats[1] * rescale + total
     for i in range(len(output)):
-        output[i] *= shrink
+        output[i] *= rescale
 
 
 @parallel
-def _attend(
+def _attend_tile(
     task: int,
     queries: Floats,
     sums: Floats,
@@ -121,90 +124,91 @@ def _attend(
     values: Floats,
     softcap: float,
     window: int,
-    tokens: Ints,
-    blocks: Ints,
-    pieces: Ints,
+    token_info: Ints,
+    block_tables: Ints,
+    tiles: Ints,
     out: Floats,
 ) -> None:
-    """One KV head's attention for a few queries of one sequence."""
-    head, piece = task % len(queries), task // len(queries)
+    """Compute one KV head's attention for one tile of a sequence's queries."""
+    head, tile = task % len(queries), task // len(queries)
     group, dim = out.shape[2], out.shape[3]
-    low, high = pieces[piece, 0], pieces[piece, 1]
+    low, high = tiles[tile, 0], tiles[tile, 1]
     q, output = queries[head, low:high], sums[head, low:high]
-    table = blocks[tokens[low // group, TABLE] :]
-    oldest = max(0, tokens[low // group, POSITION] + 1 - window)
-    length = tokens[(high - 1) // group, POSITION] + 1
+    block_table = block_tables[token_info[low // group, TABLE_START] :]
+    first_key = max(0, token_info[low // group, POSITION] + 1 - window)
+    length = token_info[(high - 1) // group, POSITION] + 1
 
-    scores = _scores(len(q), _KEYS + 16)
-    running = _running(len(q), 2)
+    scores = _scores(len(q), _KEY_TILE + 16)
+    stats = _stats(len(q), 2)
     for row in range(len(q)):
-        running[row, 0], running[row, 1] = _LOWEST, 0
+        stats[row, 0], stats[row, 1] = _LOWEST, 0
         output[row].fill(0)
 
-    for start in range(oldest // _KEYS * _KEYS, length, _KEYS):
-        count = min(_KEYS, length - start)
-        stretch = table[start // PANEL : (start + count + PANEL - 1) // PANEL]
-        last = len(stretch) - 1
-        for i in range(len(stretch)):
-            then = _address(keys, stretch[i + 1], head) if i < last else _address(values, stretch[0], head)
+    for start in range(first_key // _KEY_TILE * _KEY_TILE, length, _KEY_TILE):
+        count = min(_KEY_TILE, length - start)
+        blocks = block_table[start // PANEL : (start + count + PANEL - 1) // PANEL]
+        last = len(blocks) - 1
+        for i in range(len(blocks)):
+            prefetch = _address(keys, blocks[i + 1], head) if i < last else _address(values, blocks[0], head)
             block = scores[:, i * PANEL : (i + 1) * PANEL]
-            multiply(q, _address(keys, stretch[i], head), FLOAT32, block, False, then)
+            matmul(q, _address(keys, blocks[i], head), FLOAT32_LAYOUT, block, False, prefetch)
         for row in range(len(q)):
-            end = tokens[(low + row) // group, POSITION] + 1 - start
-            padded = scores[row, : len(stretch) * PANEL]
+            end = token_info[(low + row) // group, POSITION] + 1 - start
+            padded = scores[row, : len(blocks) * PANEL]
             if softcap:
-                _cap(padded, np.float32(softcap))
-            _soften(padded, max(0, end - window), max(0, end), running[row], output[row])
-        for i in range(len(stretch)):
-            # Slots past the sequence's end hold leftovers, which may be NaN: never read them.
+                _softcap(padded, np.float32(softcap))
+            _online_softmax(padded, max(0, end - window), max(0, end), stats[row], output[row])
+        for i in range(len(blocks)):
+            # Slots past the sequence's end hold stale values, which may be NaN: never read them.
             weights = scores[:, i * PANEL : min(count, (i + 1) * PANEL)]
-            here = _address(values, stretch[i], head)
-            then = _address(values, stretch[min(i + 1, last)], head)
+            panels = _address(values, blocks[i], head)
+            prefetch = _address(values, blocks[min(i + 1, last)], head)
             for column in range(0, dim, PANEL):
                 offset, features = 4 * column * PANEL, output[:, column : column + PANEL]
-                multiply(weights, here + offset, FLOAT32, features, True, then + offset)
+                matmul(weights, panels + offset, FLOAT32_LAYOUT, features, True, prefetch + offset)
 
     for row in range(len(q)):
-        result, share = out[(low + row) // group, head, (low + row) % group], np.float32(1) / running[row, 1]
+        result = out[(low + row) // group, head, (low + row) % group]
+        inverse_sum = np.float32(1) / stats[row, 1]
         for i in range(dim):
-            result[i] = output[row, i] * share
+            result[i] = output[row, i] * inverse_sum
 
 
-@inner
+@subroutine
 def _address(cache: Floats, block: int, head: int) -> int:
     return int(np.int64(cache.ctypes.data) + block * cache.strides[0] + head * cache.strides[1])
 
 
 @kernel
-def attend(
-    board: Ints,
+def paged_attention(
+    state: Ints,
     qkv: Floats,
     keys: Floats,
     values: Floats,
-    rotary: Floats,
+    cos_sin: Floats,
     qk_norm: Floats,
     eps: float,
     scale: float,
     softcap: float,
     window: int,
-    tokens: Ints,
-    blocks: Ints,
+    token_info: Ints,
+    block_tables: Ints,
     out: Floats,
 ) -> None:
     rows, kv_heads, dim = len(qkv), keys.shape[1], keys.shape[2]
     group = out.shape[1] // (kv_heads * dim)
     queries = np.empty((kv_heads, rows, group, dim), np.float32)
     heads = qkv.reshape(rows, kv_heads * (group + 2), dim)
-    operands = heads, queries, keys, values, rotary, qk_norm, eps, scale, tokens, blocks
-    _prepare(board, kv_heads * rows, operands)
+    operands = heads, queries, keys, values, cos_sin, qk_norm, eps, scale, token_info, block_tables
+    _rope_and_store(state, kv_heads * rows, operands)
 
-    # From here on, a KV head's queries are a list of `rows * group`, cut into pieces within each span.
-    pieces, count, low = np.empty((rows * group, 2), np.int64), 0, 0
+    # From here on, a KV head's queries are a list of `rows * group`, cut into tiles within each span.
+    tiles, count, low = np.empty((rows * group, 2), np.int64), 0, 0
     while low < rows * group:
-        high = min(low + _QUERIES, (low // group + tokens[low // group, REMAINING]) * group)
-        pieces[count, 0], pieces[count, 1] = low, high
+        high = min(low + _QUERY_TILE, (low // group + token_info[low // group, REMAINING]) * group)
+        tiles[count, 0], tiles[count, 1] = low, high
         count, low = count + 1, high
-    listed = queries.reshape(kv_heads, rows * group, dim)
-    sums, grouped = np.empty(listed.shape, np.float32), out.reshape(rows, kv_heads, group, dim)
-    arguments = listed, sums, keys, values, softcap, window, tokens, blocks, pieces, grouped
-    _attend(board, count * kv_heads, arguments)
+    flat = queries.reshape(kv_heads, rows * group, dim)
+    sums, grouped = np.empty(flat.shape, np.float32), out.reshape(rows, kv_heads, group, dim)
+    arguments = flat, sums, keys, values, softcap, window, token_info, block_tables, tiles, grouped
+    _attend_tile(state, count * kv_heads, arguments)

@@ -1,4 +1,4 @@
-"""Norms and activations, written as loops that LLVM vectorises."""
+"""RMS norm and SwiGLU, written as loops that LLVM vectorises."""
 
 import math
 from typing import Any
@@ -7,22 +7,22 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from app.kernels.cpu.jit import F32, I32, Floats, Ints, inner, instruction, kernel, use_widest_vectors
+from app.kernels.cpu.jit import F32, I32, Floats, Ints, kernel, llvm_intrinsic, subroutine, use_widest_vectors
 from app.kernels.cpu.thread_pool import parallel
 
 _LOG2_E = np.float32(math.log2(math.e))
 _TAYLOR = tuple(np.float32(math.log(2) ** n / math.factorial(n)) for n in range(7, -1, -1))  # of 2 ** x
 
 
-@instruction(types.float32(types.float32))
+@llvm_intrinsic(types.float32(types.float32))
 def _power_of_two(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
-    """`2 ** n` for a whole `n`. Adding 2 ** 23 leaves the biased exponent in the float's lowest bits."""
+    """Return `2 ** n` for a whole `n`. Adding 2 ** 23 leaves the biased exponent in the lowest bits."""
     biased = builder.bitcast(builder.fadd(values[0], F32(2.0**23 + 127)), I32)
     return builder.bitcast(builder.shl(biased, I32(23)), F32)
 
 
 def _exp(x: np.float32) -> np.float32:
-    """`e ** x` without a call to libm. Tiny results are 0, as products with them would be slow denormals."""
+    """Return `e ** x` without calling libm. Tiny results become 0, to avoid slow denormal products."""
     power = (np.float32(80) if x > np.float32(80) else x) * _LOG2_E
     whole = np.rint(power)
     series = np.float32(0)
@@ -31,12 +31,12 @@ def _exp(x: np.float32) -> np.float32:
     return np.float32(0) if x < np.float32(-60) else np.float32(series * _power_of_two(whole))
 
 
-exp = inner(_exp, fastmath={"contract"}, forceinline=True)
+exp = subroutine(_exp, fastmath={"contract"}, forceinline=True)
 
 
-@inner
-def normalise(x: Floats, weight: Floats, eps: float) -> None:
-    """RMS norm of one vector, in place."""
+@subroutine
+def rms_norm_in_place(x: Floats, weight: Floats, eps: float) -> None:
+    """Apply an RMS norm to one vector, in place."""
     squares = np.float32(0)
     for index in range(len(x)):
         squares += x[index] * x[index]
@@ -49,12 +49,12 @@ def normalise(x: Floats, weight: Floats, eps: float) -> None:
 def _rms_norm(row: int, x: Floats, weight: Floats, eps: float, out: Floats) -> None:
     for index in range(x.shape[1]):
         out[row, index] = x[row, index]
-    normalise(out[row], weight, eps)
+    rms_norm_in_place(out[row], weight, eps)
 
 
 @kernel
-def rms_norm(board: Ints, x: Floats, weight: Floats, eps: float, out: Floats) -> None:
-    _rms_norm(board, len(x), (x, weight, eps, out))
+def rms_norm(state: Ints, x: Floats, weight: Floats, eps: float, out: Floats) -> None:
+    _rms_norm(state, len(x), (x, weight, eps, out))
 
 
 @parallel
@@ -66,5 +66,5 @@ def _swiglu(row: int, gate_up: Floats, out: Floats) -> None:
 
 
 @kernel
-def swiglu(board: Ints, gate_up: Floats, out: Floats) -> None:
-    _swiglu(board, len(out), (gate_up, out))
+def swiglu(state: Ints, gate_up: Floats, out: Floats) -> None:
+    _swiglu(state, len(out), (gate_up, out))

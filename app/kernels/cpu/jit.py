@@ -1,4 +1,4 @@
-"""How the CPU kernels are compiled, and the few things they need that Numba's Python lacks."""
+"""Numba decorators for the CPU kernels, and the LLVM intrinsics that Numba lacks."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +13,7 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from app.quantization.formats import INT8
 from app.sources import cache_folder, fingerprint
 
 Floats: TypeAlias = NDArray[np.float32]
@@ -21,17 +22,17 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Emit: TypeAlias = Callable[[Any, ir.IRBuilder, Any, Any], Any]  # (context, builder, signature, arguments)
 
 F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
-_TABLE = types.float32[:, ::1]
+_ARRAY_2D = types.float32[:, ::1]
 
 _FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 LANES = 16 if "+avx512f" in _FEATURES else 8  # floats in a vector; on Arm, LLVM uses two registers for one
 
-# Numba only notices a change to a function's own file, and kernels call across files.
-numba.config.CACHE_DIR = str(  # type: ignore[attr-defined]
-    cache_folder("kernels") / fingerprint(Path(__file__).parent.glob("*.py"))
-)
+# Numba only notices a change to a function's own file, and kernels call across files. Its cache also pickles
+# module names, and this package may be imported under more than one. INT8's sizes are compiled in.
+_CACHE_KEY = fingerprint(Path(__file__).parent.glob("*.py"), __package__, INT8)
+numba.config.CACHE_DIR = str(cache_folder("kernels") / _CACHE_KEY)  # type: ignore[attr-defined]
 
-# Sums may be reordered, to vectorise them, but NaN must come through: it is how a broken adapter is caught.
+# Sums may be reordered, to vectorise them, but NaN must propagate: that is how a broken adapter is caught.
 _OPTIONS: dict[str, Any] = {"fastmath": {"contract", "reassoc", "nsz"}, "error_model": "numpy"}
 
 
@@ -40,14 +41,14 @@ def kernel(function: Function) -> Function:
     return cast(Function, numba.njit(nogil=True, cache=True, **_OPTIONS)(function))
 
 
-def inner(function: Function, **options: Any) -> Function:
+def subroutine(function: Function, **options: Any) -> Function:
     """Compile a function that only kernels call. It cannot allocate, so threads share no reference counts."""
     bare: dict[str, Any] = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return cast(Function, numba.njit(**_OPTIONS | bare | options)(function))
 
 
-def instruction(signature: Any) -> Callable[[Emit], Any]:
-    """Make a function of this signature, for use in kernels, from code that emits its LLVM IR."""
+def llvm_intrinsic(signature: Any) -> Callable[[Emit], Any]:
+    """Return a decorator that turns an emitter of LLVM IR into a function that kernels can call."""
 
     def define(emit: Emit) -> Any:
         typers: list[Callable[..., Any]] = [
@@ -60,34 +61,37 @@ def instruction(signature: Any) -> Callable[[Emit], Any]:
     return define
 
 
-@instruction(types.void())
+@llvm_intrinsic(types.void())
 def use_widest_vectors(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
-    """For the loops of the calling function. Left alone, LLVM uses only half of an AVX-512 register."""
-    set.add(
-        builder.function.attributes, f'"prefer-vector-width"="{32 * LANES}"'
-    )  # llvmlite's own add refuses it
+    """Vectorise the calling function's loops at full width. By default LLVM uses half of AVX-512's."""
+    # llvmlite's own `add` rejects this attribute.
+    set.add(builder.function.attributes, f'"prefer-vector-width"="{32 * LANES}"')
 
 
-def scratch(capacity: int) -> Any:
-    """`scratch(capacity)(rows, columns)` gives a kernel an array of floats on its own stack."""
+def stack_array(capacity: int) -> Any:
+    """Return a function of `(rows, columns)` that gives a kernel a float32 array on its own stack."""
 
-    @instruction(_TABLE(types.int64, types.int64))
+    @llvm_intrinsic(_ARRAY_2D(types.int64, types.int64))
     def reserve(context: Any, builder: ir.IRBuilder, signature: Any, shape: Any) -> Any:
         memory = cgutils.alloca_once(builder, F32, size=capacity)
         memory.align = 64
-        return _table(context, builder, memory, *shape)
+        return _make_array(context, builder, memory, *shape)
 
     return reserve
 
 
-@instruction(_TABLE(types.int64, types.int64))
+@llvm_intrinsic(_ARRAY_2D(types.int64, types.int64))
 def row_at(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
-    """`row_at(address, columns)` views memory as an array of one row."""
-    return _table(context, builder, builder.inttoptr(arguments[0], F32.as_pointer()), I64(1), arguments[1])
+    """View memory as an array of one row: `row_at(address, columns)`."""
+    return _make_array(
+        context, builder, builder.inttoptr(arguments[0], F32.as_pointer()), I64(1), arguments[1]
+    )
 
 
-def _table(context: Any, builder: ir.IRBuilder, memory: ir.Value, rows: ir.Value, columns: ir.Value) -> Any:
-    array = context.make_array(_TABLE)(context, builder)
+def _make_array(
+    context: Any, builder: ir.IRBuilder, memory: ir.Value, rows: ir.Value, columns: ir.Value
+) -> Any:
+    array = context.make_array(_ARRAY_2D)(context, builder)
     strides = [builder.mul(columns, I64(4)), I64(4)]
     context.populate_array(
         array, data=memory, shape=[rows, columns], strides=strides, itemsize=4, meminfo=None

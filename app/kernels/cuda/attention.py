@@ -1,7 +1,8 @@
-"""Paged attention with an online softmax.
+"""RoPE, the write to the KV cache, and paged attention with an online softmax.
 
-A program takes one tile of the plan and some query heads that share a KV head, so it reads their keys once.
-Single rows alone would leave most of the card idle: their keys are split among programs, and then merged.
+A program takes one tile of the batch and some query heads that share a KV head, so it reads their keys once.
+Decode rows alone would leave most of the GPU idle, so, as in flash-decoding, their keys are split among
+programs and the partial results are merged.
 """
 
 import functools
@@ -12,61 +13,59 @@ import triton.language as tl
 from torch import Tensor
 from triton import knobs
 
-from app.kernels.cuda.plan import CHUNK_ROWS, Plan
-from app.kernels.tensors import BLOCK_SIZE, KvCache
+from app.kernels.cuda.metadata import CHUNK_ROWS, CudaMetadata
+from app.kernels.torch_storage import BLOCK_SIZE, TorchKVCache
 
-LEAST_DOT = 16  # of each side of a product on tensor cores
-TILE_BYTES = 2**15  # of queries, and of keys with values: a few must fit the 99 KB of a small card's SM
-BUSY_PROGRAMS = 512  # enough to fill a large card
-MOST_SPLITS = 16
+MIN_DOT_SIZE = 16  # of each side of a matmul on tensor cores
+TILE_BYTES = 2**15  # of queries, and of keys with values: a few must fit the 99 KB of a small GPU's SM
+TARGET_PROGRAMS = 512  # enough to fill a large GPU
+MAX_SPLITS = 16
 NO_WINDOW = 2**30
+BLOCK_HEADS = 16
 
 
-def attend(queries: Tensor, cache: KvCache, plan: Plan) -> Tensor:
-    shape, output = cache.attention, torch.empty_like(queries)
-    padded = max(LEAST_DOT, triton.next_power_of_2(shape.head_dim))
-    group, fit = shape.heads // shape.kv_heads, _tile_bytes() // (padded * queries.element_size())
+def paged_attention(queries: Tensor, cache: TorchKVCache, metadata: CudaMetadata) -> Tensor:
+    spec, output = cache.spec, torch.empty_like(queries)
+    padded = max(MIN_DOT_SIZE, triton.next_power_of_2(spec.head_dim))
+    group, max_rows = spec.num_heads // spec.num_kv_heads, _tile_bytes() // (padded * queries.element_size())
 
     def launch(tiles: Tensor, rows: int, heads: int, splits: int, out: Tensor, stats: Tensor | None) -> None:
-        _attend[len(tiles), shape.kv_heads * triton.cdiv(group, heads), splits](
-            *(queries, cache.keys, cache.values, tiles, plan.blocks, out, stats),
-            scale=shape.score_scale,
-            window=min(shape.window or NO_WINDOW, NO_WINDOW),
-            SOFTCAP=shape.softcap,
-            KV_HEADS=shape.kv_heads,
+        _attend[len(tiles), spec.num_kv_heads * triton.cdiv(group, heads), splits](
+            *(queries, cache.keys, cache.values, tiles, metadata.block_tables, out, stats),
+            scale=spec.softmax_scale,
+            window=min(spec.sliding_window or NO_WINDOW, NO_WINDOW),
+            SOFTCAP=spec.softcap,
+            KV_HEADS=spec.num_kv_heads,
             GROUP=group,
-            DIM=shape.head_dim,
+            DIM=spec.head_dim,
             PADDED=padded,
             ROWS=rows,
             HEADS=heads,
-            KEYS=max(LEAST_DOT, min(64, fit // 2)),
+            KEYS=max(MIN_DOT_SIZE, min(64, max_rows // 2)),
             BLOCK=BLOCK_SIZE,
             num_warps=8 if rows * heads * padded > 2**13 else 4,
             num_stages=2,
         )
 
-    if len(plan.chunks):
-        heads = max(1, min(triton.next_power_of_2(group), min(128, fit) // CHUNK_ROWS))
-        launch(plan.chunks, CHUNK_ROWS, heads, 1, output, None)
-    if singles := len(plan.singles):
-        splits = max(1, min(MOST_SPLITS, BUSY_PROGRAMS // (singles * shape.kv_heads)))
-        sums = queries.new_empty(singles, shape.heads, splits, shape.head_dim, dtype=torch.float32)
-        stats = sums.new_empty(singles, shape.heads, splits, 2)
-        launch(plan.singles, 1, LEAST_DOT, splits, sums, stats)
-        _merge[singles, shape.heads](
-            sums, stats, plan.singles, output, splits, shape.head_dim, padded, MOST_SPLITS
+    if len(metadata.prefill_tiles):
+        heads = max(1, min(triton.next_power_of_2(group), min(128, max_rows) // CHUNK_ROWS))
+        launch(metadata.prefill_tiles, CHUNK_ROWS, heads, 1, output, None)
+    if count := len(metadata.decode_tiles):
+        splits = max(1, min(MAX_SPLITS, TARGET_PROGRAMS // (count * spec.num_kv_heads)))
+        sums = queries.new_empty(count, spec.num_heads, splits, spec.head_dim, dtype=torch.float32)
+        stats = sums.new_empty(count, spec.num_heads, splits, 2)
+        launch(metadata.decode_tiles, 1, MIN_DOT_SIZE, splits, sums, stats)
+        _merge[count, spec.num_heads](
+            sums, stats, metadata.decode_tiles, output, splits, spec.head_dim, padded, MAX_SPLITS
         )
     return output.flatten(1)
 
 
 @functools.cache
 def _tile_bytes() -> int:
-    """Cards before Ampere, such as the T4, may have only 64 KB."""
-    is_old = not knobs.runtime.interpret and triton.runtime.driver.active.get_current_target().arch in (
-        70,
-        75,
-    )
-    return TILE_BYTES // 2 if is_old else TILE_BYTES
+    """Return the shared memory for one tile. GPUs before Ampere, such as the T4, may have only 64 KB."""
+    arch = None if knobs.runtime.interpret else triton.runtime.driver.active.get_current_target().arch
+    return TILE_BYTES // 2 if arch in (70, 75) else TILE_BYTES
 
 
 @triton.jit(do_not_specialize=["window"])
@@ -75,7 +74,7 @@ def _attend(
     keys: tl.tensor,
     values: tl.tensor,
     tiles: tl.tensor,
-    blocks: tl.tensor,
+    block_tables: tl.tensor,
     out: tl.tensor,
     stats: tl.tensor,
     scale: float,
@@ -90,55 +89,55 @@ def _attend(
     KEYS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """With `stats`, `out` gets each split's weighted sum, and `stats` its top score and total weight."""
+    """Attend for one tile. Given `stats`, write each split's weighted sum, maximum score and weight sum."""
     tile = tiles + 4 * tl.program_id(0)
     first_row, count = tl.load(tile), tl.load(tile + 1).to(tl.int32)
     if count == 0:
         return
-    start, own_blocks = tl.load(tile + 2).to(tl.int32), blocks + tl.load(tile + 3)
+    start, block_table = tl.load(tile + 2).to(tl.int32), block_tables + tl.load(tile + 3)
 
     kv_head, lane, dim = tl.program_id(1) % KV_HEADS, tl.arange(0, ROWS * HEADS), tl.arange(0, PADDED)
-    token, member = lane // HEADS, tl.program_id(1) // KV_HEADS * HEADS + lane % HEADS
-    head, position = kv_head * GROUP + member, start + token
-    real = (token < count) & (member < GROUP)
-    inside = real[:, None] & (dim < DIM)[None, :]
-    place = ((first_row + token) * (KV_HEADS * GROUP) + head)[:, None] * DIM + dim[None, :]
-    query = tl.load(queries + place, inside, 0.0)
+    token, in_group = lane // HEADS, tl.program_id(1) // KV_HEADS * HEADS + lane % HEADS
+    head, position = kv_head * GROUP + in_group, start + token
+    is_valid = (token < count) & (in_group < GROUP)
+    mask = is_valid[:, None] & (dim < DIM)[None, :]
+    offsets = ((first_row + token) * (KV_HEADS * GROUP) + head)[:, None] * DIM + dim[None, :]
+    query = tl.load(queries + offsets, mask, 0.0)
 
     split, splits = tl.program_id(2), tl.num_programs(2)
-    oldest, end = tl.maximum(start + 1 - window, 0), start + count
-    share = tl.cdiv(end - oldest, splits * KEYS) * KEYS
-    oldest += split * share
-    end = tl.minimum(end, oldest + share)
+    begin, end = tl.maximum(start + 1 - window, 0), start + count
+    split_size = tl.cdiv(end - begin, splits * KEYS) * KEYS
+    begin += split * split_size
+    end = tl.minimum(end, begin + split_size)
 
-    top = tl.full([ROWS * HEADS], -1e30, tl.float32)  # finite, so that a row which sees nothing yet stays so
-    total = tl.zeros([ROWS * HEADS], tl.float32)
-    weighted = tl.zeros([ROWS * HEADS, PADDED], tl.float32)
-    for first_key in range(oldest, end, KEYS):
+    row_max = tl.full([ROWS * HEADS], -1e30, tl.float32)  # finite, or a fully masked tile would give NaN
+    row_sum = tl.zeros([ROWS * HEADS], tl.float32)
+    acc = tl.zeros([ROWS * HEADS, PADDED], tl.float32)
+    for first_key in range(begin, end, KEYS):
         key = first_key + tl.arange(0, KEYS)
-        slot = tl.load(own_blocks + key // BLOCK, key < end, 0) * BLOCK + key % BLOCK
+        slot = tl.load(block_table + key // BLOCK, key < end, 0) * BLOCK + key % BLOCK
         cached = (slot * KV_HEADS + kv_head)[:, None] * DIM + dim[None, :]
         written = (key < end)[:, None] & (dim < DIM)[None, :]  # the rest of a block may hold anything
 
         scores = tl.dot(query, tl.trans(tl.load(keys + cached, written, 0.0)), input_precision="ieee") * scale
         if SOFTCAP is not None:
             scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)
-        behind = position[:, None] - key[None, :]
-        scores = tl.where((behind >= 0) & (behind < window) & (key < end)[None, :], scores, -float("inf"))
+        distance = position[:, None] - key[None, :]
+        scores = tl.where((distance >= 0) & (distance < window) & (key < end)[None, :], scores, -float("inf"))
 
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        fade, weights = tl.exp(top - new_top), tl.exp(scores - new_top[:, None])
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        rescale, weights = tl.exp(row_max - new_max), tl.exp(scores - new_max[:, None])
         value = tl.load(values + cached, written, 0.0)
-        weighted = tl.dot(weights.to(value.dtype), value, weighted * fade[:, None], input_precision="ieee")
-        top, total = new_top, total * fade + tl.sum(weights, 1)
+        acc = tl.dot(weights.to(value.dtype), value, acc * rescale[:, None], input_precision="ieee")
+        row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
 
     if stats is None:
-        tl.store(out + place, weighted / tl.where(real, total, 1.0)[:, None], inside)
+        tl.store(out + offsets, acc / tl.where(is_valid, row_sum, 1.0)[:, None], mask)
     else:
         part = (tl.program_id(0) * (KV_HEADS * GROUP) + head) * splits + split
-        tl.store(out + part[:, None] * DIM + dim[None, :], weighted, inside)
-        tl.store(stats + 2 * part, top, real)
-        tl.store(stats + 2 * part + 1, total, real)
+        tl.store(out + part[:, None] * DIM + dim[None, :], acc, mask)
+        tl.store(stats + 2 * part, row_max, is_valid)
+        tl.store(stats + 2 * part + 1, row_sum, is_valid)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -152,14 +151,78 @@ def _merge(
     PADDED: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
+    """Combine the splits of one decode row and head."""
     tile, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     if tl.load(tiles + 4 * tile + 1) == 0:
         return
     split, dim = tl.arange(0, SPLITS), tl.arange(0, PADDED)
     part, used = (tile * heads + head) * splits + split, split < splits
-    top = tl.load(stats + 2 * part, used, -1e30)
-    fade = tl.exp(top - tl.max(top))
-    total = tl.sum(fade * tl.load(stats + 2 * part + 1, used, 0.0))
-    weighted = tl.load(sums + part[:, None] * DIM + dim[None, :], used[:, None] & (dim < DIM)[None, :], 0.0)
+    row_max = tl.load(stats + 2 * part, used, -1e30)
+    rescale = tl.exp(row_max - tl.max(row_max))
+    row_sum = tl.sum(rescale * tl.load(stats + 2 * part + 1, used, 0.0))
+    acc = tl.load(sums + part[:, None] * DIM + dim[None, :], used[:, None] & (dim < DIM)[None, :], 0.0)
     row = tl.load(tiles + 4 * tile)
-    tl.store(out + (row * heads + head) * DIM + dim, tl.sum(fade[:, None] * weighted, 0) / total, dim < DIM)
+    tl.store(out + (row * heads + head) * DIM + dim, tl.sum(rescale[:, None] * acc, 0) / row_sum, dim < DIM)
+
+
+def rotate_and_store(
+    qkv: Tensor, cache: TorchKVCache, metadata: CudaMetadata, qk_norm: Tensor | None
+) -> Tensor:
+    """Apply the QK norm and RoPE, cache keys and values, and return `[rows, num_heads, head_dim]` queries."""
+    spec = cache.spec
+    queries = qkv.new_empty(len(qkv), spec.num_heads, spec.head_dim)
+    _rotate_and_store[len(qkv), triton.cdiv(spec.num_heads + 2 * spec.num_kv_heads, BLOCK_HEADS)](
+        *(qkv, queries, cache.keys, cache.values, metadata.rows, cache.cos_sin, qk_norm, spec.eps),
+        HEADS=spec.num_heads,
+        KV_HEADS=spec.num_kv_heads,
+        DIM=spec.head_dim,
+        PADDED=triton.next_power_of_2(spec.head_dim),
+        BLOCK_H=BLOCK_HEADS,
+    )
+    return queries
+
+
+@triton.jit
+def _rotate_and_store(
+    qkv: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    rows: tl.tensor,
+    cos_sin: tl.tensor,
+    qk_norm: tl.tensor,
+    eps: float,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    position, slot = tl.load(rows + 2 * row), tl.load(rows + 2 * row + 1)
+    if slot < 0:
+        return
+    # The heads of a row: its queries, then its keys, then its values.
+    head = (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
+    dim = tl.arange(0, PADDED)[None, :]
+    partner = (dim + DIM // 2) % DIM  # the feature that RoPE pairs it with
+    inside = (head < HEADS + 2 * KV_HEADS) & (dim < DIM)
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+
+    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM
+    raw = tl.load(source + dim, inside, 0.0)
+    x, other = raw.to(tl.float32), tl.load(source + partner, inside, 0.0).to(tl.float32)
+    if qk_norm is not None:
+        inverse_rms = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + eps)
+        weights = qk_norm + tl.where(is_query, 0, DIM)
+        x *= inverse_rms * tl.load(weights + dim, inside, 0.0).to(tl.float32)
+        other *= inverse_rms * tl.load(weights + partner, inside, 0.0).to(tl.float32)
+    if cos_sin is not None:
+        angle = cos_sin + position * DIM + dim % (DIM // 2)
+        cos, sin = tl.load(angle), tl.load(angle + DIM // 2)
+        x = x * cos + other * tl.where(dim < DIM // 2, -sin, sin)
+
+    tl.store(queries + (row * HEADS + head) * DIM + dim, x, inside & is_query)
+    cached = (slot * KV_HEADS + head - HEADS) * DIM + dim
+    tl.store(keys + cached, x, inside & ~is_query & ~is_value)
+    tl.store(values + cached - KV_HEADS * DIM, raw, inside & is_value)

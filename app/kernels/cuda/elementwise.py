@@ -1,4 +1,4 @@
-"""The norm and the activation, each in one pass over its rows."""
+"""RMS norm and SwiGLU, each in one pass over its rows."""
 
 import torch
 import triton
@@ -27,16 +27,16 @@ def _rms_norm(
     x: tl.tensor, weight: tl.tensor, y: tl.tensor, eps: float, WIDTH: tl.constexpr, PADDED: tl.constexpr
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64) * WIDTH, tl.arange(0, PADDED)
-    inside = columns < WIDTH
-    values = tl.load(x + row + columns, inside, 0.0).to(tl.float32)
+    mask = columns < WIDTH
+    values = tl.load(x + row + columns, mask, 0.0).to(tl.float32)
     normed = values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
-    tl.store(y + row + columns, normed * tl.load(weight + columns, inside, 0.0).to(tl.float32), inside)
+    tl.store(y + row + columns, normed * tl.load(weight + columns, mask, 0.0).to(tl.float32), mask)
 
 
 @triton.jit
 def _swiglu(gate_up: tl.tensor, y: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    inside = columns < WIDTH
-    gate = tl.load(gate_up + 2 * row * WIDTH + columns, inside, 0.0).to(tl.float32)
-    up = tl.load(gate_up + (2 * row + 1) * WIDTH + columns, inside, 0.0).to(tl.float32)
-    tl.store(y + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+    mask = columns < WIDTH
+    gate = tl.load(gate_up + 2 * row * WIDTH + columns, mask, 0.0).to(tl.float32)
+    up = tl.load(gate_up + (2 * row + 1) * WIDTH + columns, mask, 0.0).to(tl.float32)
+    tl.store(y + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, mask)

@@ -1,4 +1,4 @@
-"""A decoder's layers as CUDA graphs, one for each bucket with adapters and one without."""
+"""Captures a decoder's layers as CUDA graphs: for each batch size bucket, one with LoRA and one without."""
 
 import threading
 from collections.abc import Callable
@@ -7,57 +7,65 @@ from typing import Any
 
 import torch
 
-from app.kernels.cuda.plan import BUCKETS, Plan, largest_table
-from app.kernels.interface import Layers, Rows
+from app.kernels.cuda.metadata import BUCKETS, CudaMetadata, max_table_size
+from app.kernels.interface import Activations, LayerStack
 
-HIGHEST_RANK = 256  # that a graph has scratch memory for
+MAX_RANK = 256  # the highest LoRA rank that a graph has scratch memory for
 
-Work = Callable[[], object]
-_capturing = threading.Lock()  # a process may capture only one graph at a time
+Launch = Callable[[], object]
+_capture_lock = threading.Lock()  # a process may capture only one graph at a time
 
 
-class Graphs:
-    """A graph reads its rows and its plan from fixed buffers. The plan gives adapters by address, so they
-    come and go without a new capture. A step that fits no graph is launched kernel by kernel."""
+class CudaGraphRunner:
+    """A stack of layers that replays a CUDA graph if one fits the step, and otherwise runs eagerly.
+
+    A graph reads its input and its metadata from fixed buffers. The metadata refers to adapters by address,
+    so adapters can be loaded and evicted without a new capture.
+    """
 
     def __init__(
-        self, layers: Layers, width: int, positions: int, device: torch.device, dtype: torch.dtype
+        self,
+        layers: LayerStack,
+        hidden_size: int,
+        max_model_len: int,
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> None:
         self._layers = layers
-        self._x = torch.zeros(BUCKETS[-1], width, device=device, dtype=dtype)
-        self._table = torch.zeros(largest_table(positions), device=device, dtype=torch.long)
-        self._replays: dict[tuple[int, bool], Work] = {}
+        self._x = torch.zeros(BUCKETS[-1], hidden_size, device=device, dtype=dtype)
+        self._table = torch.zeros(max_table_size(max_model_len), device=device, dtype=torch.long)
+        self._replays: dict[tuple[int, bool], Launch] = {}
 
-        layers(self._x[:1], Plan.blank(None, HIGHEST_RANK, device))  # compiles the kernels of prefill
-        capture = recorder(device)
+        layers(self._x[:1], CudaMetadata.dummy(None, MAX_RANK, device))  # compiles the kernels of prefill
+        capture = graph_capturer(device)
         for bucket in reversed(BUCKETS):  # the smaller ones then fit the memory that the largest took
-            for rank in (HIGHEST_RANK, 0):
-                plan = Plan.blank(bucket, rank, device).moved_to(self._table)
-                self._replays[bucket, bool(rank)] = capture(partial(layers, self._x[:bucket], plan))
+            for rank in (MAX_RANK, 0):
+                metadata = CudaMetadata.dummy(bucket, rank, device).copy_to(self._table)
+                self._replays[bucket, bool(rank)] = capture(partial(layers, self._x[:bucket], metadata))
 
-    def __call__(self, x: Rows, plan: Plan) -> Rows:
-        if plan.bucket is None or plan.rank > HIGHEST_RANK:
-            return self._layers(x, plan)
+    def __call__(self, x: Activations, metadata: CudaMetadata) -> Activations:
+        if metadata.bucket is None or metadata.rank > MAX_RANK:
+            return self._layers(x, metadata)
         self._x[: len(x)] = x
-        self._table[: len(plan.table)] = plan.table
-        self._replays[plan.bucket, bool(plan.rank)]()
+        self._table[: len(metadata.table)] = metadata.table
+        self._replays[metadata.bucket, bool(metadata.rank)]()
         return x.copy_(self._x[: len(x)])
 
 
-def recorder(device: torch.device) -> Callable[[Work], Work]:
-    """Turns work into its replay. Triton's interpreter has no graphs, and just runs it again."""
+def graph_capturer(device: torch.device) -> Callable[[Launch], Launch]:
+    """Return a function that captures a launch and returns its replay. The interpreter just reruns it."""
     if device.type != "cuda":
-        return lambda work: work
+        return lambda launch: launch
     # A stream of its own: cuBLAS keeps a workspace for each, which goes when any graph of that stream does.
     return partial(_capture, torch.cuda.graph_pool_handle(), torch.cuda.Stream())
 
 
-def _capture(pool: Any, stream: torch.cuda.Stream, work: Work) -> Work:
+def _capture(pool: Any, stream: torch.cuda.Stream, launch: Launch) -> Launch:
     graph = torch.cuda.CUDAGraph()
-    with _capturing:
+    with _capture_lock:
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            work()  # nothing may be compiled or tuned during a capture
+            launch()  # nothing may be compiled or tuned during a capture
             with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-                work()
+                launch()
     return lambda: graph.replay()  # looked up each time, so that benchmarks.gpu can count the replays

@@ -1,1 +1,1 @@
-"""The fallback for other architectures: a transformers model that runs on our kernels."""
+"""The fallback for architectures with no native decoder: a transformers model that runs on our kernels."""

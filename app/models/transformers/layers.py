@@ -1,4 +1,4 @@
-"""Stand-ins for a transformers model's linear layers, embedding and attention, which call our kernels."""
+"""Replacements for a transformers model's linear layers, embedding and attention, which call our kernels."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,123 +10,129 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.pytorch_utils import Conv1D
 
-from app.kernels.interface import Kernels, KvCache, Span
-from app.models import layers as batch
+from app.kernels.interface import Kernels, KVCache, Span
 from app.models.interface import Projection
-from app.models.transformers.loading import Inexact
+from app.models.layers import ForwardBatch
 
-PAGED = "roundhouse"  # our attention, as transformers knows it
+PAGED_ATTENTION = "roundhouse"  # the `attn_implementation` that our attention is registered under
 
 
-class Step:
-    """What the stand-ins must know of the batch, and the model's own code would not hand down to them."""
+class UnsupportedModel(Exception):
+    """The reason why a model cannot be served exactly, as a clause such as "it has attention sinks"."""
 
-    batch: batch.Batch  # during a step
+
+class ForwardContext:
+    """The current batch and KV caches, which the model's own code would not pass down to our layers."""
+
+    batch: ForwardBatch  # set only during a forward pass
+    kv_caches: Iterator[KVCache]  # each call of attention takes the next
 
     def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels
-        self.caches: Iterator[KvCache] = iter(())  # each call of attention takes the next
 
     @contextmanager
-    def over(
-        self, spans: Sequence[Span], wanted: Sequence[int] = (), caches: Sequence[KvCache] = ()
+    def set_batch(
+        self, spans: Sequence[Span], logits_indices: Sequence[int] = (), kv_caches: Sequence[KVCache] = ()
     ) -> Iterator[None]:
-        self.batch = batch.Batch(self.kernels, spans, wanted)
-        self.caches = iter(caches)
+        self.batch, self.kv_caches = ForwardBatch(self.kernels, spans, logits_indices), iter(kv_caches)
         try:
             yield
         finally:
             del self.batch  # it would keep its adapters in memory
 
 
-class Linear(nn.Module):
-    def __init__(self, step: Step, projection: Projection) -> None:
+class KernelLinear(nn.Module):
+    """A linear layer that runs on our kernels, with each row's adapter."""
+
+    def __init__(self, context: ForwardContext, projection: Projection) -> None:
         super().__init__()
-        self._step, self._layer = step, batch.Linear(projection.matrix, projection.site)
+        self._context, self._projection = context, projection
 
     def forward(self, x: Tensor) -> Tensor:
-        k, rows = self._step.kernels, x.flatten(0, -2)
-        if len(rows) != self._step.batch.rows:
-            raise Inexact("it has a linear layer without one row for each token, which adapters need")
-        y = self._step.batch.linear(k.from_torch(rows), self._layer)
-        return k.to_torch(y).view(*x.shape[:-1], -1)
+        k, batch, rows = self._context.kernels, self._context.batch, x.flatten(0, -2)
+        if len(rows) != batch.num_tokens:
+            raise UnsupportedModel(
+                "it has a linear layer without one row for each token, which adapters need"
+            )
+        return k.to_torch(batch.linear(k.from_torch(rows), self._projection.weight)).view(*x.shape[:-1], -1)
 
 
-class Head(nn.Module):
-    def __init__(self, step: Step, head: Projection) -> None:
-        super().__init__()
-        self._step, self._head = step, head
+class KernelLMHead(KernelLinear):
+    """An LM head that runs on our kernels. Its output is wider if an adapter in the batch adds tokens."""
 
     def forward(self, x: Tensor) -> Tensor:
-        k = self._step.kernels
-        logits = self._step.batch.logits(k.from_torch(x.flatten(0, -2)), self._head)
+        k = self._context.kernels
+        logits = self._context.batch.logits(k.from_torch(x.flatten(0, -2)), self._projection)
         return torch.unflatten(k.to_torch(logits), 0, x.shape[:-1])
 
 
-class Embedding(nn.Embedding):
-    step: Step
-    table: Projection
+class KernelEmbedding(nn.Embedding):
+    """A token embedding that runs on our kernels, with each row's adapter."""
+
+    context: ForwardContext
+    projection: Projection
 
     @classmethod
-    def take_over(cls, module: Any, step: Step, table: Projection) -> None:
-        """Slip in beneath the module's own class, which may do more than look up: Gemma's also scales."""
+    def install(cls, module: Any, context: ForwardContext, projection: Projection) -> None:
+        """Make this class a base of the module's own, which may do more than look up: Gemma's also scales."""
         own = type(module)
         module.__class__ = cls if own is nn.Embedding else type(own.__name__, (own, cls), {})
-        module.step, module.table = step, table
-        module.weight = nn.Parameter(torch.empty(0), requires_grad=False)  # some ask it for its type
+        module.context, module.projection = context, projection
+        module.weight = nn.Parameter(torch.empty(0), requires_grad=False)  # some models read its dtype
 
     def forward(self, input: Tensor) -> Tensor:
-        rows = self.step.batch.embed(self.table, input.flatten().tolist())
-        return self.step.kernels.to_torch(rows).view(*input.shape, -1)
+        rows = self.context.batch.embed(self.projection, input.flatten().tolist())
+        return self.context.kernels.to_torch(rows).view(*input.shape, -1)
 
 
-def _attend(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, step: Step, **__: Any
+def _paged_attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    """From `[1, heads, rows, head_dim]`, already rotated, to `[1, rows, heads, head_dim]`."""
-    k = step.kernels
+    """Map `[1, num_heads, num_tokens, head_dim]`, after RoPE, to `[1, num_tokens, num_heads, head_dim]`."""
+    context: ForwardContext = options["forward_context"]
+    k = context.kernels
     qkv = torch.cat([each[0].transpose(0, 1) for each in (query, key, value)], dim=1).flatten(1)
-    output = step.batch.attend(k.from_torch(qkv), next(step.caches))
-    return k.to_torch(output).view(1, step.batch.rows, -1, query.shape[-1]), None
+    output = context.batch.attention(k.from_torch(qkv), next(context.kv_caches), qk_norms={})
+    return k.to_torch(output).view(1, context.batch.num_tokens, -1, query.shape[-1]), None
 
 
-AttentionInterface.register(PAGED, _attend)
+AttentionInterface.register(PAGED_ATTENTION, _paged_attention)
 
 
-def move_onto_kernels(model: Any, step: Step) -> tuple[Projection, Projection, list[Projection]]:
-    """Put the stand-ins in place. Return the embedding, the head and the other linear layers."""
-    kernels = step.kernels
-    embedding, head = _move_vocabulary(model, step)
+def replace_layers(model: Any, context: ForwardContext) -> tuple[Projection, Projection, list[Projection]]:
+    """Swap our layers into the model, and return its embedding, its LM head and its other linear layers."""
+    kernels = context.kernels
+    embedding, lm_head = _replace_embeddings(model, context)
     projections: list[Projection] = []
-    # Not their subclasses, which compute something else.
+    # Subclasses are left alone, because they compute something else.
     for name in [name for name, module in model.named_modules() if type(module) in (nn.Linear, Conv1D)]:
-        projections.append(_project(name, model.get_submodule(name), kernels, site=len(projections) + 1))
-        model.set_submodule(name, Linear(step, projections[-1]))
+        projections.append(_pack(name, model.get_submodule(name), kernels, linear_id=len(projections) + 1))
+        model.set_submodule(name, KernelLinear(context, projections[-1]))
 
-    # What stays with torch is copied, as it may be a view of the checkpoint's file.
+    # What stays in torch is copied, because it may be a view of the checkpoint's file.
     for parameter in model.parameters():
-        parameter.data = parameter.to(kernels.device, kernels.dtype, copy=True)
+        parameter.data = parameter.to(kernels.device, kernels.activation_dtype, copy=True)
     for buffer in model.buffers():
         buffer.data = buffer.to(kernels.device, copy=True)
-    return embedding, head, projections
+    return embedding, lm_head, projections
 
 
-def _move_vocabulary(model: Any, step: Step) -> tuple[Projection, Projection]:
+def _replace_embeddings(model: Any, context: ForwardContext) -> tuple[Projection, Projection]:
     names = {module: name for name, module in model.named_modules()}
     inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
-    head = _project(names[outputs], outputs, step.kernels)
+    lm_head = _pack(names[outputs], outputs, context.kernels)
     if inputs.weight.data_ptr() == outputs.weight.data_ptr():
-        embedding = replace(head, name=names[inputs], bias=None)
+        embedding = replace(lm_head, name=names[inputs], bias=None)
     else:
-        embedding = _project(names[inputs], inputs, step.kernels)
-    Embedding.take_over(inputs, step, embedding)
-    model.set_output_embeddings(Head(step, head))
-    return embedding, head
+        embedding = _pack(names[inputs], inputs, context.kernels)
+    KernelEmbedding.install(inputs, context, embedding)
+    model.set_output_embeddings(KernelLMHead(context, lm_head))
+    return embedding, lm_head
 
 
-def _project(name: str, module: Any, kernels: Kernels, site: int = 0) -> Projection:
+def _pack(name: str, module: Any, kernels: Kernels, linear_id: int = 0) -> Projection:
     transposed = isinstance(module, Conv1D)
     weight = module.weight.T if transposed else module.weight
     bias = None if getattr(module, "bias", None) is None else module.bias.to(torch.float32, copy=True)
-    matrix = kernels.matrix(weight, bias, site)
-    return Projection(name, matrix, weight.shape[1], len(weight), bias, site, transposed=transposed)
+    packed = kernels.pack_weight(weight, bias, linear_id)
+    return Projection(name, packed, weight.shape[1], len(weight), bias, linear_id, transposed=transposed)

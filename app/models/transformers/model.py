@@ -1,87 +1,152 @@
-"""The second decoder. It drives a transformers model, whose heavy layers it has moved onto our kernels.
-
-The model sees a step as a batch of one, with each token at its own position. Attention is the only layer
-that should look across tokens, and there we keep the sequences apart. A check at load holds it to that.
-"""
+"""Loads a checkpoint as a transformers model, moves its heavy layers onto our kernels, and runs it."""
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from transformers import PreTrainedConfig
+from accelerate import init_empty_weights
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig
 
 from app.devices import upload
 from app.errors import LoadError
-from app.kernels.interface import Kernels, KvCache, Rows, Span
-from app.models.interface import Decoder, Modules
-from app.models.transformers.attention import survey_attention
-from app.models.transformers.layers import PAGED, Step, move_onto_kernels
-from app.models.transformers.loading import Inexact, exact_positions, load_model
+from app.kernels.interface import Activations, Kernels, Span
+from app.models.checkpoint import CheckpointTensors, reject_unused
+from app.models.interface import Decoder, NamedModules
+from app.models.transformers.attention import trace_attention
+from app.models.transformers.layers import PAGED_ATTENTION, ForwardContext, UnsupportedModel, replace_layers
 from app.models.transformers.parameters import TorchParameters
 
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
 
-class DrivenDecoder(Decoder):
+
+class TransformersModel(Decoder):
+    """A decoder that runs transformers' own model code, with our linear layers, embedding and attention.
+
+    The model sees a step as a batch of one sequence, in which each token has its own position id. Attention
+    should be the only layer that mixes tokens, and ours keeps the sequences apart. Loading checks this.
+    """
+
     def __init__(self, config: PreTrainedConfig, folder: Path, kernels: Kernels) -> None:
         self.kernels = kernels
-        self._step = Step(kernels)
-        self.caches: list[KvCache] = []
+        self._context = ForwardContext(kernels)
         try:
-            self._adopt(config, folder)
+            self._load(config, folder)
         except LoadError:
             raise
-        except Exception as error:  # any architecture may turn up here, and fail in its own way
-            reason = error if isinstance(error, Inexact) else f"its code fails on our kernels with {error!r}"
+        except Exception as error:  # any architecture may arrive here, and each can fail in its own way
+            is_known = isinstance(error, UnsupportedModel)
+            reason = error if is_known else f"its code fails on our kernels with {error!r}"
             raise LoadError(f"Cannot serve the architecture '{config.model_type}': {reason}.") from error
 
-    def allocate(self, positions: int, blocks: int) -> None:
-        self.caches = [self.kernels.kv_cache(attention, blocks) for attention in self._attentions]
+    def allocate_kv_cache(self, max_model_len: int, num_blocks: int) -> None:
+        self.kv_caches = [self.kernels.allocate_kv_cache(spec, num_blocks) for spec in self._attention_specs]
 
     @torch.inference_mode()
-    def compute(self, tokens: Sequence[int], spans: Sequence[Span], wanted: list[int]) -> Rows:
-        positions = [span.start + row for span in spans for row in range(span.length)]
-        with self._step.over(spans, wanted, self.caches), self._parameters.replaced_for(self._step.batch):
+    def forward_on_device(
+        self, token_ids: Sequence[int], spans: Sequence[Span], logits_indices: list[int]
+    ) -> Activations:
+        context, positions = self._context, [span.start + i for span in spans for i in range(span.length)]
+        with (
+            context.set_batch(spans, logits_indices, self.kv_caches),
+            self._parameters.with_adapters(context.batch),
+        ):
             output = self._model(
-                input_ids=self._indices(tokens)[None],
-                position_ids=self._indices(positions)[None],
-                logits_to_keep=self._indices(wanted),
+                input_ids=self._upload(token_ids)[None],
+                position_ids=self._upload(positions)[None],
+                logits_to_keep=self._upload(logits_indices),
                 use_cache=False,
-                step=self._step,
+                forward_context=context,
             )
         return self.kernels.from_torch(output.logits[0])
 
-    def _adopt(self, config: PreTrainedConfig, folder: Path) -> None:
-        self._model = model = load_model(config, folder, self.kernels.dtype)
-        self.positions = exact_positions(config)
-        embedding, head, projections = move_onto_kernels(model, self._step)
-        self.vocab_size = head.outputs
-        left_to_torch = sum(parameter.numel() for parameter in model.parameters())
-        self.weights = left_to_torch + sum(each.weights for each in [head, *projections])
+    def _load(self, config: PreTrainedConfig, folder: Path) -> None:
+        self._model = model = _build_model(config, folder, self.kernels.activation_dtype)
+        self.max_model_len = _max_model_len(config)
+        embedding, lm_head, projections = replace_layers(model, self._context)
+        self.vocab_size = lm_head.out_features
+        in_torch = sum(parameter.numel() for parameter in model.parameters())
+        self.num_parameters = in_torch + sum(each.num_parameters for each in [lm_head, *projections])
 
-        self._attentions = survey_attention(model, self._step, self.positions)
-        self.kv_values_per_token = sum(attention.kv_values_per_token for attention in self._attentions)
+        self._attention_specs = trace_attention(model, self._context, self.max_model_len)
+        self.kv_values_per_token = sum(spec.kv_values_per_token for spec in self._attention_specs)
         model.set_attn_implementation("eager")
-        self._parameters = parameters = TorchParameters(model, self._step)
-        tied = embedding.matrix is head.matrix
-        self.modules = Modules(embedding, head, tied, projections, parameters.by_name, parameters.fixed)
+        self._parameters = others = TorchParameters(model, self._context)
+        tied = embedding.weight is lm_head.weight
+        self.modules = NamedModules(embedding, lm_head, tied, projections, others.by_name, others.shared)
         self._check_against_eager_attention()
 
     def _check_against_eager_attention(self) -> None:
-        """A text that is cut in two and packed behind another must give the logits that it gives alone."""
+        """Check that a text gives the same logits alone as when it is chunked and batched with another."""
         text = np.random.default_rng(0).integers(self.vocab_size, size=12).tolist()
-        with torch.inference_mode(), self._step.over([Span(0, 12, [0])]):
-            alone = (
-                self._model(self._indices(text)[None], use_cache=False).logits[0, 7:].float().cpu().numpy()
-            )
+        with torch.inference_mode(), self._context.set_batch([Span(0, 12, [0])]):
+            alone = self._model(self._upload(text)[None], use_cache=False).logits[0, 7:].float().cpu().numpy()
 
-        self._model.set_attn_implementation(PAGED)
-        self.allocate(positions=12, blocks=2)
+        self._model.set_attn_implementation(PAGED_ATTENTION)
+        self.allocate_kv_cache(max_model_len=12, num_blocks=2)
         self.forward(text[:7], [Span(0, 7, [0])], [])
         packed = self.forward(text[:3] + text[7:], [Span(0, 3, [1]), Span(7, 5, [0])], list(range(3, 8)))
 
         error = np.linalg.norm(packed - alone) / np.linalg.norm(alone)
-        if not error < torch.finfo(self.kernels.dtype).eps ** 0.5:  # half of the digits must agree
-            raise Inexact(f"in a packed batch its logits are {error:.2%} off those of its own attention")
+        if not error < torch.finfo(self.kernels.activation_dtype).eps ** 0.5:  # half of the digits must agree
+            raise UnsupportedModel(
+                f"in a packed batch its logits are {error:.2%} off those of its own attention"
+            )
 
-    def _indices(self, values: Sequence[int]) -> torch.Tensor:
+    def _upload(self, values: Sequence[int]) -> torch.Tensor:
         return upload(values, torch.long, self.kernels.device)
+
+
+def _build_model(config: PreTrainedConfig, folder: Path, dtype: torch.dtype) -> Any:
+    """Return the model with its weights as saved. Constants, such as Gemma's embedding scale, are `dtype`."""
+    _check_architecture(config)
+    weights = _read_weights(folder)
+    with init_empty_weights():
+        model = AutoModelForCausalLM.from_config(
+            config, dtype=dtype, attn_implementation="eager", trust_remote_code=False
+        )
+    model.load_state_dict(weights, assign=True)
+    return model.eval().requires_grad_(False)
+
+
+def _max_model_len(config: PreTrainedConfig) -> int:
+    """Return the length past which dynamic RoPE or LongRoPE would change the whole batch's frequencies."""
+    text = config.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or {}
+    ropes = [rope, *(of_layer_type for of_layer_type in rope.values() if isinstance(of_layer_type, dict))]
+    limits = [one["original_max_position_embeddings"] for one in ropes if one.get("rope_type") == "longrope"]
+    return int(min([text.max_position_embeddings, *limits]))  # the first is where dynamic RoPE changes
+
+
+def _check_architecture(config: PreTrainedConfig) -> None:
+    if config.is_encoder_decoder:
+        raise UnsupportedModel("it is an encoder-decoder")
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UnsupportedModel("it is not a causal language model")
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if others := sorted(set(getattr(config.get_text_config(), "layer_types", None) or ()) - _LAYER_TYPES):
+        raise UnsupportedModel(f"it has '{others[0]}' layers, and only full and sliding attention are served")
+    if not model_class.is_backend_compatible():
+        raise UnsupportedModel("transformers does not let its attention be replaced")
+
+
+def _read_weights(folder: Path) -> dict[str, torch.Tensor]:
+    """Return the state dict. Only transformers can map the names in the files to those of the modules."""
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
+        folder,
+        dtype=CheckpointTensors(folder).dtype,
+        trust_remote_code=False,
+        ignore_mismatched_sizes=True,  # so that a mismatch is reported, and we can name the tensor
+        output_loading_info=True,
+    )
+    model, loading_info = loaded
+    if missing := loading_info["missing_keys"]:
+        raise LoadError(f"{folder} lacks the tensor {min(missing)}.")
+    if mismatched := loading_info["mismatched_keys"]:
+        name, found, expected = min(mismatched)
+        raise LoadError(f"{name} in {folder} has the shape {list(found)}, not {list(expected)}.")
+    reject_unused(folder, loading_info["unexpected_keys"])
+    weights: dict[str, torch.Tensor] = model.state_dict()
+    model.to("meta")  # or it would hold on to every weight until the next garbage collection
+    return weights

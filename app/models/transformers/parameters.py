@@ -1,6 +1,6 @@
-"""Letting an adapter replace the parameters that stay with torch: norms, their biases, learnt positions.
+"""Lets an adapter replace the parameters that stay in torch: norms, their biases, position embeddings.
 
-Such a module is run again with the adapter's parameters, and the adapter's rows are taken from that.
+Such a module is run a second time with the adapter's parameters, and the adapter's rows come from that run.
 """
 
 import copy
@@ -13,57 +13,62 @@ import torch
 from torch import Tensor, nn
 
 from app.kernels.interface import Span
-from app.models.layers import Batch
-from app.models.transformers.layers import Step
+from app.models.layers import ForwardBatch
+from app.models.transformers.layers import ForwardContext
 
 _PROBE_TOKENS = 13  # unlike any number of heads or features, so that the axis of the tokens stands out
 
 
 class TorchParameters:
-    def __init__(self, model: Any, step: Step) -> None:
+    """The parameters of a transformers model that our kernels do not hold.
+
+    Those in `shared` cannot be replaced, because their module's output has no axis of tokens to select from.
+    """
+
+    def __init__(self, model: Any, context: ForwardContext) -> None:
         self._model = model
         self.by_name: dict[str, Tensor] = {name: p.data for name, p in model.named_parameters() if p.numel()}
-        self._token_axes = self._find_token_axes(step)
-        self.fixed = frozenset(name for name in self.by_name if _owner(name) not in self._token_axes)
+        self._token_axes = self._find_token_axes(context)
+        self.shared = frozenset(name for name in self.by_name if _module_name(name) not in self._token_axes)
 
     @contextmanager
-    def replaced_for(self, batch: Batch) -> Iterator[None]:
-        """Hooks slow a module down, so they are there only for a step that needs them."""
+    def with_adapters(self, batch: ForwardBatch) -> Iterator[None]:
+        """Hook the modules that the batch's adapters change. Hooks are slow, so they last for one step."""
         with ExitStack() as hooks:
-            for delta, rows in batch.corrected:
-                for name in set(map(_owner, delta.parameters)):
+            for lora, rows in batch.corrections:
+                for name in set(map(_module_name, lora.parameters)):
                     module = self._model.get_submodule(name)
-                    twin = copy.copy(module)
-                    twin._parameters = {
-                        key: delta.parameters.get(f"{name}.{key}", base)
+                    adapted = copy.copy(module)
+                    adapted._parameters = {
+                        key: lora.parameters.get(f"{name}.{key}", base)
                         for key, base in module._parameters.items()
                     }
-                    hook = partial(_take_rows, twin, (slice(None),) * self._token_axes[name] + (rows,))
+                    hook = partial(_take_rows, adapted, (slice(None),) * self._token_axes[name] + (rows,))
                     hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))
             yield
 
-    def _find_token_axes(self, step: Step) -> dict[str, int]:
-        """For each module that holds no other and gives one tensor, where that tensor has the tokens."""
+    def _find_token_axes(self, context: ForwardContext) -> dict[str, int]:
+        """Return, for each leaf module whose output is one tensor, the axis of that tensor's tokens."""
         axes = {}
 
-        def listen(name: str, module: nn.Module, inputs: object, output: object) -> None:
+        def record_axis(name: str, module: nn.Module, inputs: object, output: object) -> None:
             if isinstance(output, Tensor) and output.shape.count(_PROBE_TOKENS) == 1:
                 axes[name] = output.shape.index(_PROBE_TOKENS)
 
-        with ExitStack() as hooks, torch.inference_mode(), step.over([Span(0, _PROBE_TOKENS, [0])]):
-            for name in set(map(_owner, self.by_name)):
+        with ExitStack() as hooks, torch.inference_mode(), context.set_batch([Span(0, _PROBE_TOKENS, [0])]):
+            for name in set(map(_module_name, self.by_name)):
                 module = self._model.get_submodule(name)
                 if not any(module.children()):
-                    hooks.enter_context(module.register_forward_hook(partial(listen, name)))
-            self._model(torch.arange(_PROBE_TOKENS, device=step.kernels.device)[None], use_cache=False)
+                    hooks.enter_context(module.register_forward_hook(partial(record_axis, name)))
+            self._model(torch.arange(_PROBE_TOKENS, device=context.kernels.device)[None], use_cache=False)
         return axes
 
 
-def _owner(parameter: str) -> str:
+def _module_name(parameter: str) -> str:
     return parameter.rpartition(".")[0]
 
 
 def _take_rows(
-    twin: nn.Module, rows: tuple[slice, ...], _: nn.Module, args: Any, kwargs: Any, output: Tensor
+    adapted: nn.Module, rows: tuple[slice, ...], _: nn.Module, args: Any, kwargs: Any, output: Tensor
 ) -> None:
-    output[rows] = twin.forward(*args, **kwargs)[rows]
+    output[rows] = adapted.forward(*args, **kwargs)[rows]

@@ -1,0 +1,48 @@
+"""Chooses the kernel backend for a generator's config."""
+
+import torch
+
+from app.config import GeneratorConfig
+from app.devices import pick_device, pick_dtype, set_torch_threads
+from app.errors import LoadError
+from app.kernels.interface import DEFAULT_ATTENTION_SPEC, AttentionSpec, Kernels
+from app.kernels.reference import ReferenceKernels
+from app.quantization.formats import QUANTIZED_FORMATS
+
+
+def kernels_for(
+    config: GeneratorConfig, threads: int, spec: AttentionSpec = DEFAULT_ATTENTION_SPEC
+) -> Kernels:
+    """Return the fastest backend that the config allows. Triton must first pass a self-check on `spec`."""
+    device, runtime = pick_device(config), config.runtime
+    dtype = pick_dtype(config, device)
+    weight_format = QUANTIZED_FORMATS[config.quantization] if config.quantization else None
+    if runtime == "auto" and device.type == "cpu" and dtype == torch.float32:
+        from app.kernels.cpu import CpuKernels  # importing it compiles code
+
+        set_torch_threads(1)  # two pools of spinning threads would fight over the cores
+        return CpuKernels(threads, weight_format)
+    if weight_format:
+        raise LoadError("`quantization: int8` needs `device: cpu`, `runtime: auto` and float32 arithmetic.")
+    set_torch_threads(threads)
+    reference = ReferenceKernels(device, dtype)
+    if runtime == "triton" or (runtime == "auto" and device.type == "cuda"):
+        try:
+            return _checked_triton_kernels(device, dtype, spec)
+        except Exception as error:  # Triton may be missing, lack a C compiler, or not support the GPU
+            reference.warnings.append(f"Generation fell back from Triton to the much slower torch: {error}")
+    return reference
+
+
+def _checked_triton_kernels(device: torch.device, dtype: torch.dtype, spec: AttentionSpec) -> Kernels:
+    from triton import knobs
+
+    from app.kernels.cuda import CudaKernels, selfcheck
+
+    if device.type != "cuda" and not knobs.runtime.interpret:
+        raise LoadError(f"its kernels need a CUDA device, and this is {device.type}.")
+    kernels = CudaKernels(device, dtype)
+    for name, error in selfcheck.errors(kernels, spec, intermediate_size=spec.q_size).items():
+        if not error <= selfcheck.tolerance(dtype):
+            raise LoadError(f"in the self-check, its {name} is {error:.2%} off the reference.")
+    return kernels

@@ -1,0 +1,82 @@
+"""Stores weights and KV caches as torch tensors, for both the reference kernels and the Triton kernels."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from app.devices import upload
+from app.kernels.interface import AttentionSpec
+from app.quantization.formats import FLOAT_FORMATS, WeightFormat
+
+BLOCK_SIZE = 16
+
+
+class TorchWeight(NamedTuple):
+    """A linear layer's weight and bias."""
+
+    data: Tensor  # [out_features, in_features]
+    bias: Tensor | None
+    linear_id: int
+
+
+class TorchKVCache(NamedTuple):
+    """One layer's paged KV cache, with the constants that its attention needs on the device."""
+
+    spec: AttentionSpec
+    keys: Tensor  # [slots, num_kv_heads, head_dim]
+    values: Tensor
+    qk_norm: Tensor | None
+    cos_sin: Tensor | None
+
+
+class TorchStorage:
+    """The part of `Kernels` that only stores and copies tensors. It uses one dtype for everything."""
+
+    block_size = BLOCK_SIZE
+    weight_format: WeightFormat | None
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.weight_format = FLOAT_FORMATS[dtype]
+        self.activation_dtype = self.kv_dtype = dtype
+        self.warnings: list[str] = []
+
+    def pack_vector(self, weight: Tensor) -> Tensor:
+        # Always a copy, because `weight` may be a view of the checkpoint's file.
+        return weight.to(self.device, self.activation_dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def pack_weight(
+        self, weight: Tensor, bias: Tensor | None = None, linear_id: int = 0, quantize: bool = True
+    ) -> TorchWeight:
+        return TorchWeight(
+            self.pack_vector(weight), None if bias is None else self.pack_vector(bias), linear_id
+        )
+
+    def allocate_kv_cache(self, spec: AttentionSpec, num_blocks: int) -> TorchKVCache:
+        shape = (2, num_blocks * self.block_size, spec.num_kv_heads, spec.head_dim)
+        keys, values = torch.empty(shape, device=self.device, dtype=self.kv_dtype)
+        qk_norm = None if spec.qk_norm is None else self.pack_vector(spec.qk_norm)
+        cos_sin = None if spec.cos_sin is None else spec.cos_sin.to(self.device)
+        return TorchKVCache(spec, keys, values, qk_norm, cos_sin)
+
+    def kv_block_views(self, cache: TorchKVCache) -> list[Tensor]:
+        return [slots.unflatten(0, (-1, self.block_size)) for slots in (cache.keys, cache.values)]
+
+    def embed(self, weight: TorchWeight, token_ids: Sequence[int]) -> Tensor:
+        return self.gather_rows(weight.data, token_ids)
+
+    def gather_rows(self, x: Tensor, indices: Sequence[int]) -> Tensor:
+        return x[upload(indices, torch.long, self.device)]
+
+    def to_numpy(self, x: Tensor) -> NDArray[np.float32]:
+        return x.cpu().float().numpy()
+
+    def from_torch(self, x: Tensor) -> Tensor:
+        return x.contiguous()
+
+    def to_torch(self, x: Tensor) -> Tensor:
+        return x

@@ -1,0 +1,1 @@
+"""Weight formats: how many bits a weight takes, and how weights are quantised."""
