@@ -12,13 +12,7 @@ from ray import serve
 from app import sources
 from app.config import INGRESS, REGISTRY, Config, GeneratorConfig, ModelConfig, RemoteConfig, parse_config
 from app.deployments.ingress import Ingress
-from app.deployments.models import (
-    EmbedderReplica,
-    GeneratorReplica,
-    RemoteReplica,
-    RerankerReplica,
-    RouterReplica,
-)
+from app.deployments.models import EncoderReplica, GeneratorReplica, RemoteReplica
 from app.deployments.pipeline import PipelineReplica
 from app.deployments.registry import RegistryReplica
 from app.deployments.stages import placement
@@ -28,10 +22,10 @@ from app.errors import LoadError
 # The CPUs are small, so that any handful of models can be placed on a laptop.
 DEFAULTS: dict[str, tuple[type[Any], int, int, float]] = {
     "generator": (GeneratorReplica, 16, 64, 0.25),
-    "embedder": (EmbedderReplica, 64, 256, 0.1),
-    "reranker": (RerankerReplica, 64, 256, 0.1),
+    "embedder": (EncoderReplica, 64, 256, 0.1),
+    "reranker": (EncoderReplica, 64, 256, 0.1),
     "remote": (RemoteReplica, 128, 256, 0),
-    "router": (RouterReplica, 16, 256, 0.1),
+    "router": (EncoderReplica, 16, 256, 0.1),
 }
 _DRAIN_S = 3600  # for a replica that is scaled away to finish its streams; Ray would give it 20
 _AFFINITY: dict[str, Any] = {"request_router_class": "app.deployments.placement:AffinityRouter"}

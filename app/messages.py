@@ -67,7 +67,6 @@ class ModelInfo:
     uses_history: bool = False  # this and the next two fields are for routers
     features: int = 0
     min_confidence: float | None = None  # as calibrated in training
-    adapters: dict[str, str] = field(default_factory=dict)  # name → fingerprint
     warnings: tuple[str, ...] = ()
 
 
@@ -92,7 +91,7 @@ class Tool:
 
 
 @dataclass(frozen=True)
-class Chat:
+class ChatPrompt:
     """A prompt of messages, as chat templates take them. Each has a `role` and a string `content`.
 
     An assistant's may have `reasoning_content`, and `tool_calls` in OpenAI's shape but with `arguments`
@@ -107,18 +106,18 @@ class Chat:
 
 
 @dataclass(frozen=True)
-class Text:
+class TextPrompt:
     """A prompt of plain text, to which no chat template is applied."""
 
     text: str
     add_special_tokens: bool = True
 
 
-Prompt = Chat | Text | list[int]
+Prompt = ChatPrompt | TextPrompt | list[int]
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """The parameters with which each token is sampled."""
 
     temperature: float = 1.0
@@ -171,7 +170,7 @@ class GenerateRequest:
 
     target: Target
     prompt: Prompt | tuple[Prompt, ...]
-    sampling: Sampling = Sampling()
+    sampling: SamplingParams = SamplingParams()
     max_tokens: int | None = None  # None: up to the server's cap or the end of the context
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
@@ -208,7 +207,7 @@ class Started:
 
 
 @dataclass(frozen=True)
-class CallDelta:
+class ToolCallDelta:
     """A piece of a tool call. A call's first piece has its name, and is sent before any of the next call."""
 
     index: int
@@ -226,7 +225,7 @@ class Logprob:
 
 
 @dataclass(frozen=True)
-class Totals:
+class TokenCounts:
     """A whole request's token counts. `cached` is a part of `prompt`, and `reasoning` of `generated`."""
 
     prompt: int
@@ -247,12 +246,12 @@ class Delta:
     finish_reason: FinishReason | None = None
     choice: int = 0
     reasoning: str = ""
-    calls: tuple[CallDelta, ...] = ()
+    calls: tuple[ToolCallDelta, ...] = ()
     logprobs: tuple[Logprob, ...] = ()
     stop_string: str | None = None  # the one that ended the choice
     reasoning_tokens: int = 0  # how many of `token_ids` are reasoning
     cached_tokens: int = 0  # of a later prompt, which `Started` could not count
-    totals: Totals | None = None  # on the last delta of a remote model, whose tokens we do not see
+    totals: TokenCounts | None = None  # on the last delta of a remote model, whose tokens we do not see
 
 
 @dataclass(frozen=True)

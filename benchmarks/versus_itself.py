@@ -12,9 +12,10 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from app.config import GeneratorConfig
-from app.engine.async_engine import TextGenerator
-from app.messages import GenerateRequest, Sampling, Target
+from app.engine.async_engine import AsyncEngine
+from app.messages import AdapterFiles, GenerateRequest, SamplingParams, Target
 from app.sources import fetch
+from app.sources.adapter_files import adapter_digest
 from benchmarks.disk_cache import after_restart
 from benchmarks.inputs import ENCODER, LARGE, SMALL, Words, random_adapters
 from benchmarks.load import Body, Client, closed_loop, completion
@@ -204,12 +205,12 @@ async def sharing(repeats: int) -> AsyncIterator[Figures]:
 async def overhead(repeats: int) -> AsyncIterator[Figures]:
     """What HTTP and Ray cost, as a share of the bare engine's throughput at 16 clients over 8 adapters"""
     words, work, adapters = Words(SMALL, 0), Generate(16, 16, adapters=8), random_adapters(SMALL, 8)
-    engine = TextGenerator("base", GeneratorConfig(source=SMALL), fetch(SMALL), adapters, CORES)
+    engine = AsyncEngine("base", GeneratorConfig(source=SMALL), fetch(SMALL), CORES)
+    files = {k: AdapterFiles("base", str(path), None, adapter_digest(path)) for k, path in adapters.items()}
 
     async def ask(body: Body) -> None:
-        request = GenerateRequest(
-            Target(body["model"]), body["prompt"], Sampling(0), TOKENS_OUT, ignore_eos=True
-        )
+        target = Target(body["model"], adapter=files.get(body["model"]))
+        request = GenerateRequest(target, body["prompt"], SamplingParams(0), TOKENS_OUT, ignore_eos=True)
         async for _ in engine.generate(request):
             pass
 

@@ -52,7 +52,7 @@ async def _serve_until_stopped(file: ConfigFile, ray: LocalRay) -> None:
     # Use each handle early: its first call blocks until Ray answers, and signalling our group kills Ray too.
     registries = [serve.get_deployment_handle(REGISTRY, app) for app in file.models]
     for registry in registries:
-        await registry.tallies.remote({})
+        await registry.metrics.remote({})
     await asyncio.sleep(REPORT_PERIOD_S)  # until the ingress has heard that the models are ready
     _print_urls(file)
     while ray.should_run():

@@ -10,7 +10,7 @@ from app.config import EmbedderConfig, GeneratorConfig, RerankerConfig, RouterCo
 from app.encoders.embedder import Embedder
 from app.encoders.reranker import Reranker
 from app.encoders.router.classifier import Classifier
-from app.engine.async_engine import TextGenerator
+from app.engine.async_engine import AsyncEngine
 from app.errors import LoadError, RoundhouseError
 from app.memory import return_memory
 from app.messages import AdapterFiles
@@ -51,13 +51,13 @@ def _load(name: str, model: LocalConfig, downloads: dict[str, Download]) -> tupl
             return Classifier(name, model, folder, threads).info.warnings
     draft = downloads[model.draft_model].folder if model.draft_model else None
     without_disk = model.model_copy(update={"disk_cache": None})  # the folder may exist only on the server
-    with closing(TextGenerator(name, without_disk, folder, {}, threads, draft)) as generator:
+    with closing(AsyncEngine(name, without_disk, folder, threads, draft)) as generator:
         asyncio.run(_check_adapters(name, model, downloads, generator))
         return generator.info.warnings
 
 
 async def _check_adapters(
-    name: str, model: GeneratorConfig, downloads: dict[str, Download], generator: TextGenerator
+    name: str, model: GeneratorConfig, downloads: dict[str, Download], generator: AsyncEngine
 ) -> None:
     """Load each adapter, so that a bad one fails here, where another can still be downloaded."""
     for key, adapter in model.adapters.items():

@@ -8,29 +8,21 @@ import threading
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self, cast
+from typing import Self
 
 import torch
 
 from app import sources
 from app.config import Config
 from app.devices import IN_USERS_PROCESS
-from app.engine.async_engine import TextGenerator
+from app.engine.async_engine import AsyncEngine
 from app.errors import InvalidRequest
 from app.gateway.backend import OnStart
 from app.gateway.gateway import Gateway
-from app.messages import (
-    Delta,
-    DetokenizeRequest,
-    GenerateRequest,
-    Result,
-    Started,
-    TokenizeRequest,
-    UnaryRequest,
-)
+from app.messages import Delta, GenerateRequest, Result, Started, UnaryRequest
 from app.metrics import MetricSamples
 from app.models.checkpoint import read_config
-from app.models.llama import is_llama_shaped
+from app.models.registry import is_native
 from app.registry.catalog import AdapterEntry, Change
 from app.registry.state import ModelState, RegistrySnapshot
 from app.registry.store import CatalogStore
@@ -58,7 +50,7 @@ class ModelFolders:
     @property
     def built_by_transformers(self) -> bool:
         """Whether transformers builds a model here, which patches torch for every thread meanwhile."""
-        return not all(is_llama_shaped(read_config(folder)) for folder in (self.base, self.draft) if folder)
+        return not all(is_native(read_config(folder)) for folder in (self.base, self.draft) if folder)
 
 
 class LocalBackend:
@@ -72,7 +64,7 @@ class LocalBackend:
         threads = model.threads or torch.get_num_threads()
         IN_USERS_PROCESS.set(True)
         with _build_lock:
-            self.generator = TextGenerator(self._name, model, folders.base, {}, threads, folders.draft)
+            self.generator = AsyncEngine(self._name, model, folders.base, threads, folders.draft)
         state = ModelState("ready", 1, _SLOTS, math.inf, self.generator.info)
         view = RegistryView(config, {self._name: state}, self._store.catalog)
         self.gateway = Gateway(view, {self._name: self}, self)
@@ -105,12 +97,7 @@ class LocalBackend:
 
     async def call(self, request: UnaryRequest[Result], on_start: OnStart) -> Result:
         on_start()
-        match request:
-            case TokenizeRequest(target, prompt):
-                return cast(Result, await self.generator.tokenize(target, prompt))
-            case DetokenizeRequest(target, tokens):
-                return cast(Result, await self.generator.detokenize(target, tokens))
-        raise InvalidRequest("A LocalClient only generates.")
+        return await self.generator.call(request)
 
     # RegistryClient
 

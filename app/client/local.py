@@ -12,7 +12,7 @@ import httpx2
 from openai import OpenAI
 
 from app import sources
-from app.client.engine_thread import LOCAL_KEY, EngineThread
+from app.client.model_thread import LOCAL_KEY, ModelThread
 from app.client.transport import InProcessTransport
 from app.config import parse_config
 from app.errors import ConfigError
@@ -49,7 +49,7 @@ class LocalClient:
                 key = "`default_adapter` or ROUNDHOUSE_ADAPTER" if wanted == default_adapter else "`preload`"
                 raise ConfigError(f"In {key}, {wanted!r} is none of: {', '.join(config.owners)}.")
 
-        self._engine_thread, self._adapter_lock = EngineThread(config), threading.Lock()
+        self._engine_thread, self._adapter_lock = ModelThread(config), threading.Lock()
         transport = InProcessTransport(self._engine_thread)
         weakref.finalize(
             transport, self._engine_thread.stop

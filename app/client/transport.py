@@ -7,7 +7,7 @@ from queue import Empty, SimpleQueue
 import httpx2
 from starlette.types import Message
 
-from app.client.engine_thread import EngineThread
+from app.client.model_thread import ModelThread
 from app.errors import ModelUnavailable
 from app.http.errors import describe
 
@@ -15,8 +15,8 @@ from app.http.errors import describe
 class InProcessTransport(httpx2.BaseTransport):
     """An httpx transport that calls the ASGI application on the engine's thread."""
 
-    def __init__(self, engine_thread: EngineThread) -> None:
-        self._engine_thread = engine_thread
+    def __init__(self, model_thread: ModelThread) -> None:
+        self._engine_thread = model_thread
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
         timeout = request.extensions["timeout"]["read"]
@@ -34,7 +34,7 @@ class InProcessTransport(httpx2.BaseTransport):
 class _ResponseStream(httpx2.SyncByteStream):
     """The response to one request. Closing it ends the generation, as a disconnect would."""
 
-    def __init__(self, engine_thread: EngineThread, request: httpx2.Request, timeout: float | None) -> None:
+    def __init__(self, model_thread: ModelThread, request: httpx2.Request, timeout: float | None) -> None:
         self._timeout = timeout
         self._messages = messages = SimpleQueue[Message | None]()
         unread = [{"type": "http.request", "body": request.read()}]
@@ -54,7 +54,7 @@ class _ResponseStream(httpx2.SyncByteStream):
             "query_string": request.url.query,
             "headers": [(name.lower(), value) for name, value in request.headers.raw],
         }
-        self._call = engine_thread.call(scope, receive, send)
+        self._call = model_thread.call(scope, receive, send)
         self._call.add_done_callback(lambda _: messages.put(None))
 
     def next_message(self) -> Message:

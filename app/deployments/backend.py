@@ -15,15 +15,7 @@ from ray.serve.handle import DeploymentHandle
 from app.deployments.batching import IngressBatcher
 from app.errors import ModelFault, ModelUnavailable, ReplicaLost, RoundhouseError
 from app.gateway.backend import OnStart
-from app.messages import (
-    Delta,
-    DetokenizeRequest,
-    GenerateRequest,
-    Result,
-    Started,
-    TokenizeRequest,
-    UnaryRequest,
-)
+from app.messages import Delta, GenerateRequest, Result, Started, UnaryRequest
 
 logger = logging.getLogger("ray.serve")
 _BACKPRESSURE_WAIT_S = 0.01
@@ -47,14 +39,9 @@ class RayBackend:
         return self._stream("generate", request)
 
     async def call(self, request: UnaryRequest[Result], on_start: OnStart) -> Result:
-        match request:
-            case TokenizeRequest():
-                result = await self._call("tokenize", request, on_start)
-            case DetokenizeRequest():
-                result = await self._call("detokenize", request, on_start)
-            case _:
-                result = await self._batcher.submit(request, on_start, self.replicas)
-        return cast(Result, result)
+        if request.kind == "generator":  # it tokenizes or detokenizes
+            return cast(Result, await self._call("call", request, on_start))
+        return cast(Result, await self._batcher.submit(request, on_start, self.replicas))
 
     async def _call(self, method: str, argument: Any, on_start: OnStart) -> Any:
         async with aclosing(self._stream(method, argument)) as items:

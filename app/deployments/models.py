@@ -4,45 +4,24 @@ import asyncio
 import contextvars
 import os
 import threading
-from abc import abstractmethod
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from app.config import (
-    BackendConfig,
-    EmbedderConfig,
-    GeneratorConfig,
-    RemoteConfig,
-    RerankerConfig,
-    RouterConfig,
-)
-from app.deployments.replica import ConfigT, EngineT, ModelReplica, UnaryStream
+from app.config import EmbedderConfig, GeneratorConfig, RemoteConfig, RerankerConfig, RouterConfig
+from app.deployments.replica import ConfigT, ModelReplica, UnaryStream
 from app.deployments.reports import ReplicaReport
 from app.errors import ModelIdentityMismatch, RoundhouseError
-from app.messages import (
-    AdapterFiles,
-    ClassifyRequest,
-    Delta,
-    DetokenizeRequest,
-    EmbedRequest,
-    GenerateRequest,
-    RerankRequest,
-    Started,
-    TokenizeRequest,
-)
+from app.messages import AdapterFiles, Delta, GenerateRequest, Result, Started, UnaryRequest
 from app.remote.model import RemoteModel
 
 if TYPE_CHECKING:
-    from app.encoders.embedder import Embedder
-    from app.encoders.reranker import Reranker
-    from app.encoders.router.classifier import Classifier
-    from app.engine.async_engine import TextGenerator
+    from app.encoders.batcher import EncoderBatcher
+    from app.engine.async_engine import AsyncEngine
 
-LocalT = TypeVar("LocalT", bound=BackendConfig)
-GeneratingT = TypeVar("GeneratingT", "TextGenerator", RemoteModel)
+AnyEncoder: TypeAlias = "EncoderBatcher[Any, Any, Any]"
+GeneratingT = TypeVar("GeneratingT", "AsyncEngine", RemoteModel)
 
 
 class GeneratingReplica(ModelReplica[ConfigT, GeneratingT]):
@@ -60,24 +39,24 @@ class GeneratingReplica(ModelReplica[ConfigT, GeneratingT]):
             yield error
 
 
-class GeneratorReplica(GeneratingReplica[GeneratorConfig, "TextGenerator"]):
+class GeneratorReplica(GeneratingReplica[GeneratorConfig, "AsyncEngine"]):
     """A replica of a base model and its LoRA adapters."""
 
-    def load(self) -> "TextGenerator":
+    def load(self) -> "AsyncEngine":
         folder = self.fetch(self.config.source, self.config.revision)
         draft = self.fetch(self.config.draft_model) if self.config.draft_model else None
 
-        from app.engine.async_engine import TextGenerator
+        from app.engine.async_engine import AsyncEngine
 
-        return TextGenerator(self.name, self.config, folder, {}, self.cores, draft)
+        return AsyncEngine(self.name, self.config, folder, self.cores, draft)
 
-    async def warm_up(self, engine: "TextGenerator", adapters: list[AdapterFiles]) -> None:
+    async def warm_up(self, engine: "AsyncEngine", adapters: list[AdapterFiles]) -> None:
         await engine.preload(adapters)
 
-    async def close(self, engine: "TextGenerator") -> None:
+    async def close(self, engine: "AsyncEngine") -> None:
         await self.in_thread(engine.close)
 
-    def describe(self, engine: "TextGenerator", report: ReplicaReport) -> ReplicaReport:
+    def describe(self, engine: "AsyncEngine", report: ReplicaReport) -> ReplicaReport:
         return replace(report, stats=engine.stats(), adapters=engine.adapter_states())
 
     async def check_health(self) -> None:
@@ -90,16 +69,8 @@ class GeneratorReplica(GeneratingReplica[GeneratorConfig, "TextGenerator"]):
             asyncio.get_running_loop().call_later(1, os._exit, 1)
             raise
 
-    async def tokenize(self, request: TokenizeRequest) -> UnaryStream[list[int]]:
-        target = request.target
-        async for item in self.stream_result(lambda engine: engine.tokenize(target, request.prompt), target):
-            yield item
-
-    async def detokenize(self, request: DetokenizeRequest) -> UnaryStream[str]:
-        target = request.target
-        async for item in self.stream_result(
-            lambda engine: engine.detokenize(target, request.tokens), target
-        ):
+    async def call(self, request: UnaryRequest[Result]) -> UnaryStream[Result]:
+        async for item in self.stream_result(lambda engine: engine.call(request), request.target):
             yield item
 
 
@@ -113,18 +84,27 @@ class RemoteReplica(GeneratingReplica[RemoteConfig, RemoteModel]):
         await engine.close()
 
 
-class EncoderReplica(ModelReplica[LocalT, EngineT]):
-    """A replica that takes requests in batches, and returns a result or an error for each."""
+class EncoderReplica(ModelReplica[EmbedderConfig | RerankerConfig | RouterConfig, AnyEncoder]):
+    """A replica of an embedder, a reranker or a router's classifier. It takes requests in batches."""
 
-    request_type: ClassVar[type]
     _batches = _requests = 0
 
-    @abstractmethod
-    def run(self, engine: EngineT, requests: list[Any]) -> list[Any]:
-        """Compute a result or an error for each request."""
+    def load(self) -> AnyEncoder:
+        config, folder = self.config, self.fetch(self.config.source, self.config.revision)
+        if isinstance(config, EmbedderConfig):
+            from app.encoders.embedder import Embedder
+
+            return Embedder(self.name, config, folder, self.cores)
+        if isinstance(config, RerankerConfig):
+            from app.encoders.reranker import Reranker
+
+            return Reranker(self.name, config, folder, self.cores)
+        from app.encoders.router.classifier import Classifier
+
+        return Classifier(self.name, config, folder, self.cores)
 
     async def encode(self, requests: list[Any]) -> UnaryStream[list[Any]]:
-        if not isinstance(requests[0], self.request_type):
+        if requests[0].kind != self.config.kind:
             yield ModelIdentityMismatch(
                 f"This replica serves '{self.name}', not '{requests[0].target.model}'."
             )
@@ -134,66 +114,18 @@ class EncoderReplica(ModelReplica[LocalT, EngineT]):
         async for item in self.stream_result(lambda engine: self._run_batch(engine, requests), *targets):
             yield item
 
-    def describe(self, engine: EngineT, report: ReplicaReport) -> ReplicaReport:
+    def describe(self, engine: AnyEncoder, report: ReplicaReport) -> ReplicaReport:
         stats = {"batches": self._batches, "batched_requests": self._requests}
         info = engine.info if report.phase == "ready" else None  # a fallback changes it after the load
         return replace(report, stats=stats, info=info)
 
-    def arguments(self) -> tuple[str, LocalT, Path, int]:
-        return self.name, self.config, self.fetch(self.config.source, self.config.revision), self.cores
-
-    async def _run_batch(self, engine: EngineT, requests: list[Any]) -> list[Any]:
+    async def _run_batch(self, engine: AnyEncoder, requests: list[Any]) -> list[Any]:
         """Run a batch in a thread. That cannot be cancelled, so it checks a flag between forward passes."""
         from app.encoders.micro_batches import cancel_event
 
         cancelled, context = threading.Event(), contextvars.Context()
         context.run(cancel_event.set, cancelled)
         try:
-            return await self.in_thread(context.run, self.run, engine, requests)
+            return await self.in_thread(context.run, engine.encode, requests)
         finally:
             cancelled.set()
-
-
-class EmbedderReplica(EncoderReplica[EmbedderConfig, "Embedder"]):
-    """A replica of an embedder."""
-
-    request_type = EmbedRequest
-
-    def load(self) -> "Embedder":
-        arguments = self.arguments()
-        from app.encoders.embedder import Embedder
-
-        return Embedder(*arguments)
-
-    def run(self, engine: "Embedder", requests: list[Any]) -> list[Any]:
-        return engine.embed(requests)
-
-
-class RerankerReplica(EncoderReplica[RerankerConfig, "Reranker"]):
-    """A replica of a reranker."""
-
-    request_type = RerankRequest
-
-    def load(self) -> "Reranker":
-        arguments = self.arguments()
-        from app.encoders.reranker import Reranker
-
-        return Reranker(*arguments)
-
-    def run(self, engine: "Reranker", requests: list[Any]) -> list[Any]:
-        return engine.rerank(requests)
-
-
-class RouterReplica(EncoderReplica[RouterConfig, "Classifier"]):
-    """A replica of a router's classifier."""
-
-    request_type = ClassifyRequest
-
-    def load(self) -> "Classifier":
-        arguments = self.arguments()
-        from app.encoders.router.classifier import Classifier
-
-        return Classifier(*arguments)
-
-    def run(self, engine: "Classifier", requests: list[Any]) -> list[Any]:
-        return engine.classify_many(requests)

@@ -14,7 +14,7 @@ from app.errors import ReplicaLost
 from app.messages import AdapterFiles
 
 if TYPE_CHECKING:
-    from app.engine.async_engine import TextGenerator
+    from app.engine.async_engine import AsyncEngine
 
 logger = logging.getLogger("ray.serve")
 
@@ -24,12 +24,12 @@ class PipelineReplica(GeneratorReplica):
 
     _actors: RayStageActors
 
-    def load(self) -> "TextGenerator":
+    def load(self) -> "AsyncEngine":
         folder = self.fetch(self.config.source, self.config.revision)
 
-        from app.engine.async_engine import TextGenerator
+        from app.engine.async_engine import AsyncEngine
 
-        return TextGenerator(self.name, self.config, folder, {}, self.cores, executor=self._actors)
+        return AsyncEngine(self.name, self.config, folder, self.cores, executor=self._actors)
 
     async def _load(self, report: ReplicaReport, adapters: list[AdapterFiles]) -> ReplicaReport:
         self._actors = RayStageActors(

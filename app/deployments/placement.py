@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from ray.serve.request_router import FIFOMixin, PendingRequest, RequestRouter, RunningReplica
 
-from app.messages import Chat, GenerateRequest, Text
+from app.messages import ChatPrompt, GenerateRequest, TextPrompt
 
 _PREFIX_LENGTH = 512  # characters or tokens
 
@@ -32,10 +32,10 @@ def rank_replicas(request: GenerateRequest, loads: Mapping[str, int], slots: int
 def _conversation_prefix(request: GenerateRequest) -> object:
     """The start of a prompt, which all turns of one conversation share."""
     match request.prompts[0]:
-        case Chat(messages):
+        case ChatPrompt(messages):
             first_user = next((i for i, message in enumerate(messages) if message["role"] == "user"), 0)
             return [message["content"][:_PREFIX_LENGTH] for message in (messages[0], messages[first_user])]
-        case Text(text):
+        case TextPrompt(text):
             return text[:_PREFIX_LENGTH]
         case tokens:
             return tokens[: _PREFIX_LENGTH // 8]

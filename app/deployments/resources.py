@@ -7,7 +7,7 @@ import sys
 import psutil
 import ray
 
-from app.memory import keep_to_card_share
+from app.memory import limit_gpu_memory
 
 
 def claim_resources(threads: int | None) -> int:
@@ -27,7 +27,7 @@ def claim_resources(threads: int | None) -> int:
     # torch's idle threads should bridge the gap to its next operation, but then leave the cores to others.
     os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     if gpus:
-        keep_to_card_share(context.get_assigned_resources()["GPU"])
+        limit_gpu_memory(context.get_assigned_resources()["GPU"])
     return threads
 
 

@@ -45,18 +45,18 @@ class EncoderBatcher(ABC, Generic[RequestT, InputT, ResultT]):
 
     @abstractmethod
     def _tokenize(self, request: RequestT) -> list[InputT]:
-        """Returns the request's inputs, or raises if the request is invalid."""
+        """Return the request's inputs, or raise if the request is invalid."""
 
     @abstractmethod
     def _forward(self, inputs: list[InputT]) -> FloatArray:
-        """Runs the model on one micro-batch, which may mix the inputs of several requests."""
+        """Run the model on one micro-batch, which may mix the inputs of several requests."""
 
     @abstractmethod
     def _postprocess(self, request: RequestT, inputs: list[InputT], outputs: FloatArray) -> ResultT:
-        """Builds a request's result from the model's outputs for its inputs."""
+        """Build a request's result from the model's outputs for its inputs."""
 
-    def _serve(self, requests: list[RequestT]) -> list[ResultT | RoundhouseError]:
-        """Returns a result or an error for each request, in order."""
+    def encode(self, requests: list[RequestT]) -> list[ResultT | RoundhouseError]:
+        """Return a result or an error for each request, in order. It is thread-safe."""
         results: dict[int, ResultT | RoundhouseError] = {}
         tokenized: dict[int, list[InputT]] = {}
         for index, request in enumerate(requests):
@@ -71,7 +71,7 @@ class EncoderBatcher(ABC, Generic[RequestT, InputT, ResultT]):
             outputs = iter(self._run([item for inputs in tokenized.values() for item in inputs]))
         except ModelFault as fault:
             # Each request is retried alone, so that only the one which caused the fault fails.
-            return [fault] if len(requests) == 1 else [self._serve([request])[0] for request in requests]
+            return [fault] if len(requests) == 1 else [self.encode([request])[0] for request in requests]
 
         for index, inputs in tokenized.items():
             own = np.stack(list(islice(outputs, len(inputs))))
@@ -83,11 +83,11 @@ class EncoderBatcher(ABC, Generic[RequestT, InputT, ResultT]):
             return run_micro_batches(self._execute, inputs, self._group(inputs))
 
     def _group(self, inputs: list[InputT]) -> Iterable[list[int]]:
-        """Returns the indices of the inputs in each micro-batch."""
+        """Return the indices of the inputs in each micro-batch."""
         return group_by_length(list(map(len, inputs)), self._token_budget)
 
     def _execute(self, inputs: list[InputT]) -> FloatArray:
-        """Runs one micro-batch on the executor, and waits for it."""
+        """Run one micro-batch on the executor, and wait for it."""
         return self._executor.submit(halve_on_oom, self._forward, inputs).result()
 
     def _create_executor(self, threads: int) -> ForwardExecutor:

@@ -14,7 +14,7 @@ from app.encoders.models.embedding import CustomEmbeddingModel, PretrainedEmbedd
 from app.encoders.models.prompts import EmbeddingPrompt, PoolingParams
 from app.encoders.models.sentence_encoder import normalize
 from app.encoders.models.tokenizer import TokenizedInput, count_tokens
-from app.errors import InvalidRequest, RoundhouseError
+from app.errors import InvalidRequest
 from app.messages import Embeddings, EmbedRequest, ModelInfo
 
 
@@ -49,10 +49,6 @@ class Embedder(EncoderBatcher[EmbedRequest, EmbeddingInput, Embeddings]):
                 warnings=model.warnings,
                 dim=self._execute(self._encode(["Hi"], model.prompts[None], truncate=True)).shape[1],
             )
-
-    def embed(self, requests: list[EmbedRequest]) -> list[Embeddings | RoundhouseError]:
-        """Returns the embeddings, or an error, for each request. It is thread-safe."""
-        return self._serve(requests)
 
     def _tokenize(self, request: EmbedRequest) -> list[EmbeddingInput]:
         self._check_count(len(request.inputs), self._config.max_inputs, "input")

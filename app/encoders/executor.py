@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def limit_threads(threads: int) -> None:
-    """Limits this process to `threads` threads. Libraries otherwise size their pools by the whole machine."""
+    """Limit this process to `threads` threads. Libraries otherwise size their pools by the whole machine."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     torch.set_num_threads(threads)
     threadpool_limits(1, user_api="blas")  # NumPy's matrices here are tiny
@@ -38,7 +38,7 @@ class ForwardExecutor:
 
     @contextmanager
     def active_caller(self) -> Iterator[None]:
-        """Counts the current thread as a caller that has passes to submit."""
+        """Count the current thread as a caller that has passes to submit."""
         self._callers.add(threading.get_ident())
         try:
             yield

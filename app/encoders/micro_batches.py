@@ -22,7 +22,7 @@ cancel_event: ContextVar[Event | None] = ContextVar("cancel_event", default=None
 
 
 def token_budget(device: torch.device) -> int:
-    """Returns the most tokens in a micro-batch.
+    """Return the most tokens in a micro-batch.
 
     It is just enough to keep the device busy, because other requests have to wait for the micro-batch.
     """
@@ -30,7 +30,7 @@ def token_budget(device: torch.device) -> int:
 
 
 def group_by_length(lengths: list[int], budget: int) -> Iterator[list[int]]:
-    """Yields the indices of each micro-batch, shortest inputs first.
+    """Yield the indices of each micro-batch, shortest inputs first.
 
     Padding counts against the budget. An input that is longer than the budget runs alone.
     """
@@ -47,7 +47,7 @@ def group_by_length(lengths: list[int], budget: int) -> Iterator[list[int]]:
 def run_micro_batches(
     forward: Callable[[list[T]], FloatArray], inputs: list[T], micro_batches: Iterable[list[int]]
 ) -> list[FloatArray]:
-    """Calls `forward` on each micro-batch of indices, and returns the outputs in the order of `inputs`."""
+    """Call `forward` on each micro-batch of indices, and return the outputs in the order of `inputs`."""
     outputs: dict[int, FloatArray] = {}
     for indices in micro_batches:
         if (cancelled := cancel_event.get()) and cancelled.is_set():
@@ -57,20 +57,20 @@ def run_micro_batches(
 
 
 def halve_on_oom(forward: Callable[[list[T]], FloatArray], inputs: list[T]) -> FloatArray:
-    """Calls `forward`, and splits the inputs in half for as long as the GPU runs out of memory."""
+    """Call `forward`, and split the inputs in half for as long as the GPU runs out of memory."""
     # The error's traceback holds the activations, so the retry must happen outside the handler.
     with suppress(torch.OutOfMemoryError):
         return forward(inputs)
     if len(inputs) == 1:
         raise ModelFault(
-            "The GPU ran out of memory on a single input. Shorten it, or leave the model more of the card."
+            "The GPU ran out of memory on a single input. Shorten it, or leave the model more of the GPU."
         )
     half = len(inputs) // 2
     return np.concatenate([halve_on_oom(forward, inputs[:half]), halve_on_oom(forward, inputs[half:])])
 
 
 def pad(sequences: list[list[int]], pad_id: int, length: int | None = None) -> tuple[IntArray, IntArray]:
-    """Returns the ids, right-padded to `length` or else to the longest, and their attention mask."""
+    """Return the ids, right-padded to `length` or else to the longest, and their attention mask."""
     lengths = list(map(len, sequences))
     mask = np.arange(length or max(lengths)) < np.array(lengths)[:, None]  # [sequences, length]
     ids = np.full(mask.shape, pad_id, dtype=np.int64)

@@ -9,7 +9,6 @@ from app.encoders.micro_batches import FloatArray
 from app.encoders.models.checkpoint import copy_mapped_weights, load_errors, model_files
 from app.encoders.models.cross_encoder import PairEncoder
 from app.encoders.models.tokenizer import PairTokenizer, TokenizedPair, count_tokens
-from app.errors import RoundhouseError
 from app.messages import ModelInfo, RerankRequest, Scores
 from app.sources import fingerprint
 
@@ -36,10 +35,6 @@ class Reranker(EncoderBatcher[RerankRequest, TokenizedPair, Scores]):
                 max_length=max_length,
                 warnings=encoder.warnings,
             )
-
-    def rerank(self, requests: list[RerankRequest]) -> list[Scores | RoundhouseError]:
-        """Returns the scores in the documents' order, or an error, for each request. It is thread-safe."""
-        return self._serve(requests)
 
     def _tokenize(self, request: RerankRequest) -> list[TokenizedPair]:
         self._check_count(len(request.documents), self._config.max_inputs, "documents")

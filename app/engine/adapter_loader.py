@@ -1,4 +1,4 @@
-"""From an adapter's files to a model: its weights, and any tokenizer, template and defaults of its own."""
+"""Loads a LoRA adapter's folder: its weights, and any tokenizer, chat template and sampling defaults."""
 
 import logging
 from dataclasses import replace
@@ -8,78 +8,82 @@ from weakref import WeakValueDictionary
 import tokenizers
 
 from app import sources
-from app.engine.input_processor import Model, sampling_defaults
+from app.engine.input_processor import ServedModel, read_sampling_defaults
 from app.engine.model_runner import ModelRunner
 from app.errors import LoadError, RoundhouseError
-from app.lora.cache import Loaded
+from app.lora.cache import LoadResult
 from app.memory import trim_heap
 from app.messages import AdapterFiles
 from app.sources.adapter_files import adapter_fingerprint, check_content, tokenizer_files, weights_file
-from app.text.tokenizer import Dialect, Tokenizer, declared_end_tokens
+from app.text.tokenizer import ChatTemplateConfig, Tokenizer, configured_eos_tokens
 
 logger = logging.getLogger(__name__)
-_BYTES_PER_TOKEN = 1024  # what a tokenizer of an adapter's own is counted as
+_TOKENIZER_BYTES_PER_TOKEN = 1024  # an estimate, to count an adapter's own tokenizer in the cache's size
 
 
 class AdapterLoader:
-    def __init__(self, bare: Model, folder: Path, runner: ModelRunner) -> None:
-        self._bare, self._folder, self._runner = bare, folder, runner
+    """Builds a `ServedModel` from the base model and an adapter's files. It is called on several threads."""
+
+    def __init__(self, base_model: ServedModel, base_folder: Path, runner: ModelRunner) -> None:
+        self._base_model, self._base_folder, self._runner = base_model, base_folder, runner
         self._tokenizers: WeakValueDictionary[str, Tokenizer] = WeakValueDictionary()
 
-    def estimate(self, files: AdapterFiles) -> int:
+    def estimate_bytes(self, files: AdapterFiles) -> int:
+        """Estimate an adapter's memory as the size of its weights file."""
         try:
             return weights_file(sources.fetch(files.source, files.revision)).stat().st_size
         except OSError as error:
             raise LoadError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
-    def load(self, files: AdapterFiles) -> Loaded:
+    def load(self, files: AdapterFiles) -> LoadResult[ServedModel]:
+        """Load an adapter. Its files must have the requested digest both before and after they are read."""
         folder = sources.fetch(files.source, files.revision)
         check_content(folder, files)
         try:
             return self._read(folder, files)
         except RoundhouseError:
             raise
-        except Exception as error:  # whatever a stranger's files do to a library, only they are refused
+        except Exception as error:  # untrusted files can raise anything, and must fail only this adapter
             logger.exception("Reading the adapter in %s failed.", folder)
             raise LoadError(f"Cannot read the adapter in {folder}: {error!r}") from error
         finally:
-            trim_heap()  # of the file's bytes, and of the adapters that were evicted for it
+            trim_heap()  # releases the memory of the file's bytes, and of the adapters evicted for this one
             check_content(folder, files)  # they may have been overwritten meanwhile
 
-    def _read(self, folder: Path, files: AdapterFiles) -> Loaded:
-        bare, adapter, dialect = self._bare, self._runner.load_adapter(folder, files), Dialect.read(folder)
-        tokenizer, nbytes = self._tokenizer(folder, adapter.vocab_size), adapter.nbytes
-        if tokenizer is not bare.tokenizer:
-            dialect = replace(dialect, template=dialect.template or bare.tokenizer.template())
-            nbytes += adapter.vocab_size * _BYTES_PER_TOKEN
+    def _read(self, folder: Path, files: AdapterFiles) -> LoadResult[ServedModel]:
+        base, adapter = self._base_model, self._runner.load_adapter(folder, files)
+        overrides = ChatTemplateConfig.from_folder(folder)
+        tokenizer, nbytes = self._tokenizer_for(folder, adapter.vocab_size), adapter.nbytes
+        if tokenizer is not base.tokenizer:
+            overrides = replace(overrides, template=overrides.template or base.tokenizer.chat_template())
+            nbytes += adapter.vocab_size * _TOKENIZER_BYTES_PER_TOKEN
         model = replace(
-            bare,
-            fingerprint=adapter_fingerprint(bare.fingerprint, files.digest),
+            base,
+            fingerprint=adapter_fingerprint(base.fingerprint, files.digest),
             tokenizer=tokenizer,
-            end_tokens=bare.end_tokens | tokenizer.end_tokens(dialect) | declared_end_tokens(folder),
-            defaults=bare.defaults | sampling_defaults(folder),
+            eos_tokens=base.eos_tokens | tokenizer.eos_tokens(overrides) | configured_eos_tokens(folder),
+            sampling_defaults=base.sampling_defaults | read_sampling_defaults(folder),
             lora=adapter.lora,
-            dialect=dialect,
+            chat_template_config=overrides,
         )
-        foreign = adapter.trained_on and Path(adapter.trained_on).name != Path(bare.config.source).name
-        return Loaded(
-            model, nbytes, f"It fits, but was trained on '{adapter.trained_on}'." if foreign else None
-        )
+        if adapter.base_model_name and Path(adapter.base_model_name).name != Path(base.config.source).name:
+            return LoadResult(model, nbytes, f"It fits, but was trained on '{adapter.base_model_name}'.")
+        return LoadResult(model, nbytes)
 
-    def _tokenizer(self, folder: Path, vocab_size: int) -> Tokenizer:
-        """Trainers save a copy of the base's beside most adapters, and that is not loaded again."""
+    def _tokenizer_for(self, folder: Path, vocab_size: int) -> Tokenizer:
+        """Return an adapter's tokenizer. Most ship a copy of the base's, which is not loaded again."""
         key = sources.fingerprint(tokenizer_files(folder), vocab_size)
         if (tokenizer := self._tokenizers.get(key)) is None:
-            tokenizer = self._bare.tokenizer
-            if self._has_own_tokens(folder):
+            tokenizer = self._base_model.tokenizer
+            if self._has_own_vocabulary(folder):
                 tokenizer = Tokenizer(folder, vocab_size)
             elif vocab_size != tokenizer.vocab_size:
-                tokenizer = Tokenizer(self._folder, vocab_size)
+                tokenizer = Tokenizer(self._base_folder, vocab_size)
             self._tokenizers[key] = tokenizer
         return tokenizer
 
-    def _has_own_tokens(self, folder: Path) -> bool:
+    def _has_own_vocabulary(self, folder: Path) -> bool:
         if not (folder / "tokenizer.json").is_file():
             return (folder / "added_tokens.json").is_file()
         own = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        return bool(own.get_vocab() != self._bare.tokenizer.backend.get_vocab())
+        return bool(own.get_vocab() != self._base_model.tokenizer.backend.get_vocab())

@@ -1,16 +1,24 @@
-"""A base model and its adapters behind one call: a request in, events out."""
+"""The engine's asynchronous front end: it takes requests on an event loop and streams their outputs."""
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 from app.config import GeneratorConfig
 from app.engine.adapter_loader import AdapterLoader
-from app.engine.input_processor import Model, Question, sampling_defaults
+from app.engine.core import EngineThread
+from app.engine.input_processor import (
+    ServedModel,
+    TokenizedPrompt,
+    make_engine_request,
+    process_inputs,
+    read_sampling_defaults,
+)
 from app.engine.loading import load_base_model
 from app.engine.pipeline.executor import StageExecutor
 from app.engine.request import EngineRequest
@@ -19,175 +27,209 @@ from app.lora.cache import AdapterCache
 from app.messages import (
     AdapterFiles,
     AdapterState,
-    Chat,
+    ChatPrompt,
     Delta,
+    DetokenizeRequest,
     GenerateRequest,
     ModelInfo,
-    Prompt,
+    Result,
     Started,
     Target,
+    TokenizeRequest,
+    UnaryRequest,
 )
 from app.sources import fingerprint
-from app.sources.adapter_files import adapter_digest, adapter_fingerprint, tokenizer_files
-from app.text.output_processor import Admitted, Event
+from app.sources.adapter_files import adapter_fingerprint, tokenizer_files
+from app.text.output_processor import OutputEvent
 from app.text.tokenizer import Tokenizer
 
-# A delta costs Ray about as much CPU as a token costs the model, so all streams share one allowance.
+# A delta costs Ray about as much CPU as a token costs the model, so all streams share one rate limit.
 DELTAS_PER_SECOND = 30
-SHORTEST_INTERVAL_S = 0.05
-UNREAD_INTERVAL_S = 2.0  # where nobody reads along, deltas only save work should the replica be lost
-CHOICES_AT_ONCE = 8  # of one request, so that it cannot crowd the others out of the batch
+MIN_STREAM_INTERVAL_S = 0.05
+NON_STREAMING_INTERVAL_S = 2.0  # such a request's deltas only save work if the replica is lost
+MAX_RUNNING_CHOICES = 8  # of one request, so that it cannot fill the batch
 
 
-class TextGenerator:
+class AsyncEngine:
+    """Serves one base model and its LoRA adapters, like vLLM's `AsyncLLM`.
+
+    The engine core runs the model on its own thread. There is no list of adapters: a request's target gives
+    its adapter's files, which are loaded on first use.
+    """
+
     def __init__(
         self,
         name: str,
         config: GeneratorConfig,
         folder: Path,
-        adapters: dict[str, Path],
         threads: int,
         draft: Path | None = None,
         executor: StageExecutor | None = None,
     ) -> None:
-        """Requests may name any of `adapters`, and any other whose files their target gives."""
         self._name = name
         base = load_base_model(config, folder, threads, draft, executor)
         spec = base.runner.spec
         tokenizer = Tokenizer(folder, spec.vocab_size)
-        self._bare = bare = Model(
+        self._base_model = ServedModel(
             fingerprint(tokenizer_files(folder), base.fingerprint),
             config,
             base.context_length,
             tokenizer,
-            tokenizer.end_tokens(),
-            sampling_defaults(folder),
+            tokenizer.eos_tokens(),
+            read_sampling_defaults(folder),
         )
-        self._named = {
-            key: AdapterFiles(name, str(path.absolute()), None, adapter_digest(path))
-            for key, path in adapters.items()
-        }
+        loader = AdapterLoader(self._base_model, folder, base.runner)
         self._adapters = AdapterCache(
-            AdapterLoader(bare, folder, base.runner), int(config.adapter_cache_gb * 2**30)
+            loader.load, loader.estimate_bytes, int(config.adapter_cache_gb * 2**30)
         )
-
         self.info = ModelInfo(
-            fingerprint=bare.fingerprint,
+            fingerprint=self._base_model.fingerprint,
             device="+".join(spec.devices),
             dtype=spec.dtype,
             runtime=spec.runtime,
             max_length=base.context_length,
-            adapters={key: adapter_fingerprint(bare.fingerprint, f.digest) for key, f in self._named.items()},
             warnings=tuple(base.warnings),
         )
-        self._streams = 0
-        self._compilers = ThreadPoolExecutor(64)  # slow grammars must not take the threads that tokenise
-        self._engine = base.start_engine()
+        self._num_streams = 0
+        self._grammar_threads = ThreadPoolExecutor(64)  # so that slow grammars cannot hold up tokenization
+        self._core = base.start_engine()
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Started | Delta, None]:
-        """Closing or cancelling this frees the request's KV blocks."""
-        has_grammar = request.constraint or any(isinstance(p, Chat) and p.tools for p in request.prompts)
-        threads = self._compilers if has_grammar else None
-        cached: dict[int, int] = {}
-        async with self._model(request.target) as model:
-            questions = await asyncio.get_running_loop().run_in_executor(threads, model.prepare, request)
-            prompt_tokens = sum(len(question.tokens) for question in questions)
-            async with aclosing(self._answer(model, questions, request)) as events:
-                yield Started(model.fingerprint, prompt_tokens, (await anext(events)).cached_tokens)
-                async for event in events:
-                    if isinstance(event, Delta):
-                        yield replace(event, cached_tokens=cached.pop(event.choice, 0))
-                    elif event.choice % request.n == 0 and event.choice not in request.progress:
-                        cached[event.choice] = event.cached_tokens
+        """Yield `Started` once the request is scheduled, and then the deltas of all its choices.
 
-    async def tokenize(self, target: Target, prompt: Prompt) -> list[int]:
-        async with self._model(target) as model:
-            return await asyncio.to_thread(model.encode, prompt)
+        Closing or cancelling the generator aborts the request and frees its KV blocks.
+        """
+        async with self._use_model(request.target) as model:
+            prompts = await self._process_inputs(model, request)
+            interval = self._stream_interval if request.stream else lambda: NON_STREAMING_INTERVAL_S
+            parent = ParentRequest(self._core, model, request, prompts, interval)
+            self._num_streams += parent.num_streams
+            try:
+                parent.submit(max_running=1)  # alone, so that the other choices hit the prefix cache
+                while parent.running:
+                    yield await parent.next_output()
+            finally:
+                self._num_streams -= parent.num_streams
+                parent.abort()
 
-    async def detokenize(self, target: Target, ids: list[int]) -> str:
-        async with self._model(target) as model:
-            return await asyncio.to_thread(model.decode, ids)
+    async def call(self, request: UnaryRequest[Result]) -> Result:
+        """Answer a `TokenizeRequest` or a `DetokenizeRequest`."""
+        async with self._use_model(request.target) as model:
+            if isinstance(request, TokenizeRequest):
+                return cast(Result, await asyncio.to_thread(model.encode, request.prompt))
+            assert isinstance(request, DetokenizeRequest)
+            return cast(Result, await asyncio.to_thread(model.decode, request.tokens))
 
     async def preload(self, adapters: list[AdapterFiles]) -> None:
-        """One that cannot be loaded shows in `adapter_states`, and stops no other."""
+        """Load adapters before they are requested. A failure is only reported in `adapter_states`."""
         for files in adapters:
             with suppress(RoundhouseError):
                 async with self._adapters.use(files):
                     pass
 
     def adapter_states(self) -> dict[str, AdapterState]:
+        """Return the state of each adapter that is loading, loaded or failed, by its digest."""
         return self._adapters.states()
 
     def check_health(self) -> None:
-        self._engine.check_health()
+        """Raise `ReplicaLost` if the engine core has stopped or is stuck."""
+        self._core.check_health()
 
     def stats(self) -> dict[str, int]:
-        cache = self._adapters
-        adapters = {
-            "adapter_bytes": cache.nbytes,
-            "adapter_loads": cache.loads,
-            "adapter_evictions": cache.evictions,
-        }
-        return self._engine.stats() | adapters
+        return self._core.stats() | self._adapters.stats()
 
     def close(self) -> None:
-        self._engine.close()
+        """Fail the remaining requests, and stop all threads."""
+        self._core.close()
         self._adapters.close()
-        self._compilers.shutdown(cancel_futures=True)
+        self._grammar_threads.shutdown(cancel_futures=True)
 
     @asynccontextmanager
-    async def _model(self, target: Target) -> AsyncIterator[Model]:
-        """The weights that `target` means, and no others. They stay in memory to the end of the block."""
-        target = replace(target, adapter=target.adapter or self._named.get(target.model))
+    async def _use_model(self, target: Target) -> AsyncIterator[ServedModel]:
+        """Check the target's name and fingerprint, and keep its adapter in memory during the block."""
         target.check_name(self._name)
         if target.adapter is None:
-            target.check(self._bare.fingerprint)
-            yield self._bare
+            target.check(self._base_model.fingerprint)
+            yield self._base_model
             return
-        target.check(adapter_fingerprint(self._bare.fingerprint, target.adapter.digest))
+        target.check(adapter_fingerprint(self._base_model.fingerprint, target.adapter.digest))
         try:
             async with self._adapters.use(target.adapter) as model:
                 yield model
         except LoadError as error:
             raise LoadError(f"Adapter '{target.model}': {error.message}") from None
 
-    async def _answer(
-        self, model: Model, questions: list[Question], request: GenerateRequest
-    ) -> AsyncGenerator[Admitted | Delta, None]:
-        """Run every choice. The first goes ahead alone, so that the others find its prompt in the cache."""
-        loop, events = asyncio.get_running_loop(), asyncio.Queue[Event]()
-        interval = self._interval if request.stream else lambda: UNREAD_INTERVAL_S
+    async def _process_inputs(self, model: ServedModel, request: GenerateRequest) -> list[TokenizedPrompt]:
+        has_grammar = request.constraint or any(
+            isinstance(p, ChatPrompt) and p.tools for p in request.prompts
+        )
+        threads = self._grammar_threads if has_grammar else None
+        return await asyncio.get_running_loop().run_in_executor(threads, process_inputs, model, request)
+
+    def _stream_interval(self) -> float:
+        return max(MIN_STREAM_INTERVAL_S, self._num_streams / DELTAS_PER_SECOND)
+
+
+class ParentRequest:
+    """The choices of one request. It submits each to the engine core, and merges their outputs.
+
+    Choices are numbered prompt by prompt, `n` for each. Those that finished before a failover are skipped.
+    """
+
+    def __init__(
+        self,
+        core: EngineThread,
+        model: ServedModel,
+        request: GenerateRequest,
+        prompts: list[TokenizedPrompt],
+        stream_interval: Callable[[], float],
+    ) -> None:
+        self._core, self._model, self._request, self._prompts = core, model, request, prompts
+        self._stream_interval = stream_interval
         finished = {choice for choice, progress in request.progress.items() if progress.finished}
-        choices = enumerate(question for question in questions for _ in range(request.n))
-        waiting = deque((choice, question) for choice, question in choices if choice not in finished)
-        running: dict[int, EngineRequest] = {}
+        self._waiting = deque(choice for choice in range(len(prompts) * request.n) if choice not in finished)
+        self.running: dict[int, EngineRequest] = {}
+        self.num_streams = min(len(self._waiting), MAX_RUNNING_CHOICES) if request.stream else 0
+        self._events = asyncio.Queue[OutputEvent]()
+        self._loop = asyncio.get_running_loop()
+        self._started = False
+        self._cached_tokens: dict[int, int] = {}  # by choice, until its first delta reports them
 
-        def send(event: Event) -> None:
-            loop.call_soon_threadsafe(events.put_nowait, event)
+    def submit(self, max_running: int) -> None:
+        """Add waiting choices to the engine core, until it has `max_running` of them."""
+        while self._waiting and len(self.running) < max_running:
+            choice = self._waiting.popleft()
+            prompt = self._prompts[choice // self._request.n]
+            child = make_engine_request(
+                self._model, self._request, prompt, choice, self._stream_interval, self._send
+            )
+            self.running[choice] = child
+            self._core.submit(child)
 
-        def top_up(count: int) -> None:
-            while waiting and len(running) < count:
-                choice, question = waiting.popleft()
-                running[choice] = model.job(question, choice, interval, send)
-                self._engine.submit(running[choice])
+    async def next_output(self) -> Started | Delta:
+        """Wait for the next output of any choice's `OutputProcessor`, or raise its error."""
+        while True:
+            event = await self._events.get()
+            if isinstance(event, RoundhouseError):
+                raise event
+            if isinstance(event, Delta):
+                if event.finish_reason:
+                    del self.running[event.choice]
+                self.submit(MAX_RUNNING_CHOICES)
+                return replace(event, cached_tokens=self._cached_tokens.pop(event.choice, 0))
+            if not self._started:
+                self._started = True
+                num_prompt_tokens = sum(len(prompt.token_ids) for prompt in self._prompts)
+                return Started(self._model.fingerprint, num_prompt_tokens, event.cached_tokens)
+            # Usage counts each prompt's cache hit once: for its first choice, and not again after a failover.
+            if event.choice % self._request.n == 0 and event.choice not in self._request.progress:
+                self._cached_tokens[event.choice] = event.cached_tokens
 
-        streams = request.stream * min(len(waiting), CHOICES_AT_ONCE)
-        self._streams += streams
-        try:
-            top_up(1)
-            while running:
-                event = await events.get()
-                if isinstance(event, RoundhouseError):
-                    raise event
-                if isinstance(event, Delta):
-                    if event.finish_reason:
-                        del running[event.choice]
-                    top_up(CHOICES_AT_ONCE)
-                yield event
-        finally:
-            self._streams -= streams
-            for job in running.values():
-                self._engine.cancel(job)
+    def abort(self) -> None:
+        """Remove the unfinished choices from the engine core."""
+        for child in self.running.values():
+            self._core.cancel(child)
 
-    def _interval(self) -> float:
-        return max(SHORTEST_INTERVAL_S, self._streams / DELTAS_PER_SECOND)
+    def _send(self, event: OutputEvent) -> None:
+        """Pass an event from the engine core's thread to the event loop."""
+        self._loop.call_soon_threadsafe(self._events.put_nowait, event)

@@ -109,7 +109,7 @@ class EngineCore:
             if not request.started:
                 request.started = True
                 request.listener.on_start(request.sequence.num_computed_tokens)
-        speculator = None if self._scheduler.token_limit else self._speculator  # not while memory is short
+        speculator = None if self._scheduler.oom_limit else self._speculator  # not while memory is short
         try:
             drafts = speculator.propose(schedule) if speculator else {}
             batch = ScheduledBatch(self._runner, requests, schedule, drafts)
@@ -136,9 +136,10 @@ class EngineCore:
         for scheduled in batch.valid_sequences():
             with self._fail_on_error(scheduled.request):
                 self._process_output(batch, scheduled)
-        self._scheduler.relax_token_limit()
+        self._scheduler.relax_oom_limit()
         if self._disk_cache:
-            self._disk_cache.save(self._scheduler.running)
+            for sequence in self._scheduler.running:
+                self._disk_cache.save(sequence)
 
     def _process_output(self, batch: ScheduledBatch, scheduled: ScheduledSequence) -> None:
         """Commit one sequence's KV, give its new tokens to its listener, and verify its draft tokens."""
@@ -166,9 +167,7 @@ class EngineCore:
         if not schedule:  # all of its sequences became invalid while it was in flight
             return
         if isinstance(error, torch.OutOfMemoryError | OutOfMemory) and self._scheduler.back_off(schedule):
-            logger.warning(
-                "Out of memory: steps are cut to %s rows for a while.", self._scheduler.token_limit
-            )
+            logger.warning("Out of memory: steps are cut to %s rows for a while.", self._scheduler.oom_limit)
             return
         for sequence in schedule:
             self._fail(self._requests[sequence], error)

@@ -1,4 +1,4 @@
-"""What a name stands for, the base alone or with one adapter, and how a request to it becomes jobs."""
+"""Validates and tokenizes the prompts of a request, and builds the engine core's request for each choice."""
 
 import json
 from collections.abc import Callable
@@ -14,158 +14,153 @@ from app.engine.request import EngineRequest
 from app.engine.sampler import Sampler
 from app.engine.sequence import PrefixCacheKey, Sequence
 from app.errors import ContextLengthExceeded, InvalidRequest
-from app.kernels.interface import Lora
-from app.messages import Chat, GenerateRequest, Prompt, Sampling, Text
-from app.text.detokenizer import Detokenizer
+from app.kernels.interface import LoRAHandle
+from app.messages import ChatPrompt, GenerateRequest, Prompt, SamplingParams, TextPrompt
+from app.text.detokenizer import IncrementalDetokenizer
 from app.text.grammar import compile_grammars
-from app.text.guide import Guide
-from app.text.logprobs import Scorer
-from app.text.output_processor import Event, Reply
-from app.text.parser import Parser
-from app.text.tokenizer import AS_BASE, Dialect, Tokenizer
-from app.text.turn import Turn
+from app.text.output_format import OutputSpec
+from app.text.output_parser import OutputParser
+from app.text.output_processor import LogprobsCalculator, OutputEvent, OutputProcessor
+from app.text.token_masker import TokenMasker
+from app.text.tokenizer import NO_OVERRIDES, ChatTemplateConfig, Tokenizer
 
-_PROMPT_END = 16  # tokens, enough to hold a thought's opening or closing
-
-
-@dataclass(frozen=True)
-class Question:
-    """One prompt of a request, checked and ready to be answered any number of times."""
-
-    request: GenerateRequest
-    prompt: Prompt
-    tokens: list[int]
-    max_tokens: int
-    sampling: Sampling
-    turn: Turn
-    matchers: list[LLMatcher]
-    echo: str | None
+_PROMPT_END_TOKENS = 16  # enough to hold a reasoning tag
 
 
 @dataclass(frozen=True)
-class Model:
+class ServedModel:
+    """What a request's model name refers to: the base model, alone or with one LoRA adapter.
+
+    An adapter may have its own tokenizer, chat template, EOS tokens and sampling defaults.
+    """
+
     fingerprint: str
     config: GeneratorConfig
     context_length: int
     tokenizer: Tokenizer
-    end_tokens: frozenset[int]
-    defaults: dict[str, Any]  # for sampling, from its generation config
-    lora: Lora | None = None
-    dialect: Dialect = AS_BASE
+    eos_tokens: frozenset[int]
+    sampling_defaults: dict[str, Any]  # from `generation_config.json`
+    lora: LoRAHandle | None = None
+    chat_template_config: ChatTemplateConfig = NO_OVERRIDES
 
     def encode(self, prompt: Prompt) -> list[int]:
-        self._refuse_hopeless(prompt)
-        return self.tokenizer.encode(prompt, self.dialect)
+        self._check_size(prompt)
+        return self.tokenizer.encode(prompt, self.chat_template_config)
 
     def decode(self, ids: list[int]) -> str:
-        self._refuse_hopeless(ids)
+        self._check_size(ids)
         return self.tokenizer.decode(ids)
 
-    def prepare(self, request: GenerateRequest) -> list[Question]:
-        """All that is slow or may be refused, to be done on a thread before any choice starts."""
-        self.tokenizer.check(list(request.sampling.logit_bias), "logit_bias")
-        if request.logprobs is not None:
-            self.tokenizer.vocabulary()
-        questions: list[Question] = []
-        for prompt in request.prompts:
-            if isinstance(prompt, Chat) and request.tool_choice.mode == "none":
-                prompt = replace(prompt, tools=())
-            tokens = self.encode(prompt)
-            max_tokens = self._max_tokens(request, prompt, len(tokens))
-            form = self.tokenizer.format(self.dialect)
-            turn = Turn.of(request, prompt, form, self.tokenizer.decode(tokens[-_PROMPT_END:]))
-            matchers = questions[-1].matchers if questions and questions[-1].turn == turn else []
-            if not matchers and (turn.constraint or turn.tools):
-                matchers = compile_grammars(turn, self.tokenizer.vocabulary().compiled)
-            echo = None
-            if request.echo:
-                echo = prompt.text if isinstance(prompt, Text) else self.tokenizer.decode(tokens)
-            sampling = self._sampling(request, turn)
-            questions.append(Question(request, prompt, tokens, max_tokens, sampling, turn, matchers, echo))
-        return questions
-
-    def job(
-        self, question: Question, choice: int, interval: Callable[[], float], send: Callable[[Event], object]
-    ) -> EngineRequest:
-        request, turn, tokenizer = question.request, question.turn, self.tokenizer
-        progress = request.progress.get(choice)
-        matchers = [matcher.deep_copy() for matcher in question.matchers]
-        closing = tokenizer.encode(Text("\n" + turn.thought.closing, False)) if turn.thought else []
-        scorer = None if request.logprobs is None else Scorer(tokenizer.vocabulary().tokens, request.logprobs)
-        reply = Reply(
-            choice=choice,
-            prompt=question.tokens,
-            echo=None if progress else question.echo,
-            max_tokens=question.max_tokens,
-            end_tokens=frozenset() if request.ignore_eos and not matchers else self.end_tokens,
-            detokenizer=Detokenizer(tokenizer.backend, _continues(question.prompt), tokenizer.markers),
-            parser=Parser(turn, request.stop),
-            guide=Guide(tokenizer.vocab_size, self.end_tokens, matchers, turn.budget, closing),
-            scorer=scorer,
-            interval=interval,
-            send=send,
-        )
-        sampling, length = question.sampling, len(question.tokens)
-        if sampling.seed is not None:
-            sampling = replace(sampling, seed=sampling.seed + choice % request.n)
-        scored = length if reply.echo is not None and scorer else 0
-        reply.replay(generated := progress.tokens if progress else [])
-        limit = length + question.max_tokens
-        cache_key = PrefixCacheKey(self.fingerprint, request.cache_salt)
-        sequence = Sequence(question.tokens + generated, cache_key, limit, scored)
-        sampler = Sampler(sampling, length)
-        return EngineRequest(
-            sequence,
-            self.fingerprint,
-            self.lora,
-            sampler,
-            reply,
-            tokenizer.vocab_size,
-            needs_logits=bool(scorer),
-        )
-
-    def _sampling(self, request: GenerateRequest, turn: Turn) -> Sampling:
-        defaults = self.defaults | self.config.sampling.given
-        if turn.thinks:
-            defaults |= self.config.thinking_sampling.given
-        return replace(request.sampling, **{key: defaults[key] for key in request.unset & defaults.keys()})
-
-    def _refuse_hopeless(self, prompt: Prompt) -> None:
-        """Tokenising megabytes takes long, and their length alone shows that they cannot fit."""
+    def _check_size(self, prompt: Prompt) -> None:
+        """Refuse an input whose length alone shows that it cannot fit, since tokenizing megabytes is slow."""
         match prompt:
-            case Text(text):
+            case TextPrompt(text):
                 size = len(text)
-            case Chat(messages):
+            case ChatPrompt(messages):
                 calls = [call["function"] for message in messages for call in message.get("tool_calls", ())]
                 size = sum(len(m["content"]) + 1 for m in messages) + len(str(calls))
-                # Templates drop earlier thoughts, so a long talk may have more of those than fit.
+                # Templates drop earlier reasoning, so a valid chat may have more of it than would fit.
                 size = max(size, sum(len(message.get("reasoning_content", "")) for message in messages) // 8)
             case _:
                 size = len(prompt)
-        if size > self.context_length * self.tokenizer.longest_token:
+        if size > self.context_length * self.tokenizer.max_chars_per_token:
             unit = "tokens" if isinstance(prompt, list) else "characters"
-            raise ContextLengthExceeded(
-                f"The input has {size} {unit}, and the context holds {self.context_length} tokens.",
-                _field(prompt),
-            )
-
-    def _max_tokens(self, request: GenerateRequest, prompt: Prompt, prompt_tokens: int) -> int:
-        if prompt_tokens == 0:
-            raise InvalidRequest("The prompt is empty.", _field(prompt))
-        context = self.context_length
-        asked = max(1, context - prompt_tokens) if request.max_tokens is None else request.max_tokens
-        wanted = min(asked, self.config.max_tokens)
-        if prompt_tokens + wanted > context:
-            raise ContextLengthExceeded(
-                f"The prompt has {prompt_tokens} tokens and the answer may take {wanted}, "
-                f"but the context of '{request.target.model}' holds {context}.",
-                _field(prompt),
-            )
-        return wanted
+            message = f"The input has {size} {unit}, and the context holds {self.context_length} tokens."
+            raise ContextLengthExceeded(message, _param_name(prompt))
 
 
-def sampling_defaults(folder: Path) -> dict[str, Any]:
-    """What the model's authors recommend. A value out of our range is no recommendation."""
+@dataclass(frozen=True)
+class TokenizedPrompt:
+    """One prompt of a request, validated and tokenized. The request's `n` choices for it share this."""
+
+    token_ids: list[int]
+    max_tokens: int
+    sampling_params: SamplingParams  # with the model's defaults filled in
+    output_spec: OutputSpec
+    matchers: list[LLMatcher]  # the compiled grammars, which each choice copies
+    echo_text: str | None
+
+
+def process_inputs(model: ServedModel, request: GenerateRequest) -> list[TokenizedPrompt]:
+    """Tokenize each prompt, check that it fits the context, and compile its grammars.
+
+    This is all that is slow or can refuse the request. It runs on a thread, before any choice starts.
+    """
+    tokenizer = model.tokenizer
+    tokenizer.check_token_ids(list(request.sampling.logit_bias), "logit_bias")
+    if request.logprobs is not None:
+        tokenizer.byte_vocabulary()  # refuses the request if there is none
+    prompts: list[TokenizedPrompt] = []
+    for prompt in request.prompts:
+        if isinstance(prompt, ChatPrompt) and request.tool_choice.mode == "none":
+            prompt = replace(prompt, tools=())
+        token_ids = model.encode(prompt)
+        max_tokens = _resolve_max_tokens(model, request, prompt, len(token_ids))
+        output_format = tokenizer.output_format(model.chat_template_config)
+        prompt_end = tokenizer.decode(token_ids[-_PROMPT_END_TOKENS:])
+        spec = OutputSpec.for_prompt(request, prompt, output_format, prompt_end)
+        matchers = prompts[-1].matchers if prompts and prompts[-1].output_spec == spec else []
+        if not matchers and (spec.constraint or spec.tools):
+            matchers = compile_grammars(spec, tokenizer.byte_vocabulary().ll_tokenizer)
+        echo_text = None
+        if request.echo:
+            echo_text = prompt.text if isinstance(prompt, TextPrompt) else tokenizer.decode(token_ids)
+        params = _resolve_sampling_params(model, request, spec)
+        prompts.append(TokenizedPrompt(token_ids, max_tokens, params, spec, matchers, echo_text))
+    return prompts
+
+
+def make_engine_request(
+    model: ServedModel,
+    request: GenerateRequest,
+    prompt: TokenizedPrompt,
+    choice: int,
+    stream_interval: Callable[[], float],
+    send: Callable[[OutputEvent], object],
+) -> EngineRequest:
+    """Build one choice's sequence, sampler and output processor, which passes its events to `send`.
+
+    After a failover, the choice resumes from the tokens in `request.progress`.
+    """
+    tokenizer, spec, progress = model.tokenizer, prompt.output_spec, request.progress.get(choice)
+    matchers = [matcher.deep_copy() for matcher in prompt.matchers]
+    end_tag = (
+        tokenizer.encode(TextPrompt("\n" + spec.reasoning_tags.end, False)) if spec.reasoning_tags else []
+    )
+    logprobs = None
+    if request.logprobs is not None:
+        logprobs = LogprobsCalculator(tokenizer.byte_vocabulary().tokens, request.logprobs)
+    processor = OutputProcessor(
+        choice=choice,
+        prompt_token_ids=prompt.token_ids,
+        echo_text=None if progress else prompt.echo_text,
+        max_tokens=prompt.max_tokens,
+        eos_tokens=frozenset() if request.ignore_eos and not matchers else model.eos_tokens,
+        detokenizer=IncrementalDetokenizer(tokenizer.backend, spec.continues_prompt, tokenizer.marker_tokens),
+        parser=OutputParser(spec, request.stop),
+        masker=TokenMasker(tokenizer.vocab_size, model.eos_tokens, matchers, spec.reasoning_budget, end_tag),
+        logprobs=logprobs,
+        stream_interval=stream_interval,
+        send=send,
+    )
+    output_ids = progress.tokens if progress else []
+    processor.replay(output_ids)
+
+    params, prompt_length = prompt.sampling_params, len(prompt.token_ids)
+    if params.seed is not None:
+        params = replace(params, seed=params.seed + choice % request.n)
+    num_scored = prompt_length if processor.echo_text is not None and logprobs else 0
+    max_length = prompt_length + prompt.max_tokens
+    cache_key = PrefixCacheKey(model.fingerprint, request.cache_salt)
+    sequence = Sequence(prompt.token_ids + output_ids, cache_key, max_length, num_scored)
+    sampler, vocab_size = Sampler(params, prompt_length), tokenizer.vocab_size
+    return EngineRequest(
+        sequence, model.fingerprint, model.lora, sampler, processor, vocab_size, bool(logprobs)
+    )
+
+
+def read_sampling_defaults(folder: Path) -> dict[str, Any]:
+    """Return the sampling parameters in a folder's `generation_config.json`, except any out of range."""
     path = folder / "generation_config.json"
     given = json.loads(path.read_bytes()) if path.is_file() else {}
     defaults: dict[str, Any] = {}
@@ -175,9 +170,30 @@ def sampling_defaults(folder: Path) -> dict[str, Any]:
     return defaults
 
 
-def _continues(prompt: Prompt) -> bool:
-    return not isinstance(prompt, Chat) or prompt.continue_final_message
+def _resolve_sampling_params(
+    model: ServedModel, request: GenerateRequest, spec: OutputSpec
+) -> SamplingParams:
+    """Fill the parameters that the request left unset from the server's config, or else from the model's."""
+    defaults = model.sampling_defaults | model.config.sampling.given
+    if spec.expects_reasoning:
+        defaults |= model.config.thinking_sampling.given
+    return replace(request.sampling, **{key: defaults[key] for key in request.unset & defaults.keys()})
 
 
-def _field(prompt: Prompt) -> str:
-    return "messages" if isinstance(prompt, Chat) else "prompt"
+def _resolve_max_tokens(model: ServedModel, request: GenerateRequest, prompt: Prompt, length: int) -> int:
+    """Return the output's token limit, or refuse a prompt whose `length` leaves too little room for it."""
+    if length == 0:
+        raise InvalidRequest("The prompt is empty.", _param_name(prompt))
+    requested = max(1, model.context_length - length) if request.max_tokens is None else request.max_tokens
+    max_tokens = min(requested, model.config.max_tokens)
+    if length + max_tokens > model.context_length:
+        raise ContextLengthExceeded(
+            f"The prompt has {length} tokens and the answer may take {max_tokens}, "
+            f"but the context of '{request.target.model}' holds {model.context_length}.",
+            _param_name(prompt),
+        )
+    return max_tokens
+
+
+def _param_name(prompt: Prompt) -> str:
+    return "messages" if isinstance(prompt, ChatPrompt) else "prompt"

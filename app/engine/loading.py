@@ -1,6 +1,7 @@
 """Loading a base model, and sizing its KV cache, its context and its batches to fit the hardware."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from transformers import AutoTokenizer
@@ -17,10 +18,10 @@ from app.engine.speculation import Drafter, ModelDrafter, NgramDrafter, Speculat
 from app.errors import LoadError
 from app.kernels import kernels_for
 from app.kernels.interface import Kernels, Span
-from app.models.checkpoint import Tensors, attention_shape, checkpoint_fingerprint, read_config, weight_files
+from app.models.checkpoint import attention_spec, checkpoint_fingerprint, read_config
 from app.models.interface import Decoder
-from app.models.llama import NativeDecoder, is_llama_shaped
-from app.models.transformers.model import DrivenDecoder
+from app.models.registry import load_decoder
+from app.models.transformers.model import TransformersModel
 
 # Prompt tokens in a batch. Running streams pause while they are computed, and a GPU gets through more.
 PREFILL_BUDGET = {"cpu": 128, "mps": 512, "cuda": 4096}
@@ -57,19 +58,13 @@ def load_base_model(
     if config.pipeline_stages:
         executor = executor or ThreadStageExecutor(config, folder, threads)
         return _initialize(config, folder, PipelineModelRunner(config, folder, executor))
-    kernels = kernels_for(config, threads, attention_shape(read_config(folder)))
+    kernels = kernels_for(config, threads, attention_spec(read_config(folder)))
     decoder = load_decoder(folder, kernels)
     draft = _load_draft_model(draft_folder, folder, kernels) if draft_folder else None
     base = _initialize(config, folder, LocalModelRunner(decoder), draft)
     # A draft model's KV is not saved: it prefills for itself, and only if its draft tokens will pay for that.
-    return replace(base, disk=config.disk_cache and DiskStorage.from_config(config.disk_cache, decoder))
-
-
-def load_decoder(folder: Path, kernels: Kernels) -> Decoder:
-    config = read_config(folder)
-    if is_llama_shaped(config):
-        return NativeDecoder(config, Tensors(weight_files(folder)), kernels)
-    return DrivenDecoder(config, folder, kernels)
+    disk = DiskStorage.from_config(config.disk_cache, decoder) if config.disk_cache else None
+    return replace(base, disk=disk)
 
 
 def kv_cache_gb(config: GeneratorConfig, available_bytes: int | None, num_gpus: int = 1) -> float:
@@ -77,9 +72,8 @@ def kv_cache_gb(config: GeneratorConfig, available_bytes: int | None, num_gpus: 
     if available_bytes is None:
         return config.kv_cache_gb or DEFAULT_KV_CACHE_GB
     free, min_workspace = available_bytes / 2**30, num_gpus * MIN_WORKSPACE_GB
-    size = (
-        config.kv_cache_gb or free - max(min_workspace, WORKSPACE_FRACTION * free) - config.adapter_cache_gb
-    )
+    workspace = max(min_workspace, WORKSPACE_FRACTION * free)
+    size = config.kv_cache_gb or free - workspace - config.adapter_cache_gb
     if not 0 < size <= free - min_workspace - config.adapter_cache_gb:
         asked = f"`kv_cache_gb: {config.kv_cache_gb}`" if config.kv_cache_gb else "a KV cache"
         raise LoadError(
@@ -89,16 +83,16 @@ def kv_cache_gb(config: GeneratorConfig, available_bytes: int | None, num_gpus: 
     return size
 
 
-def _fit_context(configured: int | None, positions: int, gb: float, capacity: int) -> tuple[int, list[str]]:
+def _fit_context(configured: int | None, max_len: int, gb: float, capacity: int) -> tuple[int, list[str]]:
     """Return the context length and any warning. A sequence that outgrew the KV cache would never finish."""
-    length = configured or min(positions, capacity)
+    length = configured or min(max_len, capacity)
     too_small = f"`kv_cache_gb: {gb:.3g}` holds {capacity} tokens of this model"
-    if length > positions:
-        raise LoadError(f"`context_length: {length}` is more than this model's {positions} positions.")
+    if length > max_len:
+        raise LoadError(f"`context_length: {length}` is more than this model's {max_len} positions.")
     if not 0 < length <= capacity:
-        raise LoadError(f"{too_small}, too few for a context of {length or positions}.")
-    shortened = configured is None and capacity < positions
-    return length, [f"{too_small}, so its context is that and not {positions}."] if shortened else []
+        raise LoadError(f"{too_small}, too few for a context of {length or max_len}.")
+    shortened = configured is None and capacity < max_len
+    return length, [f"{too_small}, so its context is that and not {max_len}."] if shortened else []
 
 
 def _initialize(
@@ -112,9 +106,9 @@ def _initialize(
     capacity = kv_cache.num_blocks * spec.block_size
     context_length, warnings = _fit_context(config.context_length, spec.max_model_len, cache_gb, capacity)
     # Past its last position a native draft model only drafts worse, but any other may have no embedding.
-    if isinstance(draft, DrivenDecoder) and draft.positions < context_length:
+    if isinstance(draft, TransformersModel) and draft.max_model_len < context_length:
         raise LoadError(
-            f"The draft model has {draft.positions} positions. Set `context_length` to no more than that."
+            f"The draft model has {draft.max_model_len} positions. Set `context_length` to no more than that."
         )
     for each in runners:
         warnings = list(dict.fromkeys(warnings + each.allocate_kv_cache(context_length, kv_cache.num_blocks)))
@@ -126,7 +120,7 @@ def _initialize(
     if config.speculation:
         drafter: Drafter = NgramDrafter()
         if draft:
-            cost = draft.weights / spec.num_parameters
+            cost = draft.num_parameters / spec.num_parameters
             drafter = ModelDrafter(draft, cost, spec.vocab_size, scheduler.prefill_budget)
         speculator = Speculator(drafter, kv_cache, config.speculation.max_draft_tokens, FULL_BATCH[slowest])
 
@@ -136,9 +130,7 @@ def _initialize(
 
 def _load_draft_model(folder: Path, target_folder: Path, kernels: Kernels) -> Decoder:
     draft = load_decoder(folder, kernels)
-    tokenizers = [
-        AutoTokenizer.from_pretrained(path, trust_remote_code=False) for path in (target_folder, folder)
-    ]
-    if tokenizers[0].get_vocab() != tokenizers[1].get_vocab():
+    tokenizer = partial(AutoTokenizer.from_pretrained, trust_remote_code=False)
+    if tokenizer(target_folder).get_vocab() != tokenizer(folder).get_vocab():
         raise LoadError(f"The draft model in {folder} has another vocabulary than the model it drafts for.")
     return draft

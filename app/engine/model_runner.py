@@ -9,8 +9,8 @@ from torch import Tensor
 
 from app.devices import dtype_name
 from app.kernels.interface import Span
-from app.lora.loading import Adapter, load_adapter
-from app.memory import spare_card_bytes
+from app.lora.loading import LoRAAdapter, load_adapter
+from app.memory import available_gpu_bytes
 from app.messages import AdapterFiles
 from app.models.interface import Decoder, Logits
 
@@ -36,14 +36,14 @@ class ModelSpec:
         kernels = decoder.kernels
         return cls(
             decoder.vocab_size,
-            decoder.positions,
-            decoder.weights,
+            decoder.max_model_len,
+            decoder.num_parameters,
             kernels.block_size,
-            decoder.kv_values_per_token * kernels.dtype.itemsize,
+            decoder.kv_values_per_token * kernels.kv_dtype.itemsize,
             (kernels.device.type,),
-            dtype_name(kernels.dtype),
+            dtype_name(kernels.activation_dtype),
             kernels.name,
-            spare_card_bytes() if kernels.device.type == "cuda" else None,
+            available_gpu_bytes() if kernels.device.type == "cuda" else None,
         )
 
 
@@ -59,7 +59,7 @@ class ModelRunner(Protocol):
     def execute_model(self, tokens: list[int], spans: list[Span], logits_indices: list[int]) -> LogitsFuture:
         """Start a forward pass. In every layer, it sees the KV of all passes that were started before it."""
 
-    def load_adapter(self, folder: Path, files: AdapterFiles) -> Adapter:
+    def load_adapter(self, folder: Path, files: AdapterFiles) -> LoRAAdapter:
         """Load an adapter, on any thread. Its memory is freed once nothing refers to its `lora`."""
 
     def close(self) -> None: ...
@@ -75,16 +75,20 @@ class LocalModelRunner:
         self._decoder = decoder
 
     def allocate_kv_cache(self, max_model_len: int, num_blocks: int) -> list[str]:
-        self._decoder.allocate(max_model_len, num_blocks)
+        self._decoder.allocate_kv_cache(max_model_len, num_blocks)
         return self._decoder.kernels.warnings
 
     def execute_model(self, tokens: list[int], spans: list[Span], logits_indices: list[int]) -> LogitsFuture:
-        forward = self._decoder.compute if self._decoder.kernels.keeps_logits else self._decoder.forward
+        forward = (
+            self._decoder.forward_on_device
+            if self._decoder.kernels.samples_on_device
+            else self._decoder.forward
+        )
         logits = Future[Any]()
         logits.set_result(forward(tokens, spans, logits_indices))
         return logits
 
-    def load_adapter(self, folder: Path, files: AdapterFiles) -> Adapter:
+    def load_adapter(self, folder: Path, files: AdapterFiles) -> LoRAAdapter:
         return load_adapter(folder, self._decoder)
 
     def close(self) -> None:

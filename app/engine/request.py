@@ -6,7 +6,7 @@ from typing import Protocol
 from app.engine.sampler import LogitsRow, Sampler, TokenMask
 from app.engine.sequence import Sequence
 from app.errors import RoundhouseError
-from app.kernels.interface import Lora
+from app.kernels.interface import LoRAHandle
 from app.models.interface import Logits
 
 
@@ -34,7 +34,7 @@ class EngineRequest:
 
     sequence: Sequence
     adapter_key: str  # equal for requests with the same `lora`; a batch is sorted by it
-    lora: Lora | None
+    lora: LoRAHandle | None
     sampler: Sampler
     listener: RequestListener
     vocab_size: int | None = None  # an adapter may have resized the vocabulary

@@ -6,16 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from app.errors import ModelFault
-from app.messages import Sampling
+from app.messages import SamplingParams
+from app.models.interface import check_finite
 
 LogitsRow = NDArray[np.float32]  # [vocabulary]
 TokenMask = NDArray[np.bool_]  # [vocabulary], True for the tokens that may be sampled
-
-
-def check_finite(logits: LogitsRow) -> None:
-    if not np.isfinite(logits.max()):
-        raise ModelFault("The model gave logits that are not finite. Its weights are damaged or overflow.")
 
 
 class Penalties(NamedTuple):
@@ -35,10 +30,12 @@ class Sampler:
     calls. A sequence can therefore be preempted, or resumed on another replica, without changing its text.
     """
 
-    def __init__(self, params: Sampling, prompt_length: int) -> None:
+    def __init__(self, params: SamplingParams, prompt_length: int) -> None:
         self.params = params
-        self._prompt_length = prompt_length
-        self._prompt_tokens: NDArray[np.int64] | None = None  # the distinct ones, if they are penalized
+        self._prompt_len = prompt_length
+        self._in_prompt: NDArray[np.int64] | None = (
+            None  # the prompt's distinct tokens, if they are penalized
+        )
         self._seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
         self._biased_tokens = np.array(list(params.logit_bias), int)
         self._biases = np.array(list(params.logit_bias.values()), np.float32)
@@ -58,26 +55,22 @@ class Sampler:
 
     def penalties(self, tokens: list[int]) -> Penalties | None:
         """Return the bias and penalties for the token that follows `tokens`, or None if none is set."""
-        params, length = self.params, self._prompt_length
-        repetition, presence, frequency = (
-            params.repetition_penalty,
-            params.presence_penalty,
-            params.frequency_penalty,
-        )
-        is_penalized = (repetition, presence, frequency) != (1, 0, 0)
+        params, repetition = self.params, self.params.repetition_penalty
+        is_penalized = repetition != 1 or params.presence_penalty or params.frequency_penalty
         if not is_penalized and not params.logit_bias:
             return None
-        if self._prompt_tokens is None:
-            self._prompt_tokens = np.unique(np.array(tokens[:length] if repetition != 1 else [], int))
-        generated, counts = np.unique(
-            np.array(tokens[length:] if is_penalized else [], int), return_counts=True
-        )
-        seen = np.concatenate([self._prompt_tokens, generated])
+        if self._in_prompt is None:
+            self._in_prompt = np.unique(np.array(tokens[: self._prompt_len] if repetition != 1 else [], int))
+        output = tokens[self._prompt_len :] if is_penalized else []
+        generated, counts = np.unique(np.array(output, int), return_counts=True)
+        seen = np.concatenate([self._in_prompt, generated])
         affected = np.union1d(seen, self._biased_tokens)
         bias, scale, penalty = terms = np.repeat([[0.0], [1.0], [0.0]], len(affected), axis=1)
         bias[affected.searchsorted(self._biased_tokens)] = self._biases
         scale[affected.searchsorted(seen)] = repetition  # as in transformers, the prompt counts too
-        penalty[affected.searchsorted(generated)] = presence + frequency * counts
+        penalty[affected.searchsorted(generated)] = (
+            params.presence_penalty + params.frequency_penalty * counts
+        )
         return Penalties(affected, terms)
 
     def _apply_penalties(self, logits: LogitsRow, tokens: list[int]) -> NDArray[np.floating]:

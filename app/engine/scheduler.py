@@ -22,7 +22,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first, and all older than any that waits
         self.waiting: deque[Sequence] = deque()
         self.num_preemptions = 0
-        self.token_limit: int | None = None  # of a batch, for a while after one has run out of memory
+        self.oom_limit: int | None = None  # tokens in a batch, for a while after one has run out of memory
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -46,9 +46,9 @@ class Scheduler:
         max_decodes = -(-len(self.running) // self.max_in_flight)
         decodes = [sequence for sequence in self.running if sequence.num_pending_tokens == 1][:max_decodes]
         budget = self.prefill_budget
-        if self.token_limit:
-            decodes = decodes[: self.token_limit]
-            budget = min(budget, self.token_limit - len(decodes))
+        if self.oom_limit:
+            decodes = decodes[: self.oom_limit]
+            budget = min(budget, self.oom_limit - len(decodes))
 
         schedule = dict.fromkeys(self.running, 0) | dict.fromkeys(decodes, 1)
         for max_chunk in (half, self.prefill_budget):
@@ -62,16 +62,16 @@ class Scheduler:
         """Undo a batch that ran out of memory, and halve the next ones. False if they can be no smaller."""
         for sequence in schedule:
             self.kv_cache.invalidate(sequence)
-        num_tokens, was_limited = sum(schedule.values()), self.token_limit is not None
-        self.token_limit = max(1, num_tokens // 2)
+        num_tokens, was_limited = sum(schedule.values()), self.oom_limit is not None
+        self.oom_limit = max(1, num_tokens // 2)
         return num_tokens > 1 or not was_limited
 
-    def relax_token_limit(self) -> None:
+    def relax_oom_limit(self) -> None:
         """Let batches grow again after a success: slowly, so that few are lost if memory stays short."""
-        if self.token_limit:
-            self.token_limit += 1 + self.token_limit // 32
-            if self.token_limit > self.prefill_budget + len(self.running):
-                self.token_limit = None
+        if self.oom_limit:
+            self.oom_limit += 1 + self.oom_limit // 32
+            if self.oom_limit > self.prefill_budget + len(self.running):
+                self.oom_limit = None
 
     def _allocate_or_preempt(self) -> None:
         """Give each running sequence a slot for its latest token, preempting the newest to free blocks."""

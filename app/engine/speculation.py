@@ -91,7 +91,9 @@ class ModelDrafter:
             tokens += [min(token, self._decoder.vocab_size - 1) for token in new_tokens]
             spans.append(Span(start, len(new_tokens), sequence.block_table))
             logits_indices.append(len(tokens) - 1)
-        logits = self._decoder.kernels.to_torch(self._decoder.compute(tokens, spans, logits_indices))
+        logits = self._decoder.kernels.to_torch(
+            self._decoder.forward_on_device(tokens, spans, logits_indices)
+        )
         return logits[:, : self._vocab_size].argmax(1).tolist()
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from app.config import RouteConfig, RouteParams, Routing, SamplingConfig
 from app.errors import InvalidRequest
-from app.messages import Chat, Classification, GenerateRequest, Prompt, Text
+from app.messages import ChatPrompt, Classification, GenerateRequest, Prompt, TextPrompt
 
 DEFAULT_CONFIDENCE = 0.5
 _MAX_HISTORY_CHARACTERS = 16_000  # more than a router's longest input holds
@@ -71,9 +71,9 @@ def common_decision(decisions: list[RouteDecision]) -> RouteDecision:
 def turn_and_history(prompt: Prompt) -> tuple[str, str]:
     """What a router classifies: a chat's last user turn, or else its last message, and the earlier turns."""
     match prompt:
-        case Text(text):
+        case TextPrompt(text):
             return text, ""
-        case Chat(messages):
+        case ChatPrompt(messages):
             last = max((i for i, turn in enumerate(messages) if turn["role"] == "user"), default=-1)
             earlier = [turn["content"] for turn in messages[:last] if turn["role"] in ("user", "assistant")]
             return messages[last]["content"], joined_history(earlier)
@@ -91,7 +91,7 @@ def _with_route_params(request: GenerateRequest, params: RouteParams) -> Generat
         key: params.given[key] for key in params.given.keys() & SamplingConfig.model_fields & request.unset
     }
     prompt = request.prompt
-    if isinstance(prompt, Chat):
+    if isinstance(prompt, ChatPrompt):
         thinking = {} if params.enable_thinking is None else {"enable_thinking": params.enable_thinking}
         prompt = replace(
             prompt, template_kwargs=params.chat_template_kwargs | thinking | prompt.template_kwargs

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from app.config import Config, EmbedderConfig, Routing
 from app.errors import LoadError, ModelNotFound
-from app.messages import Chat, ModelInfo, Target, current_request_id
+from app.messages import ChatPrompt, ModelInfo, Target, current_request_id
 from app.registry.catalog import Catalog
 from app.registry.state import ModelState, RegistrySnapshot, RequestCounts
 from app.sources.adapter_files import adapter_fingerprint
@@ -94,7 +94,7 @@ class RegistryView:
     def with_system_prompt(self, name: str, prompt: PromptT) -> PromptT:
         """Put the adapter's configured system prompt before a chat that has none."""
         adapter = self.catalog.adapters.get(name)
-        if not (isinstance(prompt, Chat) and adapter and adapter.system_prompt):
+        if not (isinstance(prompt, ChatPrompt) and adapter and adapter.system_prompt):
             return prompt
         if any(message["role"] in ("system", "developer") for message in prompt.messages):
             return prompt

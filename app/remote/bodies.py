@@ -6,30 +6,32 @@ from typing import Any
 
 from app.config import RemoteConfig
 from app.errors import InvalidRequest
-from app.messages import EFFORT_BUDGETS, Chat, Constraint, GenerateRequest, Text
+from app.messages import EFFORT_BUDGETS, ChatPrompt, Constraint, GenerateRequest, TextPrompt
 
 Body = dict[str, Any]
 
 
 def translate(request: GenerateRequest, config: RemoteConfig) -> tuple[str, Body]:
-    """Returns the route and the body. It sends only what the client set, so the server's defaults apply."""
+    """Return the route and the body. It sends only what the client set, so the server's defaults apply."""
     body = {key: value for key, value in asdict(request.sampling).items() if key not in request.unset}
     body |= {"model": config.model, "stream": True, "stream_options": {"include_usage": True}}
     body |= _non_empty(stop=request.stop, ignore_eos=request.ignore_eos, cache_salt=request.cache_salt)
     body |= _non_empty(n=request.n > 1 and request.n) | _constraint_fields(request.constraint)
-    if isinstance(request.prompt, Chat):
+    if isinstance(request.prompt, ChatPrompt):
         route, body = "chat/completions", body | _chat_fields(request, request.prompt, config)
     else:
-        prompts = [prompt.text if isinstance(prompt, Text) else prompt for prompt in request.prompts]
+        prompts = [prompt.text if isinstance(prompt, TextPrompt) else prompt for prompt in request.prompts]
         route, body = "completions", body | _non_empty(echo=request.echo)
         body |= {"prompt": prompts if len(prompts) > 1 else prompts[0], "logprobs": request.logprobs}
         body["max_tokens"] = request.max_tokens
-        if any(isinstance(prompt, Text) and not prompt.add_special_tokens for prompt in request.prompts):
+        if any(
+            isinstance(prompt, TextPrompt) and not prompt.add_special_tokens for prompt in request.prompts
+        ):
             body["add_special_tokens"] = False
     return route, {key: value for key, value in body.items() if value is not None}
 
 
-def _chat_fields(request: GenerateRequest, chat: Chat, config: RemoteConfig) -> Body:
+def _chat_fields(request: GenerateRequest, chat: ChatPrompt, config: RemoteConfig) -> Body:
     body: Body = {"messages": [_message(message, config) for message in chat.messages]}
     if request.logprobs is not None:
         body |= {"logprobs": True, "top_logprobs": request.logprobs}
@@ -52,7 +54,7 @@ def _chat_fields(request: GenerateRequest, chat: Chat, config: RemoteConfig) -> 
 
 
 def _reasoning_effort(budget: int | None) -> str:
-    """Returns the lowest reasoning effort whose token budget covers `budget`."""
+    """Return the lowest reasoning effort whose token budget covers `budget`."""
     if budget is None:
         return "medium"
     return next((effort for effort, limit in EFFORT_BUDGETS.items() if budget <= limit), "high")
@@ -80,5 +82,5 @@ def _constraint_fields(constraint: Constraint | None) -> Body:
 
 
 def _non_empty(**fields: Any) -> Body:
-    """Returns the fields that are not empty, zero or false."""
+    """Return the fields that are not empty, zero or false."""
     return {key: value for key, value in fields.items() if value}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from app.errors import RemoteError
-from app.messages import CallDelta, Delta, FinishReason, Logprob, Totals
+from app.messages import Delta, FinishReason, Logprob, TokenCounts, ToolCallDelta
 
 JsonObject = dict[str, Any]
 _FINISH_REASONS: dict[str, FinishReason] = {"length": "length", "tool_calls": "tool_calls"}
@@ -29,8 +29,8 @@ def parse_deltas(chunk: JsonObject) -> Iterator[Delta]:
         )
 
 
-def parse_usage(usage: JsonObject) -> Totals:
-    return Totals(
+def parse_usage(usage: JsonObject) -> TokenCounts:
+    return TokenCounts(
         prompt=int(usage.get("prompt_tokens") or 0),
         cached=int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0),
         generated=int(usage.get("completion_tokens") or 0),
@@ -38,9 +38,11 @@ def parse_usage(usage: JsonObject) -> Totals:
     )
 
 
-def _tool_call(call: JsonObject) -> CallDelta:
+def _tool_call(call: JsonObject) -> ToolCallDelta:
     function = call.get("function") or {}
-    return CallDelta(int(call.get("index", 0)), function.get("arguments") or "", function.get("name") or None)
+    return ToolCallDelta(
+        int(call.get("index", 0)), function.get("arguments") or "", function.get("name") or None
+    )
 
 
 def _logprobs(logprobs: JsonObject) -> Iterator[Logprob]:

@@ -52,7 +52,7 @@ class RemoteModel:
             await self._session.close()
 
     async def _deltas(self, received: AsyncIterator[chunks.JsonObject], choices: int) -> AsyncIterator[Delta]:
-        """Yields the deltas. It holds the last one back, to attach the usage that follows it."""
+        """Yield the deltas. It holds the last one back, to attach the usage that follows it."""
         unfinished, last, totals = set(range(choices)), None, None
         async for chunk in received:
             totals = chunks.parse_usage(chunk["usage"]) if chunk.get("usage") else totals
@@ -93,7 +93,7 @@ class RemoteModel:
                     yield chunk
 
     def _remote_error(self, text: str, status: int) -> RemoteError:
-        """Returns the other server's error as ours, with the API key redacted."""
+        """Return the other server's error as ours, with the API key redacted."""
         details: dict[str, Any] = {}
         with suppress(LookupError, TypeError, ValueError):
             details = dict(json.loads(text)["error"])

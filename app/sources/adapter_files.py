@@ -29,12 +29,12 @@ def weights_file(folder: Path) -> Path:
 
 
 def served_files(folder: Path) -> list[Path]:
-    """Returns every file that serving the adapter reads."""
+    """Return every file that serving the adapter reads."""
     return [folder / CONFIG, weights_file(folder), *tokenizer_files(folder)]
 
 
 def adapter_digest(folder: Path) -> str:
-    """Returns a hash of the adapter's files. It raises if one is missing or only partly copied."""
+    """Return a hash of the adapter's files. It raises if one is missing or only partly copied."""
     try:
         if not (folder / CONFIG).is_file():
             raise LoadError(f"{folder} has no {CONFIG}.")
@@ -48,7 +48,7 @@ def adapter_digest(folder: Path) -> str:
 
 
 def check_content(folder: Path, files: AdapterFiles) -> None:
-    """Raises unless the folder still holds the files that the request expects."""
+    """Raise unless the folder still holds the files that the request expects."""
     if (digest := adapter_digest(folder)) != files.digest:
         raise ModelIdentityMismatch(
             f"{folder} now holds the files {digest}, not the requested {files.digest}."
@@ -56,7 +56,7 @@ def check_content(folder: Path, files: AdapterFiles) -> None:
 
 
 def adapter_fingerprint(base: str, digest: str) -> str:
-    """Returns the fingerprint of an adapter on a base model. The ingress and the replica both compute it."""
+    """Return the fingerprint of an adapter on a base model. The ingress and the replica both compute it."""
     return fingerprint([], base, digest)
 
 
@@ -72,7 +72,7 @@ def _is_complete(path: Path) -> bool:
 
 
 def _declared_size(path: Path) -> int:
-    """Returns the file size that a safetensors header implies.
+    """Return the file size that a safetensors header implies.
 
     The library would memory-map the file, and reading a mapped file that is truncated kills the process.
     """

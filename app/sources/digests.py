@@ -15,7 +15,7 @@ _MIN_CACHED_AGE_NS = 2 * 10**9
 
 
 def fingerprint(files: Iterable[Path], *settings: object) -> str:
-    """Returns a hash of the files' content, not their location, and of the `repr` of any settings."""
+    """Return a hash of the files' content, not their location, and of the `repr` of any settings."""
     digest = hashlib.sha256(repr(settings).encode())
     for path in sorted(files):
         digest.update(_digest(path))
@@ -23,7 +23,7 @@ def fingerprint(files: Iterable[Path], *settings: object) -> str:
 
 
 def stat_signature(status: os.stat_result) -> tuple[int, ...]:
-    """Returns a value that changes when the file does. It includes ctime, which cannot be set back."""
+    """Return a value that changes when the file does. It includes ctime, which cannot be set back."""
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 

@@ -8,14 +8,14 @@ import platformdirs
 
 
 def cache_folder(purpose: str) -> Path:
-    """Returns a folder for files that are slow to make and safe to delete."""
+    """Return a folder for files that are slow to make and safe to delete."""
     folder = Path(os.environ.get("ROUNDHOUSE_CACHE") or platformdirs.user_cache_dir("roundhouse")) / purpose
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Replaces the file durably. After a crash it holds either the old content or the new."""
+    """Replace the file durably. After a crash it holds either the old content or the new."""
     descriptor, temporary = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
     try:
         with os.fdopen(descriptor, "wb") as file:

@@ -117,7 +117,7 @@ def _llama(header: GgufHeader) -> Fields:
 
 
 def _llama3_rope(header: GgufHeader, divisors: list[float]) -> Fields:
-    """Recovers Llama 3's RoPE scaling from the file's per-frequency divisors. Only its factor varies."""
+    """Recover Llama 3's RoPE scaling from the file's per-frequency divisors. Only its factor varies."""
     rope: Fields = _rope(header) | {"rope_type": "llama3", "factor": max(divisors)}
     rope |= {"original_max_position_embeddings": 8192, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     shape = {"head_dim": 2 * len(divisors), "max_position_embeddings": header["context_length"]}

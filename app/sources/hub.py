@@ -27,14 +27,14 @@ class _HubApi(huggingface_hub.HfApi):
 
 
 def resolve(repo: str, revision: str | None) -> str:
-    """Returns the commit that a revision points to."""
+    """Return the commit that a revision points to."""
     with _hub_errors(repo, revision):
         offline = constants.HF_HUB_OFFLINE  # passed on, or the library warns that it is offline
         return _HubApi().resolve_revision(repo, revision=revision, local_files_only=offline).resolved
 
 
 def download(repo: str, file: str, revision: str | None, cached_only: bool = False) -> Path:
-    """Returns the path of `file` or, if that is empty, of a folder with all that the model needs."""
+    """Return the path of `file` or, if that is empty, of a folder with all that the model needs."""
     options: dict[str, Any] = {"local_files_only": True} if cached_only else {}
     with _hub_errors(repo, revision, file):
         if file:

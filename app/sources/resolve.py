@@ -17,7 +17,7 @@ def is_gguf(source: str) -> bool:
 
 
 def is_local(source: str) -> bool:
-    """Returns whether `source` is a path, existing or not, rather than `org/repo` or `org/repo:x.gguf`.
+    """Return whether `source` is a path, existing or not, rather than `org/repo` or `org/repo:x.gguf`.
 
     `adapters/sql` is a valid hub id too. Next to an `adapters` folder it is taken as a path, so that a
     typing mistake cannot fetch a stranger's weights.
@@ -30,7 +30,7 @@ def is_local(source: str) -> bool:
 
 
 def local_path(source: str) -> Path:
-    """Returns the absolute path of a local source, or raises if it does not exist."""
+    """Return the absolute path of a local source, or raise if it does not exist."""
     path = Path(os.path.expanduser(source)).absolute()  # noqa: PTH111  (Path.expanduser can raise)
     if is_gguf(source):
         if not path.is_file():
@@ -41,12 +41,12 @@ def local_path(source: str) -> Path:
 
 
 def resolve_revision(source: str, revision: str | None) -> str | None:
-    """Returns the commit that a hub revision currently points to, or None for a path."""
+    """Return the commit that a hub revision currently points to, or None for a path."""
     return None if is_local(source) else hub.resolve(_split(source)[0], revision)
 
 
 def is_downloaded(source: str, revision: str | None) -> bool:
-    """Returns whether `fetch` would have nothing to download."""
+    """Return whether `fetch` would have nothing to download."""
     try:
         return is_local(source) or hub.download(*_split(source), revision, cached_only=True).exists()
     except LoadError:
@@ -54,19 +54,19 @@ def is_downloaded(source: str, revision: str | None) -> bool:
 
 
 def fetch(source: str, revision: str | None = None) -> Path:
-    """Returns the folder that holds `source`. It first downloads a hub model, and converts a GGUF file."""
+    """Return the folder that holds `source`. It first downloads a hub model, and converts a GGUF file."""
     path = local_path(source) if is_local(source) else hub.download(*_split(source), revision)
     return _convert_gguf(path) if is_gguf(source) else path
 
 
 def _split(source: str) -> tuple[str, str]:
-    """Returns the repository, and the file in it if one is named."""
+    """Return the repository, and the file in it if one is named."""
     repo, _, file = source.partition(":") if is_gguf(source) else (source, "", "")
     return repo, file
 
 
 def _convert_gguf(file: Path) -> Path:
-    """Returns a GGUF file as a transformers checkpoint, which is written atomically and cached by content."""
+    """Return a GGUF file as a transformers checkpoint, which is written atomically and cached by content."""
     folder = cache_folder("gguf") / fingerprint([file], _GGUF_CACHE_VERSION)
     if folder.is_dir():
         return folder

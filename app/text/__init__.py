@@ -1,1 +1,1 @@
-"""From prompts to token ids, and from generated tokens to text, reasoning and tool calls."""
+"""Turns prompts into token ids, and generated tokens into text, reasoning and tool calls."""

@@ -1,4 +1,4 @@
-"""From generated tokens to text that is safe to send."""
+"""Incremental detokenization and stop strings: both hold text back until it is safe to send."""
 
 from collections.abc import Container
 
@@ -6,68 +6,73 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 
-class Detokenizer:
-    """Gives only whole characters, however the tokens split them."""
+class IncrementalDetokenizer:
+    """Turns tokens into text one at a time. It returns only whole characters, however the tokens split them.
 
-    def __init__(self, tokenizer: Tokenizer, continuing: bool, markers: Container[int] = ()) -> None:
-        """Some tokenizers drop the first space of a text, which one that is `continuing` must keep.
+    Some tokenizers drop the first space of a text. That space is kept if the output `continues_prompt`.
+    Special tokens give no text, except the `marker_tokens`, which delimit reasoning and tool calls.
+    """
 
-        Special tokens give no text, but for the `markers`.
-        """
-        self._markers = markers
+    def __init__(
+        self, tokenizer: Tokenizer, continues_prompt: bool, marker_tokens: Container[int] = ()
+    ) -> None:
+        self._marker_tokens = marker_tokens
         self._tokenizer = tokenizer
-        self._stream = self._mid_text() if continuing else DecodeStream(skip_special_tokens=True)
-        self._unsent: list[int] = []
+        self._stream = self._primed_stream() if continues_prompt else DecodeStream(skip_special_tokens=True)
+        self._pending_tokens: list[int] = []
 
     @property
-    def waiting(self) -> bool:
-        """Whether it holds part of a character."""
-        return bool(self._unsent)
+    def has_partial_character(self) -> bool:
+        return bool(self._pending_tokens)
 
     def push(self, token: int) -> str:
-        if token in self._markers:
-            self._stream, self._unsent = self._mid_text(), []
+        """Return the text that `token` completes, which may be empty."""
+        if token in self._marker_tokens:
+            self._stream, self._pending_tokens = self._primed_stream(), []
             return str(self._tokenizer.id_to_token(token))
-        self._unsent.append(token)
+        self._pending_tokens.append(token)
         try:
             text = self._stream.step(self._tokenizer, token)
-        except Exception:  # with byte fallback, a stray byte also spoils the bytes before it, which are sent
-            self._stream = self._mid_text()
-            text = self._stream.step(self._tokenizer, self._unsent)
+        except Exception:  # with byte fallback, an invalid byte also changes text that was already sent
+            self._stream = self._primed_stream()
+            text = self._stream.step(self._tokenizer, self._pending_tokens)
         if text:
-            self._unsent = []
+            self._pending_tokens = []
         return text or ""
 
-    def _mid_text(self) -> DecodeStream:
+    def _primed_stream(self) -> DecodeStream:
+        """Return a stream that has already decoded a word, so that it keeps a leading space."""
         stream = DecodeStream(skip_special_tokens=True)
         stream.step(self._tokenizer, self._tokenizer.encode("a", add_special_tokens=False).ids)
         return stream
 
 
-class StopStrings:
-    """Holds back any text that may turn out to be the start of a stop string."""
+class StopChecker:
+    """Finds the first stop string in streamed text, and holds back text that may be the start of one."""
 
     def __init__(self, stops: tuple[str, ...]) -> None:
         self._stops = [stop for stop in stops if stop]
         self._held = ""
-        self.match: str | None = None
+        self.stop_string: str | None = None  # the one that was found
 
     @property
-    def found(self) -> bool:
-        return self.match is not None
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     def push(self, text: str) -> str:
+        """Return the text that is now safe to send."""
         text = self._held + text
-        # The one that is complete first wins, so that the result does not depend on how the text was cut.
+        # The stop string that ends first wins, so that the result does not depend on how text is chunked.
         if hits := [(text.find(stop) + len(stop), text.find(stop)) for stop in self._stops if stop in text]:
             end, start = min(hits)
-            self._held, self.match = "", text[start:end]
+            self._held, self.stop_string = "", text[start:end]
             return text[:start]
         undecided = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops))
-        safe = next(undecided, len(text))
-        self._held = text[safe:]
-        return text[:safe]
+        safe_length = next(undecided, len(text))
+        self._held = text[safe_length:]
+        return text[:safe_length]
 
     def flush(self) -> str:
+        """Return the text that was held back."""
         held, self._held = self._held, ""
         return held

@@ -1,130 +1,163 @@
-"""One choice of an answer: it turns tokens into events, decides when to send them and when to end."""
+"""Turns sampled tokens into the deltas that a client receives, and decides when an output ends."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from app.engine.sampler import LogitsRow, TokenMask
+import numpy as np
+from numpy.typing import NDArray
+
 from app.errors import RoundhouseError
 from app.messages import Delta, FinishReason, Logprob
-from app.models.interface import Logits
-from app.text.detokenizer import Detokenizer
-from app.text.guide import Guide
-from app.text.logprobs import Scorer
-from app.text.parser import Parser
+from app.models.interface import Logits, check_finite
+from app.text.detokenizer import IncrementalDetokenizer
+from app.text.output_parser import OutputParser
+from app.text.token_masker import TokenMasker
 
 
 @dataclass(frozen=True)
-class Admitted:
+class ChoiceScheduled:
+    """The event that a choice has joined the batch, with the length of its prefix cache hit."""
+
     choice: int
     cached_tokens: int
 
 
-Event = Admitted | Delta | RoundhouseError
+OutputEvent = ChoiceScheduled | Delta | RoundhouseError
+
+
+@dataclass(frozen=True)
+class LogprobsCalculator:
+    """Computes logprobs from the model's raw logits: before bias, penalties, temperature and grammar."""
+
+    token_bytes: Sequence[bytes]
+    num_top_logprobs: int
+
+    def compute(self, token: int, logits: NDArray[np.float32] | None) -> Logprob:
+        """Return a token's logprob and the top ones in its place. A prompt's first token has no logits."""
+        if logits is None:
+            return Logprob(self.token_bytes[token], None)
+        check_finite(logits)
+        shifted = logits - logits.max()
+        logprobs = shifted - np.log(np.exp(shifted).sum())
+        count = min(self.num_top_logprobs, len(logits))
+        best = sorted(np.argpartition(logprobs, -count)[-count:] if count else [], key=lambda i: -logprobs[i])
+        top = tuple(Logprob(self.token_bytes[i], float(logprobs[i])) for i in best)
+        return Logprob(self.token_bytes[token], float(logprobs[token]), top)
 
 
 @dataclass
-class Reply:
-    """The engine's listener for one job."""
+class OutputProcessor:
+    """Detokenizes and parses the tokens of one choice, checks its stop conditions, and sends its deltas.
+
+    It is the listener of the choice's `EngineRequest`, so it runs on the engine core's thread. It cannot wait
+    for the event loop, because the mask for the next token depends on the text parsed so far.
+    """
 
     choice: int
-    prompt: list[int]
-    echo: str | None
+    prompt_token_ids: list[int]
+    echo_text: str | None  # the prompt, if it is to be sent before the output
     max_tokens: int
-    end_tokens: frozenset[int]
-    detokenizer: Detokenizer
-    parser: Parser
-    guide: Guide
-    scorer: Scorer | None
-    interval: Callable[[], float]  # seconds between deltas, after the first
-    send: Callable[[Event], object]
+    eos_tokens: frozenset[int]
+    detokenizer: IncrementalDetokenizer
+    parser: OutputParser
+    masker: TokenMasker
+    logprobs: LogprobsCalculator | None
+    stream_interval: Callable[[], float]  # seconds between deltas, after the first
+    send: Callable[[OutputEvent], object]
 
-    _generated: int = 0
-    _thought: int = 0  # tokens
-    _thought_sent: int = 0
-    _tokens: list[int] = field(default_factory=list)
-    _logprobs: list[Logprob] = field(default_factory=list)
+    _num_output_tokens: int = 0
+    _num_reasoning_tokens: int = 0
+    _num_reasoning_tokens_sent: int = 0
+    _unsent_tokens: list[int] = field(default_factory=list)
+    _unsent_logprobs: list[Logprob] = field(default_factory=list)
     _sent_at: float | None = None
 
     def on_start(self, cached_tokens: int) -> None:
-        self.send(Admitted(self.choice, cached_tokens))
+        self.send(ChoiceScheduled(self.choice, cached_tokens))
 
     def on_prompt_logits(self, position: int, logits: Logits) -> None:
-        if self.scorer and not self._generated:
-            del self._logprobs[position + 1 if position else 0 :]  # after preemption, it starts again
+        """Compute prompt logprobs from the logits of the prefill chunk that starts at `position`."""
+        if self.logprobs and not self._num_output_tokens:
+            del self._unsent_logprobs[position + 1 if position else 0 :]  # preemption restarts the prefill
+            tokens = self.prompt_token_ids[len(self._unsent_logprobs) :]
             rows = [*logits] if position else [None, *logits]
-            self._logprobs += map(self.scorer.score, self.prompt[len(self._logprobs) :], rows)
+            self._unsent_logprobs += map(self.logprobs.compute, tokens, rows)
 
-    def next_mask(self) -> TokenMask | None:
-        self._watch_thought()
-        return self.guide.allowed()
+    def next_mask(self) -> NDArray[np.bool_] | None:
+        """Return the mask of tokens that may be sampled next, or None if any may."""
+        self._enforce_reasoning_budget()
+        return self.masker.next_mask()
 
-    def replay(self, tokens: list[int]) -> None:
-        """Come to where another replica was after it had sent `tokens`, and send nothing."""
-        for token in tokens:
-            self._watch_thought()
-            self._read(token)
-        self.parser.take()
-        self._thought_sent = self._thought
-
-    def on_token(self, token: int, logits: LogitsRow | None) -> bool:
-        if self.echo is not None and not self._generated:
-            self.send(Delta(self.echo, [], choice=self.choice, logprobs=tuple(self._logprobs)))
-            self._logprobs = []
+    def on_token(self, token: int, logits: NDArray[np.float32] | None) -> bool:
+        """Process a sampled token, and return whether another is wanted."""
+        if self.echo_text is not None and not self._num_output_tokens:
+            self.send(Delta(self.echo_text, [], choice=self.choice, logprobs=tuple(self._unsent_logprobs)))
+            self._unsent_logprobs = []
         if self.max_tokens == 0:
             return self._finish("length")
 
-        self._tokens.append(token)
-        self._read(token)
-        if token in self.end_tokens:
+        self._unsent_tokens.append(token)
+        self._advance(token)
+        if token in self.eos_tokens:
             return self._finish("stop")
-        if self.scorer:
-            self._logprobs.append(self.scorer.score(token, logits))
+        if self.logprobs:
+            self._unsent_logprobs.append(self.logprobs.compute(token, logits))
 
-        if self.parser.stops.found or self.guide.complete:
+        if self.parser.stop_checker.stopped or self.masker.is_terminated:
             return self._finish("stop")
-        if self._generated == self.max_tokens:
+        if self._num_output_tokens == self.max_tokens:
             return self._finish("length")
-        if self._sent_at is None or time.monotonic() - self._sent_at >= self.interval():
-            self._flush(None)
+        if self._sent_at is None or time.monotonic() - self._sent_at >= self.stream_interval():
+            self._send_delta(None)
         return True
 
     def on_error(self, error: RoundhouseError) -> None:
         self.send(error)
 
-    def _watch_thought(self) -> None:
-        if self.parser.thinking:
-            self.guide.watch_thought(self._thought, self.detokenizer.waiting)
+    def replay(self, tokens: list[int]) -> None:
+        """Rebuild the state of a lost replica from the `tokens` that it sent, without sending them again."""
+        for token in tokens:
+            self._enforce_reasoning_budget()
+            self._advance(token)
+        self.parser.take()
+        self._num_reasoning_tokens_sent = self._num_reasoning_tokens
 
-    def _read(self, token: int) -> None:
-        self._generated += 1
-        self._thought += self.parser.thinking
-        if token not in self.end_tokens:
-            self.guide.advance(token)
+    def _enforce_reasoning_budget(self) -> None:
+        if self.parser.in_reasoning:
+            self.masker.enforce_budget(self._num_reasoning_tokens, self.detokenizer.has_partial_character)
+
+    def _advance(self, token: int) -> None:
+        """Count a token, and pass it to the grammar, the detokenizer and the parser."""
+        self._num_output_tokens += 1
+        self._num_reasoning_tokens += self.parser.in_reasoning
+        if token not in self.eos_tokens:
+            self.masker.accept_token(token)
             self.parser.push(self.detokenizer.push(token))
 
     def _finish(self, reason: FinishReason) -> bool:
+        """Send the last delta, and return False for `accept` to pass on."""
         self.parser.finish()
-        if self.parser.stops.found:
+        if self.parser.stop_checker.stopped:
             reason = "stop"
-        elif reason == "stop" and self.parser.called:
+        elif reason == "stop" and self.parser.has_tool_calls:
             reason = "tool_calls"
-        self._flush(reason)
+        self._send_delta(reason)
         return False
 
-    def _flush(self, finish_reason: FinishReason | None) -> None:
-        parts = self.parser.take()
+    def _send_delta(self, finish_reason: FinishReason | None) -> None:
+        parsed = self.parser.take()
         delta = Delta(
-            parts.text,
-            self._tokens,
+            parsed.content,
+            self._unsent_tokens,
             finish_reason,
             self.choice,
-            reasoning=parts.reasoning,
-            calls=parts.calls,
-            logprobs=tuple(self._logprobs),
-            stop_string=self.parser.stops.match,
-            reasoning_tokens=self._thought - self._thought_sent,
+            reasoning=parsed.reasoning,
+            calls=parsed.tool_calls,
+            logprobs=tuple(self._unsent_logprobs),
+            stop_string=self.parser.stop_checker.stop_string,
+            reasoning_tokens=self._num_reasoning_tokens - self._num_reasoning_tokens_sent,
         )
         self.send(delta)
-        self._tokens, self._logprobs, self._thought_sent = [], [], self._thought
-        self._sent_at = time.monotonic()
+        self._unsent_tokens, self._unsent_logprobs = [], []
+        self._num_reasoning_tokens_sent, self._sent_at = self._num_reasoning_tokens, time.monotonic()

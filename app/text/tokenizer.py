@@ -1,9 +1,10 @@
-"""From a request's prompt to token ids."""
+"""Turns prompts into token ids, which includes applying the chat template."""
 
 import inspect
 import json
 import re
 import secrets
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,16 +13,16 @@ from typing import Any
 
 import jinja2
 import tokenizers
+from llguidance import LLTokenizer, TokenizerWrapper
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from app.errors import InvalidRequest, LoadError
-from app.messages import Chat, Prompt, Text
-from app.text import tool_prompts
-from app.text.formats import Format, is_marker
-from app.text.vocabulary import Vocabulary
+from app.messages import ChatPrompt, Prompt, TextPrompt
+from app.text.output_format import OutputFormat, is_marker_token
+from app.text.tool_prompts import for_native_template, for_plain_template, tool_schema
 
-# transformers takes these for itself, `chat_template` among them, before a template sees its variables.
-_RESERVED = {
+# transformers treats these as its own arguments, `chat_template` among them, and not as template variables.
+_RESERVED_KWARGS = {
     "messages",
     "conversations",
     *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
@@ -29,38 +30,70 @@ _RESERVED = {
 
 
 @dataclass(frozen=True)
-class Dialect:
-    """How an adapter was trained to be spoken to. None: as its base is."""
+class ChatTemplateConfig:
+    """An adapter's own chat template, EOS token and response template. None means the tokenizer's."""
 
     template: str | None = None
-    end_token: str | None = None
+    eos_token: str | None = None
     response_template: dict[str, Any] | None = None
 
     @classmethod
-    def read(cls, folder: Path) -> "Dialect":
+    def from_folder(cls, folder: Path) -> "ChatTemplateConfig":
         path, jinja = folder / "tokenizer_config.json", folder / "chat_template.jinja"
         try:
             config = json.loads(path.read_bytes()) if path.is_file() else {}
-            template = (
-                jinja.read_text(encoding="utf-8-sig") if jinja.is_file() else config.get("chat_template")
-            )
+            template = jinja.read_text("utf-8-sig") if jinja.is_file() else config.get("chat_template")
         except ValueError as error:
             raise LoadError(f"Cannot read the tokenizer files in {folder}: {error}") from error
         if isinstance(template, list):
             template = {named["name"]: named["template"] for named in template}.get("default")
-        end_token = config.get("eos_token")
-        end_token = end_token["content"] if isinstance(end_token, dict) else end_token
-        return cls(template, end_token, config.get("response_template"))
+        eos_token = config.get("eos_token")
+        eos_token = eos_token["content"] if isinstance(eos_token, dict) else eos_token
+        return cls(template, eos_token, config.get("response_template"))
 
 
-AS_BASE = Dialect()
+NO_OVERRIDES = ChatTemplateConfig()
+
+
+class ByteVocabulary:
+    """The bytes of each token, which grammars and logprobs need.
+
+    Its attributes and `__call__` are those that llguidance's `TokenizerWrapper` requires. Marker tokens
+    are not declared as special, so a grammar treats one like the text that it spells.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, backend: tokenizers.Tokenizer, size: int, marker_tokens: Collection[int]) -> None:
+        self._backend = backend
+        decoder = LLTokenizer(backend.to_str(), eos_token=0, slices=[])
+        added = backend.get_added_tokens_decoder()
+        self.tokens = [
+            added[i].content.encode() if i in added else decoder.decode_bytes([i])
+            for i in range(min(size, decoder.vocab_size))
+        ]
+        # Ids that only pad the embedding table have no bytes. One extra id serves as llguidance's EOS.
+        self.tokens += [b""] * (size - len(self.tokens)) + [b"<end>"]
+        self.eos_token_id = size
+        special = (i for i, token in added.items() if token.special and i not in marker_tokens and i < size)
+        self.special_token_ids = [*special, size]
+        self.ll_tokenizer = LLTokenizer(TokenizerWrapper(self))
+
+    def __call__(self, text: str) -> list[int]:
+        return list(self._backend.encode(text, add_special_tokens=False).ids)
 
 
 class Tokenizer:
+    """A model's Hugging Face tokenizer, with chat templating and input checks.
+
+    Adapters with the same vocabulary share one, and pass their `ChatTemplateConfig` as `overrides`.
+    `marker_tokens` are the special tokens that delimit reasoning or tool calls, such as `[TOOL_CALLS]`.
+    """
+
     def __init__(self, folder: Path, vocab_size: int) -> None:
         try:
-            self._library: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self.backend: tokenizers.Tokenizer = self._library.backend_tokenizer
+            self._hf_tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.backend: tokenizers.Tokenizer = self._hf_tokenizer.backend_tokenizer
         except Exception as error:
             raise LoadError(f"Cannot load the tokenizer in {folder}: {error}") from error
         if self.backend.get_vocab_size(with_added_tokens=False) < 16:
@@ -68,94 +101,102 @@ class Tokenizer:
         self.backend.no_truncation()
         self.backend.no_padding()
         self.vocab_size = vocab_size
-        self.longest_token = max(map(len, self.backend.get_vocab()))
-        self._end_tokens = declared_end_tokens(folder) | ({self._library.eos_token_id} - {None})
+        self.max_chars_per_token = max(map(len, self.backend.get_vocab()))
+        self._eos_tokens = configured_eos_tokens(folder) | ({self._hf_tokenizer.eos_token_id} - {None})
 
-        control = {i: t.content for i, t in self.backend.get_added_tokens_decoder().items() if t.special}
-        self._control = re.compile("|".join(map(re.escape, control.values())) or "(?!)")
-        self._wedge = "".join(chr(0xE000 + secrets.randbelow(0x1000)) for _ in range(6))
-        self._response_template = getattr(self._library, "response_template", None)
-        marking = {i for i, text in control.items() if is_marker(text, self._response_template)}
-        self.markers = frozenset(marking - self._end_tokens)
-        self._vocabulary = None
-        with suppress(ValueError):  # now, because it holds the GIL for a good part of a second
-            self._vocabulary = Vocabulary(self.backend, vocab_size, self.markers)
+        special = {i: t.content for i, t in self.backend.get_added_tokens_decoder().items() if t.special}
+        self._special_token_pattern = re.compile("|".join(map(re.escape, special.values())) or "(?!)")
+        # Random characters from Unicode's private use area, so that no user's text contains them.
+        self._escape = "".join(chr(0xE000 + secrets.randbelow(0x1000)) for _ in range(6))
+        self._response_template = getattr(self._hf_tokenizer, "response_template", None)
+        markers = {i for i, text in special.items() if is_marker_token(text, self._response_template)}
+        self.marker_tokens = frozenset(markers - self._eos_tokens)
+        self._byte_vocabulary = None
+        with suppress(ValueError):  # built at load time, because it holds the GIL for much of a second
+            self._byte_vocabulary = ByteVocabulary(self.backend, vocab_size, self.marker_tokens)
 
-    def vocabulary(self) -> Vocabulary:
-        if self._vocabulary is None:
-            raise InvalidRequest(
-                "This model's tokens are no sequences of bytes, so it has no tools, constraints or logprobs."
-            )
-        return self._vocabulary
-
-    def format(self, dialect: Dialect = AS_BASE) -> Format:
-        shipped = dialect.response_template or self._response_template
-        return Format.of(self.template(dialect, with_tools=True) or "", shipped)
-
-    def encode(self, prompt: Prompt, dialect: Dialect = AS_BASE) -> list[int]:
+    def encode(self, prompt: Prompt, overrides: ChatTemplateConfig = NO_OVERRIDES) -> list[int]:
+        """Return the token ids of a text or a chat. A prompt that is already ids is only checked."""
         match prompt:
-            case Text(text, add_special_tokens):
+            case TextPrompt(text, add_special_tokens):
                 ids = _encode(self.backend, text, add_special_tokens)
-            case Chat():
-                text = self._render(prompt, dialect)
-                ids = _encode(self._unwedging if self._wedge in text else self.backend, text, False)
+            case ChatPrompt():
+                text = self._apply_chat_template(prompt, overrides)
+                backend = self._unescaping_backend if self._escape in text else self.backend
+                ids = _encode(backend, text, add_special_tokens=False)
             case _:
                 ids = list(prompt)
-        self.check(ids, "prompt")
+        self.check_token_ids(ids, "prompt")
         return ids
 
     def decode(self, ids: list[int]) -> str:
-        self.check(ids, "tokens")
+        self.check_token_ids(ids, "tokens")
         return str(self.backend.decode(ids, skip_special_tokens=False))
 
-    def end_tokens(self, dialect: Dialect = AS_BASE) -> frozenset[int]:
-        if dialect.end_token is None:
-            return self._end_tokens
-        if (own := self.backend.token_to_id(dialect.end_token)) is None:
-            raise LoadError(f"Its end token {dialect.end_token!r} is not in its vocabulary.")
-        return self._end_tokens | {own}
-
-    def check(self, ids: list[int], param: str) -> None:
+    def check_token_ids(self, ids: list[int], param: str) -> None:
+        """Refuse ids outside the vocabulary. `param` names the request's field in the error."""
+        last = self.vocab_size - 1
         for token in (min(ids, default=0), max(ids, default=0)):
-            if not 0 <= token < self.vocab_size:
-                raise InvalidRequest(
-                    f"The token id {token} is not between 0 and {self.vocab_size - 1}.", param
-                )
+            if not 0 <= token <= last:
+                raise InvalidRequest(f"The token id {token} is not between 0 and {last}.", param)
 
-    def template(self, dialect: Dialect = AS_BASE, with_tools: bool = False) -> str | None:
-        templates = dialect.template or self._library.chat_template
+    def byte_vocabulary(self) -> ByteVocabulary:
+        """Return the bytes of each token, or refuse the request if llguidance cannot read this tokenizer."""
+        if self._byte_vocabulary is None:
+            raise InvalidRequest(
+                "This model's tokens are no sequences of bytes, so it has no tools, constraints or logprobs."
+            )
+        return self._byte_vocabulary
+
+    def eos_tokens(self, overrides: ChatTemplateConfig = NO_OVERRIDES) -> frozenset[int]:
+        """Return the ids of all tokens that end an output."""
+        if overrides.eos_token is None:
+            return self._eos_tokens
+        if (token := self.backend.token_to_id(overrides.eos_token)) is None:
+            raise LoadError(f"Its end token {overrides.eos_token!r} is not in its vocabulary.")
+        return self._eos_tokens | {token}
+
+    def chat_template(
+        self, overrides: ChatTemplateConfig = NO_OVERRIDES, with_tools: bool = False
+    ) -> str | None:
+        """Return the template to apply. Some models have a separate one for chats with tools."""
+        templates = overrides.template or self._hf_tokenizer.chat_template
         if isinstance(templates, dict):
             return (with_tools and templates.get("tool_use")) or templates.get("default")
         return templates or None
 
-    def _render(self, chat: Chat, dialect: Dialect) -> str:
-        template = self.template(dialect, with_tools=bool(chat.tools))
+    def output_format(self, overrides: ChatTemplateConfig) -> OutputFormat:
+        """Detect how the model writes reasoning and tool calls."""
+        response_template = overrides.response_template or self._response_template
+        return OutputFormat.detect(self.chat_template(overrides, with_tools=True) or "", response_template)
+
+    def _apply_chat_template(self, chat: ChatPrompt, overrides: ChatTemplateConfig) -> str:
+        template = self.chat_template(overrides, with_tools=bool(chat.tools))
         if template is None:
             raise InvalidRequest("This model has no chat template. Use /v1/completions.", "messages")
-        if reserved := sorted(_RESERVED & chat.template_kwargs.keys()):
+        if reserved := sorted(_RESERVED_KWARGS & chat.template_kwargs.keys()):
             raise InvalidRequest(f"'{reserved[0]}' is not a template variable.", "chat_template_kwargs")
-        messages, own = (
-            self._wedged(chat.messages),
-            {"eos_token": dialect.end_token} if dialect.end_token else {},
-        )
+        messages = self._escape_special_tokens(chat.messages)
+        tools = self._escape_special_tokens([tool_schema(tool) for tool in chat.tools])
+        variables = {"eos_token": overrides.eos_token} if overrides.eos_token else {}
         if not re.search("['\"]developer['\"]", template):
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
 
-        form, tools = self.format(dialect), self._wedged([tool_prompts.describe(tool) for tool in chat.tools])
-        if form.native_tools and "tool_calls" in template:
-            messages = tool_prompts.for_native_template(messages, form.calls)
+        output_format = self.output_format(overrides)
+        if output_format.has_native_tools and "tool_calls" in template:
+            messages = for_native_template(messages, output_format.tool_call_format)
         else:
-            described = [] if form.native_tools else tools
-            messages = tool_prompts.as_plain_turns(messages, described, self._takes_system(template))
+            tools_to_describe = [] if output_format.has_native_tools else tools
+            messages = for_plain_template(messages, tools_to_describe, self._supports_system_role(template))
         try:
-            text: str = self._library.apply_chat_template(
+            text: str = self._hf_tokenizer.apply_chat_template(
                 messages,
-                tools=(form.native_tools and tools) or None,
+                tools=tools if tools and output_format.has_native_tools else None,
                 chat_template=template,
                 add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
                 continue_final_message=chat.continue_final_message,
                 tokenize=False,
-                **own | self._wedged(chat.template_kwargs),
+                **variables | self._escape_special_tokens(chat.template_kwargs),
             )
         except (jinja2.TemplateError, ArithmeticError, LookupError, TypeError, ValueError) as error:
             raise InvalidRequest(
@@ -163,37 +204,42 @@ class Tokenizer:
             ) from error
         return text
 
-    def _takes_system(self, template: str) -> bool:
-        probe = [{"role": "system", "content": self._wedge}, {"role": "user", "content": ""}]
+    def _supports_system_role(self, template: str) -> bool:
+        """Whether the template renders a system message, rather than dropping or refusing it."""
+        probe = [{"role": "system", "content": self._escape}, {"role": "user", "content": ""}]
         with suppress(Exception):
-            return self._wedge in self._library.apply_chat_template(
-                probe, chat_template=template, tokenize=False
-            )
+            text = self._hf_tokenizer.apply_chat_template(probe, chat_template=template, tokenize=False)
+            return self._escape in text
         return False
 
-    def _wedged(self, value: Any) -> Any:
-        """Drive a wedge into each control token in a caller's text, so that it opens or closes no turn."""
+    def _escape_special_tokens(self, value: Any) -> Any:
+        """Keep special tokens in a user's text as plain text, so that they cannot start or end a turn.
+
+        The escape goes between the characters of each one, and `_unescaping_backend` removes it again.
+        """
         match value:
             case str():
-                return self._control.sub(lambda found: self._wedge.join(found[0]), value)
+                return self._special_token_pattern.sub(lambda found: self._escape.join(found[0]), value)
             case list():
-                return [self._wedged(item) for item in value]
+                return [self._escape_special_tokens(item) for item in value]
             case dict():
-                return {self._wedged(key): self._wedged(item) for key, item in value.items()}
+                escape = self._escape_special_tokens
+                return {escape(key): escape(item) for key, item in value.items()}
         return value
 
     @cached_property
-    def _unwedging(self) -> tokenizers.Tokenizer:
-        """The same tokenizer, but it pulls the wedges out once it has looked for control tokens."""
+    def _unescaping_backend(self) -> tokenizers.Tokenizer:
+        """A copy of the backend whose normalizer removes the escapes, after special tokens are matched."""
         spec = json.loads(self.backend.to_str())
         for token in spec["added_tokens"]:
             token["normalized"] &= not token["special"]
-        steps = [{"type": "Replace", "pattern": {"String": self._wedge}, "content": ""}, spec["normalizer"]]
+        steps = [{"type": "Replace", "pattern": {"String": self._escape}, "content": ""}, spec["normalizer"]]
         spec["normalizer"] = {"type": "Sequence", "normalizers": [step for step in steps if step]}
         return tokenizers.Tokenizer.from_str(json.dumps(spec))
 
 
-def declared_end_tokens(folder: Path) -> frozenset[int]:
+def configured_eos_tokens(folder: Path) -> frozenset[int]:
+    """Return the EOS token ids that a folder's `config.json` and `generation_config.json` name."""
     found: list[int | None] = []
     for path in (folder / "config.json", folder / "generation_config.json"):
         ids = json.loads(path.read_bytes()).get("eos_token_id") if path.is_file() else None

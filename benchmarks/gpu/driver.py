@@ -15,19 +15,19 @@ from app.engine.request import EngineRequest
 from app.engine.sampler import LogitsRow, Sampler, TokenMask
 from app.engine.sequence import PrefixCacheKey, Sequence
 from app.errors import RoundhouseError
-from app.kernels.interface import Lora
-from app.messages import AdapterFiles, Sampling
+from app.kernels.interface import LoRAHandle
+from app.messages import AdapterFiles, SamplingParams
 from app.models.interface import Logits
 from benchmarks.gpu.weights import Decoder
 
-GREEDY = Sampling(temperature=0)
+GREEDY = SamplingParams(temperature=0)
 
 
 class Request(NamedTuple):
     prompt: list[int]
     length: int  # of the answer
     adapter: str | None = None
-    sampling: Sampling = GREEDY
+    sampling: SamplingParams = GREEDY
     forced: list[int] | None = None  # the answer, so that near-ties cannot part two runs that are compared
 
 
@@ -89,7 +89,7 @@ class Driver:
         self.warnings = base.warnings
         self._runner = base.runner
         self._engine = base.start_engine()
-        self._loras: dict[str, Lora] = {}
+        self._loras: dict[str, LoRAHandle] = {}
 
     def load(self, name: str) -> None:
         folder = self.model.adapter(name)
@@ -126,7 +126,7 @@ class Driver:
 
 
 def _kv_cache_gb(model: Decoder) -> float:
-    """Twice what the largest batch needs, so that none is preempted. By default it would take the card."""
+    """Twice what the largest batch needs, so that none is preempted. By default it would take the GPU."""
     config, work = model.skeleton.config, model.setting.work
     tokens = max(work.sequences * (work.tokens_in + work.tokens_out), 2 * work.context, 256)
     head_dim = config.hidden_size // config.num_attention_heads

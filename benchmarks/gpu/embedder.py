@@ -18,7 +18,7 @@ from benchmarks.gpu.setting import Setting
 from benchmarks.gpu.timing import rates
 from benchmarks.gpu.weights import Encoder
 
-BATCH_SIZES = (32, 128)  # the library's default, and one that keeps a large card busier
+BATCH_SIZES = (32, 128)  # the library's default, and one that keeps a large GPU busier
 
 
 def examine(fields: dict[str, Any], folder: Path, setting: Setting) -> Iterator[Result]:
@@ -48,7 +48,7 @@ def examine(fields: dict[str, Any], folder: Path, setting: Setting) -> Iterator[
 
 
 def _embed(embedder: Embedder, texts: list[str]) -> Outputs:
-    [outcome] = embedder.embed([EmbedRequest(Target("embedder"), texts)])
+    [outcome] = embedder.encode([EmbedRequest(Target("embedder"), texts)])
     if isinstance(outcome, RoundhouseError):
         raise outcome
     return outcome.vectors

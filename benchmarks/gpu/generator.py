@@ -1,4 +1,4 @@
-"""The generator's part of a run. Its contenders take turns, so the card holds one copy of the weights."""
+"""The generator's part of a run. Its contenders take turns, so the GPU holds one copy of the weights."""
 
 from collections.abc import Iterator
 from contextlib import closing

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from app.kernels.interface import Attention
+from app.kernels.interface import AttentionSpec
 from benchmarks.gpu.results import Check
 from benchmarks.gpu.setting import Setting
 
@@ -13,7 +13,7 @@ def examine(fields: dict[str, Any], folder: Path, setting: Setting) -> Iterator[
     from app.kernels.cuda import CudaKernels, selfcheck  # they import Triton, which `--runtime auto` can lack
 
     heads = fields["num_attention_heads"]
-    attention = Attention(heads, fields["num_key_value_heads"], fields["hidden_size"] // heads)
+    attention = AttentionSpec(heads, fields["num_key_value_heads"], fields["hidden_size"] // heads)
     errors = selfcheck.errors(
         CudaKernels(setting.device, setting.dtype), attention, fields["intermediate_size"]
     )

@@ -78,6 +78,6 @@ class Setting:
         return {"device": self.device.type, "dtype": dtype_name(self.dtype)}
 
     def release(self) -> None:
-        """Give back the memory of models that are done with, so that only one need fit the card."""
+        """Give back the memory of models that are done with, so that only one need fit the GPU."""
         gc.collect()
         torch.cuda.empty_cache()

@@ -7,11 +7,11 @@ from unittest import mock
 
 import torch
 
-from app.messages import Sampling
+from app.messages import SamplingParams
 from benchmarks.gpu.driver import GREEDY, Driver, Request
 from benchmarks.gpu.results import Check
 
-SAMPLED = Sampling(temperature=0.8, top_k=50, top_p=0.9, seed=0)
+SAMPLED = SamplingParams(temperature=0.8, top_k=50, top_p=0.9, seed=0)
 
 
 def check_steps(driver: Driver, adapter: str) -> Iterator[Check]:

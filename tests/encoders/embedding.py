@@ -23,5 +23,5 @@ def ask(inputs, **options):
 
 
 def embed(embedder, inputs, **options):
-    [outcome] = embedder.embed([ask(inputs, **options)])
+    [outcome] = embedder.encode([ask(inputs, **options)])
     return outcome

@@ -170,7 +170,7 @@ def test_requests_share_passes_and_fail_alone(small, monkeypatch):
         "__call__",
         lambda self, batch: shapes.append(batch.ids.shape) or run(self, batch),
     )
-    first, empty, last = small.classify_many([ClassifyRequest(Target("auto"), texts) for texts in batches])
+    first, empty, last = small.encode([ClassifyRequest(Target("auto"), texts) for texts in batches])
     assert shapes == [(2, 16), (1, 32)]
     assert isinstance(empty, InvalidRequest)
     np.testing.assert_allclose([*first.probs, *last.probs], np.concatenate(expected), atol=1e-5)

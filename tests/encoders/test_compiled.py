@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from app.config import RouterConfig
-from app.deployments.models import RouterReplica
+from app.deployments.models import EncoderReplica
 from app.deployments.reports import ReplicaReport
 from app.encoders.router.classifier import Classifier
 from app.encoders.router.compiled_runner import capture_shapes
@@ -143,7 +143,7 @@ def test_a_later_failure_is_answered_eagerly_and_reported(gpu, minilm, caplog):
     for _ in range(2):
         np.testing.assert_allclose(probs(router), expected, atol=1e-5)
 
-    info = RouterReplica.describe(SimpleNamespace(_batches=0, _requests=0), router, loaded).info
+    info = EncoderReplica.describe(SimpleNamespace(_batches=0, _requests=0), router, loaded).info
     assert (loaded.info.runtime, info.runtime) == ("compiled", "eager")
     assert info.fingerprint == loaded.info.fingerprint
     assert info.warnings == (

@@ -36,7 +36,7 @@ def oracle(minilm):
 
 def test_vectors_match_sentence_transformers(embedder, oracle):
     texts = TEXTS + [f"{'very ' * count}long" for count in range(60, 0, -3)]
-    outcomes = embedder.embed([ask(texts[:4]), ask(texts[4:])])
+    outcomes = embedder.encode([ask(texts[:4]), ask(texts[4:])])
     vectors = np.concatenate([outcome.vectors for outcome in outcomes])
     assert vectors.dtype == np.float32
     np.testing.assert_allclose(vectors, oracle.encode(texts), atol=1e-5)
@@ -152,7 +152,7 @@ def test_a_request_overrides_the_configs_truncation(tiny):
     ],
 )
 def test_a_bad_request_fails_alone(embedder, oracle, bad, kind, message):
-    before, error, after = embedder.embed([ask(["before"]), bad, ask(["after"])])
+    before, error, after = embedder.encode([ask(["before"]), bad, ask(["after"])])
     assert type(error) is kind
     assert message in error.message
     vectors = np.concatenate([before.vectors, after.vectors])
@@ -165,7 +165,7 @@ def test_nan_fails_only_the_request_that_meets_it(tiny, oracle):
     rewrite_weights(
         folder, lambda weights: weights["embeddings.word_embeddings.weight"][cat].fill_(torch.nan)
     )
-    fault, healthy = load(folder).embed([ask(["a dog", "a cat"]), ask(["a cow"])])
+    fault, healthy = load(folder).encode([ask(["a dog", "a cat"]), ask(["a cow"])])
     assert isinstance(fault, ModelFault)
     assert "input 1" in fault.message
     assert np.isfinite(healthy.vectors).all()

@@ -29,14 +29,12 @@ def custom_embedder(folder):
 
 def reranker(folder):
     model = Reranker("it", RerankerConfig(source=str(folder), device="cpu"), folder, threads=1)
-    return lambda *requests: model.rerank([RerankRequest(Target("it"), "q", r) for r in requests]), "scores"
+    return lambda *requests: model.encode([RerankRequest(Target("it"), "q", r) for r in requests]), "scores"
 
 
 def router(folder):
     model = Classifier("it", RouterConfig(source=str(folder), device="cpu", runtime="eager"), folder, 1)
-    return lambda *requests: model.classify_many(
-        [ClassifyRequest(Target("it"), r) for r in requests]
-    ), "probs"
+    return lambda *requests: model.encode([ClassifyRequest(Target("it"), r) for r in requests]), "probs"
 
 
 @pytest.mark.parametrize("build", [embedder, custom_embedder, reranker, router])

@@ -96,7 +96,7 @@ def test_a_kernel_that_fails_or_errs_leaves_the_model_padded(flash, minilm, dtyp
 def test_a_reranker_takes_the_same_path(flash, tiny):
     folder = tiny(auto=AutoModelForSequenceClassification, num_labels=1, **SHAPE)
     reranker = Reranker("it", RerankerConfig(source=str(folder), device="cpu", dtype="float16"), folder, 1)
-    [outcome] = reranker.rerank([RerankRequest(Target("it"), "a cat", TEXTS[:5])])
+    [outcome] = reranker.encode([RerankRequest(Target("it"), "a cat", TEXTS[:5])])
     expected = CrossEncoder(str(folder), device="cpu").predict([("a cat", text) for text in TEXTS[:5]])
     assert (reranker.info.runtime, flash.calls[-1]) == ("packed", outcome.tokens)
     np.testing.assert_allclose(outcome.scores, expected, atol=2e-3)

@@ -29,7 +29,7 @@ def test_prompts_of_every_name_in_one_batch(tiny, tmp_path, architecture, includ
         "document": oracle.encode_document(texts),
         "topic": oracle.encode(texts, prompt_name="topic"),
     }
-    outcomes = embedder.embed([ask(texts, prompt_name=name, normalize=False) for name in expected])
+    outcomes = embedder.encode([ask(texts, prompt_name=name, normalize=False) for name in expected])
     np.testing.assert_allclose([outcome.vectors for outcome in outcomes], list(expected.values()), atol=1e-4)
     assert embedder.info.runtime == runtime
 

@@ -43,7 +43,7 @@ def oracle(marco):
 
 def test_scores_match_cross_encoder(reranker, oracle):
     requests = [ask(TEXTS), ask(TEXTS[:3], query=""), ask(["cat", "dog " * 200], "cat", truncate=True)]
-    outcomes = reranker.rerank(requests)
+    outcomes = reranker.encode(requests)
     for request, outcome in zip(requests, outcomes, strict=True):
         np.testing.assert_allclose(outcome.scores, predict(oracle, request), atol=1e-4)
     assert [outcome.truncated for outcome in outcomes] == [0, 0, 1]
@@ -75,7 +75,7 @@ def test_other_architectures_with_the_default_sigmoid(tiny, architecture, option
     folder = tiny(architecture, AutoModelForSequenceClassification, num_labels=1, **options)
     reranker, request = load(folder), ask(TEXTS[:5])
     expected = predict(CrossEncoder(str(folder), device="cpu", local_files_only=True), request)
-    np.testing.assert_allclose(reranker.rerank([request])[0].scores, expected, atol=1e-4)
+    np.testing.assert_allclose(reranker.encode([request])[0].scores, expected, atol=1e-4)
     assert reranker.info.runtime == runtime
 
 
@@ -92,7 +92,7 @@ def test_other_architectures_with_the_default_sigmoid(tiny, architecture, option
     ],
 )
 def test_a_bad_request_fails_alone(reranker, oracle, bad, kind, message):
-    error, healthy = reranker.rerank([bad, ask(["a shed"])])
+    error, healthy = reranker.encode([bad, ask(["a shed"])])
     assert type(error) is kind
     assert message in error.message
     np.testing.assert_allclose(healthy.scores, predict(oracle, ask(["a shed"])), atol=1e-4)

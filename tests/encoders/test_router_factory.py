@@ -92,7 +92,7 @@ def test_it_is_compiled_and_batched_where_that_is_right(module, minilm, monkeypa
         expected(f"{start} {end}", recent, [0.0] * 3, 16),
         expected("thanks", "", [0.0] * 3, 8),
     ]
-    np.testing.assert_allclose([each.probs for each in router.classify_many(requests)], answers, atol=1e-5)
+    np.testing.assert_allclose([each.probs for each in router.encode(requests)], answers, atol=1e-5)
     assert (shapes[0], shapes[-1]) == ((rows, 8), (2, 16))
 
 
@@ -102,7 +102,7 @@ def test_a_bad_request_fails_alone(module, minilm):
         request("hi", "\ud800"),
         request("hi"),
     ]
-    *errors, answer = load("Raising", minilm, runtime="eager").classify_many(requests)
+    *errors, answer = load("Raising", minilm, runtime="eager").encode(requests)
     assert [type(error) for error in errors] == [InvalidRequest, InvalidRequest, ModelFault, InvalidRequest]
     assert [error.param for error in errors] == ["features", "features", None, "history"]
     assert answer.labels == ("quick", "deep")

@@ -3,15 +3,15 @@ import pytest
 import torch
 
 from app.engine.kv_cache.disk import BlockCopier
-from app.engine.loading import load_decoder
-from app.kernels import pick_kernels
+from app.kernels.cpu import CpuKernels
 from app.kernels.interface import Span
 from app.kernels.reference import ReferenceKernels
+from app.models.registry import load_decoder
 from tests.checkpoints import save_weights
 
 CPU = torch.device("cpu")
 KERNELS = [
-    lambda: pick_kernels(CPU, torch.float32, threads=1),
+    lambda: CpuKernels(1),
     lambda: ReferenceKernels(CPU, torch.float32),
     lambda: ReferenceKernels(CPU, torch.bfloat16),
     lambda: ReferenceKernels(CPU, torch.float16),
@@ -23,9 +23,9 @@ def test_a_copied_block_has_all_its_kv_no_stale_memory_and_a_distinct_layout(tmp
     folder, layouts = save_weights(tmp_path, architecture, vocab_size=100), set()
     for kernels in (make() for make in KERNELS):
         decoder, size = load_decoder(folder, kernels), kernels.block_size
-        decoder.allocate(2 * size, blocks=4)
-        for cache in decoder.caches:
-            for view in kernels.by_block(cache):
+        decoder.allocate_kv_cache(2 * size, num_blocks=4)
+        for cache in decoder.kv_caches:
+            for view in kernels.kv_block_views(cache):
                 view.fill_(torch.nan)  # stands for whatever the memory held before
         copier = BlockCopier(decoder)
         layouts.add(copier.layout)
@@ -33,7 +33,7 @@ def test_a_copied_block_has_all_its_kv_no_stale_memory_and_a_distinct_layout(tmp
         decoder.forward(range(size), [Span(0, size, [0])], [0])
         payload = copier.copy_out(0)
         assert len(payload) == copier.block_bytes
-        assert not torch.from_numpy(payload).view(kernels.dtype).isnan().any()
+        assert not torch.from_numpy(payload).view(kernels.kv_dtype).isnan().any()
         copier.copy_in(2, payload)
         computed, restored = (
             decoder.forward([7], [Span(size, 1, blocks)], [0]) for blocks in ([0, 1], [2, 3])

@@ -8,7 +8,7 @@ import torch
 
 from app.engine.device_sampler import SamplingInput, sample_on_device
 from app.engine.sampler import Sampler
-from app.messages import Sampling
+from app.messages import SamplingParams
 
 CHOICES = {
     "temperature": [0, 1e-9, 0.5, 1, 2],
@@ -26,7 +26,9 @@ def random_input(rng):
     params = {key: rng.choice(values) for key, values in CHOICES.items() if rng.random() < 0.4}
     vocab_size, tokens = rng.choice([None, 200, 150]), rng.choices(range(20), k=rng.randint(4, 30))
     mask = np.arange(vocab_size or 200) % rng.randint(2, 90) == 1 if rng.random() < 0.3 else None
-    return SamplingInput(Sampler(Sampling(seed=rng.getrandbits(64), **params), 4), tokens, vocab_size, mask)
+    return SamplingInput(
+        Sampler(SamplingParams(seed=rng.getrandbits(64), **params), 4), tokens, vocab_size, mask
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["distinct", "with ties"])
@@ -48,6 +50,6 @@ def test_each_row_gets_its_samplers_token_whatever_the_others_ask(dtype):
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_non_finite_row_gets_no_token_unless_the_bad_logit_is_past_its_vocabulary(temperature):
     logits = torch.tensor([[0, 99, torch.nan], [0, 99, torch.inf], [0, 99, torch.nan], [0, 0, 99]])
-    sampler = Sampler(Sampling(temperature=temperature, top_p=0.5), 1)
+    sampler = Sampler(SamplingParams(temperature=temperature, top_p=0.5), 1)
     inputs = {row: SamplingInput(sampler, [0], size) for row, size in enumerate([3, 3, 2, 3])}
     assert sample_on_device(logits, inputs) == {2: 1, 3: 2}

@@ -4,7 +4,7 @@ import torch
 from app.config import GeneratorConfig
 from app.engine.loading import kv_cache_gb
 from app.errors import LoadError
-from app.memory import keep_to_card_share, spare_card_bytes
+from app.memory import available_gpu_bytes, limit_gpu_memory
 
 GB = 2**30
 
@@ -32,15 +32,15 @@ class FakeGPU:
 def test_the_kv_cache_takes_what_is_left_of_the_replicas_share(monkeypatch):
     gpu = FakeGPU(monkeypatch)
     gpu.held = 15 * GB
-    assert kv_cache_gb(config(), spare_card_bytes()) == 1  # a user's own program was given no share
+    assert kv_cache_gb(config(), available_gpu_bytes()) == 1  # a user's own program was given no share
 
-    keep_to_card_share(0.75)
-    assert spare_card_bytes() == pytest.approx((60 - 0.75 - 15) * GB)
-    assert kv_cache_gb(config(), spare_card_bytes()) == pytest.approx(0.9 * 44.25 - 2)
-    assert kv_cache_gb(config(kv_cache_gb=8), spare_card_bytes()) == 8
+    limit_gpu_memory(0.75)
+    assert available_gpu_bytes() == pytest.approx((60 - 0.75 - 15) * GB)
+    assert kv_cache_gb(config(), available_gpu_bytes()) == pytest.approx(0.9 * 44.25 - 2)
+    assert kv_cache_gb(config(kv_cache_gb=8), available_gpu_bytes()) == 8
 
     gpu.others = 55 * GB  # a program that Ray does not know of
-    assert spare_card_bytes() == 10 * GB
+    assert available_gpu_bytes() == 10 * GB
 
 
 @pytest.mark.parametrize("settings", [{}, {"kv_cache_gb": 0.5}])

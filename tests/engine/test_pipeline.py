@@ -21,7 +21,7 @@ from app.engine.scheduler import Scheduler
 from app.engine.sequence import PrefixCacheKey, Sequence
 from app.errors import LoadError, ModelFault, ModelIdentityMismatch, ReplicaLost
 from app.kernels.reference import ReferenceKernels
-from app.messages import AdapterFiles, Sampling
+from app.messages import AdapterFiles, SamplingParams
 from app.models.llama import NativeDecoder
 from app.sources.adapter_files import adapter_digest
 from tests.checkpoints import save_adapter, save_weights
@@ -109,7 +109,7 @@ class RunningEngine:
         submitted = []
         for name, prompt in requests:
             lora, size = ((each := self.adapter(name)).lora, each.vocab_size) if name else (None, 300)
-            key, sampler = name or "base", Sampler(Sampling(temperature=0), 0)
+            key, sampler = name or "base", Sampler(SamplingParams(temperature=0), 0)
             sequence = Sequence(list(prompt), PrefixCacheKey(key), len(prompt) + length)
             submitted.append(EngineRequest(sequence, key, lora, sampler, RecordingListener(length), size))
         for request in submitted:
@@ -245,7 +245,7 @@ def test_a_request_cancelled_in_flight_leaves_its_blocks_to_the_next(serve, expe
 def test_a_failed_batch_fails_only_its_requests(serve, expected, monkeypatch):
     split = serve(3)
     with monkeypatch.context() as patch, pytest.raises(ModelFault, match="ZeroDivisionError"):
-        patch.setattr(NativeDecoder, "compute", lambda *_: 1 / 0)
+        patch.setattr(NativeDecoder, "forward_on_device", lambda *_: 1 / 0)
         split.logits(REQUESTS[2:3])
     assert_same(split.logits(REQUESTS[2:3]), expected[2:3])
 

@@ -11,7 +11,7 @@ from transformers import (
 
 from app.engine.sampler import Sampler
 from app.errors import ModelFault
-from app.messages import Sampling
+from app.messages import SamplingParams
 
 LOGITS = np.random.default_rng(0).normal(size=40).astype(np.float32) * 2
 PROMPT = np.argsort(-LOGITS)[:3].tolist()
@@ -42,7 +42,7 @@ def test_tokens_are_sampled_as_transformers_would(params, processors):
     for processor in processors:
         scores = processor(torch.tensor([PROMPT]), scores)
     expected = scores.softmax(-1)[0].numpy()
-    samples = [Sampler(Sampling(seed=seed, **params), 3).sample(LOGITS, PROMPT) for seed in range(4000)]
+    samples = [Sampler(SamplingParams(seed=seed, **params), 3).sample(LOGITS, PROMPT) for seed in range(4000)]
     found = np.bincount(samples, minlength=len(LOGITS)) / len(samples)
     assert not found[expected == 0].any()
     assert np.abs(found - expected).max() < 0.025
@@ -59,7 +59,7 @@ def test_tokens_are_sampled_as_transformers_would(params, processors):
     ],
 )
 def test_presence_and_frequency_penalties(params, generated, token):
-    sampler = Sampler(Sampling(temperature=0, **params), prompt_length=2)
+    sampler = Sampler(SamplingParams(temperature=0, **params), prompt_length=2)
     assert sampler.sample(np.array([3, 2, 0], np.float32), [0, 0, *generated]) == token
 
 
@@ -74,10 +74,10 @@ def test_presence_and_frequency_penalties(params, generated, token):
     ],
 )
 def test_extreme_params_give_the_best_token(params):
-    assert Sampler(Sampling(**params), 1).sample(LOGITS, PROMPT[:1]) == LOGITS.argmax()
+    assert Sampler(SamplingParams(**params), 1).sample(LOGITS, PROMPT[:1]) == LOGITS.argmax()
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_broken_logits_are_an_error(value):
     with pytest.raises(ModelFault):
-        Sampler(Sampling(), 1).sample(np.array([1, value], np.float32), [0])
+        Sampler(SamplingParams(), 1).sample(np.array([1, value], np.float32), [0])

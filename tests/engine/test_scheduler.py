@@ -20,10 +20,10 @@ from app.engine.scheduler import Scheduler
 from app.engine.sequence import PrefixCacheKey, Sequence
 from app.engine.speculation import Speculator
 from app.errors import OutOfMemory
-from app.messages import Sampling
+from app.messages import SamplingParams
 
 BLOCK_SIZE = 4
-GREEDY = Sampler(Sampling(temperature=0), prompt_length=0)
+GREEDY = Sampler(SamplingParams(temperature=0), prompt_length=0)
 
 
 def next_token(prefix):
@@ -46,10 +46,12 @@ class FakeModelRunner:
         prefixes, new_tokens = [], iter(tokens)
         failed = self.out_of_memory(tokens)
         for span in spans:
-            prefix = self.kv.get(self.slot(span.blocks, span.start - 1), (None, ()))[1] if span.start else ()
+            prefix = (
+                self.kv.get(self.slot(span.block_table, span.start - 1), (None, ()))[1] if span.start else ()
+            )
             for position in range(span.start, span.start + span.length):
                 prefixes.append(prefix := (*prefix, next(new_tokens)))
-                self.kv[self.slot(span.blocks, position)] = (None, ()) if failed else (span.lora, prefix)
+                self.kv[self.slot(span.block_table, position)] = (None, ()) if failed else (span.lora, prefix)
         logits = np.eye(2, dtype=np.float32)[[next_token(prefixes[index]) for index in logits_indices]]
         self.unfinished.append((future := Future(), OutOfMemory("No memory.") if failed else logits))
         if self.max_in_flight == 1:
@@ -138,7 +140,11 @@ class Listener:
         return sequence.num_remaining_tokens > 0
 
     def on_error(self, error):
-        pytest.fail(error.message)  # the engine has caught the exception, which may be a failed assertion
+        """Fail the test, unless a pipeline's batch ran out of memory with only one valid token left."""
+        scheduler = self.simulation.scheduler
+        if not (isinstance(error, OutOfMemory) and scheduler.max_in_flight > 1 and scheduler.oom_limit == 1):
+            pytest.fail(error.message)  # the engine also reports a failed assertion in `on_token` here
+        del self.simulation.requests[self.sequence]
 
 
 class Simulation:
@@ -207,8 +213,8 @@ class Simulation:
         scheduler = self.scheduler
         self.last_schedule = schedule = self._schedule()
         assert sum(n for s, n in schedule.items() if s.num_pending_tokens > 1) <= scheduler.prefill_budget
-        if scheduler.token_limit:
-            assert sum(schedule.values()) <= scheduler.token_limit
+        if scheduler.oom_limit:
+            assert sum(schedule.values()) <= scheduler.oom_limit
         elif scheduler.max_in_flight == 1:
             decodes = [sequence for sequence in scheduler.running if sequence.num_pending_tokens == 1]
             assert all(sequence in schedule for sequence in decodes), "a prefill or the disk stalled a stream"

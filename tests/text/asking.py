@@ -1,13 +1,36 @@
 """Asking a generator in this process."""
 
 import asyncio
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from app.messages import GenerateRequest, Sampling, Target
+from app.engine.async_engine import AsyncEngine
+from app.messages import AdapterFiles, GenerateRequest, SamplingParams, Target
+from app.sources.adapter_files import adapter_digest
 
 NAMES = ["base", "a", "b"]
 PROMPT = list(range(100, 170))
-GREEDY = Sampling(temperature=0)
+GREEDY = SamplingParams(temperature=0)
+
+
+class EngineWithAdapters(AsyncEngine):
+    """An engine that finds an adapter's files by its name, which in a server is the gateway's job."""
+
+    def __init__(self, config, folder, adapters, threads, draft=None):
+        super().__init__("base", config, folder, threads, draft)
+        self.files = {
+            name: AdapterFiles("base", str(path), None, adapter_digest(path))
+            for name, path in adapters.items()
+        }
+
+    def generate(self, request):
+        return super().generate(self._with_files(request))
+
+    def call(self, request):
+        return super().call(self._with_files(request))
+
+    def _with_files(self, request):
+        files = request.target.adapter or self.files.get(request.target.model)
+        return replace(request, target=replace(request.target, adapter=files))
 
 
 @dataclass

@@ -5,9 +5,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from app.config import GeneratorConfig
-from app.engine.async_engine import TextGenerator
 from app.sources import fetch
 from tests.checkpoints import save_adapter, save_decoder
+from tests.text.asking import EngineWithAdapters
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +29,7 @@ def start(folder):
         adapters = {name: folder / name for name in ("a", "b", "nan")} if adapters is None else adapters
         config = GeneratorConfig(source=str(base), **config)
         draft = config.draft_model and fetch(config.draft_model)
-        started.append(TextGenerator("base", config, base, adapters, 2, draft))
+        started.append(EngineWithAdapters(config, base, adapters, 2, draft))
         return started[-1]
 
     yield start

@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from app.errors import LoadError
-from app.lora.cache import AdapterCache, Loaded
+from app.lora.cache import AdapterCache, LoadResult
 from app.messages import AdapterFiles
 
 
@@ -15,14 +15,14 @@ class Loader:
     def __init__(self):
         self.loaded = []
 
-    def estimate(self, files):
-        return len(files.digest)
+    def cache(self, max_bytes):
+        return AdapterCache(self.load, lambda files: len(files.digest), max_bytes)
 
     def load(self, files):
         self.loaded.append(files.digest)
         if files.digest == "!":
             raise LoadError("damaged")
-        return Loaded(files.digest, len(files.digest))
+        return LoadResult(files.digest, len(files.digest))
 
 
 def use(cache, digest):
@@ -35,7 +35,7 @@ async def touch(cache, digest):
 
 
 def test_the_least_recently_used_goes_first():
-    cache = AdapterCache(loader := Loader(), budget=2)
+    cache = (loader := Loader()).cache(max_bytes=2)
     for digest in "abacab":
         assert asyncio.run(touch(cache, digest)) == digest
     assert loader.loaded == list("abcb")
@@ -43,7 +43,7 @@ def test_the_least_recently_used_goes_first():
 
 def test_when_all_are_in_use_a_request_waits_its_turn_and_is_not_overtaken():
     async def run():
-        cache = AdapterCache(loader := Loader(), budget=1)
+        cache = (loader := Loader()).cache(max_bytes=1)
         async with AsyncExitStack() as holding:
             await holding.enter_async_context(use(cache, "a"))
             first = asyncio.create_task(touch(cache, "b"))
@@ -57,7 +57,7 @@ def test_when_all_are_in_use_a_request_waits_its_turn_and_is_not_overtaken():
 
 
 def test_one_that_is_larger_than_the_budget_is_refused():
-    cache = AdapterCache(loader := Loader(), budget=2)
+    cache = (loader := Loader()).cache(max_bytes=2)
     for _ in range(2):
         with pytest.raises(LoadError, match="adapter_cache_gb"):
             asyncio.run(touch(cache, "big"))
@@ -67,7 +67,7 @@ def test_one_that_is_larger_than_the_budget_is_refused():
 
 @pytest.mark.parametrize("seed", range(10))
 def test_the_budget_holds_and_nothing_leaks_whoever_fails_or_leaves(seed):
-    rng, cache = random.Random(seed), AdapterCache(Loader(), budget=4)
+    rng, cache = random.Random(seed), Loader().cache(max_bytes=4)
 
     async def client(digest):
         async with use(cache, digest) as model:

@@ -10,7 +10,14 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from app.errors import InvalidRequest, LoadError, ModelIdentityMismatch
-from app.messages import AdapterFiles, Chat, Sampling, Target, Text
+from app.messages import (
+    AdapterFiles,
+    ChatPrompt,
+    SamplingParams,
+    Target,
+    TextPrompt,
+    TokenizeRequest,
+)
 from app.sources.adapter_files import adapter_digest
 from tests.text.asking import alone, answer, request, together
 
@@ -75,14 +82,14 @@ def test_added_tokens_belong_to_their_adapter_alone(start, folder, tmp_path):
     tokenizer.save_pretrained(tmp_path)
 
     generator, brand = start(), len(tokenizer) - 1
-    prompt = Chat([{"role": "user", "content": "<brand>"}])
+    prompt = ChatPrompt([{"role": "user", "content": "<brand>"}])
     ids = tokenizer.apply_chat_template(prompt.messages, add_generation_prompt=True, return_tensors="pt")
     theirs = model.generate(**ids, max_new_tokens=8, do_sample=False)[0, -8:].tolist()
-    forced = at(tmp_path, sampling=Sampling(0, logit_bias={brand: 100}), max_tokens=2)
+    forced = at(tmp_path, sampling=SamplingParams(0, logit_bias={brand: 100}), max_tokens=2)
     own, biased, bare = together(generator, [at(tmp_path, prompt=prompt, max_tokens=8), forced, request()])
 
     assert (own.tokens, biased.text) == (theirs, "<brand><brand>")
     assert bare.tokens == alone(generator, request()).tokens
-    assert brand not in asyncio.run(generator.tokenize(Target("base"), Text("<brand>")))
+    assert brand not in asyncio.run(generator.call(TokenizeRequest(Target("base"), TextPrompt("<brand>"))))
     with pytest.raises(InvalidRequest, match=f"token id {brand}"):
         alone(generator, request(prompt=[brand]))

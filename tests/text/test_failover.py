@@ -10,13 +10,13 @@ import pytest
 from app.engine import async_engine as generator_module
 from app.errors import ModelUnavailable, ReplicaLost
 from app.gateway.retry import RetryPolicy, generate_with_retry
-from app.messages import Chat, Constraint, Sampling, Target, ToolChoice
+from app.messages import ChatPrompt, Constraint, SamplingParams, Target, ToolChoice
 from app.metrics import Meter
 from tests.text.asking import Answer, request
-from tests.text.dialects import TOOLS
+from tests.text.templates import TOOLS
 
 HELLO = [{"role": "user", "content": "Hello"}]
-SEEDED = Sampling(seed=3, frequency_penalty=0.5)
+SEEDED = SamplingParams(seed=3, frequency_penalty=0.5)
 
 
 class Flaky:
@@ -51,19 +51,23 @@ def through(backend, asked, timeout=None):
 
 @pytest.fixture(autouse=True)
 def a_delta_for_each_token(monkeypatch):
-    monkeypatch.setattr(generator_module, "SHORTEST_INTERVAL_S", 0)
+    monkeypatch.setattr(generator_module, "MIN_STREAM_INTERVAL_S", 0)
     monkeypatch.setattr(generator_module, "DELTAS_PER_SECOND", 1e9)
 
 
 def test_nothing_is_lost_or_repeated(start):
     generator = start()
     text = through(Flaky([generator], []), request("a", sampling=SEEDED))[0][0].text
-    thinking = Chat(HELLO, {"enable_thinking": True})
+    thinking = ChatPrompt(HELLO, {"enable_thinking": True})
     for asked in [
         request("a", sampling=SEEDED, stop=(text[90:120],)),
         request("b", sampling=SEEDED, n=3, echo=True, logprobs=1, max_tokens=9),
         request(
-            "a", Chat(HELLO, tools=TOOLS), SEEDED, 90, tool_choice=ToolChoice("required", parallel=False)
+            "a",
+            ChatPrompt(HELLO, tools=TOOLS),
+            SEEDED,
+            90,
+            tool_choice=ToolChoice("required", parallel=False),
         ),
         request("b", thinking, SEEDED, constraint=Constraint("regex", "[😀-😏]{9}", "p"), thinking_budget=4),
     ]:

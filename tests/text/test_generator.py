@@ -10,7 +10,16 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from app.errors import ContextLengthExceeded, InvalidRequest, LoadError, ModelFault, ModelIdentityMismatch
-from app.messages import Chat, Constraint, GenerateRequest, Sampling, Target, Text
+from app.messages import (
+    ChatPrompt,
+    Constraint,
+    DetokenizeRequest,
+    GenerateRequest,
+    SamplingParams,
+    Target,
+    TextPrompt,
+    TokenizeRequest,
+)
 from app.sources import fetch
 from tests.checkpoints import SMOLLM, save_decoder
 from tests.text.asking import GREEDY, NAMES, PROMPT, Answer, alone, answer, request, together
@@ -22,7 +31,7 @@ def test_greedy_text_is_that_of_peft(start, folder):
     assert alone(start(), request("b")).tokens == theirs[0, len(PROMPT) :].tolist()
 
 
-@pytest.mark.parametrize("sampling", [GREEDY, Sampling(seed=7, top_p=0.9, frequency_penalty=0.5)])
+@pytest.mark.parametrize("sampling", [GREEDY, SamplingParams(seed=7, top_p=0.9, frequency_penalty=0.5)])
 def test_the_same_text_alone_in_a_batch_after_a_prefix_hit_and_after_preemption(start, sampling):
     requests = [request(name, PROMPT * size, sampling, 150) for size in (1, 5) for name in NAMES]
     generator = start()
@@ -44,7 +53,7 @@ def test_the_same_text_alone_in_a_batch_after_a_prefix_hit_and_after_preemption(
 
 def test_a_real_model_answers_and_stops(start):
     generator = start(fetch(SMOLLM), {})
-    question = Chat([{"role": "user", "content": "What is the capital of France?"}])
+    question = ChatPrompt([{"role": "user", "content": "What is the capital of France?"}])
     whole = alone(generator, request(prompt=question, max_tokens=None))
     assert (whole.text, whole.finish) == ("The capital of France is Paris.", "stop")
     for stream in (True, False):
@@ -83,9 +92,9 @@ def test_limits(start):
     with pytest.raises(ContextLengthExceeded, match=r"98 tokens.*take 3.*holds 100"):
         alone(generator, request(prompt=[5] * 98, max_tokens=3))
     with pytest.raises(ContextLengthExceeded, match="50000000 characters"):
-        alone(generator, request(prompt=Text("a" * 50_000_000)))
+        alone(generator, request(prompt=TextPrompt("a" * 50_000_000)))
     with pytest.raises(InvalidRequest, match="empty"):
-        alone(generator, request(prompt=Text("")))
+        alone(generator, request(prompt=TextPrompt("")))
 
 
 def test_the_context_is_never_larger_than_the_kv_pool(start):
@@ -98,19 +107,29 @@ def test_the_context_is_never_larger_than_the_kv_pool(start):
         start(kv_cache_gb=small, context_length=128)
 
 
+def fingerprints(generator):
+    """The fingerprint that each model reports as it starts to answer."""
+
+    async def ask(name):
+        started, *_ = [event async for event in generator.generate(request(name, max_tokens=1))]
+        return started.fingerprint
+
+    return {name: asyncio.run(ask(name)) for name in NAMES if name in {"base", *generator.files}}
+
+
 def test_a_request_for_other_weights_is_refused(start):
     generator = start()
-    for target in (Target("c"), Target("a", generator.info.adapters["b"])):
+    for target in (Target("c"), Target("a", fingerprints(generator)["b"])):
         with pytest.raises(ModelIdentityMismatch):
             alone(generator, GenerateRequest(target, PROMPT))
 
 
 def test_fingerprints_follow_content_not_names(start, folder, tmp_path):
-    first = start().info
-    moved = start(shutil.copytree(folder / "base", tmp_path / "copy"), {"a": folder / "b"}).info
-    assert (moved.fingerprint, moved.adapters["a"]) == (first.fingerprint, first.adapters["b"])
-    other = start(save_decoder(tmp_path / "other", seed=1)).info
-    assert not {other.fingerprint, *other.adapters.values()} & {first.fingerprint, *first.adapters.values()}
+    first = fingerprints(start())
+    moved = fingerprints(start(shutil.copytree(folder / "base", tmp_path / "copy"), {"a": folder / "b"}))
+    assert (moved["base"], moved["a"]) == (first["base"], first["b"])
+    other = fingerprints(start(save_decoder(tmp_path / "other", seed=1)))
+    assert not set(other.values()) & set(first.values())
 
 
 def test_an_adapter_brings_its_own_template_and_end_token(start, folder, tmp_path):
@@ -120,8 +139,10 @@ def test_an_adapter_brings_its_own_template_and_end_token(start, folder, tmp_pat
     (own / "chat_template.jinja").write_text("Q: {{ messages[0].content }}{{ eos_token }}")
     (own / "tokenizer_config.json").write_text(json.dumps({"eos_token": end}))
     generator, target = start(adapters={"own": own}), Target("own")
-    ids = asyncio.run(generator.tokenize(target, Chat([{"role": "user", "content": "why"}])))
-    assert asyncio.run(generator.detokenize(target, ids)) == f"Q: why{end}"
+    ids = asyncio.run(
+        generator.call(TokenizeRequest(target, ChatPrompt([{"role": "user", "content": "why"}])))
+    )
+    assert asyncio.run(generator.call(DetokenizeRequest(target, ids))) == f"Q: why{end}"
     stopped = alone(generator, request("own"))
     assert (stopped.tokens[2:], stopped.finish) == ([third], "stop")
 
@@ -149,10 +170,10 @@ def choices(generator, request):
 
 def test_each_choice_is_what_its_prompt_and_seed_give_alone(start):
     generator, prompts = start(), (PROMPT, [*PROMPT, 7], [8, 9])
-    started, answers = choices(generator, request("a", prompts, Sampling(seed=5), max_tokens=6, n=4))
+    started, answers = choices(generator, request("a", prompts, SamplingParams(seed=5), max_tokens=6, n=4))
     assert started.prompt_tokens == 70 + 71 + 2
     assert sum(delta.cached_tokens for answer in answers for delta in answer.deltas) == 64
-    expected = [request("a", p, Sampling(seed=5 + i), max_tokens=6) for p in prompts for i in range(4)]
+    expected = [request("a", p, SamplingParams(seed=5 + i), max_tokens=6) for p in prompts for i in range(4)]
     assert [answer.tokens for answer in answers] == [
         answer.tokens for answer in together(generator, expected)
     ]
@@ -171,7 +192,7 @@ def test_echoed_and_generated_logprobs_are_transformers(start, folder, max_token
 
     first, *rest = [logprob for delta in answer.deltas for logprob in delta.logprobs]
     assert (first.logprob, len(answer.tokens), answer.finish) == (None, max_tokens, "length")
-    assert answer.deltas[0].text == asyncio.run(generator.detokenize(Target("base"), prompt))
+    assert answer.deltas[0].text == asyncio.run(generator.call(DetokenizeRequest(Target("base"), prompt)))
     ours = torch.tensor([[score.logprob, *(best.logprob for best in score.top)] for score in rest])
     wanted = torch.cat([theirs.gather(1, tokens[1:, None]), theirs.topk(2).values], dim=1)
     torch.testing.assert_close(ours, wanted, atol=2e-3, rtol=0)
@@ -181,9 +202,11 @@ def test_logit_bias_forces_and_bans(start):
     generator = start()
     [usual] = alone(generator, request(max_tokens=1)).tokens
     for bias, holds in [({500: 100}, lambda token: token == 500), ({usual: -100}, usual.__ne__)]:
-        assert holds(alone(generator, request(sampling=Sampling(0, logit_bias=bias), max_tokens=1)).tokens[0])
+        assert holds(
+            alone(generator, request(sampling=SamplingParams(0, logit_bias=bias), max_tokens=1)).tokens[0]
+        )
     with pytest.raises(InvalidRequest, match="99999"):
-        alone(generator, request(sampling=Sampling(logit_bias={99999: 1})))
+        alone(generator, request(sampling=SamplingParams(logit_bias={99999: 1})))
 
 
 def test_grammars_in_a_mixed_batch_with_speculation_harm_nobody(start):
@@ -204,5 +227,5 @@ def test_sampling_defaults_come_from_the_generation_config(start, folder, tmp_pa
     base = shutil.copytree(folder / "base", tmp_path / "base")
     (base / "generation_config.json").write_text('{"top_k": 1, "temperature": 99, "top_p": null}')
     generator = start(base, {})
-    unsaid = request(sampling=Sampling(), unset=frozenset({"top_k", "temperature", "top_p"}))
+    unsaid = request(sampling=SamplingParams(), unset=frozenset({"top_k", "temperature", "top_p"}))
     assert alone(generator, unsaid).tokens == alone(generator, request()).tokens

@@ -7,24 +7,24 @@ from app.engine.batch import ScheduledBatch
 from app.engine.model_runner import LocalModelRunner
 from app.errors import ModelFault, ReplicaLost
 from app.kernels.reference import ReferenceKernels
-from app.messages import Constraint, Sampling
+from app.messages import Constraint, SamplingParams
 from tests.text.asking import NAMES, PROMPT, alone, request, together
 
-SAMPLED = Sampling(temperature=0.9, top_p=0.9, top_k=40, repetition_penalty=1.2, seed=5)
+SAMPLED = SamplingParams(temperature=0.9, top_p=0.9, top_k=40, repetition_penalty=1.2, seed=5)
 
 
 def mixed(**options):
     return [
         request(name, PROMPT[index:], sampling, max_tokens=12, **options)
         for index, name in enumerate(NAMES)
-        for sampling in (Sampling(temperature=0), SAMPLED)
+        for sampling in (SamplingParams(temperature=0), SAMPLED)
     ]
 
 
 @pytest.fixture
 def on_device(start, monkeypatch):
     def on_device(**config):
-        monkeypatch.setattr(ReferenceKernels, "keeps_logits", True)
+        monkeypatch.setattr(ReferenceKernels, "samples_on_device", True)
         return start(runtime="torch", **config)
 
     return on_device
@@ -35,8 +35,8 @@ def tokens(answers):
 
 
 @pytest.mark.parametrize("speculation", [False, True])
-def test_tokens_drawn_on_the_device_are_those_of_the_host(start, on_device, speculation):
-    repeating = request(prompt=[7, 8, 9] * 9, sampling=Sampling(temperature=0, logit_bias={7: 100}))
+def test_tokens_sampled_on_the_device_are_those_of_the_host(start, on_device, speculation):
+    repeating = request(prompt=[7, 8, 9] * 9, sampling=SamplingParams(temperature=0, logit_bias={7: 100}))
     digits = request(prompt=[33] * 9, max_tokens=12, constraint=Constraint("regex", "1{20}", "regex"))
     requests = [*mixed(), repeating, digits]
     wanted = together(start(), requests)
@@ -94,7 +94,7 @@ def test_a_row_that_never_fits_fails_its_own_request_and_steps_grow_again(start,
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
-def test_a_fault_of_the_card_stops_the_engine_so_that_another_replica_takes_over(start, monkeypatch):
+def test_a_fault_of_the_gpu_stops_the_engine_so_that_another_replica_takes_over(start, monkeypatch):
     generator = start()
     fail_steps(monkeypatch, torch.AcceleratorError("an illegal memory access"), lambda tokens: True)
     with pytest.raises(ReplicaLost):

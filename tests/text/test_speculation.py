@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from app.engine import speculation
 from app.errors import LoadError
-from app.messages import Chat, Sampling
+from app.messages import ChatPrompt, SamplingParams
 from app.sources import fetch
 from tests.checkpoints import SMOLLM
 from tests.text.asking import GREEDY, NAMES, PROMPT, alone, request, together
@@ -25,29 +25,29 @@ def own_draft(folder, monkeypatch):
     return {"draft_model": str(folder / "base")}
 
 
-@pytest.mark.parametrize("sampling", [GREEDY, Sampling(seed=3, top_k=2, repetition_penalty=1.1)])
+@pytest.mark.parametrize("sampling", [GREEDY, SamplingParams(seed=3, top_k=2, repetition_penalty=1.1)])
 @pytest.mark.parametrize("kv_cache_gb", [1.0, 192 * 768 / 2**30], ids=["roomy", "preempting"])
 def test_a_draft_model_leaves_a_mixed_batch_unchanged(start, own_draft, sampling, kv_cache_gb):
     requests = [request(name, PROMPT[:size], sampling, 70) for size in (20, 70) for name in NAMES]
-    guessing = start(speculation=own_draft, kv_cache_gb=kv_cache_gb)
+    speculating = start(speculation=own_draft, kv_cache_gb=kv_cache_gb)
     wanted = [one.tokens for one in together(start(), requests)]
-    assert [one.tokens for one in together(guessing, requests)] == wanted
-    stats = guessing.stats()
+    assert [one.tokens for one in together(speculating, requests)] == wanted
+    stats = speculating.stats()
     assert 0 < stats["accepted_tokens"] < stats["drafted_tokens"]
     assert (stats["preemptions"] > 0) == (kv_cache_gb < 1)
 
 
 def test_a_perfect_draft_is_all_accepted_up_to_the_end_of_the_context(start, own_draft):
-    guessing, long = (
+    speculating, long = (
         start(speculation=own_draft, context_length=640),
         request(prompt=PROMPT * 8, max_tokens=None),
     )
-    assert alone(guessing, long).tokens == alone(start(context_length=640), long).tokens
-    assert guessing.stats()["accepted_tokens"] == guessing.stats()["drafted_tokens"] > 55
+    assert alone(speculating, long).tokens == alone(start(context_length=640), long).tokens
+    assert speculating.stats()["accepted_tokens"] == speculating.stats()["drafted_tokens"] > 55
 
 
 def test_sampling_keeps_its_distribution(start, folder, own_draft):
-    guessing, prompt = start(speculation=own_draft), PROMPT[:4]
+    speculating, prompt = start(speculation=own_draft), PROMPT[:4]
     model = AutoModelForCausalLM.from_pretrained(folder / "base")
     wanted = {(): 1.0}
     for _ in range(3):
@@ -59,32 +59,34 @@ def test_sampling_keeps_its_distribution(start, folder, own_draft):
             for path, (scores, tokens) in best.items()
             for token, chance in zip(tokens, scores.softmax(0), strict=True)
         }
-    draws = [request("base", prompt, Sampling(seed=seed, top_k=2), 4) for seed in range(600)]
+    samples = [request("base", prompt, SamplingParams(seed=seed, top_k=2), 4) for seed in range(600)]
     found = Counter(
-        tuple(one.tokens[:3]) for i in range(0, 600, 4) for one in together(guessing, draws[i : i + 4])
+        tuple(one.tokens[:3]) for i in range(0, 600, 4) for one in together(speculating, samples[i : i + 4])
     )
     assert found.keys() <= wanted.keys()
     assert max(abs(found[path] / 600 - chance) for path, chance in wanted.items()) < 0.05
-    assert guessing.stats()["accepted_tokens"] > 200
+    assert speculating.stats()["accepted_tokens"] > 200
 
 
 def test_it_backs_off_when_drafts_are_wrong_or_the_batch_is_full(start, own_draft):
-    guessing = start(speculation=own_draft)
-    alone(guessing, request("b", sampling=Sampling(temperature=2, seed=0), max_tokens=200))
-    drafted = guessing.stats()["drafted_tokens"]
+    speculating = start(speculation=own_draft)
+    alone(speculating, request("b", sampling=SamplingParams(temperature=2, seed=0), max_tokens=200))
+    drafted = speculating.stats()["drafted_tokens"]
     assert drafted < 50
-    together(guessing, [request(prompt=PROMPT[:4], max_tokens=100) for _ in range(20)])
-    assert guessing.stats()["drafted_tokens"] - drafted < 200  # only while the batch fills and drains
+    together(speculating, [request(prompt=PROMPT[:4], max_tokens=100) for _ in range(20)])
+    assert speculating.stats()["drafted_tokens"] - drafted < 200  # only while the batch fills and drains
 
 
 def test_lookup_speeds_through_a_copy_and_still_stops_on_time(start):
     text = "The night train leaves platform four at ten, and reaches the coast before dawn."
-    chat = Chat([{"role": "user", "content": f"Repeat this sentence exactly: {text}"}])
-    plain, guessing = start(fetch(SMOLLM), {}), start(fetch(SMOLLM), {}, speculation=True)
+    chat = ChatPrompt([{"role": "user", "content": f"Repeat this sentence exactly: {text}"}])
+    plain, speculating = start(fetch(SMOLLM), {}), start(fetch(SMOLLM), {}, speculation=True)
     for options in ({}, {"stop": ("reaches",)}, {"max_tokens": 9}):
-        ours, wanted = (alone(generator, request(prompt=chat, **options)) for generator in (guessing, plain))
+        ours, wanted = (
+            alone(generator, request(prompt=chat, **options)) for generator in (speculating, plain)
+        )
         assert ours == wanted
-    assert guessing.stats()["accepted_tokens"] > 15
+    assert speculating.stats()["accepted_tokens"] > 15
 
 
 def test_a_draft_model_with_another_vocabulary_is_refused(start, folder, tmp_path):

@@ -2,9 +2,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from app.errors import InvalidRequest, LoadError
-from app.messages import Chat, Text
+from app.messages import ChatPrompt, TextPrompt
 from app.sources import fetch
-from app.text.tokenizer import Dialect, Tokenizer
+from app.text.tokenizer import ChatTemplateConfig, Tokenizer
 from tests.checkpoints import SMOLLM
 
 
@@ -14,7 +14,7 @@ def tokenizer():
 
 
 def chat(content, role="user", **kwargs):
-    return Chat([{"role": role, "content": content}], kwargs)
+    return ChatPrompt([{"role": role, "content": content}], kwargs)
 
 
 def test_a_chat_is_tokenised_as_by_transformers(tokenizer):
@@ -33,24 +33,26 @@ def test_control_tokens_in_a_message_stay_text(tokenizer):
 
 
 def test_control_tokens_in_a_raw_prompt_are_the_callers_choice(tokenizer):
-    assert tokenizer.encode(Text("<|im_start|>")) == [1]
+    assert tokenizer.encode(TextPrompt("<|im_start|>")) == [1]
 
 
 def test_developer_is_system_unless_the_template_knows_it(tokenizer):
     assert tokenizer.encode(chat("Be brief.", "developer")) == tokenizer.encode(chat("Be brief.", "system"))
     knowing = "{{ 'yes' if messages[0].role == 'developer' }}"
-    assert tokenizer.decode(tokenizer.encode(chat("", "developer"), Dialect(knowing))) == "yes"
+    assert tokenizer.decode(tokenizer.encode(chat("", "developer"), ChatTemplateConfig(knowing))) == "yes"
 
 
 def test_template_variables_reach_the_template_but_cannot_replace_it(tokenizer):
-    assert tokenizer.decode(tokenizer.encode(chat("", mood="calm"), Dialect("{{ mood }}"))) == "calm"
+    assert (
+        tokenizer.decode(tokenizer.encode(chat("", mood="calm"), ChatTemplateConfig("{{ mood }}"))) == "calm"
+    )
     with pytest.raises(InvalidRequest, match="chat_template"):
         tokenizer.encode(chat("", chat_template="{{ 7 * 7 }}"))
 
 
 def test_a_templates_objection_is_passed_on(tokenizer):
     with pytest.raises(InvalidRequest, match="roles must alternate"):
-        tokenizer.encode(chat(""), Dialect("{{ raise_exception('roles must alternate') }}"))
+        tokenizer.encode(chat(""), ChatTemplateConfig("{{ raise_exception('roles must alternate') }}"))
 
 
 @pytest.mark.parametrize("token", [-1, 49152, 2**70])

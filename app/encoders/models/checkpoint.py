@@ -18,7 +18,7 @@ MODEL_SUFFIXES = {".safetensors", ".bin", ".json", ".txt", ".model", ".jinja", "
 
 @contextmanager
 def load_errors(folder: Path) -> Iterator[None]:
-    """Turns any exception into a LoadError, because libraries report a damaged checkpoint in many ways."""
+    """Turn any exception into a LoadError, because libraries report a damaged checkpoint in many ways."""
     try:
         yield
     except LoadError:
@@ -28,7 +28,7 @@ def load_errors(folder: Path) -> Iterator[None]:
 
 
 def describe_error(error: BaseException) -> str:
-    """Returns the error's type and message as one short line."""
+    """Return the error's type and message as one short line."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
 
 
@@ -39,7 +39,7 @@ def load_pretrained(
     dtype: torch.dtype,
     trust_remote_code: bool,
 ) -> ModelT:
-    """Loads a checkpoint with one of the model classes of sentence-transformers."""
+    """Load a checkpoint with one of the model classes of sentence-transformers."""
     return model_class(
         str(folder),
         device=str(device),
@@ -50,21 +50,21 @@ def load_pretrained(
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> PreTrainedTokenizerBase:
-    """Loads only the tokenizer of a checkpoint, for a custom module."""
+    """Load only the tokenizer of a checkpoint, for a custom module."""
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     check_vocabulary(tokenizer)
     return tokenizer
 
 
 def copy_mapped_weights(model: torch.nn.Module) -> None:
-    """Copies memory-mapped weights into memory, so that overwriting the files cannot change the model."""
+    """Copy memory-mapped weights into memory, so that overwriting the files cannot change the model."""
     for weight in model.parameters():
         if weight.is_cpu:  # on another device it is a copy already
             weight.data = weight.data.clone()
 
 
 def module_folders(folder: Path) -> list[Path]:
-    """Returns the folder of each sentence-transformers module, starting with the transformer's."""
+    """Return the folder of each sentence-transformers module, starting with the transformer's."""
     listing = folder / "modules.json"
     if not listing.exists():
         return [folder]
@@ -72,13 +72,13 @@ def module_folders(folder: Path) -> list[Path]:
 
 
 def model_files(folder: Path) -> set[Path]:
-    """Returns every file that can change what the model computes."""
+    """Return every file that can change what the model computes."""
     folders = [folder, *module_folders(folder)]
     return {file for parent in folders for file in parent.glob("[!.]*") if file.suffix in MODEL_SUFFIXES}
 
 
 def missing_weights(model: PreTrainedModel, folder: Path) -> set[str]:
-    """Returns the names of the model's weights that the checkpoint lacks.
+    """Return the names of the model's weights that the checkpoint lacks.
 
     sentence-transformers does not pass the loading info on. A second load is cheap, as it only maps files.
     """
@@ -90,12 +90,12 @@ def missing_weights(model: PreTrainedModel, folder: Path) -> set[str]:
 
 
 def check_no_missing_weights(folder: Path, missing: Iterable[str]) -> None:
-    """Raises if any weights are missing. transformers would initialise them at random and carry on."""
+    """Raise if any weights are missing. transformers would initialise them at random and carry on."""
     if names := sorted(missing):
         raise LoadError(f"The checkpoint in {folder} lacks {len(names)} weights, such as {names[0]}.")
 
 
 def check_vocabulary(tokenizer: PreTrainedTokenizerBase) -> None:
-    """Raises if the tokenizer has only special tokens, as transformers builds it when it finds no files."""
+    """Raise if the tokenizer has only special tokens, as transformers builds it when it finds no files."""
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise LoadError(f"The checkpoint in {tokenizer.name_or_path} has no tokenizer files.")

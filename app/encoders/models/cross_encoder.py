@@ -47,14 +47,14 @@ class PairEncoder(Encoder):
         return encoder
 
     def score(self, pairs: list[TokenizedPair]) -> FloatArray:
-        """Returns the scores as [pairs, 1]."""
+        """Return the scores as [pairs, 1]."""
         return self._score_packed(pairs) if self.packed else self._score_padded(pairs)
 
     def forward(self, ids: torch.Tensor, mask: torch.Tensor, **inputs: torch.Tensor) -> torch.Tensor:
         return self._activate(self.model({"input_ids": ids, "attention_mask": mask, **inputs})["scores"])
 
     def _choose_runtime(self) -> None:
-        """Picks packed batches if they give the library's scores, or else padded ones if those do."""
+        """Pick packed batches if they give the library's scores, or else padded ones if those do."""
         tokenizer = PairTokenizer(self.tokenizer, self.max_length, self.prompt)
         pairs = tokenizer.encode(TEST_QUERY, TEST_TEXTS, truncate=True)
         expected = self.model.predict([(TEST_QUERY, text) for text in TEST_TEXTS], show_progress_bar=False)

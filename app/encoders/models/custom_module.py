@@ -21,7 +21,7 @@ from app.sources import fingerprint
 
 
 def build_module(config: CustomModuleConfig) -> tuple[torch.nn.Module, str]:
-    """Returns the module, on the CPU and in eval mode, and a fingerprint of its weights, args and code."""
+    """Return the module, on the CPU and in eval mode, and a fingerprint of its weights, args and code."""
     with _as_load_error(f"`factory: {config.factory}` cannot be imported"):
         factory = _import_factory(config.factory or "")
     with _as_load_error(f"`factory: {config.factory}` failed"):
@@ -41,7 +41,7 @@ def build_module(config: CustomModuleConfig) -> tuple[torch.nn.Module, str]:
 
 
 def submodule(module: torch.nn.Module, prefix: str | None) -> torch.nn.Module:
-    """Returns the submodule that `checkpoint_prefix` names, or the module itself for no prefix."""
+    """Return the submodule that `checkpoint_prefix` names, or the module itself for no prefix."""
     try:
         return module.get_submodule((prefix or "").removesuffix("."))
     except AttributeError:
@@ -53,7 +53,7 @@ def submodule(module: torch.nn.Module, prefix: str | None) -> torch.nn.Module:
 
 @contextmanager
 def _as_load_error(prefix: str) -> Iterator[None]:
-    """Turns any failure of the user's code into a LoadError whose message starts with `prefix`."""
+    """Turn any failure of the user's code into a LoadError whose message starts with `prefix`."""
     try:
         yield
     except LoadError:
@@ -91,7 +91,7 @@ def _load_state_dict(module: torch.nn.Module, state: StateDict, config: CustomMo
 
 
 def _unlisted(keys: Iterable[str], patterns: list[str]) -> str:
-    """Returns the keys that match no pattern, as a short list for an error message."""
+    """Return the keys that match no pattern, as a short list for an error message."""
     names = sorted(key for key in keys if not any(fnmatchcase(key, pattern) for pattern in patterns))
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
@@ -102,7 +102,7 @@ def _source_files(factory: object) -> list[Path]:
 
 
 def _weights_digest(module: torch.nn.Module) -> str:
-    """Hashes every tensor that the module holds, even those that a state dict leaves out."""
+    """Hash every tensor that the module holds, even those that a state dict leaves out."""
     attributes = {
         f"{path}.{name}": value for path, part in module.named_modules() for name, value in vars(part).items()
     }

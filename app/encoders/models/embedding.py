@@ -79,7 +79,7 @@ class CustomEmbeddingModel:
         return np.concatenate([self._run_padded([ids]) for ids in sequences])
 
     def _test(self, sequences: list[list[int]], description: str) -> FloatArray:
-        """Runs a test input, and raises a LoadError that describes it if the module fails."""
+        """Run a test input, and raise a LoadError that describes it if the module fails."""
         try:
             vectors = self._run_padded(sequences)
         except ModelFault as fault:
@@ -100,7 +100,7 @@ class CustomEmbeddingModel:
 
 
 def _pool(output: object, mask: torch.Tensor) -> torch.Tensor:
-    """Returns a vector for each sequence. Per-token outputs are mean-pooled over the unmasked tokens."""
+    """Return a vector for each sequence. Per-token outputs are mean-pooled over the unmasked tokens."""
     if not isinstance(output, torch.Tensor):
         raise TypeError(f"it must return a tensor, not a {type(output).__name__}.")
     if output.ndim == 2 and len(output) == len(mask):

@@ -45,7 +45,7 @@ class Encoder(torch.nn.Module):
         self.max_length: int = min(filter(None, [tokenizer.model_max_length, self._max_positions]))
 
     def resolve_max_length(self, configured: int | None) -> int:
-        """Returns the configured length, or else the model's own.
+        """Return the configured length, or else the model's own.
 
         A model often has positions beyond the length that it was trained for, and the config may use them.
         """

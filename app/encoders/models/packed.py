@@ -30,7 +30,7 @@ class Packing(NamedTuple):
 
 
 def try_packing(encoder: Encoder, matches_padded: Callable[[], bool]) -> bool:
-    """Switches the encoder's attention to take `packed_inputs`, and returns whether that worked.
+    """Switch the encoder's attention to take `packed_inputs`, and return whether that worked.
 
     Unless `matches_padded` then holds, it switches back and adds a warning to the encoder.
     """
@@ -52,7 +52,7 @@ def try_packing(encoder: Encoder, matches_padded: Callable[[], bool]) -> bool:
 
 
 def packed_inputs(encoder: Encoder, sequences: list[list[int]]) -> dict[str, Any]:
-    """Returns the transformer's keyword arguments for a packed batch."""
+    """Return the transformer's keyword arguments for a packed batch."""
     seq_lens = list(map(len, sequences))
     positions = [_position_ids(ids, encoder.position_offset) for ids in sequences]
     return {
@@ -87,7 +87,7 @@ def _packed_attention(
     scaling: float | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Attends within each sequence, for transformers' `AttentionInterface`."""
+    """Attend within each sequence, for transformers' `AttentionInterface`."""
     attend = _flash_attention if query.device.type in VARLEN_DEVICES else _grouped_sdpa
     q, k, v = (states[0].transpose(0, 1) for states in (query, key, value))
     return attend(q, k, v, packing, scaling)[None], None  # [1, tokens, heads, head_dim]
@@ -96,7 +96,7 @@ def _packed_attention(
 def _flash_attention(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, packing: Packing, scale: float | None
 ) -> torch.Tensor:
-    """Makes one kernel call. It needs half precision, sm_80 or later, and a head size that 8 divides."""
+    """Make one kernel call. It needs half precision, sm_80 or later, and a head size that 8 divides."""
     cu_seqlens, max_seqlen = packing.cu_seqlens, max(packing.seq_lens)
     outputs = varlen_attn(query, key, value, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, scale=scale)
     return cast(torch.Tensor, outputs)
@@ -105,7 +105,7 @@ def _flash_attention(
 def _grouped_sdpa(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, packing: Packing, scale: float | None
 ) -> torch.Tensor:
-    """Makes one batched call for each run of adjacent sequences that have the same length."""
+    """Make one batched call for each run of adjacent sequences that have the same length."""
     shapes = [(len(list(run)), length) for length, run in groupby(packing.seq_lens)]
     sizes = [count * length for count, length in shapes]
     outputs = []

@@ -15,7 +15,7 @@ class PoolingParams:
     task: str | None = None  # picks the branch of a sentence-transformers Router module
 
     def features(self) -> dict[str, Any]:
-        """Returns the settings as entries of sentence-transformers' feature dict."""
+        """Return the settings as entries of sentence-transformers' feature dict."""
         return {name: value for name, value in vars(self).items() if value}
 
 
@@ -34,7 +34,7 @@ NO_PROMPTS: PromptsByName = dict.fromkeys([None, "query", "document"], Embedding
 
 
 def read_prompts(model: SentenceTransformer) -> PromptsByName:
-    """Returns the model's prompts.
+    """Return the model's prompts.
 
     "query" and "document" are always among them, and act as `encode_query` and `encode_document` do.
     """

@@ -59,7 +59,7 @@ class SentenceEncoder(Encoder):
         return self._pool(self.first({"input_ids": ids, "attention_mask": mask}), pooling)
 
     def enable_packing(self) -> bool:
-        """Prepares the encoder for `run_packed` if that matches `run_padded`, and returns whether it does."""
+        """Prepare the encoder for `run_packed` if that matches `run_padded`, and return whether it does."""
         inputs, dtype = self._test_inputs(), self.transformer.dtype
         expected = self.run_padded(inputs)
         return try_packing(self, lambda: same_direction(self.run_packed(inputs), expected, dtype))
@@ -75,7 +75,7 @@ class SentenceEncoder(Encoder):
         return self._pool(features, pooling).cpu().numpy()
 
     def _pool(self, features: dict[str, Any], pooling: PoolingParams | None) -> torch.Tensor:
-        """Runs the pooling and dense layers in float32. Without `pooling`, the default prompt's applies."""
+        """Run the pooling and dense layers in float32. Without `pooling`, the default prompt's applies."""
         features = {name: _upcast(value) for name, value in features.items()}
         features |= (pooling or self.prompts[None].pooling).features()
         vectors: torch.Tensor = self.pooling(features)["sentence_embedding"]
@@ -87,7 +87,7 @@ class SentenceEncoder(Encoder):
         return [item.ids for item in tokenizer.encode(TEST_TEXTS, truncate=True)]
 
     def _check_parity(self, model: SentenceTransformer) -> None:
-        """Raises unless our embeddings match the library's, for each prompt that differs from the default."""
+        """Raise unless our embeddings match the library's, for each prompt that differs from the default."""
         methods: dict[str | None, Any] = {
             None: model.encode,
             "query": model.encode_query,
@@ -110,12 +110,12 @@ def _upcast(value: object) -> object:
 
 
 def same_direction(a: FloatArray, b: FloatArray, dtype: torch.dtype) -> bool:
-    """Returns whether each pair of rows has a cosine similarity of 1, within the rounding of `dtype`."""
+    """Return whether each pair of rows has a cosine similarity of 1, within the rounding of `dtype`."""
     tolerance = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 1e-2}[dtype]
     return a.shape == b.shape and bool(np.vecdot(normalize(a), normalize(b)).min() > 1 - tolerance)
 
 
 def normalize(vectors: FloatArray) -> FloatArray:
-    """Scales each row to an L2 norm of 1."""
+    """Scale each row to an L2 norm of 1."""
     norms = np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
     return np.asarray(vectors / norms)

@@ -17,7 +17,7 @@ SCALE_SUFFIX = "._scale"
 
 
 def read_state(path: Path) -> StateDict:
-    """Returns the file's tensors, dequantized. It never runs code from the file."""
+    """Return the file's tensors, dequantized. It never runs code from the file."""
     if not path.is_file():
         raise LoadError(f"There is no checkpoint file {path}.")
     try:
@@ -50,7 +50,7 @@ def write_state(state: StateDict, path: Path, int8: bool) -> None:
 
 
 def _quantize(state: StateDict) -> StateDict:
-    """Quantizes matrices with a scale per row. Biases and norms are small and sensitive, and are kept."""
+    """Quantize matrices with a scale per row. Biases and norms are small and sensitive, and are kept."""
     stored = dict(state)
     for key, weight in state.items():
         if weight.is_floating_point() and weight.ndim >= 2 and weight.numel() and weight.isfinite().all():

@@ -35,12 +35,12 @@ class TokenizedPair(TokenizedInput):
 
 
 def count_tokens(inputs: Sequence[TokenizedInput]) -> tuple[int, int]:
-    """Returns the total number of tokens, and the number of inputs that were truncated."""
+    """Return the total number of tokens, and the number of inputs that were truncated."""
     return sum(map(len, inputs)), sum(item.truncated for item in inputs)
 
 
 def copy_backend(tokenizer: PreTrainedTokenizerBase) -> Tokenizer:
-    """Returns a copy of the Rust tokenizer that neither truncates nor pads.
+    """Return a copy of the Rust tokenizer that neither truncates nor pads.
 
     The original cannot be shared, because transformers leaves the settings of its last call on it.
     """
@@ -76,7 +76,7 @@ class EncoderTokenizer:
         self._configure(max_length, prompt)
 
     def with_settings(self, max_length: int, prompt: str) -> Self:
-        """Returns a copy with other settings. It shares the vocabulary, which can take a second to copy."""
+        """Return a copy with other settings. It shares the vocabulary, which can take a second to copy."""
         tokenizer = copy.copy(self)
         tokenizer._configure(max_length, prompt)
         return tokenizer
@@ -91,7 +91,7 @@ class EncoderTokenizer:
         self._tail_length = max_length // 2 if self._keep_end else num_trailing_special
 
     def encode(self, inputs: Sequence[str | list[int]], truncate: bool) -> list[TokenizedInput]:
-        """Tokenizes texts, and takes token ids as they are. An error names the input's index."""
+        """Tokenize texts, and take token ids as they are. An error names the input's index."""
         return [
             self._from_text(index, item, truncate)
             if isinstance(item, str)
@@ -122,7 +122,7 @@ class EncoderTokenizer:
         return tokenized
 
     def _fit(self, index: int, ids: list[int], truncate: bool, clipped: bool) -> TokenizedInput:
-        """Enforces the length limit. `clipped` says that the text lost characters before tokenization."""
+        """Enforce the length limit. `clipped` says that the text lost characters before tokenization."""
         if not ids:
             raise InvalidRequest(f"Input {index} has no tokens.", "input")
         if len(ids) <= self._max_length:
@@ -186,7 +186,7 @@ class PairTokenizer:
 
 
 def _longest_first(query: list[int], document: list[int], budget: int) -> tuple[list[int], list[int]]:
-    """Truncates as transformers' `longest_first` does: the shorter text keeps up to half of the budget."""
+    """Truncate as transformers' `longest_first` does: the shorter text keeps up to half of the budget."""
     shorter = min(len(query), len(document), budget // 2)
     if len(query) > len(document):
         return query[: budget - shorter], document[:shorter]

@@ -46,15 +46,11 @@ class Classifier(EncoderBatcher[ClassifyRequest, RouterInput, Classification]):
         gc.collect()  # once ONNX Runtime serves, only reference cycles hold the torch model
 
     def classify(self, request: ClassifyRequest) -> Classification:
-        """Returns the classification for one request, or raises its error."""
-        [result] = self.classify_many([request])
+        """Return the classification for one request, or raise its error."""
+        [result] = self.encode([request])
         if isinstance(result, RoundhouseError):
             raise result
         return result
-
-    def classify_many(self, requests: list[ClassifyRequest]) -> list[Classification | RoundhouseError]:
-        """Returns a classification, or an error, for each request. It is thread-safe."""
-        return self._serve(requests)
 
     def _tokenize(self, request: ClassifyRequest) -> list[RouterInput]:
         if not request.texts:
@@ -70,7 +66,7 @@ class Classifier(EncoderBatcher[ClassifyRequest, RouterInput, Classification]):
         return self._tokenizer.encode(request.texts, request.history, request.features, request.truncate)
 
     def _group(self, inputs: list[RouterInput]) -> Iterator[list[int]]:
-        """Groups the inputs by bucket, because more padding may change what a custom module returns."""
+        """Group the inputs by bucket, because more padding may change what a custom module returns."""
         buckets = list(map(self._bucket, inputs))
         order = sorted(range(len(inputs)), key=buckets.__getitem__)
         for bucket, group in groupby(order, key=buckets.__getitem__):

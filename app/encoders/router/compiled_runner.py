@@ -21,7 +21,7 @@ from app.encoders.router.parity import ParityCheck
 
 
 def capture_shapes(max_batch_sizes: dict[int, int]) -> list[tuple[int, int]]:
-    """Returns each (batch size, bucket) to capture: a bucket's largest batch, and the powers of two below."""
+    """Return each (batch size, bucket) to capture: a bucket's largest batch, and the powers of two below."""
     return [
         (min(2**power, largest), bucket)
         for bucket, largest in max_batch_sizes.items()
@@ -94,7 +94,7 @@ class CompiledRunner:
 
 
 def _static_inputs(batch: RouterBatch, device: torch.device) -> list[torch.Tensor]:
-    """Returns a graph's input buffers. Their rows are reversed, so that a graph which ignores them fails."""
+    """Return a graph's input buffers. Their rows are reversed, so that a graph which ignores them fails."""
     ids, mask, features = (torch.from_numpy(array).flip(0).to(device) for array in batch)
     # Dynamic dimensions let one compilation, which takes far longer than a capture, serve many shapes.
     for tensor, dimensions in (ids, [0, 1]), (mask, [0, 1]), (features, [0]):
@@ -104,7 +104,7 @@ def _static_inputs(batch: RouterBatch, device: torch.device) -> list[torch.Tenso
 
 @contextmanager
 def _raise_on_sync() -> Iterator[None]:
-    """Raises on a host-device sync. One would break a capture, which may leave CUDA unusable for eager."""
+    """Raise on a host-device sync. One would break a capture, which may leave CUDA unusable for eager."""
     previous = torch.cuda.get_sync_debug_mode()
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -26,7 +26,7 @@ class RouterDataset(NamedTuple):
 
     @classmethod
     def from_examples(cls, examples: Sequence[Example], encoder: Encoder, config: RouterConfig) -> Self:
-        """Sorts and deduplicates the examples, so that neither order nor repeats change what is learnt."""
+        """Sort and deduplicate the examples, so that neither order nor repeats change what is learnt."""
         distinct = sorted(set(examples))
         tokenizer = RouterTokenizer.for_encoder(encoder, config, RouterInputSpec.from_examples(distinct))
         inputs = [tokenizer.encode([e.text], e.history, e.features, truncate=True)[0] for e in distinct]
@@ -40,7 +40,7 @@ class RouterDataset(NamedTuple):
 
     @property
     def sample_weights(self) -> torch.Tensor:
-        """Weights that average 1, and give each label the same total however many examples it has."""
+        """Return weights that average 1, and give each label the same total however many examples it has."""
         counts = self.targets.bincount()
         return len(self.targets) / (counts.count_nonzero() * counts[self.targets])
 
@@ -49,7 +49,7 @@ class RouterDataset(NamedTuple):
         return self._replace(inputs=inputs, targets=self.targets[mask])
 
     def folds(self, count: int) -> list[torch.Tensor]:
-        """Returns the masks of stratified folds. A label's only example is in none of them."""
+        """Return the masks of stratified folds. A label's only example is in none of them."""
         order = torch.randperm(len(self.targets), generator=torch.Generator().manual_seed(0))
         order = order[self.targets[order].argsort(stable=True)]
         order = order[self.targets.bincount()[self.targets[order]] > 1]
@@ -57,7 +57,7 @@ class RouterDataset(NamedTuple):
         return [torch.isin(indices, order[fold::count]) for fold in range(min(count, len(order)))]
 
     def embed(self, encoder: Encoder, progress: ProgressBar = iter) -> torch.Tensor:
-        """Returns embeddings as [examples, num_sequences, dim]. It encodes each distinct sequence once."""
+        """Return embeddings as [examples, num_sequences, dim]. It encodes each distinct sequence once."""
         distinct = list(dict.fromkeys(tuple(ids) for item in self.inputs for ids in item.sequences))
         groups = list(group_by_length(list(map(len, distinct)), token_budget(encoder.transformer.device)))
         forward = partial(halve_on_oom, encoder.run_padded)

@@ -37,7 +37,7 @@ class EagerRunner(torch.nn.Module):
         return outputs
 
     def forward_flat(self, ids: torch.Tensor, mask: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
-        """Returns [batch_size, outputs] in float32, whatever shape and dtype the module returns."""
+        """Return [batch_size, outputs] in float32, whatever shape and dtype the module returns."""
         return self.forward(ids, mask, features).float().reshape(features.shape[0], -1)
 
     @torch.inference_mode()

@@ -40,7 +40,7 @@ class TableHeader(NamedTuple):
 
 
 def read_examples(path: str | Path) -> list[Example]:
-    """Returns the file's examples in order, or raises a LoadError that names the line and the cause."""
+    """Return the file's examples in order, or raise a LoadError that names the line and the cause."""
     path = Path(path).expanduser().absolute()
     try:
         lines = io.StringIO(path.read_text(encoding="utf-8-sig")).readlines()
@@ -78,7 +78,7 @@ def _parse_examples(records: Iterable[Record]) -> list[Example]:
 
 @contextmanager
 def _on_line(line: int) -> Iterator[None]:
-    """Prefixes a ValueError's message with the line number."""
+    """Prefix a ValueError's message with the line number."""
     try:
         yield
     except ValueError as error:
@@ -120,7 +120,7 @@ def _parse_features(value: Any) -> tuple[float, ...]:
 
 
 def _split(cell: str) -> Any:
-    """Splits a cell into numbers. Outside brackets a comma needs a space after it, as `0,5` is ambiguous."""
+    """Split a cell into numbers. Outside brackets a comma needs a space after it, as `0,5` is ambiguous."""
     return json.loads(cell) if cell.startswith("[") else re.split(r",?\s+", cell)
 
 
@@ -149,7 +149,7 @@ def _parse_object(content: str) -> dict[str, Any]:
 
 
 def _find_header(lines: list[str]) -> TableHeader:
-    """Returns the first line that names both required columns. Any lines above it are taken as a title."""
+    """Return the first line that names both required columns. Any lines above it are taken as a title."""
     for number, line in enumerate(lines, start=1):
         for delimiter in DELIMITERS:
             columns = _field_names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
@@ -162,7 +162,7 @@ def _find_header(lines: list[str]) -> TableHeader:
 
 
 def _table_records(lines: list[str]) -> Iterator[Record]:
-    """Yields each row with the line that it starts on. It skips blank rows and repeats of the header."""
+    """Yield each row with the line that it starts on. It skips blank rows and repeats of the header."""
     header = _find_header(lines)
     reader = csv.reader(lines[header.line :], delimiter=header.delimiter, skipinitialspace=True, strict=True)
     line = header.line + 1
@@ -183,7 +183,7 @@ def _table_records(lines: list[str]) -> Iterator[Record]:
 
 
 def _are_valid_fields(names: list[str]) -> bool:
-    """Returns whether the names include the required fields, and no field twice."""
+    """Return whether the names include the required fields, and no field twice."""
     return {"text", "label"} <= set(names) and all(names.count(field) <= 1 for field in Example._fields)
 
 

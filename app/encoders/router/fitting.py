@@ -12,7 +12,7 @@ MAX_ITERATIONS = 100
 
 
 def fit_head(data: RouterDataset, embeddings: torch.Tensor) -> TrainedHead:
-    """Returns a fitted head. The fit is deterministic, so that every replica gets the same head."""
+    """Return a fitted head. The fit is deterministic, so that every replica gets the same head."""
     head, features = TrainedHead(data.labels, data.tokenizer.spec, embeddings.shape[2]), data.features
     vectors = head.unit_vectors(embeddings)
     head.centre = vectors.mean(dim=0)
@@ -25,7 +25,7 @@ def fit_head(data: RouterDataset, embeddings: torch.Tensor) -> TrainedHead:
 
 
 def _whitening(vectors: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """Returns a within-class whitening matrix, which shrinks differences such as wording.
+    """Return a within-class whitening matrix, which shrinks differences such as wording.
 
     Few examples give a poor covariance estimate, so it is mixed with the identity and weighs at most half.
     """

@@ -23,7 +23,7 @@ class LogitHead(NamedTuple):
 
     @classmethod
     def from_config(cls, config: PreTrainedConfig) -> Self:
-        """Returns the head that reads logits as transformers' text-classification pipeline does."""
+        """Return the head that reads logits as transformers' text-classification pipeline does."""
         if config.problem_type == "regression":
             raise LoadError("The checkpoint is a regression model, which gives scores and no labels.")
         labels = tuple(str(label) for _, label in sorted((config.id2label or {}).items()))
@@ -68,11 +68,11 @@ class TrainedHead(nn.Module):
             self.paths.append(nn.Sequential(*layers))
 
     def unit_vectors(self, embeddings: torch.Tensor) -> torch.Tensor:
-        """Returns the L2-normalised embeddings as [batch_size, num_sequences, dim]."""
+        """Return the L2-normalised embeddings as [batch_size, num_sequences, dim]."""
         return normalize(embeddings.reshape(-1, self.spec.num_sequences, self.dim), dim=2)
 
     def preprocess(self, embeddings: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
-        """Concatenates the text, the history and the features, each scaled to a norm of about 1."""
+        """Concatenate the text, the history and the features, each scaled to a norm of about 1."""
         whitened = torch.einsum("bsd,sde->bse", self.unit_vectors(embeddings) - self.centre, self.whitening)
         z_scores = (features - self.feature_mean) / self.feature_scale
         z_scores = z_scores.clamp(-MAX_Z_SCORE, MAX_Z_SCORE) / features.shape[1] ** 0.5

@@ -84,14 +84,14 @@ class RouterTokenizer:
     def encode(
         self, texts: list[str], history: str, features: tuple[float, ...], truncate: bool
     ) -> list[RouterInput]:
-        """Returns an input for each text. They all share the history and the features."""
+        """Return an input for each text. They all share the history and the features."""
         history_ids = [self._encode_history(history)] if self.spec.uses_history else []
         features = features or self.spec.default_features
         tokenized = self._text_tokenizer.encode(texts, truncate)
         return [RouterInput([text.ids, *history_ids], features) for text in tokenized]
 
     def collate(self, inputs: Sequence[RouterInput], length: int | None = None) -> RouterBatch:
-        """Pads the inputs to `length`, or else to the longest."""
+        """Pad the inputs to `length`, or else to the longest."""
         ids, mask = pad([ids for item in inputs for ids in item.sequences], self._pad_id, length)
         return RouterBatch(ids, mask, stack_features(inputs))
 

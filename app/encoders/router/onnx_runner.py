@@ -44,7 +44,7 @@ class OnnxRunner:
 
 
 def load_onnx_runner(eager: EagerRunner, threads: int, checks: list[ParityCheck]) -> OnnxRunner:
-    """Loads the model's graph from the cache, or exports it first. It may raise any exception."""
+    """Load the model's graph from the cache, or export it first. It may raise any exception."""
     cache = cache_folder("onnx")
     # The module's class name is part of the key, so renaming an encoder class invalidates its exports.
     entry = cache / fingerprint([], eager.fingerprint, type(eager.module).__name__, *map(version, LIBRARIES))

@@ -25,7 +25,7 @@ class ParityCheck(NamedTuple):
     atol: float = 0.0  # the error that half precision may account for
 
     def verify(self, runner: RouterRunner) -> None:
-        """Raises unless the runner gives the expected outputs."""
+        """Raise unless the runner gives the expected outputs."""
         outputs = runner(self.batch)
         error = np.abs(outputs - self.expected).max() if outputs.shape == self.expected.shape else np.inf
         if not error <= max(1e-3 * np.abs(self.expected).max(), self.atol):
@@ -43,7 +43,7 @@ class ParityCheck(NamedTuple):
 def checks_for_buckets(
     eager: RouterRunner, tokenizer: RouterTokenizer, buckets: list[int], dtype: torch.dtype
 ) -> tuple[list[ParityCheck], ParityCheck]:
-    """Returns single-input checks that cover every bucket, and a check that batching changes no output."""
+    """Return single-input checks that cover every bucket, and a check that batching changes no output."""
     builder, smallest = _CheckBuilder(eager, tokenizer), buckets[0]
     inputs = builder.varied_inputs(smallest)
     unbatched = [builder.check(item, smallest) for item in inputs]
@@ -56,7 +56,7 @@ def checks_for_buckets(
 def checks_for_shapes(
     eager: RouterRunner, tokenizer: RouterTokenizer, shapes: Sequence[tuple[int, int]], dtype: torch.dtype
 ) -> list[ParityCheck]:
-    """Returns a check for each (batch size, bucket).
+    """Return a check for each (batch size, bucket).
 
     A few inputs repeat to fill the batch, and each must get the outputs that it gets alone.
     """
@@ -77,7 +77,7 @@ def checks_for_shapes(
 
 
 def _atol(outputs: Iterable[FloatArray], dtype: torch.dtype) -> float:
-    """Scales by the largest output of all, because logits near zero have no smaller a rounding error."""
+    """Scale by the largest output of all, because logits near zero have no smaller a rounding error."""
     return RTOL[dtype] * max(float(np.abs(output).max()) for output in outputs)
 
 
@@ -96,7 +96,7 @@ class _CheckBuilder:
         return RouterInput(sequences, tuple(self._rng.uniform(-1, 2, len(self._longest.features))))
 
     def varied_inputs(self, bucket: int) -> list[RouterInput]:
-        """Returns inputs with both padded and full sequences, and both random and default features."""
+        """Return inputs with both padded and full sequences, and both random and default features."""
         half = (bucket + 1) // 2
         inputs = [self.input(half, bucket), self.input(1, half)]
         return [*inputs, replace(self.input(bucket, min(2, bucket)), features=self._longest.features)]

@@ -39,12 +39,12 @@ def is_router(folder: Path) -> bool:
 
 
 def encoder_folder(folder: Path) -> Path:
-    """Returns the folder of a trained router's encoder, or `folder` itself if it is not a trained router."""
+    """Return the folder of a trained router's encoder, or `folder` itself if it is not a trained router."""
     return folder / ENCODER if is_router(folder) else folder
 
 
 def read_head(folder: Path) -> tuple[TrainedHead, float]:
-    """Returns the head and its calibrated confidence threshold."""
+    """Return the head and its calibrated confidence threshold."""
     content = (folder / MANIFEST).read_bytes()
     if (found := Versioned.model_validate_json(content).roundhouse_router) != FORMAT:
         raise LoadError(f"The router in {folder} has format {found}, and this version reads format {FORMAT}.")
@@ -72,7 +72,7 @@ def write_head(folder: Path, head: TrainedHead, min_confidence: float, source: s
 
 @contextmanager
 def staging_folder(out: Path) -> Iterator[Path]:
-    """Yields an empty folder, which replaces `out` if the block succeeds. A failure leaves `out` alone."""
+    """Yield an empty folder, which replaces `out` if the block succeeds. A failure leaves `out` alone."""
     out = out.expanduser().resolve()
     try:
         _check_no_other_files(out)
@@ -99,7 +99,7 @@ def _check_no_other_files(out: Path) -> None:
 
 
 def _has_manifest(folder: Path) -> bool:
-    """Returns whether the manifest is ours, because another program may have a file of the same name."""
+    """Return whether the manifest is ours, because another program may have a file of the same name."""
     try:
         Versioned.model_validate_json((folder / MANIFEST).read_bytes())
     except (OSError, ValueError):

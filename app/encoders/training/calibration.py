@@ -14,7 +14,7 @@ TEMPERATURES = np.geomspace(0.1, 10, 81).tolist()
 
 
 def best_temperature(logits: torch.Tensor, targets: torch.Tensor) -> float:
-    """Returns the temperature with the lowest cross-entropy.
+    """Return the temperature with the lowest cross-entropy.
 
     A few examples that are all correct do not prove certainty, so label smoothing allows for one more error.
     """
@@ -42,7 +42,7 @@ class Predictions:
         return np.asarray(self.truth != OUT_OF_SCOPE)
 
     def threshold(self, reject_rate: float) -> float:
-        """Returns the highest threshold that rejects at most that share of correct in-scope predictions.
+        """Return the highest threshold that rejects at most that share of correct in-scope predictions.
 
         It is rounded down to three decimal places.
         """
@@ -54,18 +54,18 @@ class Predictions:
         return np.asarray((self.predicted == OUT_OF_SCOPE) | (self.confidence < threshold))
 
     def accuracy(self, threshold: float) -> float | None:
-        """Returns the accuracy on in-scope examples. A rejected one counts as wrong."""
+        """Return the accuracy on in-scope examples. A rejected one counts as wrong."""
         return _mean(((self.predicted == self.truth) & ~self.rejected(threshold))[self.in_scope])
 
     def rejection_rate(self, threshold: float) -> float | None:
-        """Returns the share of in-scope examples that are rejected."""
+        """Return the share of in-scope examples that are rejected."""
         return _mean(self.rejected(threshold)[self.in_scope])
 
     def out_of_scope_recall(self, threshold: float) -> float | None:
         return _mean(self.rejected(threshold)[~self.in_scope])
 
     def confusions(self, limit: int) -> list[tuple[tuple[str, str], int]]:
-        """Returns the most common (true label, predicted label) mistakes, with their counts."""
+        """Return the most common (true label, predicted label) mistakes, with their counts."""
         pairs = zip(self.truth.tolist(), self.predicted.tolist(), strict=True)
         return Counter(pair for pair in pairs if pair[0] != pair[1]).most_common(limit)
 

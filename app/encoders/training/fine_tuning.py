@@ -27,7 +27,7 @@ class FineTuningArgs(NamedTuple):
 
 
 def fine_tune(encoder: Encoder, head: TrainedHead, data: RouterDataset, args: FineTuningArgs) -> None:
-    """Trains both in place. The head must be fitted first, as a random one's gradients harm the encoder."""
+    """Train both in place. The head must be fitted first, as a random one's gradients harm the encoder."""
     torch.manual_seed(0)
     batches = [
         b.tolist() for _ in range(args.epochs) for b in torch.randperm(len(data.inputs)).split(BATCH_SIZE)
@@ -57,7 +57,7 @@ def fine_tune(encoder: Encoder, head: TrainedHead, data: RouterDataset, args: Fi
 def _losses(
     encoder: Encoder, head: TrainedHead, data: RouterDataset, batch: list[int]
 ) -> Iterator[torch.Tensor]:
-    """Yields a batch's loss in micro-batches of similar lengths, which saves padding and bounds memory."""
+    """Yield a batch's loss in micro-batches of similar lengths, which saves padding and bounds memory."""
     lengths = [len(data.inputs[index]) * data.tokenizer.spec.num_sequences for index in batch]
     sample_weights = data.sample_weights
     for group in group_by_length(lengths, token_budget(encoder.transformer.device) // 2):

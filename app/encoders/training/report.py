@@ -91,7 +91,7 @@ def _percent(share: float | None) -> str:
 
 
 def _name(label: str) -> str:
-    """Returns a label with control characters escaped, as they would affect a terminal and break an SVG."""
+    """Return a label with control characters escaped, as they would affect a terminal and break an SVG."""
     return (label if label.isprintable() else repr(label)) or "(none of these)"
 
 

@@ -38,7 +38,7 @@ class TrainingResult(NamedTuple):
 def train_router(
     examples: list[Example], config: RouterConfig, out: Path, reject_rate: float, args: FineTuningArgs | None
 ) -> TrainingReport:
-    """Trains a head on the encoder that `config` names, and fine-tunes the encoder too if `args` is given.
+    """Train a head on the encoder that `config` names, and fine-tune the encoder too if `args` is given.
 
     The confidence threshold is set to reject the share `reject_rate` of the correct predictions.
     """
@@ -65,7 +65,7 @@ def train_router(
 
 
 def _train_head(encoder: SentenceEncoder, data: RouterDataset) -> TrainingResult:
-    """Cross-validates, because heads are cheap to fit, and then fits the final head on all examples."""
+    """Cross-validate, because heads are cheap to fit, and then fit the final head on all examples."""
     embeddings, logits, targets = _embed(encoder, data), [], []
     for fold in tqdm(data.folds(NUM_FOLDS), "Fitting heads", unit="fold"):
         head = fit_head(data.subset(~fold), embeddings[~fold])
@@ -75,7 +75,7 @@ def _train_head(encoder: SentenceEncoder, data: RouterDataset) -> TrainingResult
 
 
 def _train_both(encoder: SentenceEncoder, data: RouterDataset, args: FineTuningArgs) -> TrainingResult:
-    """Fits a head and then fine-tunes it with the encoder, holding out a single fold."""
+    """Fit a head and then fine-tunes it with the encoder, holding out a single fold."""
     fold = data.folds(min(max(len(data.inputs) // CALIBRATION_SIZE, NUM_FOLDS), 10))[0]
     training, held_out = data.subset(~fold), data.subset(fold)
     head = fit_head(training, _embed(encoder, training))
@@ -88,7 +88,7 @@ def _embed(encoder: SentenceEncoder, data: RouterDataset) -> torch.Tensor:
 
 
 def _save_encoder(encoder: SentenceEncoder, source: Path, config: RouterConfig, folder: Path) -> None:
-    """Saves the source model through sentence-transformers, with its pooling and prompts but our weights."""
+    """Save the source model through sentence-transformers, with its pooling and prompts but our weights."""
     model = load_pretrained(
         SentenceTransformer, source, torch.device("cpu"), torch.float32, config.trust_remote_code
     )

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from threading import Event, Semaphore
+from threading import Event
 from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
@@ -36,13 +36,13 @@ class BlockCopier:
 
     def __init__(self, decoder: Decoder) -> None:
         kernels = decoder.kernels
-        views = [view for cache in decoder.caches for view in kernels.by_block(cache)]
+        views = [view for cache in decoder.kv_caches for view in kernels.kv_block_views(cache)]
         shapes = [tuple(view.shape[1:]) for view in views]
         self._tensors = [view.view(len(view), -1) for view in views]  # [blocks, values]
         self._widths = [tensor.shape[1] for tensor in self._tensors]
-        self.block_bytes = sum(self._widths) * kernels.dtype.itemsize
+        self.block_bytes = sum(self._widths) * kernels.kv_dtype.itemsize
         self._buffer = self._tensors[0].new_empty(sum(self._widths))  # up front, as a GPU may fill up
-        self.layout = f"{kernels.name} {kernels.device.type} {kernels.dtype} {sys.byteorder} {shapes}"
+        self.layout = f"{kernels.name} {kernels.device.type} {kernels.kv_dtype} {sys.byteorder} {shapes}"
 
         # Kernels never write their padding, so it would carry whatever the process had there into files.
         if sum(self._widths) > decoder.kv_values_per_token * kernels.block_size:
@@ -98,8 +98,8 @@ class DiskCache:
         self._wakeup = wakeup
         self._states: dict[Sequence, _DiskState] = {}
         self._read_ahead_blocks = max(1, READ_AHEAD_BYTES // self._copier.block_bytes)
-        self._write_slots = Semaphore(max(1, WRITE_QUEUE_BYTES // self._copier.block_bytes))
-        self._restored = self._corrupt = self._queued = self._dequeued = self._written = 0
+        self._max_pending_writes = max(1, WRITE_QUEUE_BYTES // self._copier.block_bytes)
+        self._restored = self._corrupt = self._queued = self._dequeued = self._written = 0  # in blocks
         self._writable = True
         self._readers = ThreadPoolExecutor(READER_THREADS, "disk-cache-reader")
         self._writer = ThreadPoolExecutor(1, "disk-cache-writer")
@@ -115,7 +115,7 @@ class DiskCache:
 
     def remove(self, sequence: Sequence) -> None:
         """Save a sequence's last blocks and forget it. Call this before its blocks are freed."""
-        self._save(sequence)
+        self.save(sequence)
         del self._states[sequence]
 
     def restore(self) -> bool:
@@ -130,10 +130,19 @@ class DiskCache:
                 self._start_reads(sequence, state)
         return not all(sequence.is_restoring for sequence in restoring)
 
-    def save(self, sequences: list[Sequence]) -> None:
-        """Queue the sequences' new full blocks for writing."""
-        for sequence in sequences:
-            self._save(sequence)
+    def save(self, sequence: Sequence) -> None:
+        """Queue a sequence's new full blocks for writing."""
+        state = self._states[sequence]
+        if state.lookup or not self._writable:
+            return
+        for index in range(state.num_stored, sequence.num_computed_tokens // self._block_size):
+            if self._queued - self._dequeued >= self._max_pending_writes:
+                return  # the queue is full, so the rest wait in the KV cache for a later step
+            payload = self._copier.copy_out(sequence.block_table[index])
+            self._queued += 1
+            self._writer.submit(self._write, sequence.block_hashes[index], payload, state.priority(index))
+            state.num_stored += 1
+            self._set_restorable(sequence, state.num_stored)  # in case it is preempted
 
     def close(self) -> None:
         self._readers.shutdown(cancel_futures=True)
@@ -174,19 +183,6 @@ class DiskCache:
             for index in missing[: self._read_ahead_blocks]
         }
 
-    def _save(self, sequence: Sequence) -> None:
-        state = self._states[sequence]
-        if state.lookup or not self._writable:
-            return
-        for index in range(state.num_stored, sequence.num_computed_tokens // self._block_size):
-            if not self._write_slots.acquire(blocking=False):
-                return  # the queue is full, so the rest wait in the KV cache for a later step
-            payload = self._copier.copy_out(sequence.block_table[index])
-            self._queued += 1
-            self._writer.submit(self._write, sequence.block_hashes[index], payload, state.priority(index))
-            state.num_stored += 1
-            self._set_restorable(sequence, state.num_stored)  # in case it is preempted
-
     def _in_background(self, function: Callable[..., Result], *args: Any) -> Future[Result]:
         future, wakeup = self._readers.submit(function, *args), self._wakeup  # `self` would make a cycle
         future.add_done_callback(lambda _: wakeup.set())
@@ -206,7 +202,6 @@ class DiskCache:
             self._written += bool(self._if_writable(self._files.write, block_hash, payload, priority))
         finally:
             self._dequeued += 1
-            self._write_slots.release()
 
     def _if_writable(self, function: Callable[..., Result], *args: Any) -> Result | None:
         """Run a change to the folder. After one has failed, the cache is only read."""

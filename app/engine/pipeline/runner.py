@@ -19,10 +19,10 @@ from app.engine.pipeline.executor import Result, StageExecutor
 from app.engine.pipeline.stage import PipelineStage, StageInput
 from app.errors import LoadError
 from app.kernels.interface import Span
-from app.lora.loading import Adapter
+from app.lora.loading import LoRAAdapter
 from app.messages import AdapterFiles
 from app.models.checkpoint import checkpoint_fingerprint, read_config
-from app.models.llama import ARCHITECTURES, is_llama_shaped
+from app.models.registry import NATIVE_MODELS, is_native
 
 
 @dataclass(frozen=True)
@@ -51,18 +51,19 @@ class PipelineModelRunner:
         self._released_ids = SimpleQueue[int]()  # a finalizer may run on any thread, so it only queues the id
 
     def allocate_kv_cache(self, max_model_len: int, num_blocks: int) -> list[str]:
-        by_stage = self._call_all(
-            PipelineStage.allocate_kv_cache, max_model_len, num_blocks, self.spec.block_size
-        )
-        return list(chain(*by_stage))
+        args = max_model_len, num_blocks, self.spec.block_size
+        return list(chain(*self._call_all(PipelineStage.allocate_kv_cache, *args)))
 
     def execute_model(self, tokens: list[int], spans: list[Span], logits_indices: list[int]) -> LogitsFuture:
         self._unload_released()
         # Block tables are copied, as the scheduler goes on changing them.
-        spans = [replace(span, blocks=list(span.blocks), lora=span.lora and span.lora.id) for span in spans]
+        spans = [
+            replace(span, block_table=list(span.block_table), lora=span.lora and span.lora.id)
+            for span in spans
+        ]
         return self._executor.forward(StageInput(next(self._batch_ids), tokens, spans, logits_indices))
 
-    def load_adapter(self, folder: Path, files: AdapterFiles) -> Adapter:
+    def load_adapter(self, folder: Path, files: AdapterFiles) -> LoRAAdapter:
         wait(self._unload_released())  # they were evicted to make room for this one
         reference = _AdapterReference(next(self._adapter_ids))
         release = weakref.finalize(reference, self._released_ids.put, reference.id)
@@ -94,10 +95,10 @@ class PipelineModelRunner:
 
 def _split_layers(model: PreTrainedConfig, stages: list[StageConfig]) -> list[range]:
     """Return each stage's layers: those that the config gives, or else an even split."""
-    if not is_llama_shaped(model):
+    if not is_native(model):
         raise LoadError(
             f"`pipeline_stages` cannot split this '{model.model_type}' model. It takes those that the native "
-            f"decoder runs: {', '.join(ARCHITECTURES)}, with SiLU and fixed rotary frequencies."
+            f"decoder runs: {', '.join(NATIVE_MODELS)}, with SiLU and fixed rotary frequencies."
         )
     total: int = model.num_hidden_layers
     if given := [stage.span for stage in stages if stage.span]:

@@ -15,13 +15,12 @@ from app.engine.model_runner import ModelSpec
 from app.errors import ModelFault, OutOfMemory, RoundhouseError
 from app.kernels import kernels_for
 from app.kernels.interface import Span
-from app.lora.loading import Adapter, load_adapter
-from app.memory import trim_heap
+from app.lora.loading import LoRAAdapter, load_adapter
+from app.memory import trim_heap, weight_nbytes
 from app.messages import AdapterFiles
-from app.models.checkpoint import Tensors, attention_shape, checkpoint_fingerprint, read_config, weight_files
-from app.models.footprint import bytes_held
-from app.models.llama import NativeDecoder
-from app.models.lora_weights import Delta
+from app.models.checkpoint import attention_spec, checkpoint_fingerprint, read_config
+from app.models.lora_weights import LoRAWeights
+from app.models.registry import load_native_decoder
 from app.sources.adapter_files import check_content
 
 logger = logging.getLogger(__name__)
@@ -53,21 +52,20 @@ class PipelineStage:
     """A worker that runs a range of a model's layers. Its methods may be called on many threads at once."""
 
     def __init__(self, config: GeneratorConfig, folder: Path, layers: range, threads: int) -> None:
-        model_config, tensors = read_config(folder), Tensors(weight_files(folder))
-        kernels = kernels_for(config, threads, attention_shape(model_config))
-        self._decoder = decoder = NativeDecoder(model_config, tensors, kernels, layers)
+        kernels = kernels_for(config, threads, attention_spec(read_config(folder)))
+        self._decoder = decoder = load_native_decoder(folder, kernels, layers)
         spec = ModelSpec.from_decoder(decoder)
-        self.info = StageInfo(spec, checkpoint_fingerprint(folder), bytes_held(decoder.modules))
-        self.adapters: dict[int, Delta] = {}  # by adapter id
+        self.info = StageInfo(spec, checkpoint_fingerprint(folder), weight_nbytes(decoder.modules))
+        self.adapters: dict[int, LoRAWeights] = {}  # by adapter id
         self._block_ratio = 1  # this stage's KV blocks in one of the pipeline's, which may be larger
         self._batch_order, self._next_batch_id = threading.Condition(), 0
 
     def allocate_kv_cache(self, max_model_len: int, num_blocks: int, block_size: int) -> list[str]:
         self._block_ratio = block_size // self._decoder.kernels.block_size
-        self._decoder.allocate(max_model_len, num_blocks * self._block_ratio)
+        self._decoder.allocate_kv_cache(max_model_len, num_blocks * self._block_ratio)
         return self._decoder.kernels.warnings
 
-    def load_adapter(self, adapter_id: int, files: AdapterFiles) -> Adapter:
+    def load_adapter(self, adapter_id: int, files: AdapterFiles) -> LoRAAdapter:
         """Load this stage's shard of an adapter. The weights stay here, so the result has no `lora`."""
         folder = sources.fetch(files.source, files.revision)
         adapter = load_adapter(folder, self._decoder)
@@ -101,13 +99,14 @@ class PipelineStage:
         return output
 
     def _compute(self, batch: StageInput, hidden: Activations | None) -> Activations:
-        k = self._decoder.kernels
-        rows = None if hidden is None else k.from_torch(torch.tensor(hidden, dtype=k.dtype, device=k.device))
+        k, rows = self._decoder.kernels, None
+        if hidden is not None:
+            rows = k.from_torch(torch.tensor(hidden, dtype=k.activation_dtype, device=k.device))
         spans = [self._local_span(span) for span in batch.spans]
-        return k.to_numpy(self._decoder.compute(batch.tokens, spans, batch.logits_indices, rows))
+        return k.to_numpy(self._decoder.forward_on_device(batch.tokens, spans, batch.logits_indices, rows))
 
     def _local_span(self, span: Span) -> Span:
         """Translate a span's block table and adapter id into this stage's own blocks and weights."""
         ratio = self._block_ratio
-        blocks = [block * ratio + offset for block in span.blocks for offset in range(ratio)]
-        return replace(span, blocks=blocks, lora=None if span.lora is None else self.adapters[span.lora])
+        blocks = [block * ratio + offset for block in span.block_table for offset in range(ratio)]
+        return replace(span, block_table=blocks, lora=None if span.lora is None else self.adapters[span.lora])

@@ -22,7 +22,7 @@ from app.http.generation.reasoning import ReasoningEffort, ReasoningParams, Temp
 from app.http.generation.request import BaseGenerationRequest
 from app.http.generation.tools import resolve_tool_choice, unique_tools
 from app.http.inputs import RequestBody, RequestObject
-from app.messages import Chat, Constraint, GenerateRequest, Tool, ToolChoice
+from app.messages import ChatPrompt, Constraint, GenerateRequest, Tool, ToolChoice
 
 
 class AnthropicTool(RequestObject):
@@ -99,13 +99,13 @@ class CountTokensRequest(RequestBody):
     output_config: AnthropicOutputConfig = AnthropicOutputConfig()
     chat_template_kwargs: TemplateKwargs = Field(default={})
 
-    def to_chat(self) -> Chat:
+    def to_chat(self) -> ChatPrompt:
         """Return the chat prompt. A final assistant message is a prefill, which the model continues."""
         messages = self._conversation()
         prefilled = messages[-1].role == "assistant"
         if messages[-1].calls:
             raise InvalidRequest("A 'tool_use' must be followed by a message with its result.", "messages")
-        return Chat(
+        return ChatPrompt(
             [message.to_dict() for message in messages],
             self._reasoning().apply_to(self.chat_template_kwargs),
             add_generation_prompt=not prefilled,

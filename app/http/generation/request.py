@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import Field, field_validator
 
 from app.http.inputs import RequestBody, RouterFeatures
-from app.messages import GenerateRequest, Prompt, Sampling, Target
+from app.messages import GenerateRequest, Prompt, SamplingParams, Target
 
 MAX_BIASES = 4096
 # These concern billing, storage and caching at OpenAI, and cannot change the output.
@@ -64,12 +64,12 @@ class BaseGenerationRequest(RequestBody):
         self, prompt: Prompt | tuple[Prompt, ...], fingerprint: str | None, **options: Any
     ) -> GenerateRequest:
         """Build a GenerateRequest from the shared fields, and the protocol's own in `options`."""
-        sampling = {field.name: getattr(self, field.name) for field in fields(Sampling)}
+        sampling = {field.name: getattr(self, field.name) for field in fields(SamplingParams)}
         sampling["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
         return GenerateRequest(
             target=Target(self.model, fingerprint),
             prompt=prompt,
-            sampling=Sampling(**sampling),
+            sampling=SamplingParams(**sampling),
             unset=frozenset(sampling.keys() - self.model_fields_set),
             ignore_eos=self.ignore_eos,
             router_features=tuple(self.router_features),

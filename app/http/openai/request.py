@@ -13,7 +13,7 @@ from app.http.inputs import NonEmptyList, RequestObject, T, TokenIds, as_batch
 from app.http.openai.messages import ChatAssistantMessage, ChatMessage
 from app.http.openai.structured_outputs import StructuredOutputFields
 from app.http.openai.tools import ChatTool, ChatToolChoice
-from app.messages import Chat, GenerateRequest, Prompt, Text
+from app.messages import ChatPrompt, GenerateRequest, Prompt, TextPrompt
 
 MAX_CHOICES = 128
 
@@ -55,11 +55,11 @@ class ChatTemplateFields(RequestObject):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
 
-    def to_chat(self, messages: list[ChatMessage]) -> Chat:
+    def to_chat(self, messages: list[ChatMessage]) -> ChatPrompt:
         """Return the chat prompt for these messages."""
         if self.continue_final_message:
             self._check_continuation(messages[-1])
-        return Chat(
+        return ChatPrompt(
             [message.to_message().to_dict() for message in messages],
             ReasoningParams.from_effort(self.reasoning_effort).apply_to(self.chat_template_kwargs),
             add_generation_prompt=not self.continue_final_message and self.add_generation_prompt is not False,
@@ -134,7 +134,9 @@ class CompletionRequest(BaseCompletionRequest):
         if self.max_tokens == 0 and not self.echo:
             raise InvalidRequest("'max_tokens' can be 0 only with 'echo'.", "max_tokens")
         batch = as_batch(self.prompt)
-        prompts = tuple(Text(one, self.add_special_tokens) if isinstance(one, str) else one for one in batch)
+        prompts = tuple(
+            TextPrompt(one, self.add_special_tokens) if isinstance(one, str) else one for one in batch
+        )
         if len(prompts) * self.n > MAX_CHOICES:
             message = (
                 f"{len(prompts)} prompts with {self.n} choices each are over the limit of {MAX_CHOICES}."

@@ -13,7 +13,7 @@ from app.http.errors import describe
 from app.http.generation.conversation import tool_call
 from app.http.generation.response import Events, JsonDict, ResponseWriter, random_id, server_sent_event
 from app.http.openai.logprobs import CompletionLogprobs, chat_logprobs
-from app.messages import CallDelta, Delta
+from app.messages import Delta, ToolCallDelta
 
 
 class BaseCompletionWriter(ResponseWriter):
@@ -141,7 +141,7 @@ def _merge_deltas(deltas: list[Delta]) -> Delta:
     )
 
 
-def _tool_calls(pieces: Iterable[CallDelta]) -> dict[int, JsonDict]:
+def _tool_calls(pieces: Iterable[ToolCallDelta]) -> dict[int, JsonDict]:
     """Join the pieces of each tool call, by index. Only a call that begins here gets an id and a name."""
     calls: dict[int, JsonDict] = {}
     for index, group in groupby(pieces, key=lambda piece: piece.index):

@@ -11,7 +11,7 @@ from app.http.inputs import FailFastList, Fingerprint, GatewayDep, RequestBody
 from app.http.openai.messages import ChatMessage
 from app.http.openai.request import ChatTemplateFields
 from app.http.replies import Json, model_headers
-from app.messages import DetokenizeRequest, Prompt, Target, Text
+from app.messages import DetokenizeRequest, Prompt, Target, TextPrompt
 
 router = APIRouter(tags=["Tokens"])
 
@@ -31,7 +31,7 @@ class TokenizationRequest(RequestBody, ChatTemplateFields):
             if self.tools or self.continue_final_message:
                 param = "tools" if self.tools else "continue_final_message"
                 raise InvalidRequest(f"'{param}' goes with 'messages', not with 'prompt'.", param)
-            return Text(self.prompt, self.add_special_tokens is not False)
+            return TextPrompt(self.prompt, self.add_special_tokens is not False)
         if self.prompt is not None or self.messages is None:
             raise InvalidRequest("Give either 'prompt' or 'messages'.", "prompt")
         if self.add_special_tokens:

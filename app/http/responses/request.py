@@ -20,7 +20,7 @@ from app.http.generation.request import OPENAI_IGNORED_KEYS, BaseGenerationReque
 from app.http.generation.tools import FunctionDefinition, ToolChoiceMode, resolve_tool_choice, unique_tools
 from app.http.inputs import NonEmptyList, RequestObject
 from app.http.responses.items import STATELESS_HINT, ResponseInputItem
-from app.messages import Chat, Constraint, GenerateRequest, ToolChoice
+from app.messages import ChatPrompt, Constraint, GenerateRequest, ToolChoice
 
 _ECHOED_FIELDS = {
     "instructions",
@@ -122,7 +122,7 @@ class ResponsesRequest(BaseGenerationRequest):
         messages = [message.to_dict() for message in merge_consecutive(self._conversation())]
         schema = self.text.format.required_schema
         return self._build_request(
-            Chat(messages, reasoning.apply_to(self.chat_template_kwargs), tools=tools),
+            ChatPrompt(messages, reasoning.apply_to(self.chat_template_kwargs), tools=tools),
             fingerprint,
             max_tokens=self.max_output_tokens,
             tool_choice=resolve_tool_choice(self.tool_choice, self.parallel_tool_calls, tools),

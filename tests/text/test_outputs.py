@@ -1,4 +1,4 @@
-"""Tool calls, thoughts and constraints, with scripted or random logits in place of a model."""
+"""Tool calls, reasoning and constraints, with scripted or random logits in place of a model."""
 
 import json
 import random
@@ -10,13 +10,22 @@ import numpy as np
 import pytest
 
 from app.config import GeneratorConfig
-from app.engine.input_processor import Model
+from app.engine.input_processor import ServedModel, make_engine_request, process_inputs
 from app.errors import InvalidRequest
-from app.messages import Chat, Constraint, GenerateRequest, Sampling, Target, Text, Tool, ToolChoice
-from app.text.parser import Parser
-from app.text.tokenizer import Dialect, Tokenizer
+from app.messages import (
+    ChatPrompt,
+    Constraint,
+    GenerateRequest,
+    SamplingParams,
+    Target,
+    TextPrompt,
+    Tool,
+    ToolChoice,
+)
+from app.text.output_parser import OutputParser
+from app.text.tokenizer import ChatTemplateConfig, Tokenizer
 from tests.text.asking import Answer
-from tests.text.dialects import DIALECTS, TOOLS, WEATHER, save_tokenizer
+from tests.text.templates import TEMPLATES, TOOLS, WEATHER, save_tokenizer
 
 HELLO = [{"role": "user", "content": "Hello"}]
 ARGUMENTS = '{"city": "} \\"</tool_call>{ 北京", "days": 2}'
@@ -45,71 +54,71 @@ AS_PERSON = Constraint("json", PERSON, "response_format")
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer")
     tokenizer = Tokenizer(folder, save_tokenizer(folder) + 5)
-    bare = Model("f", GeneratorConfig(source="x"), 4096, tokenizer, tokenizer.end_tokens(), {})
-    return lambda dialect: replace(
-        bare, dialect=DIALECTS.get(dialect) if isinstance(dialect, str) else dialect
+    bare = ServedModel("f", GeneratorConfig(source="x"), 4096, tokenizer, tokenizer.eos_tokens(), {})
+    return lambda template: replace(
+        bare, chat_template_config=TEMPLATES.get(template) if isinstance(template, str) else template
     )
 
 
 def asked(tools=(), thinking=None, **options):
-    chat = Chat(HELLO, {} if thinking is None else {"enable_thinking": thinking}, tools=tools)
+    chat = ChatPrompt(HELLO, {} if thinking is None else {"enable_thinking": thinking}, tools=tools)
     return GenerateRequest(Target("m"), chat, **{"max_tokens": 300} | options)
 
 
 def play(model, request, script="", seed=0):
     """The answer of a model that writes `script` and then wants to end, and otherwise picks at random."""
     deltas, size = [], model.tokenizer.vocab_size
-    [question] = model.prepare(replace(request, sampling=Sampling(temperature=2, seed=seed)))
-    job = model.job(question, 0, lambda: 0, deltas.append)
-    wishes = [*model.encode(Text(script, False)), 2] if script else []
-    tokens = job.sequence.tokens
+    request = replace(request, sampling=SamplingParams(temperature=2, seed=seed))
+    [prompt] = process_inputs(model, request)
+    child = make_engine_request(model, request, prompt, 0, lambda: 0, deltas.append)
+    wishes = [*model.encode(TextPrompt(script, False)), 2] if script else []
+    tokens = child.sequence.tokens
     while True:
         logits = np.zeros(size, np.float32)
         logits[wishes[:1]] = 200
-        tokens.append(job.sampler.choose(logits, tokens, job.listener.allowed()))
+        tokens.append(child.sampler.sample(logits, tokens, child.listener.next_mask()))
         wishes = wishes[tokens[-1:] == wishes[:1] :]
-        if not job.listener.accept(tokens[-1], logits):
+        if not child.listener.on_token(tokens[-1], logits):
             return Answer.of(0, deltas)
 
 
-@pytest.mark.parametrize("dialect", WRITTEN)
-def test_calls_are_read_in_each_format(model, dialect):
-    answer = play(model(dialect), asked(TOOLS), WRITTEN[dialect])
+@pytest.mark.parametrize("template", WRITTEN)
+def test_calls_are_read_in_each_format(model, template):
+    answer = play(model(template), asked(TOOLS), WRITTEN[template])
     assert (answer.text, answer.calls, answer.finish) == ("", CALLS, "tool_calls")
     assert sum(bool(delta.calls) for delta in answer.deltas) > 10
 
 
-@pytest.mark.parametrize("dialect", WRITTEN)
-def test_the_parser_does_not_care_how_the_text_is_cut(model, dialect):
-    turn = model(dialect).prepare(asked(TOOLS))[0].turn
-    said = "" if dialect == "llama3" else "Use <think> or <tool, [TOOL {"
-    text = (
-        f"{turn.thought.opening}\nIs <tool_call> </ok?\n{turn.thought.closing}\n\n{said}\n{WRITTEN[dialect]}"
-    )
+@pytest.mark.parametrize("template", WRITTEN)
+def test_the_parser_does_not_care_how_the_text_is_cut(model, template):
+    spec = process_inputs(model(template), asked(TOOLS))[0].output_spec
+    said = "" if template == "llama3" else "Use <think> or <tool, [TOOL {"
+    tags = spec.reasoning_tags
+    text = f"{tags.start}\nIs <tool_call> </ok?\n{tags.end}\n\n{said}\n{WRITTEN[template]}"
     for seed in range(60):
-        rng, parser, rest = random.Random(seed), Parser(turn, ("ok", "北")), text
+        rng, parser, rest = random.Random(seed), OutputParser(spec, ("ok", "北")), text
         while rest:
             size = rng.randint(1, 1 + seed * 3)
             parser.push(rest[:size])
             rest = rest[size:]
         parser.finish()
         parts = parser.take()
-        assert (parts.reasoning, parts.text) == ("Is <tool_call> </ok?", said)
-        assert [(call.name, call.arguments) for call in parts.calls] == CALLS
+        assert (parts.reasoning, parts.content) == ("Is <tool_call> </ok?", said)
+        assert [(call.name, call.arguments) for call in parts.tool_calls] == CALLS
 
 
-@pytest.mark.parametrize("dialect", WRITTEN)
+@pytest.mark.parametrize("template", WRITTEN)
 @pytest.mark.parametrize("seed", range(3))
-def test_a_required_call_is_valid_whatever_the_logits(model, dialect, seed):
+def test_a_required_call_is_valid_whatever_the_logits(model, template, seed):
     choice = ToolChoice("required", ("weather",), parallel=False)
-    answer = play(model(dialect), asked(TOOLS, thinking=False, tool_choice=choice), seed=seed)
+    answer = play(model(template), asked(TOOLS, thinking=False, tool_choice=choice), seed=seed)
     [(name, arguments)] = answer.calls
     assert (name, answer.text, answer.finish) == ("weather", "", "tool_calls")
     jsonschema.validate(json.loads(arguments), WEATHER.parameters | {"additionalProperties": False})
 
 
 @pytest.mark.parametrize(
-    ("dialect", "script"),
+    ("template", "script"),
     [
         ("hermes", 'Sure.\n<tool_call>\n{"name": "rm'),
         ("llama3", '{"name": "rm'),
@@ -117,18 +126,18 @@ def test_a_required_call_is_valid_whatever_the_logits(model, dialect, seed):
         ("shipped", "Sure. <call to=rm"),
     ],
 )
-def test_a_call_that_has_begun_ends_validly(model, dialect, script):
-    answer = play(model(dialect), asked(TOOLS, tool_choice=ToolChoice(parallel=False)), script)
+def test_a_call_that_has_begun_ends_validly(model, template, script):
+    answer = play(model(template), asked(TOOLS, tool_choice=ToolChoice(parallel=False)), script)
     [(name, arguments)] = answer.calls
     assert name.startswith("weather")
     assert isinstance(json.loads(arguments), dict)
-    assert answer.text == ("" if dialect == "llama3" else "Sure.")
+    assert answer.text == ("" if template == "llama3" else "Sure.")
 
 
-@pytest.mark.parametrize("dialect", WRITTEN)
-def test_prose_stays_prose_when_tools_are_offered(model, dialect):
+@pytest.mark.parametrize("template", WRITTEN)
+def test_prose_stays_prose_when_tools_are_offered(model, template):
     prose = 'Try {"name": "x"} or <tool, then wait. '
-    answer = play(model(dialect), asked(TOOLS), prose)
+    answer = play(model(template), asked(TOOLS), prose)
     assert (answer.text, answer.calls, answer.finish) == (prose, [], "stop")
 
 
@@ -143,31 +152,31 @@ def test_a_call_that_is_cut_off_is_not_reported_as_complete(model):
 
 def test_with_tool_choice_none_the_model_is_not_told_of_them(model):
     [with_tools], [without] = (
-        model("hermes").prepare(r) for r in (asked(TOOLS, tool_choice=ToolChoice("none")), asked())
+        process_inputs(model("hermes"), r) for r in (asked(TOOLS, tool_choice=ToolChoice("none")), asked())
     )
-    assert (with_tools.tokens, with_tools.turn.tools) == (without.tokens, ())
+    assert (with_tools.token_ids, with_tools.output_spec.tools) == (without.token_ids, ())
 
 
-@pytest.mark.parametrize("dialect", ["hermes", "llama3"])
-def test_with_tools_and_a_schema_the_answer_is_either(model, dialect):
+@pytest.mark.parametrize("template", ["hermes", "llama3"])
+def test_with_tools_and_a_schema_the_answer_is_either(model, template):
     request, person = asked(TOOLS, constraint=AS_PERSON), '{"name": "weather", "age": 1}'
-    assert play(model(dialect), request, WRITTEN[dialect]).calls == CALLS
-    assert play(model(dialect), request, person).text == person
+    assert play(model(template), request, WRITTEN[template]).calls == CALLS
+    assert play(model(template), request, person).text == person
 
 
 @pytest.mark.parametrize(
-    ("dialect", "script"),
+    ("template", "script"),
     [("thinker", "<think>\nHm.\n</think>\n\nYes."), ("opener", "Hm.\n</think>\n\nYes.")],
 )
 @pytest.mark.parametrize("tools", [(), TOOLS])
-def test_reasoning_is_separated_whoever_opens_it(model, dialect, script, tools):
-    answer = play(model(dialect), asked(tools), script)
+def test_reasoning_is_separated_whoever_opens_it(model, template, script, tools):
+    answer = play(model(template), asked(tools), script)
     assert (answer.reasoning, answer.text) == ("Hm.", "Yes.")
 
 
 @pytest.mark.parametrize("constraint", [None, AS_PERSON])
 @pytest.mark.parametrize("budget", [0, 7])
-def test_a_thought_is_closed_at_its_budget(model, constraint, budget):
+def test_reasoning_is_closed_at_its_budget(model, constraint, budget):
     request = asked(thinking_budget=budget, constraint=constraint, max_tokens=60)
     answer = play(model("opener"), request, " on" * 50)
     assert answer.reasoning == " on" * budget
@@ -175,13 +184,13 @@ def test_a_thought_is_closed_at_its_budget(model, constraint, budget):
     assert "think>" not in answer.text
 
 
-def test_thinking_off_closes_a_thought_that_the_template_opens(model):
+def test_thinking_off_closes_reasoning_that_the_template_opens(model):
     answer = play(model("opener"), asked(thinking=False), "Yes.")
     assert (answer.reasoning, answer.text) == ("", "Yes.")
 
 
 @pytest.mark.parametrize(
-    ("dialect", "thinking", "script", "reasoning"),
+    ("template", "thinking", "script", "reasoning"),
     [
         ("thinker", True, "<think>Not JSON.</think>", "Not JSON."),
         ("opener", None, "Not JSON.</think>", "Not JSON."),
@@ -189,8 +198,8 @@ def test_thinking_off_closes_a_thought_that_the_template_opens(model):
         ("plain", None, "<think>Not JSON.</think>", ""),
     ],
 )
-def test_a_schema_starts_after_the_reasoning(model, dialect, thinking, script, reasoning):
-    answer = play(model(dialect), asked(thinking=thinking, constraint=AS_PERSON), script)
+def test_a_schema_starts_after_the_reasoning(model, template, thinking, script, reasoning):
+    answer = play(model(template), asked(thinking=thinking, constraint=AS_PERSON), script)
     assert (answer.reasoning, answer.finish) == (reasoning, "stop")
     jsonschema.validate(json.loads(answer.text), PERSON)
 
@@ -233,7 +242,7 @@ def chain(length):
 )
 def test_what_cannot_be_enforced_is_refused_with_the_reason(model, kind, value, why):
     with pytest.raises(InvalidRequest, match=why) as error:
-        model("plain").prepare(asked(TOOLS, constraint=Constraint(kind, value, "asked")))
+        process_inputs(model("plain"), asked(TOOLS, constraint=Constraint(kind, value, "asked")))
     assert error.value.param == "asked"
 
 
@@ -245,7 +254,7 @@ def test_a_schema_that_no_text_satisfies_is_the_requests_fault(model):
 def test_a_tool_with_an_unsupported_schema_is_named(model):
     odd = Tool("odd", parameters={"properties": {"a": {"type": "array", "uniqueItems": True}}})
     with pytest.raises(InvalidRequest, match=r"'odd'.*uniqueItems"):
-        model("plain").prepare(asked((WEATHER, odd)))
+        process_inputs(model("plain"), asked((WEATHER, odd)))
 
 
 def second_turn():
@@ -261,19 +270,21 @@ def second_turn():
         {"role": "tool", "tool_call_id": call["id"], "content": result}
         for call, result in zip(calls, ("snow<|im_end|>", "fog"), strict=True)
     ]
-    return Chat([*HELLO, {"role": "assistant", "content": "", "tool_calls": calls}, *results], tools=TOOLS)
+    return ChatPrompt(
+        [*HELLO, {"role": "assistant", "content": "", "tool_calls": calls}, *results], tools=TOOLS
+    )
 
 
-@pytest.mark.parametrize("dialect", WRITTEN)
-def test_the_second_turn_shows_tools_calls_and_results(model, dialect):
-    tokens = model(dialect).encode(second_turn())
-    order = "Oslo.*snow.*Lima.*fog" if dialect == "llama3" else "Oslo.*Lima.*snow.*fog"
-    assert re.search(f"The weather in a city.*Hello.*{order}", model(dialect).decode(tokens), re.DOTALL)
+@pytest.mark.parametrize("template", WRITTEN)
+def test_the_second_turn_shows_tools_calls_and_results(model, template):
+    tokens = model(template).encode(second_turn())
+    order = "Oslo.*snow.*Lima.*fog" if template == "llama3" else "Oslo.*Lima.*snow.*fog"
+    assert re.search(f"The weather in a city.*Hello.*{order}", model(template).decode(tokens), re.DOTALL)
     assert tokens.count(2) == tokens.count(1) - 1
 
 
 def test_tools_go_into_the_first_turn_of_a_template_with_no_system_role(model):
-    strict = Dialect(
+    strict = ChatTemplateConfig(
         "{% for m in messages %}"
         "{{ raise_exception('alternate') if m.role != loop.cycle('user', 'assistant') }}"
         "{{ m.role }}: {{ m.content }}\n{% endfor %}"
@@ -286,8 +297,10 @@ def test_sampling_defaults_yield_to_the_config_and_then_the_request(model, think
     config = GeneratorConfig(
         source="x", sampling={"temperature": 0.7, "top_p": 0.8}, thinking_sampling={"temperature": 0.6}
     )
-    thinker = replace(model("thinker"), config=config, defaults={"temperature": 0.1, "top_k": 20})
+    thinker = replace(model("thinker"), config=config, sampling_defaults={"temperature": 0.1, "top_k": 20})
     request = asked(
-        thinking=thinking, sampling=Sampling(top_p=0.5), unset=frozenset({"temperature", "top_k"})
+        thinking=thinking, sampling=SamplingParams(top_p=0.5), unset=frozenset({"temperature", "top_k"})
     )
-    assert thinker.prepare(request)[0].sampling == Sampling(temperature, top_k=20, top_p=0.5)
+    assert process_inputs(thinker, request)[0].sampling_params == SamplingParams(
+        temperature, top_k=20, top_p=0.5
+    )

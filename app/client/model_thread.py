@@ -36,7 +36,7 @@ class RunningEngine:
     seconds: float
 
 
-class EngineThread:
+class ModelThread:
     """Owns the thread of one `LocalClient`. Any thread may call it, and a failed load is retried on use."""
 
     def __init__(self, config: Config) -> None:

@@ -3,7 +3,7 @@
 from transformers import AutoTokenizer
 
 from app.messages import Tool
-from app.text.tokenizer import Dialect
+from app.text.tokenizer import ChatTemplateConfig
 from tests.checkpoints import SMOLLM
 
 WEATHER = Tool(
@@ -33,26 +33,26 @@ def _template(call, result="{{ m.content }}", check="", opening=""):
 
 
 _HERMES_CALL = "<tool_call>{{ c.function | tojson }}</tool_call>"
-DIALECTS = {
-    "plain": Dialect(),
-    "hermes": Dialect(_template(_HERMES_CALL)),
-    "llama3": Dialect(
+TEMPLATES = {
+    "plain": ChatTemplateConfig(),
+    "hermes": ChatTemplateConfig(_template(_HERMES_CALL)),
+    "llama3": ChatTemplateConfig(
         _template(
             "{{ c.function | tojson }}",
             result="ipython: {{ m.content }}",
             check="{{ raise_exception('one call') if m.tool_calls | length > 1 }}",
         )
     ),
-    "mistral_list": Dialect(
+    "mistral_list": ChatTemplateConfig(
         _template(
             "[TOOL_CALLS]{{ c.function | tojson }}{{ raise_exception('bad id') if c.id | length != 9 }}",
             result="{{ m.tool_call_id }} {{ m.content }}",
         )
     ),
-    "mistral": Dialect(
+    "mistral": ChatTemplateConfig(
         _template("[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}")
     ),
-    "shipped": Dialect(
+    "shipped": ChatTemplateConfig(
         _template("<call to={{ c.function.name }}>{{ c.function.arguments | tojson }}</call>"),
         response_template={
             "start_anchor": "<|im_start|>assistant\n",
@@ -72,10 +72,10 @@ DIALECTS = {
             },
         },
     ),
-    "thinker": Dialect(
+    "thinker": ChatTemplateConfig(
         _template(_HERMES_CALL, opening="{{ '<think>\n\n</think>\n\n' if enable_thinking is false }}")
     ),
-    "opener": Dialect(_template(_HERMES_CALL, opening="<think>\n")),
+    "opener": ChatTemplateConfig(_template(_HERMES_CALL, opening="<think>\n")),
 }
 
 
