@@ -13,7 +13,6 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from app import sources
 from app.config import GeneratorConfig
-from app.engine.async_engine import TextGenerator
 from app.errors import LoadError
 from app.kernels.cpu import CpuKernels
 from app.kernels.interface import Span
@@ -21,7 +20,7 @@ from app.text.tokenizer import Tokenizer
 from tests.checkpoints import save_adapter, save_weights
 from tests.gguf_files import TEMPLATE, VOCABULARY, save_gguf
 from tests.models.parity import TOKENS, expected, load
-from tests.text.asking import PROMPT, request, together
+from tests.text.asking import PROMPT, EngineWithAdapters, request, together
 
 
 @pytest.fixture(autouse=True)
@@ -137,7 +136,7 @@ def test_control_tokens_that_are_not_ascii_keep_their_ids(tmp_path, architecture
 
     assert tokenizer.backend.encode(f"{control[2]}hi{control[1]}").ids == [0, 2, hi, 1]
     assert tokenizer.backend.decode([2, hi], skip_special_tokens=False) == f"{control[2]}hi"
-    assert tokenizer.end_tokens() == {1}
+    assert tokenizer.eos_tokens() == {1}
     assert tokenizer.backend.get_vocab_size() == len(VOCABULARY)
 
 
@@ -146,7 +145,7 @@ def test_a_quantised_file_serves_an_adapter_of_the_original(tmp_path, llama, qua
     source = str(save_gguf(tmp_path / "m.gguf", llama, "llama", quantised=True))
     folder, adapter = sources.fetch(source), save_adapter(tmp_path / "a", llama)
     config = GeneratorConfig(source=source, quantization=quantization)
-    with closing(TextGenerator("base", config, folder, {"a": adapter}, threads=2)) as generator:
+    with closing(EngineWithAdapters(config, folder, {"a": adapter}, threads=2)) as generator:
         answers = together(
             generator, [request(name, max_tokens=8, ignore_eos=True) for name in ("base", "a")]
         )

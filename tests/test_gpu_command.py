@@ -4,7 +4,11 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from tests.servers import ROOT
+
+pytestmark = pytest.mark.slow
 
 RUN = """
 import runpy, sys
@@ -12,7 +16,7 @@ sys.modules["ray"] = None
 {}
 runpy.run_module("benchmarks.gpu", run_name="__main__")
 """
-IGNORE_ADAPTERS = "from app.kernels.cpu import CpuKernels; CpuKernels.lora = lambda *_: None"
+IGNORE_ADAPTERS = "from app.kernels.cpu import CpuKernels; CpuKernels.pack_lora = lambda *_: None"
 
 
 def rehearse(out, sabotage="pass"):

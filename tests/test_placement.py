@@ -1,14 +1,16 @@
 from collections import Counter
 
 from app.deployments.placement import rank_replicas
-from app.messages import AdapterFiles, Chat, GenerateRequest, Target
+from app.messages import AdapterFiles, ChatPrompt, GenerateRequest, Target
 
 IDLE = dict.fromkeys("wxyz", 0)
 
 
 def first(adapter=None, said=("Hi",), loads=IDLE):
     target = Target("m", adapter=adapter and AdapterFiles("base", "source", None, adapter))
-    chat = Chat([{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(said)])
+    chat = ChatPrompt(
+        [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(said)]
+    )
     return rank_replicas(GenerateRequest(target, chat), loads, slots=16)[0]
 
 

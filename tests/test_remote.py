@@ -9,11 +9,11 @@ from aiohttp.test_utils import TestServer as Upstream
 
 from app.config import RemoteConfig
 from app.errors import LoadError, RemoteError
-from app.messages import Chat, GenerateRequest, Sampling, Target
+from app.messages import ChatPrompt, GenerateRequest, SamplingParams, Target
 from app.remote.bodies import translate
 from app.remote.model import RemoteModel
 
-CHAT = Chat([{"role": "user", "content": "Hi"}], {"enable_thinking": True})
+CHAT = ChatPrompt([{"role": "user", "content": "Hi"}], {"enable_thinking": True})
 HELLO = b'data: {"choices": [{"delta": {"content": "Hel"}}]}\n\n'
 
 
@@ -67,8 +67,8 @@ def test_a_missing_key_fails_the_load():
 
 
 def test_openais_dialect_gets_none_of_vllms_parameters():
-    unset = frozenset(vars(Sampling())) - {"temperature"}
-    request = GenerateRequest(Target("far"), CHAT, Sampling(0), 9, unset=unset, thinking_budget=512)
+    unset = frozenset(vars(SamplingParams())) - {"temperature"}
+    request = GenerateRequest(Target("far"), CHAT, SamplingParams(0), 9, unset=unset, thinking_budget=512)
     _, body = translate(request, RemoteConfig(base_url="http://127.0.0.1/v1", model="m", dialect="openai"))
     assert body == {
         "model": "m",

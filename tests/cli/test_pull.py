@@ -5,6 +5,7 @@ import json
 import re
 from functools import partial
 
+import pytest
 import yaml
 
 from tests.checkpoints import save_adapter, save_weights
@@ -31,6 +32,7 @@ def hub_of(folder, path, _):
     return 200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(content).hexdigest()}, content
 
 
+@pytest.mark.slow
 def test_a_gguf_file_a_draft_and_an_adapter_are_all_there_offline_and_a_misfit_is_named(tmp_path):
     hub, shape = tmp_path / "hub", {"vocab_size": len(VOCABULARY), "pad_token_id": 0}
     for repo, seed in {"base": 0, "draft": 1}.items():

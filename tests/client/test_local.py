@@ -216,6 +216,7 @@ def test_an_adapter_that_cannot_be_served_is_described(make, tmp_path):
     assert warning.startswith("Adapter 'lost': There is no folder")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])
 def test_torchs_default_type_changes_no_answer(make, tmp_path, architecture):
     base = save_decoder(tmp_path / "base", architecture, sliding_window=64)
@@ -301,6 +302,7 @@ threading.Thread(target=outlive).start()
 """
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_ray_and_no_port_and_ends_without_closing(folder):
     command = [sys.executable, "-c", SCRIPT, folder / "base"]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)

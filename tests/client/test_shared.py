@@ -56,6 +56,7 @@ def test_it_is_the_generator_of_the_folders_config_with_the_adapter_of_the_envir
         get_client()
 
 
+@pytest.mark.slow
 def test_without_a_config_it_is_the_default_model_with_the_demos(monkeypatch):
     monkeypatch.setenv("ROUNDHOUSE_ADAPTER", "sql")
     question = [{"role": "user", "content": "How many orders were placed in 2024?"}]

@@ -5,7 +5,7 @@ import pytest
 from playwright.sync_api import expect
 
 from app.errors import ModelUnavailable
-from app.messages import CallDelta, Delta, Started
+from app.messages import Delta, Started, ToolCallDelta
 from app.registry.catalog import AdapterEntry
 from tests.console.browser import card_of, choose, enter_key, reply_of, say, statistic
 from tests.http.conftest import READY
@@ -112,7 +112,7 @@ def test_hostile_text_stays_text_and_fits_a_phone(visit, gateway, backend):
     add_to_catalog(
         gateway, {"x" * 128: AdapterEntry("chat", HOSTILE, "route", error=HOSTILE)}, warnings=(HOSTILE,)
     )
-    calls = (CallDelta(0, HOSTILE, HOSTILE),)
+    calls = (ToolCallDelta(0, HOSTILE, HOSTILE),)
     backend.events = [Started("abc", 5, 2), Delta(HOSTILE, [1], "tool_calls", reasoning=HOSTILE, calls=calls)]
     backend.failures["sql"] = ModelUnavailable(HOSTILE)
     page = visit(viewport={"width": 375, "height": 667})

@@ -6,7 +6,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from app.messages import Chat, Text, Tool
+from app.messages import ChatPrompt, TextPrompt, Tool
 from app.text.tokenizer import Tokenizer
 
 SCHEMA = {"properties": {"city": {"type": "string"}}, "required": ["city"], "type": "object"}
@@ -31,7 +31,10 @@ def teach(folder, base):
     tokenizer = Tokenizer(Path(base), model.config.vocab_size)
     model = get_peft_model(model, LoraConfig(r=32, lora_alpha=64, target_modules="all-linear"))
     examples = [
-        (tokenizer.encode(Chat(turns, tools=(WEATHER,))), tokenizer.encode(Text(reply + "<|im_end|>")))
+        (
+            tokenizer.encode(ChatPrompt(turns, tools=(WEATHER,))),
+            tokenizer.encode(TextPrompt(reply + "<|im_end|>")),
+        )
         for turns, reply in _lessons()
     ]
     optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=5e-3)

@@ -104,7 +104,7 @@ def test_a_langchain_agent_finishes_its_tool_loop(server):
     assert (sorted(asked), messages[-1].content) == (sorted(CITIES), ANSWER)
 
 
-def test_a_thought_ends_at_its_budget(server):
+def test_reasoning_ends_at_its_budget(server):
     reply = server.openai.chat.completions.create(
         messages=[QUESTION],
         tools=[{"type": "function", "function": FUNCTION}],

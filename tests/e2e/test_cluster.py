@@ -17,6 +17,8 @@ from benchmarks.cluster.soak import soak
 from benchmarks.load import completion
 from tests.servers import eventually
 
+pytestmark = pytest.mark.slow
+
 TOKENS = 1000  # of a stream that is still running when its first token has arrived
 
 

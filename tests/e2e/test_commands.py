@@ -24,6 +24,7 @@ def ask(server, model, question):
     return "".join(c.choices[0].delta.content for c in chunks), chunks[0].model, stream.response.headers
 
 
+@pytest.mark.slow
 def test_the_default_config_serves_the_official_client_and_sigterm_lets_a_stream_finish():
     question = "How many orders were placed in March?"
     note = "This is Ben Rossi from Oak Labs, call me on 555-0111."
@@ -64,6 +65,7 @@ def test_the_default_config_serves_the_official_client_and_sigterm_lets_a_stream
         assert server.processes() == []
 
 
+@pytest.mark.slow
 def test_rays_own_command_serves_the_qwen_config_beside_a_model_that_fails(tiny, tmp_path):
     base, adapters = tiny
     document = shipped("configs/qwen-designgym.yaml")
@@ -91,6 +93,7 @@ def test_rays_own_command_serves_the_qwen_config_beside_a_model_that_fails(tiny,
         eventually(lambda: server.status("base")["engine"]["running"] == 0, timeout=20)
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_load_ends_the_command_with_its_cause(tmp_path):
     model = {"kind": "generator", "source": str(tmp_path)}
     with start_server(serve_file({"chat": model}), wait_for=None) as server:

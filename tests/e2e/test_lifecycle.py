@@ -11,6 +11,8 @@ import pytest
 
 from tests.servers import RAY_SERVE_RUN, eventually, serve_file, start_server
 
+pytestmark = pytest.mark.slow
+
 ADMIN = {"Authorization": "Bearer admin"}
 PROMPT = list(range(100, 200))
 

@@ -13,6 +13,8 @@ import pytest
 
 from tests.servers import ROOT, start_server
 
+pytestmark = pytest.mark.slow
+
 ALONE = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
 HOSTILE = "raise SystemExit('the working folder has hidden Roundhouse')\n"
 

@@ -4,11 +4,13 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
 from app.config import GeneratorConfig
-from app.engine.async_engine import TextGenerator
 from tests.servers import eventually, serve_file, start_server
-from tests.text.asking import PROMPT, alone, request
+from tests.text.asking import PROMPT, EngineWithAdapters, alone, request
+
+pytestmark = pytest.mark.slow
 
 
 def stages(server):
@@ -22,7 +24,7 @@ def stages(server):
 def test_a_split_model_writes_what_the_whole_does_and_recovers_from_the_loss_of_a_stage(tiny):
     base, [adapter, *_] = tiny
     settings = {"kind": "generator", "source": base, "kv_cache_gb": 0.01, "threads": 1}
-    whole = TextGenerator("base", GeneratorConfig(**settings), Path(base), {"a": Path(adapter)}, 1)
+    whole = EngineWithAdapters(GeneratorConfig(**settings), Path(base), {"a": Path(adapter)}, 1)
     with closing(whole):
         expected = {name: alone(whole, request(name, max_tokens=20)).text for name in ("base", "a")}
 

@@ -6,7 +6,11 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.servers import BIN, ROOT, shipped, start_server
+
+pytestmark = pytest.mark.slow
 
 README = (ROOT / "README.md").read_text()
 SHELL, PYTHON = (re.findall(f"```{language}\n(.*?)```", README, re.S) for language in ("sh", "python"))

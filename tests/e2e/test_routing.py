@@ -13,6 +13,8 @@ from sentence_transformers import CrossEncoder
 from tests.e2e.lessons import ANSWER, CITIES, QUESTION, SCHEMA, THOUGHT, WEATHER
 from tests.servers import BIN, MINILM, ROOT, serve_file, shipped, start_server
 
+pytestmark = pytest.mark.slow
+
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 ADMIN = {"Authorization": "Bearer admin"}
 TOOL = {

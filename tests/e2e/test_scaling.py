@@ -4,8 +4,12 @@ import os
 import time
 from contextlib import ExitStack
 
+import pytest
+
 from tests.checkpoints import SMOLLM
 from tests.servers import eventually, serve_file, start_server
+
+pytestmark = pytest.mark.slow
 
 # Longer than the 20 s for which Ray would let a replica drain. With 180 it also outlasts HAProxy's 120 s.
 SECONDS = float(os.environ.get("STREAM_SECONDS", 25))

@@ -9,6 +9,8 @@ import pytest
 
 from tests.servers import ROUNDHOUSE, eventually, serve_file, start_server
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = {"model": "chat", "prompt": "Hi", "max_tokens": 30000, "ignore_eos": True, "stream": True}
 
 

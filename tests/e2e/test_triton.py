@@ -2,9 +2,13 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.kernels.cards import DEVICE  # isort: skip (it skips the module where there is no Triton)
+import pytest
+
+from tests.kernels.triton_device import DEVICE  # isort: skip (it skips the module where there is no Triton)
 
 from tests.servers import serve_file, start_server
+
+pytestmark = pytest.mark.slow
 
 
 def test_triton_answers_as_the_cpu_kernels_do(server, tiny):

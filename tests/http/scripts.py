@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from app.messages import CallDelta, Delta, Started
+from app.messages import Delta, Started, ToolCallDelta
 
 QUESTION = {"model": "chat", "messages": [{"role": "user", "content": "Hi"}]}
 
@@ -11,14 +11,14 @@ class Weather(BaseModel):
     city: str
 
 
-# A thought, a text and two calls. Deltas straddle every boundary between them.
+# Reasoning, a text and two calls. Deltas straddle every boundary between them.
 CALLING = [
     Started("abc", 5, 2),
     Delta("", [1], reasoning="Two ", reasoning_tokens=1),
     Delta("Let me ", [2, 3], reasoning="cities.", reasoning_tokens=1),
-    Delta("look.", [4], calls=(CallDelta(0, "", "Weather"), CallDelta(0, '{"ci'))),
-    Delta("", [5], calls=(CallDelta(0, 'ty": "Oslo"}'), CallDelta(1, '{"city": ', "Weather"))),
-    Delta("", [6], "tool_calls", calls=(CallDelta(1, '"東京"}'),)),
+    Delta("look.", [4], calls=(ToolCallDelta(0, "", "Weather"), ToolCallDelta(0, '{"ci'))),
+    Delta("", [5], calls=(ToolCallDelta(0, 'ty": "Oslo"}'), ToolCallDelta(1, '{"city": ', "Weather"))),
+    Delta("", [6], "tool_calls", calls=(ToolCallDelta(1, '"東京"}'),)),
 ]
 CITIES = [Weather(city="Oslo"), Weather(city="東京")]
 

@@ -2,7 +2,7 @@ import anthropic
 import pytest
 
 from app.errors import ModelFault
-from app.messages import CallDelta, Chat, Delta, Tool, ToolChoice
+from app.messages import ChatPrompt, Delta, Tool, ToolCallDelta, ToolChoice
 from tests.http.conftest import SQL
 from tests.http.scripts import CALLING, CITIES, QUESTION, STRUCTURED, Weather, second_turn
 
@@ -37,7 +37,7 @@ def test_a_tool_loop_works_with_the_sdks_own_objects(anthropic_sdk, backend, str
 
 @both_ways
 @pytest.mark.parametrize(("display", "thought"), [("summarized", "Hm."), ("omitted", "")])
-def test_the_sdk_parses_an_answer_that_follows_a_thought(anthropic_sdk, backend, streamed, display, thought):
+def test_the_sdk_parses_an_answer_that_follows_reasoning(anthropic_sdk, backend, streamed, display, thought):
     backend.events = STRUCTURED
     thinking = {"type": "adaptive", "display": display}
     message = answer(anthropic_sdk, streamed, output_format=Weather, thinking=thinking)
@@ -68,7 +68,7 @@ def test_even_an_empty_message_has_text_and_says_why_it_ended(
 def test_a_call_cut_anywhere_still_has_an_object_as_its_input(anthropic_sdk, backend):
     arguments = r'{"a": 1, "b": [-1.5e3, true, "\u00e9\n"]}'
     for length in range(len(arguments)):
-        backend.events[1:] = [Delta("", [1], "length", calls=(CallDelta(0, arguments[:length], "f"),))]
+        backend.events[1:] = [Delta("", [1], "length", calls=(ToolCallDelta(0, arguments[:length], "f"),))]
         [call] = anthropic_sdk.messages.create(**ASK).content
         assert call.input.keys() <= {"a", "b"}
     assert call.input == {"a": 1, "b": [-1500, True, "é\n"]}
@@ -77,8 +77,8 @@ def test_a_call_cut_anywhere_still_has_an_object_as_its_input(anthropic_sdk, bac
 @both_ways
 def test_text_between_two_calls_does_not_split_the_first(anthropic_sdk, backend, streamed):
     backend.events[1:] = [
-        Delta("", [1], calls=(CallDelta(0, '{"a"', "f"),)),
-        Delta("and", [2], "tool_calls", calls=(CallDelta(0, ": 1}"), CallDelta(1, "{}", "g"))),
+        Delta("", [1], calls=(ToolCallDelta(0, '{"a"', "f"),)),
+        Delta("and", [2], "tool_calls", calls=(ToolCallDelta(0, ": 1}"), ToolCallDelta(1, "{}", "g"))),
     ]
     first, text, second = answer(anthropic_sdk, streamed).content
     assert (first.input, text.text, second.name) == ({"a": 1}, "and", "g")
@@ -112,7 +112,7 @@ def test_a_conversation_is_translated_and_counted_alike_through_a_router(anthrop
         {"role": "assistant", "content": "Once"},
     ]
     tools = (Tool("Weather", None, TOOL["input_schema"]),)
-    chat = Chat(messages, {"enable_thinking": False}, False, tools, continue_final_message=True)
+    chat = ChatPrompt(messages, {"enable_thinking": False}, False, tools, continue_final_message=True)
     assert (message.model, backend.requests[1].prompt) == ("sql", chat)
     assert (count.input_tokens, backend.requests[-1]) == (3, (SQL, chat))
 

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from app.errors import ModelFault
 from app.http.openai.request import CompletionRequest
-from app.messages import Chat, Delta, GenerateRequest, Logprob, Sampling, Tool
+from app.messages import ChatPrompt, Delta, GenerateRequest, Logprob, SamplingParams, Tool
 from tests.http.conftest import SQL
 from tests.http.scripts import QUESTION
 
@@ -32,8 +32,10 @@ def test_every_parameter_reaches_the_generator(chat, backend):
         logit_bias={"7": -100},
         **sampling,
     )
-    prompt = Chat([{"role": "developer", "content": "one\ntwo", "name": "dev"}], {"enable_thinking": False})
-    expected = Sampling(**sampling, logit_bias={7: -100})
+    prompt = ChatPrompt(
+        [{"role": "developer", "content": "one\ntwo", "name": "dev"}], {"enable_thinking": False}
+    )
+    expected = SamplingParams(**sampling, logit_bias={7: -100})
     assert backend.requests == [
         GenerateRequest(replace(SQL, fingerprint="abc"), prompt, expected, 9, ("END",), True, stream=False)
     ]
@@ -90,7 +92,7 @@ def test_parameters_that_ask_for_nothing_are_accepted(chat, backend):
     echoed = {"role": "assistant", "content": "Hi", "refusal": None, "tool_calls": None, "annotations": []}
 
     assert chat(messages=[echoed], temperature=None, top_k=-1, **neutral).status_code == 200
-    assert backend.requests[0].sampling == Sampling()
+    assert backend.requests[0].sampling == SamplingParams()
 
 
 @pytest.mark.parametrize(
@@ -146,7 +148,7 @@ def test_a_final_message_is_continued_and_tokenized_alike(chat, client, backend)
     assert client.post("/tokenize", json=body).json()["count"] == 3
 
     generated, (_, tokenized) = backend.requests
-    assert generated.prompt == tokenized == Chat(body["messages"], {}, False, (Tool("now"),), True)
+    assert generated.prompt == tokenized == ChatPrompt(body["messages"], {}, False, (Tool("now"),), True)
     assert chat(**body, add_generation_prompt=True).status_code == 400
 
 

@@ -6,7 +6,7 @@ from tests.http.scripts import CITIES, QUESTION, STRUCTURED, Weather
 OBJECT = {"type": "object"}
 
 
-def test_the_sdk_parses_an_answer_that_follows_a_thought(openai_sdk, backend):
+def test_the_sdk_parses_an_answer_that_follows_reasoning(openai_sdk, backend):
     backend.events = STRUCTURED
     whole = openai_sdk.chat.completions.parse(**QUESTION, response_format=Weather)
     with openai_sdk.chat.completions.stream(**QUESTION, response_format=Weather) as stream:

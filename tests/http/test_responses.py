@@ -31,7 +31,7 @@ def test_a_tool_loop_works_with_the_sdks_own_objects(openai_sdk, backend, stream
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-def test_the_sdk_parses_an_answer_that_follows_a_thought(openai_sdk, backend, streamed):
+def test_the_sdk_parses_an_answer_that_follows_reasoning(openai_sdk, backend, streamed):
     backend.events = STRUCTURED
     response = respond(openai_sdk, streamed, text_format=Weather)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from app.messages import Delta, Logprob, Text
+from app.messages import Delta, Logprob, TextPrompt
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the SDK calls this route
 
@@ -12,11 +12,11 @@ def complete(client, **body):
 @pytest.mark.parametrize(
     ("given", "prompt"),
     [
-        ("a", Text("a")),
-        (["a"], Text("a")),
+        ("a", TextPrompt("a")),
+        (["a"], TextPrompt("a")),
         ([7], [7]),
         ([[7, 8]], [7, 8]),
-        (["a", "b"], (Text("a"), Text("b"))),
+        (["a", "b"], (TextPrompt("a"), TextPrompt("b"))),
         ([[1], [2]], ([1], [2])),
     ],
 )

@@ -1,7 +1,7 @@
 import pytest
 from openai import pydantic_function_tool
 
-from app.messages import CallDelta, Delta, Tool, ToolChoice
+from app.messages import Delta, Tool, ToolCallDelta, ToolChoice
 from tests.http.scripts import CALLING, CITIES, QUESTION, Weather, second_turn
 
 
@@ -54,7 +54,7 @@ def test_a_streamed_call_names_itself_once_and_its_arguments_come_in_pieces(open
 
 
 def test_a_reply_of_calls_alone_has_null_content(chat, backend):
-    backend.events[1:] = [Delta("", [1], "tool_calls", calls=(CallDelta(0, "{}", "f"),))]
+    backend.events[1:] = [Delta("", [1], "tool_calls", calls=(ToolCallDelta(0, "{}", "f"),))]
     assert chat(tools=[function("f")]).json()["choices"][0]["message"]["content"] is None
 
 
