@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from app.engine.device_sampler import SamplingInput, sample_on_device
-from app.engine.model_runner import ModelRunner
+from app.engine.model_runner import LogitsFuture, ModelRunner
 from app.engine.request import EngineRequest
 from app.engine.sampler import TokenMask
 from app.engine.scheduler import Schedule
@@ -19,7 +19,7 @@ class ScheduledSequence:
     """One request's part of a batch."""
 
     request: EngineRequest
-    epoch: int  # of its sequence, when it was scheduled
+    epoch: int  # its sequence's when it was scheduled; a cancel, preemption or retry starts a new one
     num_tokens: int  # not counting draft tokens
     draft_tokens: list[int]
     prompt_rows: range  # the rows of the logits that give prompt logprobs
@@ -35,10 +35,10 @@ class ScheduledSequence:
 class ScheduledBatch:
     """One forward pass, from when it is handed to the model runner until its outputs are processed."""
 
-    def __init__(
-        self, runner: ModelRunner, requests: list[EngineRequest], schedule: Schedule, drafts: Drafts
-    ) -> None:
-        """Pack the requests' scheduled tokens and draft tokens into one list, and start the model on it."""
+    logits: LogitsFuture  # set by `run`
+
+    def __init__(self, requests: list[EngineRequest], schedule: Schedule, drafts: Drafts) -> None:
+        """Pack the requests' scheduled tokens and draft tokens into one list, with a span for each."""
         self._sequences: list[ScheduledSequence] = []
         self._sampled: dict[int, int] = {}  # by row of the logits
         tokens: list[int] = []
@@ -53,17 +53,24 @@ class ScheduledBatch:
 
             num_samples = 1 + len(draft) if num_tokens == sequence.num_pending_tokens else 0
             num_logits = length if sequence.needs_prompt_logits else num_samples
-            rows, cut = range(len(logits_indices), len(logits_indices) + num_logits), num_logits - num_samples
+            rows = range(len(logits_indices), len(logits_indices) + num_logits)
+            prompt_rows, sample_rows = rows[: num_logits - num_samples], rows[num_logits - num_samples :]
             logits_indices += range(len(tokens) - num_logits, len(tokens))
-            scheduled = ScheduledSequence(request, sequence.epoch, num_tokens, draft, rows[:cut], rows[cut:])
+            scheduled = ScheduledSequence(
+                request, sequence.epoch, num_tokens, draft, prompt_rows, sample_rows
+            )
             self._sequences.append(scheduled)
             sequence.num_in_flight_tokens += length
-        self.logits = runner.execute_model(tokens, spans, logits_indices)
+        self._inputs = tokens, spans, logits_indices
+
+    def run(self, runner: ModelRunner) -> None:
+        """Run the forward pass. A local model has finished when this returns, and a pipeline has begun."""
+        self.logits = runner.execute_model(*self._inputs)
 
     def valid_sequences(self) -> list[ScheduledSequence]:
         return [scheduled for scheduled in self._sequences if scheduled.is_valid]
 
-    def sample(self) -> None:
+    def sample_if_on_gpu(self) -> None:
         """Sample all rows at once if the logits are on a GPU. Raises the forward pass's error, if it had one.
 
         Logits on the host are left to `next_token`, so that rows after a rejected draft token cost nothing.

@@ -112,7 +112,8 @@ class EngineCore:
         speculator = None if self._scheduler.oom_limit else self._speculator  # not while memory is short
         try:
             drafts = speculator.propose(schedule) if speculator else {}
-            batch = ScheduledBatch(self._runner, requests, schedule, drafts)
+            batch = ScheduledBatch(requests, schedule, drafts)
+            batch.run(self._runner)
         except Exception as error:
             self._retry_or_fail(schedule, error)
         else:
@@ -120,13 +121,16 @@ class EngineCore:
             batch.logits.add_done_callback(lambda _: self.wakeup.set())
 
     def _sample(self, batch: ScheduledBatch) -> bool:
-        """Sample a batch under its grammars' masks. False if its forward pass or the sampling failed."""
+        """Compute the grammars' masks, and sample if the logits are on a GPU. False if the batch failed.
+
+        On a CPU, each token is sampled as it is needed, by `next_token` in `_process_output`.
+        """
         for scheduled in batch.valid_sequences():
             if scheduled.sample_rows:
                 with self._fail_on_error(scheduled.request):
                     scheduled.mask = scheduled.request.listener.next_mask()  # overlaps with a GPU's work
         try:
-            batch.sample()
+            batch.sample_if_on_gpu()
         except Exception as error:
             self._retry_or_fail({s.request.sequence: s.num_tokens for s in batch.valid_sequences()}, error)
             return False

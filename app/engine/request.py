@@ -11,7 +11,10 @@ from app.models.interface import Logits
 
 
 class RequestListener(Protocol):
-    """The receiver of one request's output. It is called on the engine's thread, so it must be quick."""
+    """The receiver of one request's output, which in a server is an `OutputProcessor`.
+
+    It is called on the engine's thread, so it must be quick.
+    """
 
     def on_start(self, cached_tokens: int) -> None:
         """Take the length of the prefix cache hit, when the request is first scheduled."""

@@ -81,7 +81,7 @@ class Gateway:
         async with AsyncExitStack() as stack:
             while generation is None:
                 try:
-                    chosen = await self.route(candidates)
+                    chosen = await self.route(candidates)  # this pops it, and leaves any fallbacks
                     generation = await stack.enter_async_context(self._generate_on(chosen))
                 except RoundhouseError as error:
                     if not (candidates and (is_outage(error) or isinstance(error, ModelNotFound))):
@@ -95,7 +95,7 @@ class Gateway:
         request = replace(chosen.request, prompt=self.view.with_system_prompt(name, chosen.request.prompt))
         with RequestMeter(self.meter, name, retry.deployment) as meter:
             async with (
-                self._admit(name, "generator", "remote") as on_start,
+                self._admit(name, kinds=("generator", "remote")) as on_start,
                 aclosing(generate_with_retry(request, retry, self.admission[retry.deployment])) as events,
             ):
                 started = cast(Started, await anext(events))
@@ -110,9 +110,11 @@ class Gateway:
         name, retry = request.target.model, self._retry_policy(request.target)
         with RequestMeter(self.meter, name, retry.deployment) as meter:
             while True:
-                async with self._admit(name, request.kind) as on_start:
+                async with self._admit(name, kinds=(request.kind,)) as on_start:
                     try:
-                        result = await retry.backend.call(replace(request, target=retry.target()), on_start)
+                        result = await retry.backend.call(
+                            replace(request, target=retry.next_target()), on_start
+                        )
                     except RETRYABLE as error:
                         await retry.recover(error)
                     else:
@@ -165,7 +167,7 @@ class Gateway:
     async def test_load_adapter(self, target: Target) -> None:
         """Have a replica load an adapter that is not in the catalog yet, by sending it an empty request."""
         assert target.adapter
-        async with self._admit(target.adapter.base, "generator") as on_start:
+        async with self._admit(target.adapter.base, kinds=("generator",)) as on_start:
             await self._backends[target.adapter.base].call(DetokenizeRequest(target, []), on_start)
 
     async def _ask_router(self, request: GenerateRequest, routing: Routing) -> RouteDecision:
@@ -187,8 +189,8 @@ class Gateway:
         return RouteDecision(None, 0, False, routing.default, skipped=(name,))
 
     @asynccontextmanager
-    async def _admit(self, name: str, *kinds: str) -> AsyncIterator[OnStart]:
-        """Hold a slot, or a place in the queue, of the deployment that serves `name`."""
+    async def _admit(self, name: str, kinds: tuple[str, ...]) -> AsyncIterator[OnStart]:
+        """Check the kind of the model `name`, and hold a slot of its deployment or a place in its queue."""
         arrival = time.monotonic()
         deployment, adapters = self.view.deployment_of(name), self.view.catalog.adapters
         if (kind := self.config.models[deployment].kind) not in kinds:
@@ -199,7 +201,8 @@ class Gateway:
             raise ModelUnavailable("The server is stopping.")
         has_adapters = kind == "generator" and any(entry.base == deployment for entry in adapters.values())
         limit = adapters[name].max_concurrent_requests if name in adapters else None
-        async with self.admission[deployment].admit(name if has_adapters else None, limit) as cancel_timeout:
+        fair_share_key = name if has_adapters else None
+        async with self.admission[deployment].admit(fair_share_key, limit) as cancel_timeout:
 
             def on_start() -> None:
                 cancel_timeout()

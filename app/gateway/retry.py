@@ -45,15 +45,14 @@ class RetryPolicy:
         self._backoff_s = list(_MISMATCH_BACKOFF_S[:1] if target.fingerprint else _MISMATCH_BACKOFF_S)
         self._losses = self._consecutive_losses = self._resume_mismatches = 0
 
-    def target(self) -> Target:
-        """The target of the next attempt.
+    def next_target(self) -> Target:
+        """Return the target of the next attempt, with its adapter's files and its expected fingerprint.
 
         Replicas may differ for a while, so the last attempt takes the base weights that it finds. The name,
         an adapter's content and a fingerprint that the client pinned are always checked.
         """
-        return self._resume_target or self._view.expected(
-            self._requested, check_fingerprint=bool(self._backoff_s)
-        )
+        has_retries_left = bool(self._backoff_s)
+        return self._resume_target or self._view.with_weights(self._requested, has_retries_left)
 
     def pin(self, target: Target) -> None:
         """Record the weights that a stream has started on. It continues on those or not at all."""
@@ -95,7 +94,7 @@ async def generate_with_retry(
     started: Started | None = None
     progress: dict[int, Progress] = {}
     while True:
-        attempt = replace(request, target=retry.target(), progress=dict(progress), attempt=retry.attempt)
+        attempt = replace(request, target=retry.next_target(), progress=dict(progress), attempt=retry.attempt)
         try:
             async with aclosing(retry.backend.generate(attempt)) as events:
                 # Until the first start, the admission controller's own timeout applies.

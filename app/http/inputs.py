@@ -99,6 +99,6 @@ GatewayDep = Annotated[Gateway, Depends(_get_gateway)]
 # Closes once the response is sent or the client has gone. A streamed response outlives its route function.
 ExitStackDep = Annotated[AsyncExitStack, Depends(_open_exit_stack)]
 # A client sends this header to pin its request to one version of a model.
-Fingerprint = Annotated[
+FingerprintHeader = Annotated[
     str | None, Header(alias="X-Model-Fingerprint", description="Answer with these weights or refuse.")
 ]

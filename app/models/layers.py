@@ -50,6 +50,7 @@ class ForwardBatch:
         metadata: BatchMetadata | None = None,
     ) -> None:
         self.kernels, self._spans, self._logits_indices = kernels, spans, logits_indices
+        # The kernels get only the packed A and B matrices of each span's `LoRAWeights`.
         self.metadata = metadata or kernels.build_metadata(
             [replace(span, lora=span.lora and span.lora.packed_lora) for span in spans]
         )

@@ -110,8 +110,8 @@ class NativeDecoder(Decoder):
         self.kv_caches = [self.kernels.allocate_kv_cache(spec, num_blocks) for spec in specs]
         self._stack = list(zip(self._layers, self.kv_caches, strict=True))
         # A bound method would form a reference cycle, which keeps a dropped model's weights in memory.
-        run = partial(_run_without_corrections, self.kernels, self._stack)
-        self._run_captured = self.kernels.capture_graphs(run, self.config.hidden_size, max_model_len)
+        run = partial(_run_plain_lora, self.kernels, self._stack)
+        self._run_plain = self.kernels.capture_graphs(run, self.config.hidden_size, max_model_len)
 
     def forward_on_device(
         self,
@@ -123,7 +123,8 @@ class NativeDecoder(Decoder):
         """Run one step. A stage that is not the last returns all rows' `hidden_states` for the next one."""
         batch = ForwardBatch(self.kernels, spans, logits_indices)
         x = batch.embed(self.modules.embedding, token_ids) if hidden_states is None else hidden_states
-        x = _run_layers(self._stack, x, batch) if batch.corrections else self._run_captured(x, batch.metadata)
+        # `_run_plain` is `_run_layers` too, but on a GPU it is replayed as a CUDA graph.
+        x = _run_layers(self._stack, x, batch) if batch.corrections else self._run_plain(x, batch.metadata)
         if self._norm is None:
             return x
         x = self.kernels.gather_rows(batch.rms_norm(x, self._norm), logits_indices)
@@ -209,11 +210,9 @@ def _run_layers(stack: _Stack, x: Activations, batch: ForwardBatch) -> Activatio
     return x
 
 
-def _run_without_corrections(
-    k: Kernels, stack: _Stack, x: Activations, metadata: BatchMetadata
-) -> Activations:
+def _run_plain_lora(k: Kernels, stack: _Stack, x: Activations, metadata: BatchMetadata) -> Activations:
     """Run the layers for a batch whose adapters are plain LoRA. A CUDA graph can capture this."""
-    return _run_layers(stack, x, ForwardBatch(k, [], [], metadata))
+    return _run_layers(stack, x, ForwardBatch(k, spans=[], logits_indices=[], metadata=metadata))
 
 
 def _cos_sin_cache(config: PreTrainedConfig, max_model_len: int) -> torch.Tensor:

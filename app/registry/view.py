@@ -113,8 +113,8 @@ class RegistryView:
         [name] = random.choices(list(weights), list(weights.values()))
         return Target(name, target.fingerprint)
 
-    def expected(self, target: Target, check_fingerprint: bool = True) -> Target:
-        """Add what a replica needs to find the weights, and the fingerprint to check them against."""
+    def with_weights(self, target: Target, check_fingerprint: bool = True) -> Target:
+        """Add the files of the adapter that a target names, if any, and the fingerprint to expect."""
         fingerprint = target.fingerprint or (self.fingerprint(target.model) if check_fingerprint else None)
         adapter = self.catalog.adapters.get(target.model)
         if adapter and not adapter.files:

@@ -136,7 +136,7 @@ class OutputProcessor:
             self.parser.push(self.detokenizer.push(token))
 
     def _finish(self, reason: FinishReason) -> bool:
-        """Send the last delta, and return False for `accept` to pass on."""
+        """Send the last delta, and return False for `on_token` to return."""
         self.parser.finish()
         if self.parser.stop_checker.stopped:
             reason = "stop"

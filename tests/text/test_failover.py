@@ -37,7 +37,7 @@ class Flaky:
 
 
 def through(backend, asked, timeout=None):
-    view = Mock(deployment_of=lambda name: "base", expected=lambda target, check_fingerprint: target)
+    view = Mock(deployment_of=lambda name: "base", with_weights=lambda target, check_fingerprint: target)
     retry = RetryPolicy(asked.target, {"base": backend}, view, AsyncMock(), Meter())
     admission = Mock(max_queue_wait_s=timeout, missing_layers_note=str)
 

@@ -5,7 +5,7 @@ from fastapi import APIRouter, Response
 from app.gateway.routing import Candidate
 from app.http.anthropic.request import CountTokensRequest, MessagesRequest
 from app.http.anthropic.response import MessagesWriter
-from app.http.inputs import ExitStackDep, Fingerprint, GatewayDep
+from app.http.inputs import ExitStackDep, FingerprintHeader, GatewayDep
 from app.http.replies import Json, model_headers
 from app.messages import GenerateRequest, Target
 
@@ -14,7 +14,7 @@ router = APIRouter(tags=["Anthropic"])
 
 @router.post("/v1/messages")
 async def create_message(
-    body: MessagesRequest, gateway: GatewayDep, stack: ExitStackDep, pinned: Fingerprint = None
+    body: MessagesRequest, gateway: GatewayDep, stack: ExitStackDep, pinned: FingerprintHeader = None
 ) -> Response:
     """Generate the next message of a conversation."""
     generation = await stack.enter_async_context(gateway.generate(body.to_request(pinned)))
@@ -22,7 +22,9 @@ async def create_message(
 
 
 @router.post("/v1/messages/count_tokens")
-async def count_tokens(body: CountTokensRequest, gateway: GatewayDep, pinned: Fingerprint = None) -> Json:
+async def count_tokens(
+    body: CountTokensRequest, gateway: GatewayDep, pinned: FingerprintHeader = None
+) -> Json:
     """Count a conversation's input tokens, for the model that would answer it."""
     candidate = Candidate(GenerateRequest(Target(body.model, pinned), body.to_chat()))
     chosen = await gateway.route([candidate], dry_run=True)

@@ -9,7 +9,7 @@ from app.errors import InvalidRequest
 from app.gateway.routing import joined_history
 from app.http.inputs import (
     FailFastList,
-    Fingerprint,
+    FingerprintHeader,
     GatewayDep,
     NonEmptyList,
     RequestBody,
@@ -47,7 +47,9 @@ class ClassificationRequest(RequestBody):
 
 
 @router.post("/classify")
-async def classify(body: ClassificationRequest, gateway: GatewayDep, pinned: Fingerprint = None) -> Json:
+async def classify(
+    body: ClassificationRequest, gateway: GatewayDep, pinned: FingerprintHeader = None
+) -> Json:
     """Return each text's label, probabilities and route, without generating anything."""
     request = body.to_request(await gateway.resolve(Target(body.model, pinned)))
     if request.history and (info := gateway.view.info(request.target.model)) and not info.uses_history:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from fastapi import APIRouter
 from pydantic import Field, PositiveInt
 
-from app.http.inputs import Fingerprint, GatewayDep, NonEmptyList, RequestBody, TokenIds, as_batch
+from app.http.inputs import FingerprintHeader, GatewayDep, NonEmptyList, RequestBody, TokenIds, as_batch
 from app.http.replies import Json, model_headers
 from app.messages import EmbedRequest, Target
 
@@ -33,7 +33,7 @@ class EmbeddingRequest(RequestBody):
 
 
 @router.post("/v1/embeddings")
-async def embeddings(body: EmbeddingRequest, gateway: GatewayDep, pinned: Fingerprint = None) -> Json:
+async def embeddings(body: EmbeddingRequest, gateway: GatewayDep, pinned: FingerprintHeader = None) -> Json:
     """Return an embedding for each input."""
     target = await gateway.resolve(Target(body.model, pinned))
     result = await gateway.call(body.to_request(target))

@@ -5,7 +5,7 @@ from typing import Any
 from fastapi import APIRouter
 from pydantic import PositiveInt
 
-from app.http.inputs import Fingerprint, GatewayDep, NonEmptyList, RequestBody, RequestObject
+from app.http.inputs import FingerprintHeader, GatewayDep, NonEmptyList, RequestBody, RequestObject
 from app.http.replies import Json, model_headers
 from app.messages import RerankRequest, Target
 
@@ -30,7 +30,7 @@ class RerankingRequest(RequestBody):
 
 
 @router.post("/v1/rerank")
-async def rerank(body: RerankingRequest, gateway: GatewayDep, pinned: Fingerprint = None) -> Json:
+async def rerank(body: RerankingRequest, gateway: GatewayDep, pinned: FingerprintHeader = None) -> Json:
     """Score each document against the query, and return them with the most relevant first."""
     target = await gateway.resolve(Target(body.model, pinned))
     texts = [document if isinstance(document, str) else document.text for document in body.documents]

@@ -8,7 +8,7 @@ from fastapi import APIRouter
 
 from app.errors import ModelNotFound
 from app.gateway.gateway import Gateway
-from app.http.inputs import Fingerprint, GatewayDep, NonEmptyList, RequestBody
+from app.http.inputs import FingerprintHeader, GatewayDep, NonEmptyList, RequestBody
 from app.http.replies import Json, model_headers
 from app.messages import Embeddings, EmbedRequest, Target
 
@@ -32,7 +32,7 @@ class SimilarityRequest(RequestBody):
 
 
 @router.post("/embed")
-async def embed(body: SimpleEmbeddingRequest, gateway: GatewayDep, pinned: Fingerprint = None) -> Json:
+async def embed(body: SimpleEmbeddingRequest, gateway: GatewayDep, pinned: FingerprintHeader = None) -> Json:
     """Return an embedding for each text. Texts that are too long are truncated."""
     start = time.perf_counter()
     target = await _resolve_embedder(gateway, body.model, pinned)
@@ -42,7 +42,7 @@ async def embed(body: SimpleEmbeddingRequest, gateway: GatewayDep, pinned: Finge
 
 
 @router.post("/similarity")
-async def similarity(body: SimilarityRequest, gateway: GatewayDep, pinned: Fingerprint = None) -> Json:
+async def similarity(body: SimilarityRequest, gateway: GatewayDep, pinned: FingerprintHeader = None) -> Json:
     """Return the cosine similarity of each document to the query."""
     start = time.perf_counter()
     target = await _resolve_embedder(gateway, body.model, pinned)

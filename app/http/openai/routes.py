@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Response
 
-from app.http.inputs import ExitStackDep, Fingerprint, GatewayDep
+from app.http.inputs import ExitStackDep, FingerprintHeader, GatewayDep
 from app.http.openai.request import ChatCompletionRequest, CompletionRequest
 from app.http.openai.response import ChatCompletionWriter, CompletionWriter
 
@@ -11,7 +11,7 @@ router = APIRouter(tags=["OpenAI"])
 
 @router.post("/v1/chat/completions")
 async def chat(
-    body: ChatCompletionRequest, gateway: GatewayDep, stack: ExitStackDep, pinned: Fingerprint = None
+    body: ChatCompletionRequest, gateway: GatewayDep, stack: ExitStackDep, pinned: FingerprintHeader = None
 ) -> Response:
     """Generate the next message of a chat."""
     generation = await stack.enter_async_context(gateway.generate(body.to_request(pinned)))
@@ -20,7 +20,7 @@ async def chat(
 
 @router.post("/v1/completions")
 async def complete(
-    body: CompletionRequest, gateway: GatewayDep, stack: ExitStackDep, pinned: Fingerprint = None
+    body: CompletionRequest, gateway: GatewayDep, stack: ExitStackDep, pinned: FingerprintHeader = None
 ) -> Response:
     """Continue one or more prompts, without a chat template."""
     generation = await stack.enter_async_context(gateway.generate(body.to_request(pinned)))

@@ -7,7 +7,7 @@ from pydantic import NonNegativeInt
 
 from app.errors import InvalidRequest
 from app.http.generation.fields import MessageList
-from app.http.inputs import FailFastList, Fingerprint, GatewayDep, RequestBody
+from app.http.inputs import FailFastList, FingerprintHeader, GatewayDep, RequestBody
 from app.http.openai.messages import ChatMessage
 from app.http.openai.request import ChatTemplateFields
 from app.http.replies import Json, model_headers
@@ -49,7 +49,7 @@ class DetokenizationRequest(RequestBody):
 
 
 @router.post("/tokenize")
-async def tokenize(body: TokenizationRequest, gateway: GatewayDep, pinned: Fingerprint = None) -> Json:
+async def tokenize(body: TokenizationRequest, gateway: GatewayDep, pinned: FingerprintHeader = None) -> Json:
     """Return the token ids that the model would be given for a prompt or a chat."""
     target = await gateway.resolve(Target(body.model, pinned))
     tokens = await gateway.tokenize(target, body.to_prompt())
@@ -59,7 +59,9 @@ async def tokenize(body: TokenizationRequest, gateway: GatewayDep, pinned: Finge
 
 
 @router.post("/detokenize")
-async def detokenize(body: DetokenizationRequest, gateway: GatewayDep, pinned: Fingerprint = None) -> Json:
+async def detokenize(
+    body: DetokenizationRequest, gateway: GatewayDep, pinned: FingerprintHeader = None
+) -> Json:
     """Return the text of some token ids."""
     target = await gateway.resolve(Target(body.model, pinned))
     text = await gateway.call(DetokenizeRequest(target, body.tokens))

@@ -33,7 +33,7 @@ class CpuWeight:
 class CpuLoRA:
     """An adapter's LoRA matrices, packed into panels, with a table of their addresses."""
 
-    table: NDArray[Any]  # [num_linear_ids, 3] of LORA_ENTRY
+    table: NDArray[Any]  # [num_linear_ids, MAX_FUSED_PARTS] of LORA_ENTRY
     tensors: list[torch.Tensor]  # that the table's addresses point into
 
 
@@ -53,7 +53,7 @@ class CpuMetadata:
     token_info: Ints  # [num_tokens, 3]: see `attention.POSITION`
     block_tables: Ints  # of all sequences, concatenated
     segments: Ints  # [n, 3]: adapter, start row, end row
-    lora_table: NDArray[Any]  # [adapters, num_linear_ids, 3] of LORA_ENTRY
+    lora_table: NDArray[Any]  # [adapters, num_linear_ids, MAX_FUSED_PARTS] of LORA_ENTRY
 
 
 class CpuKernels:
@@ -69,7 +69,7 @@ class CpuKernels:
         self.warnings: list[str] = []
         self.weight_format = weight_format
         self._pool = ThreadPool(threads)
-        self._state = self._pool.state
+        self._pool_state = self._pool.state
 
     def pack_vector(self, weight: torch.Tensor) -> Floats:
         return weight.to(torch.float32, copy=True).numpy()
@@ -88,7 +88,7 @@ class CpuKernels:
         return CpuWeight(panels, panels.data.data_ptr(), len(weight), biases, linear_id)
 
     def pack_lora(self, layers: LoRALayers, num_linear_ids: int) -> CpuLoRA:
-        lora = CpuLoRA(np.zeros((num_linear_ids, 3), linear.LORA_ENTRY), [])
+        lora = CpuLoRA(np.zeros((num_linear_ids, linear.MAX_FUSED_PARTS), linear.LORA_ENTRY), [])
         for linear_id, group in layers.items():
             for part, pair in enumerate(group):
                 a = Panels.pack(pair.lora_a, LANES)
@@ -131,7 +131,7 @@ class CpuKernels:
         ]
         entries = b"".join(lora.table.tobytes() for lora, _, _ in adapters)
         num_linear_ids = len(adapters[0][0].table) if adapters else 1
-        table = np.frombuffer(entries, linear.LORA_ENTRY).reshape(-1, num_linear_ids, 3)
+        table = np.frombuffer(entries, linear.LORA_ENTRY).reshape(-1, num_linear_ids, linear.MAX_FUSED_PARTS)
         bounds = np.array(segments, np.int64).reshape(-1, 3)
         return CpuMetadata(np.array(token_info), np.array(block_tables), bounds, table)
 
@@ -143,7 +143,7 @@ class CpuKernels:
 
     def rms_norm(self, x: Floats, weight: Floats, eps: float) -> Floats:
         out = np.empty_like(x)
-        elementwise.rms_norm(self._state, x, weight, eps, out)
+        elementwise.rms_norm(self._pool_state, x, weight, eps, out)
         return out
 
     def linear(
@@ -152,12 +152,12 @@ class CpuKernels:
         y = np.empty((len(x), weight.out_features), np.float32) if residual is None else residual
         weights = weight.address, weight.panels.layout, weight.bias
         lora = metadata.segments, metadata.lora_table, weight.linear_id
-        linear.linear(self._state, x, *weights, y, y is residual, *lora)
+        linear.linear(self._pool_state, x, *weights, y, y is residual, *lora)
         return y
 
     def swiglu(self, gate_up: Floats) -> Floats:
         out = np.empty((len(gate_up), gate_up.shape[1] // 2), np.float32)
-        elementwise.swiglu(self._state, gate_up, out)
+        elementwise.swiglu(self._pool_state, gate_up, out)
         return out
 
     def attention(
@@ -166,7 +166,7 @@ class CpuKernels:
         arrays = cache.arrays if qk_norm is None else (*cache.arrays[:3], qk_norm)
         out = np.empty((len(qkv), cache.q_size), np.float32)
         batch = metadata.token_info, metadata.block_tables
-        paged_attention(self._state, qkv, *arrays, *cache.settings, *batch, out)
+        paged_attention(self._pool_state, qkv, *arrays, *cache.settings, *batch, out)
         return out
 
     def to_numpy(self, x: Floats) -> Floats:

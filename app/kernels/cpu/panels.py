@@ -83,8 +83,8 @@ def panel_bytes(layout: int, depth: int) -> int:
 @subroutine
 def matmul(x: Floats, panels: int, layout: int, y: Floats, add: bool, prefetch: int) -> None:
     """Compute `y (+)= x @ weights` for the panels at an address. `prefetch` is the address read next."""
-    shape = len(x), x.shape[1], y.shape[1]
-    _extern(x.ctypes.data, x.strides[0], panels, layout, y.ctypes.data, y.strides[0], *shape, add, prefetch)
+    inputs, outputs = (x.ctypes.data, x.strides[0]), (y.ctypes.data, y.strides[0])
+    _compiled_matmul(*inputs, panels, layout, *outputs, len(x), x.shape[1], y.shape[1], add, prefetch)
 
 
 _edge = stack_array(TILE_ROWS * PANEL)  # takes the output of a last panel that is not full
@@ -133,5 +133,5 @@ def _matmul(
 # Numba would compile the microkernels again into each caller. Behind a C symbol they are compiled once.
 _SIGNATURE = types.void(*[types.int64] * 11)
 _function = numba.cfunc(_SIGNATURE, cache=True, error_model="numpy")(_matmul)
-binding.add_symbol("roundhouse_multiply", _function.address)
-_extern: Any = types.ExternalFunction("roundhouse_multiply", _SIGNATURE)
+binding.add_symbol("roundhouse_matmul", _function.address)
+_compiled_matmul: Any = types.ExternalFunction("roundhouse_matmul", _SIGNATURE)
