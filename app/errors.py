@@ -35,6 +35,10 @@ class InvalidApiKey(RoundhouseError):
     """A key is required and the request lacks it."""
 
 
+class NotFound(RoundhouseError):
+    """Nothing is stored under the requested id."""
+
+
 class ModelNotFound(RoundhouseError):
     """No model has the requested name."""
 
@@ -80,11 +84,17 @@ class RemoteError(RoundhouseError):
     """A remote model's server answered with an error, or did not answer."""
 
     def __init__(
-        self, message: str, param: str | None = None, status: int = 502, code: str = "remote_error"
+        self,
+        message: str,
+        param: str | None = None,
+        status: int = 502,
+        code: str = "remote_error",
+        retry_after: str | None = None,
     ) -> None:
         super().__init__(message, param)
         self.status = status
         self.code = code
+        self.retry_after = retry_after
 
 
 def http_status(error: RoundhouseError) -> tuple[int, str]:
@@ -111,6 +121,7 @@ HTTP_STATUS: dict[type[RoundhouseError], tuple[int, str]] = {
     InvalidRequest: (400, "invalid_request"),
     ContextLengthExceeded: (400, "context_length_exceeded"),
     InvalidApiKey: (401, "invalid_api_key"),
+    NotFound: (404, "not_found"),
     ModelNotFound: (404, "model_not_found"),
     ModelIdentityMismatch: (404, "model_identity_mismatch"),
     RequestTooLarge: (413, "request_too_large"),

@@ -63,6 +63,8 @@ class ModelInfo:
     runtime: str
     max_length: int
     dim: int | None = None
+    pooling: str | None = None  # of an embedder
+    tool_format: str | None = None  # of a generator
     labels: tuple[str, ...] = ()
     uses_history: bool = False  # this and the next two fields are for routers
     features: int = 0
@@ -88,6 +90,7 @@ class Tool:
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None  # a JSON Schema; None: it takes no arguments
+    strict: bool | None = None  # whether to refuse a schema that cannot be enforced in full
 
 
 @dataclass(frozen=True)
@@ -103,6 +106,7 @@ class ChatPrompt:
     add_generation_prompt: bool = True
     tools: tuple[Tool, ...] = ()
     continue_final_message: bool = False  # the answer goes on from the last message, which is the assistant's
+    reasoning_effort: str | None = None  # for the templates and the remote servers that take one
 
 
 @dataclass(frozen=True)
@@ -144,9 +148,10 @@ class ToolChoice:
 class Constraint:
     """A structured output: the form that the answer, after any reasoning, must have."""
 
-    kind: Literal["json", "regex", "choice"]
-    value: Any  # a JSON Schema, a pattern, or a list of texts
+    kind: Literal["json", "regex", "choice", "grammar"]
+    value: Any  # a JSON Schema, a pattern, a list of texts, or GBNF or Lark
     param: str  # the field that asked for it, for errors
+    strict: bool = True  # whether to refuse a schema that cannot be enforced in full
 
 
 @dataclass
@@ -184,6 +189,19 @@ class GenerateRequest:
     thinking_budget: int | None = None  # in tokens
     cache_salt: str | None = None  # only requests with the same one share KV
     router_features: tuple[float, ...] = ()
+    # These are vLLM's parameters of the same names.
+    priority: int = 0  # lower is sooner
+    min_tokens: int = 0
+    stop_token_ids: tuple[int, ...] = ()
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    bad_words: tuple[str, ...] = ()
+    allowed_token_ids: tuple[int, ...] = ()  # empty: all
+    truncate_prompt_tokens: int | None = None  # -1: as many as fit
+    truncation_side: Literal["left", "right"] = "left"  # the side that is cut off
+    prompt_logprobs: int | None = None
+    return_token_ids: bool = False
+    # The gateway sets these when it retries.
     progress: dict[int, Progress] = field(default_factory=dict)  # by choice, when it is resumed
     attempt: int = 0
 
@@ -204,6 +222,8 @@ class Started:
     fingerprint: str
     prompt_tokens: int  # of all its prompts, each counted once
     cached_tokens: int
+    sampling: SamplingParams | None = None  # with the model's defaults filled in, where they are known
+    ignored: tuple[str, ...] = ()  # the schema keywords that are not enforced
 
 
 @dataclass(frozen=True)
@@ -222,6 +242,8 @@ class Logprob:
     token: bytes  # not always whole characters
     logprob: float | None  # None for the first token of an echoed prompt
     top: tuple["Logprob", ...] = ()  # the likeliest tokens in its place, likeliest first
+    token_id: int = 0
+    rank: int = 0  # 1 for the likeliest token; only a local model's prompt logprobs have this
 
 
 @dataclass(frozen=True)
@@ -249,6 +271,9 @@ class Delta:
     calls: tuple[ToolCallDelta, ...] = ()
     logprobs: tuple[Logprob, ...] = ()
     stop_string: str | None = None  # the one that ended the choice
+    stop_token: int | None = None  # the one of `stop_token_ids` that ended the choice
+    prompt_token_ids: tuple[int, ...] = ()  # this and the next are on a choice's first delta, if asked for
+    prompt_logprobs: tuple[Logprob, ...] = ()
     reasoning_tokens: int = 0  # how many of `token_ids` are reasoning
     cached_tokens: int = 0  # of a later prompt, which `Started` could not count
     totals: TokenCounts | None = None  # on the last delta of a remote model, whose tokens we do not see
@@ -283,6 +308,8 @@ class EmbedRequest(UnaryRequest["Embeddings"]):
     truncate: bool | None = None  # None: as the model's config says
     prompt_name: str | None = None  # None: the model's default prompt
     dimensions: int | None = None  # keep the first so many, before normalising
+    truncate_left: bool = False  # whether truncation keeps the end of an input rather than its start
+    max_tokens: int | None = None  # a limit below the model's own
 
 
 @dataclass(frozen=True)
@@ -303,6 +330,9 @@ class RerankRequest(UnaryRequest["Scores"]):
     query: str
     documents: list[str]
     truncate: bool | None = None  # None: as the model's config says
+    truncate_left: bool = False
+    max_tokens: int | None = None  # of a pair; a limit below the model's own
+    max_document_tokens: int | None = None  # documents are cut to this, whatever `truncate` says
 
 
 @dataclass(frozen=True)
@@ -310,9 +340,16 @@ class Scores:
     """The result of a `RerankRequest`."""
 
     fingerprint: str
-    scores: NDArray[np.float32]  # [documents]
+    scores: NDArray[np.float32]  # [documents], after the activation that the checkpoint names
+    logits: NDArray[np.float32]  # [documents]
     tokens: int
     truncated: int  # how many pairs were cut
+
+    @property
+    def probabilities(self) -> NDArray[np.float64]:
+        """The sigmoid of the logits."""
+        probabilities: NDArray[np.float64] = np.exp(-np.logaddexp(0, -self.logits.astype(np.float64)))
+        return probabilities
 
 
 @dataclass(frozen=True)

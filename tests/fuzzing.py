@@ -15,9 +15,19 @@ KINDS = {
     "/similarity": "embedder",
     "/classify": "router",
     "/v1/rerank": "reranker",
+    "/v2/rerank": "reranker",
+    "/rerank": "reranker",
+    "/predict": "router",
 }
 LENGTHS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
-CONSTRAINTS = ("response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice")
+CONSTRAINTS = (
+    "response_format",
+    "structured_outputs",
+    "guided_json",
+    "guided_regex",
+    "guided_choice",
+    "guided_grammar",
+)
 SCHEMAS = [
     {"type": "object"},
     {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
@@ -31,6 +41,12 @@ NARROWED = {
     **{name: {"type": "integer", "minimum": 1, "maximum": 8} for name in LENGTHS},
     "n": {"type": "integer", "minimum": 1, "maximum": 3},
     "tokens": TOKEN_IDS,
+    "stop_token_ids": TOKEN_IDS,
+    "allowed_token_ids": TOKEN_IDS,
+    "min_tokens": {"enum": [0, 1]},
+    "previous_response_id": {"enum": [None]},
+    "function_call": {"enum": [None]},
+    "tool_call_id": {"enum": ["1"]},
     "history": {"enum": [[], "", ["earlier"]]},
     "logit_bias": {"enum": [{}, {"5": 100}, {"0": -100, "7": 0.5}]},
 }
@@ -117,6 +133,10 @@ def _reconciled(path, body):
     body = {name: value for name, value in body.items() if name not in dropped}
     if outputs := body.get("structured_outputs"):
         body["structured_outputs"] = dict([outputs.popitem()])
+    if path == "/predict":
+        body.pop("raw_scores", None)
+    if isinstance(body.get("input"), list) and path == "/v1/responses":
+        body["input"] = [item for item in body["input"] if item.get("type") != "item_reference"] or "Hi"
     tools = {tool.get("function", tool)["name"]: tool for tool in body.get("tools", [])}
     if tools:
         body["tools"] = list(tools.values())

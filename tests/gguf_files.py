@@ -11,13 +11,17 @@ CONTROL = ["<s>", "</s>", "<|im_end|>"]
 VOCABULARY = [*CONTROL, *bytes_to_unicode().values(), "hi", *(f"unused{n}" for n in range(41))]
 
 
-def save_gguf(path, folder, architecture, metadata=None, extra=None, quantised=False, control=CONTROL):
+def save_gguf(
+    path, folder, architecture, metadata=None, extra=None, quantised=False, control=CONTROL, pre=None
+):
     """`metadata` goes under the architecture's name. `extra` adds tensors, or drops those that are None."""
     config, writer = AutoConfig.from_pretrained(folder), gguf.GGUFWriter(path, architecture)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0 if quantised else gguf.LlamaFileType.ALL_F32)
     for key, value in (_shape(config) | (metadata or {})).items():
         writer.add_key_value(f"{architecture}.{key}", value, gguf.GGUFValueType.get_type(value))
     _add_tokenizer(writer, control)
+    if pre:
+        writer.add_tokenizer_pre(pre)
     for name, tensor in (_tensors(folder, config, architecture) | (extra or {})).items():
         if tensor is not None and quantised and tensor.ndim == 2:
             q8 = gguf.GGMLQuantizationType.Q8_0

@@ -3,6 +3,7 @@
 import shutil
 from contextlib import closing
 
+import gguf
 import huggingface_hub
 import numpy as np
 import pytest
@@ -16,6 +17,8 @@ from app.config import GeneratorConfig
 from app.errors import LoadError
 from app.kernels.cpu import CpuKernels
 from app.kernels.interface import Span
+from app.sources.gguf_config import GgufHeader
+from app.sources.gguf_tokenizer import model_tokenizer
 from app.text.tokenizer import Tokenizer
 from tests.checkpoints import save_adapter, save_weights
 from tests.gguf_files import TEMPLATE, VOCABULARY, save_gguf
@@ -206,3 +209,36 @@ def test_a_half_copied_file_is_refused(tmp_path, llama, cache, end):
     with pytest.raises(LoadError, match=r"Cannot unpack .*m\.gguf"):
         sources.fetch(str(file))
     assert not list(cache.iterdir())
+
+
+def test_text_is_split_as_the_file_says_or_the_file_is_refused(tmp_path, llama):
+    def pieces(pre):
+        folder = sources.fetch(str(save_gguf(tmp_path / f"{pre}.gguf", llama, "llama", pre=pre)))
+        splitter = Tokenizer(folder, len(VOCABULARY)).backend.pre_tokenizer
+        return [piece for piece, _ in splitter.pre_tokenize_str("in 1234")]
+
+    assert pieces("gpt-2") == ["in", "Ġ1234"]
+    assert pieces("llama-bpe") == ["in", "Ġ", "123", "4"]
+    assert pieces("smollm") == ["in", "Ġ", "1", "2", "3", "4"]
+    with pytest.raises(LoadError, match="pre-tokenizer 'novel' is unknown"):
+        pieces("novel")
+
+
+def test_sentencepiece_puts_a_space_before_each_stretch_of_text(tmp_path, llama):
+    """The expected pieces follow llama.cpp's rules, in which Phi-3's markers swallow white space."""
+    pieces = ["<unk>", "<s>", "</s>", "<|user|>", "\u2581", "h", "i", "hi", "\u2581hi", "\n"]
+
+    def tokenize(architecture, text):
+        writer = gguf.GGUFWriter(path := tmp_path / f"{architecture}.gguf", architecture)
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list(pieces)
+        writer.add_token_scores([-float(index) for index in range(len(pieces))])
+        writer.add_token_types([2, 3, 3, 3] + [1] * 6)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.close()
+        backend = model_tokenizer(GgufHeader(path)).backend_tokenizer
+        return [pieces[token] for token in backend.encode(text, add_special_tokens=False).ids]
+
+    assert tokenize("llama", " hi") == ["\u2581", "\u2581hi"]
+    assert tokenize("phi3", "<|user|>\nhi") == ["<|user|>", "\u2581hi"]

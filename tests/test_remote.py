@@ -2,14 +2,17 @@
 
 import asyncio
 import json
+from dataclasses import replace
 
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Upstream
+from fastapi import Request
 
 from app.config import RemoteConfig
 from app.errors import LoadError, RemoteError
-from app.messages import ChatPrompt, GenerateRequest, SamplingParams, Target
+from app.http.errors import error_response
+from app.messages import ChatPrompt, Constraint, GenerateRequest, SamplingParams, Target, Tool
 from app.remote.bodies import translate
 from app.remote.model import RemoteModel
 
@@ -19,7 +22,7 @@ HELLO = b'data: {"choices": [{"delta": {"content": "Hel"}}]}\n\n'
 
 def ask(status, content, pause=0):
     async def handle(request):
-        response = web.StreamResponse(status=status, headers={"Location": "/elsewhere"})
+        response = web.StreamResponse(status=status, headers={"Location": "/elsewhere", "Retry-After": "7"})
         await response.prepare(request)
         await response.write(content)
         await asyncio.sleep(pause)
@@ -44,7 +47,7 @@ def ask(status, content, pause=0):
 @pytest.mark.parametrize(
     ("status", "content", "pause", "wanted", "message"),
     [
-        (401, json.dumps({"error": {"message": "sk-1 is wrong"}}).encode(), 0, 401, r"\[its key\] is wrong"),
+        (401, json.dumps({"error": {"message": "sk-1 is wrong"}}).encode(), 0, 502, r"\[its key\] is wrong"),
         (503, b"<h1>Down</h1>", 0, 503, "Down"),
         (307, b"", 0, 502, "said"),
         (200, HELLO, 5, 504, "silent for 0.5 s"),
@@ -59,6 +62,56 @@ def test_its_failures_are_passed_on(monkeypatch, status, content, pause, wanted,
     with pytest.raises(RemoteError, match=message) as caught:
         ask(status, content, pause)
     assert caught.value.status == wanted
+
+
+def test_its_retry_after_is_passed_on(monkeypatch):
+    monkeypatch.setenv("KEY", "sk-1")
+    with pytest.raises(RemoteError) as caught:
+        ask(429, b"Slow down")
+    response = asyncio.run(error_response(Request({"type": "http", "path": "/"}), caught.value))
+    assert (response.status_code, response.headers["Retry-After"]) == (429, "7")
+
+
+def test_it_is_reached_through_the_proxy_of_the_environment(monkeypatch):
+    async def proxy(request):
+        return web.Response(status=418, text=f"Proxied to {request.host}")
+
+    async def run():
+        app = web.Application()
+        app.router.add_post("/v1/chat/completions", proxy)
+        async with Upstream(app, host="127.0.0.1") as server:
+            monkeypatch.setenv("http_proxy", str(server.make_url("")))
+            monkeypatch.setenv("no_proxy", "")
+            model = RemoteModel("far", RemoteConfig(base_url="http://127.0.0.2:9/v1", model="m"))
+            with pytest.raises(RemoteError, match=r"Proxied to 127\.0\.0\.2"):
+                await anext(
+                    event async for event in model.generate(GenerateRequest(Target("far"), CHAT)) if not event
+                )
+            await model.close()
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize("effort", ["none", "xhigh"])
+@pytest.mark.parametrize("strict", [False, True])
+def test_effort_and_strictness_are_sent_as_asked(effort, strict):
+    chat = replace(CHAT, reasoning_effort=effort, tools=(Tool("f", strict=strict),))
+    request = GenerateRequest(Target("far"), chat, constraint=Constraint("json", {"const": 1}, "p", strict))
+    _, body = translate(request, RemoteConfig(base_url="http://127.0.0.1/v1", model="m", dialect="openai"))
+    assert body["reasoning_effort"] == effort
+    assert (
+        body["response_format"]["json_schema"]["strict"]
+        == body["tools"][0]["function"].get("strict", False)
+        == strict
+    )
+
+
+def test_vllm_gets_its_parameters_and_earlier_reasoning_under_both_names():
+    chat = ChatPrompt([{"role": "assistant", "content": "", "reasoning_content": "Hm."}])
+    request = GenerateRequest(Target("far"), chat, min_tokens=2, skip_special_tokens=False)
+    _, body = translate(request, RemoteConfig(base_url="http://127.0.0.1/v1", model="m"))
+    assert body["messages"][0].items() >= {"reasoning": "Hm.", "reasoning_content": "Hm."}.items()
+    assert (body["min_tokens"], body["skip_special_tokens"], "priority" in body) == (2, False, False)
 
 
 def test_a_missing_key_fails_the_load():

@@ -27,6 +27,7 @@ from app.encoders.router.examples import read_examples
 from app.errors import ConfigError, LoadError
 from app.gateway.admission import FAIR_SHARE
 from app.main import DEFAULTS
+from app.sources.model_config import check_not_trainer_output
 
 
 @dataclass(frozen=True)
@@ -141,11 +142,11 @@ def _file_problems(app: ServeApplicationSchema, config: Config) -> Iterator[str]
             yield f"args: '{referrer}' routes to '{target}', which is no model and in no `adapter_dir`"
     for name, model in config.models.items():
         for key, source in model.sources.items():
-            if sources.is_gguf(source) and (model.kind != "generator" or key.startswith("adapters.")):
-                yield f"args.models.{name}.{key}: only a generator or its draft model can be a GGUF file"
+            if sources.is_gguf(source) and model.kind != "generator":
+                yield f"args.models.{name}.{key}: only a generator and its adapters can be GGUF files"
             try:
                 if sources.is_local(source):
-                    sources.local_path(source)
+                    check_not_trainer_output(sources.local_path(source))
             except LoadError as error:
                 yield f"args.models.{name}.{key}: {error.message}"
         if (

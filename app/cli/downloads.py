@@ -11,7 +11,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from app import sources
 from app.cli.config_file import ConfigFile
 from app.cli.resources import Requirements, deployment_requirements
-from app.config import ModelConfig
+from app.config import GeneratorConfig, ModelConfig
 from app.errors import LoadError, RoundhouseError
 from app.main import wanted_revisions
 
@@ -47,6 +47,9 @@ def download(model: ModelConfig) -> dict[str, Download]:
     downloads = {}
     for source, revision in wanted_revisions(model).items():
         commit = sources.resolve_revision(source, revision)
+        if isinstance(model, GeneratorConfig) and source in (model.source, model.draft_model):
+            with disable_progress_bars():
+                sources.check_generator(source, commit)
         if missing := not sources.is_downloaded(source, commit):
             print(f"Downloading {source}")
         # huggingface_hub would also draw its progress bars into a log file, and for cached files.

@@ -6,7 +6,7 @@ from typing import Any
 
 from app import sources
 from app.cli.config_file import ConfigFile, check_document
-from app.config import INGRESS, NAME_PATTERN, REGISTRY
+from app.config import INGRESS, NAME_PATTERN, NAME_RULE, REGISTRY
 from app.config.document import BUILDER
 from app.errors import ConfigError, LoadError
 
@@ -50,6 +50,6 @@ def _check_source(flag: str, source: str) -> None:
 def _check_names(names: list[str]) -> None:
     for name in names:
         if not re.fullmatch(NAME_PATTERN, name):
-            raise ConfigError(f"'{name}' cannot be a name. Use letters and digits, then also . _ and -.")
+            raise ConfigError(f"'{name}' cannot be a name. A name has {NAME_RULE}.")
         if name in (INGRESS, REGISTRY) or names.count(name) > 1:
             raise ConfigError(f"The name '{name}' is taken. Choose another, with --name or in --adapter.")

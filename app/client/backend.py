@@ -24,6 +24,7 @@ from app.metrics import MetricSamples
 from app.models.checkpoint import read_config
 from app.models.registry import is_native
 from app.registry.catalog import AdapterEntry, Change
+from app.registry.responses import ResponseStore
 from app.registry.state import ModelState, RegistrySnapshot
 from app.registry.store import CatalogStore
 from app.registry.view import RegistryView
@@ -44,6 +45,7 @@ class ModelFolders:
     @classmethod
     def fetch(cls, config: Config) -> Self:
         [model] = config.generators.values()
+        sources.check_generator(model.source, model.revision)
         draft = sources.fetch(model.draft_model) if model.draft_model else None
         return cls(sources.fetch(model.source, model.revision), draft)
 
@@ -61,6 +63,7 @@ class LocalBackend:
         self._model = model
         self._store, self._copies = CatalogStore(config, state_dir, {}), state_dir / "adapters"
         self._copies.mkdir()
+        self.responses = ResponseStore(config.response_store)
         threads = model.threads or torch.get_num_threads()
         IN_USERS_PROCESS.set(True)
         with _build_lock:
@@ -115,6 +118,8 @@ class LocalBackend:
         adapter = await asyncio.to_thread(self._store.inspect, adapter)
         if not sources.is_local(adapter.source):
             return adapter
+        if sources.is_gguf(adapter.source):  # its conversion is a private copy already
+            return replace(adapter, source=str(await asyncio.to_thread(sources.fetch, adapter.source)))
         return await asyncio.to_thread(self._copy, adapter)
 
     async def change(self, change: Change) -> None:

@@ -1,9 +1,10 @@
 """The typed config: what goes under `args` in a Serve config file."""
 
-from app.config.application import Config, ModelConfig, Weights, parse_config
+from app.config.application import Config, ModelConfig, ResponseStoreConfig, Weights, parse_config
 from app.config.base import (
     INGRESS,
     NAME_PATTERN,
+    NAME_RULE,
     REGISTRY,
     BackendConfig,
     Name,
@@ -28,6 +29,7 @@ from app.config.router import RouteConfig, RouteParams, RouterConfig, Routing, c
 __all__ = [
     "INGRESS",
     "NAME_PATTERN",
+    "NAME_RULE",
     "REGISTRY",
     "AdapterConfig",
     "BackendConfig",
@@ -41,6 +43,7 @@ __all__ = [
     "QueueConfig",
     "RemoteConfig",
     "RerankerConfig",
+    "ResponseStoreConfig",
     "RouteConfig",
     "RouteParams",
     "RouterConfig",

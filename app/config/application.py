@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Annotated, Any, Self, get_args
 
-from pydantic import AfterValidator, Field, PositiveFloat, ValidationError, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
-from app.config.base import INGRESS, REGISTRY, Name, Section, Source, nearest
+from app.config.base import INGRESS, REGISTRY, Name, Section, Source, expand_switch, nearest
 from app.config.encoders import EmbedderConfig, RerankerConfig
 from app.config.generator import GeneratorConfig, RemoteConfig
 from app.config.router import RouterConfig, check_routers
@@ -48,6 +48,13 @@ ModelConfig = GeneratorConfig | EmbedderConfig | RerankerConfig | RouterConfig |
 KINDS = [model.model_fields["kind"].default for model in get_args(ModelConfig)]
 
 
+class ResponseStoreConfig(Section):
+    """How many of the Responses API's responses are kept in memory, and for how long."""
+
+    max_mib: PositiveFloat = 256
+    ttl_s: PositiveFloat = 3600
+
+
 class Config(Section):
     """The config of one application: its models, aliases and server-wide settings."""
 
@@ -56,6 +63,10 @@ class Config(Section):
     state_dir: Source | None = None
     max_request_mib: PositiveFloat = 64
     cors_origins: list[Annotated[str, AfterValidator(_check_origin)]] = []
+    strict_requests: bool = False
+    response_store: Annotated[ResponseStoreConfig | None, BeforeValidator(expand_switch)] = (
+        ResponseStoreConfig()
+    )
 
     @property
     def generators(self) -> dict[str, GeneratorConfig]:

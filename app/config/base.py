@@ -30,12 +30,18 @@ def _check_home_exists(source: str) -> str:
 
 
 # Names are used in URLs, headers and Ray's actor names.
-NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._:/-]{0,127}$"
+NAME_RULE = "up to 128 letters, digits and . _ - : /, and starts with a letter or a digit"
 Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
 Source = Annotated[str, StringConstraints(min_length=1), AfterValidator(_check_home_exists)]
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Dtype = Literal["auto", "float32", "float16", "bfloat16"]
 SystemPrompt = Annotated[str, StringConstraints(max_length=2**16)]
+
+
+def expand_switch(value: Any) -> Any:
+    """Accept `true` for a section with its defaults, and `false` for none."""
+    return {True: {}, False: None}[value] if isinstance(value, bool) else value
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:

@@ -11,7 +11,6 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     StringConstraints,
-    field_validator,
     model_validator,
 )
 
@@ -25,9 +24,26 @@ from app.config.base import (
     Section,
     Source,
     SystemPrompt,
+    expand_switch,
 )
 
 MAX_STAGES = 64
+ToolFormat = Literal[
+    "deepseek_dsml",
+    "deepseek_v3",
+    "gemma4",
+    "glm",
+    "granite3",
+    "harmony",
+    "hermes",
+    "kimi_k2",
+    "lfm2",
+    "llama3",
+    "minimax_m2",
+    "mistral",
+    "mistral_list",
+    "qwen3_coder",
+]
 
 
 def name_layers(layers: range) -> str:
@@ -126,15 +142,11 @@ class GeneratorConfig(BackendConfig):
     disk_cache: DiskCacheConfig | None = None
     runtime: Literal["auto", "torch", "triton"] = "auto"
     quantization: Literal["int8"] | None = None
-    speculation: SpeculationConfig | None = None
+    speculation: Annotated[SpeculationConfig | None, BeforeValidator(expand_switch)] = None
     pipeline_stages: Stages = []
+    tool_format: ToolFormat | None = None  # None: as the chat template writes calls
     sampling: SamplingConfig = SamplingConfig()
     thinking_sampling: SamplingConfig = SamplingConfig()
-
-    @field_validator("speculation", mode="before")
-    @classmethod
-    def _expand_speculation_shorthand(cls, value: Any) -> Any:
-        return {True: {}, False: None}[value] if isinstance(value, bool) else value
 
     @model_validator(mode="after")
     def _check_pipeline_features(self) -> Self:

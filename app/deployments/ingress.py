@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import os
-from typing import Any
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, cast
 
 from fastapi import FastAPI
 from ray import serve
@@ -19,12 +21,32 @@ from app.gateway.gateway import Gateway
 from app.http.application import create_app
 from app.metrics import MetricSamples
 from app.registry.catalog import AdapterEntry, Change
+from app.registry.responses import StoredResponse
 from app.registry.state import RegistrySnapshot
 from app.registry.view import RegistryView
 
 logger = logging.getLogger("ray.serve")
 _MAX_CONCURRENT_LOOK_UPS = 8  # so that a flood of wrong names cannot keep the registry busy
 _LOOK_UP_TIMEOUT_S = 5  # after which a request continues with the view that we have
+
+
+class RegistryResponses:
+    """The `ResponseStoreClient` of an ingress replica."""
+
+    def __init__(self, call: Callable[..., Awaitable[Any]]) -> None:
+        self._call = partial(call, "responses", timeout_s=_LOOK_UP_TIMEOUT_S)
+
+    async def put(self, owner: str, stored: StoredResponse) -> bool:
+        return bool(await self._call("put", owner, stored))
+
+    async def get(self, owner: str, response_id: str) -> StoredResponse | None:
+        return cast(StoredResponse | None, await self._call("get", owner, response_id))
+
+    async def get_items(self, owner: str, item_ids: list[str]) -> dict[str, bytes]:
+        return dict(await self._call("get_items", owner, item_ids))
+
+    async def delete(self, owner: str, response_id: str) -> bool:
+        return bool(await self._call("delete", owner, response_id))
 
 
 class Ingress:
@@ -39,6 +61,7 @@ class Ingress:
         assert snapshot.catalog
         self._view = RegistryView(config, snapshot.states, snapshot.catalog)
         self._backends = {name: RayBackend(name, handle) for name, handle in handles.items()}
+        self.responses = RegistryResponses(self._call_registry)
         self._gateway = Gateway(self._view, self._backends, self)
         self._refresh_lock = asyncio.Lock()  # or an older snapshot could arrive after a newer one
         self._look_ups: dict[str, asyncio.Task[None]] = {}

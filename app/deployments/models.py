@@ -9,6 +9,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
+from app import sources
 from app.config import EmbedderConfig, GeneratorConfig, RemoteConfig, RerankerConfig, RouterConfig
 from app.deployments.replica import ConfigT, ModelReplica, UnaryStream
 from app.deployments.reports import ReplicaReport
@@ -43,6 +44,9 @@ class GeneratorReplica(GeneratingReplica[GeneratorConfig, "AsyncEngine"]):
     """A replica of a base model and its LoRA adapters."""
 
     def load(self) -> "AsyncEngine":
+        sources.check_generator(
+            self.config.source, self._revisions.get(self.config.source, self.config.revision)
+        )
         folder = self.fetch(self.config.source, self.config.revision)
         draft = self.fetch(self.config.draft_model) if self.config.draft_model else None
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ray import serve
 
@@ -17,6 +18,7 @@ from app.errors import RoundhouseError, as_value
 from app.messages import AdapterFiles
 from app.metrics import Meter, MetricSamples
 from app.registry.catalog import AdapterEntry, Change, SetLoaded
+from app.registry.responses import ResponseStore
 from app.registry.state import RegistrySnapshot, RequestCounts
 from app.registry.store import CatalogStore
 
@@ -47,14 +49,15 @@ class _IngressPoll:
 class RegistryReplica:
     """The registry's only replica. Model replicas report to it and ingress replicas poll it, every second.
 
-    It is off the request path. After a restart it reads the catalog from disk, and the next polls and reports
-    restore the rest.
+    Only stored responses put it on a request's path. A restart loses those. It then reads the catalog from
+    disk, and the next polls and reports restore the rest.
     """
 
     def __init__(self, config: Config, state_dir: Path, revisions: dict[str, str | None]) -> None:
         confine_to_loopback()
         self._app, self._config = serve.get_replica_context().app_name, config
         self._store = CatalogStore(config, state_dir, revisions)
+        self._responses = ResponseStore(config.response_store)
         self._meter = Meter()
         self._reports = ReportTracker(self._meter)
         self._polls: dict[str, _IngressPoll] = {}
@@ -86,6 +89,7 @@ class RegistryReplica:
         """Answer an ingress replica's poll. The catalog is left out if the caller has its `version`."""
         self._polls[ingress] = _IngressPoll(version, counts, time.monotonic())
         self._meter.merge(samples)
+        self._responses.evict()
         if self._scan is None or self._scan.done():
             self._scan = asyncio.create_task(self._scan_and_sleep())
         deployments = (await asyncio.to_thread(controller.applications))[self._app].deployments
@@ -117,6 +121,10 @@ class RegistryReplica:
         while not self._has_propagated(ingress, change) and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
         return None
+
+    async def responses(self, method: str, *args: Any) -> Any:
+        """Call a method of the `ResponseStore`."""
+        return await getattr(self._responses, method)(*args)
 
     # For the command that stops the server
 

@@ -40,6 +40,8 @@ class Embedder(EncoderBatcher[EmbedRequest, EmbeddingInput, Embeddings]):
                 )
                 for prompt in model.prompts.values()
             }
+            default_prompt = model.prompts[None]
+            probe = self._tokenizers[default_prompt].encode(["Hi"], truncate=True)
             self.info = ModelInfo(
                 fingerprint=model.fingerprint,
                 device=self._device.type,
@@ -47,7 +49,8 @@ class Embedder(EncoderBatcher[EmbedRequest, EmbeddingInput, Embeddings]):
                 runtime=model.runtime,
                 max_length=model.max_length,
                 warnings=model.warnings,
-                dim=self._execute(self._encode(["Hi"], model.prompts[None], truncate=True)).shape[1],
+                dim=self._execute(_with_pooling(probe, default_prompt)).shape[1],
+                pooling=model.pooling,
             )
 
     def _tokenize(self, request: EmbedRequest) -> list[EmbeddingInput]:
@@ -58,7 +61,11 @@ class Embedder(EncoderBatcher[EmbedRequest, EmbeddingInput, Embeddings]):
                 "dimensions",
             )
         truncate = self._config.truncate if request.truncate is None else request.truncate
-        return self._encode(request.inputs, self._select_prompt(request), truncate)
+        prompt = self._select_prompt(request)
+        tokenizer = self._tokenizers[prompt]
+        if request.max_tokens or request.truncate_left:
+            tokenizer = tokenizer.with_truncation(request.max_tokens, request.truncate_left)
+        return _with_pooling(tokenizer.encode(request.inputs, truncate), prompt)
 
     def _select_prompt(self, request: EmbedRequest) -> EmbeddingPrompt:
         name, prompts = request.prompt_name, self._model.prompts
@@ -70,12 +77,6 @@ class Embedder(EncoderBatcher[EmbedRequest, EmbeddingInput, Embeddings]):
         if name and prompts[name].text and not isinstance(request.inputs[0], str):
             raise InvalidRequest("Token ids are taken as they are, so no prompt can be added.", "prompt_name")
         return prompts[name]
-
-    def _encode(
-        self, inputs: list[str] | list[list[int]], prompt: EmbeddingPrompt, truncate: bool
-    ) -> list[EmbeddingInput]:
-        tokenized = self._tokenizers[prompt].encode(inputs, truncate)
-        return [EmbeddingInput(item.ids, item.truncated, prompt.pooling) for item in tokenized]
 
     def _forward(self, inputs: list[EmbeddingInput]) -> FloatArray:
         vectors: dict[int, FloatArray] = {}
@@ -90,3 +91,7 @@ class Embedder(EncoderBatcher[EmbedRequest, EmbeddingInput, Embeddings]):
         vectors = outputs[:, : request.dimensions]
         vectors = np.ascontiguousarray(normalize(vectors) if request.normalize else vectors)
         return Embeddings(self.info.fingerprint, vectors, *count_tokens(inputs))
+
+
+def _with_pooling(inputs: list[TokenizedInput], prompt: EmbeddingPrompt) -> list[EmbeddingInput]:
+    return [EmbeddingInput(item.ids, item.truncated, prompt.pooling) for item in inputs]

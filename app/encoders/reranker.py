@@ -39,10 +39,11 @@ class Reranker(EncoderBatcher[RerankRequest, TokenizedPair, Scores]):
     def _tokenize(self, request: RerankRequest) -> list[TokenizedPair]:
         self._check_count(len(request.documents), self._config.max_inputs, "documents")
         truncate = self._config.truncate if request.truncate is None else request.truncate
-        return self._tokenizer.encode(request.query, request.documents, truncate)
+        limits = request.max_tokens, request.truncate_left, request.max_document_tokens
+        return self._tokenizer.with_truncation(*limits).encode(request.query, request.documents, truncate)
 
     def _forward(self, inputs: list[TokenizedPair]) -> FloatArray:
         return self._encoder.score(inputs)
 
     def _postprocess(self, _: RerankRequest, inputs: list[TokenizedPair], outputs: FloatArray) -> Scores:
-        return Scores(self.info.fingerprint, outputs[:, 0], *count_tokens(inputs))
+        return Scores(self.info.fingerprint, outputs[:, 0], outputs[:, 1], *count_tokens(inputs))

@@ -8,14 +8,15 @@ from weakref import WeakValueDictionary
 import tokenizers
 
 from app import sources
-from app.engine.input_processor import ServedModel, read_sampling_defaults
 from app.engine.model_runner import ModelRunner
+from app.engine.served_model import ServedModel, read_sampling_defaults
 from app.errors import LoadError, RoundhouseError
 from app.lora.cache import LoadResult
 from app.memory import trim_heap
 from app.messages import AdapterFiles
 from app.sources.adapter_files import adapter_fingerprint, check_content, tokenizer_files, weights_file
-from app.text.tokenizer import ChatTemplateConfig, Tokenizer, configured_eos_tokens
+from app.text.chat_template import ChatTemplateConfig
+from app.text.tokenizer import Tokenizer, configured_eos_tokens
 
 logger = logging.getLogger(__name__)
 _TOKENIZER_BYTES_PER_TOKEN = 1024  # an estimate, to count an adapter's own tokenizer in the cache's size
@@ -52,10 +53,12 @@ class AdapterLoader:
 
     def _read(self, folder: Path, files: AdapterFiles) -> LoadResult[ServedModel]:
         base, adapter = self._base_model, self._runner.load_adapter(folder, files)
-        overrides = ChatTemplateConfig.from_folder(folder)
+        overrides = ChatTemplateConfig.from_folder(folder, base.config.tool_format)
         tokenizer, nbytes = self._tokenizer_for(folder, adapter.vocab_size), adapter.nbytes
         if tokenizer is not base.tokenizer:
-            overrides = replace(overrides, template=overrides.template or base.tokenizer.chat_template())
+            overrides = replace(
+                overrides, template=overrides.template or base.tokenizer.chat_template().source
+            )
             nbytes += adapter.vocab_size * _TOKENIZER_BYTES_PER_TOKEN
         model = replace(
             base,
@@ -66,9 +69,12 @@ class AdapterLoader:
             lora=adapter.lora,
             chat_template_config=overrides,
         )
+        warnings = list(adapter.warnings)
         if adapter.base_model_name and Path(adapter.base_model_name).name != Path(base.config.source).name:
-            return LoadResult(model, nbytes, f"It fits, but was trained on '{adapter.base_model_name}'.")
-        return LoadResult(model, nbytes)
+            warnings.append(f"It fits, but was trained on '{adapter.base_model_name}'.")
+        if model.profile.warning and not base.profile.warning:
+            warnings.append(model.profile.warning)
+        return LoadResult(model, nbytes, " ".join(warnings) or None)
 
     def _tokenizer_for(self, folder: Path, vocab_size: int) -> Tokenizer:
         """Return an adapter's tokenizer. Most ship a copy of the base's, which is not loaded again."""

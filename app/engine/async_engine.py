@@ -13,15 +13,14 @@ from app.config import GeneratorConfig
 from app.engine.adapter_loader import AdapterLoader
 from app.engine.core import EngineThread
 from app.engine.input_processor import (
-    ServedModel,
     TokenizedPrompt,
     make_engine_request,
     process_inputs,
-    read_sampling_defaults,
 )
 from app.engine.loading import load_base_model
 from app.engine.pipeline.executor import StageExecutor
 from app.engine.request import EngineRequest
+from app.engine.served_model import ServedModel, read_sampling_defaults
 from app.errors import LoadError, RoundhouseError
 from app.lora.cache import AdapterCache
 from app.messages import (
@@ -40,6 +39,7 @@ from app.messages import (
 )
 from app.sources import fingerprint
 from app.sources.adapter_files import adapter_fingerprint, tokenizer_files
+from app.text.chat_template import ChatTemplateConfig
 from app.text.output_processor import OutputEvent
 from app.text.tokenizer import Tokenizer
 
@@ -71,13 +71,15 @@ class AsyncEngine:
         spec = base.runner.spec
         tokenizer = Tokenizer(folder, spec.vocab_size)
         self._base_model = ServedModel(
-            fingerprint(tokenizer_files(folder), base.fingerprint),
+            fingerprint(tokenizer_files(folder), base.fingerprint, *filter(None, [config.tool_format])),
             config,
             base.context_length,
             tokenizer,
             tokenizer.eos_tokens(),
             read_sampling_defaults(folder),
+            chat_template_config=ChatTemplateConfig(tool_format=config.tool_format),
         )
+        profile = self._base_model.profile
         loader = AdapterLoader(self._base_model, folder, base.runner)
         self._adapters = AdapterCache(
             loader.load, loader.estimate_bytes, int(config.adapter_cache_gb * 2**30)
@@ -88,7 +90,8 @@ class AsyncEngine:
             dtype=spec.dtype,
             runtime=spec.runtime,
             max_length=base.context_length,
-            warnings=tuple(base.warnings),
+            tool_format=profile.tool_format,
+            warnings=tuple(filter(None, [*base.warnings, *tokenizer.warnings, profile.warning])),
         )
         self._num_streams = 0
         self._grammar_threads = ThreadPoolExecutor(64)  # so that slow grammars cannot hold up tokenization
@@ -220,7 +223,11 @@ class ParentRequest:
             if not self._started:
                 self._started = True
                 num_prompt_tokens = sum(len(prompt.token_ids) for prompt in self._prompts)
-                return Started(self._model.fingerprint, num_prompt_tokens, event.cached_tokens)
+                first = self._prompts[0]
+                counts = num_prompt_tokens, event.cached_tokens
+                return Started(
+                    self._model.fingerprint, *counts, first.sampling_params, first.grammars.ignored
+                )
             # Usage counts each prompt's cache hit once: for its first choice, and not again after a failover.
             if event.choice % self._request.n == 0 and event.choice not in self._request.progress:
                 self._cached_tokens[event.choice] = event.cached_tokens

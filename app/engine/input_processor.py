@@ -1,72 +1,31 @@
 """Validates and tokenizes the prompts of a request, and builds the engine core's request for each choice."""
 
-import json
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
 
-from llguidance import LLMatcher
+import numpy as np
 
-from app.config import GeneratorConfig, SamplingConfig
 from app.engine.request import EngineRequest
 from app.engine.sampler import Sampler
 from app.engine.sequence import PrefixCacheKey, Sequence
+from app.engine.served_model import ServedModel, prompt_param
 from app.errors import ContextLengthExceeded, InvalidRequest
-from app.kernels.interface import LoRAHandle
 from app.messages import ChatPrompt, GenerateRequest, Prompt, SamplingParams, TextPrompt
 from app.text.detokenizer import IncrementalDetokenizer
-from app.text.grammar import compile_grammars
+from app.text.grammar import CompiledGrammars, compile_grammars
 from app.text.output_format import OutputSpec
 from app.text.output_parser import OutputParser
-from app.text.output_processor import LogprobsCalculator, OutputEvent, OutputProcessor
-from app.text.token_masker import TokenMasker
-from app.text.tokenizer import NO_OVERRIDES, ChatTemplateConfig, Tokenizer
+from app.text.output_processor import (
+    LogprobsCalculator,
+    OutputEvent,
+    OutputProcessor,
+    PromptOutputs,
+    PromptScorer,
+    StopConditions,
+)
+from app.text.token_masker import TokenBans, TokenMasker
 
 _PROMPT_END_TOKENS = 16  # enough to hold a reasoning tag
-
-
-@dataclass(frozen=True)
-class ServedModel:
-    """What a request's model name refers to: the base model, alone or with one LoRA adapter.
-
-    An adapter may have its own tokenizer, chat template, EOS tokens and sampling defaults.
-    """
-
-    fingerprint: str
-    config: GeneratorConfig
-    context_length: int
-    tokenizer: Tokenizer
-    eos_tokens: frozenset[int]
-    sampling_defaults: dict[str, Any]  # from `generation_config.json`
-    lora: LoRAHandle | None = None
-    chat_template_config: ChatTemplateConfig = NO_OVERRIDES
-
-    def encode(self, prompt: Prompt) -> list[int]:
-        self._check_size(prompt)
-        return self.tokenizer.encode(prompt, self.chat_template_config)
-
-    def decode(self, ids: list[int]) -> str:
-        self._check_size(ids)
-        return self.tokenizer.decode(ids)
-
-    def _check_size(self, prompt: Prompt) -> None:
-        """Refuse an input whose length alone shows that it cannot fit, since tokenizing megabytes is slow."""
-        match prompt:
-            case TextPrompt(text):
-                size = len(text)
-            case ChatPrompt(messages):
-                calls = [call["function"] for message in messages for call in message.get("tool_calls", ())]
-                size = sum(len(m["content"]) + 1 for m in messages) + len(str(calls))
-                # Templates drop earlier reasoning, so a valid chat may have more of it than would fit.
-                size = max(size, sum(len(message.get("reasoning_content", "")) for message in messages) // 8)
-            case _:
-                size = len(prompt)
-        if size > self.context_length * self.tokenizer.max_chars_per_token:
-            unit = "tokens" if isinstance(prompt, list) else "characters"
-            message = f"The input has {size} {unit}, and the context holds {self.context_length} tokens."
-            raise ContextLengthExceeded(message, _param_name(prompt))
 
 
 @dataclass(frozen=True)
@@ -76,8 +35,8 @@ class TokenizedPrompt:
     token_ids: list[int]
     max_tokens: int
     sampling_params: SamplingParams  # with the model's defaults filled in
-    output_spec: OutputSpec
-    matchers: list[LLMatcher]  # the compiled grammars, which each choice copies
+    grammars: CompiledGrammars  # each choice copies the matchers
+    bans: TokenBans | None  # and this
     echo_text: str | None
 
 
@@ -88,25 +47,30 @@ def process_inputs(model: ServedModel, request: GenerateRequest) -> list[Tokeniz
     """
     tokenizer = model.tokenizer
     tokenizer.check_token_ids(list(request.sampling.logit_bias), "logit_bias")
-    if request.logprobs is not None:
-        tokenizer.byte_vocabulary()  # refuses the request if there is none
+    if request.logprobs is not None or request.prompt_logprobs is not None:
+        model.byte_vocabulary()  # refuses the request if there is none
+    bans = _token_bans(model, request)
     prompts: list[TokenizedPrompt] = []
+    last_spec = None
     for prompt in request.prompts:
         if isinstance(prompt, ChatPrompt) and request.tool_choice.mode == "none":
             prompt = replace(prompt, tools=())
-        token_ids = model.encode(prompt)
+        token_ids = _truncate(model, request, model.encode(prompt, bool(request.truncate_prompt_tokens)))
         max_tokens = _resolve_max_tokens(model, request, prompt, len(token_ids))
-        output_format = tokenizer.output_format(model.chat_template_config)
         prompt_end = tokenizer.decode(token_ids[-_PROMPT_END_TOKENS:])
-        spec = OutputSpec.for_prompt(request, prompt, output_format, prompt_end)
-        matchers = prompts[-1].matchers if prompts and prompts[-1].output_spec == spec else []
-        if not matchers and (spec.constraint or spec.tools):
-            matchers = compile_grammars(spec, tokenizer.byte_vocabulary().ll_tokenizer)
+        spec = OutputSpec.for_prompt(request, prompt, model.profile.output_format, prompt_end)
+        if spec != last_spec:
+            grammars, last_spec = CompiledGrammars(spec, []), spec
+            if spec.constraint or spec.tools:
+                grammars = compile_grammars(spec, model.byte_vocabulary().ll_tokenizer)
         echo_text = None
         if request.echo:
-            echo_text = prompt.text if isinstance(prompt, TextPrompt) else tokenizer.decode(token_ids)
+            is_whole = not request.truncate_prompt_tokens
+            echo_text = (
+                prompt.text if isinstance(prompt, TextPrompt) and is_whole else tokenizer.decode(token_ids)
+            )
         params = _resolve_sampling_params(model, request, spec)
-        prompts.append(TokenizedPrompt(token_ids, max_tokens, params, spec, matchers, echo_text))
+        prompts.append(TokenizedPrompt(token_ids, max_tokens, params, grammars, bans, echo_text))
     return prompts
 
 
@@ -122,24 +86,33 @@ def make_engine_request(
 
     After a failover, the choice resumes from the tokens in `request.progress`.
     """
-    tokenizer, spec, progress = model.tokenizer, prompt.output_spec, request.progress.get(choice)
-    matchers = [matcher.deep_copy() for matcher in prompt.matchers]
-    end_tag = (
-        tokenizer.encode(TextPrompt("\n" + spec.reasoning_tags.end, False)) if spec.reasoning_tags else []
+    tokenizer, spec, progress = model.tokenizer, prompt.grammars.spec, request.progress.get(choice)
+    shown_tokens = model.marker_tokens if request.skip_special_tokens else tokenizer.special_tokens.keys()
+    hidden = (
+        {token: text for token, text in tokenizer.special_tokens.items() if token not in shown_tokens}
+        if request.stop
+        else {}
     )
-    logprobs = None
-    if request.logprobs is not None:
-        logprobs = LogprobsCalculator(tokenizer.byte_vocabulary().tokens, request.logprobs)
+    ignores_eos = request.ignore_eos and not prompt.grammars.matchers
+    stops = StopConditions(
+        prompt.max_tokens,
+        request.min_tokens,
+        eos_tokens=frozenset() if ignores_eos else model.eos_tokens,
+        stop_tokens=frozenset(request.stop_token_ids),
+        shows_stop_token=request.include_stop_str_in_output,
+        special_in_stops={
+            token: text for token, text in hidden.items() if any(text in s for s in request.stop)
+        },
+    )
+    unshown = () if request.include_stop_str_in_output else stops.special_in_stops.values()
     processor = OutputProcessor(
         choice=choice,
-        prompt_token_ids=prompt.token_ids,
-        echo_text=None if progress else prompt.echo_text,
-        max_tokens=prompt.max_tokens,
-        eos_tokens=frozenset() if request.ignore_eos and not matchers else model.eos_tokens,
-        detokenizer=IncrementalDetokenizer(tokenizer.backend, spec.continues_prompt, tokenizer.marker_tokens),
-        parser=OutputParser(spec, request.stop),
-        masker=TokenMasker(tokenizer.vocab_size, model.eos_tokens, matchers, spec.reasoning_budget, end_tag),
-        logprobs=logprobs,
+        prompt=PromptOutputs() if progress else _prompt_outputs(model, request, prompt),
+        stops=stops,
+        detokenizer=IncrementalDetokenizer(tokenizer.backend, spec.continues_prompt, shown_tokens),
+        parser=OutputParser(spec, request.stop, request.include_stop_str_in_output, unshown),
+        masker=_token_masker(model, prompt),
+        logprobs=_calculator(model, request.logprobs),
         stream_interval=stream_interval,
         send=send,
     )
@@ -149,25 +122,76 @@ def make_engine_request(
     params, prompt_length = prompt.sampling_params, len(prompt.token_ids)
     if params.seed is not None:
         params = replace(params, seed=params.seed + choice % request.n)
-    num_scored = prompt_length if processor.echo_text is not None and logprobs else 0
-    max_length = prompt_length + prompt.max_tokens
-    cache_key = PrefixCacheKey(model.fingerprint, request.cache_salt)
-    sequence = Sequence(prompt.token_ids + output_ids, cache_key, max_length, num_scored)
-    sampler, vocab_size = Sampler(params, prompt_length), tokenizer.vocab_size
+    sequence = Sequence(
+        prompt.token_ids + output_ids,
+        PrefixCacheKey(model.fingerprint, request.cache_salt),
+        max_length=prompt_length + prompt.max_tokens,
+        num_scored_tokens=prompt_length if processor.prompt.scorers else 0,
+        priority=request.priority,
+    )
+    sampler, needs_logits = Sampler(params, prompt_length), request.logprobs is not None
     return EngineRequest(
-        sequence, model.fingerprint, model.lora, sampler, processor, vocab_size, bool(logprobs)
+        sequence, model.fingerprint, model.lora, sampler, processor, tokenizer.vocab_size, needs_logits
     )
 
 
-def read_sampling_defaults(folder: Path) -> dict[str, Any]:
-    """Return the sampling parameters in a folder's `generation_config.json`, except any out of range."""
-    path = folder / "generation_config.json"
-    given = json.loads(path.read_bytes()) if path.is_file() else {}
-    defaults: dict[str, Any] = {}
-    for key in given.keys() & SamplingConfig.model_fields:
-        with suppress(ValueError):
-            defaults |= SamplingConfig.model_validate({key: given[key]}).given
-    return defaults
+def _token_masker(model: ServedModel, prompt: TokenizedPrompt) -> TokenMasker:
+    tokenizer, spec = model.tokenizer, prompt.grammars.spec
+    end_tag = (
+        tokenizer.encode(TextPrompt("\n" + spec.reasoning_tags.end, False)) if spec.reasoning_tags else []
+    )
+    matchers = [matcher.deep_copy() for matcher in prompt.grammars.matchers]
+    bans = prompt.bans and replace(prompt.bans, output=[])
+    return TokenMasker(tokenizer.vocab_size, model.eos_tokens, matchers, spec.reasoning_budget, end_tag, bans)
+
+
+def _token_bans(model: ServedModel, request: GenerateRequest) -> TokenBans | None:
+    tokenizer, allowed = model.tokenizer, None
+    tokenizer.check_token_ids(list(request.stop_token_ids), "stop_token_ids")
+    if not (request.allowed_token_ids or request.bad_words or request.min_tokens):
+        return None
+    if request.allowed_token_ids:
+        tokenizer.check_token_ids(list(request.allowed_token_ids), "allowed_token_ids")
+        allowed = np.isin(np.arange(tokenizer.vocab_size), request.allowed_token_ids)
+    # A word has other tokens after a space than at the start of a text.
+    spellings = {space + word.strip() for word in request.bad_words for space in ("", " ")}
+    words = [ids for text in sorted(spellings) if (ids := tokenizer.encode(TextPrompt(text, False)))]
+    stop_tokens = [
+        token for token in (*model.eos_tokens, *request.stop_token_ids) if token < tokenizer.vocab_size
+    ]
+    return TokenBans(allowed, words, request.min_tokens, stop_tokens)
+
+
+def _prompt_outputs(model: ServedModel, request: GenerateRequest, prompt: TokenizedPrompt) -> PromptOutputs:
+    for_echo = _calculator(model, request.logprobs if request.echo else None)
+    for_prompt = _calculator(model, request.prompt_logprobs, with_ranks=True)
+    return PromptOutputs(
+        echo_text=prompt.echo_text,
+        echo_scorer=PromptScorer(for_echo, prompt.token_ids) if for_echo else None,
+        token_ids=tuple(prompt.token_ids) if request.return_token_ids else (),
+        scorer=PromptScorer(for_prompt, prompt.token_ids) if for_prompt else None,
+    )
+
+
+def _calculator(
+    model: ServedModel, num_top: int | None, with_ranks: bool = False
+) -> LogprobsCalculator | None:
+    return (
+        None if num_top is None else LogprobsCalculator(model.byte_vocabulary().tokens, num_top, with_ranks)
+    )
+
+
+def _truncate(model: ServedModel, request: GenerateRequest, token_ids: list[int]) -> list[int]:
+    """Cut a prompt to `truncate_prompt_tokens`. At -1, it may fill what the output leaves."""
+    if (limit := request.truncate_prompt_tokens) is None:
+        return token_ids
+    if limit == -1:
+        output_limit = min(
+            model.config.max_tokens,
+            model.context_length // 4 if request.max_tokens is None else request.max_tokens,
+        )
+        limit = max(1, model.context_length - output_limit)
+    return token_ids[-limit:] if request.truncation_side == "left" else token_ids[:limit]
 
 
 def _resolve_sampling_params(
@@ -183,17 +207,17 @@ def _resolve_sampling_params(
 def _resolve_max_tokens(model: ServedModel, request: GenerateRequest, prompt: Prompt, length: int) -> int:
     """Return the output's token limit, or refuse a prompt whose `length` leaves too little room for it."""
     if length == 0:
-        raise InvalidRequest("The prompt is empty.", _param_name(prompt))
+        raise InvalidRequest("The prompt is empty.", prompt_param(prompt))
     requested = max(1, model.context_length - length) if request.max_tokens is None else request.max_tokens
     max_tokens = min(requested, model.config.max_tokens)
     if length + max_tokens > model.context_length:
         raise ContextLengthExceeded(
             f"The prompt has {length} tokens and the answer may take {max_tokens}, "
             f"but the context of '{request.target.model}' holds {model.context_length}.",
-            _param_name(prompt),
+            prompt_param(prompt),
+        )
+    if request.min_tokens > max_tokens:
+        raise InvalidRequest(
+            f"'min_tokens' is more than the {max_tokens} that this output may have.", "min_tokens"
         )
     return max_tokens
-
-
-def _param_name(prompt: Prompt) -> str:
-    return "messages" if isinstance(prompt, ChatPrompt) else "prompt"

@@ -33,9 +33,7 @@ class Sampler:
     def __init__(self, params: SamplingParams, prompt_length: int) -> None:
         self.params = params
         self._prompt_len = prompt_length
-        self._in_prompt: NDArray[np.int64] | None = (
-            None  # the prompt's distinct tokens, if they are penalized
-        )
+        self._in_prompt: NDArray[np.int64] | None = None  # its distinct tokens, if they are penalized
         self._seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
         self._biased_tokens = np.array(list(params.logit_bias), int)
         self._biases = np.array(list(params.logit_bias.values()), np.float32)

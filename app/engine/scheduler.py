@@ -1,31 +1,37 @@
 """The scheduler, which picks the sequences and the number of tokens in each batch. It has no tensors."""
 
+from bisect import insort
 from collections import deque
+from itertools import count
+from operator import attrgetter
 
 from app.engine.kv_cache.manager import KVCacheManager
 from app.engine.sequence import Sequence
 
 Schedule = dict[Sequence, int]  # how many of its pending tokens each sequence computes in one batch
+_ORDER = attrgetter("priority", "arrival")
 
 
 class Scheduler:
-    """A first come, first served scheduler, with continuous batching and chunked prefill.
+    """A scheduler with continuous batching and chunked prefill. It serves by priority, and then by arrival.
 
-    When blocks run out, the newest sequence is preempted and later recomputed. The oldest therefore always
-    makes progress and none starves, provided that each sequence alone fits in the KV cache.
+    When blocks run out, the last sequence in that order is preempted and later recomputed. The first always
+    makes progress, so among equal priorities none starves, provided that each alone fits in the KV cache.
     """
 
     def __init__(self, kv_cache: KVCacheManager, prefill_budget: int, max_in_flight: int = 1) -> None:
         self.kv_cache = kv_cache
         self.prefill_budget = prefill_budget  # prompt tokens in one batch
         self.max_in_flight = max_in_flight  # batches
-        self.running: list[Sequence] = []  # oldest first, and all older than any that waits
+        self.running: list[Sequence] = []  # this and `waiting` are in `_ORDER`
         self.waiting: deque[Sequence] = deque()
         self.num_preemptions = 0
+        self._arrivals = count()
         self.oom_limit: int | None = None  # tokens in a batch, for a while after one has run out of memory
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        sequence.arrival = next(self._arrivals)
+        insort(self.waiting, sequence, key=_ORDER)
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence.is_running else self.waiting).remove(sequence)
@@ -38,8 +44,10 @@ class Scheduler:
         # A prompt is guaranteed only half the budget, so that a long one does not block all behind it.
         half = (self.prefill_budget + 1) // 2
         prefills = [sequence for sequence in self.running if sequence.num_pending_tokens > 1]
-        while sum(min(s.num_pending_tokens, half) for s in prefills) < self.prefill_budget and self._admit():
-            prefills.append(self.running[-1])
+        while sum(min(s.num_pending_tokens, half) for s in prefills) < self.prefill_budget:
+            if not (admitted := self._admit()):
+                break
+            prefills.append(admitted)
         prefills = [sequence for sequence in prefills if not sequence.is_restoring]
 
         # With all decodes in one batch, a pipeline would have work for only one stage at a time.
@@ -74,22 +82,22 @@ class Scheduler:
                 self.oom_limit = None
 
     def _allocate_or_preempt(self) -> None:
-        """Give each running sequence a slot for its latest token, preempting the newest to free blocks."""
+        """Give each running sequence a slot for its latest token, preempting the last to free blocks."""
         index = 0
         while index < len(self.running):
             if self.kv_cache.allocate_slots(self.running[index]):
                 index += 1
             else:
-                self.kv_cache.free(newest := self.running.pop())
-                self.waiting.appendleft(newest)
+                self.kv_cache.free(last := self.running.pop())
+                insort(self.waiting, last, key=_ORDER)
                 self.num_preemptions += 1
 
-    def _admit(self) -> bool:
-        """Move the oldest waiting sequence to `running`, if there are blocks for all of its tokens."""
+    def _admit(self) -> Sequence | None:
+        """Move the first waiting sequence to `running`, if there are blocks for all of its tokens."""
         if not self.waiting:
-            return False
+            return None
         sequence = self.waiting[0]
         if not self.kv_cache.allocate_slots(sequence, self.kv_cache.find_cached_prefix(sequence)):
-            return False
-        self.running.append(self.waiting.popleft())
-        return True
+            return None
+        insort(self.running, self.waiting.popleft(), key=_ORDER)
+        return sequence

@@ -23,6 +23,8 @@ class Sequence:
     cache_key: PrefixCacheKey
     max_length: int  # of prompt and output together
     num_scored_tokens: int = 0  # the prompt's length if its logprobs are wanted
+    priority: int = 0  # lower is sooner
+    arrival: int = 0  # the scheduler numbers sequences as they come
     num_computed_tokens: int = 0
     num_in_flight_tokens: int = 0  # draft tokens included
     num_restorable_tokens: int = 0  # how many leading tokens the disk cache may have

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -15,6 +16,8 @@ from app.registry.state import ModelState
 # One adapter may dispatch this many requests for each of the deployment's slots. Ray's queue is first come,
 # first served, so the rest of a flood waits here, and another adapter's request is never far from the front.
 FAIR_SHARE = 1.5
+# For so long after a request with a priority, all requests wait here for a slot, so that they can be sorted.
+_PRIORITY_MEMORY_S = 300
 _UNAVAILABLE_PHASES = ("failed", "unloading", "unloaded")
 
 
@@ -25,6 +28,7 @@ class _Waiter:
     model: str | None
     limit: int | None  # the model's `max_concurrent_requests` on this ingress replica
     timeout: asyncio.Timeout
+    priority: int = 0  # lower is sooner
     dispatched: asyncio.Event = field(default_factory=asyncio.Event)  # set once it may go to Ray
     rejection: RoundhouseError | None = None  # set if it was evicted from the queue
 
@@ -43,6 +47,7 @@ class AdmissionController:
         self._admitted: Counter[str | None] = Counter()  # by model
         self._dispatched: Counter[str | None] = Counter()
         self._waiters: dict[_Waiter, None] = {}  # oldest first
+        self._prioritize_until = 0.0
 
     @property
     def running(self) -> int:
@@ -78,7 +83,9 @@ class AdmissionController:
         self._dispatch_waiters()
 
     @asynccontextmanager
-    async def admit(self, model: str | None = None, limit: int | None = None) -> AsyncIterator[OnStart]:
+    async def admit(
+        self, model: str | None = None, limit: int | None = None, priority: int = 0
+    ) -> AsyncIterator[OnStart]:
         """Admit a request or raise. The block times out unless it calls the yielded function in time.
 
         `model` is None where the deployment serves only one, so that there is nothing to share fairly.
@@ -90,7 +97,9 @@ class AdmissionController:
             raise self._overloaded_error()
         if self._admitted.total() >= self._capacity and not self._evict_for(model):
             raise self._overloaded_error()
-        waiter = _Waiter(model, limit, asyncio.timeout_at(self._deadline()))
+        waiter = _Waiter(model, limit, asyncio.timeout_at(self._deadline()), priority)
+        if priority:
+            self._prioritize_until = time.monotonic() + _PRIORITY_MEMORY_S
 
         def on_start() -> None:
             if waiter in self._waiters and not waiter.timeout.expired():
@@ -114,12 +123,15 @@ class AdmissionController:
 
     def _dispatch_waiters(self) -> None:
         if self._dispatched.total() < self._admitted.total():
-            for waiter in self._waiters:
+            for waiter in sorted(self._waiters, key=lambda waiter: waiter.priority):
                 self._try_to_dispatch(waiter)
 
     def _try_to_dispatch(self, waiter: _Waiter) -> None:
         state = self._state
-        share = math.ceil(FAIR_SHARE * max(state.replicas, 1) * state.max_ongoing / self._ingress_replicas)
+        slots = max(state.replicas, 1) * state.max_ongoing / self._ingress_replicas
+        if self._dispatched.total() >= slots and time.monotonic() < self._prioritize_until:
+            return
+        share = math.ceil(FAIR_SHARE * slots)
         limit = math.inf if waiter.model is None else min(share, waiter.limit or share)
         if not waiter.dispatched.is_set() and self._dispatched[waiter.model] < limit:
             self._dispatched[waiter.model] += 1

@@ -95,7 +95,7 @@ class Gateway:
         request = replace(chosen.request, prompt=self.view.with_system_prompt(name, chosen.request.prompt))
         with RequestMeter(self.meter, name, retry.deployment) as meter:
             async with (
-                self._admit(name, kinds=("generator", "remote")) as on_start,
+                self._admit(name, kinds=("generator", "remote"), priority=request.priority) as on_start,
                 aclosing(generate_with_retry(request, retry, self.admission[retry.deployment])) as events,
             ):
                 started = cast(Started, await anext(events))
@@ -189,7 +189,7 @@ class Gateway:
         return RouteDecision(None, 0, False, routing.default, skipped=(name,))
 
     @asynccontextmanager
-    async def _admit(self, name: str, kinds: tuple[str, ...]) -> AsyncIterator[OnStart]:
+    async def _admit(self, name: str, kinds: tuple[str, ...], priority: int = 0) -> AsyncIterator[OnStart]:
         """Check the kind of the model `name`, and hold a slot of its deployment or a place in its queue."""
         arrival = time.monotonic()
         deployment, adapters = self.view.deployment_of(name), self.view.catalog.adapters
@@ -202,7 +202,7 @@ class Gateway:
         has_adapters = kind == "generator" and any(entry.base == deployment for entry in adapters.values())
         limit = adapters[name].max_concurrent_requests if name in adapters else None
         fair_share_key = name if has_adapters else None
-        async with self.admission[deployment].admit(fair_share_key, limit) as cancel_timeout:
+        async with self.admission[deployment].admit(fair_share_key, limit, priority) as cancel_timeout:
 
             def on_start() -> None:
                 cancel_timeout()

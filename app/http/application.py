@@ -14,7 +14,7 @@ from app.http.admin import routes as admin
 from app.http.admin import status
 from app.http.anthropic import routes as anthropic
 from app.http.console.middleware import ConsoleMiddleware
-from app.http.embeddings import classify, rerank, vectors
+from app.http.embeddings import classify, rerank, tei, vectors
 from app.http.embeddings import openai as openai_embeddings
 from app.http.errors import error_response
 from app.http.guard import GuardMiddleware
@@ -32,6 +32,7 @@ _ROUTES = (
     anthropic,
     vectors,
     rerank,
+    tei,
     classify,
     tokenize,
     status,
@@ -39,6 +40,7 @@ _ROUTES = (
 )
 _EXPOSED_HEADERS = (
     "Retry-After",
+    "X-Ignored",
     "X-Model-Fingerprint",
     "X-Request-Id",
     "X-Route-Confidence",
@@ -73,6 +75,9 @@ def create_app(gateway: Gateway, api_key: str | None, admin_key: str | None = No
         app.include_router(routes.router)
     for error in (RoundhouseError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(error, error_response)
-    app.add_middleware(GuardMiddleware, keys=app.state.keys, max_mib=gateway.config.max_request_mib)
+    config = gateway.config
+    app.add_middleware(
+        GuardMiddleware, keys=app.state.keys, max_mib=config.max_request_mib, strict=config.strict_requests
+    )
     app.add_middleware(ConsoleMiddleware)
     return app

@@ -7,10 +7,12 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
-from app.errors import InvalidRequest, Overloaded, RoundhouseError, http_status
+from app.config import NAME_PATTERN, NAME_RULE
+from app.errors import InvalidRequest, Overloaded, RemoteError, RoundhouseError, http_status
 from app.http.replies import Json
 
-_PLAIN_TEXT_ERROR_ROUTES = ("/embed", "/similarity")
+_TEI_ROUTES = ("/", "/embed", "/info", "/predict", "/rerank", "/similarity")
+_TEI_TYPES = {400: "Validation", 413: "Validation", 429: "Overloaded", 503: "Unhealthy"}
 _ANTHROPIC_ROUTES = "/v1/messages"  # and all below it
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
@@ -48,30 +50,45 @@ def route_path(scope: Scope) -> str:
 async def error_response(request: Request, error: Exception) -> Json:
     status, details = describe(error)
     headers = error.headers if isinstance(error, HTTPException) else _HEADERS.get(status)
+    if isinstance(error, RemoteError) and error.retry_after:
+        headers = {"Retry-After": error.retry_after}
     path = route_path(request.scope)
     if path.startswith(_ANTHROPIC_ROUTES):
         return Json(describe_as_anthropic(error), status, headers)
-    return Json(
-        {"error": details["message"] if path in _PLAIN_TEXT_ERROR_ROUTES else details}, status, headers
-    )
+    if path in _TEI_ROUTES:
+        content = {"error": details["message"], "error_type": _TEI_TYPES.get(status, "Backend")}
+        return Json(content, status, headers)
+    cohere = {"message": details["message"]} if path.startswith("/v2/") else {}
+    return Json({"error": details} | cohere, status, headers)
 
 
 def _from_validation_error(error: RequestValidationError) -> InvalidRequest:
+    first = error.errors()[0]
+    if first["loc"][0] != "body":
+        param = str(first["loc"][-1])
+        return InvalidRequest(f"'{param}': {_message_of(first)}.", param)
     if not isinstance(error.body, dict):
         return InvalidRequest("The body must be a JSON object, sent with 'Content-Type: application/json'.")
     # A union fails once for each member. The one that got deepest is the one that the client meant.
     path, problem = max(
         ((_path_in(error.body, problem), problem) for problem in error.errors()),
-        key=lambda found: (len(found[0]), not found[1]["type"].endswith("_type")),
+        key=lambda found: (_is_about_length(found[1]), len(found[0]), not found[1]["type"].endswith("_type")),
     )
     param = ".".join(path)
     return InvalidRequest(f"'{param}': {_message_of(problem)}.", param)
+
+
+def _is_about_length(problem: dict[str, Any]) -> bool:
+    """Whether a list is too long. That is the cause even if its items also fail another member of a union."""
+    return bool(problem["type"] == "too_long")
 
 
 def _message_of(problem: dict[str, Any]) -> str:
     match problem["type"]:
         case "union_tag_invalid":
             return f"Input should be one of {problem['ctx']['expected_tags']}"
+        case "string_pattern_mismatch" if problem["ctx"]["pattern"] == NAME_PATTERN:
+            return f"A name has {NAME_RULE}"
         case "union_tag_not_found":
             return "Field required"
         case _:

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.errors import RequestTooLarge, RoundhouseError
 from app.http.errors import error_response, route_path
+from app.http.ignored import IgnoredInputs, current_ignored
 from app.messages import current_request_id
 from app.registry.keys import ApiKeys
 
@@ -19,15 +20,16 @@ CLIENT_TIMEOUT_S = 60.0  # for a client that neither sends nor reads
 
 
 class GuardMiddleware:
-    """Checks a request's key and size, and cancels it when its client disconnects.
+    """Checks a request's key and size, cancels it when its client disconnects, and adds `X-Ignored`.
 
     It is plain ASGI, because Starlette's BaseHTTPMiddleware hides disconnects.
     """
 
-    def __init__(self, app: ASGIApp, keys: ApiKeys, max_mib: float) -> None:
+    def __init__(self, app: ASGIApp, keys: ApiKeys, max_mib: float, strict: bool = False) -> None:
         self._app = app
         self._keys = keys
         self._max_mib = max_mib
+        self._strict = strict
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -65,7 +67,11 @@ class GuardMiddleware:
     async def _serve_while_connected(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         """Run the route until the client disconnects. Serve does so too, but a header can switch that off."""
 
+        current_ignored.set(ignored := IgnoredInputs(self._strict))
+
         async def send_with_timeout(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], *ignored.headers()]
             timer = asyncio.get_running_loop().call_later(CLIENT_TIMEOUT_S, handler.cancel)
             try:
                 await send(message)
@@ -96,6 +102,12 @@ async def _cancel_and_wait(handler: asyncio.Future[None]) -> None:
 async def require_admin(request: Request) -> None:
     """A FastAPI dependency that raises unless the request has the admin key."""
     request.app.state.keys.check_admin(_offered_keys(request))
+
+
+def caller_id(request: Request) -> str:
+    """Return an id for the key that a request was let in with."""
+    keys: ApiKeys = request.app.state.keys
+    return keys.identify(_offered_keys(request))
 
 
 def _offered_keys(request: Request) -> list[bytes]:

@@ -3,54 +3,65 @@
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from functools import cache
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import pydantic_core
 from fastapi import Depends, Header, Request
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, model_validator
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, NonNegativeInt, Tag, model_validator
 
-from app.config import nearest
 from app.errors import InvalidRequest
 from app.gateway.gateway import Gateway
+from app.http.ignored import ignore, ignore_unknown_key
 
 T = TypeVar("T")
+_MAX_UNKNOWN_KEYS = 64  # in one object
 # Validation runs on the event loop, which an error for each of a million items would block for seconds.
 FailFastList = Annotated[list[T], Field(fail_fast=True)]
 NonEmptyList = Annotated[FailFastList[T], Field(min_length=1)]
 TokenIds = NonEmptyList[NonNegativeInt]
+TruncationLength = Annotated[int, Field(ge=1, lt=2**31)] | Literal[-1]  # -1: as many tokens as fit
 RouterFeatures = Annotated[FailFastList[Annotated[float, Field(ge=-1e30, le=1e30)]], Field(max_length=1024)]
 
 
 class RequestObject(BaseModel):
-    """A JSON object in a request.
-
-    Each key is a field, is listed as ignored, or is rejected. A null value counts as an absent key.
-    """
+    """A JSON object in a request, which follows the rule in `app.http.ignored`. Null counts as absent."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
-    # Keys that are accepted and dropped, because they cannot change the output.
-    ignored_keys: ClassVar[frozenset[str]] = frozenset()
-    # Keys of features that we lack, each with the values that leave the feature off and so are accepted.
+    # Keys that cannot change the answer.
+    no_op_keys: ClassVar[frozenset[str]] = frozenset()
+    # These two list the keys of features that we lack, each with the values that leave the feature off.
+    hint_keys: ClassVar[dict[str, list[Any]]] = {}
     unsupported_keys: ClassVar[dict[str, list[Any]]] = {}
     # For an unsupported key, what the error suggests in place of "leave it out".
-    hints: ClassVar[dict[str, str]] = {}
+    remedies: ClassVar[dict[str, str]] = {}
 
     @model_validator(mode="before")
     @classmethod
     def _check_keys(cls, data: Any) -> Any:
-        """Reject unknown and unsupported keys, and drop null and ignored ones."""
+        """Apply the rule to each key that is no field, and return the fields that are not null."""
         if not isinstance(data, dict):
             return data
-        kept = {key: item for key, item in data.items() if item is not None and key not in cls.ignored_keys}
-        for key in [key for key in kept if key not in _field_names(cls)]:
-            if key not in cls.unsupported_keys:
-                hint = nearest(key[:100], _field_names(cls))
-                raise InvalidRequest(f"Unknown parameter {key[:100]!r} (did you mean '{hint}'?).", key[:100])
-            if not any(_json_equal(kept[key], allowed) for allowed in cls.unsupported_keys[key]):
-                hint = cls.hints.get(key, "leave it out")
-                raise InvalidRequest(f"This server does not support '{key}'; {hint}.", key)
-        return kept
+        given = {key: item for key, item in data.items() if item is not None and key not in cls.no_op_keys}
+        others = [key for key in given if key not in _field_names(cls)]
+        if len(others) > _MAX_UNKNOWN_KEYS:
+            raise ValueError(f"It has over {_MAX_UNKNOWN_KEYS} unknown keys")
+        for key in others:
+            cls._check_other_key(key, given.pop(key))
+        return given
+
+    @classmethod
+    def _check_other_key(cls, key: str, value: Any) -> None:
+        off_values = cls.unsupported_keys.get(key, cls.hint_keys.get(key))
+        if off_values is None:
+            ignore_unknown_key(key, _field_names(cls))
+        elif any(_json_equal(value, off) for off in off_values):
+            pass
+        elif key in cls.unsupported_keys:
+            remedy = cls.remedies.get(key, "leave it out")
+            raise InvalidRequest(f"This server does not support '{key}'; {remedy}.", key)
+        else:
+            ignore(key)
 
 
 @cache
@@ -78,6 +89,21 @@ class RequestBody(RequestObject):
                 message = f"'{name}' holds a lone surrogate, which is not text, or is nested too deeply."
                 raise InvalidRequest(message, name) from None
         return data
+
+
+WithKey = Annotated[T, Tag("with")]
+WithoutKey = Annotated[T, Tag("without")]
+
+
+def by_key(*path: str) -> Discriminator:
+    """Return what chooses between the `WithKey` and the `WithoutKey` form of a route's body."""
+
+    def choose(body: Any) -> str:
+        for key in path:
+            body = body.get(key) if isinstance(body, dict) else None
+        return "without" if body is None else "with"
+
+    return Discriminator(choose)
 
 
 def as_batch(value: str | list[Any]) -> list[Any]:

@@ -58,6 +58,10 @@ class AdaptedWeight:
         k, bias = self._kernels, None if self.base.bias is None else self.base_bias[self._indices]
         return ReplacedRows(self._indices.to(k.device), k.pack_weight(self._rows, bias, quantize=False))
 
+    def dense(self) -> Tensor:
+        """Return the whole weight, in float32."""
+        return self._adapted_rows(slice(0, self.size))
+
     def norms(self, left: Tensor, right: Tensor, dim: int) -> Tensor:
         """Return the norms of `self + left @ right` along `dim`."""
         squares = [

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from app.errors import LoadError
+from app.errors import LoadError, RoundhouseError
 from app.messages import AdapterFiles, AdapterState
 
 ModelT = TypeVar("ModelT")
@@ -26,6 +26,7 @@ class LoadResult(Generic[ModelT]):
 
 @dataclass(eq=False)
 class _CachedAdapter(Generic[ModelT]):
+    files: AdapterFiles  # that it is loaded from
     nbytes: int  # an estimate until it is loaded
     ref_count: int = 1  # its requests, and its load until that ends
     load_task: asyncio.Task[LoadResult[ModelT]] = field(init=False)
@@ -79,7 +80,23 @@ class AdapterCache(Generic[ModelT]):
 
     @asynccontextmanager
     async def use(self, files: AdapterFiles) -> AsyncIterator[ModelT]:
-        """Wait until the adapter is loaded, and keep it in memory during the block."""
+        """Wait until the adapter is loaded, and keep it in memory during the block.
+
+        Adapters with equal content share one load. If that fails on another's files, ours are tried.
+        """
+        while True:
+            async with self._hold_entry(files) as entry:
+                try:
+                    result = await asyncio.shield(entry.load_task)
+                except RoundhouseError:
+                    if entry.files == files:
+                        raise
+                else:
+                    yield result.model
+                    return
+
+    @asynccontextmanager
+    async def _hold_entry(self, files: AdapterFiles) -> AsyncIterator[_CachedAdapter[ModelT]]:
         if files.digest in self._too_large_errors:  # finding that out again would evict all the others
             raise LoadError(self._too_large_errors[files.digest])
         cached = self._entries.get(files.digest)
@@ -88,8 +105,7 @@ class AdapterCache(Generic[ModelT]):
         self._waiters.append(waiter)
         try:
             self._serve_waiters()
-            entry = await asyncio.shield(waiter.entry)
-            yield (await asyncio.shield(entry.load_task)).model
+            yield await asyncio.shield(waiter.entry)
         finally:
             if waiter.entry.done():
                 waiter.entry.result().ref_count -= 1
@@ -109,7 +125,7 @@ class AdapterCache(Generic[ModelT]):
             if digest not in self._entries:
                 if not self._make_room(waiter.nbytes):
                     return
-                self._entries[digest] = entry = _CachedAdapter[ModelT](waiter.nbytes)
+                self._entries[digest] = entry = _CachedAdapter[ModelT](waiter.files, waiter.nbytes)
                 entry.load_task = asyncio.create_task(self._load_entry(waiter.files, entry))
                 # Retrieve any error, which asyncio would log if every request had been cancelled.
                 entry.load_task.add_done_callback(lambda task: task.cancelled() or task.exception())

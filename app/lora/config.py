@@ -1,5 +1,6 @@
 """Reads `adapter_config.json`, and works out what PEFT would do to each module of a base model."""
 
+import dataclasses
 import json
 import math
 import re
@@ -7,13 +8,16 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import peft as peft_package
 from peft import LoraConfig
 from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.constants import EMBEDDING_LAYER_NAMES
 from peft.utils.other import get_pattern_key
 
 from app.errors import LoadError
+from app.lora.layouts import is_for_text, spellings
 from app.models.interface import NamedModules
+from app.sources.adapter_files import INTERLEAVED_ROPE
 
 # Many variants of LoRA save tensors that pass every shape check, so the config must pass an allow-list.
 _SUPPORTED_KEYS = {
@@ -34,32 +38,52 @@ _SUPPORTED_KEYS = {
     "ensure_weight_tying",
     "base_model_name_or_path",
 }
+# PEFT knows these, and they only concern training, or how it holds the model.
 _IGNORED_KEYS = {
     "auto_mapping",
-    "eva_config",
     "fan_in_fan_out",  # says how the base stores its weights; LoRA's are saved alike either way
     "inference_mode",
     "lora_dropout",
+    "megatron_config",
     "megatron_core",
+    "monteclora_config",
     "peft_version",
     "qalora_group_size",
     "revision",
+    "runtime_config",
+    "use_qalora",  # on the GPTQ models where it has an effect, it gives A another shape
+    "velora_config",
+    # These configure a method that `init_lora_weights` chooses.
+    *(f"{method}_config" for method in ("astra", "corda", "eva", "loftq", "lora_ga")),
+    INTERLEAVED_ROPE,
 }
+# These take a part out of the base weights, which PEFT works out again whenever it loads the adapter.
+_RESIDUAL_INITS = ("pissa", "olora")
 _ALLOWED_VALUES: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
     "task_type": ("CAUSAL_LM", None),
     "bias": ("none", "lora_only", "all"),
-    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),  # the others change the base weights
+    # The others change the base weights by means of data or random numbers that were not saved.
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", "mica", "nora", *_RESIDUAL_INITS),
 }
 _UNSET_VALUES: tuple[Any, ...] = (None, False, {}, [])
+_PEFT_KEYS = {field.name for field in dataclasses.fields(LoraConfig)} | _IGNORED_KEYS
 
 
 class PeftAdapterConfig:
     """A PEFT LoRA config, resolved against one base model. An unsupported setting is a `LoadError`."""
 
-    def __init__(self, path: Path, modules: NamedModules) -> None:
+    def __init__(self, path: Path, fields: dict[str, Any], modules: NamedModules) -> None:
         self.path = path
-        self._peft = peft = _read(path)
+        self.warnings = _check_fields(path, fields)
+        self._peft = peft = LoraConfig(
+            **{key: value for key, value in fields.items() if key in _SUPPORTED_KEYS}
+        )
+        init = fields.get("init_lora_weights")
+        self.residual_init: str | None = init if init in _RESIDUAL_INITS else None
+        if str(peft.target_modules).lower() == "all-linear":  # PEFT usually saves the names instead
+            in_other_stages = [name for name in modules.in_other_stages if name.endswith("_proj")]
+            peft.target_modules = [each.name for each in modules.projections] + in_other_stages
         self.base_model_name = str(peft.base_model_name_or_path or "") or None
         self.dora, self.lora_bias = peft.use_dora, peft.lora_bias
 
@@ -70,7 +94,7 @@ class PeftAdapterConfig:
             *modules.in_other_stages,
         ]
         self._modules_to_save = set(peft.modules_to_save or ())
-        self._targets = {name for name in names if check_target_module_exists(peft, name)}
+        self._targets = {name for name in names if is_for_text(name) and _is_target(peft, name)}
         if peft.ensure_weight_tying and modules.tied:  # then a change to either applies to both
             if _names_an_embedding(self._modules_to_save):
                 self._modules_to_save.update(embeddings)
@@ -87,7 +111,9 @@ class PeftAdapterConfig:
 
     def saves(self, module: str) -> bool:
         """Return whether `modules_to_save` names a module or its parent, so that it was fully trained."""
-        return any(f".{saved}." in f".{module}." for saved in self._modules_to_save)
+        return any(
+            f".{saved}." in f".{name}." for saved in self._modules_to_save for name in spellings(module)
+        )
 
     def saves_bias(self, module: str) -> bool:
         """Return whether the adapter has a trained copy of a module's bias."""
@@ -118,6 +144,12 @@ class PeftAdapterConfig:
         return trained
 
 
+def _is_target(config: LoraConfig, module: str) -> bool:
+    matches = [check_target_module_exists(config, name) for name in spellings(module)]
+    is_excluded = any(match is not None and not isinstance(match, bool | re.Match) for match in matches)
+    return any(matches) and not is_excluded
+
+
 def _names_an_embedding(modules: str | Iterable[str]) -> bool:
     if isinstance(modules, str):
         return any(re.fullmatch(modules, name) for name in EMBEDDING_LAYER_NAMES)
@@ -125,18 +157,40 @@ def _names_an_embedding(modules: str | Iterable[str]) -> bool:
 
 
 def _pattern_value(pattern: dict[str, int] | None, module: str, default: int) -> int:
-    return pattern.get(get_pattern_key(list(pattern), module), default) if pattern else default
+    keys = (get_pattern_key(list(pattern or {}), name) for name in spellings(module))
+    return next((pattern[key] for key in keys if key in pattern), default) if pattern else default
 
 
-def _read(path: Path) -> LoraConfig:
+def read_fields(path: Path) -> dict[str, Any]:
     try:
-        fields = dict(json.loads(path.read_bytes()))
-        for key, value in fields.items():
-            allows_any = key in _SUPPORTED_KEYS | _IGNORED_KEYS and key not in _ALLOWED_VALUES
-            if not allows_any and value not in _ALLOWED_VALUES.get(key, _UNSET_VALUES):
-                raise LoadError(f"{path} sets `{key}: {json.dumps(value)}`, which cannot be served exactly.")
-        if not fields.get("target_modules"):
-            raise LoadError(f"{path} has no `target_modules`.")
-        return LoraConfig(**{key: value for key, value in fields.items() if key in _SUPPORTED_KEYS})
+        return dict(json.loads(path.read_bytes()))
     except (OSError, TypeError, ValueError) as error:
         raise LoadError(f"Cannot read {path}: {error}") from error
+
+
+def _check_fields(path: Path, fields: dict[str, Any]) -> tuple[str, ...]:
+    """Raise if a setting asks for a computation that we lack. Return warnings about unknown keys."""
+    unknown = []
+    for key, value in fields.items():
+        allows_any = key in _SUPPORTED_KEYS | _IGNORED_KEYS and key not in _ALLOWED_VALUES
+        if allows_any or value in _ALLOWED_VALUES.get(key, _UNSET_VALUES):
+            continue
+        setting = f"{path} sets `{key}: {json.dumps(value)}`"
+        if key in _PEFT_KEYS:
+            raise LoadError(f"{setting}, which cannot be served exactly.")
+        if _release(version := str(fields.get("peft_version"))) > _release(peft_package.__version__):
+            raise LoadError(
+                f"{setting}, which PEFT {version} may compute in a way that {peft_package.__version__} lacks."
+            )
+        unknown.append(key)
+    if not fields.get("target_modules"):
+        raise LoadError(f"{path} has no `target_modules`.")
+    return (
+        (f"Its config has keys that PEFT does not know, and ignores: {', '.join(unknown)}.",)
+        if unknown
+        else ()
+    )
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]

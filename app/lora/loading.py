@@ -9,14 +9,15 @@ from torch import Tensor
 
 from app.errors import LoadError
 from app.kernels.interface import LoRAHandle, LoRALayerWeights
+from app.lora import layouts
 from app.lora.adapted_weight import AdaptedWeight
-from app.lora.config import PeftAdapterConfig
+from app.lora.config import PeftAdapterConfig, read_fields
 from app.lora.embeddings import read_embeddings
-from app.lora.tensors import AdapterTensors
+from app.lora.tensors import AdapterTensors, read_tensors
 from app.memory import weight_nbytes
 from app.models.interface import Decoder, Projection
 from app.models.lora_weights import Correction, EmbeddingLoRA, LoRAWeights, ReplacedRows
-from app.sources.adapter_files import CONFIG, weights_file
+from app.sources.adapter_files import CONFIG, INTERLEAVED_ROPE, weights_file
 
 
 @dataclass(frozen=True)
@@ -27,21 +28,33 @@ class LoRAAdapter:
     base_model_name: str | None  # `base_model_name_or_path` in its config
     vocab_size: int
     nbytes: int  # of memory, beyond what it shares with the base model
+    warnings: tuple[str, ...] = ()
 
 
 def load_adapter(folder: Path, decoder: Decoder) -> LoRAAdapter:
     """Load an adapter into memory, so that its files may change. Another thread may be running `decoder`."""
     try:
-        config = PeftAdapterConfig(folder / CONFIG, decoder.modules)
-        tensors = AdapterTensors(weights_file(folder))
+        config, tensors = _read_as_peft(folder, decoder)
         embedding, lm_head = read_embeddings(config, tensors, decoder)
         weights = _LoRAWeightsBuilder(config, tensors, decoder).build(embedding, lm_head)
         tensors.check_all_used(decoder.modules.in_other_stages)
-        return LoRAAdapter(weights, config.base_model_name, lm_head.size, weight_nbytes(weights))
+        return LoRAAdapter(
+            weights, config.base_model_name, lm_head.size, weight_nbytes(weights), config.warnings
+        )
     except LoadError:
         raise
     except Exception as error:  # any config field may hold any value, and each can fail in its own way
         raise LoadError(f"Cannot load the adapter in {folder}: {error!r}") from error
+
+
+def _read_as_peft(folder: Path, decoder: Decoder) -> tuple[PeftAdapterConfig, AdapterTensors]:
+    path, fields = folder / CONFIG, read_fields(folder / CONFIG)
+    saved = read_tensors(weights := weights_file(folder))
+    if layouts.is_mlx(fields):
+        fields, saved = layouts.from_mlx(path, fields, saved)
+    if fields.get(INTERLEAVED_ROPE):
+        saved = layouts.deinterleave_rope(saved, decoder.head_dim)
+    return PeftAdapterConfig(path, fields, decoder.modules), AdapterTensors(weights, saved, decoder.modules)
 
 
 class _LoRAWeightsBuilder:
@@ -85,7 +98,12 @@ class _LoRAWeightsBuilder:
         rank = self._config.rank(base.name)
         a = self._tensors.take(f"{base.name}.lora_A.weight", rank, base.in_features)
         b = self._tensors.take(f"{base.name}.lora_B.weight", weight.size, rank)
-        return LoRALayerWeights(a, b, self._config.scaling(base.name), base.output_offset)
+        scaling = self._config.scaling(base.name)
+        if self._config.residual_init:
+            # Subtracting the initial product from the base is a LoRA of twice the rank.
+            initial_a, initial_b = _initial_factors(self._config.residual_init, weight.dense(), rank, scaling)
+            a, b = torch.cat([a.float(), initial_a]), torch.cat([b.float(), -initial_b], dim=1)
+        return LoRALayerWeights(a, b, scaling, base.output_offset)
 
     def _correction(
         self, weight: AdaptedWeight, replaced: ReplacedRows | None, lora: LoRALayerWeights | None
@@ -109,6 +127,10 @@ class _LoRAWeightsBuilder:
         name, width = weight.base.name, weight.base.in_features
         if not self._config.targets(name):
             return Correction(slice(0, width), replaced) if replaced else None
+        if self._config.residual_init:
+            raise LoadError(
+                f"{self._config.path} has `{self._config.residual_init}` on an embedding, which PEFT lacks."
+            )
         rank = self._config.rank(name)
         a = self._tensors.take(f"{name}.lora_embedding_A", rank, weight.size).T
         b = self._tensors.take(f"{name}.lora_embedding_B", width, rank)
@@ -156,3 +178,12 @@ class _LoRAWeightsBuilder:
 
     def _on_device(self, vector: Tensor | None) -> Tensor | None:
         return None if vector is None else vector.to(self._kernels.device)
+
+
+def _initial_factors(method: str, weight: Tensor, rank: int, scaling: float) -> tuple[Tensor, Tensor]:
+    """Return the A and B that PiSSA or OLoRA starts from, whose scaled product it takes out of `weight`."""
+    if method == "olora":
+        q, r = torch.linalg.qr(weight)
+        return r[:rank], q[:, :rank]
+    u, singular_values, vh = torch.linalg.svd(weight, full_matrices=False)
+    return vh[:rank], u[:, :rank] * singular_values[:rank] / scaling

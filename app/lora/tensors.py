@@ -9,28 +9,29 @@ import torch
 from torch import Tensor
 
 from app.errors import LoadError
+from app.lora.layouts import PEFT_PREFIX, in_base_layout, is_for_text, with_peft_prefix
 from app.models.checkpoint import NamedTensors, reject_unused
+from app.models.interface import NamedModules
 
-_PREFIX = "base_model.model."
 _WRAPPER = re.compile(r"\.(base_layer|token_adapter)(?=\.)")  # PEFT's layers around the model's own
 # PEFT may save a fully trained module a second time, and also the original that it replaces.
 _DUPLICATE = re.compile(r"\.(modules_to_save|original_module)(?=\.)")
+_ONLY_FOR_TRAINING = re.compile(r"\.lora_(velora|monteclora)_")
 
 
 class AdapterTensors(NamedTensors):
-    """An adapter's tensors, under the base model's names for its modules.
+    """An adapter's tensors, under the base model's names for its modules."""
 
-    The file is read whole, because a memory-mapped file that shrinks would kill the process.
-    """
-
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, saved: dict[str, Tensor], modules: NamedModules) -> None:
         super().__init__(path)
-        saved = _read(path)
-        reject_unused(path, (key for key in saved if not key.startswith(_PREFIX)))
+        saved = with_peft_prefix(saved)
+        reject_unused(path, (key for key in saved if not key.startswith(PEFT_PREFIX)))
         for key, tensor in saved.items():
             if _DUPLICATE.search(key) and _DUPLICATE.sub("", key) in saved:
                 continue
-            name = _WRAPPER.sub("", key.removeprefix(_PREFIX))
+            name = in_base_layout(_WRAPPER.sub("", key.removeprefix(PEFT_PREFIX)), modules)
+            if _ONLY_FOR_TRAINING.search(name) or not is_for_text(name):
+                continue
             if name in self:
                 raise LoadError(f"{path} has two tensors for {name}.")
             self._readers[name] = tensor.detach
@@ -39,7 +40,8 @@ class AdapterTensors(NamedTensors):
         return self._readers[name]().shape
 
 
-def _read(path: Path) -> dict[str, Tensor]:
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """Read a file whole, because a memory-mapped file that shrinks would kill the process."""
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load(path.read_bytes())

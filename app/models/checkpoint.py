@@ -1,6 +1,7 @@
 """Reads a decoder's checkpoint, and checks its config and its tensors."""
 
 import json
+import zipfile
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -13,27 +14,24 @@ from app.errors import LoadError
 from app.kernels.interface import DEFAULT_ATTENTION_SPEC, AttentionSpec
 from app.quantization.formats import FLOAT_FORMATS
 from app.sources import fingerprint
+from app.sources.model_config import check_generator_config, check_not_trainer_output
 
 _HALF_DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16}
-# The remote code of these models is only a copy of what transformers has, shipped for its old versions.
-_CODE_IS_A_COPY = ("phi", "phi3")
 
 
 def read_config(folder: Path) -> PreTrainedConfig:
     """Read `config.json`. A checkpoint that is quantised or needs remote code is a `LoadError`."""
     if not (folder / "config.json").is_file():
+        check_not_trainer_output(folder)
         is_adapter = (folder / "adapter_config.json").exists()
         hint = " It is an adapter: list it under `adapters`." if is_adapter else ""
         raise LoadError(f"{folder} has no config.json.{hint}")
+    check_generator_config(folder / "config.json")
     try:
         # Remote code would describe an architecture that we do not run, so it is never needed.
         config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise LoadError(f"Cannot read {folder / 'config.json'}: {error}") from error
-    if getattr(config, "quantization_config", None):
-        raise LoadError("Cannot serve a quantised checkpoint exactly.")
-    if "AutoModelForCausalLM" in getattr(config, "auto_map", {}) and config.model_type not in _CODE_IS_A_COPY:
-        raise LoadError("Cannot serve a model with its own code exactly.")
     return config
 
 
@@ -48,12 +46,24 @@ def attention_spec(config: PreTrainedConfig) -> AttentionSpec:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Return the safetensors files that transformers would load."""
-    if (single := folder / "model.safetensors").is_file():
-        return [single]
-    if (index := folder / "model.safetensors.index.json").is_file():
-        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-    raise LoadError(f"{folder} has no model.safetensors or model.safetensors.index.json.")
+    """Return the files that transformers would load."""
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / name).is_file():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").is_file():
+            return [
+                folder / shard for shard in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            ]
+    raise LoadError(f"{folder} has no model.safetensors or pytorch_model.bin, nor an index of either.")
+
+
+def max_positions(config: PreTrainedConfig) -> int:
+    """Return the model's positions. YaRN is often added to a config without raising its stated number."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "yarn" and rope.get("factor"):
+        original = rope.get("original_max_position_embeddings") or config.max_position_embeddings
+        return int(max(config.max_position_embeddings, original * rope["factor"]))
+    return int(config.max_position_embeddings)
 
 
 def checkpoint_fingerprint(folder: Path, *settings: object) -> str:
@@ -89,12 +99,19 @@ class NamedTensors:
 
 
 class CheckpointTensors(NamedTensors):
-    """The tensors of a safetensors checkpoint. Each is read only when it is taken."""
+    """The tensors of a checkpoint. Each is read only when it is taken."""
 
     def __init__(self, folder: Path) -> None:
         paths, dtypes = weight_files(folder), set()
         super().__init__(paths[0].parent)
         for path in paths:
+            if path.suffix == ".bin":
+                tensors = _load_pickle(path)
+                self._readers |= {name: tensor.detach for name, tensor in tensors.items()}
+                dtypes |= {
+                    each.dtype if each.dtype in FLOAT_FORMATS else torch.float32 for each in tensors.values()
+                }
+                continue
             try:
                 file = safe_open(path, framework="pt")
             except (OSError, SafetensorError) as error:
@@ -103,6 +120,13 @@ class CheckpointTensors(NamedTensors):
                 self._readers[name] = partial(file.get_tensor, name)
                 dtypes.add(_HALF_DTYPES.get(file.get_slice(name).get_dtype(), torch.float32))
         self.dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32  # holds them all without rounding
+
+
+def _load_pickle(path: Path) -> dict[str, torch.Tensor]:
+    try:
+        return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
+    except Exception as error:  # torch's own message advises running the pickle's code
+        raise LoadError(f"Cannot read {path}: it is damaged, or no pickle of tensors alone.") from error
 
 
 def reject_unused(source: Path, names: Iterable[str]) -> None:

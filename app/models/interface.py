@@ -60,6 +60,7 @@ class Decoder(Protocol):
     kernels: Kernels
     vocab_size: int
     max_model_len: int  # the longest sequence that it computes exactly
+    head_dim: int
     kv_values_per_token: int
     num_parameters: int  # that a step reads, so without an untied embedding
     kv_caches: list[KVCache]  # by layer, once allocated

@@ -20,7 +20,7 @@ from app.kernels.interface import (
     PackedWeight,
     Span,
 )
-from app.models.checkpoint import CheckpointTensors, attention_spec
+from app.models.checkpoint import CheckpointTensors, attention_spec, max_positions
 from app.models.interface import Decoder, NamedModules, Projection
 from app.models.layers import ForwardBatch, RMSNorm
 
@@ -74,7 +74,8 @@ class NativeDecoder(Decoder):
         self.config = config
         self.kernels = kernels
         self.vocab_size = config.vocab_size
-        self.max_model_len = config.max_position_embeddings
+        self.max_model_len = max_positions(config)
+        self.head_dim = attention_spec(config).head_dim
         self.kv_caches = []
         self._eps = float(config.rms_norm_eps)
         self._projections: list[Projection] = []

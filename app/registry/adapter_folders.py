@@ -42,8 +42,6 @@ def read_if_stable(adapter: AdapterEntry) -> tuple[AdapterEntry, float]:
 
 def check_source(source: str, config: GeneratorConfig) -> str:
     """Check that an admin route may load an adapter from `source`, and return it as it is to be stored."""
-    if sources.is_gguf(source):
-        raise InvalidRequest("An adapter cannot be a GGUF file.", "lora_path")
     if not sources.is_local(source):
         return source
     configured = [adapter.source for adapter in config.adapters.values() if sources.is_local(adapter.source)]
@@ -90,7 +88,9 @@ class WatchedFolder:
     def scan_adapter(self, name: str) -> float:
         """Read one subfolder if it has changed. Returns the seconds until it will count as stable."""
         folder = self._path / name
-        if not re.fullmatch(NAME_PATTERN, name) or not os.path.isdir(folder):  # noqa: PTH112  (it never raises)
+        if "/" in name or not re.fullmatch(NAME_PATTERN, name):  # a name from a request must not be a path
+            return 0
+        if not os.path.isdir(folder):  # noqa: PTH112  (it never raises)
             return 0
         stamps = sorted(map(stat_signature, _file_stats(folder)))
         adapter = self.adapters.get(name) or AdapterEntry(self._base, str(folder), "adapter_dir")

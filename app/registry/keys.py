@@ -28,6 +28,10 @@ class ApiKeys:
         if not _matches(offered, self.admin):
             raise InvalidApiKey("This route needs the admin key. Send it as 'Authorization: Bearer KEY'.")
 
+    def identify(self, offered: Sequence[bytes]) -> str:
+        """Return an id for the caller's key. Without an API key, all who lack the admin key share one."""
+        return "admin" if _matches(offered, self.admin) else "api"
+
 
 def _matches(offered: Sequence[bytes], key: str | None) -> bool:
     """Compare every offered key, so that the time taken gives nothing away."""

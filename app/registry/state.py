@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 from app.messages import AdapterState, ModelInfo
 from app.metrics import MetricSamples
 from app.registry.catalog import AdapterEntry, Catalog, Change
+from app.registry.responses import StoredResponse
 
 RequestCounts = dict[str, tuple[int, int]]  # one ingress replica's running and queued requests, by deployment
 Phase = Literal["loading", "ready", "sleeping", "failed", "unloading", "unloaded"]
@@ -38,8 +39,23 @@ class RegistrySnapshot:
     draining: bool = False  # the server is about to stop
 
 
+class ResponseStoreClient(Protocol):
+    """The calls to the registry's `ResponseStore`, which every ingress replica shares."""
+
+    async def put(self, owner: str, stored: StoredResponse) -> bool: ...
+
+    async def get(self, owner: str, response_id: str) -> StoredResponse | None: ...
+
+    async def get_items(self, owner: str, item_ids: list[str]) -> dict[str, bytes]: ...
+
+    async def delete(self, owner: str, response_id: str) -> bool: ...
+
+
 class RegistryClient(Protocol):
     """The gateway's calls to the registry. `refresh`, `look_up` and `change` also update its view."""
+
+    @property
+    def responses(self) -> ResponseStoreClient: ...
 
     async def refresh(self) -> None:
         """Fetch a new snapshot."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TypeVar
 
-from app.config import Config, EmbedderConfig, Routing
+from app.config import Config, Routing
 from app.errors import LoadError, ModelNotFound
 from app.messages import ChatPrompt, ModelInfo, Target, current_request_id
 from app.registry.catalog import Catalog
@@ -54,9 +54,8 @@ class RegistryView:
                 groups[adapter.base].append(name)
         return [name for group in [*groups.values(), self.catalog.aliases] for name in group]
 
-    @property
-    def first_embedder(self) -> str | None:
-        return next((name for name, m in self.config.models.items() if isinstance(m, EmbedderConfig)), None)
+    def first_of_kind(self, kind: str) -> str | None:
+        return next((name for name, model in self.config.models.items() if model.kind == kind), None)
 
     def is_servable(self, name: str) -> bool:
         adapter = self.catalog.adapters.get(name)

@@ -9,13 +9,32 @@ from app.errors import InvalidRequest
 from app.messages import EFFORT_BUDGETS, ChatPrompt, Constraint, GenerateRequest, TextPrompt
 
 Body = dict[str, Any]
+_VLLM_PARAMETERS = (
+    "allowed_token_ids",
+    "bad_words",
+    "include_stop_str_in_output",
+    "min_tokens",
+    "priority",
+    "skip_special_tokens",
+    "stop_token_ids",
+    "truncate_prompt_tokens",
+    "truncation_side",
+)
 
 
 def translate(request: GenerateRequest, config: RemoteConfig) -> tuple[str, Body]:
     """Return the route and the body. It sends only what the client set, so the server's defaults apply."""
+    for name in ("prompt_logprobs", "return_token_ids"):
+        if getattr(request, name) is not getattr(GenerateRequest, name):
+            raise InvalidRequest(f"A remote model cannot return '{name}'. Ask its server directly.", name)
     body = {key: value for key, value in asdict(request.sampling).items() if key not in request.unset}
     body |= {"model": config.model, "stream": True, "stream_options": {"include_usage": True}}
     body |= _non_empty(stop=request.stop, ignore_eos=request.ignore_eos, cache_salt=request.cache_salt)
+    body |= {
+        name: value
+        for name in _VLLM_PARAMETERS
+        if (value := getattr(request, name)) != getattr(GenerateRequest, name)
+    }
     body |= _non_empty(n=request.n > 1 and request.n) | _constraint_fields(request.constraint)
     if isinstance(request.prompt, ChatPrompt):
         route, body = "chat/completions", body | _chat_fields(request, request.prompt, config)
@@ -44,12 +63,14 @@ def _chat_fields(request: GenerateRequest, chat: ChatPrompt, config: RemoteConfi
         body |= {"tool_choice": choice.mode, "parallel_tool_calls": None if choice.parallel else False}
     if config.dialect == "vllm":
         body |= {"max_tokens": request.max_tokens, "thinking_token_budget": request.thinking_budget}
-        return body | _non_empty(chat_template_kwargs=chat.template_kwargs)
+        return body | _non_empty(
+            chat_template_kwargs=chat.template_kwargs, reasoning_effort=chat.reasoning_effort
+        )
     if chat.template_kwargs.keys() - {"enable_thinking"}:
         raise InvalidRequest("This model's server takes no template variables.", "chat_template_kwargs")
-    effort = (
-        _reasoning_effort(request.thinking_budget) if chat.template_kwargs.get("enable_thinking") else None
-    )
+    effort = chat.reasoning_effort
+    if effort is None and chat.template_kwargs.get("enable_thinking"):
+        effort = _reasoning_effort(request.thinking_budget)
     return body | {"max_completion_tokens": request.max_tokens, "reasoning_effort": effort}
 
 
@@ -67,7 +88,9 @@ def _message(message: dict[str, Any], config: RemoteConfig) -> Body:
     ]
     reasoning = config.dialect == "vllm" and message.get("reasoning_content")
     plain = {key: value for key, value in message.items() if key not in ("tool_calls", "reasoning_content")}
-    return plain | _non_empty(tool_calls=calls, reasoning_content=reasoning)
+    return plain | _non_empty(
+        tool_calls=calls, reasoning_content=reasoning, reasoning=reasoning
+    )  # vLLM renamed it
 
 
 def _constraint_fields(constraint: Constraint | None) -> Body:
@@ -77,7 +100,7 @@ def _constraint_fields(constraint: Constraint | None) -> Body:
         return {"structured_outputs": {constraint.kind: constraint.value}}
     if constraint.value == {"type": "object"}:
         return {"response_format": {"type": "json_object"}}
-    schema = {"name": "answer", "schema": constraint.value, "strict": True}  # the server must enforce it
+    schema = {"name": "answer", "schema": constraint.value, "strict": constraint.strict}
     return {"response_format": {"type": "json_schema", "json_schema": schema}}
 
 

@@ -2,10 +2,13 @@
 
 import json
 import os
+import re
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 
@@ -16,6 +19,8 @@ from app.remote import chunks
 from app.remote.bodies import translate
 
 _MAX_LINE_BYTES = 2**23  # an echoed prompt with its log probabilities arrives as one line
+# These are about our credentials for the other server. Passed on, they would blame the client's own key.
+_CREDENTIAL_STATUSES = (401, 403, 407)
 
 
 class RemoteModel:
@@ -27,6 +32,9 @@ class RemoteModel:
         self._key = os.environ.get(config.api_key_env, "").strip() if config.api_key_env else None
         if self._key == "":
             raise LoadError(f"`api_key_env` names {config.api_key_env}, which is not set for this replica.")
+        # aiohttp's own `trust_env` would also send any password that `.netrc` has for the host.
+        url = urlsplit(config.base_url)
+        self._proxy = None if proxy_bypass(url.netloc) else getproxies().get(url.scheme)
         self._session: aiohttp.ClientSession | None = None
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Started | Delta, None]:
@@ -82,10 +90,16 @@ class RemoteModel:
             read_bufsize=_MAX_LINE_BYTES,
         )
         url = f"{self._config.base_url.rstrip('/')}/{route}"
-        async with self._session.post(url, json=body, allow_redirects=False) as response:
+        async with self._session.post(url, json=body, allow_redirects=False, proxy=self._proxy) as response:
             if response.status != 200:
                 text = (await response.content.read(2**16)).decode(errors="replace")
-                raise self._remote_error(text, response.status if response.status >= 400 else 502)
+                is_ours_to_fix = response.status < 400 or response.status in _CREDENTIAL_STATUSES
+                error = self._remote_error(text, 502 if is_ours_to_fix else response.status)
+                if re.fullmatch(
+                    r"[\w ,:]{1,40}", retry_after := response.headers.get("Retry-After", ""), re.ASCII
+                ):
+                    error.retry_after = retry_after
+                raise error
             async for line in response.content:
                 if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
                     if (chunk := json.loads(data)).get("error"):

@@ -2,10 +2,19 @@
 
 from app.sources.digests import fingerprint
 from app.sources.folders import cache_folder
-from app.sources.resolve import fetch, is_downloaded, is_gguf, is_local, local_path, resolve_revision
+from app.sources.resolve import (
+    check_generator,
+    fetch,
+    is_downloaded,
+    is_gguf,
+    is_local,
+    local_path,
+    resolve_revision,
+)
 
 __all__ = [
     "cache_folder",
+    "check_generator",
     "fetch",
     "fingerprint",
     "is_downloaded",

@@ -7,9 +7,12 @@ from pathlib import Path
 from app.errors import LoadError, ModelIdentityMismatch
 from app.messages import AdapterFiles
 from app.sources.digests import fingerprint
+from app.sources.model_config import check_not_trainer_output
 
 CONFIG = "adapter_config.json"
-WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # PEFT takes the first that is there
+# PEFT takes the first of its two that is there. The third is mlx-lm's.
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
+INTERLEAVED_ROPE = "roundhouse_interleaved_rope"  # a key in the config of an adapter converted from GGUF
 # The files that decide what a prompt becomes, and when an answer ends.
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"),
@@ -25,7 +28,7 @@ def weights_file(folder: Path) -> Path:
     for name in WEIGHTS:
         if (folder / name).is_file():
             return folder / name
-    raise LoadError(f"{folder} has no {' or '.join(WEIGHTS)}.")
+    raise LoadError(f"{folder} has no {' or '.join(WEIGHTS[:2])}.")
 
 
 def served_files(folder: Path) -> list[Path]:
@@ -37,6 +40,7 @@ def adapter_digest(folder: Path) -> str:
     """Return a hash of the adapter's files. It raises if one is missing or only partly copied."""
     try:
         if not (folder / CONFIG).is_file():
+            check_not_trainer_output(folder)
             raise LoadError(f"{folder} has no {CONFIG}.")
         files = served_files(folder)
         for path in files:

@@ -49,7 +49,7 @@ class GgufHeader:
 
 def model_config(header: GgufHeader) -> PreTrainedConfig:
     if header.metadata.get("general.type") == "adapter":
-        raise ValueError("it is an adapter, and those are served only as PEFT saves them")
+        raise ValueError("it is an adapter: list it under `adapters`")
     if header.metadata.get("split.count", 1) > 1:
         raise ValueError("it is one part of several; join them with `llama-gguf-split --merge`")
     if header.architecture not in _ARCHITECTURES:

@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,15 +40,31 @@ def download(repo: str, file: str, revision: str | None, cached_only: bool = Fal
     with _hub_errors(repo, revision, file):
         if file:
             return Path(huggingface_hub.hf_hub_download(repo, file, revision=revision, **options))
-        return Path(
-            huggingface_hub.snapshot_download(
-                repo,
-                revision=revision,
-                allow_patterns=_ALLOW_PATTERNS,
-                ignore_patterns=_IGNORE_PATTERNS,
-                **options,
-            )
+        snapshot = partial(
+            huggingface_hub.snapshot_download,
+            repo,
+            revision=revision,
+            ignore_patterns=_IGNORE_PATTERNS,
+            **options,
         )
+        folder = Path(snapshot(allow_patterns=_ALLOW_PATTERNS))
+        if pickles := _pickle_patterns(folder):
+            snapshot(allow_patterns=pickles)
+        return folder
+
+
+def download_config(repo: str, revision: str | None) -> Path:
+    """Download `config.json` alone. As a part of a snapshot, it does not pass for the whole model later."""
+    with _hub_errors(repo, revision):
+        folder = huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=["config.json"])
+    return Path(folder) / "config.json"
+
+
+def _pickle_patterns(folder: Path) -> list[str]:
+    """Return the patterns of the `.bin` weights of those modules that have a config and no safetensors."""
+    modules = [each.parent for each in folder.glob("**/config.json") if "Pooling" not in each.parent.name]
+    lacking = [module for module in modules if not any(module.glob("*.safetensors"))]
+    return [str(module.relative_to(folder) / "pytorch_model*.bin") for module in lacking]
 
 
 @contextmanager

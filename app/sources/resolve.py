@@ -8,8 +8,9 @@ from app.errors import LoadError
 from app.sources import hub
 from app.sources.digests import fingerprint
 from app.sources.folders import cache_folder
+from app.sources.model_config import check_generator_config
 
-_GGUF_CACHE_VERSION = 2  # increment it when the same file would be converted differently
+_GGUF_CACHE_VERSION = 3  # increment it when the same file would be converted differently
 
 
 def is_gguf(source: str) -> bool:
@@ -59,6 +60,12 @@ def fetch(source: str, revision: str | None = None) -> Path:
     return _convert_gguf(path) if is_gguf(source) else path
 
 
+def check_generator(source: str, revision: str | None) -> None:
+    """Refuse a model on the hub by its config, before its weights are downloaded."""
+    if not is_gguf(source) and not is_downloaded(source, revision):
+        check_generator_config(hub.download_config(source, revision))
+
+
 def _split(source: str) -> tuple[str, str]:
     """Return the repository, and the file in it if one is named."""
     repo, _, file = source.partition(":") if is_gguf(source) else (source, "", "")
@@ -66,13 +73,14 @@ def _split(source: str) -> tuple[str, str]:
 
 
 def _convert_gguf(file: Path) -> Path:
-    """Return a GGUF file as a transformers checkpoint, which is written atomically and cached by content."""
+    """Return a GGUF file as a transformers checkpoint or a PEFT adapter. That is cached by the content."""
     folder = cache_folder("gguf") / fingerprint([file], _GGUF_CACHE_VERSION)
     if folder.is_dir():
         return folder
 
-    from app.sources.gguf_file import convert  # it imports torch
+    from app.sources import gguf_adapter
 
+    convert = gguf_adapter.convert if gguf_adapter.is_adapter(file) else _convert_model
     with tempfile.TemporaryDirectory(prefix="unfinished-", dir=folder.parent) as scratch:
         staging = Path(scratch) / "model"
         try:
@@ -82,3 +90,9 @@ def _convert_gguf(file: Path) -> Path:
             if not folder.is_dir():  # or another replica got there first
                 raise LoadError(f"Cannot unpack {file}: {str(error).rstrip('.')}.") from error
     return folder
+
+
+def _convert_model(file: Path, folder: Path) -> None:
+    from app.sources.gguf_file import convert  # it imports torch
+
+    convert(file, folder)

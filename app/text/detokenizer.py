@@ -1,6 +1,7 @@
 """Incremental detokenization and stop strings: both hold text back until it is safe to send."""
 
-from collections.abc import Container
+import re
+from collections.abc import Collection, Container
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
@@ -50,7 +51,8 @@ class IncrementalDetokenizer:
 class StopChecker:
     """Finds the first stop string in streamed text, and holds back text that may be the start of one."""
 
-    def __init__(self, stops: tuple[str, ...]) -> None:
+    def __init__(self, stops: tuple[str, ...], include_stop: bool = False) -> None:
+        self._include_stop = include_stop
         self._stops = [stop for stop in stops if stop]
         self._held = ""
         self.stop_string: str | None = None  # the one that was found
@@ -66,13 +68,39 @@ class StopChecker:
         if hits := [(text.find(stop) + len(stop), text.find(stop)) for stop in self._stops if stop in text]:
             end, start = min(hits)
             self._held, self.stop_string = "", text[start:end]
-            return text[:start]
-        undecided = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops))
-        safe_length = next(undecided, len(text))
-        self._held = text[safe_length:]
-        return text[:safe_length]
+            return text[: end if self._include_stop else start]
+        safe, self._held = _split_undecided(text, self._stops)
+        return safe
 
     def flush(self) -> str:
         """Return the text that was held back."""
         held, self._held = self._held, ""
         return held
+
+
+class TextRemover:
+    """Removes some texts from streamed text, and holds back what may be the start of one."""
+
+    def __init__(self, unwanted: Collection[str]) -> None:
+        self._unwanted = sorted(unwanted, key=len, reverse=True)
+        self._held = ""
+
+    def push(self, text: str) -> str:
+        """Return the text that is now safe to send."""
+        if not self._unwanted:
+            return text
+        text = re.sub("|".join(map(re.escape, self._unwanted)), "", self._held + text)
+        safe, self._held = _split_undecided(text, self._unwanted)
+        return safe
+
+    def flush(self) -> str:
+        """Return the text that was held back."""
+        held, self._held = self._held, ""
+        return held
+
+
+def _split_undecided(text: str, targets: list[str]) -> tuple[str, str]:
+    """Split a text before its longest ending that one of the targets starts with."""
+    undecided = (i for i in range(len(text)) if any(target.startswith(text[i:]) for target in targets))
+    safe_length = next(undecided, len(text))
+    return text[:safe_length], text[safe_length:]

@@ -1,13 +1,14 @@
 """Splits generated text into reasoning, content and tool calls."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from transformers.utils.chat_parsing import ResponseParser
 
 from app.messages import ToolCallDelta
-from app.text.detokenizer import StopChecker
+from app.text.detokenizer import StopChecker, TextRemover
 from app.text.output_format import OutputSpec
 from app.text.tool_parser import ToolCallParser
 
@@ -28,12 +29,20 @@ class OutputParser:
     Stop strings apply only to the content: they never cut reasoning or a tool call.
     """
 
-    def __init__(self, spec: OutputSpec, stops: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self,
+        spec: OutputSpec,
+        stops: tuple[str, ...] = (),
+        include_stop: bool = False,
+        hidden: Collection[str] = (),
+    ) -> None:
+        """`hidden` are the special tokens that stop strings must see, and that the content must not show."""
         self.in_reasoning = False
-        self.stop_checker = StopChecker(stops)
+        self.stop_checker = StopChecker(stops, include_stop)
+        self.checks_stops = True  # False until `min_tokens` have been generated
+        self._delimiters, self._hidden = TextRemover(spec.content_delimiters), TextRemover(hidden)
         self._parsed = ParsedOutput()
-        tool_names = [tool.name for tool in spec.tools]
-        self._tool_parser = ToolCallParser(spec.tool_call_format, tool_names) if tool_names else None
+        self._tool_parser = ToolCallParser(spec.tool_call_format, spec.tools) if spec.tools else None
         self._strip_leading = ""  # the characters to drop from the start of the next text
         self._response_parser = ResponseParser(_response_template(spec), prefix="")
         if spec.reasoning_tags and spec.starts_in_reasoning:
@@ -53,7 +62,7 @@ class OutputParser:
         self._handle_events(events)
         if self._tool_parser:
             self._add_piece(self._tool_parser.flush())
-        self._parsed.content += self.stop_checker.flush()
+        self._flush_content()
 
     def take(self) -> ParsedOutput:
         """Return what has been parsed since the last call."""
@@ -82,13 +91,21 @@ class OutputParser:
         if self.stop_checker.stopped:
             return
         if isinstance(piece, str):
-            parsed.content += self.stop_checker.push(piece)
+            self._add_content(self._delimiters.push(piece))
         elif parsed.tool_calls and (last := parsed.tool_calls[-1]).index == piece.index:
             merged = ToolCallDelta(last.index, last.arguments + piece.arguments, last.name)
             parsed.tool_calls = (*parsed.tool_calls[:-1], merged)
         else:
-            parsed.content += self.stop_checker.flush()
+            self._flush_content()
             parsed.tool_calls += (piece,)
+
+    def _add_content(self, text: str) -> None:
+        self._parsed.content += self._hidden.push(self.stop_checker.push(text) if self.checks_stops else text)
+
+    def _flush_content(self) -> None:
+        if not self.stop_checker.stopped:
+            self._add_content(self._delimiters.flush())
+        self._parsed.content += self._hidden.push(self.stop_checker.flush()) + self._hidden.flush()
 
 
 def _response_template(spec: OutputSpec) -> dict[str, Any]:

@@ -32,18 +32,75 @@ class LogprobsCalculator:
 
     token_bytes: Sequence[bytes]
     num_top_logprobs: int
+    with_ranks: bool = False
 
     def compute(self, token: int, logits: NDArray[np.float32] | None) -> Logprob:
         """Return a token's logprob and the top ones in its place. A prompt's first token has no logits."""
         if logits is None:
-            return Logprob(self.token_bytes[token], None)
+            return Logprob(self.token_bytes[token], None, token_id=token)
         check_finite(logits)
         shifted = logits - logits.max()
         logprobs = shifted - np.log(np.exp(shifted).sum())
         count = min(self.num_top_logprobs, len(logits))
         best = sorted(np.argpartition(logprobs, -count)[-count:] if count else [], key=lambda i: -logprobs[i])
-        top = tuple(Logprob(self.token_bytes[i], float(logprobs[i])) for i in best)
-        return Logprob(self.token_bytes[token], float(logprobs[token]), top)
+        top = tuple(
+            Logprob(self.token_bytes[i], float(logprobs[i]), (), int(i), rank)
+            for rank, i in enumerate(best, 1)
+        )
+        rank = 1 + int((logprobs > logprobs[token]).sum()) if self.with_ranks else 0
+        return Logprob(self.token_bytes[token], float(logprobs[token]), top, token, rank)
+
+
+@dataclass
+class PromptScorer:
+    """Collects the logprobs of a prompt's tokens, from the logits of its prefill chunks."""
+
+    calculator: LogprobsCalculator
+    tokens: list[int]
+    logprobs: list[Logprob] = field(default_factory=list)
+
+    def add(self, position: int, logits: Logits) -> None:
+        del self.logprobs[position + 1 if position else 0 :]  # preemption restarts the prefill
+        rows = [*logits] if position else [None, *logits]
+        self.logprobs += map(self.calculator.compute, self.tokens[len(self.logprobs) :], rows)
+
+
+@dataclass(frozen=True)
+class PromptOutputs:
+    """What a choice sends about its prompt, before its first token."""
+
+    echo_text: str | None = None
+    echo_scorer: PromptScorer | None = None
+    token_ids: tuple[int, ...] = ()
+    scorer: PromptScorer | None = None  # for `prompt_logprobs`
+
+    @property
+    def scorers(self) -> list[PromptScorer]:
+        return [scorer for scorer in (self.echo_scorer, self.scorer) if scorer]
+
+    def delta(self, choice: int) -> Delta | None:
+        if self == PromptOutputs():
+            return None
+        return Delta(
+            self.echo_text or "",
+            [],
+            choice=choice,
+            logprobs=tuple(self.echo_scorer.logprobs) if self.echo_scorer else (),
+            prompt_token_ids=self.token_ids,
+            prompt_logprobs=tuple(self.scorer.logprobs) if self.scorer else (),
+        )
+
+
+@dataclass(frozen=True)
+class StopConditions:
+    """What ends a choice, apart from its stop strings and its grammar."""
+
+    max_tokens: int
+    min_tokens: int
+    eos_tokens: frozenset[int]
+    stop_tokens: frozenset[int]  # the request's own
+    shows_stop_token: bool
+    special_in_stops: dict[int, str]  # the special tokens that give no text, but that a stop string has
 
 
 @dataclass
@@ -55,10 +112,8 @@ class OutputProcessor:
     """
 
     choice: int
-    prompt_token_ids: list[int]
-    echo_text: str | None  # the prompt, if it is to be sent before the output
-    max_tokens: int
-    eos_tokens: frozenset[int]
+    prompt: PromptOutputs
+    stops: StopConditions
     detokenizer: IncrementalDetokenizer
     parser: OutputParser
     masker: TokenMasker
@@ -78,11 +133,8 @@ class OutputProcessor:
 
     def on_prompt_logits(self, position: int, logits: Logits) -> None:
         """Compute prompt logprobs from the logits of the prefill chunk that starts at `position`."""
-        if self.logprobs and not self._num_output_tokens:
-            del self._unsent_logprobs[position + 1 if position else 0 :]  # preemption restarts the prefill
-            tokens = self.prompt_token_ids[len(self._unsent_logprobs) :]
-            rows = [*logits] if position else [None, *logits]
-            self._unsent_logprobs += map(self.logprobs.compute, tokens, rows)
+        for scorer in self.prompt.scorers if not self._num_output_tokens else ():
+            scorer.add(position, logits)
 
     def next_mask(self) -> NDArray[np.bool_] | None:
         """Return the mask of tokens that may be sampled next, or None if any may."""
@@ -91,22 +143,21 @@ class OutputProcessor:
 
     def on_token(self, token: int, logits: NDArray[np.float32] | None) -> bool:
         """Process a sampled token, and return whether another is wanted."""
-        if self.echo_text is not None and not self._num_output_tokens:
-            self.send(Delta(self.echo_text, [], choice=self.choice, logprobs=tuple(self._unsent_logprobs)))
-            self._unsent_logprobs = []
-        if self.max_tokens == 0:
+        if not self._num_output_tokens and (about_prompt := self.prompt.delta(self.choice)):
+            self.send(about_prompt)
+        if self.stops.max_tokens == 0:
             return self._finish("length")
 
         self._unsent_tokens.append(token)
         self._advance(token)
-        if token in self.eos_tokens:
+        if token in self.stops.eos_tokens or token in self.stops.stop_tokens:
             return self._finish("stop")
         if self.logprobs:
             self._unsent_logprobs.append(self.logprobs.compute(token, logits))
 
         if self.parser.stop_checker.stopped or self.masker.is_terminated:
             return self._finish("stop")
-        if self._num_output_tokens == self.max_tokens:
+        if self._num_output_tokens == self.stops.max_tokens:
             return self._finish("length")
         if self._sent_at is None or time.monotonic() - self._sent_at >= self.stream_interval():
             self._send_delta(None)
@@ -131,9 +182,13 @@ class OutputProcessor:
         """Count a token, and pass it to the grammar, the detokenizer and the parser."""
         self._num_output_tokens += 1
         self._num_reasoning_tokens += self.parser.in_reasoning
-        if token not in self.eos_tokens:
-            self.masker.accept_token(token)
-            self.parser.push(self.detokenizer.push(token))
+        self.parser.checks_stops = self._num_output_tokens >= self.stops.min_tokens
+        if token in self.stops.eos_tokens or token in self.stops.stop_tokens:
+            self.parser.push(self.detokenizer.push(token) if self.stops.shows_stop_token else "")
+            return
+        self.masker.accept_token(token)
+        only_for_stops = "" if self.parser.in_reasoning else self.stops.special_in_stops.get(token, "")
+        self.parser.push(self.detokenizer.push(token) + only_for_stops)
 
     def _finish(self, reason: FinishReason) -> bool:
         """Send the last delta, and return False for `on_token` to return."""
@@ -146,7 +201,7 @@ class OutputProcessor:
         return False
 
     def _send_delta(self, finish_reason: FinishReason | None) -> None:
-        parsed = self.parser.take()
+        parsed, last_token = self.parser.take(), next(reversed(self._unsent_tokens), None)
         delta = Delta(
             parsed.content,
             self._unsent_tokens,
@@ -156,6 +211,7 @@ class OutputProcessor:
             calls=parsed.tool_calls,
             logprobs=tuple(self._unsent_logprobs),
             stop_string=self.parser.stop_checker.stop_string,
+            stop_token=last_token if last_token in self.stops.stop_tokens else None,
             reasoning_tokens=self._num_reasoning_tokens - self._num_reasoning_tokens_sent,
         )
         self.send(delta)

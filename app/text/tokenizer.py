@@ -1,58 +1,25 @@
-"""Turns prompts into token ids, which includes applying the chat template."""
+"""Turns prompts into token ids."""
 
-import inspect
 import json
 import re
 import secrets
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import tokenizers
 from llguidance import LLTokenizer, TokenizerWrapper
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoTokenizer
 
 from app.errors import InvalidRequest, LoadError
 from app.messages import ChatPrompt, Prompt, TextPrompt
-from app.text.output_format import OutputFormat, is_marker_token
-from app.text.tool_prompts import for_native_template, for_plain_template, tool_schema
+from app.text.chat_template import NO_OVERRIDES, ChatTemplate, ChatTemplateConfig
 
-# transformers treats these as its own arguments, `chat_template` among them, and not as template variables.
-_RESERVED_KWARGS = {
-    "messages",
-    "conversations",
-    *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
-}
-
-
-@dataclass(frozen=True)
-class ChatTemplateConfig:
-    """An adapter's own chat template, EOS token and response template. None means the tokenizer's."""
-
-    template: str | None = None
-    eos_token: str | None = None
-    response_template: dict[str, Any] | None = None
-
-    @classmethod
-    def from_folder(cls, folder: Path) -> "ChatTemplateConfig":
-        path, jinja = folder / "tokenizer_config.json", folder / "chat_template.jinja"
-        try:
-            config = json.loads(path.read_bytes()) if path.is_file() else {}
-            template = jinja.read_text("utf-8-sig") if jinja.is_file() else config.get("chat_template")
-        except ValueError as error:
-            raise LoadError(f"Cannot read the tokenizer files in {folder}: {error}") from error
-        if isinstance(template, list):
-            template = {named["name"]: named["template"] for named in template}.get("default")
-        eos_token = config.get("eos_token")
-        eos_token = eos_token["content"] if isinstance(eos_token, dict) else eos_token
-        return cls(template, eos_token, config.get("response_template"))
-
-
-NO_OVERRIDES = ChatTemplateConfig()
+_SPLIT_PROBES = ("Steps:\n\n1. Add 2,048.", "It's  naïve, 東京!")
+_SENTINEL = "\x02"  # a character that merges with no other
 
 
 class ByteVocabulary:
@@ -66,6 +33,7 @@ class ByteVocabulary:
 
     def __init__(self, backend: tokenizers.Tokenizer, size: int, marker_tokens: Collection[int]) -> None:
         self._backend = backend
+        self._sentinel_ids = _encode(backend, _SENTINEL, add_special_tokens=False)
         decoder = LLTokenizer(backend.to_str(), eos_token=0, slices=[])
         added = backend.get_added_tokens_decoder()
         self.tokens = [
@@ -80,14 +48,17 @@ class ByteVocabulary:
         self.ll_tokenizer = LLTokenizer(TokenizerWrapper(self))
 
     def __call__(self, text: str) -> list[int]:
-        return list(self._backend.encode(text, add_special_tokens=False).ids)
+        """Encode text as the continuation of other text, which SentencePiece would begin with a space."""
+        ids = _encode(self._backend, _SENTINEL + text, add_special_tokens=False)
+        if ids[: len(self._sentinel_ids)] == self._sentinel_ids:
+            return ids[len(self._sentinel_ids) :]
+        return _encode(self._backend, text, add_special_tokens=False)
 
 
 class Tokenizer:
     """A model's Hugging Face tokenizer, with chat templating and input checks.
 
     Adapters with the same vocabulary share one, and pass their `ChatTemplateConfig` as `overrides`.
-    `marker_tokens` are the special tokens that delimit reasoning or tool calls, such as `[TOOL_CALLS]`.
     """
 
     def __init__(self, folder: Path, vocab_size: int) -> None:
@@ -108,12 +79,10 @@ class Tokenizer:
         self._special_token_pattern = re.compile("|".join(map(re.escape, special.values())) or "(?!)")
         # Random characters from Unicode's private use area, so that no user's text contains them.
         self._escape = "".join(chr(0xE000 + secrets.randbelow(0x1000)) for _ in range(6))
-        self._response_template = getattr(self._hf_tokenizer, "response_template", None)
-        markers = {i for i, text in special.items() if is_marker_token(text, self._response_template)}
-        self.marker_tokens = frozenset(markers - self._eos_tokens)
-        self._byte_vocabulary = None
-        with suppress(ValueError):  # built at load time, because it holds the GIL for much of a second
-            self._byte_vocabulary = ByteVocabulary(self.backend, vocab_size, self.marker_tokens)
+        self.warnings = _pre_tokenizer_warnings(folder, self.backend)
+        self.special_tokens: dict[int, str] = special
+        self._chat_templates: dict[str, ChatTemplate] = {}
+        self._vocabularies: dict[frozenset[int], ByteVocabulary | None] = {}
 
     def encode(self, prompt: Prompt, overrides: ChatTemplateConfig = NO_OVERRIDES) -> list[int]:
         """Return the token ids of a text or a chat. A prompt that is already ids is only checked."""
@@ -121,7 +90,7 @@ class Tokenizer:
             case TextPrompt(text, add_special_tokens):
                 ids = _encode(self.backend, text, add_special_tokens)
             case ChatPrompt():
-                text = self._apply_chat_template(prompt, overrides)
+                text = self.chat_template(overrides).apply(self._escape_chat(prompt))
                 backend = self._unescaping_backend if self._escape in text else self.backend
                 ids = _encode(backend, text, add_special_tokens=False)
             case _:
@@ -140,13 +109,18 @@ class Tokenizer:
             if not 0 <= token <= last:
                 raise InvalidRequest(f"The token id {token} is not between 0 and {last}.", param)
 
-    def byte_vocabulary(self) -> ByteVocabulary:
-        """Return the bytes of each token, or refuse the request if llguidance cannot read this tokenizer."""
-        if self._byte_vocabulary is None:
-            raise InvalidRequest(
-                "This model's tokens are no sequences of bytes, so it has no tools, constraints or logprobs."
-            )
-        return self._byte_vocabulary
+    def byte_vocabulary(self, marker_tokens: frozenset[int]) -> ByteVocabulary | None:
+        """Return the bytes of each token, or None if llguidance cannot read this tokenizer.
+
+        Call it at load time, because building one holds the GIL for much of a second.
+        """
+        if marker_tokens not in self._vocabularies:
+            self._vocabularies[marker_tokens] = None
+            with suppress(ValueError):
+                self._vocabularies[marker_tokens] = ByteVocabulary(
+                    self.backend, self.vocab_size, marker_tokens
+                )
+        return self._vocabularies[marker_tokens]
 
     def eos_tokens(self, overrides: ChatTemplateConfig = NO_OVERRIDES) -> frozenset[int]:
         """Return the ids of all tokens that end an output."""
@@ -156,61 +130,25 @@ class Tokenizer:
             raise LoadError(f"Its end token {overrides.eos_token!r} is not in its vocabulary.")
         return self._eos_tokens | {token}
 
-    def chat_template(
-        self, overrides: ChatTemplateConfig = NO_OVERRIDES, with_tools: bool = False
-    ) -> str | None:
-        """Return the template to apply. Some models have a separate one for chats with tools."""
-        templates = overrides.template or self._hf_tokenizer.chat_template
-        if isinstance(templates, dict):
-            return (with_tools and templates.get("tool_use")) or templates.get("default")
-        return templates or None
+    def chat_template(self, overrides: ChatTemplateConfig = NO_OVERRIDES) -> ChatTemplate:
+        """Return the chat template. The first call for some overrides probes it, which takes milliseconds."""
+        if (key := repr(overrides)) not in self._chat_templates:
+            eos_texts = filter(None, map(self.backend.id_to_token, self.eos_tokens(overrides)))
+            self._chat_templates[key] = ChatTemplate(self._hf_tokenizer, overrides, list(eos_texts))
+        return self._chat_templates[key]
 
-    def output_format(self, overrides: ChatTemplateConfig) -> OutputFormat:
-        """Detect how the model writes reasoning and tool calls."""
-        response_template = overrides.response_template or self._response_template
-        return OutputFormat.detect(self.chat_template(overrides, with_tools=True) or "", response_template)
+    def marker_tokens(self, overrides: ChatTemplateConfig = NO_OVERRIDES) -> frozenset[int]:
+        """Return the special tokens that delimit reasoning or tool calls, such as `[TOOL_CALLS]`."""
+        output_format = self.chat_template(overrides).profile.output_format
+        return output_format.markers(self.special_tokens) - self._eos_tokens
 
-    def _apply_chat_template(self, chat: ChatPrompt, overrides: ChatTemplateConfig) -> str:
-        template = self.chat_template(overrides, with_tools=bool(chat.tools))
-        if template is None:
-            raise InvalidRequest("This model has no chat template. Use /v1/completions.", "messages")
-        if reserved := sorted(_RESERVED_KWARGS & chat.template_kwargs.keys()):
-            raise InvalidRequest(f"'{reserved[0]}' is not a template variable.", "chat_template_kwargs")
-        messages = self._escape_special_tokens(chat.messages)
-        tools = self._escape_special_tokens([tool_schema(tool) for tool in chat.tools])
-        variables = {"eos_token": overrides.eos_token} if overrides.eos_token else {}
-        if not re.search("['\"]developer['\"]", template):
-            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-
-        output_format = self.output_format(overrides)
-        if output_format.has_native_tools and "tool_calls" in template:
-            messages = for_native_template(messages, output_format.tool_call_format)
-        else:
-            tools_to_describe = [] if output_format.has_native_tools else tools
-            messages = for_plain_template(messages, tools_to_describe, self._supports_system_role(template))
-        try:
-            text: str = self._hf_tokenizer.apply_chat_template(
-                messages,
-                tools=tools if tools and output_format.has_native_tools else None,
-                chat_template=template,
-                add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
-                continue_final_message=chat.continue_final_message,
-                tokenize=False,
-                **variables | self._escape_special_tokens(chat.template_kwargs),
-            )
-        except (jinja2.TemplateError, ArithmeticError, LookupError, TypeError, ValueError) as error:
-            raise InvalidRequest(
-                f"The model's chat template refused the messages: {str(error)[:500]}", "messages"
-            ) from error
-        return text
-
-    def _supports_system_role(self, template: str) -> bool:
-        """Whether the template renders a system message, rather than dropping or refusing it."""
-        probe = [{"role": "system", "content": self._escape}, {"role": "user", "content": ""}]
-        with suppress(Exception):
-            text = self._hf_tokenizer.apply_chat_template(probe, chat_template=template, tokenize=False)
-            return self._escape in text
-        return False
+    def _escape_chat(self, chat: ChatPrompt) -> ChatPrompt:
+        escape = self._escape_special_tokens
+        tools = [
+            replace(t, description=escape(t.description), parameters=escape(t.parameters)) for t in chat.tools
+        ]
+        kwargs = escape(chat.template_kwargs)
+        return replace(chat, messages=escape(chat.messages), tools=tuple(tools), template_kwargs=kwargs)
 
     def _escape_special_tokens(self, value: Any) -> Any:
         """Keep special tokens in a user's text as plain text, so that they cannot start or end a turn.
@@ -236,6 +174,26 @@ class Tokenizer:
         steps = [{"type": "Replace", "pattern": {"String": self._escape}, "content": ""}, spec["normalizer"]]
         spec["normalizer"] = {"type": "Sequence", "normalizers": [step for step in steps if step]}
         return tokenizers.Tokenizer.from_str(json.dumps(spec))
+
+
+def _pre_tokenizer_warnings(folder: Path, backend: tokenizers.Tokenizer) -> list[str]:
+    """Warn if transformers' class for this tokenizer splits text otherwise than `tokenizer.json` says."""
+    if not (path := folder / "tokenizer.json").is_file():
+        return []
+    saved = tokenizers.Tokenizer.from_file(str(path))
+    saved.no_truncation()
+    saved.no_padding()
+    if not (
+        text := next(
+            (text for text in _SPLIT_PROBES if _encode(saved, text, False) != _encode(backend, text, False)),
+            None,
+        )
+    ):
+        return []
+    return [
+        f"transformers tokenizes {text!r} otherwise than tokenizer.json does, and Roundhouse follows "
+        "transformers. To follow the file, set the `tokenizer_class` to `TokenizersBackend`."
+    ]
 
 
 def configured_eos_tokens(folder: Path) -> frozenset[int]:

@@ -47,7 +47,7 @@ def test_the_shipped_configs_are_valid(path, text, names):
         ("- name: embed", "- name: chat", "'chat' is listed twice"),
         ("json: ./demos", "sql: ./demos", "'sql' is given twice"),
         ("./demos/sql", "./demos/slq", "args.models.chat.adapters.sql: There is no folder"),
-        ("./demos/sql", "my-team/sql:f16.gguf", "adapters.sql: only a generator or its draft model can be"),
+        ("sentence-transformers/all-MiniLM-L6-v2", "org/it:f16.gguf", "embed.source: only a generator and"),
         ("HuggingFaceTB/SmolLM2-360M-Instruct", "smol.gguf", "chat.source: There is no file"),
         ("routes.csv", "route.csv", "args.models.auto.examples: "),
         (
@@ -87,3 +87,11 @@ def test_without_a_path_the_working_folders_file_comes_before_the_default(tmp_pa
     (tmp_path / "serve_config.yaml").symlink_to("gone.yaml")
     with pytest.raises(ConfigError, match=r"Cannot read serve_config\.yaml"):
         read_config_file(None)
+
+
+def test_check_names_the_checkpoints_of_a_trainers_folder(path, tmp_path):
+    for step in (5, 10):
+        (tmp_path / f"run/checkpoint-{step}").mkdir(parents=True)
+    path.write_text(DEFAULT.replace("./demos/sql", str(tmp_path / "run")))
+    with pytest.raises(ConfigError, match="checkpoints checkpoint-5, checkpoint-10"):
+        read_config_file(path)

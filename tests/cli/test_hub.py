@@ -1,5 +1,6 @@
-"""A hub that refuses, against a stand-in."""
+"""What is downloaded from the hub and how it refuses, against a stand-in."""
 
+import hashlib
 import json
 import socket
 
@@ -13,10 +14,31 @@ from tests.cli.running import refusal, roundhouse, stand_in
 from tests.servers import free_port, serve_file
 
 COMMIT = "1" * 40
+FILES = {
+    "org/pickled": {"config.json": b"{}", "pytorch_model.bin": b"weights", "training_args.bin": b"other"},
+    "org/both": {"config.json": b"{} ", "pytorch_model.bin": b"old", "model.safetensors": b"new"},
+    "org/t5": {"config.json": b'{"is_encoder_decoder": true}', "model.safetensors": b"t5"},
+}
+
+
+def serve_files(path, repo):
+    files = {name: (data, hashlib.sha1(data).hexdigest()) for name, data in FILES[repo].items()}
+    if "/tree/" in path:
+        tree = [
+            {"type": "file", "path": name, "size": len(data), "oid": oid}
+            for name, (data, oid) in files.items()
+        ]
+        return 200, {}, json.dumps(tree).encode()
+    if path.startswith("/api/models/"):
+        return 200, {}, json.dumps({"id": repo, "sha": COMMIT}).encode()
+    data, oid = files[path.rpartition("/")[2]]
+    return 200, {"X-Repo-Commit": COMMIT, "ETag": oid}, data
 
 
 def refuse(path, _):
     """As on the real hub, anyone may look a gated model up and list its files."""
+    if repo := next((repo for repo in FILES if f"/{repo}" in path), None):
+        return serve_files(path, repo)
     if "/org/down" in path:
         return 503, {}, b""
     if "/org/missing" in path:
@@ -41,6 +63,8 @@ def hub(tmp_path, monkeypatch):
     with stand_in(refuse) as url:
         variables = {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "0"}
         monkeypatch.setattr(constants, "ENDPOINT", url)
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", variables["HF_HUB_CACHE"])
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         yield variables | {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
@@ -88,3 +112,21 @@ def test_no_network_a_silent_hub_and_offline_mode_each_end_the_wait(hub, monkeyp
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(LoadError, match="not downloaded, and HF_HUB_OFFLINE is set"):
         sources.resolve_revision("org/model", None)
+
+
+def test_pickled_weights_are_downloaded_only_if_there_are_no_others(hub):
+    def downloaded(repo):
+        return {path.name for path in sources.fetch(repo, COMMIT).iterdir()}
+
+    assert downloaded("org/pickled") == {"config.json", "pytorch_model.bin"}
+    assert downloaded("org/both") == {"config.json", "model.safetensors"}
+
+
+def test_a_model_is_refused_by_its_config_before_its_weights_are_downloaded(hub, tmp_path):
+    for _ in range(2):  # the second time, its config is in the cache
+        with pytest.raises(LoadError, match="encoder-decoder"):
+            sources.check_generator("org/t5", COMMIT)
+    assert not list(tmp_path.glob("hub/**/model.safetensors"))
+
+    sources.check_generator("org/both", COMMIT)
+    assert not sources.is_downloaded("org/both", COMMIT)

@@ -5,6 +5,8 @@ import math
 import re
 from pathlib import Path
 
+from tests.compat.corrections import is_corrected
+
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.json"))
 WORKSPACE = "$WORKSPACE"  # stands for the temporary folder that holds the models
 TOLERANCE = 2e-4  # CPUs sum in different orders
@@ -41,7 +43,7 @@ def differences(recorded, actual, path=""):
 
 
 def assert_unchanged(recorded, actual):
-    lines = differences(recorded, actual)
+    lines = [line for line in differences(recorded, actual) if not is_corrected(line)]
     assert not lines, f"{len(lines)} recorded values differ:\n" + "\n".join(lines[:40])
 
 
@@ -128,10 +130,12 @@ def _operations(document):
 
     def fields(operation):
         schema = operation.get("requestBody", {}).get("content", {}).get("application/json", {}).get("schema")
-        if schema and "$ref" in schema:
-            schema = document["components"]["schemas"][schema["$ref"].rpartition("/")[2]]
-        required = (schema or {}).get("required", [])
-        return {name: name in required for name in (schema or {}).get("properties", {})}
+        found = {}
+        for form in (schema or {}).get("oneOf", [schema or {}]):  # a route may take several forms of body
+            if "$ref" in form:
+                form = document["components"]["schemas"][form["$ref"].rpartition("/")[2]]
+            found |= {name: name in form.get("required", []) for name in form.get("properties", {})}
+        return found
 
     paths = document["paths"].items()
     return {f"{method.upper()} {path}": fields(each) for path, own in paths for method, each in own.items()}

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
+from transformers import AutoTokenizer
 
 from app.config import EmbedderConfig
 from app.encoders.embedder import Embedder
@@ -67,7 +68,7 @@ def test_other_published_models(source, monkeypatch):
 
 def test_dimensions_and_the_prompts_of_a_model_that_has_none(embedder, oracle):
     texts = TEXTS[:3]
-    query, document = embedder.embed(
+    query, document = embedder.encode(
         [ask(texts, prompt_name="query", dimensions=32), ask(texts, prompt_name="document", dimensions=384)]
     )
     expected = oracle.encode_query(texts, truncate_dim=32, normalize_embeddings=True)
@@ -244,3 +245,19 @@ def test_concurrent_callers_get_the_vectors_that_they_get_alone(minilm):
     with ThreadPoolExecutor(4) as callers:
         concurrent = list(callers.map(lambda texts: embed(embedder, texts).vectors, batches))
     np.testing.assert_allclose(concurrent, [embed(embedder, texts).vectors for texts in batches], atol=1e-5)
+
+
+def test_a_request_may_lower_the_limit_or_cut_on_the_left(tiny):
+    embedder, text = load(tiny()), ["one two three four five"]
+    for left, kept in {False: "one two", True: "four five"}.items():
+        cut = embed(embedder, text, truncate=True, max_tokens=4, truncate_left=left)
+        np.testing.assert_allclose(cut.vectors, embed(embedder, [kept]).vectors, atol=1e-6)
+
+
+def test_an_added_token_without_an_embedding_is_plain_text(tiny):
+    folder, texts = tiny(), ["a cat", "a <image> of it"]
+    expected = embed(load(folder), texts).vectors
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<image>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    np.testing.assert_allclose(embed(load(folder), texts).vectors, expected, atol=1e-6)

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from app.encoders.router.examples import Example, read_examples
+from app.encoders.router.examples import Example, conflict_warnings, read_examples
 from app.errors import LoadError
 
 PLAIN = 'text,label\n"Hello, world",chat\nCafé sales by day,database\nasdf,\n'
@@ -107,3 +107,14 @@ def test_importing_any_encoder_module_turns_off_onnx_runtimes_telemetry():
     code = "import os, app.encoders.router.examples; print(os.environ['ORT_DISABLE_TELEMETRY'])"
     environment = os.environ | {"ORT_DISABLE_TELEMETRY": "0"}
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "1\n"
+
+
+def test_a_label_in_two_normal_forms_is_one_label(tmp_path):
+    (path := tmp_path / "routes.csv").write_text("text,label\na,caf\u00e9\nb,cafe\u0301\nc,chat\n")
+    assert [example.label for example in read_examples(path)] == ["caf\u00e9", "caf\u00e9", "chat"]
+
+
+def test_a_text_under_two_labels_is_named():
+    assert conflict_warnings(EXPECTED * 2) == ()
+    [warning] = conflict_warnings([*EXPECTED, Example("Hello, world", "database")])
+    assert "'Hello, world' has the labels ['chat', 'database']" in warning

@@ -20,7 +20,7 @@ MAX_TOKENS = 40  # tokens in a pass
 
 def embedder(folder, **options):
     model = load(folder, **options)
-    return lambda *requests: model.embed(list(map(ask, requests))), "vectors"
+    return lambda *requests: model.encode(list(map(ask, requests))), "vectors"
 
 
 def custom_embedder(folder):

@@ -103,3 +103,15 @@ def test_only_a_model_with_one_trained_score_loads(tiny):
         load(tiny())
     with pytest.raises(LoadError, match="gives 3 scores"):
         load(tiny(auto=AutoModelForSequenceClassification, seed=1, num_labels=3))
+
+
+def test_a_request_may_lower_the_limits_or_cut_on_the_left(reranker, oracle):
+    document = "one two three four five six seven eight"
+    lowered = [
+        ask([document], "sheds", max_document_tokens=3),
+        ask([document], "sheds", truncate=True, max_tokens=7),
+        ask([document], "sheds", truncate=True, max_tokens=7, truncate_left=True),
+    ]
+    kept = ["one two three", "one two three", "six seven eight"]
+    scores = [outcome.scores[0] for outcome in reranker.encode(lowered)]
+    np.testing.assert_allclose(scores, predict(oracle, ask(kept, "sheds")), atol=1e-4)

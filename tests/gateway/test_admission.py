@@ -116,3 +116,22 @@ def test_a_flood_neither_fills_rays_queue_nor_keeps_another_adapter_out():
 @pytest.mark.parametrize(("queue", "refused"), [(True, ""), (False, "a")])
 def test_an_adapters_cap_holds_its_own_requests_back(queue, refused):
     assert flood_then(make_admission(READY, queue=queue), "aaab", limit=2) == ("aab", refused)
+
+
+def test_requests_with_priorities_wait_here_and_go_in_their_order():
+    async def run():
+        admission, order = (
+            AdmissionController("m", BackendConfig(source="x"), ModelState("ready", 1, 1, 9)),
+            [],
+        )
+
+        async def ask(priority):
+            async with admission.admit(priority=priority) as on_start:
+                on_start()
+                order.append(priority)
+                await asyncio.sleep(0.01)
+
+        await asyncio.gather(*map(ask, [3, 2, 0, -1, 2, 1]))
+        return order
+
+    assert asyncio.run(run()) == [3, -1, 0, 1, 2, 2]

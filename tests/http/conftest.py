@@ -14,6 +14,7 @@ from app.gateway.gateway import Gateway
 from app.http.application import create_app
 from app.messages import AdapterFiles, Classification, Delta, Embeddings, ModelInfo, Scores, Started, Target
 from app.registry.catalog import AdapterEntry, Catalog
+from app.registry.responses import ResponseStore
 from app.registry.state import ModelState
 from app.registry.view import RegistryView
 from app.sources.adapter_files import adapter_fingerprint
@@ -66,7 +67,8 @@ class ScriptedBackend:
 
     def rerank(self, request):
         self.requests.append(request)
-        return Scores("def", np.float32([len(document) for document in request.documents]), 7, 0)
+        scores = np.float32([len(document) for document in request.documents])
+        return Scores("def", scores, scores, 7, 0)
 
     def classify(self, request):
         self.requests.append(request)
@@ -80,7 +82,8 @@ def make_gateway(backend, **args):
     config = parse_config({"models": MODELS, **args})
     catalog = Catalog("1", {"sql": AdapterEntry("chat", "org/sql", "config", digest="d")})
     view = RegistryView(config, dict.fromkeys(MODELS, READY), catalog)
-    return Gateway(view, dict.fromkeys(MODELS, backend), AsyncMock())
+    registry = AsyncMock(responses=ResponseStore(config.response_store))
+    return Gateway(view, dict.fromkeys(MODELS, backend), registry)
 
 
 @cache

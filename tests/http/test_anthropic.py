@@ -75,12 +75,12 @@ def test_a_call_cut_anywhere_still_has_an_object_as_its_input(anthropic_sdk, bac
 
 
 @both_ways
-def test_text_between_two_calls_does_not_split_the_first(anthropic_sdk, backend, streamed):
+def test_text_between_two_calls_splits_neither_and_comes_last(anthropic_sdk, backend, streamed):
     backend.events[1:] = [
         Delta("", [1], calls=(ToolCallDelta(0, '{"a"', "f"),)),
         Delta("and", [2], "tool_calls", calls=(ToolCallDelta(0, ": 1}"), ToolCallDelta(1, "{}", "g"))),
     ]
-    first, text, second = answer(anthropic_sdk, streamed).content
+    first, second, text = answer(anthropic_sdk, streamed).content
     assert (first.input, text.text, second.name) == ({"a": 1}, "and", "g")
 
 
@@ -152,8 +152,8 @@ def test_thinking_is_switched_and_bounded(anthropic_sdk, backend, body, switch, 
         ({"model": "sq1"}, "not_found_error", "chat, sql"),
         ({"extra_headers": {"Authorization": "Bearer wrong"}}, "authentication_error", "API key"),
         ({"max_tokens": 0}, "invalid_request_error", "'max_tokens'"),
-        ({"tool_choice": {"type": "any"}}, "invalid_request_error", "no 'tools'"),
-        ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "invalid_request_error", "no tools of type"),
+        ({"tool_choice": {"type": "any"}}, "invalid_request_error", "none that the client runs"),
+        ({"tool_choice": {"type": "tool", "name": "bash"}}, "invalid_request_error", "names 'bash'"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image"}]}]},
             "invalid_request_error",

@@ -21,7 +21,7 @@ def test_the_sdk_parses_an_answer_that_follows_reasoning(openai_sdk, backend):
     ("body", "constraint"),
     [
         ({"response_format": {"type": "text"}}, None),
-        ({"response_format": {"type": "json_object"}}, Constraint("json", OBJECT, "response_format")),
+        ({"response_format": {"type": "json_object"}}, Constraint("json", OBJECT, "response_format", False)),
         ({"structured_outputs": {"json": {}}}, Constraint("json", {}, "structured_outputs.json")),
         (
             {"structured_outputs": {"json_object": True}},
@@ -30,6 +30,7 @@ def test_the_sdk_parses_an_answer_that_follows_reasoning(openai_sdk, backend):
         ({"structured_outputs": {"regex": "a+"}}, Constraint("regex", "a+", "structured_outputs.regex")),
         ({"structured_outputs": {"choice": ["a"]}}, Constraint("choice", ["a"], "structured_outputs.choice")),
         ({"guided_json": '{"type": "object"}'}, Constraint("json", OBJECT, "guided_json")),
+        ({"structured_outputs": {"grammar": "g"}}, Constraint("grammar", "g", "structured_outputs.grammar")),
         ({"guided_regex": "a+"}, Constraint("regex", "a+", "guided_regex")),
         ({"guided_choice": ["a", "b"]}, Constraint("choice", ["a", "b"], "guided_choice")),
     ],
@@ -45,7 +46,7 @@ def test_every_spelling_becomes_one_constraint_on_both_routes(chat, client, back
     [
         ({"response_format": {"type": "json_object"}, "guided_regex": "a"}, "guided_regex"),
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs.choice"),
-        ({"structured_outputs": {"grammar": "start: /a/"}}, "grammar"),
+        ({"structured_outputs": {"structural_tag": "{}"}}, "structural_tag"),
         ({"response_format": {"type": "yaml"}}, "response_format.type"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
         (

@@ -29,7 +29,10 @@ def test_what_cannot_be_honoured_is_refused_by_name(client, body):
 
 
 def test_the_plain_routes_answer_errors_as_text(client):
-    assert client.post("/embed", json={}).json() == {"error": "'texts': Field required."}
+    assert client.post("/embed", json={}).json() == {
+        "error": "'texts': Field required.",
+        "error_type": "Validation",
+    }
     response = client.post("/similarity", json={"query": "a", "documents": ["b"], "model": "nope"})
     assert response.status_code == 404
     assert response.json()["error"].startswith("There is no model 'nope'.")

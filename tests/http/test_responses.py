@@ -25,7 +25,7 @@ def test_a_tool_loop_works_with_the_sdks_own_objects(openai_sdk, backend, stream
     respond(openai_sdk, streamed, input=[{"role": "user", "content": "Hi"}, *response.output, *results])
 
     assert [call.parsed_arguments for call in calls] == CITIES
-    assert (response.status, response.store, response.tools[0].name) == ("completed", False, "Weather")
+    assert (response.status, response.store, response.tools[0].name) == ("completed", True, "Weather")
     assert (response.usage.total_tokens, response.usage.output_tokens_details.reasoning_tokens) == (11, 2)
     assert backend.requests[1].prompt.messages == second_turn([call.call_id for call in calls])
 
@@ -86,10 +86,10 @@ def test_every_parameter_reaches_the_generator(openai_sdk, backend):
         {"role": "user", "content": "one\ntwo"},
     ]
     assert request.tool_choice == ToolChoice("required", ("f",), parallel=False)
-    assert request.constraint == Constraint("json", {"type": "object"}, "text.format")
+    assert request.constraint == Constraint("json", {"type": "object"}, "text.format", strict=False)
     assert (request.prompt.template_kwargs, request.thinking_budget) == ({"enable_thinking": True}, 512)
     assert (request.max_tokens, request.sampling.temperature) == (9, 0.5)
-    assert (response.model, response.temperature, response.top_p) == ("sql", 0.5, None)
+    assert (response.model, response.temperature, response.top_p) == ("sql", 0.5, 1)
 
 
 def test_running_out_of_tokens_is_incomplete(openai_sdk, backend):
@@ -113,19 +113,19 @@ def test_a_late_failure_ends_the_stream_with_what_there_was(openai_sdk, backend)
 @pytest.mark.parametrize(
     ("body", "param", "cause"),
     [
-        ({"previous_response_id": "resp_1"}, "previous_response_id", "stores nothing"),
-        ({"conversation": "conv_1"}, "conversation", "stores nothing"),
-        ({"background": True}, "background", "stores nothing"),
-        ({"input": [{"id": "msg_1"}]}, "input.0", "stores nothing"),
-        ({"input": [{"type": "web_search_call"}]}, "input.0.type", "'function_call'"),
+        ({"previous_response_id": "resp_1"}, "previous_response_id", "There is no response"),
+        ({"conversation": "conv_1"}, "conversation", "use 'previous_response_id'"),
+        ({"background": True}, "background", "stream it"),
+        ({"input": [{"id": "msg_1"}]}, "input", "There is no item"),
+        ({"input": [{"type": "telegram"}]}, "input.0.type", "'function_call'"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
             "input.0.content.0",
             "text only",
         ),
-        ({"tools": [{"type": "web_search"}]}, "tools.0", "no tools of type 'web_search'"),
+        ({"tool_choice": {"type": "web_search"}}, "tool_choice", "forces 'web_search'"),
         ({"tools": [TOOL], "tool_choice": {"type": "function", "name": "g"}}, "tool_choice", "names 'g'"),
-        ({"truncation": "auto"}, "truncation", "does not support"),
+        ({"truncation": "middle"}, "truncation", "'auto' or 'disabled'"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_with_the_cause(openai_sdk, body, param, cause):

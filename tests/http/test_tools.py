@@ -72,7 +72,7 @@ def test_tools_and_the_choice_among_them_reach_the_generator(chat, backend, body
     schema = Weather.model_json_schema()
     chat(tools=[function("f", description="Does f.", parameters=schema, strict=True), function("g")], **body)
 
-    assert backend.requests[0].prompt.tools == (Tool("f", "Does f.", schema), Tool("g"))
+    assert backend.requests[0].prompt.tools == (Tool("f", "Does f.", schema, True), Tool("g"))
     assert backend.requests[0].tool_choice == choice
 
 
@@ -93,16 +93,13 @@ def test_an_assistants_message_is_taken_in_any_of_its_spellings(chat, backend):
         ({"tools": [function("f"), function("f")]}, "tools", "2 tools named 'f'"),
         ({"tools": [function("a b")]}, "tools.0.function.name", "pattern"),
         ({"tools": [{"type": "function"}]}, "tools.0.function", "required"),
-        ({"tools": [{"type": "custom", "custom": {}}]}, "tools.0", "no tools of type 'custom'"),
-        ({"tool_choice": "required"}, "tool_choice", "no 'tools'"),
+        ({"tool_choice": {"type": "custom", "custom": {}}}, "tool_choice", "forces 'custom'"),
+        ({"tool_choice": "required"}, "tool_choice", "none that the client runs"),
         ({"tool_choice": "any"}, "tool_choice", "'auto', 'none' or 'required'"),
         ({"tools": [function("f")], "tool_choice": function("g")}, "tool_choice", "names 'g'"),
         ({"tools": [function("f")], "tool_choice": allowed("auto", "f", "g")}, "tool_choice", "names 'g'"),
-        ({"functions": [{"name": "f"}]}, "functions", "use 'tools'"),
-        *(
-            ({"messages": called_with(text)}, "messages.0.tool_calls.0.function.arguments", "a JSON object")
-            for text in ("[1]", '{"a": ', '{"a": NaN}', r'{"a": "\ud83d"}')
-        ),
+        ({"functions": [{"name": "f"}], "function_call": {"name": "g"}}, "tool_choice", "names 'g'"),
+        ({"messages": called_with([1])}, "messages.0.tool_calls.0.function.arguments", "dictionary"),
     ],
 )
 def test_faulty_tools_are_refused_with_the_cause(chat, body, param, cause):

@@ -49,14 +49,14 @@ def assert_refused(folder, decoder, cause):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        *(({"init_lora_weights": kind}, kind) for kind in ("pissa", "olora", "corda", "loftq", "lora_ga")),
+        *(({"init_lora_weights": kind}, kind) for kind in ("pissa_niter_4", "corda", "loftq", "lora_ga")),
         ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
         ({"target_parameters": ["experts.down_proj"]}, "target_parameters"),
         ({"peft_type": "IA3"}, "IA3"),
         ({"task_type": "SEQ_CLS"}, "SEQ_CLS"),
         ({"bias": "some"}, "bias"),
-        ({"invented_next_year": True}, "invented_next_year"),
+        ({"invented_next_year": True, "peft_version": "9.0.0"}, "invented_next_year.*PEFT 9.0.0"),
         ({"target_modules": None}, "no `target_modules`"),
         ({"target_modules": ["c_attn"]}, "targets no layer"),
         ({"target_modules": ["q_proj"]}, "unused.*v_proj"),

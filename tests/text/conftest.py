@@ -1,13 +1,20 @@
 import shutil
+from dataclasses import replace
 
 import pytest
+import tokenizers
 import torch
 from safetensors.torch import load_file, save_file
+from tokenizers import decoders, models, normalizers
+from transformers import TokenizersBackend
 
 from app.config import GeneratorConfig
+from app.engine.served_model import ServedModel
 from app.sources import fetch
+from app.text.tokenizer import Tokenizer
 from tests.checkpoints import save_adapter, save_decoder
 from tests.text.asking import EngineWithAdapters
+from tests.text.templates import TEMPLATES, save_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -35,3 +42,39 @@ def start(folder):
     yield start
     for generator in started:
         generator.close()
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizer")
+    tokenizer = Tokenizer(folder, save_tokenizer(folder) + 5)
+    bare = ServedModel("f", GeneratorConfig(source="x"), 32768, tokenizer, tokenizer.eos_tokens(), {})
+    return lambda template: replace(
+        bare, chat_template_config=TEMPLATES.get(template) if isinstance(template, str) else template
+    )
+
+
+@pytest.fixture(scope="session")
+def sentencepiece_model(tmp_path_factory):
+    """Like Llama 2's, its tokenizer puts a space before every text."""
+    pieces = [
+        "<unk>",
+        "<s>",
+        "</s>",
+        *(f"<0x{byte:02X}>" for byte in range(256)),
+        "▁",
+        *map(chr, range(33, 127)),
+    ]
+    backend = tokenizers.Tokenizer(
+        models.BPE({piece: i for i, piece in enumerate(pieces)}, [], byte_fallback=True)
+    )
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    backend.decoder = decoders.Sequence(steps)
+    template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    folder = tmp_path_factory.mktemp("sentencepiece")
+    TokenizersBackend(tokenizer_object=backend, eos_token="</s>", chat_template=template).save_pretrained(
+        folder
+    )
+    tokenizer = Tokenizer(folder, len(pieces))
+    return ServedModel("f", GeneratorConfig(source="x"), 4096, tokenizer, tokenizer.eos_tokens(), {})

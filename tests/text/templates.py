@@ -3,7 +3,7 @@
 from transformers import AutoTokenizer
 
 from app.messages import Tool
-from app.text.tokenizer import ChatTemplateConfig
+from app.text.chat_template import ChatTemplateConfig
 from tests.checkpoints import SMOLLM
 
 WEATHER = Tool(
@@ -38,14 +38,15 @@ TEMPLATES = {
     "hermes": ChatTemplateConfig(_template(_HERMES_CALL)),
     "llama3": ChatTemplateConfig(
         _template(
-            "{{ c.function | tojson }}",
+            '{"name": "{{ c.function.name }}", "parameters": {{ c.function.arguments | tojson }}}',
             result="ipython: {{ m.content }}",
             check="{{ raise_exception('one call') if m.tool_calls | length > 1 }}",
         )
     ),
     "mistral_list": ChatTemplateConfig(
         _template(
-            "[TOOL_CALLS]{{ c.function | tojson }}{{ raise_exception('bad id') if c.id | length != 9 }}",
+            "{{ '[TOOL_CALLS][' if loop.first else ', ' }}{{ c.function | tojson }}{{ ']' if loop.last }}"
+            "{{ raise_exception('bad id') if c.id | length != 9 }}",
             result="{{ m.tool_call_id }} {{ m.content }}",
         )
     ),
@@ -82,6 +83,9 @@ TEMPLATES = {
 def save_tokenizer(folder):
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
     tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])  # as Qwen has them
-    tokenizer.add_tokens(["[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"], special_tokens=True)
+    tokenizer.add_tokens(
+        ["[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", "<|channel|>", "<|message|>", '<|"|>'],
+        special_tokens=True,
+    )
     tokenizer.save_pretrained(folder)
     return len(tokenizer)

@@ -1,5 +1,6 @@
 import asyncio
 import random
+import time
 from contextlib import AsyncExitStack
 
 import pytest
@@ -20,7 +21,7 @@ class Loader:
 
     def load(self, files):
         self.loaded.append(files.digest)
-        if files.digest == "!":
+        if files.digest == "!" or files.source == "damaged":
             raise LoadError("damaged")
         return LoadResult(files.digest, len(files.digest))
 
@@ -54,6 +55,18 @@ def test_when_all_are_in_use_a_request_waits_its_turn_and_is_not_overtaken():
         assert [await first, await second, loader.loaded] == ["b", "a", list("aba")]
 
     asyncio.run(run())
+
+
+def test_a_healthy_adapter_does_not_get_the_error_of_a_damaged_one_with_equal_content():
+    async def ask(source):
+        async with cache.use(AdapterFiles("base", source, None, "same")) as model:
+            return model
+
+    async def run():
+        return await asyncio.gather(ask("damaged"), ask("healthy"), return_exceptions=True)
+
+    cache = AdapterCache(lambda files: time.sleep(0.05) or Loader().load(files), lambda _: 1, max_bytes=9)
+    assert asyncio.run(run())[1] == "same"
 
 
 def test_one_that_is_larger_than_the_budget_is_refused():

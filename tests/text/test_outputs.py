@@ -6,28 +6,23 @@ import re
 from dataclasses import replace
 
 import jsonschema
-import numpy as np
 import pytest
 
 from app.config import GeneratorConfig
-from app.engine.input_processor import ServedModel, make_engine_request, process_inputs
+from app.engine.input_processor import process_inputs
 from app.errors import InvalidRequest
 from app.messages import (
     ChatPrompt,
     Constraint,
-    GenerateRequest,
     SamplingParams,
-    Target,
-    TextPrompt,
     Tool,
     ToolChoice,
 )
+from app.text.chat_template import ChatTemplateConfig
 from app.text.output_parser import OutputParser
-from app.text.tokenizer import ChatTemplateConfig, Tokenizer
-from tests.text.asking import Answer
-from tests.text.templates import TEMPLATES, TOOLS, WEATHER, save_tokenizer
+from tests.text.scripted import HELLO, asked, play
+from tests.text.templates import TOOLS, WEATHER
 
-HELLO = [{"role": "user", "content": "Hello"}]
 ARGUMENTS = '{"city": "} \\"</tool_call>{ 北京", "days": 2}'
 CALLS = [("weather", ARGUMENTS), ("weather.now", "{}")]
 HERMES = "\n".join(f'<tool_call>\n{{"name": "{n}", "arguments": {a}}}\n</tool_call>' for n, a in CALLS)
@@ -50,38 +45,6 @@ PERSON = {
 AS_PERSON = Constraint("json", PERSON, "response_format")
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tokenizer")
-    tokenizer = Tokenizer(folder, save_tokenizer(folder) + 5)
-    bare = ServedModel("f", GeneratorConfig(source="x"), 4096, tokenizer, tokenizer.eos_tokens(), {})
-    return lambda template: replace(
-        bare, chat_template_config=TEMPLATES.get(template) if isinstance(template, str) else template
-    )
-
-
-def asked(tools=(), thinking=None, **options):
-    chat = ChatPrompt(HELLO, {} if thinking is None else {"enable_thinking": thinking}, tools=tools)
-    return GenerateRequest(Target("m"), chat, **{"max_tokens": 300} | options)
-
-
-def play(model, request, script="", seed=0):
-    """The answer of a model that writes `script` and then wants to end, and otherwise picks at random."""
-    deltas, size = [], model.tokenizer.vocab_size
-    request = replace(request, sampling=SamplingParams(temperature=2, seed=seed))
-    [prompt] = process_inputs(model, request)
-    child = make_engine_request(model, request, prompt, 0, lambda: 0, deltas.append)
-    wishes = [*model.encode(TextPrompt(script, False)), 2] if script else []
-    tokens = child.sequence.tokens
-    while True:
-        logits = np.zeros(size, np.float32)
-        logits[wishes[:1]] = 200
-        tokens.append(child.sampler.sample(logits, tokens, child.listener.next_mask()))
-        wishes = wishes[tokens[-1:] == wishes[:1] :]
-        if not child.listener.on_token(tokens[-1], logits):
-            return Answer.of(0, deltas)
-
-
 @pytest.mark.parametrize("template", WRITTEN)
 def test_calls_are_read_in_each_format(model, template):
     answer = play(model(template), asked(TOOLS), WRITTEN[template])
@@ -91,7 +54,7 @@ def test_calls_are_read_in_each_format(model, template):
 
 @pytest.mark.parametrize("template", WRITTEN)
 def test_the_parser_does_not_care_how_the_text_is_cut(model, template):
-    spec = process_inputs(model(template), asked(TOOLS))[0].output_spec
+    spec = process_inputs(model(template), asked(TOOLS))[0].grammars.spec
     said = "" if template == "llama3" else "Use <think> or <tool, [TOOL {"
     tags = spec.reasoning_tags
     text = f"{tags.start}\nIs <tool_call> </ok?\n{tags.end}\n\n{said}\n{WRITTEN[template]}"
@@ -154,7 +117,7 @@ def test_with_tool_choice_none_the_model_is_not_told_of_them(model):
     [with_tools], [without] = (
         process_inputs(model("hermes"), r) for r in (asked(TOOLS, tool_choice=ToolChoice("none")), asked())
     )
-    assert (with_tools.token_ids, with_tools.output_spec.tools) == (without.token_ids, ())
+    assert (with_tools.token_ids, with_tools.grammars.spec.tools) == (without.token_ids, ())
 
 
 @pytest.mark.parametrize("template", ["hermes", "llama3"])
@@ -252,7 +215,7 @@ def test_a_schema_that_no_text_satisfies_is_the_requests_fault(model):
 
 
 def test_a_tool_with_an_unsupported_schema_is_named(model):
-    odd = Tool("odd", parameters={"properties": {"a": {"type": "array", "uniqueItems": True}}})
+    odd = Tool("odd", parameters={"properties": {"a": {"type": "array", "uniqueItems": True}}}, strict=True)
     with pytest.raises(InvalidRequest, match=r"'odd'.*uniqueItems"):
         process_inputs(model("plain"), asked((WEATHER, odd)))
 

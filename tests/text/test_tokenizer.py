@@ -4,7 +4,8 @@ from transformers import AutoTokenizer
 from app.errors import InvalidRequest, LoadError
 from app.messages import ChatPrompt, TextPrompt
 from app.sources import fetch
-from app.text.tokenizer import ChatTemplateConfig, Tokenizer
+from app.text.chat_template import ChatTemplateConfig
+from app.text.tokenizer import Tokenizer
 from tests.checkpoints import SMOLLM
 
 

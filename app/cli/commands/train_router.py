@@ -34,13 +34,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     """Train a router on your examples, into a folder that `source` serves."""
     from app.config import RouterConfig
-    from app.encoders.router.examples import read_examples
+    from app.encoders.router.examples import conflict_warnings, read_examples
 
     if not arguments.source:
         raise ConfigError("--source is empty. Give it a hub id or a folder.")
     if not arguments.fine_tune and (arguments.epochs or arguments.learning_rate):
         raise ConfigError("--epochs and --learning-rate need --fine-tune.")
     examples = read_examples(arguments.examples)
+    for warning in conflict_warnings(examples):
+        print(warning)
     source = RouterConfig(
         source=arguments.source,
         revision=arguments.revision,

@@ -43,7 +43,7 @@ def load_pretrained(
     return model_class(
         str(folder),
         device=str(device),
-        local_files_only=True,
+        local_files_only=not trust_remote_code,  # a model's code may be in another repository
         trust_remote_code=trust_remote_code,
         model_kwargs={"dtype": dtype},
     ).to(dtype)  # for the modules after the transformer

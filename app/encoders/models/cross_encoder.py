@@ -47,7 +47,7 @@ class PairEncoder(Encoder):
         return encoder
 
     def score(self, pairs: list[TokenizedPair]) -> FloatArray:
-        """Return the scores as [pairs, 1]."""
+        """Return [pairs, 2]: each score, and its logit before the activation."""
         return self._score_packed(pairs) if self.packed else self._score_padded(pairs)
 
     def forward(self, ids: torch.Tensor, mask: torch.Tensor, **inputs: torch.Tensor) -> torch.Tensor:
@@ -61,7 +61,7 @@ class PairEncoder(Encoder):
         tolerance = 1e-3 if self.transformer.dtype == torch.float32 else 5e-2
 
         def matches(scores: FloatArray) -> bool:
-            return scores.size == len(pairs) and np.allclose(scores[:, 0], expected, tolerance, tolerance)
+            return scores.size == 2 * len(pairs) and np.allclose(scores[:, 0], expected, tolerance, tolerance)
 
         def packed_matches() -> bool:
             base: Any = self.transformer.base_model
@@ -91,4 +91,4 @@ class PairEncoder(Encoder):
 
     def _activate(self, logits: torch.Tensor) -> torch.Tensor:
         scores: torch.Tensor = self._activation(logits.float())
-        return scores.reshape(len(scores), -1)
+        return torch.cat([each.reshape(len(each), -1) for each in (scores, logits.float())], dim=1)

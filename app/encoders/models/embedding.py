@@ -29,6 +29,7 @@ class PretrainedEmbeddingModel:
         copy_mapped_weights(encoder)
         self.tokenizer = encoder.input_tokenizer
         self.prompts = encoder.prompts
+        self.pooling = encoder.pooling_name
         self.max_length = encoder.resolve_max_length(config.max_length)
         self.runtime = "packed" if encoder.enable_packing() else "padded"
         self.warnings = encoder.warnings
@@ -47,6 +48,7 @@ class CustomEmbeddingModel:
     """
 
     prompts = NO_PROMPTS
+    pooling = "mean"
 
     def __init__(
         self, config: EmbedderConfig, folder: Path, device: torch.device, dtype: torch.dtype

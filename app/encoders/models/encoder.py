@@ -1,15 +1,18 @@
 """The base class of the pretrained encoders, and the sequence classifier, which adds little to it."""
 
+import json
 from pathlib import Path
 from typing import Any, Self
 
 import torch
+from tokenizers import Tokenizer
 from transformers import (
     AutoConfig,
     AutoModelForSequenceClassification,
     AutoTokenizer,
     PreTrainedModel,
     PreTrainedTokenizerBase,
+    TokenizersBackend,
 )
 
 from app.encoders.micro_batches import FloatArray, IntArray, pad
@@ -29,6 +32,8 @@ class Encoder(torch.nn.Module):
     def __init__(self, transformer: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__()
         check_vocabulary(tokenizer)
+        if len(tokenizer) > transformer.config.vocab_size:
+            tokenizer = _without_added_tokens_from(tokenizer, transformer.config.vocab_size)
         if len(tokenizer) > transformer.config.vocab_size:
             raise LoadError(
                 f"The tokenizer in {transformer.name_or_path} has {len(tokenizer)} tokens, "
@@ -84,3 +89,14 @@ class LogitEncoder(Encoder):
     def forward(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         logits: torch.Tensor = self.transformer(input_ids=ids, attention_mask=mask).logits
         return logits
+
+
+def _without_added_tokens_from(tokenizer: PreTrainedTokenizerBase, first_id: int) -> PreTrainedTokenizerBase:
+    """Drop the added tokens that have no embedding, such as Gemma 3's image token. They become plain text."""
+    spec = json.loads(tokenizer.backend_tokenizer.to_str())
+    spec["added_tokens"] = [token for token in spec["added_tokens"] if token["id"] < first_id]
+    return TokenizersBackend(
+        tokenizer_object=Tokenizer.from_str(json.dumps(spec)),
+        pad_token=tokenizer.pad_token if (tokenizer.pad_token_id or 0) < first_id else None,
+        model_max_length=tokenizer.model_max_length,
+    )

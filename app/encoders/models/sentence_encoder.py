@@ -37,6 +37,8 @@ class SentenceEncoder(Encoder):
         pooling = rest[:-1] if rest and isinstance(rest[-1], Normalize) else rest
         # This is a copy, because the parity check needs the library's model unchanged.
         self.pooling = copy.deepcopy(torch.nn.Sequential(*pooling)).float()
+        modes = [getattr(module, "pooling_mode", None) for module in pooling]
+        self.pooling_name = next((mode for mode in modes if isinstance(mode, str)), None)
         self.prompts = read_prompts(model)
         self.prompt = self.prompts[None].text
         self.input_tokenizer = EncoderTokenizer(self.tokenizer, self.max_length)

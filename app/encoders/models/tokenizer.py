@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Self
+from typing import Self, TypeVar
 
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
@@ -14,6 +14,8 @@ from app.errors import ContextLengthExceeded, InvalidRequest, LoadError
 # This is far beyond any language. A text with more counts as too long without being tokenized, so that a
 # huge one costs next to nothing.
 MAX_CHARACTERS_PER_TOKEN = 64
+
+Cuttable = TypeVar("Cuttable", str, list[int])
 
 
 @dataclass(frozen=True)
@@ -61,10 +63,20 @@ def _too_long(size: str, max_length: int, param: str) -> ContextLengthExceeded:
     return ContextLengthExceeded(f"{size}, and this model takes at most {max_length} tokens.", param)
 
 
+def _no_room(max_length: int) -> InvalidRequest:
+    message = f"A limit of {max_length} tokens leaves no room beside the special tokens."
+    return InvalidRequest(message, "truncate_prompt_tokens")
+
+
+def _cut(sequence: Cuttable, length: int, left: bool) -> Cuttable:
+    """Return at most `length` items of a sequence: its last ones if it is cut on the `left`."""
+    return sequence[max(0, len(sequence) - length) :] if left else sequence[:length]
+
+
 class EncoderTokenizer:
     """A thread-safe tokenizer for single inputs.
 
-    Truncation keeps the start of an input. With `keep_end` it cuts the middle out instead.
+    Truncation keeps the start of an input, or on request its end. With `keep_end` it cuts the middle out.
     """
 
     def __init__(
@@ -81,6 +93,16 @@ class EncoderTokenizer:
         tokenizer._configure(max_length, prompt)
         return tokenizer
 
+    def with_truncation(self, max_tokens: int | None, left: bool) -> Self:
+        """Return a copy that has a lower limit, or that cuts off the start of an input and not its end."""
+        max_length = min(max_tokens or self._max_length, self._max_length)
+        if max_length <= self._num_special:
+            raise _no_room(max_length)
+        tokenizer = self.with_settings(max_length, self._prompt)
+        if left:
+            tokenizer._truncate_left, tokenizer._tail_length = True, max_length - self._num_leading_special
+        return tokenizer
+
     def _configure(self, max_length: int, prompt: str) -> None:
         self._prompt = prompt
         self._max_length = max_length
@@ -88,6 +110,8 @@ class EncoderTokenizer:
         if max_length <= sum(special):
             raise LoadError(f"A limit of {max_length} tokens leaves no room beside the special tokens.")
         num_trailing_special = special[::-1].index(0)
+        self._num_special, self._num_leading_special = sum(special), special.index(0)
+        self._truncate_left = False
         self._tail_length = max_length // 2 if self._keep_end else num_trailing_special
 
     def encode(self, inputs: Sequence[str | list[int]], truncate: bool) -> list[TokenizedInput]:
@@ -105,7 +129,10 @@ class EncoderTokenizer:
         if clipped:
             if not truncate:
                 raise _too_long(f"Input {index} has {len(text)} characters", self._max_length, "input")
-            text = f"{text[: limit // 2]} {text[-limit // 2 :]}" if self._keep_end else text[:limit]
+            if self._keep_end:
+                text = f"{text[: limit // 2]} {text[-limit // 2 :]}"
+            else:
+                text = _cut(text, limit, self._truncate_left)
         check_unicode(text, f"Input {index}", "input")
         # Unlike `encode`, the batch call releases the GIL, which a forward pass may be waiting for.
         [encoding] = self._tokenizer.encode_batch_fast([self._prompt + text])
@@ -140,6 +167,8 @@ class PairTokenizer:
         self._tokenizer = copy_backend(tokenizer)
         self._max_length = max_length
         self._prompt = prompt
+        self._truncate_left = False
+        self._max_document_tokens: int | None = None
 
         # The template has a (sequence id, token id, type id) for each part of a pair. The sequence id is 0
         # for the query, 1 for the document and None for a special token.
@@ -154,25 +183,39 @@ class PairTokenizer:
         if self._budget < 2:
             raise LoadError(f"A limit of {max_length} tokens leaves no room for a query and a document.")
 
+    def with_truncation(self, max_tokens: int | None, left: bool, max_document_tokens: int | None) -> Self:
+        """Return a copy that has lower limits, or that cuts off the start of a text and not its end."""
+        tokenizer = copy.copy(self)
+        tokenizer._max_length = min(max_tokens or self._max_length, self._max_length)
+        tokenizer._budget -= self._max_length - tokenizer._max_length
+        tokenizer._truncate_left, tokenizer._max_document_tokens = left, max_document_tokens
+        if tokenizer._budget < 2:
+            raise _no_room(tokenizer._max_length)
+        return tokenizer
+
     def encode(self, query: str, documents: list[str], truncate: bool) -> list[TokenizedPair]:
         first = self._encode_text(self._prompt + query, "The query", "query", truncate)
         pairs = []
         for index, document in enumerate(documents):
-            second = self._encode_text(document, f"Document {index}", "documents", truncate)
+            limit = self._max_document_tokens
+            second = self._encode_text(document, f"Document {index}", "documents", truncate or bool(limit))
+            if limit and len(second) > limit:
+                second = TokenizedInput(second.ids[:limit], truncated=True)
             excess = len(first) + len(second) - self._budget
             if excess > 0 and not truncate:
                 size = f"The query and document {index} have {self._max_length + excess} tokens together"
                 raise _too_long(size, self._max_length, "query" if len(first) > self._budget else "documents")
             truncated = excess > 0 or first.truncated or second.truncated
-            pairs.append(self._join(_longest_first(first.ids, second.ids, self._budget), truncated))
+            kept = _longest_first(first.ids, second.ids, self._budget, self._truncate_left)
+            pairs.append(self._join(kept, truncated))
         return pairs
 
     def _encode_text(self, text: str, subject: str, param: str, truncate: bool) -> TokenizedInput:
         limit = self._max_length * MAX_CHARACTERS_PER_TOKEN
         if len(text) > limit and not truncate:
             raise _too_long(f"{subject} has {len(text)} characters", self._max_length, param)
-        check_unicode(text[:limit], subject, param)
-        [encoding] = self._tokenizer.encode_batch_fast([text[:limit]], add_special_tokens=False)
+        check_unicode(kept := _cut(text, limit, self._truncate_left), subject, param)
+        [encoding] = self._tokenizer.encode_batch_fast([kept], add_special_tokens=False)
         return TokenizedInput(encoding.ids, truncated=len(text) > limit)
 
     def _join(self, sequences: tuple[list[int], list[int]], truncated: bool) -> TokenizedPair:
@@ -185,9 +228,11 @@ class PairTokenizer:
         return TokenizedPair(ids, truncated, type_ids)
 
 
-def _longest_first(query: list[int], document: list[int], budget: int) -> tuple[list[int], list[int]]:
+def _longest_first(
+    query: list[int], document: list[int], budget: int, left: bool
+) -> tuple[list[int], list[int]]:
     """Truncate as transformers' `longest_first` does: the shorter text keeps up to half of the budget."""
     shorter = min(len(query), len(document), budget // 2)
     if len(query) > len(document):
-        return query[: budget - shorter], document[:shorter]
-    return query[:shorter], document[: budget - shorter]
+        return _cut(query, budget - shorter, left), _cut(document, shorter, left)
+    return _cut(query, shorter, left), _cut(document, budget - shorter, left)

@@ -127,6 +127,7 @@ class Classifier(EncoderBatcher[ClassifyRequest, RouterInput, Classification]):
             uses_history=model.tokenizer.spec.uses_history,
             features=len(model.tokenizer.spec.default_features),
             min_confidence=model.min_confidence,
+            warnings=model.warnings,
         )
 
         self._runner = model.eager.run

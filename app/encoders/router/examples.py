@@ -5,6 +5,7 @@ import io
 import json
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -55,6 +56,18 @@ def read_examples(path: str | Path) -> list[Example]:
         raise LoadError(f"{path}: {error}") from None
 
 
+def conflict_warnings(examples: Iterable[Example]) -> tuple[str, ...]:
+    """Return a warning if any input has more than one label."""
+    labels = defaultdict[Example, set[str]](set)
+    for example in examples:
+        labels[example._replace(label="")].add(example.label)
+    if not (conflicts := [(example.text, sorted(own)) for example, own in labels.items() if len(own) > 1]):
+        return ()
+    (text, own), count = conflicts[0], len(conflicts)
+    others = f", and {count - 1} more texts have several too" if count > 1 else ""
+    return (f"The example {text[:80]!r} has the labels {own}{others}. Give each one label.",)
+
+
 def _parse_examples(records: Iterable[Record]) -> list[Example]:
     examples = []
     spellings: dict[str, str] = {}
@@ -63,14 +76,15 @@ def _parse_examples(records: Iterable[Record]) -> list[Example]:
         with _on_line(line):
             example = _parse_example(fields)
             normalized = unicodedata.normalize("NFKC", example.label).casefold().rstrip(".")
-            if (usual := spellings.setdefault(normalized, example.label)) != example.label:
+            usual = spellings.setdefault(normalized, example.label)
+            if unicodedata.normalize("NFC", usual) != unicodedata.normalize("NFC", example.label):
                 raise ValueError(f"spells the label '{usual}' as '{example.label}'. Use one spelling.")
             num_features = num_features or len(example.features)
             if len(example.features) not in (0, num_features):
                 raise ValueError(
                     f"has {len(example.features)} features, and earlier lines have {num_features}."
                 )
-        examples.append(example)
+        examples.append(example._replace(label=usual))
     if len(spellings) < 2:
         raise ValueError(f"a router needs examples of two labels or more, and there are {len(spellings)}.")
     return examples

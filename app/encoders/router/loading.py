@@ -14,7 +14,7 @@ from app.encoders.models.sentence_encoder import SentenceEncoder
 from app.encoders.router import storage
 from app.encoders.router.dataset import RouterDataset
 from app.encoders.router.eager_runner import EagerRunner
-from app.encoders.router.examples import read_examples
+from app.encoders.router.examples import conflict_warnings, read_examples
 from app.encoders.router.fitting import fit_head
 from app.encoders.router.heads import LogitHead, TrainedHead
 from app.encoders.router.inputs import RouterInputSpec, RouterTokenizer
@@ -30,6 +30,7 @@ class RouterModel(NamedTuple):
     head: LogitHead | TrainedHead
     head_key: object = None  # its repr goes into the fingerprint, where the weights do not determine the head
     min_confidence: float | None = None
+    warnings: tuple[str, ...] = ()
 
 
 def load_router_model(
@@ -48,7 +49,8 @@ def load_router_model(
         examples = sorted(set(read_examples(config.examples)))
         encoder, eager = load(SentenceEncoder)
         data = RouterDataset.from_examples(examples, encoder, config)
-        return RouterModel(data.tokenizer, eager, fit_head(data, data.embed(encoder)), examples)
+        head = fit_head(data, data.embed(encoder))
+        return RouterModel(data.tokenizer, eager, head, examples, warnings=conflict_warnings(examples))
 
     if storage.is_router(folder):
         head, min_confidence = storage.read_head(folder)

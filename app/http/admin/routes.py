@@ -38,7 +38,7 @@ class LoadLoRAAdapterRequest(RequestBody):
 class UnloadLoRAAdapterRequest(RequestBody):
     """An adapter to remove."""
 
-    ignored_keys: ClassVar = frozenset({"lora_int_id", "lora_path", "base_model"})
+    no_op_keys: ClassVar = frozenset({"lora_int_id", "lora_path", "base_model"})
 
     lora_name: Name
 
@@ -88,19 +88,19 @@ async def unload_adapter(body: UnloadLoRAAdapterRequest, gateway: GatewayDep) ->
     return Json({"lora_name": body.lora_name})
 
 
-@router.put("/v1/aliases/{name}")
+@router.put("/v1/aliases/{name:path}")
 async def set_alias(name: PathName, body: SetAliasRequest, gateway: GatewayDep) -> Json:
     await gateway.registry.change(SetAlias(name, body.targets))
     return Json({"name": name, "targets": body.targets})
 
 
-@router.delete("/v1/aliases/{name}")
+@router.delete("/v1/aliases/{name:path}")
 async def remove_alias(name: PathName, gateway: GatewayDep) -> Json:
     await gateway.registry.change(SetAlias(name, None))
     return Json({"name": name})
 
 
-@router.patch("/v1/routers/{name}")
+@router.patch("/v1/routers/{name:path}")
 async def change_routing(name: PathName, body: UpdateRouterRequest, gateway: GatewayDep) -> Json:
     """Change a router's routes or threshold. Each key that is given replaces the router's."""
     labels = info.labels if name in gateway.config.routers and (info := gateway.view.info(name)) else ()
@@ -111,7 +111,7 @@ async def change_routing(name: PathName, body: UpdateRouterRequest, gateway: Gat
     return Json(gateway.view.routing(name))
 
 
-@router.delete("/v1/routers/{name}")
+@router.delete("/v1/routers/{name:path}")
 async def reset_routing(name: PathName, gateway: GatewayDep) -> Json:
     """Go back to the config's routes and threshold."""
     await gateway.registry.change(SetRouting(name, None))

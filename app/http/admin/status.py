@@ -25,7 +25,7 @@ _ENGINE_GAUGES = {
 
 @router.get("/health")
 async def health(gateway: GatewayDep) -> Json:
-    name = gateway.view.first_embedder
+    name = gateway.view.first_of_kind("embedder")
     if name is None or (info := gateway.view.info(name)) is None:
         return Json({"status": "ok"})
     embedder = {"model": name, "device": info.device, "max_len": info.max_length, "dim": info.dim}

@@ -5,21 +5,21 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from app.http.generation.conversation import Message, join_text, tool_call
-from app.http.generation.fields import ContentParts, JsonObject, ShortString, ToolName
+from app.http.generation.fields import ContentParts, JsonObject, ShortString, ToolName, drop_hosted_items
 from app.http.inputs import RequestObject
 
 
 class ContentBlock(RequestObject):
     """The base of the content blocks."""
 
-    ignored_keys = frozenset({"cache_control"})
+    no_op_keys = frozenset({"cache_control"})
 
 
 class TextBlock(ContentBlock):
     """A block of text."""
 
-    ignored_keys = ContentBlock.ignored_keys | {"parsed_output"}
-    unsupported_keys: ClassVar = {"citations": [[]]}
+    no_op_keys = ContentBlock.no_op_keys | {"parsed_output"}
+    hint_keys: ClassVar = {"citations": [[]]}
 
     type: Literal["text"]
     text: str
@@ -31,7 +31,7 @@ class TextBlock(ContentBlock):
 class ThinkingBlock(ContentBlock):
     """The model's reasoning in an earlier message."""
 
-    ignored_keys = ContentBlock.ignored_keys | {"signature"}
+    no_op_keys = ContentBlock.no_op_keys | {"signature"}
 
     type: Literal["thinking"]
     thinking: str
@@ -43,7 +43,7 @@ class ThinkingBlock(ContentBlock):
 class ToolUseBlock(ContentBlock):
     """A tool call that the model made earlier."""
 
-    ignored_keys = ContentBlock.ignored_keys | {"caller"}
+    no_op_keys = ContentBlock.no_op_keys | {"caller"}
 
     type: Literal["tool_use"]
     id: ShortString
@@ -57,7 +57,7 @@ class ToolUseBlock(ContentBlock):
 class ToolResultBlock(ContentBlock):
     """The result of a tool call."""
 
-    unsupported_keys: ClassVar = {"status": ["completed"]}
+    hint_keys: ClassVar = {"status": ["completed"]}
 
     type: Literal["tool_result"]
     tool_use_id: ShortString
@@ -77,13 +77,19 @@ class AnthropicUserMessage(RequestObject):
     content: str | ContentParts[Annotated[TextBlock | ToolResultBlock, Field(discriminator="type")]]
 
 
+def _is_hosted(block_type: str) -> bool:
+    """Whether a block is encrypted reasoning, or the call or the result of a tool that a server ran."""
+    return block_type == "redacted_thinking" or block_type.endswith(("_tool_use", "_tool_result"))
+
+
 class AnthropicAssistantMessage(RequestObject):
     """An assistant's message, which may hold reasoning and tool calls."""
 
     role: Literal["assistant"]
-    content: (
-        str | ContentParts[Annotated[TextBlock | ThinkingBlock | ToolUseBlock, Field(discriminator="type")]]
-    )
+    content: Annotated[
+        str | ContentParts[Annotated[TextBlock | ThinkingBlock | ToolUseBlock, Field(discriminator="type")]],
+        drop_hosted_items(_is_hosted),
+    ]
 
 
 AnthropicMessage = Annotated[AnthropicUserMessage | AnthropicAssistantMessage, Field(discriminator="role")]

@@ -1,8 +1,9 @@
 """The requests of Anthropic's Messages API, and their translation into a GenerateRequest."""
 
-from typing import Annotated, ClassVar, Literal
+import re
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, model_validator
 
 from app.errors import InvalidRequest
 from app.http.anthropic.messages import AnthropicMessage, TextBlock, split_message
@@ -12,24 +13,30 @@ from app.http.generation.fields import (
     JsonObject,
     JsonSchemaFormat,
     MessageList,
+    ShortString,
     StopStrings,
     TokenBudget,
     ToolList,
     ToolName,
-    function_tools_only,
+    drop_hosted_tools,
 )
 from app.http.generation.reasoning import ReasoningEffort, ReasoningParams, TemplateKwargs
 from app.http.generation.request import BaseGenerationRequest
 from app.http.generation.tools import resolve_tool_choice, unique_tools
-from app.http.inputs import RequestBody, RequestObject
+from app.http.ignored import ignore
+from app.http.inputs import FailFastList, RequestBody, RequestObject
 from app.messages import ChatPrompt, Constraint, GenerateRequest, Tool, ToolChoice
+
+# Claude Code starts its system prompt with this block, which changes with each request and would defeat the
+# prefix cache. It is meant for Anthropic's servers and not for the model.
+_BILLING_HEADER = re.compile(r"x-anthropic-billing-header:.*\s*")
 
 
 class AnthropicTool(RequestObject):
     """A tool that the model may call."""
 
-    ignored_keys = frozenset({"cache_control", "strict", "eager_input_streaming"})
-    unsupported_keys: ClassVar = {
+    no_op_keys = frozenset({"cache_control", "eager_input_streaming"})
+    hint_keys: ClassVar = {
         "defer_loading": [False],
         "allowed_callers": [["direct"]],
         "input_examples": [[]],
@@ -39,6 +46,10 @@ class AnthropicTool(RequestObject):
     name: ToolName
     description: str | None = None
     input_schema: JsonObject
+    strict: bool | None = None
+
+    def to_tool(self) -> Tool:
+        return Tool(self.name, self.description, self.input_schema, self.strict)
 
 
 class ToolChoiceByMode(RequestObject):
@@ -67,7 +78,7 @@ class ThinkingConfig(RequestObject):
 
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: TokenBudget | None = None
-    display: Literal["summarized", "omitted"] = "summarized"
+    display: ShortString = "summarized"  # any value but `omitted` shows it
 
 
 class AnthropicOutputConfig(RequestObject):
@@ -77,26 +88,37 @@ class AnthropicOutputConfig(RequestObject):
     format: JsonSchemaFormat | None = None
 
 
+class ContextManagement(RequestObject):
+    """Edits by which a server may shorten a long conversation. We make none."""
+
+    edits: Annotated[FailFastList[JsonObject], Field(max_length=64)] = Field(default=[])
+
+    @model_validator(mode="after")
+    def _ignore_edits(self) -> Self:
+        for edit in self.edits:
+            if edit.get("keep") not in ("all", {"type": "all"}):  # that one would change nothing
+                ignore(f"context_management.{edit.get('type')}")
+        return self
+
+
 class CountTokensRequest(RequestBody):
     """A conversation whose input tokens are to be counted."""
 
-    ignored_keys = frozenset({"cache_control", "metadata", "service_tier", "speed"})
-    unsupported_keys: ClassVar = {
-        "container": [],
-        "mcp_servers": [[]],
-        "context_management": [],
-        "inference_geo": [],
-    }
+    no_op_keys = frozenset({"cache_control", "metadata", "service_tier", "speed"})
+    hint_keys: ClassVar = {"container": [], "mcp_servers": [[]]}
+    unsupported_keys: ClassVar = {"inference_geo": ["global"]}
 
     model: str
     messages: MessageList[AnthropicMessage]
     system: str | ContentParts[TextBlock] = ""
-    tools: ToolList[Annotated[AnthropicTool, function_tools_only("custom")]] = Field(default=[])
+    tools: Annotated[ToolList[AnthropicTool], drop_hosted_tools("custom")] = Field(default=[])
     tool_choice: ToolChoiceByMode | ToolChoiceTool = Field(
         ToolChoiceByMode(type="auto"), discriminator="type"
     )
     thinking: ThinkingConfig | None = None
     output_config: AnthropicOutputConfig = AnthropicOutputConfig()
+    output_format: JsonSchemaFormat | None = None  # the older place of `output_config.format`
+    context_management: ContextManagement | None = None
     chat_template_kwargs: TemplateKwargs = Field(default={})
 
     def to_chat(self) -> ChatPrompt:
@@ -109,13 +131,17 @@ class CountTokensRequest(RequestBody):
             [message.to_dict() for message in messages],
             self._reasoning().apply_to(self.chat_template_kwargs),
             add_generation_prompt=not prefilled,
-            tools=unique_tools(Tool(tool.name, tool.description, tool.input_schema) for tool in self.tools),
+            tools=unique_tools(tool.to_tool() for tool in self.tools),
             continue_final_message=prefilled,
+            reasoning_effort=self.output_config.effort,
         )
 
     def _conversation(self) -> list[Message]:
         """Return the system prompt and the messages, without a final assistant message that is empty."""
-        system = [Message("system", [join_text(self.system)])] if self.system else []
+        blocks = self.system
+        if isinstance(blocks, list):
+            blocks = [block for block in blocks if not _BILLING_HEADER.fullmatch(block.text)]
+        system = [Message("system", [join_text(blocks)])] if blocks else []
         parts = [part for message in self.messages for part in split_message(message)]
         messages = merge_consecutive(system + parts)
         is_empty_prefill = len(messages) > 1 and messages[-1].to_dict() == Message("assistant").to_dict()
@@ -142,13 +168,15 @@ class MessagesRequest(CountTokensRequest, BaseGenerationRequest):
 
     def to_request(self, fingerprint: str | None) -> GenerateRequest:
         chat, parallel = self.to_chat(), not self.tool_choice.disable_parallel_tool_use
-        schema = self.output_config.format.required_schema if self.output_config.format else None
+        output_format, constraint = self.output_config.format or self.output_format, None
+        if output_format:  # this protocol has no lenient form of it
+            constraint = Constraint("json", output_format.json_schema, "output_config.format")
         return self._build_request(
             chat,
             fingerprint,
             max_tokens=self.max_tokens,
             stop=tuple(self.stop_sequences),
             tool_choice=resolve_tool_choice(self.tool_choice, parallel, chat.tools),
-            constraint=None if schema is None else Constraint("json", schema, "output_config.format"),
+            constraint=constraint,
             thinking_budget=self._reasoning().budget,
         )

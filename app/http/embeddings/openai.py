@@ -1,12 +1,21 @@
 """OpenAI's `/v1/embeddings`."""
 
 import base64
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from fastapi import APIRouter
 from pydantic import Field, PositiveInt
 
-from app.http.inputs import FingerprintHeader, GatewayDep, NonEmptyList, RequestBody, TokenIds, as_batch
+from app.http.embeddings.models import resolve_or_first
+from app.http.inputs import (
+    FingerprintHeader,
+    GatewayDep,
+    NonEmptyList,
+    RequestBody,
+    TokenIds,
+    TruncationLength,
+    as_batch,
+)
 from app.http.replies import Json, model_headers
 from app.messages import EmbedRequest, Target
 
@@ -16,26 +25,36 @@ router = APIRouter(tags=["OpenAI"])
 class EmbeddingRequest(RequestBody):
     """A request to embed one or more inputs, each a text or a list of token ids."""
 
-    ignored_keys = frozenset({"user"})
+    no_op_keys = frozenset({"user", "request_id"})
+    unsupported_keys: ClassVar = {"add_special_tokens": [True], "messages": []}
 
-    model: str
+    model: str | None = None
     input: str | NonEmptyList[str] | TokenIds | NonEmptyList[TokenIds]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: PositiveInt | None = None
+    normalize: bool = True
     truncate: bool | None = None
+    truncate_prompt_tokens: TruncationLength | None = None
+    truncation_side: Literal["left", "right"] = "right"
     prompt_name: Annotated[str, Field(max_length=256)] | None = None
 
     def to_request(self, target: Target) -> EmbedRequest:
-        inputs = as_batch(self.input)
         return EmbedRequest(
-            target, inputs, truncate=self.truncate, prompt_name=self.prompt_name, dimensions=self.dimensions
+            target,
+            as_batch(self.input),
+            self.normalize,
+            truncate=True if self.truncate_prompt_tokens else self.truncate,
+            prompt_name=self.prompt_name,
+            dimensions=self.dimensions,
+            truncate_left=self.truncation_side == "left",
+            max_tokens=None if self.truncate_prompt_tokens == -1 else self.truncate_prompt_tokens,
         )
 
 
 @router.post("/v1/embeddings")
 async def embeddings(body: EmbeddingRequest, gateway: GatewayDep, pinned: FingerprintHeader = None) -> Json:
     """Return an embedding for each input."""
-    target = await gateway.resolve(Target(body.model, pinned))
+    target = await resolve_or_first(gateway, "embedder", body.model, pinned)
     result = await gateway.call(body.to_request(target))
     if body.encoding_format == "base64":
         vectors = [base64.b64encode(row.tobytes()).decode() for row in result.vectors.astype("<f4")]

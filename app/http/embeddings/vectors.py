@@ -2,21 +2,29 @@
 
 import time
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import APIRouter
 
-from app.errors import ModelNotFound
-from app.gateway.gateway import Gateway
-from app.http.inputs import FingerprintHeader, GatewayDep, NonEmptyList, RequestBody
+from app.http.embeddings import tei
+from app.http.embeddings.models import resolve_or_first
+from app.http.inputs import (
+    FingerprintHeader,
+    GatewayDep,
+    NonEmptyList,
+    RequestBody,
+    WithKey,
+    WithoutKey,
+    by_key,
+)
 from app.http.replies import Json, model_headers
-from app.messages import Embeddings, EmbedRequest, Target
+from app.messages import Embeddings, EmbedRequest
 
 router = APIRouter(tags=["Vectors"])
 
 
 class SimpleEmbeddingRequest(RequestBody):
-    """A request to embed some texts. `model` defaults to the first embedder."""
+    """A request to embed some texts, truncated if need be. `model` defaults to the first embedder."""
 
     texts: NonEmptyList[str]
     normalize: bool = True
@@ -32,20 +40,32 @@ class SimilarityRequest(RequestBody):
 
 
 @router.post("/embed")
-async def embed(body: SimpleEmbeddingRequest, gateway: GatewayDep, pinned: FingerprintHeader = None) -> Json:
-    """Return an embedding for each text. Texts that are too long are truncated."""
+async def embed(
+    body: Annotated[WithKey[tei.TeiEmbedRequest] | WithoutKey[SimpleEmbeddingRequest], by_key("inputs")],
+    gateway: GatewayDep,
+    pinned: FingerprintHeader = None,
+) -> Json:
+    """Return an embedding for each text. With `inputs`, the request and the reply are TEI's."""
+    if isinstance(body, tei.TeiEmbedRequest):
+        return await tei.embed(body, gateway, pinned)
     start = time.perf_counter()
-    target = await _resolve_embedder(gateway, body.model, pinned)
+    target = await resolve_or_first(gateway, "embedder", body.model, pinned)
     result = await gateway.call(EmbedRequest(target, body.texts, body.normalize, truncate=True))
     count, dim = result.vectors.shape
     return _timed_response({"embeddings": result.vectors.tolist(), "dim": dim, "count": count}, result, start)
 
 
 @router.post("/similarity")
-async def similarity(body: SimilarityRequest, gateway: GatewayDep, pinned: FingerprintHeader = None) -> Json:
-    """Return the cosine similarity of each document to the query."""
+async def similarity(
+    body: Annotated[WithKey[tei.TeiSimilarityRequest] | WithoutKey[SimilarityRequest], by_key("inputs")],
+    gateway: GatewayDep,
+    pinned: FingerprintHeader = None,
+) -> Json:
+    """Return the cosine similarity of each document to the query. With `inputs`, the shapes are TEI's."""
+    if isinstance(body, tei.TeiSimilarityRequest):
+        return await tei.similarity(body, gateway, pinned)
     start = time.perf_counter()
-    target = await _resolve_embedder(gateway, body.model, pinned)
+    target = await resolve_or_first(gateway, "embedder", body.model, pinned)
     query = await gateway.call(EmbedRequest(target, [body.query], truncate=True, prompt_name="query"))
     target = replace(target, fingerprint=query.fingerprint)  # only vectors from the same weights compare
     request = EmbedRequest(target, body.documents, truncate=True, prompt_name="document")
@@ -53,13 +73,6 @@ async def similarity(body: SimilarityRequest, gateway: GatewayDep, pinned: Finge
     cosines = (documents.vectors @ query.vectors[0]).clip(-1, 1)
     both = replace(documents, truncated=query.truncated + documents.truncated)
     return _timed_response({"scores": cosines.tolist()}, both, start)
-
-
-async def _resolve_embedder(gateway: Gateway, model: str | None, fingerprint: str | None) -> Target:
-    name = gateway.view.first_embedder if model is None else model
-    if name is None:
-        raise ModelNotFound("This server has no embedder.", "model")
-    return await gateway.resolve(Target(name, fingerprint))
 
 
 def _timed_response(content: dict[str, Any], result: Embeddings, start: float) -> Json:

@@ -3,8 +3,7 @@
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import takewhile
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from app.gateway.gateway import Generation
@@ -37,6 +36,7 @@ class BlockWriter(ResponseWriter):
         super().__init__(generation)
         self.blocks: list[OutputBlock] = []
         self.last_delta = Delta("", [])
+        self._after_calls = Delta("", [])  # the reasoning and text that came once a call had begun
 
     @abstractmethod
     def current_response(self) -> JsonDict:
@@ -54,14 +54,15 @@ class BlockWriter(ResponseWriter):
     def on_block_end(self, block: OutputBlock) -> Events:
         """Yield the events that close a block."""
 
-    def full_response(self, deltas: list[Delta]) -> JsonDict:
+    async def full_response(self, deltas: list[Delta]) -> JsonDict:
         for delta in deltas:
             deque(self.on_delta(delta), maxlen=0)  # build the blocks, and discard the events
+        await self.on_complete()
         return self.current_response()
 
     def on_delta(self, delta: Delta) -> Events:
         self.last_delta = delta
-        for kind, name, piece in _split_delta(delta):
+        for kind, name, piece in self._split(delta):
             if name or not self.blocks or self.blocks[-1].kind != kind:
                 yield from self._open(kind, name)
             if piece:
@@ -82,18 +83,27 @@ class BlockWriter(ResponseWriter):
         self.blocks[-1].status = status
         yield from self.on_block_end(self.blocks[-1])
 
+    def _split(self, delta: Delta) -> Iterator[tuple[BlockKind, str | None, str]]:
+        """Yield the (block kind, tool name, text) pieces of a delta.
 
-def _split_delta(delta: Delta) -> Iterator[tuple[BlockKind, str | None, str]]:
-    """Yield the (block kind, tool name, text) pieces of a delta, in the order that the model wrote them.
+        Text that comes after the first call waits for the end, so that no call is cut in two, and so that the
+        order of the blocks does not depend on where one delta ends and the next begins.
+        """
+        if self.blocks and self.blocks[-1].kind == "call":
+            held = self._after_calls
+            self._after_calls = replace(
+                held, text=held.text + delta.text, reasoning=held.reasoning + delta.reasoning
+            )
+        else:
+            yield from _text_pieces(delta)
+        for call in delta.calls:
+            yield "call", call.name, call.arguments
+        if delta.finish_reason:
+            yield from _text_pieces(self._after_calls)
 
-    The rest of an unfinished tool call comes first, because any text in the same delta followed it.
-    """
-    continued = list(takewhile(lambda call: call.name is None, delta.calls))
-    for call in continued:
-        yield "call", None, call.arguments
+
+def _text_pieces(delta: Delta) -> Iterator[tuple[BlockKind, None, str]]:
     if delta.reasoning:
         yield "reasoning", None, delta.reasoning
     if delta.text:
         yield "text", None, delta.text
-    for call in delta.calls[len(continued) :]:
-        yield "call", call.name, call.arguments

@@ -1,16 +1,19 @@
 """The types of the request fields that several protocols share, with their size limits."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import Annotated, Any, Literal
 
 import pydantic_core
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from app.http.ignored import ignore
 from app.http.inputs import FailFastList, NonEmptyList, RequestObject, T
+from app.messages import Constraint
 
 MAX_DEPTH = 64
+MAX_MESSAGES = 4096
 MAX_TOOLS = 512
 MAX_VALUES = 100_000
 TEXT_ONLY = "models here take text only, and no images, audio or files"
@@ -60,6 +63,21 @@ def _decode_object(value: Any) -> Any:
     return decoded
 
 
+def _decode_arguments(value: Any) -> Any:
+    """Parse the arguments of an earlier tool call, which `max_tokens` may have cut short.
+
+    Chat templates need an object. Text that does not even begin as one is kept under a key.
+    """
+    if not isinstance(value, str):
+        return value
+    try:
+        text = value.strip() or "{}"
+        decoded = pydantic_core.from_json(text, allow_inf_nan=False, allow_partial="trailing-strings")
+    except ValueError:
+        decoded = None
+    return decoded if isinstance(decoded, dict) else {"arguments": value}
+
+
 def _type_of(part: Any) -> str:
     return str(part.get("type") or "")[:100] if isinstance(part, dict) else ""
 
@@ -70,56 +88,95 @@ def _reject_media(part: Any) -> Any:
     return part
 
 
-def function_tools_only(function_type: str) -> BeforeValidator:
-    """Return a validator that rejects built-in tools, such as web search, which the server would have to run.
+def drop_hosted_tools(*own_types: str) -> BeforeValidator:
+    """Return a validator that drops the tools which a server would have to run, such as web search.
 
-    `function_type` is the protocol's `type` for a tool that the client runs.
+    `own_types` are the protocol's types of tools that the client runs. The first is the default.
     """
 
-    def check(tool: Any) -> Any:
-        if _type_of(tool) not in ("", function_type):
-            raise ValueError(f"This server has no tools of type {_type_of(tool)!r}, only {function_type!r}")
-        return tool
+    def drop(tools: Any) -> Any:
+        if not isinstance(tools, list) or len(tools) > MAX_TOOLS:
+            return tools
+        kept = []
+        for tool in tools:
+            if (kind := _type_of(tool) or own_types[0]) not in own_types:
+                ignore(f"tools.{kind}", "this server runs no tools itself")
+            else:
+                kept.append(tool | {"type": kind} if isinstance(tool, dict) else tool)
+        return kept
+
+    return BeforeValidator(drop)
+
+
+def reject_forced_hosted_tool(*own_types: str) -> BeforeValidator:
+    """Return a validator for `tool_choice`, whose types other than `own_types` name a hosted tool."""
+
+    def check(choice: Any) -> Any:
+        if _type_of(choice) not in ("", *own_types):
+            kind = _type_of(choice)
+            raise ValueError(f"It forces {kind!r}, but this server runs no tools. Offer it as a function")
+        return choice
 
     return BeforeValidator(check)
+
+
+def drop_hosted_items(is_hosted: Callable[[str], bool]) -> BeforeValidator:
+    """Return a validator that drops the parts of a history that only another server can use."""
+
+    def drop(items: Any) -> Any:
+        if not isinstance(items, list) or len(items) > MAX_MESSAGES:
+            return items
+        for kind in filter(is_hosted, map(_type_of, items)):
+            ignore(kind, "only the server that wrote it can read it")
+        return [item for item in items if not is_hosted(_type_of(item))]
+
+    return BeforeValidator(drop)
 
 
 JsonLimits = AfterValidator(_check_size_and_depth)
 JsonObject = Annotated[dict[str, Any], JsonLimits]
 JsonObjectOrString = Annotated[JsonObject, BeforeValidator(_decode_object)]
+CallArguments = Annotated[JsonObject, BeforeValidator(_decode_arguments)]
 
 ShortString = Annotated[str, Field(max_length=256)]
 TokenBudget = Annotated[int, Field(ge=0, lt=2**31)]
-StopString = Annotated[str, Field(min_length=1, max_length=1024)]
+StopString = Annotated[str, Field(max_length=1024)]  # an empty one never matches
 StopStrings = Annotated[FailFastList[StopString], Field(max_length=64)]
 
-MessageList = Annotated[NonEmptyList[T], Field(max_length=4096), BeforeValidator(_check_value_count)]
+MessageList = Annotated[NonEmptyList[T], Field(max_length=MAX_MESSAGES), BeforeValidator(_check_value_count)]
 ContentParts = Annotated[FailFastList[Annotated[T, BeforeValidator(_reject_media)]], Field(max_length=256)]
 
-ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 ToolList = Annotated[
     FailFastList[T], Field(max_length=MAX_TOOLS), BeforeValidator(lambda tools: _check_size(tools, mib=4))
 ]
 
 
 class TextOrJsonFormat(RequestObject):
-    """An output format without a schema: free text, or any JSON object."""
+    """An output format that is free text, or a JSON object. Some clients add a schema to the latter."""
 
     type: Literal["text", "json_object"]
+    json_schema: JsonObject = Field(default=ANY_OBJECT_SCHEMA, alias="schema", exclude=True)
 
-    @property
-    def required_schema(self) -> dict[str, Any] | None:
-        """The JSON Schema that the output must match, if any."""
-        return ANY_OBJECT_SCHEMA if self.type == "json_object" else None
+    def constraint(self, param: str) -> Constraint | None:
+        return (
+            Constraint("json", self.json_schema, param, strict=False) if self.type == "json_object" else None
+        )
 
 
 class NamedJsonSchema(RequestObject):
-    """A JSON Schema for the output. It is enforced whatever `strict` says, and is not shown to the model."""
+    """A JSON Schema for the output. It is not shown to the model.
 
-    required_schema: JsonObject = Field(default=ANY_OBJECT_SCHEMA, alias="schema")
+    It is enforced whatever `strict` says. `strict` only decides about keywords that cannot be enforced.
+    """
+
+    json_schema: JsonObject = Field(default=ANY_OBJECT_SCHEMA, alias="schema")
     name: str = "answer"
     description: str | None = None
     strict: bool | None = None
+
+    def constraint(self, param: str) -> Constraint:
+        return Constraint("json", self.json_schema, param, strict=bool(self.strict))
 
 
 class JsonSchemaFormat(NamedJsonSchema):

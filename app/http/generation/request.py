@@ -1,17 +1,19 @@
 """The parameters that every generation request has, and their translation into a GenerateRequest."""
 
-from abc import abstractmethod
 from dataclasses import fields
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, NonNegativeInt, field_validator
 
-from app.http.inputs import RequestBody, RouterFeatures
+from app.http.generation.fields import TokenBudget
+from app.http.inputs import FailFastList, RequestBody, RouterFeatures, TokenIds, TruncationLength
 from app.messages import GenerateRequest, Prompt, SamplingParams, Target
 
 MAX_BIASES = 4096
-# These concern billing, storage and caching at OpenAI, and cannot change the output.
-OPENAI_IGNORED_KEYS = frozenset({"user", "safety_identifier", "service_tier", "store"}) | {
+# These concern billing, tracing and caching elsewhere, and cannot change the output.
+OPENAI_NO_OP_KEYS = frozenset({"user", "safety_identifier", "service_tier"}) | {
+    "client_metadata",
+    "request_id",
     "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
@@ -19,6 +21,7 @@ OPENAI_IGNORED_KEYS = frozenset({"user", "safety_identifier", "service_tier", "s
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TokenIdKey = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]  # the keys of a JSON object are strings
+BadWord = Annotated[str, Field(pattern=r"\S", max_length=256)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 
 
@@ -32,7 +35,7 @@ class BaseGenerationRequest(RequestBody):
     stream: bool = False
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
     top_k: Annotated[int, Field(ge=-1, lt=2**31, description="0 or -1: no limit")] = 0
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
     min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
@@ -42,6 +45,15 @@ class BaseGenerationRequest(RequestBody):
     ignore_eos: bool = False
     router_features: RouterFeatures = Field(default=[])
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+    priority: Annotated[int, Field(ge=-(2**63), lt=2**63, description="Lower is sooner.")] = 0
+    min_tokens: TokenBudget = 0
+    stop_token_ids: Annotated[FailFastList[NonNegativeInt], Field(max_length=1024)] = Field(default=[])
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    bad_words: Annotated[FailFastList[BadWord], Field(max_length=1024)] = Field(default=[])
+    allowed_token_ids: Annotated[TokenIds, Field(max_length=2**18)] | None = None
+    truncate_prompt_tokens: TruncationLength | None = None
+    truncation_side: Literal["left", "right"] = "left"
 
     @field_validator("top_k")
     @classmethod
@@ -56,14 +68,14 @@ class BaseGenerationRequest(RequestBody):
             raise ValueError(f"It is over the limit of {MAX_BIASES} tokens")
         return biases
 
-    @abstractmethod
-    def to_request(self, fingerprint: str | None) -> GenerateRequest:
-        """Translate this request into the gateway's. A `fingerprint` pins the weights that may answer."""
-
     def _build_request(
         self, prompt: Prompt | tuple[Prompt, ...], fingerprint: str | None, **options: Any
     ) -> GenerateRequest:
-        """Build a GenerateRequest from the shared fields, and the protocol's own in `options`."""
+        """Build a GenerateRequest from the shared fields, and the protocol's own in `options`.
+
+        A `fingerprint` pins the weights that may answer.
+        """
+        options = {"truncate_prompt_tokens": self.truncate_prompt_tokens} | options
         sampling = {field.name: getattr(self, field.name) for field in fields(SamplingParams)}
         sampling["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
         return GenerateRequest(
@@ -75,5 +87,13 @@ class BaseGenerationRequest(RequestBody):
             router_features=tuple(self.router_features),
             cache_salt=self.cache_salt,
             stream=self.stream,
+            priority=self.priority,
+            min_tokens=self.min_tokens,
+            stop_token_ids=tuple(self.stop_token_ids),
+            include_stop_str_in_output=self.include_stop_str_in_output,
+            skip_special_tokens=self.skip_special_tokens,
+            bad_words=tuple(self.bad_words),
+            allowed_token_ids=tuple(self.allowed_token_ids or ()),
+            truncation_side=self.truncation_side,
             **options,
         )

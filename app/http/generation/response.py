@@ -12,6 +12,7 @@ from fastapi.responses import StreamingResponse
 
 from app.errors import RoundhouseError
 from app.gateway.gateway import Generation
+from app.http.ignored import ignore
 from app.http.replies import Json, model_headers
 from app.messages import Delta
 
@@ -53,10 +54,12 @@ class ResponseWriter(ABC):
 
     def __init__(self, generation: Generation) -> None:
         self.generation = generation
+        for name in generation.started.ignored:
+            ignore(name, "the model's grammar cannot enforce it")
         self.usage = UsageCounter(generation.started.prompt_tokens, generation.started.cached_tokens)
 
     @abstractmethod
-    def full_response(self, deltas: list[Delta]) -> JsonDict:
+    async def full_response(self, deltas: list[Delta]) -> JsonDict:
         """Return the body of a response that is not streamed."""
 
     @abstractmethod
@@ -75,6 +78,9 @@ class ResponseWriter(ABC):
     def on_error(self, error: RoundhouseError) -> Events:
         """Yield the events that report an error after the stream has begun."""
 
+    async def on_complete(self) -> None:  # noqa: B027
+        """Do whatever must be done after the last delta, and before the client hears that it was the last."""
+
     async def respond(self) -> Response:
         """Return a streaming response, or wait for the whole generation and return it as JSON."""
         generation = self.generation
@@ -83,7 +89,7 @@ class ResponseWriter(ABC):
             headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             return StreamingResponse(self._stream(), headers=headers, media_type="text/event-stream")
         deltas = [self.usage.add(delta) async for delta in generation.deltas]
-        return Json(self.full_response(deltas), headers=headers)
+        return Json(await self.full_response(deltas), headers=headers)
 
     async def _stream(self) -> AsyncIterator[bytes]:
         """Yield the events of each delta in one write, because every write costs a call through Ray."""
@@ -96,4 +102,5 @@ class ResponseWriter(ABC):
         except RoundhouseError as error:
             yield b"".join(self.on_error(error))
         else:
+            await self.on_complete()
             yield b"".join(self.on_end())

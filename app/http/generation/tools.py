@@ -19,9 +19,10 @@ class ToolChoiceObject(Protocol):
 
 
 class FunctionDefinition(RequestObject):
-    """A function that the model may call. Its arguments follow `parameters` whatever `strict` says."""
+    """A function that the model may call. Its arguments follow `parameters` as far as we can enforce."""
 
-    unsupported_keys: ClassVar = {
+    no_op_keys = frozenset({"cache_control"})
+    hint_keys: ClassVar = {
         "defer_loading": [False],
         "allowed_callers": [["direct"]],
         "output_schema": [],
@@ -33,7 +34,7 @@ class FunctionDefinition(RequestObject):
     strict: bool | None = None
 
     def to_tool(self) -> Tool:
-        return Tool(self.name, self.description, self.parameters or None)
+        return Tool(self.name, self.description, self.parameters or None, self.strict)
 
 
 def unique_tools(tools: Iterable[Tool]) -> tuple[Tool, ...]:
@@ -53,5 +54,7 @@ def resolve_tool_choice(
     if unknown := set(choice.names) - {tool.name for tool in tools}:
         raise InvalidRequest(f"'tool_choice' names '{min(unknown)}', which is not in 'tools'.", "tool_choice")
     if choice.mode == "required" and not tools:
-        raise InvalidRequest("'tool_choice' requires a call, but there are no 'tools'.", "tool_choice")
+        raise InvalidRequest(
+            "'tool_choice' requires a call, but 'tools' has none that the client runs.", "tool_choice"
+        )
     return choice

@@ -15,6 +15,22 @@ def chat_logprobs(entries: Sequence[Logprob]) -> dict[str, Any]:
     return {"content": content, "refusal": None}
 
 
+def prompt_logprobs(entries: Sequence[Logprob]) -> list[dict[int, Any] | None]:
+    """Return vLLM's `prompt_logprobs`: for each position, its token and the likeliest ones, by their ids."""
+
+    def describe(entry: Logprob) -> dict[str, Any]:
+        return {
+            "logprob": _clamp(entry.logprob),
+            "rank": entry.rank,
+            "decoded_token": _token_text(entry.token),
+        }
+
+    return [
+        None if entry.logprob is None else {each.token_id: describe(each) for each in (entry, *entry.top)}
+        for entry in entries
+    ]
+
+
 class CompletionLogprobs:
     """Formats the `logprobs` of one text completion choice. Text offsets continue across chunks."""
 

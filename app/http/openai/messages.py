@@ -1,15 +1,17 @@
 """The messages of a chat completion request. They accept the SDK's response objects unchanged."""
 
+from collections import deque
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
+from app.errors import InvalidRequest
 from app.http.generation.conversation import Message, RefusalPart, join_text, tool_call
 from app.http.generation.fields import (
     MAX_TOOLS,
     TEXT_ONLY,
+    CallArguments,
     ContentParts,
-    JsonObjectOrString,
     ShortString,
     ToolName,
 )
@@ -19,7 +21,7 @@ from app.http.inputs import FailFastList, RequestObject
 class ChatTextPart(RequestObject):
     """A text part of a message's content."""
 
-    ignored_keys = frozenset({"cache_control", "prompt_cache_breakpoint"})
+    no_op_keys = frozenset({"cache_control", "prompt_cache_breakpoint"})
 
     type: Literal["text"]
     text: str
@@ -28,18 +30,18 @@ class ChatTextPart(RequestObject):
 class ChatFunctionCall(RequestObject):
     """The function name and arguments of a tool call."""
 
-    ignored_keys = frozenset({"parsed_arguments"})
+    no_op_keys = frozenset({"parsed_arguments"})
 
     name: ToolName
-    arguments: JsonObjectOrString = Field(default={})
+    arguments: CallArguments = Field(default={})
 
 
 class ChatToolCall(RequestObject):
     """A tool call that the assistant made earlier."""
 
-    ignored_keys = frozenset({"index"})
+    no_op_keys = frozenset({"index"})
 
-    id: ShortString
+    id: ShortString = ""
     type: Literal["function"] = "function"
     function: ChatFunctionCall
 
@@ -50,7 +52,7 @@ class ChatUserMessage(RequestObject):
     unsupported_keys: ClassVar = {"tool_calls": [[]]}
 
     role: Literal["system", "developer", "user"]
-    content: str | ContentParts[ChatTextPart]
+    content: str | ContentParts[ChatTextPart] = ""
     name: ShortString | None = None
 
     def to_message(self) -> Message:
@@ -60,9 +62,9 @@ class ChatUserMessage(RequestObject):
 class ChatAssistantMessage(RequestObject):
     """An assistant's message, with any reasoning and tool calls."""
 
-    ignored_keys = frozenset({"annotations", "parsed"})
-    unsupported_keys: ClassVar = {"function_call": [], "audio": []}
-    hints: ClassVar = {"function_call": "use 'tool_calls'", "audio": TEXT_ONLY}
+    no_op_keys = frozenset({"annotations", "cache_control", "id", "parsed", "provider_specific_fields"})
+    unsupported_keys: ClassVar = {"audio": []}
+    remedies: ClassVar = {"audio": TEXT_ONLY}
 
     role: Literal["assistant"]
     content: str | ContentParts[Annotated[ChatTextPart | RefusalPart, Field(discriminator="type")]] = ""
@@ -70,10 +72,13 @@ class ChatAssistantMessage(RequestObject):
     reasoning_content: str = ""
     reasoning: str = ""
     tool_calls: Annotated[FailFastList[ChatToolCall], Field(max_length=MAX_TOOLS)] = Field(default=[])
+    function_call: ChatFunctionCall | None = None  # the older form of `tool_calls`
     name: ShortString | None = None
 
     def to_message(self) -> Message:
         calls = [tool_call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
+        if self.function_call:
+            calls.append(tool_call("", self.function_call.name, self.function_call.arguments))
         reasoning = self.reasoning_content or self.reasoning
         return Message(self.role, [join_text(self.content), self.refusal], [reasoning], calls, self.name)
 
@@ -81,13 +86,29 @@ class ChatAssistantMessage(RequestObject):
 class ChatToolMessage(RequestObject):
     """The result of a tool call."""
 
-    role: Literal["tool"]
+    role: Literal["tool", "function"]
     content: str | ContentParts[ChatTextPart] = ""
-    tool_call_id: ShortString
+    tool_call_id: ShortString = ""
     name: ShortString | None = None
 
     def to_message(self) -> Message:
-        return Message(self.role, [join_text(self.content)], name=self.name, call_id=self.tool_call_id)
+        return Message("tool", [join_text(self.content)], name=self.name, call_id=self.tool_call_id)
 
 
 ChatMessage = Annotated[ChatUserMessage | ChatAssistantMessage | ChatToolMessage, Field(discriminator="role")]
+
+
+def to_messages(chat: list[ChatMessage]) -> list[Message]:
+    """Convert a chat. Calls without ids are given some, and results without ids answer those in order."""
+    messages, unanswered = [message.to_message() for message in chat], deque[str]()
+    for position, message in enumerate(messages):
+        for index, call in enumerate(message.calls):
+            if not call["id"]:
+                call["id"] = f"call_{position}_{index}"
+                unanswered.append(call["id"])
+        if message.role == "tool" and not message.call_id:
+            if not unanswered:
+                param = f"messages.{position}.tool_call_id"
+                raise InvalidRequest(f"'{param}': Field required.", param)
+            message.call_id = unanswered.popleft()
+    return messages

@@ -7,12 +7,12 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from app.errors import InvalidRequest
 from app.http.generation.fields import TEXT_ONLY, MessageList, StopString, StopStrings, TokenBudget, ToolList
 from app.http.generation.reasoning import ReasoningEffort, ReasoningParams, TemplateKwargs
-from app.http.generation.request import OPENAI_IGNORED_KEYS, BaseGenerationRequest
-from app.http.generation.tools import ToolChoiceMode, resolve_tool_choice, unique_tools
+from app.http.generation.request import OPENAI_NO_OP_KEYS, BaseGenerationRequest
+from app.http.generation.tools import FunctionDefinition, resolve_tool_choice, unique_tools
 from app.http.inputs import NonEmptyList, RequestObject, T, TokenIds, as_batch
-from app.http.openai.messages import ChatAssistantMessage, ChatMessage
+from app.http.openai.messages import ChatAssistantMessage, ChatMessage, to_messages
 from app.http.openai.structured_outputs import StructuredOutputFields
-from app.http.openai.tools import ChatTool, ChatToolChoice
+from app.http.openai.tools import ChatNamedFunction, ChatToolChoice, ChatTools
 from app.messages import ChatPrompt, GenerateRequest, Prompt, TextPrompt
 
 MAX_CHOICES = 128
@@ -24,32 +24,47 @@ Batch = Annotated[NonEmptyList[T], Field(max_length=MAX_CHOICES)]
 class StreamOptions(RequestObject):
     """Options for a streamed response."""
 
-    ignored_keys = frozenset({"include_obfuscation"})
+    no_op_keys = frozenset({"include_obfuscation"})
 
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
 class BaseCompletionRequest(BaseGenerationRequest, StructuredOutputFields):
     """The fields that chat completions and text completions share."""
 
-    ignored_keys = OPENAI_IGNORED_KEYS | {"metadata", "prediction"}
+    no_op_keys = OPENAI_NO_OP_KEYS | {"guided_decoding_backend", "metadata", "prediction", "store"}
+    unsupported_keys: ClassVar[dict[str, list[Any]]] = {
+        "best_of": [1],
+        "logits_processors": [[]],
+        "prompt_embeds": [],
+        "use_beam_search": [False],
+    }
+    hint_keys: ClassVar[dict[str, list[Any]]] = {
+        "length_penalty": [1],
+        "spaces_between_special_tokens": [True],
+    }
 
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     stop: StopString | StopStrings = Field(default=[])
     stream_options: StreamOptions = StreamOptions()
+    prompt_logprobs: NumLogprobs | None = None
+    return_token_ids: bool = False
 
     def _build_request(
         self, prompt: Prompt | tuple[Prompt, ...], fingerprint: str | None, **options: Any
     ) -> GenerateRequest:
         stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
         options |= {"n": self.n, "stop": stop, "constraint": self.constraint()}
+        options |= {"prompt_logprobs": self.prompt_logprobs, "return_token_ids": self.return_token_ids}
         return super()._build_request(prompt, fingerprint, **options)
 
 
 class ChatTemplateFields(RequestObject):
     """The fields, other than the messages, that go into a chat's prompt. `/tokenize` takes them too."""
 
-    tools: ToolList[ChatTool] = Field(default=[])
+    tools: ChatTools = Field(default=[])
+    functions: ToolList[FunctionDefinition] = Field(default=[])  # the older form of `tools`
     reasoning_effort: ReasoningEffort | None = None
     chat_template_kwargs: TemplateKwargs = Field(default={})
     add_generation_prompt: bool | None = None
@@ -59,11 +74,13 @@ class ChatTemplateFields(RequestObject):
         """Return the chat prompt for these messages."""
         if self.continue_final_message:
             self._check_continuation(messages[-1])
+        functions = [*(tool.function for tool in self.tools), *self.functions]
         return ChatPrompt(
-            [message.to_message().to_dict() for message in messages],
+            [message.to_dict() for message in to_messages(messages)],
             ReasoningParams.from_effort(self.reasoning_effort).apply_to(self.chat_template_kwargs),
             add_generation_prompt=not self.continue_final_message and self.add_generation_prompt is not False,
-            tools=unique_tools(tool.function.to_tool() for tool in self.tools),
+            tools=unique_tools(each.to_tool() for each in functions),
+            reasoning_effort=self.reasoning_effort,
             continue_final_message=self.continue_final_message,
         )
 
@@ -78,18 +95,21 @@ class ChatTemplateFields(RequestObject):
 class ChatCompletionRequest(BaseCompletionRequest, ChatTemplateFields):
     """A request for the next message of a chat."""
 
-    unsupported_keys: ClassVar = {
+    unsupported_keys: ClassVar = BaseCompletionRequest.unsupported_keys | {
+        "add_special_tokens": [False],
+        "chat_template": [],
+        "documents": [[]],
         "echo": [False],
-        "functions": [[]],
-        "function_call": ["none", "auto"],
         "modalities": [["text"]],
         "audio": [],
+    }
+    hint_keys: ClassVar = BaseCompletionRequest.hint_keys | {
         "verbosity": ["medium"],
         "web_search_options": [],
     }
-    hints: ClassVar = {
-        "functions": "use 'tools'",
-        "function_call": "use 'tool_choice'",
+    remedies: ClassVar = {
+        "chat_template": "put the template in an adapter's folder, or render it and use /v1/completions",
+        "documents": "put them in a message",
         "modalities": TEXT_ONLY,
         "audio": TEXT_ONLY,
     }
@@ -97,16 +117,22 @@ class ChatCompletionRequest(BaseCompletionRequest, ChatTemplateFields):
     messages: MessageList[ChatMessage]
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
-    tool_choice: ToolChoiceMode | ChatToolChoice = "auto"
+    tool_choice: ChatToolChoice = "auto"
+    function_call: Literal["auto", "none"] | ChatNamedFunction | None = None  # the older `tool_choice`
     parallel_tool_calls: bool = True
     thinking_token_budget: TokenBudget | None = None
     logprobs: bool = False
     top_logprobs: NumLogprobs = 0
 
+    @property
+    def uses_functions(self) -> bool:
+        """Whether the client speaks the older protocol, in which a message has one `function_call`."""
+        return bool(self.functions) and not self.tools
+
     def to_request(self, fingerprint: str | None) -> GenerateRequest:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("'top_logprobs' needs 'logprobs' to be true.", "top_logprobs")
-        chat = self.to_chat(self.messages)
+        chat, parallel = self.to_chat(self.messages), self.parallel_tool_calls and not self.uses_functions
         if (budget := self.thinking_token_budget) is None:
             budget = ReasoningParams.from_effort(self.reasoning_effort).budget
         return self._build_request(
@@ -114,7 +140,7 @@ class ChatCompletionRequest(BaseCompletionRequest, ChatTemplateFields):
             fingerprint,
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
-            tool_choice=resolve_tool_choice(self.tool_choice, self.parallel_tool_calls, chat.tools),
+            tool_choice=resolve_tool_choice(self.function_call or self.tool_choice, parallel, chat.tools),
             thinking_budget=budget,
         )
 
@@ -122,7 +148,7 @@ class ChatCompletionRequest(BaseCompletionRequest, ChatTemplateFields):
 class CompletionRequest(BaseCompletionRequest):
     """A request to continue one or more prompts, each a text or a list of token ids."""
 
-    unsupported_keys: ClassVar = {"best_of": [1], "suffix": [""]}
+    unsupported_keys: ClassVar = BaseCompletionRequest.unsupported_keys | {"suffix": [""]}
 
     prompt: str | TokenIds | Batch[str] | Batch[TokenIds]
     max_tokens: NonNegativeInt = 16  # OpenAI's default on this route

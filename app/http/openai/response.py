@@ -12,7 +12,8 @@ from app.gateway.gateway import Generation
 from app.http.errors import describe
 from app.http.generation.conversation import tool_call
 from app.http.generation.response import Events, JsonDict, ResponseWriter, random_id, server_sent_event
-from app.http.openai.logprobs import CompletionLogprobs, chat_logprobs
+from app.http.openai.logprobs import CompletionLogprobs, chat_logprobs, prompt_logprobs
+from app.http.openai.request import BaseCompletionRequest, ChatCompletionRequest, CompletionRequest
 from app.messages import Delta, ToolCallDelta
 
 
@@ -23,9 +24,10 @@ class BaseCompletionWriter(ResponseWriter):
     response_object: str
     chunk_object: str
 
-    def __init__(self, generation: Generation, include_usage: bool) -> None:
+    def __init__(self, generation: Generation, body: BaseCompletionRequest) -> None:
         super().__init__(generation)
-        self._include_usage = include_usage
+        self._include_usage = body.stream_options.include_usage
+        self._continuous_usage = self._include_usage and body.stream_options.continuous_usage_stats
         self._choice_indexes = range(len(generation.request.prompts) * generation.request.n)
         self._common_fields = {
             "id": random_id(self.id_prefix),
@@ -42,40 +44,45 @@ class BaseCompletionWriter(ResponseWriter):
     def logprobs(self, delta: Delta) -> JsonDict:
         """Return the `logprobs` object of a choice."""
 
-    def full_response(self, deltas: list[Delta]) -> JsonDict:
+    async def full_response(self, deltas: list[Delta]) -> JsonDict:
         by_choice = groupby(sorted(deltas, key=lambda delta: delta.choice), key=lambda delta: delta.choice)
-        choices = [self._choice(_merge_deltas(list(group))) for _, group in by_choice]
-        return self._envelope(self.response_object, choices) | {"usage": self._usage()}
+        merged = [_merge_deltas(list(group)) for _, group in by_choice]
+        return self._envelope(self.response_object, merged) | {"usage": self._usage()}
 
     def on_start(self) -> Events:
         yield from ()
 
     def on_delta(self, delta: Delta) -> Events:
-        if delta.text or delta.reasoning or delta.calls or delta.logprobs or delta.finish_reason:
-            yield self._chunk([self._choice(delta)])
+        has_output = delta.text or delta.reasoning or delta.calls or delta.logprobs or delta.finish_reason
+        if has_output or delta.prompt_logprobs or self.generation.request.return_token_ids:
+            yield self._chunk(self._envelope(self.chunk_object, [delta]))
 
     def on_end(self) -> Events:
         if self._include_usage:
-            yield self._chunk([], self._usage())
+            yield self._chunk(self._envelope(self.chunk_object, []), is_last=True)
         yield b"data: [DONE]\n\n"
 
     def on_error(self, error: RoundhouseError) -> Events:
         yield server_sent_event({"error": describe(error)[1]})
 
-    def _envelope(self, object_type: str, choices: list[JsonDict]) -> JsonDict:
-        return self._common_fields | {"object": object_type, "choices": choices}
+    def _envelope(self, object_type: str, deltas: list[Delta]) -> JsonDict:
+        return self._common_fields | {"object": object_type, "choices": list(map(self._choice, deltas))}
 
-    def _chunk(self, choices: list[JsonDict], usage: JsonDict | None = None) -> bytes:
-        chunk = self._envelope(self.chunk_object, choices)
+    def _chunk(self, chunk: JsonDict, is_last: bool = False) -> bytes:
+        usage = self._usage() if is_last or self._continuous_usage else None
         return server_sent_event(chunk | {"usage": usage} if self._include_usage else chunk)
 
     def _choice(self, delta: Delta) -> JsonDict:
+        stop_reason = delta.stop_token if delta.stop_string is None else delta.stop_string
+        vllm_fields: JsonDict = {} if stop_reason is None else {"stop_reason": stop_reason}
+        if self.generation.request.return_token_ids:
+            vllm_fields["token_ids"] = delta.token_ids
         return {
             "index": delta.choice,
             **self.content(delta),
             "logprobs": None if self.generation.request.logprobs is None else self.logprobs(delta),
             "finish_reason": delta.finish_reason,
-        }
+        } | vllm_fields
 
     def _usage(self) -> JsonDict:
         return {
@@ -93,12 +100,12 @@ class CompletionWriter(BaseCompletionWriter):
     id_prefix = "cmpl-"
     response_object = chunk_object = "text_completion"
 
-    def __init__(self, generation: Generation, include_usage: bool) -> None:
-        super().__init__(generation, include_usage)
+    def __init__(self, generation: Generation, body: CompletionRequest) -> None:
+        super().__init__(generation, body)
         self._logprobs: defaultdict[int, CompletionLogprobs] = defaultdict(CompletionLogprobs)
 
     def content(self, delta: Delta) -> JsonDict:
-        return {"text": delta.text}
+        return {"text": delta.text} | _prompt_fields(delta)
 
     def logprobs(self, delta: Delta) -> JsonDict:
         return self._logprobs[delta.choice].format(delta.logprobs)
@@ -110,30 +117,57 @@ class ChatCompletionWriter(BaseCompletionWriter):
     id_prefix = "chatcmpl-"
     response_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
+    def __init__(self, generation: Generation, body: ChatCompletionRequest) -> None:
+        super().__init__(generation, body)
+        self._uses_functions = body.uses_functions
+
     def on_start(self) -> Events:
         """Open the choices in index order, because the SDK's stream helper stores them as they appear."""
         first = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         for index in self._choice_indexes:
-            yield self._chunk([{"index": index, **first}])
+            yield self._chunk(
+                self._envelope(self.chunk_object, []) | {"choices": [{"index": index, **first}]}
+            )
 
     def content(self, delta: Delta) -> JsonDict:
         calls = _tool_calls(delta.calls)
-        if self.generation.request.stream:
-            pieces = [{"index": index, **call} for index, call in calls.items()]
-            fields = _non_empty(reasoning_content=delta.reasoning, content=delta.text, tool_calls=pieces)
+        is_stream = self.generation.request.stream
+        if self._uses_functions:
+            call_fields = _non_empty(function_call=calls.get(0, {}).get("function"))
+        else:
+            listed = [{"index": index, **call} if is_stream else call for index, call in calls.items()]
+            call_fields = _non_empty(tool_calls=listed)
+        if is_stream:
+            fields = _non_empty(reasoning_content=delta.reasoning, content=delta.text) | call_fields
             return {"delta": fields or {"content": ""}}
         message: JsonDict = {"role": "assistant", "content": delta.text or (None if calls else "")}
-        message |= _non_empty(reasoning_content=delta.reasoning, tool_calls=[*calls.values()])
-        return {"message": message}
+        return {"message": message | _non_empty(reasoning_content=delta.reasoning) | call_fields}
 
     def logprobs(self, delta: Delta) -> JsonDict:
         return chat_logprobs(delta.logprobs)
+
+    def _envelope(self, object_type: str, deltas: list[Delta]) -> JsonDict:
+        """Add the fields about the prompt, which a chat has once and not in each choice."""
+        return super()._envelope(object_type, deltas) | (_prompt_fields(deltas[0]) if deltas else {})
+
+    def _choice(self, delta: Delta) -> JsonDict:
+        is_function_call = self._uses_functions and delta.finish_reason == "tool_calls"
+        return super()._choice(delta) | ({"finish_reason": "function_call"} if is_function_call else {})
+
+
+def _prompt_fields(delta: Delta) -> JsonDict:
+    return _non_empty(
+        prompt_token_ids=delta.prompt_token_ids, prompt_logprobs=prompt_logprobs(delta.prompt_logprobs)
+    )
 
 
 def _merge_deltas(deltas: list[Delta]) -> Delta:
     """Merge all the deltas of one choice into one."""
     return replace(
         deltas[-1],
+        token_ids=[token for delta in deltas for token in delta.token_ids],
+        prompt_token_ids=deltas[0].prompt_token_ids,
+        prompt_logprobs=deltas[0].prompt_logprobs,
         text="".join(delta.text for delta in deltas),
         reasoning="".join(delta.reasoning for delta in deltas),
         calls=tuple(call for delta in deltas for call in delta.calls),

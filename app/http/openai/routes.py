@@ -15,7 +15,7 @@ async def chat(
 ) -> Response:
     """Generate the next message of a chat."""
     generation = await stack.enter_async_context(gateway.generate(body.to_request(pinned)))
-    return await ChatCompletionWriter(generation, body.stream_options.include_usage).respond()
+    return await ChatCompletionWriter(generation, body).respond()
 
 
 @router.post("/v1/completions")
@@ -24,4 +24,4 @@ async def complete(
 ) -> Response:
     """Continue one or more prompts, without a chat template."""
     generation = await stack.enter_async_context(gateway.generate(body.to_request(pinned)))
-    return await CompletionWriter(generation, body.stream_options.include_usage).respond()
+    return await CompletionWriter(generation, body).respond()

@@ -1,7 +1,7 @@
 """The fields that constrain a completion: `response_format`, vLLM's `structured_outputs` and `guided_*`."""
 
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
@@ -17,6 +17,7 @@ from app.http.inputs import NonEmptyList, RequestObject
 from app.messages import Constraint
 
 Regex = Annotated[str, Field(max_length=2**16)]
+Grammar = Annotated[str, Field(min_length=1, max_length=2**16, description="In GBNF or in Lark.")]
 Choices = Annotated[NonEmptyList[str], Field(max_length=4096), JsonLimits]
 
 
@@ -26,18 +27,21 @@ class JsonSchemaResponseFormat(RequestObject):
     type: Literal["json_schema"]
     json_schema: NamedJsonSchema
 
-    @property
-    def required_schema(self) -> dict[str, object]:
-        return self.json_schema.required_schema
+    def constraint(self, param: str) -> Constraint:
+        return self.json_schema.constraint(param)
 
 
 class StructuredOutputsParams(RequestObject):
     """A constraint on the output, as vLLM takes it. Set at most one field."""
 
+    no_op_keys = frozenset({"disable_any_whitespace", "disable_fallback"})
+    unsupported_keys: ClassVar = {"structural_tag": []}
+
     json_schema: JsonObjectOrString | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: Regex | None = None
     choice: Choices | None = None
+    grammar: Grammar | None = None
 
 
 class StructuredOutputFields(RequestObject):
@@ -50,6 +54,7 @@ class StructuredOutputFields(RequestObject):
     guided_json: JsonObjectOrString | None = None
     guided_regex: Regex | None = None
     guided_choice: Choices | None = None
+    guided_grammar: Grammar | None = None
 
     def constraint(self) -> Constraint | None:
         """Return the request's constraint, if it has one. Raise if it has several."""
@@ -62,13 +67,15 @@ class StructuredOutputFields(RequestObject):
     def _candidates(self) -> Iterator[Constraint]:
         """Yield a constraint for each field. Its value is None if the field is not set."""
         outputs = self.structured_outputs
-        if self.response_format:
-            yield Constraint("json", self.response_format.required_schema, "response_format")
+        if self.response_format and (constraint := self.response_format.constraint("response_format")):
+            yield constraint
         if outputs.json_object:
             yield Constraint("json", ANY_OBJECT_SCHEMA, "structured_outputs.json_object")
         yield Constraint("json", outputs.json_schema, "structured_outputs.json")
         yield Constraint("regex", outputs.regex, "structured_outputs.regex")
         yield Constraint("choice", outputs.choice, "structured_outputs.choice")
+        yield Constraint("grammar", outputs.grammar, "structured_outputs.grammar")
+        yield Constraint("grammar", self.guided_grammar, "guided_grammar")
         yield Constraint("json", self.guided_json, "guided_json")
         yield Constraint("regex", self.guided_regex, "guided_regex")
         yield Constraint("choice", self.guided_choice, "guided_choice")

@@ -19,7 +19,7 @@ router = APIRouter(tags=["Tokens"])
 class TokenizationRequest(RequestBody, ChatTemplateFields):
     """A request for the token ids of either a `prompt` or a chat's `messages`."""
 
-    unsupported_keys: ClassVar = {"return_token_strs": [False]}
+    hint_keys: ClassVar = {"return_token_strs": [False]}
 
     model: str
     prompt: str | None = None

@@ -4,8 +4,14 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from app.http.generation.fields import MAX_TOOLS, ToolName, function_tools_only
-from app.http.generation.tools import FunctionDefinition
+from app.http.generation.fields import (
+    MAX_TOOLS,
+    ToolList,
+    ToolName,
+    drop_hosted_tools,
+    reject_forced_hosted_tool,
+)
+from app.http.generation.tools import FunctionDefinition, ToolChoiceMode
 from app.http.inputs import NonEmptyList, RequestObject
 from app.messages import ToolChoice
 
@@ -13,7 +19,7 @@ from app.messages import ToolChoice
 class ChatFunctionTool(RequestObject):
     """A tool that the model may call."""
 
-    ignored_keys = frozenset({"cache_control"})
+    no_op_keys = frozenset({"cache_control"})
 
     type: Literal["function"] = "function"
     function: FunctionDefinition
@@ -24,6 +30,9 @@ class ChatNamedFunction(RequestObject):
 
     name: ToolName
 
+    def to_tool_choice(self, parallel: bool) -> ToolChoice:
+        return ToolChoice("required", (self.name,), parallel=False)
+
 
 class ChatNamedToolChoice(RequestObject):
     """A choice of one tool by its name."""
@@ -32,7 +41,7 @@ class ChatNamedToolChoice(RequestObject):
     function: ChatNamedFunction
 
     def to_tool_choice(self, parallel: bool) -> ToolChoice:
-        return ToolChoice("required", (self.function.name,), parallel=False)
+        return self.function.to_tool_choice(parallel)
 
 
 class ChatAllowedTools(RequestObject):
@@ -53,5 +62,8 @@ class ChatAllowedToolChoice(RequestObject):
         return ToolChoice(self.allowed_tools.mode, names, parallel)
 
 
-ChatTool = Annotated[ChatFunctionTool, function_tools_only("function")]
-ChatToolChoice = Annotated[ChatNamedToolChoice | ChatAllowedToolChoice, Field(discriminator="type")]
+ChatTools = Annotated[ToolList[ChatFunctionTool], drop_hosted_tools("function")]
+ChatToolChoice = Annotated[
+    ToolChoiceMode | Annotated[ChatNamedToolChoice | ChatAllowedToolChoice, Field(discriminator="type")],
+    reject_forced_hosted_tool("function", "allowed_tools"),
+]

@@ -5,31 +5,37 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from app.http.generation.conversation import Message, RefusalPart, join_text, tool_call
-from app.http.generation.fields import ContentParts, JsonObjectOrString, ShortString, ToolName
+from app.http.generation.fields import (
+    CallArguments,
+    ContentParts,
+    MessageList,
+    ShortString,
+    ToolName,
+    drop_hosted_items,
+)
 from app.http.inputs import RequestObject
-
-STATELESS_HINT = "it stores nothing, so send the whole conversation as 'input'"
+from app.http.responses.tools import CUSTOM_INPUT, function_name
 
 
 class ResponseTextPart(RequestObject):
     """A text part of an item's content."""
 
-    ignored_keys = frozenset({"annotations", "logprobs", "parsed", "prompt_cache_breakpoint"})
+    no_op_keys = frozenset({"annotations", "logprobs", "parsed", "prompt_cache_breakpoint"})
 
-    type: Literal["input_text", "output_text", "reasoning_text", "summary_text"]
+    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
     text: str
 
 
 class ResponseItem(RequestObject):
     """The base of the input items."""
 
-    ignored_keys = frozenset({"id", "status"})
+    no_op_keys = frozenset({"id", "status"})
 
 
 class ResponseMessage(ResponseItem):
     """A system, developer, user or assistant message."""
 
-    ignored_keys = ResponseItem.ignored_keys | {"phase"}
+    no_op_keys = ResponseItem.no_op_keys | {"phase"}
 
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
@@ -42,7 +48,7 @@ class ResponseMessage(ResponseItem):
 class ResponseReasoningItem(ResponseItem):
     """The model's reasoning in an earlier response."""
 
-    unsupported_keys: ClassVar = {"encrypted_content": [""]}
+    hint_keys: ClassVar = {"encrypted_content": [""]}
 
     type: Literal["reasoning"]
     content: ContentParts[ResponseTextPart] = Field(default=[])
@@ -55,23 +61,25 @@ class ResponseReasoningItem(ResponseItem):
 class ResponseFunctionCall(ResponseItem):
     """A function call that the model made earlier."""
 
-    ignored_keys = ResponseItem.ignored_keys | {"parsed_arguments", "caller"}
+    no_op_keys = ResponseItem.no_op_keys | {"parsed_arguments", "caller"}
 
     type: Literal["function_call"]
     call_id: ShortString
     name: ToolName
-    arguments: JsonObjectOrString
+    namespace: ToolName | None = None
+    arguments: CallArguments
 
     def to_message(self) -> Message:
-        return Message("assistant", calls=[tool_call(self.call_id, self.name, self.arguments)])
+        name = function_name(self.namespace, self.name)
+        return Message("assistant", calls=[tool_call(self.call_id, name, self.arguments)])
 
 
 class ResponseFunctionCallOutput(ResponseItem):
-    """The result of a function call."""
+    """The result of a call of a function or a custom tool."""
 
-    ignored_keys = ResponseItem.ignored_keys | {"caller"}
+    no_op_keys = ResponseItem.no_op_keys | {"caller"}
 
-    type: Literal["function_call_output"]
+    type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: ShortString
     output: str | ContentParts[ResponseTextPart]
     name: ShortString | None = None
@@ -80,18 +88,50 @@ class ResponseFunctionCallOutput(ResponseItem):
         return Message("tool", [join_text(self.output)], name=self.name, call_id=self.call_id)
 
 
+class ResponseCustomToolCall(ResponseItem):
+    """A call of a custom tool that the model made earlier."""
+
+    type: Literal["custom_tool_call"]
+    call_id: ShortString
+    name: ToolName
+    namespace: ToolName | None = None
+    input: str
+
+    def to_message(self) -> Message:
+        name = function_name(self.namespace, self.name)
+        return Message("assistant", calls=[tool_call(self.call_id, name, {CUSTOM_INPUT: self.input})])
+
+
+class ItemReference(RequestObject):
+    """An output item of a stored response, by its id."""
+
+    type: Literal["item_reference"]
+    id: ShortString
+
+
 def _add_default_type(item: Any) -> Any:
-    """Fill in `type`, which messages and item references may leave out, and reject the references."""
+    """Fill in `type`, which messages and item references may leave out."""
     if not isinstance(item, dict):
         return item
-    kind = item.get("type") or ("item_reference" if item.keys() == {"id"} else "message")
-    if kind == "item_reference":
-        raise ValueError(f"This server cannot look an item up; {STATELESS_HINT}")
-    return item | {"type": kind}
+    is_reference = "id" in item and item.keys() <= {"id", "type"}
+    return item | {"type": item.get("type") or ("item_reference" if is_reference else "message")}
 
 
-ResponseInputItem = Annotated[
-    ResponseMessage | ResponseReasoningItem | ResponseFunctionCall | ResponseFunctionCallOutput,
+def _is_hosted(item_type: str) -> bool:
+    """Whether an item is the call or the output of a tool that a server ran, such as `web_search_call`."""
+    is_call = item_type.endswith(("_call", "_call_output")) or item_type.startswith(("mcp_", "tool_search"))
+    return is_call and not item_type.startswith(("function_call", "custom_tool_call"))
+
+
+ConversationItem = Annotated[
+    ResponseMessage
+    | ResponseReasoningItem
+    | ResponseFunctionCall
+    | ResponseCustomToolCall
+    | ResponseFunctionCallOutput,
     Field(discriminator="type"),
-    BeforeValidator(_add_default_type),
 ]
+_InputItem = Annotated[
+    ConversationItem | ItemReference, Field(discriminator="type"), BeforeValidator(_add_default_type)
+]
+ResponseInput = Annotated[str | MessageList[_InputItem], drop_hosted_items(_is_hosted)]

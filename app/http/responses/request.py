@@ -1,74 +1,56 @@
 """The request of the Responses API, and its translation into a GenerateRequest."""
 
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PositiveInt
 
 from app.http.generation.conversation import Message, merge_consecutive
 from app.http.generation.fields import (
-    MAX_TOOLS,
     JsonObject,
     JsonSchemaFormat,
-    MessageList,
+    ShortString,
     TextOrJsonFormat,
-    ToolList,
-    ToolName,
-    function_tools_only,
+    reject_forced_hosted_tool,
 )
 from app.http.generation.reasoning import ReasoningEffort, ReasoningParams, TemplateKwargs
-from app.http.generation.request import OPENAI_IGNORED_KEYS, BaseGenerationRequest
-from app.http.generation.tools import FunctionDefinition, ToolChoiceMode, resolve_tool_choice, unique_tools
-from app.http.inputs import NonEmptyList, RequestObject
-from app.http.responses.items import STATELESS_HINT, ResponseInputItem
-from app.messages import ChatPrompt, Constraint, GenerateRequest, ToolChoice
+from app.http.generation.request import OPENAI_NO_OP_KEYS, BaseGenerationRequest
+from app.http.generation.tools import ToolChoiceMode, resolve_tool_choice, unique_tools
+from app.http.inputs import RequestObject
+from app.http.responses.items import ConversationItem, ItemReference, ResponseInput, ResponseMessage
+from app.http.responses.tools import (
+    OfferedTool,
+    ResponseTools,
+    ToolChoiceAllowed,
+    ToolChoiceFunction,
+    flatten_tools,
+)
+from app.messages import ChatPrompt, GenerateRequest
 
 _ECHOED_FIELDS = {
     "instructions",
     "max_output_tokens",
     "metadata",
     "parallel_tool_calls",
+    "previous_response_id",
     "reasoning",
     "text",
     "tool_choice",
     "tools",
+    "truncation",
 }
 
-
-class ResponseFunctionTool(FunctionDefinition):
-    """A function that the model may call."""
-
-    type: Literal["function"] = "function"
-
-
-class ToolChoiceFunction(RequestObject):
-    """A choice of one function by its name."""
-
-    type: Literal["function"]
-    name: ToolName
-
-    def to_tool_choice(self, parallel: bool) -> ToolChoice:
-        return ToolChoice("required", (self.name,), parallel=False)
-
-
-class ToolChoiceAllowed(RequestObject):
-    """A `tool_choice` that limits the model to some of the tools."""
-
-    type: Literal["allowed_tools"]
-    mode: Literal["auto", "required"]
-    tools: Annotated[NonEmptyList[ToolChoiceFunction], Field(max_length=MAX_TOOLS)]
-
-    def to_tool_choice(self, parallel: bool) -> ToolChoice:
-        return ToolChoice(self.mode, tuple(tool.name for tool in self.tools), parallel)
-
-
 ResponseTextFormat = Annotated[TextOrJsonFormat | JsonSchemaFormat, Field(discriminator="type")]
-ResponseToolChoice = Annotated[ToolChoiceFunction | ToolChoiceAllowed, Field(discriminator="type")]
+ResponseToolChoice = Annotated[
+    ToolChoiceMode | Annotated[ToolChoiceFunction | ToolChoiceAllowed, Field(discriminator="type")],
+    reject_forced_hosted_tool("function", "custom", "allowed_tools"),
+]
 
 
 class ResponseTextConfig(RequestObject):
     """The format of the output text."""
 
-    unsupported_keys: ClassVar = {"verbosity": ["medium"]}
+    hint_keys: ClassVar = {"verbosity": ["medium"]}
 
     format: ResponseTextFormat = TextOrJsonFormat(type="text")
 
@@ -76,71 +58,84 @@ class ResponseTextConfig(RequestObject):
 class ResponseReasoningConfig(RequestObject):
     """How much the model reasons before it answers."""
 
-    ignored_keys = frozenset({"summary", "generate_summary"})  # the full reasoning is always returned
-    unsupported_keys: ClassVar = {"context": ["auto"], "mode": ["standard"]}
+    no_op_keys = frozenset({"summary", "generate_summary"})  # the full reasoning is always returned
+    hint_keys: ClassVar = {"context": ["auto"], "mode": ["standard"]}
 
     effort: ReasoningEffort | None = None
 
 
 class ResponsesRequest(BaseGenerationRequest):
-    """A request for a model response. Nothing is stored, so `input` must hold the whole conversation."""
+    """A request for a model response."""
 
-    # `max_tool_calls` limits only built-in tools, and we have none.
-    ignored_keys = OPENAI_IGNORED_KEYS | {"stream_options", "max_tool_calls"}
+    # `max_tool_calls` limits only hosted tools, and we have none.
+    no_op_keys = OPENAI_NO_OP_KEYS | {"stream_options", "max_tool_calls"}
+    hint_keys: ClassVar = {
+        "context_management": [[]],
+        "include": [[], ["reasoning.encrypted_content"]],  # reasoning is sent back as plain text
+    }
     unsupported_keys: ClassVar = {
-        "previous_response_id": [],
         "conversation": [],
         "prompt": [],
         "background": [False],
-        "context_management": [[]],
-        "truncation": ["disabled"],
-        "include": [[], ["reasoning.encrypted_content"]],  # reasoning is sent back as plain text
         "top_logprobs": [0],
     }
-    hints: ClassVar = {
-        "previous_response_id": STATELESS_HINT,
-        "conversation": STATELESS_HINT,
-        "prompt": STATELESS_HINT,
-        "background": "it stores nothing, so wait for the response or stream it",
+    remedies: ClassVar = {
+        "conversation": "use 'previous_response_id'",
+        "prompt": "send its text as 'instructions'",
+        "background": "wait for the response or stream it",
         "top_logprobs": "use /v1/chat/completions",
     }
 
-    input: str | MessageList[ResponseInputItem]
+    input: ResponseInput
+    previous_response_id: ShortString | None = None
+    store: bool | None = None
     instructions: str | None = None
     max_output_tokens: PositiveInt | None = None
-    tools: ToolList[Annotated[ResponseFunctionTool, function_tools_only("function")]] = Field(default=[])
-    tool_choice: ToolChoiceMode | ResponseToolChoice = "auto"
+    truncation: Literal["auto", "disabled"] = "disabled"
+    tools: ResponseTools = Field(default=[])
+    tool_choice: ResponseToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: ResponseTextConfig = ResponseTextConfig()
     reasoning: ResponseReasoningConfig = ResponseReasoningConfig()
     chat_template_kwargs: TemplateKwargs = Field(default={})
     metadata: JsonObject = Field(default={})
 
-    def to_request(self, fingerprint: str | None) -> GenerateRequest:
+    @property
+    def input_items(self) -> list[ConversationItem | ItemReference]:
+        return (
+            [ResponseMessage(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        )
+
+    @cached_property
+    def offered_tools(self) -> list[OfferedTool]:
+        return flatten_tools(self.tools)
+
+    def to_request(self, conversation: list[ConversationItem], fingerprint: str | None) -> GenerateRequest:
+        """Translate this request, given its conversation with all that it refers to filled in."""
         reasoning = ReasoningParams.from_effort(self.reasoning.effort)
-        tools = unique_tools(function.to_tool() for function in self.tools)
-        messages = [message.to_dict() for message in merge_consecutive(self._conversation())]
-        schema = self.text.format.required_schema
+        tools = unique_tools(tool.function for tool in self.offered_tools)
+        system = [Message("system", [self.instructions])] if self.instructions else []
+        messages = merge_consecutive(system + [item.to_message() for item in conversation])
+        chat = ChatPrompt(
+            [message.to_dict() for message in messages],
+            reasoning.apply_to(self.chat_template_kwargs),
+            tools=tools,
+            reasoning_effort=self.reasoning.effort,
+        )
         return self._build_request(
-            ChatPrompt(messages, reasoning.apply_to(self.chat_template_kwargs), tools=tools),
+            chat,
             fingerprint,
             max_tokens=self.max_output_tokens,
             tool_choice=resolve_tool_choice(self.tool_choice, self.parallel_tool_calls, tools),
-            constraint=None if schema is None else Constraint("json", schema, "text.format"),
+            constraint=self.text.format.constraint("text.format"),
             thinking_budget=reasoning.budget,
+            truncate_prompt_tokens=self.truncate_prompt_tokens or (-1 if self.truncation == "auto" else None),
         )
 
     def echoed_fields(self) -> dict[str, Any]:
-        """Return the request's fields that the response repeats.
-
-        A sampling parameter that was left out is null, because only the replica knows the model's default.
-        """
-        sent = self.model_fields_set & {"temperature", "top_p"}
-        echoed = self.model_dump(include=_ECHOED_FIELDS | sent, by_alias=True)
-        return {"temperature": None, "top_p": None} | echoed
-
-    def _conversation(self) -> list[Message]:
-        system = [Message("system", [self.instructions])] if self.instructions else []
-        if isinstance(self.input, str):
-            return [*system, Message("user", [self.input])]
-        return system + [item.to_message() for item in self.input]
+        """Return the request's fields that the response repeats."""
+        echoed = self.model_dump(include=_ECHOED_FIELDS, by_alias=True)
+        echoed["reasoning"]["summary"] = None
+        if "strict" in (text_format := echoed["text"]["format"]):
+            text_format["strict"] = bool(text_format["strict"])
+        return echoed

@@ -1,40 +1,64 @@
 """Writes the response object and the events of the Responses API."""
 
 import time
+from collections.abc import Awaitable, Callable
 from itertools import count
+
+import pydantic_core
 
 from app.errors import RoundhouseError
 from app.gateway.gateway import Generation
 from app.http.generation.blocks import BlockWriter, OutputBlock
 from app.http.generation.response import Events, JsonDict, random_id, server_sent_event
+from app.http.responses.request import ResponsesRequest
+from app.http.responses.tools import CUSTOM_INPUT
 
 _ID_PREFIXES = {"reasoning": "rs_", "text": "msg_", "call": "fc_"}
 _CONTENT_TYPES = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_SAMPLING_FIELDS = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
+_FIXED_FIELDS = {  # which the specification requires in every response
+    "background": False,
+    "completed_at": None,
+    "max_tool_calls": None,
+    "prompt_cache_key": None,
+    "safety_identifier": None,
+    "service_tier": "default",
+    "top_logprobs": 0,
+}
+
+Save = Callable[[JsonDict], Awaitable[bool]]
 
 
 class ResponsesWriter(BlockWriter):
     """Writes a response in which each block of the generation is an output item."""
 
-    def __init__(self, generation: Generation, echoed_fields: JsonDict) -> None:
+    def __init__(self, generation: Generation, body: ResponsesRequest, save: Save | None) -> None:
         super().__init__(generation)
+        self._save = save
+        self._tools = {tool.function.name: tool for tool in body.offered_tools}
+        sampling = generation.started.sampling or generation.request.sampling
         self._event_count = count()
-        self._common_fields = echoed_fields | {
+        self._common_fields = body.echoed_fields() | {
             "id": random_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
             "model": generation.request.target.model,
-            "store": False,
-            "background": False,
-            "previous_response_id": None,
-            "truncation": "disabled",
+            "store": save is not None,
+            **{name: getattr(sampling, name) for name in _SAMPLING_FIELDS},
+            **_FIXED_FIELDS,
         }
+
+    async def on_complete(self) -> None:
+        self._common_fields["completed_at"] = int(time.time())
+        if self._save:
+            self._common_fields["store"] = await self._save(self.current_response())
 
     def current_response(self) -> JsonDict:
         return self._common_fields | {
             "status": self._status,
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if self._status == "incomplete" else None,
-            "output": [_output_item(block) for block in self.blocks],
+            "output": [self._output_item(block) for block in self.blocks],
             "usage": self._usage() if self.last_delta.finish_reason else None,
         }
 
@@ -44,20 +68,27 @@ class ResponsesWriter(BlockWriter):
 
     def on_block_start(self, block: OutputBlock) -> Events:
         empty: JsonDict = {} if block.kind == "call" else {"content": []}
-        yield self._event("output_item.added", output_index=block.index, item=_output_item(block) | empty)
+        yield self._event(
+            "output_item.added", output_index=block.index, item=self._output_item(block) | empty
+        )
         if block.kind != "call":
             yield self._event("content_part.added", **_position(block), part=_content_part(block))
 
     def on_block_delta(self, block: OutputBlock, piece: str) -> Events:
-        yield self._content_event(block, "delta", delta=piece)
+        if not self._is_custom(block):  # a custom tool's input is sent whole, once it can be unwrapped
+            yield self._content_event(block, "delta", delta=piece)
 
     def on_block_end(self, block: OutputBlock) -> Events:
-        if block.kind == "call":
-            yield self._content_event(block, "done", name=block.name, arguments=block.text)
+        item = self._output_item(block)
+        if self._is_custom(block):
+            yield self._event("custom_tool_call_input.delta", **_position(block), delta=item["input"])
+            yield self._event("custom_tool_call_input.done", **_position(block), input=item["input"])
+        elif block.kind == "call":
+            yield self._content_event(block, "done", name=item["name"], arguments=block.text)
         else:
             yield self._content_event(block, "done", text=block.text)
             yield self._event("content_part.done", **_position(block), part=_content_part(block))
-        yield self._event("output_item.done", output_index=block.index, item=_output_item(block))
+        yield self._event("output_item.done", output_index=block.index, item=item)
 
     def on_end(self) -> Events:
         yield self._event(self._status, response=self.current_response())
@@ -80,6 +111,22 @@ class ResponsesWriter(BlockWriter):
         if block.kind == "text":
             fields["logprobs"] = []
         return self._event(f"{_CONTENT_TYPES[block.kind]}.{stage}", **_position(block), **fields)
+
+    def _is_custom(self, block: OutputBlock) -> bool:
+        return block.name in self._tools and self._tools[block.name].is_custom
+
+    def _output_item(self, block: OutputBlock) -> JsonDict:
+        item: JsonDict = {"id": _item_id(block), "status": block.status}
+        if block.kind == "reasoning":
+            return item | {"type": "reasoning", "summary": [], "content": [_content_part(block)]}
+        if block.kind == "text":
+            return item | {"type": "message", "role": "assistant", "content": [_content_part(block)]}
+        item |= {"call_id": f"call_{block.id_suffix}", "name": block.name}
+        if (tool := self._tools.get(block.name or "")) and tool.namespace:
+            item |= {"name": tool.name, "namespace": tool.namespace}
+        if self._is_custom(block):
+            return item | {"type": "custom_tool_call", "input": _custom_input(block.text)}
+        return item | {"type": "function_call", "arguments": block.text}
 
     def _usage(self) -> JsonDict:
         return {
@@ -106,13 +153,9 @@ def _content_part(block: OutputBlock) -> JsonDict:
     return part | {"annotations": [], "logprobs": []} if block.kind == "text" else part
 
 
-def _output_item(block: OutputBlock) -> JsonDict:
-    item: JsonDict = {"id": _item_id(block), "status": block.status}
-    match block.kind:
-        case "reasoning":
-            return item | {"type": "reasoning", "summary": [], "content": [_content_part(block)]}
-        case "text":
-            return item | {"type": "message", "role": "assistant", "content": [_content_part(block)]}
-        case "call":
-            call = {"call_id": f"call_{block.id_suffix}", "name": block.name, "arguments": block.text}
-            return item | {"type": "function_call"} | call
+def _custom_input(arguments: str) -> str:
+    """Return a custom tool's input, as far as the arguments of the function that stands for it go."""
+    try:
+        return str(pydantic_core.from_json(arguments, allow_partial="trailing-strings").get(CUSTOM_INPUT, ""))
+    except (AttributeError, ValueError):  # none yet, or a remote model's that are no JSON object
+        return arguments

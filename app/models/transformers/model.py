@@ -12,13 +12,12 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreT
 from app.devices import upload
 from app.errors import LoadError
 from app.kernels.interface import Activations, Kernels, Span
-from app.models.checkpoint import CheckpointTensors, reject_unused
+from app.models.checkpoint import CheckpointTensors, max_positions, reject_unused
 from app.models.interface import Decoder, NamedModules
 from app.models.transformers.attention import trace_attention
 from app.models.transformers.layers import PAGED_ATTENTION, ForwardContext, UnsupportedModel, replace_layers
 from app.models.transformers.parameters import TorchParameters
-
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
+from app.sources.model_config import ATTENTION_LAYER_TYPES
 
 
 class TransformersModel(Decoder):
@@ -70,6 +69,7 @@ class TransformersModel(Decoder):
         self.num_parameters = in_torch + sum(each.num_parameters for each in [lm_head, *projections])
 
         self._attention_specs = trace_attention(model, self._context, self.max_model_len)
+        self.head_dim = self._attention_specs[0].head_dim
         self.kv_values_per_token = sum(spec.kv_values_per_token for spec in self._attention_specs)
         model.set_attn_implementation("eager")
         self._parameters = others = TorchParameters(model, self._context)
@@ -116,7 +116,7 @@ def _max_model_len(config: PreTrainedConfig) -> int:
     rope = getattr(text, "rope_parameters", None) or {}
     ropes = [rope, *(of_layer_type for of_layer_type in rope.values() if isinstance(of_layer_type, dict))]
     limits = [one["original_max_position_embeddings"] for one in ropes if one.get("rope_type") == "longrope"]
-    return int(min([text.max_position_embeddings, *limits]))  # the first is where dynamic RoPE changes
+    return int(min([max_positions(text), *limits]))  # the first is where dynamic RoPE changes
 
 
 def _check_architecture(config: PreTrainedConfig) -> None:
@@ -125,7 +125,9 @@ def _check_architecture(config: PreTrainedConfig) -> None:
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UnsupportedModel("it is not a causal language model")
     model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    if others := sorted(set(getattr(config.get_text_config(), "layer_types", None) or ()) - _LAYER_TYPES):
+    if others := sorted(
+        set(getattr(config.get_text_config(), "layer_types", None) or ()) - ATTENTION_LAYER_TYPES
+    ):
         raise UnsupportedModel(f"it has '{others[0]}' layers, and only full and sliding attention are served")
     if not model_class.is_backend_compatible():
         raise UnsupportedModel("transformers does not let its attention be replaced")

@@ -1,0 +1,230 @@
+"""The routes of text-embeddings-inference (TEI). Each takes an optional `model`, which TEI has no use for."""
+
+from dataclasses import replace
+from itertools import groupby
+from typing import Annotated, Any, ClassVar, Literal
+
+from fastapi import APIRouter
+from pydantic import BeforeValidator, Field, PositiveInt
+
+from app.config import EmbedderConfig, RerankerConfig
+from app.errors import InvalidRequest, ModelNotFound, ModelUnavailable
+from app.gateway.gateway import Gateway
+from app.http.embeddings.models import resolve_or_first
+from app.http.embeddings.rerank import RerankingRequest, rerank
+from app.http.ignored import ignore
+from app.http.inputs import (
+    FingerprintHeader,
+    GatewayDep,
+    NonEmptyList,
+    RequestBody,
+    RequestObject,
+    TokenIds,
+    WithKey,
+    WithoutKey,
+    as_batch,
+    by_key,
+)
+from app.http.replies import Json, model_headers
+from app.messages import ClassifyRequest, EmbedRequest, RerankRequest, Target
+
+router = APIRouter(tags=["text-embeddings-inference"])
+_MAX_PREDICT_INPUTS = 2048
+_TEI_VERSION = "1.8.0"  # the version of its API that we follow
+
+Direction = Annotated[
+    Literal["left", "right"],
+    BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value),
+]
+TextOrPair = Annotated[NonEmptyList[str], Field(max_length=2)]
+
+
+class TeiRequest(RequestBody):
+    """The fields that TEI's requests share."""
+
+    no_op_keys = frozenset({"options"})  # of Hugging Face's hosted API: whether to wait, and to use its cache
+    hint_keys: ClassVar = {"parameters": [{}]}
+
+    model: str | None = None
+    truncate: bool | None = None
+    truncation_direction: Direction = "right"
+
+
+class TeiEmbedRequest(TeiRequest):
+    """A request to embed one or more inputs, each a text or a list of token ids."""
+
+    inputs: str | NonEmptyList[str] | TokenIds | NonEmptyList[TokenIds]
+    normalize: bool = True
+    prompt_name: Annotated[str, Field(max_length=256)] | None = None
+    dimensions: PositiveInt | None = None
+
+
+class TeiSentences(RequestObject):
+    """A sentence, and those to compare with it."""
+
+    source_sentence: str
+    sentences: NonEmptyList[str]
+
+
+class TeiSimilarityRequest(TeiRequest):
+    """A request for the cosine similarity of sentences to one sentence."""
+
+    inputs: TeiSentences
+
+
+class TeiRerankRequest(TeiRequest):
+    """A request to rank texts by their relevance to a query."""
+
+    query: str
+    texts: NonEmptyList[str]
+    raw_scores: bool = False
+    return_text: bool = False
+
+
+class TeiPredictRequest(TeiRequest):
+    """A request for the labels of a text, the score of a pair of texts, or either for each of a batch."""
+
+    inputs: str | TextOrPair | Annotated[NonEmptyList[TextOrPair], Field(max_length=_MAX_PREDICT_INPUTS)]
+    raw_scores: bool = False
+
+
+async def embed(body: TeiEmbedRequest, gateway: Gateway, pinned: str | None) -> Json:
+    """Answer TEI's form of `/embed`, a route that `vectors` owns."""
+    request = EmbedRequest(
+        await resolve_or_first(gateway, "embedder", body.model, pinned),
+        as_batch(body.inputs),
+        body.normalize,
+        body.truncate,
+        body.prompt_name,
+        body.dimensions,
+        truncate_left=body.truncation_direction == "left",
+    )
+    result = await gateway.call(request)
+    return Json(result.vectors.tolist(), headers=model_headers(result.fingerprint))
+
+
+async def similarity(body: TeiSimilarityRequest, gateway: Gateway, pinned: str | None) -> Json:
+    """Answer TEI's form of `/similarity`, a route that `vectors` owns."""
+    target = await resolve_or_first(gateway, "embedder", body.model, pinned)
+    texts, left = [body.inputs.source_sentence, *body.inputs.sentences], body.truncation_direction == "left"
+    result = await gateway.call(EmbedRequest(target, texts, truncate=body.truncate, truncate_left=left))
+    cosines = (result.vectors[1:] @ result.vectors[0]).clip(-1, 1)
+    return Json(cosines.tolist(), headers=model_headers(result.fingerprint))
+
+
+@router.post("/rerank")
+async def rerank_texts(
+    body: Annotated[WithKey[RerankingRequest] | WithoutKey[TeiRerankRequest], by_key("documents")],
+    gateway: GatewayDep,
+    pinned: FingerprintHeader = None,
+) -> Json:
+    """Score each text against the query, best first. With `documents`, it is `/v1/rerank`, as in vLLM."""
+    if isinstance(body, RerankingRequest):
+        return await rerank(body, gateway, pinned)
+    target = await resolve_or_first(gateway, "reranker", body.model, pinned)
+    left = body.truncation_direction == "left"
+    result = await gateway.call(RerankRequest(target, body.query, body.texts, body.truncate, left))
+    scores = (result.logits if body.raw_scores else result.probabilities).tolist()
+    ranks = [
+        {"index": index, "score": scores[index]} | ({"text": body.texts[index]} if body.return_text else {})
+        for index in (-result.logits).argsort(kind="stable").tolist()
+    ]
+    return Json(ranks, headers=model_headers(result.fingerprint))
+
+
+@router.post("/predict")
+async def predict(body: TeiPredictRequest, gateway: GatewayDep, pinned: FingerprintHeader = None) -> Json:
+    """Return a router's labels for each text, best first, or a reranker's score for each pair of texts."""
+    inputs: list[Any] = [body.inputs] if isinstance(body.inputs, str) else body.inputs
+    is_batch = not isinstance(inputs[0], str)
+    batch: list[list[str]] = inputs if is_batch else [inputs]
+    if len(set(map(len, batch))) > 1:
+        raise InvalidRequest("'inputs' mixes single texts and pairs. Send them in two requests.", "inputs")
+    is_pair = len(batch[0]) == 2
+    target = await resolve_or_first(gateway, "reranker" if is_pair else "router", body.model, pinned)
+    fingerprint, predictions = await (_score_pairs if is_pair else _classify)(gateway, target, batch, body)
+    return Json(predictions if is_batch else predictions[0], headers=model_headers(fingerprint))
+
+
+@router.post("/", include_in_schema=False)
+async def default_task(
+    body: Annotated[
+        WithKey[TeiSimilarityRequest] | WithoutKey[TeiEmbedRequest], by_key("inputs", "sentences")
+    ],
+    gateway: GatewayDep,
+    pinned: FingerprintHeader = None,
+) -> Json:
+    """Embed or compare. `InferenceClient` posts here when it is given a server's URL without a route."""
+    if isinstance(body, TeiSimilarityRequest):
+        return await similarity(body, gateway, pinned)
+    return await embed(body, gateway, pinned)
+
+
+@router.get("/info")
+async def info(gateway: GatewayDep, model: str | None = None) -> Json:
+    """Describe an encoder: the one that `model` names, or else the first embedder, reranker or router."""
+    first = filter(None, map(gateway.view.first_of_kind, ("embedder", "reranker", "router")))
+    if (name := model or next(first, None)) is None:
+        raise ModelNotFound("This server has no embedder, reranker or router.", "model")
+    name = gateway.view.deployment_of((await gateway.resolve(Target(name))).model)
+    config, state = gateway.config.models[name], gateway.view.states[name]
+    if config.role == "generator":
+        raise InvalidRequest(f"Model '{name}' is a generator. /v1/models describes it.", "model")
+    if state.info is None:
+        raise ModelUnavailable(f"Model '{name}' has not been loaded yet.")
+    labels = state.info.labels or ("LABEL_0",)
+    classifier = {"id2label": dict(enumerate(labels)), "label2id": {x: i for i, x in enumerate(labels)}}
+    model_types = {
+        "embedder": {"embedding": {"pooling": state.info.pooling}},
+        "reranker": {"reranker": classifier},
+    }
+    max_inputs, truncates = _MAX_PREDICT_INPUTS, False
+    if isinstance(config, EmbedderConfig | RerankerConfig):
+        max_inputs, truncates = config.max_inputs, config.truncate
+    return Json(
+        {
+            "model_id": config.source,
+            "model_sha": state.info.fingerprint,
+            "served_model_name": name,
+            "model_dtype": state.info.dtype,
+            "model_type": model_types.get(config.kind, {"classifier": classifier}),
+            "max_concurrent_requests": state.max_ongoing,
+            "max_input_length": state.info.max_length,
+            "max_batch_tokens": max_inputs * state.info.max_length,
+            "max_batch_requests": None,
+            "max_client_batch_size": max_inputs,
+            "auto_truncate": truncates,
+            "tokenization_workers": 1,
+            "version": _TEI_VERSION,
+        }
+    )
+
+
+Predictions = list[list[dict[str, Any]]]  # for each input, its labels with their scores
+
+
+async def _classify(
+    gateway: Gateway, target: Target, batch: list[list[str]], body: TeiPredictRequest
+) -> tuple[str, Predictions]:
+    if body.raw_scores:
+        raise InvalidRequest("A router gives only probabilities. Leave 'raw_scores' out.", "raw_scores")
+    if body.truncate and body.truncation_direction == "left":
+        ignore("truncation_direction", "a router keeps both ends of a text")
+    result = await gateway.call(ClassifyRequest(target, [text for [text] in batch], bool(body.truncate)))
+    return result.fingerprint, [
+        [{"score": float(probs[i]), "label": result.labels[i]} for i in (-probs).argsort(kind="stable")]
+        for probs in result.probs
+    ]
+
+
+async def _score_pairs(
+    gateway: Gateway, target: Target, batch: list[list[str]], body: TeiPredictRequest
+) -> tuple[str, Predictions]:
+    """Score the pairs with one call for each run of them that shares a query."""
+    scores: list[float] = []
+    for query, pairs in groupby(batch, key=lambda pair: pair[0]):
+        documents, left = [document for _, document in pairs], body.truncation_direction == "left"
+        result = await gateway.call(RerankRequest(target, query, documents, body.truncate, left))
+        target = replace(target, fingerprint=result.fingerprint)  # all from the same weights
+        scores += (result.logits if body.raw_scores else result.probabilities).tolist()
+    return result.fingerprint, [[{"score": score, "label": "LABEL_0"}] for score in scores]

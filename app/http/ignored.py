@@ -1,0 +1,65 @@
+"""The rule for input that we did not expect. Every protocol's request objects follow it.
+
+| The input                                             | What happens                          |
+|-------------------------------------------------------|---------------------------------------|
+| cannot change the answer (`no_op_keys`)               | It is accepted.                       |
+| is a hint that a server may pass over (`hint_keys`)   | It is named in `X-Ignored`.           |
+| demands what we cannot do (`unsupported_keys`)        | It is refused, with the way round.    |
+| is an unknown key                                     | As a hint, unless it is misspelt.     |
+
+With `strict_requests`, whatever would be named in `X-Ignored` is refused instead.
+"""
+
+import difflib
+from collections.abc import Collection
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from urllib.parse import quote
+
+from app.errors import InvalidRequest
+
+_MAX_NAMES = 32  # in the header, which proxies limit
+_MAX_NAME_LENGTH = 100
+_MISSPELLING_SIMILARITY = 0.85  # `temprature` is a misspelling of `temperature`, and `top_a` none of `top_p`
+
+
+@dataclass
+class IgnoredInputs:
+    """The parts of one request that it is answered without."""
+
+    strict: bool
+    names: dict[str, None] = field(default_factory=dict)
+
+    def headers(self) -> list[tuple[bytes, bytes]]:
+        """Return the ASGI header that names them, if there are any."""
+        quoted = [quote(name, safe="$:/", errors="replace") for name in self.names]
+        return [(b"x-ignored", ", ".join(quoted).encode())] if quoted else []
+
+
+current_ignored: ContextVar[IgnoredInputs] = ContextVar("ignored_inputs")  # set where a request comes in
+
+
+def ignore(name: str, reason: str = "this server does not support it") -> None:
+    """Go on without a part of the current request, or refuse the request if the server is strict."""
+    ignored, name = current_ignored.get(), name[:_MAX_NAME_LENGTH]
+    if ignored.strict:
+        message = f"{name!a} would be ignored, because {reason}, and `strict_requests` is on."
+        raise InvalidRequest(message, ascii(name)[1:-1])
+    if len(ignored.names) < _MAX_NAMES:
+        ignored.names[name] = None
+
+
+def ignore_unknown_key(key: str, known: Collection[str]) -> None:
+    """Go on without an unknown key, unless it looks like a misspelling of a known one."""
+    key, names = key[:_MAX_NAME_LENGTH], current_ignored.get().names
+    if key in names or len(names) == _MAX_NAMES:  # comparing spellings is too slow to do for every message
+        return
+    by_letters = {_letters(name): name for name in known}
+    if close := difflib.get_close_matches(_letters(key), by_letters, 1, _MISSPELLING_SIMILARITY):
+        raise InvalidRequest(f"Unknown parameter {key!r} (did you mean '{by_letters[close[0]]}'?).", key)
+    ignore(key, "it is an unknown parameter")
+
+
+def _letters(key: str) -> str:
+    """Return a key in the form that its snake case, camel case and kebab case share."""
+    return key.lower().replace("_", "").replace("-", "")

@@ -1,0 +1,46 @@
+"""What can be told about a checkpoint from its folder and `config.json` alone, without torch."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from app.errors import LoadError
+
+ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention"}
+# The remote code of these models is only a copy of what transformers has, shipped for its old versions.
+_CODE_IS_A_COPY = ("phi", "phi3")
+
+
+def check_generator_config(path: Path) -> None:
+    """Raise if `config.json` shows that the model cannot be a generator, whatever its weights are."""
+    try:
+        config: dict[str, Any] = dict(json.loads(path.read_bytes()))
+    except (OSError, TypeError, ValueError):
+        return  # transformers will say what is wrong with it
+    if config.get("quantization_config"):
+        raise LoadError("Cannot serve a quantised checkpoint exactly.")
+    has_code = "AutoModelForCausalLM" in (config.get("auto_map") or {})
+    if has_code and config.get("model_type") not in _CODE_IS_A_COPY:
+        raise LoadError("Cannot serve a model with its own code exactly.")
+    refusal = f"Cannot serve the architecture '{config.get('model_type')}'"
+    if config.get("is_encoder_decoder"):
+        raise LoadError(f"{refusal}: it is an encoder-decoder.")
+    layer_types = (config.get("text_config") or config).get("layer_types") or ()
+    if others := sorted(set(layer_types) - ATTENTION_LAYER_TYPES):
+        raise LoadError(
+            f"{refusal}: it has '{others[0]}' layers, and only full and sliding attention are served."
+        )
+
+
+def check_not_trainer_output(folder: Path) -> None:
+    """Raise if a folder is a Trainer's `output_dir`, whose models are only in its checkpoints."""
+    if any((folder / name).exists() for name in ("config.json", "adapter_config.json", "modules.json")):
+        return
+    checkpoints = sorted(
+        (path.name for path in folder.glob("checkpoint-*/")), key=lambda name: (len(name), name)
+    )
+    if checkpoints:
+        raise LoadError(
+            f"{folder} holds no model itself, but the checkpoints {', '.join(checkpoints[-20:])}. "
+            f"Name one, such as {folder / checkpoints[-1]}."
+        )

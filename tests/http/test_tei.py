@@ -1,0 +1,59 @@
+"""text-embeddings-inference's and Cohere's shapes. tests/clients has their real clients."""
+
+import math
+
+import pytest
+
+
+def sigmoid(logit):
+    return pytest.approx(1 / (1 + math.exp(-logit)))
+
+
+@pytest.mark.parametrize("route", ["/embed", "/"])
+def test_embed(client, backend, route):
+    options = {"truncate": True, "truncation_direction": "Left", "normalize": False, "prompt_name": "query"}
+    assert client.post(route, json={"inputs": "a"} | options).json() == [pytest.approx([0.6, 0.8])]
+    [request] = backend.requests
+    assert (request.truncate, request.truncate_left, request.normalize) == (True, True, False)
+
+
+def test_rerank_gives_probabilities_or_logits_and_takes_vllms_shape_too(client):
+    body = {"query": "q", "texts": ["a", "abc"]}
+    assert client.post("/rerank", json=body).json() == [
+        {"index": 1, "score": sigmoid(3)},
+        {"index": 0, "score": sigmoid(1)},
+    ]
+    best, _ = client.post("/rerank", json=body | {"raw_scores": True, "return_text": True}).json()
+    assert best == {"index": 1, "score": 3, "text": "abc"}
+    assert client.post("/rerank", json={"query": "q", "documents": ["a"]}).json()["results"][0]["index"] == 0
+
+
+def test_coheres_scores_are_probabilities(client, backend):
+    body = {"model": "rank", "query": "q", "documents": ["a", "abc"], "top_n": 1, "max_tokens_per_doc": 9}
+    assert client.post("/v2/rerank", json=body).json()["results"] == [
+        {"index": 1, "relevance_score": sigmoid(3)}
+    ]
+    assert (backend.requests[0].truncate, backend.requests[0].max_document_tokens) == (True, 9)
+
+
+def test_predict_tells_a_text_a_pair_and_a_batch_apart(client):
+    def predict(inputs):
+        return client.post("/predict", json={"inputs": inputs}).json()
+
+    labels = [{"score": pytest.approx(0.9), "label": "other"}, {"score": pytest.approx(0.1), "label": "数据"}]
+    assert predict("other") == predict(["other"]) == labels
+    assert predict([["other"], ["other"]]) == [labels, labels]
+    assert predict(["q", "ab"]) == [{"score": sigmoid(2), "label": "LABEL_0"}]
+    assert [each[0]["score"] for each in predict([["q", "a"], ["r", "ab"]])] == [sigmoid(1), sigmoid(2)]
+    assert predict([["a"], ["a", "b"]])["error_type"] == "Validation"
+
+
+def test_info(client):
+    info = client.get("/info").json()
+    assert (info["model_id"], info["max_input_length"], list(info["model_type"])) == (
+        "org/embedder",
+        64,
+        ["embedding"],
+    )
+    assert list(client.get("/info?model=rank").json()["model_type"]) == ["reranker"]
+    assert client.get("/info?model=chat").status_code == 400
