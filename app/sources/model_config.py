@@ -6,7 +6,8 @@ from typing import Any
 
 from app.errors import LoadError
 
-ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention"}
+# transformers renames some layer types as it reads a config, so these are only the sure cases.
+_RECURRENT_LAYER_TYPES = {"conv", "linear_attention", "mamba"}
 # The remote code of these models is only a copy of what transformers has, shipped for its old versions.
 _CODE_IS_A_COPY = ("phi", "phi3")
 
@@ -26,7 +27,7 @@ def check_generator_config(path: Path) -> None:
     if config.get("is_encoder_decoder"):
         raise LoadError(f"{refusal}: it is an encoder-decoder.")
     layer_types = (config.get("text_config") or config).get("layer_types") or ()
-    if others := sorted(set(layer_types) - ATTENTION_LAYER_TYPES):
+    if others := sorted(set(layer_types) & _RECURRENT_LAYER_TYPES):
         raise LoadError(
             f"{refusal}: it has '{others[0]}' layers, and only full and sliding attention are served."
         )

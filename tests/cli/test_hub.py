@@ -16,7 +16,11 @@ from tests.servers import free_port, serve_file
 COMMIT = "1" * 40
 FILES = {
     "org/pickled": {"config.json": b"{}", "pytorch_model.bin": b"weights", "training_args.bin": b"other"},
-    "org/both": {"config.json": b"{} ", "pytorch_model.bin": b"old", "model.safetensors": b"new"},
+    "org/both": {
+        "config.json": b'{"layer_types": ["attention"]}',
+        "pytorch_model.bin": b"old",
+        "model.safetensors": b"new",
+    },
     "org/t5": {"config.json": b'{"is_encoder_decoder": true}', "model.safetensors": b"t5"},
 }
 

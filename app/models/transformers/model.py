@@ -17,7 +17,8 @@ from app.models.interface import Decoder, NamedModules
 from app.models.transformers.attention import trace_attention
 from app.models.transformers.layers import PAGED_ATTENTION, ForwardContext, UnsupportedModel, replace_layers
 from app.models.transformers.parameters import TorchParameters
-from app.sources.model_config import ATTENTION_LAYER_TYPES
+
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 
 class TransformersModel(Decoder):
@@ -125,9 +126,7 @@ def _check_architecture(config: PreTrainedConfig) -> None:
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UnsupportedModel("it is not a causal language model")
     model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    if others := sorted(
-        set(getattr(config.get_text_config(), "layer_types", None) or ()) - ATTENTION_LAYER_TYPES
-    ):
+    if others := sorted(set(getattr(config.get_text_config(), "layer_types", None) or ()) - _LAYER_TYPES):
         raise UnsupportedModel(f"it has '{others[0]}' layers, and only full and sliding attention are served")
     if not model_class.is_backend_compatible():
         raise UnsupportedModel("transformers does not let its attention be replaced")
