@@ -170,9 +170,7 @@ def _tool_call_rules(spec: OutputSpec) -> dict[str, str]:
 
 def _argument_rules(name: str, tool: Tool, call_format: ToolCallFormat) -> dict[str, str]:
     if call_format.arguments is None:
-        return {
-            name: lark.json_rule(tool.parameters or {}, call_format.indented, call_format.unicode_escapes)
-        }
+        return {name: lark.json_rule(tool.parameters or {}, call_format.indented)}
     grammar = ArgumentGrammar(name, call_format.arguments, tool.parameters or {})
     return grammar.rules | {name: grammar.start}
 

@@ -108,8 +108,6 @@ class TemplateProber:
             if found and found.start and not found.anchored and re.search(found.start, self._plain_answer):
                 found = None  # every answer would be taken for the start of a call
             name = next((key for key, fixed in FIXED_FORMATS.items() if fixed == found), "derived")
-            if found and r"\u00e9" in self._write([(NAME, {"key": "\u00e9"})]):
-                found = replace(found, unicode_escapes=True)
             return found, name, replace(history, short_ids=found in (MISTRAL, MISTRAL_LIST))
         if name is None and self._tools:
             name = next((each for word, each in FORMAT_BY_KEYWORD.items() if word in self._template), None)

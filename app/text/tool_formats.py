@@ -61,7 +61,6 @@ class ToolCallFormat:
     arguments: ArgumentFormat | None = None  # None: a JSON object
     anchored: bool = False  # `start` could be ordinary text, so it counts only where the content begins
     indented: bool = False  # whether JSON has new lines and indentation
-    unicode_escapes: bool = False  # whether JSON has `\u00e9` in place of the character
 
 
 NAME_KEY, ARGUMENTS_KEY = loose_pattern(' {"name": "'), loose_pattern('", "arguments": ')

@@ -176,3 +176,9 @@ def test_a_forced_call_works_with_a_tokenizer_that_adds_a_leading_space(sentence
         assert play(sentencepiece_model, request, seed=seed).calls == [("edit.undo", "{}")]
     one_of = replace(asked(), constraint=Constraint("json", {"const": {"key": "some value"}}, "p"))
     assert json.loads(play(sentencepiece_model, one_of).text) == {"key": "some value"}
+
+
+def test_a_model_may_escape_any_character_in_json(model):
+    arguments = json.dumps({"text": "你好 🚂"})
+    script = f'<tool_call>\n{{"name": "edit", "arguments": {arguments}}}\n</tool_call>'
+    assert play(model("hermes"), asked(TOOLS, thinking=False), script).calls == [("edit", arguments)]
