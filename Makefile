@@ -4,6 +4,7 @@ SCENARIOS ?= ramp overload kills soak
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 LOG := .venv/install.log
+NODE_MODULES := tests/clients/node_modules
 
 .PHONY: serve test test-slow lint install scenarios browser
 
@@ -13,7 +14,7 @@ serve: $(INSTALLED)
 test: lint browser
 	$(BIN)/pytest -m 'not slow'
 
-test-slow: browser
+test-slow: browser $(NODE_MODULES)
 	$(BIN)/pytest -m slow
 
 scenarios: $(INSTALLED)
@@ -37,6 +38,12 @@ browser: $(INSTALLED)
 			&& chromium --version && exit 0; \
 	fi; \
 	$(BIN)/playwright install chromium
+
+# Some tests run Vercel's AI SDK and zod.
+$(NODE_MODULES): tests/clients/package.json
+	@command -v npm >/dev/null || { apt-get update -qq && apt-get install -qq --yes npm >/dev/null; }
+	cd tests/clients && npm install --no-package-lock --no-audit --no-fund --ignore-scripts
+	@touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@echo "Installing Roundhouse, torch, Ray and the rest into .venv. The first time takes some minutes."

@@ -12,6 +12,7 @@ from hypothesis import strategies
 KINDS = {
     "/v1/embeddings": "embedder",
     "/embed": "embedder",
+    "/v2/embed": "embedder",
     "/similarity": "embedder",
     "/classify": "router",
     "/v1/rerank": "reranker",

@@ -14,7 +14,7 @@ from app.http.admin import routes as admin
 from app.http.admin import status
 from app.http.anthropic import routes as anthropic
 from app.http.console.middleware import ConsoleMiddleware
-from app.http.embeddings import classify, rerank, tei, vectors
+from app.http.embeddings import classify, cohere, rerank, tei, vectors
 from app.http.embeddings import openai as openai_embeddings
 from app.http.errors import error_response
 from app.http.guard import GuardMiddleware
@@ -32,6 +32,7 @@ _ROUTES = (
     anthropic,
     vectors,
     rerank,
+    cohere,
     tei,
     classify,
     tokenize,

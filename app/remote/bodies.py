@@ -88,9 +88,8 @@ def _message(message: dict[str, Any], config: RemoteConfig) -> Body:
     ]
     reasoning = config.dialect == "vllm" and message.get("reasoning_content")
     plain = {key: value for key, value in message.items() if key not in ("tool_calls", "reasoning_content")}
-    return plain | _non_empty(
-        tool_calls=calls, reasoning_content=reasoning, reasoning=reasoning
-    )  # vLLM renamed it
+    # Newer versions of vLLM read only `reasoning`, and other servers only `reasoning_content`.
+    return plain | _non_empty(tool_calls=calls, reasoning_content=reasoning, reasoning=reasoning)
 
 
 def _constraint_fields(constraint: Constraint | None) -> Body:

@@ -95,9 +95,8 @@ class RemoteModel:
                 text = (await response.content.read(2**16)).decode(errors="replace")
                 is_ours_to_fix = response.status < 400 or response.status in _CREDENTIAL_STATUSES
                 error = self._remote_error(text, 502 if is_ours_to_fix else response.status)
-                if re.fullmatch(
-                    r"[\w ,:]{1,40}", retry_after := response.headers.get("Retry-After", ""), re.ASCII
-                ):
+                retry_after = response.headers.get("Retry-After", "")
+                if re.fullmatch(r"[\w ,:]{1,40}", retry_after, re.ASCII):
                     error.retry_after = retry_after
                 raise error
             async for line in response.content:

@@ -69,9 +69,7 @@ class ArgumentGrammar:
             options.append(f"{opening} ({values}) {lark.regex(form.after_value)}")
         is_open = any("enum" not in each for each in strings) and not form.marks_strings
         if is_open and any(each.keys() & _SHAPING_KEYWORDS for each in others):
-            self.dropped.add(
-                "anyOf"
-            )  # a string could spell a value that breaks the other alternatives' rules
+            self.dropped.add("anyOf")  # a string could spell a value that the other alternatives forbid
         return self._add(" | ".join(options)) if options else None
 
     def _members(self, schema: Schema, member: Member, first: str, following: str) -> str:
@@ -102,9 +100,8 @@ class ArgumentGrammar:
     def _value(self, schema: Schema, syntax: ValueSyntax | None, top_level: bool = False) -> str:
         """Return the rule for a value of one type."""
         kind = schema["type"]
-        if kind in ("boolean", "null") and (
-            syntax or top_level
-        ):  # templates often print these as Python does
+        if kind in ("boolean", "null") and (syntax or top_level):
+            # Templates often print these as Python does.
             values = schema.get("enum", [True, False] if kind == "boolean" else [None])
             return " | ".join(
                 lark.literal(text) for value in values for text in (json.dumps(value), repr(value))

@@ -183,12 +183,8 @@ def _pre_tokenizer_warnings(folder: Path, backend: tokenizers.Tokenizer) -> list
     saved = tokenizers.Tokenizer.from_file(str(path))
     saved.no_truncation()
     saved.no_padding()
-    if not (
-        text := next(
-            (text for text in _SPLIT_PROBES if _encode(saved, text, False) != _encode(backend, text, False)),
-            None,
-        )
-    ):
+    differing = (t for t in _SPLIT_PROBES if _encode(saved, t, False) != _encode(backend, t, False))
+    if not (text := next(differing, None)):
         return []
     return [
         f"transformers tokenizes {text!r} otherwise than tokenizer.json does, and Roundhouse follows "

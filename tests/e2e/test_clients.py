@@ -11,6 +11,7 @@ from langchain.agents import create_agent
 from langchain_openai import ChatOpenAI
 from pydantic import BaseModel
 
+from tests.clients.node import run_node
 from tests.e2e.lessons import ANSWER, CITIES, QUESTION, SCHEMA, THOUGHT, WEATHER
 from tests.fuzzing import fuzz
 
@@ -156,3 +157,27 @@ def test_schemathesis_finds_no_server_error(server):
     models = {"generator": ["taught", "a"], "embedder": ["embed"], "router": ["embed"]}
     statuses = fuzz(server.url, dict(server.http.headers), models, examples=8)
     assert statuses["/v1/chat/completions"][200] >= 4
+
+
+def test_a_stored_response_is_continued_and_deleted(server):
+    request = ASKED | {"tools": [{"type": "function", **FUNCTION}]}
+    first = server.openai.responses.create(input=[QUESTION], **request)
+    results = [
+        {"type": "function_call_output", "call_id": call.call_id, "output": sky}
+        for call, sky in zip(first.output[1:], CITIES.values(), strict=True)
+    ]
+    second = server.openai.responses.create(input=results, previous_response_id=first.id, **request)
+    assert second.output_text == ANSWER
+
+    assert server.openai.responses.retrieve(first.id).output == first.output
+    server.openai.responses.delete(first.id)
+    with pytest.raises(openai.NotFoundError):
+        server.openai.responses.retrieve(first.id)
+
+
+@pytest.mark.slow
+def test_vercels_sdk_holds_a_conversation_of_two_turns(server):
+    outcome = run_node("vercel.mjs", f"{server.url}/v1", "secret", "taught", QUESTION["content"], "Why?")
+    assert (outcome["cities"], outcome["first"]) == (list(CITIES), ANSWER)
+    assert "item_reference" in outcome["sent"]
+    assert outcome["second"]

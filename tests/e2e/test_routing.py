@@ -5,6 +5,8 @@ import socket
 import subprocess
 
 import anthropic
+import cohere
+import huggingface_hub
 import numpy as np
 import openai
 import pytest
@@ -138,3 +140,27 @@ def test_a_custom_module_embeds(front):
     )
     assert len(whole) == 128
     assert short == pytest.approx(whole[:8] / np.linalg.norm(whole[:8]), abs=1e-5)
+
+
+def test_coheres_client_reranks_and_embeds(front):
+    client, documents = (
+        cohere.ClientV2("none", base_url=front.url),
+        ["Cats sleep.", "Locomotives pull trains."],
+    )
+    [best] = client.rerank(model="rank", query="What pulls trains?", documents=documents, top_n=1).results
+    assert best.index == 1
+    assert 0.5 < best.relevance_score < 1
+
+    vectors = client.embed(model="projected", texts=documents, input_type="search_document").embeddings.float_
+    expected = front.http.post("/embed", json={"texts": documents}).json()["embeddings"]
+    np.testing.assert_allclose(vectors, expected, atol=1e-5)
+
+
+def test_hugging_faces_client_embeds_and_compares(front, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)  # which also blocks loopback
+    client, texts = huggingface_hub.InferenceClient(front.url, token="none"), ["A cat.", "A train."]
+    vectors = client.feature_extraction(texts)
+    np.testing.assert_allclose(
+        vectors, front.http.post("/embed", json={"texts": texts}).json()["embeddings"], atol=1e-5
+    )
+    np.testing.assert_allclose(client.sentence_similarity(texts[0], texts), vectors @ vectors[0], atol=1e-5)

@@ -1,6 +1,8 @@
-"""text-embeddings-inference's and Cohere's shapes. tests/clients has their real clients."""
+"""text-embeddings-inference's and Cohere's shapes. tests/e2e has their real clients."""
 
+import base64
 import math
+import struct
 
 import pytest
 
@@ -57,3 +59,18 @@ def test_info(client):
     )
     assert list(client.get("/info?model=rank").json()["model_type"]) == ["reranker"]
     assert client.get("/info?model=chat").status_code == 400
+
+
+def test_coheres_input_type_chooses_the_prompt(client, backend):
+    body = {"texts": ["a"], "input_type": "search_query", "truncate": "START", "embedding_types": ["base64"]}
+    [vector] = client.post("/v2/embed", json=body).json()["embeddings"]["base64"]
+    assert struct.unpack("<2f", base64.b64decode(vector)) == pytest.approx((0.6, 0.8))
+    [request] = backend.requests
+    assert (request.prompt_name, request.truncate, request.truncate_left) == ("query", True, True)
+
+
+def test_the_bare_url_classifies_on_a_server_without_an_embedder(client, monkeypatch):
+    monkeypatch.setattr(
+        type(client.app.state.gateway.view), "first_of_kind", lambda _, kind: {"router": "auto"}.get(kind)
+    )
+    assert client.post("/", json={"inputs": "other"}).json()[0]["label"] == "other"

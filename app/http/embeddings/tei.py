@@ -154,9 +154,13 @@ async def default_task(
     gateway: GatewayDep,
     pinned: FingerprintHeader = None,
 ) -> Json:
-    """Embed or compare. `InferenceClient` posts here when it is given a server's URL without a route."""
+    """Compare, embed, or classify if there is no embedder. `InferenceClient` posts to a bare URL."""
     if isinstance(body, TeiSimilarityRequest):
         return await similarity(body, gateway, pinned)
+    is_text = isinstance(body.inputs, str)
+    if is_text and not body.model and not gateway.view.first_of_kind("embedder"):
+        fields = body.model_dump(include={"inputs", "truncate", "truncation_direction"})
+        return await predict(TeiPredictRequest.model_validate(fields), gateway, pinned)
     return await embed(body, gateway, pinned)
 
 
