@@ -20,6 +20,7 @@ LOCAL = ["Every model", "Every kind but `remote`"]
 CUSTOM_MODULE = "A custom module in an `embedder` or a `router`"
 HEADINGS = {
     types.Config: ["`args`"],
+    types.ResponseStoreConfig: ["`response_store`"],
     types.GeneratorConfig: [*LOCAL, "`generator`"],
     types.AdapterConfig: ["An adapter"],
     types.DiskCacheConfig: ["`disk_cache`"],
