@@ -12,10 +12,21 @@ VOCABULARY = [*CONTROL, *bytes_to_unicode().values(), "hi", *(f"unused{n}" for n
 
 
 def save_gguf(
-    path, folder, architecture, metadata=None, extra=None, quantised=False, control=CONTROL, pre=None
+    path,
+    folder,
+    architecture,
+    metadata=None,
+    extra=None,
+    quantised=False,
+    control=CONTROL,
+    pre=None,
+    split_max_tensors=0,
 ):
     """`metadata` goes under the architecture's name. `extra` adds tensors, or drops those that are None."""
-    config, writer = AutoConfig.from_pretrained(folder), gguf.GGUFWriter(path, architecture)
+    config, writer = (
+        AutoConfig.from_pretrained(folder),
+        gguf.GGUFWriter(path, architecture, split_max_tensors=split_max_tensors),
+    )
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0 if quantised else gguf.LlamaFileType.ALL_F32)
     for key, value in (_shape(config) | (metadata or {})).items():
         writer.add_key_value(f"{architecture}.{key}", value, gguf.GGUFValueType.get_type(value))

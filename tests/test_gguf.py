@@ -8,7 +8,7 @@ import huggingface_hub
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -17,6 +17,7 @@ from app.config import GeneratorConfig
 from app.errors import LoadError
 from app.kernels.cpu import CpuKernels
 from app.kernels.interface import Span
+from app.models.checkpoint import checkpoint_fingerprint
 from app.sources.gguf_config import GgufHeader
 from app.sources.gguf_tokenizer import model_tokenizer
 from app.text.tokenizer import Tokenizer
@@ -153,7 +154,7 @@ def test_a_quantised_file_serves_an_adapter_of_the_original(tmp_path, llama, qua
             generator, [request(name, max_tokens=8, ignore_eos=True) for name in ("base", "a")]
         )
 
-    assert {tensor.dtype for tensor in load_file(folder / "model.safetensors").values()} == {torch.float16}
+    assert {tensor.ndim for tensor in load_file(folder / "model.safetensors").values()} == {1}
     assert answers[0].tokens != answers[1].tokens
     for answer, lora in zip(answers, [None, adapter], strict=True):
         logits = expected(llama, lora, PROMPT + answer.tokens[:-1])[-8:]
@@ -242,3 +243,44 @@ def test_sentencepiece_puts_a_space_before_each_stretch_of_text(tmp_path, llama)
 
     assert tokenize("llama", " hi") == ["\u2581", "\u2581hi"]
     assert tokenize("phi3", "<|user|>\nhi") == ["<|user|>", "\u2581hi"]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2"])
+def test_a_quantised_file_gives_the_logits_of_its_dequantised_weights(tmp_path, architecture):
+    model_type, config, metadata, _ = CASES[architecture]
+    shape = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "head_dim": 16}
+    original = save(tmp_path / "original", model_type, **config | shape | {"query_pre_attn_scalar": 16})
+    file = save_gguf(tmp_path / "m.gguf", original, architecture, metadata, quantised=True)
+
+    weights, q8 = load_file(original / "model.safetensors"), gguf.GGMLQuantizationType.Q8_0
+    for name, weight in weights.items():
+        if weight.ndim == 2:
+            rows = weight.T if ".c_" in name else weight
+            rows.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(rows.contiguous().numpy(), q8), q8)))
+    save_file(weights, original / "model.safetensors", {"format": "pt"})
+    assert_same_logits(file, original)
+
+
+def test_a_split_model_is_named_by_any_of_its_parts(tmp_path, llama):
+    save_gguf(tmp_path / "m.gguf", llama, "llama", quantised=True, split_max_tensors=8)
+    whole, parts = (
+        save_gguf(tmp_path / "whole.gguf", llama, "llama", quantised=True),
+        sorted(tmp_path.glob("m-*")),
+    )
+    decoders = [load(sources.fetch(str(file)), CpuKernels(1)) for file in (whole, parts[0], parts[2])]
+    logits = [decoder.forward(TOKENS, [Span(0, 45, range(3))], [44]).tolist() for decoder in decoders]
+    assert logits[0] == logits[1] == logits[2]
+
+    parts[1].unlink()
+    with pytest.raises(LoadError, match=r"no file .*m-00002-of-00003\.gguf"):
+        sources.fetch(str(parts[0]))
+
+
+def test_a_quantised_file_may_move_or_change(tmp_path, llama):
+    file = save_gguf(tmp_path / "m.gguf", llama, "llama", quantised=True)
+    fingerprint = checkpoint_fingerprint(sources.fetch(str(file)))
+    moved = file.rename(tmp_path / "moved.gguf")
+    save_gguf(file, llama, "llama", extra={"output.weight": np.ones((300, 64))}, quantised=True)
+
+    assert checkpoint_fingerprint(sources.fetch(str(moved))) == fingerprint
+    assert checkpoint_fingerprint(sources.fetch(str(file))) != fingerprint

@@ -17,6 +17,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 REFERENCE = (ROOT / "docs/configuration.md").read_text()
 
 LOCAL = ["Every model", "Every kind but `remote`"]
+ENCODER = [*LOCAL, "Every encoder"]
 CUSTOM_MODULE = "A custom module in an `embedder` or a `router`"
 HEADINGS = {
     types.Config: ["`args`"],
@@ -27,9 +28,9 @@ HEADINGS = {
     types.SpeculationConfig: ["`speculation`"],
     types.StageConfig: ["A stage"],
     types.SamplingConfig: ["`sampling`"],
-    types.EmbedderConfig: [*LOCAL, "`embedder` and `reranker`", CUSTOM_MODULE],
-    types.RerankerConfig: [*LOCAL, "`embedder` and `reranker`"],
-    types.RouterConfig: [*LOCAL, "`router`", CUSTOM_MODULE],
+    types.EmbedderConfig: [*ENCODER, "`embedder` and `reranker`", CUSTOM_MODULE],
+    types.RerankerConfig: [*ENCODER, "`embedder` and `reranker`"],
+    types.RouterConfig: [*ENCODER, "`router`", CUSTOM_MODULE],
     types.RouteConfig: ["A route"],
     types.RouteParams: ["`sampling`", "`params`"],
     types.RemoteConfig: ["Every model", "`remote`"],

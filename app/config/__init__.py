@@ -14,7 +14,7 @@ from app.config.base import (
     SystemPrompt,
     nearest,
 )
-from app.config.encoders import CustomModuleConfig, EmbedderConfig, RerankerConfig
+from app.config.encoders import CustomModuleConfig, EmbedderConfig, EncoderConfig, RerankerConfig
 from app.config.generator import (
     AdapterConfig,
     DiskCacheConfig,
@@ -37,6 +37,7 @@ __all__ = [
     "CustomModuleConfig",
     "DiskCacheConfig",
     "EmbedderConfig",
+    "EncoderConfig",
     "GeneratorConfig",
     "ModelConfig",
     "Name",

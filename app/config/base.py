@@ -94,6 +94,7 @@ class BackendConfig(QueueConfig):
     revision: str | None = None
     device: Device = "auto"
     dtype: Dtype = "auto"
+    arithmetic: Literal["exact", "fast"] = "exact"
     threads: PositiveInt | None = None
     trust_remote_code: bool = False
 

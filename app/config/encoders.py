@@ -7,7 +7,18 @@ from pydantic import PositiveInt, StringConstraints, model_validator
 from app.config.base import BackendConfig, Section, Source
 
 
-class CustomModuleConfig(BackendConfig):
+class EncoderConfig(BackendConfig):
+    """The keys that embedders, rerankers and routers share."""
+
+    quantization: Literal["int8"] | None = None
+
+    @property
+    def rounding(self) -> list[str]:
+        """The setting that rounds the model's numbers, if any. Int8 has integer products in any case."""
+        return ["int8"] if self.quantization else ["fast"] * (self.arithmetic == "fast")
+
+
+class CustomModuleConfig(EncoderConfig):
     """The keys that load a user's own torch module. With a `factory`, `source` gives only the tokenizer."""
 
     factory: Annotated[str, StringConstraints(pattern=r"^[\w.]+:[\w.]+$")] | None = None
@@ -24,6 +35,10 @@ class CustomModuleConfig(BackendConfig):
         for key, needed in needs.items():
             if getattr(self, key) and not getattr(self, needed):
                 raise ValueError(f"'{key}' needs a '{needed}'")
+        if self.factory and self.quantization:
+            raise ValueError(
+                "'quantization' cannot be combined with a 'factory', whose module we do not know"
+            )
         return self
 
 
@@ -41,7 +56,7 @@ class EmbedderConfig(CustomModuleConfig, InputLimits):
     kind: Literal["embedder"] = "embedder"
 
 
-class RerankerConfig(BackendConfig, InputLimits):
+class RerankerConfig(EncoderConfig, InputLimits):
     """A cross-encoder that scores documents against a query."""
 
     kind: Literal["reranker"] = "reranker"

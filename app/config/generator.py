@@ -139,9 +139,11 @@ class GeneratorConfig(BackendConfig):
     context_length: PositiveInt | None = None
     max_tokens: PositiveInt = 4096
     kv_cache_gb: PositiveFloat | None = None  # None: the rest of its share of a GPU, or else 1
+    kv_cache_dtype: Literal["auto", "float16", "int8"] = "auto"
+    max_batch_tokens: PositiveInt | None = None
     disk_cache: DiskCacheConfig | None = None
     runtime: Literal["auto", "torch", "triton"] = "auto"
-    quantization: Literal["int8"] | None = None
+    quantization: Literal["int8", "int4"] | None = None  # None: as the source has its weights
     speculation: Annotated[SpeculationConfig | None, BeforeValidator(expand_switch)] = None
     pipeline_stages: Stages = []
     tool_format: ToolFormat | None = None  # None: as the chat template writes calls
@@ -161,6 +163,12 @@ class GeneratorConfig(BackendConfig):
             include={"device", "dtype", "threads"}, exclude_none=True
         )
         return self.model_copy(update=overrides)
+
+    @property
+    def rounding(self) -> list[str]:
+        """The settings that round the model's numbers. At their defaults they stay out of its fingerprint."""
+        kv_cache = self.kv_cache_dtype != "auto" and f"kv_cache_dtype={self.kv_cache_dtype}"
+        return [each for each in (self.quantization, self.arithmetic == "fast" and "fast", kv_cache) if each]
 
     @property
     def draft_model(self) -> str | None:

@@ -16,16 +16,19 @@ applications:
         chat:
           kind: generator
           source: HuggingFaceTB/SmolLM2-360M-Instruct # a hub id, a folder or a GGUF file
+          arithmetic: fast # integer or bfloat16 products, where the weights and the CPU allow them
           # adapters: # PEFT LoRA adapters for this model, each a folder or a hub id
           #   sql: ./adapters/sql
           # adapter_dir: ./more-adapters # every subfolder is an adapter, also one added later
           # context_length: 4096 # tokens of prompt and answer together
           # kv_cache_gb: 1 # memory for the contexts of all running requests
-          # quantization: int8 # smaller weights, at a small cost in accuracy
+          # kv_cache_dtype: float16 # twice as many tokens in that memory
+          # quantization: int8 # or int4: smaller and faster weights, at a cost in accuracy
 
         embed:
           kind: embedder
           source: sentence-transformers/all-MiniLM-L6-v2
+          # quantization: int8 # faster on a CPU, with nearly the same vectors
 
         # auto: # reads each request and chooses who answers it
         #   kind: router

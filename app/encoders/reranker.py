@@ -8,6 +8,7 @@ from app.encoders.batcher import EncoderBatcher
 from app.encoders.micro_batches import FloatArray
 from app.encoders.models.checkpoint import copy_mapped_weights, load_errors, model_files
 from app.encoders.models.cross_encoder import PairEncoder
+from app.encoders.models.quantized import pack_linear_layers
 from app.encoders.models.tokenizer import PairTokenizer, TokenizedPair, count_tokens
 from app.messages import ModelInfo, RerankRequest, Scores
 from app.sources import fingerprint
@@ -24,11 +25,12 @@ class Reranker(EncoderBatcher[RerankRequest, TokenizedPair, Scores]):
         with load_errors(folder):
             encoder = PairEncoder.load(folder, self._device, self._dtype, config.trust_remote_code)
             copy_mapped_weights(encoder)
+            rounding = pack_linear_layers(encoder.transformer, config, self._device)
             max_length = encoder.resolve_max_length(config.max_length)
             self._encoder = encoder
             self._tokenizer = PairTokenizer(encoder.tokenizer, max_length, encoder.prompt)
             self.info = ModelInfo(
-                fingerprint=fingerprint(model_files(folder), dtype_name(self._dtype), max_length),
+                fingerprint=fingerprint(model_files(folder), dtype_name(self._dtype), max_length, *rounding),
                 device=self._device.type,
                 dtype=dtype_name(self._dtype),
                 runtime="packed" if encoder.packed else "padded",

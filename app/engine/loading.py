@@ -22,6 +22,7 @@ from app.models.checkpoint import attention_spec, checkpoint_fingerprint, read_c
 from app.models.interface import Decoder
 from app.models.registry import load_decoder
 from app.models.transformers.model import TransformersModel
+from app.quantization.gguf_index import widening_notes
 
 # Prompt tokens in a batch. Running streams pause while they are computed, and a GPU gets through more.
 PREFILL_BUDGET = {"cpu": 128, "mps": 512, "cuda": 4096}
@@ -59,8 +60,8 @@ def load_base_model(
         executor = executor or ThreadStageExecutor(config, folder, threads)
         return _initialize(config, folder, PipelineModelRunner(config, folder, executor))
     kernels = kernels_for(config, threads, attention_spec(read_config(folder)))
-    decoder = load_decoder(folder, kernels)
-    draft = _load_draft_model(draft_folder, folder, kernels) if draft_folder else None
+    decoder = load_decoder(folder, kernels, config.quantization)
+    draft = _load_draft_model(draft_folder, folder, kernels, config.quantization) if draft_folder else None
     base = _initialize(config, folder, LocalModelRunner(decoder), draft)
     # A draft model's KV is not saved: it prefills for itself, and only if its draft tokens will pay for that.
     disk = DiskStorage.from_config(config.disk_cache, decoder) if config.disk_cache else None
@@ -114,22 +115,26 @@ def _initialize(
         warnings = list(dict.fromkeys(warnings + each.allocate_kv_cache(context_length, kv_cache.num_blocks)))
         each.execute_model([0], [Span(0, 1, [0])], [0]).result()  # compiles the kernels before any request
 
-    slowest = min(spec.devices, key=PREFILL_BUDGET.__getitem__)
-    scheduler = Scheduler(kv_cache, PREFILL_BUDGET[slowest], runner.max_in_flight)
+    slowest, limit = min(spec.devices, key=PREFILL_BUDGET.__getitem__), config.max_batch_tokens
+    scheduler = Scheduler(kv_cache, limit or PREFILL_BUDGET[slowest], runner.max_in_flight, limit)
     speculator = None
     if config.speculation:
         drafter: Drafter = NgramDrafter()
         if draft:
             cost = draft.num_parameters / spec.num_parameters
             drafter = ModelDrafter(draft, cost, spec.vocab_size, scheduler.prefill_budget)
-        speculator = Speculator(drafter, kv_cache, config.speculation.max_draft_tokens, FULL_BATCH[slowest])
+        full_batch = min(FULL_BATCH[slowest], scheduler.prefill_budget)
+        speculator = Speculator(drafter, kv_cache, config.speculation.max_draft_tokens, full_batch)
 
-    fingerprint = checkpoint_fingerprint(folder, *filter(None, [spec.dtype, config.quantization]))
+    fingerprint = checkpoint_fingerprint(folder, spec.dtype, *config.rounding)
+    warnings += widening_notes(folder)
     return LoadedBaseModel(runner, scheduler, speculator, context_length, fingerprint, warnings)
 
 
-def _load_draft_model(folder: Path, target_folder: Path, kernels: Kernels) -> Decoder:
-    draft = load_decoder(folder, kernels)
+def _load_draft_model(
+    folder: Path, target_folder: Path, kernels: Kernels, quantization: str | None
+) -> Decoder:
+    draft = load_decoder(folder, kernels, quantization)
     tokenizer = partial(AutoTokenizer.from_pretrained, trust_remote_code=False)
     if tokenizer(target_folder).get_vocab() != tokenizer(folder).get_vocab():
         raise LoadError(f"The draft model in {folder} has another vocabulary than the model it drafts for.")

@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self
 from torch import Tensor
 
 from app.devices import dtype_name
-from app.kernels.interface import Span
+from app.kernels.interface import Span, kv_bytes
 from app.lora.loading import LoRAAdapter, load_adapter
 from app.memory import available_gpu_bytes
 from app.messages import AdapterFiles
@@ -39,7 +39,7 @@ class ModelSpec:
             decoder.max_model_len,
             decoder.num_parameters,
             kernels.block_size,
-            decoder.kv_values_per_token * kernels.kv_dtype.itemsize,
+            kv_bytes(decoder.kv_values_per_token, decoder.head_dim, kernels.kv_dtype),
             (kernels.device.type,),
             dtype_name(kernels.activation_dtype),
             kernels.name,

@@ -19,10 +19,17 @@ class Scheduler:
     makes progress, so among equal priorities none starves, provided that each alone fits in the KV cache.
     """
 
-    def __init__(self, kv_cache: KVCacheManager, prefill_budget: int, max_in_flight: int = 1) -> None:
+    def __init__(
+        self,
+        kv_cache: KVCacheManager,
+        prefill_budget: int,
+        max_in_flight: int = 1,
+        max_batch_tokens: int | None = None,
+    ) -> None:
         self.kv_cache = kv_cache
         self.prefill_budget = prefill_budget  # prompt tokens in one batch
         self.max_in_flight = max_in_flight  # batches
+        self.max_batch_tokens = max_batch_tokens  # a limit that decoded tokens count against too
         self.running: list[Sequence] = []  # this and `waiting` are in `_ORDER`
         self.waiting: deque[Sequence] = deque()
         self.num_preemptions = 0
@@ -54,9 +61,9 @@ class Scheduler:
         max_decodes = -(-len(self.running) // self.max_in_flight)
         decodes = [sequence for sequence in self.running if sequence.num_pending_tokens == 1][:max_decodes]
         budget = self.prefill_budget
-        if self.oom_limit:
-            decodes = decodes[: self.oom_limit]
-            budget = min(budget, self.oom_limit - len(decodes))
+        for limit in filter(None, [self.max_batch_tokens, self.oom_limit]):
+            decodes = decodes[:limit]
+            budget = min(budget, limit - len(decodes))
 
         schedule = dict.fromkeys(self.running, 0) | dict.fromkeys(decodes, 1)
         for max_chunk in (half, self.prefill_budget):

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from app.quantization.formats import WeightFormat
+from app.quantization.formats import Matrix, StoredMatrix
 
 Activations: TypeAlias = Any  # [num_tokens, features], whose rows can be sliced and assigned
 PackedVector: TypeAlias = Any
@@ -77,6 +77,16 @@ class Span:
     lora: LoRAHandle | None = None
 
 
+def rounding_eps(*dtypes: torch.dtype) -> float:
+    """Return the relative step of the coarsest of some types."""
+    return max(torch.finfo(dtype).eps if dtype.is_floating_point else 1 / 127 for dtype in dtypes)
+
+
+def kv_bytes(values: int, head_dim: int, dtype: torch.dtype) -> int:
+    """Return the size of some keys and values. In int8, each head's vector has a float32 scale."""
+    return values * dtype.itemsize + (4 * values // head_dim if dtype == torch.int8 else 0)
+
+
 def lora_segments(spans: Sequence[Span]) -> Iterator[tuple[LoRAHandle, int, int]]:
     """Yield (adapter, start row, end row) for each segment: a run of rows that use the same adapter."""
     end = 0
@@ -96,9 +106,9 @@ class Kernels(Protocol):
 
     name: str
     device: torch.device
-    weight_format: WeightFormat | None  # None: each weight keeps the dtype that it was saved in
     activation_dtype: torch.dtype
     kv_dtype: torch.dtype
+    eps: float  # the relative error with which it rounds activations, keys or values
     block_size: int  # tokens in a KV block
     samples_on_device: bool  # whether sampling there is faster than copying the logits to the host
     warnings: list[str]  # reasons why it is slower than it should be
@@ -107,16 +117,17 @@ class Kernels(Protocol):
         """Copy a small parameter, such as a norm's weight, to the device in the activations' dtype."""
 
     def pack_weight(
-        self,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None = None,
-        linear_id: int = 0,
-        quantize: bool = True,
+        self, weight: Matrix, bias: torch.Tensor | None = None, linear_id: int = 0
     ) -> PackedWeight:
-        """Copy an `[out_features, in_features]` weight into the backend's format and layout.
+        """Copy an `[out_features, in_features]` weight into the backend's layout.
 
         `linear_id` is the key of its LoRA matrices in every adapter. The id 0 means that it takes no LoRA.
         """
+
+    def load_weight(
+        self, matrices: Sequence[StoredMatrix], bias: torch.Tensor | None = None, linear_id: int = 0
+    ) -> PackedWeight:
+        """Pack matrices of a base model that share their input as one weight. The backend may cache that."""
 
     def pack_lora(self, layers: LoRALayers, num_linear_ids: int) -> LoRAHandle:
         """Pack an adapter's LoRA matrices. A fused weight has at most three pairs, on separate outputs."""

@@ -80,14 +80,25 @@ class ReferenceKernels(TorchStorage):
         outputs, row = [], 0
         for span, slots in zip(metadata.spans, metadata.slots, strict=True):
             rows = slice(row, row := row + span.length)
-            cache.keys[slots[span.start :]] = k[rows]
-            cache.values[slots[span.start :]] = v[rows]
+            keys, values = (_store_and_read(cache, i, new[rows], slots) for i, new in enumerate((k, v)))
             mask = torch.ones(span.length, len(slots), dtype=torch.bool, device=self.device).tril(span.start)
             if spec.sliding_window is not None:
                 mask = mask.triu(span.start - spec.sliding_window + 1)
-            output = _sequence_attention(q[rows], cache.keys[slots], cache.values[slots], mask, spec)
+            output = _sequence_attention(q[rows], keys, values, mask, spec)
             outputs.append(output.transpose(0, 1).flatten(1))
         return torch.cat(outputs)
+
+
+def _store_and_read(cache: TorchKVCache, index: int, new: Tensor, slots: Tensor) -> Tensor:
+    """Write keys (0) or values (1) to the last of a sequence's `slots`, and return all of the sequence's."""
+    stored, last = (cache.keys, cache.values)[index], slots[len(slots) - len(new) :]
+    if cache.scales is None:
+        limit = torch.finfo(stored.dtype).max
+        stored[last] = new if new.dtype == stored.dtype else new.float().clamp(-limit, limit).to(stored.dtype)
+        return stored[slots].to(new.dtype)
+    cache.scales[last, :, index] = scales = new.float().abs().amax(dim=-1) / 127
+    stored[last] = (new / scales.clamp(min=1e-30)[..., None]).round().to(torch.int8)
+    return (stored[slots] * cache.scales[slots, :, index, None]).to(new.dtype)
 
 
 def _sequence_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, spec: AttentionSpec) -> Tensor:

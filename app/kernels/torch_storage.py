@@ -9,10 +9,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from app.devices import upload
-from app.kernels.interface import AttentionSpec
-from app.quantization.formats import FLOAT_FORMATS, WeightFormat
+from app.kernels.interface import AttentionSpec, PackedWeight, rounding_eps
+from app.quantization.formats import Matrix, QuantizedTensor, StoredMatrix, dense, fuse
 
 BLOCK_SIZE = 16
+_DEQUANTIZED = (
+    "Quantised weights are held as floats, because only the CPU and Triton kernels keep them small."
+)
 
 
 class TorchWeight(NamedTuple):
@@ -31,40 +34,53 @@ class TorchKVCache(NamedTuple):
     values: Tensor
     qk_norm: Tensor | None
     cos_sin: Tensor | None
+    scales: Tensor | None  # [slots, num_kv_heads, 2]: in int8, those of each key and value
 
 
 class TorchStorage:
-    """The part of `Kernels` that only stores and copies tensors. It uses one dtype for everything."""
+    """The part of `Kernels` that only stores and copies tensors. Weights get the activations' dtype."""
 
     block_size = BLOCK_SIZE
-    weight_format: WeightFormat | None
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, kv_dtype: torch.dtype | None = None) -> None:
         self.device = device
-        self.weight_format = FLOAT_FORMATS[dtype]
-        self.activation_dtype = self.kv_dtype = dtype
+        self.activation_dtype, self.kv_dtype = dtype, kv_dtype or dtype
+        self.eps = rounding_eps(dtype, self.kv_dtype)
         self.warnings: list[str] = []
 
     def pack_vector(self, weight: Tensor) -> Tensor:
         # Always a copy, because `weight` may be a view of the checkpoint's file.
         return weight.to(self.device, self.activation_dtype, copy=True, memory_format=torch.contiguous_format)
 
-    def pack_weight(
-        self, weight: Tensor, bias: Tensor | None = None, linear_id: int = 0, quantize: bool = True
-    ) -> TorchWeight:
-        return TorchWeight(
-            self.pack_vector(weight), None if bias is None else self.pack_vector(bias), linear_id
-        )
+    def pack_weight(self, weight: Matrix, bias: Tensor | None = None, linear_id: int = 0) -> PackedWeight:
+        return self._pack([weight], None if bias is None else self.pack_vector(bias), linear_id)
+
+    def load_weight(
+        self, matrices: Sequence[StoredMatrix], bias: Tensor | None = None, linear_id: int = 0
+    ) -> PackedWeight:
+        parts = fuse([matrix.read() for matrix in matrices])
+        return self._pack(parts, None if bias is None else self.pack_vector(bias), linear_id)
+
+    def _pack(self, parts: list[Matrix], bias: Tensor | None, linear_id: int) -> PackedWeight:
+        if any(isinstance(part, QuantizedTensor) for part in parts):
+            self._warn(_DEQUANTIZED)
+        [whole] = fuse(list(map(dense, parts)))
+        return TorchWeight(self.pack_vector(dense(whole)), bias, linear_id)
+
+    def _warn(self, warning: str) -> None:
+        self.warnings += [warning] * (warning not in self.warnings)
 
     def allocate_kv_cache(self, spec: AttentionSpec, num_blocks: int) -> TorchKVCache:
         shape = (2, num_blocks * self.block_size, spec.num_kv_heads, spec.head_dim)
         keys, values = torch.empty(shape, device=self.device, dtype=self.kv_dtype)
         qk_norm = None if spec.qk_norm is None else self.pack_vector(spec.qk_norm)
         cos_sin = None if spec.cos_sin is None else spec.cos_sin.to(self.device)
-        return TorchKVCache(spec, keys, values, qk_norm, cos_sin)
+        scales = keys.new_empty(*shape[1:3], 2, dtype=torch.float32) if self.kv_dtype == torch.int8 else None
+        return TorchKVCache(spec, keys, values, qk_norm, cos_sin, scales)
 
     def kv_block_views(self, cache: TorchKVCache) -> list[Tensor]:
-        return [slots.unflatten(0, (-1, self.block_size)) for slots in (cache.keys, cache.values)]
+        scales = [] if cache.scales is None else [cache.scales.view(self.kv_dtype)]
+        return [slots.unflatten(0, (-1, self.block_size)) for slots in (cache.keys, cache.values, *scales)]
 
     def embed(self, weight: TorchWeight, token_ids: Sequence[int]) -> Tensor:
         return self.gather_rows(weight.data, token_ids)

@@ -27,7 +27,8 @@ class AdaptedWeight:
         """Keep those rows of a fully saved weight that differ from the base's after the same rounding."""
         differs = torch.ones(self.size, dtype=torch.bool)
         for chunk in _chunks(min(self.size, self.base.out_features)):
-            rounded = self._read(self._kernels.pack_weight(saved[chunk]), 0, chunk.stop - chunk.start)
+            rows = self.base.quantizer(saved[chunk]) if self.base.quantizer else saved[chunk]
+            rounded = self._read(self._kernels.pack_weight(rows), 0, chunk.stop - chunk.start)
             differs[chunk] = (rounded != self._base_rows(chunk)).any(dim=1)
         self._indices, self._rows = differs.nonzero()[:, 0], saved[differs]
 
@@ -56,7 +57,7 @@ class AdaptedWeight:
         if not len(self._indices):
             return None
         k, bias = self._kernels, None if self.base.bias is None else self.base_bias[self._indices]
-        return ReplacedRows(self._indices.to(k.device), k.pack_weight(self._rows, bias, quantize=False))
+        return ReplacedRows(self._indices.to(k.device), k.pack_weight(self._rows, bias))
 
     def dense(self) -> Tensor:
         """Return the whole weight, in float32."""

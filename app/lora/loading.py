@@ -174,7 +174,7 @@ class _LoRAWeightsBuilder:
 
     def _embedding_lora(self, a: Tensor, b: Tensor, scaling: float) -> EmbeddingLoRA:
         pack = self._kernels.pack_weight
-        return EmbeddingLoRA(pack(a, quantize=False), pack(b, quantize=False), scaling)
+        return EmbeddingLoRA(pack(a), pack(b), scaling)
 
     def _on_device(self, vector: Tensor | None) -> Tensor | None:
         return None if vector is None else vector.to(self._kernels.device)

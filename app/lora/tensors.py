@@ -10,8 +10,8 @@ from torch import Tensor
 
 from app.errors import LoadError
 from app.lora.layouts import PEFT_PREFIX, in_base_layout, is_for_text, with_peft_prefix
-from app.models.checkpoint import NamedTensors, reject_unused
 from app.models.interface import NamedModules
+from app.models.tensors import NamedTensors, reject_unused
 
 _WRAPPER = re.compile(r"\.(base_layer|token_adapter)(?=\.)")  # PEFT's layers around the model's own
 # PEFT may save a fully trained module a second time, and also the original that it replaces.

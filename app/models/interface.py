@@ -10,6 +10,7 @@ from torch import Tensor
 
 from app.errors import ModelFault
 from app.kernels.interface import Activations, Kernels, KVCache, PackedWeight, Span
+from app.quantization.quantizers import Quantizer
 
 Logits = NDArray[np.float32]  # [rows, vocab_size]
 
@@ -31,6 +32,7 @@ class Projection:
     linear_id: int = 0  # of the fused weight; see `Kernels.pack_weight`
     output_offset: int = 0  # its first column among the fused weight's outputs
     transposed: bool = False  # the checkpoint has it as [in_features, out_features]
+    quantizer: Quantizer | None = None  # that rounded it, if the config asked for that
 
     @property
     def num_parameters(self) -> int:

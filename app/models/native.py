@@ -1,7 +1,7 @@
 """The native decoder: the layers that all Llama-like families share, and how their weights are loaded."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -20,9 +20,11 @@ from app.kernels.interface import (
     PackedWeight,
     Span,
 )
-from app.models.checkpoint import CheckpointTensors, attention_spec, max_positions
+from app.models.checkpoint import attention_spec, max_positions
 from app.models.interface import Decoder, NamedModules, Projection
 from app.models.layers import ForwardBatch, RMSNorm
+from app.models.tensors import CheckpointTensors
+from app.quantization.formats import Matrix, dense
 
 _STATIC_ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with the sequence length
 
@@ -67,9 +69,14 @@ class NativeDecoder(Decoder):
     """
 
     def __init__(
-        self, config: PreTrainedConfig, folder: Path, kernels: Kernels, layers: range | None = None
+        self,
+        config: PreTrainedConfig,
+        folder: Path,
+        kernels: Kernels,
+        quantization: str | None,
+        layers: range | None = None,
     ) -> None:
-        layers, tensors = layers or range(config.num_hidden_layers), CheckpointTensors(folder)
+        layers, tensors = layers or range(config.num_hidden_layers), CheckpointTensors(folder, quantization)
         self.is_first, self.is_last = layers.start == 0, layers.stop == config.num_hidden_layers
         self.config = config
         self.kernels = kernels
@@ -142,16 +149,25 @@ class NativeDecoder(Decoder):
 
     def _load_embeddings(self, tensors: CheckpointTensors) -> tuple[Projection, Projection, bool]:
         """Return the embedding, the LM head and whether they are tied. A stage packs only what it uses."""
-        hidden_size, tied = self.config.hidden_size, self.config.tie_word_embeddings
-        table = head_weight = tensors.take("model.embed_tokens.weight", self.vocab_size, hidden_size)
+        shape, tied = (self.vocab_size, self.config.hidden_size), self.config.tie_word_embeddings
+        read_table = read_head = tensors.take_matrix("model.embed_tokens.weight", *shape)
         if "lm_head.weight" in tensors or not tied:
-            head_weight = tensors.take("lm_head.weight", self.vocab_size, hidden_size)
-            tied = tied and torch.equal(head_weight, table)
-        packed = self.kernels.pack_weight(table) if self.is_first else None
-        embedding = Projection("model.embed_tokens", packed, hidden_size, self.vocab_size)
-        if not (self.is_first and self.is_last and tied):
-            packed = self.kernels.pack_weight(head_weight) if self.is_last else None
-        return embedding, replace(embedding, name="lm_head", weight=packed), tied
+            read_head = tensors.take_matrix("lm_head.weight", *shape)
+            tied = tied and torch.equal(dense(read_head()), dense(read_table()))
+
+        def load(name: str, read: Callable[[], Matrix], is_used: bool) -> Projection:
+            stored, quantizer = (
+                tensors.matrices.stored(name, shape[1], read),
+                tensors.matrices.quantizer(name, shape[1]),
+            )
+            packed = self.kernels.load_weight([stored]) if is_used else None
+            return Projection(name, packed, shape[1], shape[0], quantizer=quantizer)
+
+        lm_head = load("lm_head", read_head, self.is_last)
+        if not tied:
+            return load("model.embed_tokens", read_table, self.is_first), lm_head, False
+        embedding = lm_head if self.is_first and self.is_last else load("lm_head", read_head, self.is_first)
+        return replace(embedding, name="model.embed_tokens"), lm_head, True
 
     def _load_layer(self, tensors: CheckpointTensors, index: int) -> DecoderLayer:
         spec, attention = self.layer_spec(index), attention_spec(self.config)
@@ -192,15 +208,20 @@ class NativeDecoder(Decoder):
     ) -> PackedWeight:
         """Load the layers that `out_features` names, which read the same input, as one fused weight."""
         sizes = {f"{parent}.{name}": size for name, size in out_features.items()}
-        weights = [tensors.take(f"{name}.weight", size, in_features) for name, size in sizes.items()]
-        bias = None
+        stored, bias = [], None
+        for name, size in sizes.items():
+            read = tensors.take_matrix(f"{name}.weight", size, in_features)
+            stored.append(tensors.matrices.stored(name, in_features, read))
         if has_bias:
             bias = torch.cat([tensors.take(f"{name}.bias", size) for name, size in sizes.items()]).float()
         linear_id, offset = self._projections[-1].linear_id + 1 if self._projections else 1, 0
-        fused = self.kernels.pack_weight(torch.cat(weights), bias, linear_id)
+        fused = self.kernels.load_weight(stored, bias, linear_id)
         for name, size in sizes.items():
             own_bias = None if bias is None else bias[offset : offset + size]
-            self._projections.append(Projection(name, fused, in_features, size, own_bias, linear_id, offset))
+            projection = Projection(name, fused, in_features, size, own_bias, linear_id, offset)
+            self._projections.append(
+                replace(projection, quantizer=tensors.matrices.quantizer(name, in_features))
+            )
             offset += size
         return fused
 

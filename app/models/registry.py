@@ -29,14 +29,16 @@ def is_native(config: PreTrainedConfig) -> bool:
     return config.model_type in NATIVE_MODELS and NATIVE_MODELS[config.model_type].supports(config)
 
 
-def load_decoder(folder: Path, kernels: Kernels) -> Decoder:
+def load_decoder(folder: Path, kernels: Kernels, quantization: str | None = None) -> Decoder:
     """Load a whole model: as a native decoder if there is one for it, and otherwise through transformers."""
     config = read_config(folder)
     model_class = NATIVE_MODELS[config.model_type] if is_native(config) else TransformersModel
-    return model_class(config, folder, kernels)
+    return model_class(config, folder, kernels, quantization)
 
 
-def load_native_decoder(folder: Path, kernels: Kernels, layers: range) -> NativeDecoder:
+def load_native_decoder(
+    folder: Path, kernels: Kernels, layers: range, quantization: str | None = None
+) -> NativeDecoder:
     """Load one pipeline stage's layers of a model for which `is_native` holds."""
     config = read_config(folder)
-    return NATIVE_MODELS[config.model_type](config, folder, kernels, layers)
+    return NATIVE_MODELS[config.model_type](config, folder, kernels, quantization, layers)

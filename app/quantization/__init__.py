@@ -1,1 +1,1 @@
-"""Weight formats: how many bits a weight takes, and how weights are quantised."""
+"""Quantised weights: their description, how files are read into it, and how floats are rounded to it."""

@@ -1,27 +1,157 @@
-"""The formats that weights are held in. They are independent of the types of activations and the KV cache."""
+"""The one description that every kind of quantised weight is translated into.
 
-from typing import NamedTuple
+A weight is `scale * (level - zero) + offset`. Its level is its code, an entry of a codebook, or the code read
+as a small float. A group of consecutive inputs of one output shares a scale and an offset.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, Self, TypeAlias
 
 import torch
 from torch import Tensor
 
+FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+GROUP_SIZES = (128, 64, 32, 16)
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)  # FP4's levels
+
 
 class WeightFormat(NamedTuple):
-    """The numeric format of a weight matrix in memory. The kernels choose the layout."""
+    """The numeric format of a quantised matrix. The kernels choose its layout in memory."""
 
-    dtype: torch.dtype  # of the tensor that holds the weights
-    bits: int  # per weight, not counting scales
-    group_size: int = 0  # consecutive inputs of one output that share a float32 scale; 0 if not quantised
+    bits: int  # of a code
+    group_size: int  # one of GROUP_SIZES
+    zero: int = 0
+    scale_dtype: str = "float16"
+    # A group's offset is either stored like its scale, or is `-zero_point * scale`.
+    shift: Literal["offsets", "zero_points"] | None = None
+    # If this is set, a group's scale and offset are int8 multiples of floats that so many inputs share.
+    block_size: int = 0
+    codebook: tuple[float, ...] = ()  # the levels of 4-bit codes
+    float_dtype: Literal["float8_e4m3fn", "bfloat16"] | None = None  # if the codes are floats
 
-    def quantize(self, groups: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-        """Return the nearest integers, and a symmetric scale for each group. The groups lie along `dim`."""
-        scales = groups.abs().amax(dim=dim, keepdim=True).float() / (2 ** (self.bits - 1) - 1)
-        return (groups / scales.clamp(min=1e-30)).round(), scales
+    @property
+    def group_fields(self) -> dict[str, torch.dtype]:
+        """The values that each group has, with their types."""
+        dtype = torch.int8 if self.block_size else getattr(torch, self.scale_dtype)
+        shift = {self.shift: dtype if self.shift == "offsets" else torch.int8} if self.shift else {}
+        return {"scales": dtype, **{str(name): each for name, each in shift.items()}}
+
+    @property
+    def block_fields(self) -> dict[str, torch.dtype]:
+        """The values that each block has, with their types."""
+        names = self.group_fields if self.block_size else ()
+        return {f"block_{name}": getattr(torch, self.scale_dtype) for name in names}
+
+    @property
+    def block_inputs(self) -> int:
+        """The number of inputs that a row is padded to a multiple of."""
+        return self.block_size or self.group_size
 
 
-INT8 = WeightFormat(torch.int8, bits=8, group_size=64)
-QUANTIZED_FORMATS = {"int8": INT8}  # by the config's `quantization`
-FLOAT_FORMATS = {
-    dtype: WeightFormat(dtype, torch.finfo(dtype).bits)
-    for dtype in (torch.float32, torch.float16, torch.bfloat16)
-}
+@dataclass(frozen=True)
+class QuantizedTensor:
+    """A quantised `[out_features, in_features]` matrix, with each code in an element of its own."""
+
+    format: WeightFormat
+    codes: Tensor  # [out_features, padded inputs] of uint8, or of int16 for 16 bits
+    fields: dict[str, Tensor]  # the format's group and block fields, each [out_features, groups or blocks]
+    in_features: int
+    order: Tensor | None = None  # the input that each column of codes belongs to, if they were reordered
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.codes), self.in_features
+
+    def __getitem__(self, rows: Tensor | slice) -> Self:
+        fields = {name: values[rows] for name, values in self.fields.items()}
+        return replace(self, codes=self.codes[rows], fields=fields)
+
+    def dequantize(self) -> Tensor:
+        """Return the weights in float32. This defines what the kernels compute."""
+        form = self.format
+        if form.float_dtype:
+            levels = self.codes.view(getattr(torch, form.float_dtype)).float()
+        elif form.codebook:
+            levels = torch.tensor(form.codebook, device=self.codes.device)[self.codes.int()]
+        else:
+            levels = self.codes.float().sub_(form.zero)
+        groups = levels.unflatten(1, (-1, form.group_size))
+        if form.shift == "zero_points":
+            groups -= self._group_values("zero_points")
+        groups *= self._group_values("scales")
+        if form.shift == "offsets":
+            groups += self._group_values("offsets")
+        weights = levels[:, : self.in_features]
+        return weights if self.order is None else weights[:, self.order.argsort()]
+
+    def _group_values(self, name: str) -> Tensor:
+        values = self.fields[name].float()
+        if (of_blocks := self.fields.get(f"block_{name}")) is not None:
+            values = values * of_blocks.float().repeat_interleave(values.shape[1] // of_blocks.shape[1], 1)
+        return values[..., None]
+
+    @classmethod
+    def random(cls, form: WeightFormat, out_features: int, in_features: int) -> Self:
+        """Return a seeded matrix of arbitrary codes and scales, for checking kernels."""
+        generator, blocks = torch.Generator().manual_seed(0), -(-in_features // form.block_inputs)
+        shape = out_features, blocks * form.block_inputs
+        if form.float_dtype:
+            floats = torch.randn(shape, generator=generator).to(getattr(torch, form.float_dtype))
+            codes = floats.view(torch.uint8 if form.bits == 8 else torch.int16)
+        else:
+            codes = torch.randint(2**form.bits, shape, generator=generator, dtype=torch.uint8)
+
+        def values(dtype: torch.dtype, count: int) -> Tensor:
+            uniform = torch.rand(out_features, count, generator=generator) * 2 - 1
+            return (uniform * (2**-form.bits if dtype.is_floating_point else 8)).to(dtype)
+
+        fields = {name: values(each, shape[1] // form.group_size) for name, each in form.group_fields.items()}
+        fields |= {name: values(each, blocks) for name, each in form.block_fields.items()}
+        return cls(form, codes, fields, in_features)
+
+
+Matrix: TypeAlias = Tensor | QuantizedTensor
+
+
+class StoredMatrix(NamedTuple):
+    """A matrix of a checkpoint, which is read only if it is not in the cache of packed weights."""
+
+    read: Callable[[], Matrix]
+    cache_key: tuple[str, str] | None = None  # the model's fingerprint and the matrix's name
+
+
+def dense(matrix: Matrix) -> Tensor:
+    return matrix.dequantize() if isinstance(matrix, QuantizedTensor) else matrix
+
+
+def fuse(matrices: Sequence[Matrix]) -> list[Matrix]:
+    """Stack the outputs of matrices, into one for each run of them that has the same format."""
+    runs: list[list[Matrix]] = []
+    for matrix in matrices:
+        if runs and _are_alike(runs[-1][0], matrix):
+            runs[-1].append(matrix)
+        else:
+            runs.append([matrix])
+    return [_concatenate(run) if len(run) > 1 else run[0] for run in runs]
+
+
+def _are_alike(a: Matrix, b: Matrix) -> bool:
+    if isinstance(a, Tensor) or isinstance(b, Tensor):
+        return isinstance(a, Tensor) and isinstance(b, Tensor)
+    if a.order is None or b.order is None:
+        return a.format == b.format and a.order is b.order
+    return a.format == b.format and torch.equal(a.order, b.order)
+
+
+def _concatenate(run: list[Matrix]) -> Matrix:
+    if isinstance(first := run[0], Tensor):
+        return torch.cat(list(map(dense, run)))
+    parts = [each for each in run if isinstance(each, QuantizedTensor)]
+    fields = {name: torch.cat([part.fields[name] for part in parts]) for name in first.fields}
+    return replace(first, codes=torch.cat([part.codes for part in parts]), fields=fields)
+
+
+def split_bits(packed: Tensor, bits: int, dim: int = -1) -> Tensor:
+    """Split each byte into fields of `bits`, lowest first, which lie along a new dimension at `dim`."""
+    return torch.stack([(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], dim)

@@ -21,12 +21,15 @@ ROPE_TENSORS = {"rope_freqs.weight", "rope_factors_short.weight", "rope_factors_
 
 
 class GgufHeader:
-    """The metadata and tensor names of a GGUF file. Its keys are relative to the architecture's prefix."""
+    """The metadata and tensor names of a GGUF model. Its keys are relative to the architecture's prefix."""
 
-    def __init__(self, file: Path) -> None:
-        self.file = file
+    def __init__(self, file: Path, *further_parts: Path) -> None:
+        self.file, self.files = file, (file, *further_parts)
         self.metadata, names = read_gguf_metadata(str(file), ("tokenizer.ggml.tokens",))
-        self.tensors = set(names)
+        self.tensors = {
+            *names,
+            *(tensor.name for part in further_parts for tensor in GGUFReader(part).tensors),
+        }
         self.architecture: str = self.metadata["general.architecture"]
 
     def __getitem__(self, key: str) -> Any:
@@ -43,15 +46,15 @@ class GgufHeader:
     def rope_factors(self) -> dict[str, list[float]]:
         if not self.tensors & ROPE_TENSORS:
             return {}  # early, because GGUFReader takes seconds
-        tensors = GGUFReader(self.file).tensors
+        tensors = [tensor for file in self.files for tensor in GGUFReader(file).tensors]
         return {tensor.name: tensor.data.tolist() for tensor in tensors if tensor.name in ROPE_TENSORS}
 
 
 def model_config(header: GgufHeader) -> PreTrainedConfig:
     if header.metadata.get("general.type") == "adapter":
         raise ValueError("it is an adapter: list it under `adapters`")
-    if header.metadata.get("split.count", 1) > 1:
-        raise ValueError("it is one part of several; join them with `llama-gguf-split --merge`")
+    if (count := header.metadata.get("split.count") or 1) != len(header.files):
+        raise ValueError(f"it is one of {count} parts, whose names must end like `-00001-of-{count:05}.gguf`")
     if header.architecture not in _ARCHITECTURES:
         raise ValueError(
             f"its architecture '{header.architecture}' is not one of {', '.join(_ARCHITECTURES)}"

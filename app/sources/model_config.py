@@ -8,6 +8,8 @@ from app.errors import LoadError
 
 # transformers renames some layer types as it reads a config, so these are only the sure cases.
 _RECURRENT_LAYER_TYPES = {"conv", "linear_attention", "mamba"}
+_QUANT_METHODS = ("awq", "bitsandbytes", "compressed-tensors", "fbgemm_fp8", "fp8", "gguf", "gptq")
+_ROTATION_KEYS = ("transform_config", "rotation")
 # The remote code of these models is only a copy of what transformers has, shipped for its old versions.
 _CODE_IS_A_COPY = ("phi", "phi3")
 
@@ -18,8 +20,8 @@ def check_generator_config(path: Path) -> None:
         config: dict[str, Any] = dict(json.loads(path.read_bytes()))
     except (OSError, TypeError, ValueError):
         return  # transformers will say what is wrong with it
-    if config.get("quantization_config"):
-        raise LoadError("Cannot serve a quantised checkpoint exactly.")
+    if quantization := config.get("quantization_config"):
+        _check_quantization(quantization)
     has_code = "AutoModelForCausalLM" in (config.get("auto_map") or {})
     if has_code and config.get("model_type") not in _CODE_IS_A_COPY:
         raise LoadError("Cannot serve a model with its own code exactly.")
@@ -31,6 +33,20 @@ def check_generator_config(path: Path) -> None:
         raise LoadError(
             f"{refusal}: it has '{others[0]}' layers, and only full and sliding attention are served."
         )
+
+
+def _check_quantization(config: dict[str, Any]) -> None:
+    method = config.get("quant_method", "bitsandbytes" if "load_in_8bit" in config else None)
+    if method not in _QUANT_METHODS:
+        known = ", ".join(_QUANT_METHODS)
+        raise LoadError(
+            f"Cannot serve a checkpoint that is quantised by '{method}'. The known methods are {known}."
+        )
+    for key in _ROTATION_KEYS:
+        if config.get(key):
+            raise LoadError(
+                f"Cannot serve a quantised checkpoint with `{key}`, which changes each layer's input."
+            )
 
 
 def check_not_trainer_output(folder: Path) -> None:

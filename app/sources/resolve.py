@@ -1,7 +1,9 @@
 """Resolves a config's `source`, which is a path, a hub id or a GGUF file, to a local folder."""
 
 import os
+import re
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from app.errors import LoadError
@@ -10,7 +12,8 @@ from app.sources.digests import fingerprint
 from app.sources.folders import cache_folder
 from app.sources.model_config import check_generator_config
 
-_GGUF_CACHE_VERSION = 3  # increment it when the same file would be converted differently
+_GGUF_CACHE_VERSION = 4  # increment it when the same file would be converted differently
+_GGUF_PART = re.compile(r"(.*)-\d{5}-of-(00(?!000)\d{3})\.gguf")
 
 
 def is_gguf(source: str) -> bool:
@@ -49,15 +52,15 @@ def resolve_revision(source: str, revision: str | None) -> str | None:
 def is_downloaded(source: str, revision: str | None) -> bool:
     """Return whether `fetch` would have nothing to download."""
     try:
-        return is_local(source) or hub.download(*_split(source), revision, cached_only=True).exists()
+        return is_local(source) or all(path.exists() for path in _paths(source, revision, cached_only=True))
     except LoadError:
         return False
 
 
 def fetch(source: str, revision: str | None = None) -> Path:
     """Return the folder that holds `source`. It first downloads a hub model, and converts a GGUF file."""
-    path = local_path(source) if is_local(source) else hub.download(*_split(source), revision)
-    return _convert_gguf(path) if is_gguf(source) else path
+    paths = _paths(source, revision)
+    return _convert_gguf(paths) if is_gguf(source) else paths[0]
 
 
 def check_generator(source: str, revision: str | None) -> None:
@@ -72,27 +75,43 @@ def _split(source: str) -> tuple[str, str]:
     return repo, file
 
 
-def _convert_gguf(file: Path) -> Path:
-    """Return a GGUF file as a transformers checkpoint or a PEFT adapter. That is cached by the content."""
-    folder = cache_folder("gguf") / fingerprint([file], _GGUF_CACHE_VERSION)
-    if folder.is_dir():
+def _paths(source: str, revision: str | None, cached_only: bool = False) -> list[Path]:
+    """Return a source's folder, or its GGUF file and that file's other parts."""
+    parts = [source]
+    if found := _GGUF_PART.fullmatch(source):
+        parts = [f"{found[1]}-{part:05}-of-{found[2]}.gguf" for part in range(1, int(found[2]) + 1)]
+    if is_local(source):
+        return list(map(local_path, parts))
+    return [hub.download(*_split(part), revision, cached_only) for part in parts]
+
+
+def _convert_gguf(files: list[Path]) -> Path:
+    """Return a GGUF model or adapter as a folder, which is cached by the content.
+
+    A quantised model's folder links to its files, so it is cached by their location too.
+    """
+    standalone = cache_folder("gguf") / fingerprint(files, _GGUF_CACHE_VERSION)
+    linked = standalone.with_name(fingerprint([], standalone.name, *(str(file.resolve()) for file in files)))
+    if folder := next(filter(Path.is_dir, [standalone, linked]), None):
         return folder
 
-    from app.sources import gguf_adapter
-
-    convert = gguf_adapter.convert if gguf_adapter.is_adapter(file) else _convert_model
-    with tempfile.TemporaryDirectory(prefix="unfinished-", dir=folder.parent) as scratch:
-        staging = Path(scratch) / "model"
+    with tempfile.TemporaryDirectory(prefix="unfinished-", dir=standalone.parent) as scratch:
         try:
-            convert(file, staging)
-            staging.rename(folder)
+            _write_folder(files, staging := Path(scratch) / "model")
         except Exception as error:  # a damaged file fails in many ways
-            if not folder.is_dir():  # or another replica got there first
-                raise LoadError(f"Cannot unpack {file}: {str(error).rstrip('.')}.") from error
+            raise LoadError(f"Cannot unpack {files[0]}: {str(error).rstrip('.')}.") from error
+        folder = linked if any(staging.glob("*.gguf")) else standalone
+        with suppress(OSError):  # another replica got there first
+            staging.rename(folder)
     return folder
 
 
-def _convert_model(file: Path, folder: Path) -> None:
-    from app.sources.gguf_file import convert  # it imports torch
+def _write_folder(files: list[Path], folder: Path) -> None:
+    from app.sources import gguf_adapter
 
-    convert(file, folder)
+    if gguf_adapter.is_adapter(files[0]):
+        gguf_adapter.convert(files[0], folder)
+    else:
+        from app.sources import gguf_file  # it imports torch
+
+        gguf_file.convert(files, folder)

@@ -59,6 +59,7 @@ def test_a_thousand_adapters_are_paged_and_found(visit, gateway):
     expect(page.locator("#picker button")).to_have_text(["chat", "tenant997"])
 
 
+@pytest.mark.slow
 def test_a_hidden_tab_does_not_poll_and_a_lost_server_is_shown_until_it_is_back(visit):
     page = visit()
     expect(page.locator("#connection")).to_have_text("live")
@@ -162,6 +163,7 @@ def test_it_works_under_a_prefix_without_its_slash(visit):
 
 
 @pytest.mark.parametrize(("api_key", "prefix"), [(None, ""), ("secret", "/llm")])
+@pytest.mark.slow
 def test_the_docs_load_offline_and_can_call_the_server(visit, api_key, prefix):
     page = visit("/docs", api_key, prefix)
     if api_key:

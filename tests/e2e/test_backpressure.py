@@ -74,6 +74,7 @@ def test_a_burst_that_fits_the_slots_and_the_queue_is_all_served(server):
     assert [reply.status_code for reply in replies] == [200] * 4
 
 
+@pytest.mark.slow
 def test_a_sleeping_model_wakes_and_without_a_queue_fills_exactly_its_slots(server):
     assert server.status("sleepy")["state"] == "sleeping"
     assert complete(server, "sleepy").status_code == 200
@@ -86,6 +87,7 @@ def test_a_sleeping_model_wakes_and_without_a_queue_fills_exactly_its_slots(serv
         assert complete(server, "sleepy").status_code == 429
 
 
+@pytest.mark.slow
 def test_an_embedders_limits_count_client_requests_and_spare_one_that_has_started(server):
     def embed(texts):
         return server.http.post("/embed", json={"model": "narrow", "texts": texts}).status_code

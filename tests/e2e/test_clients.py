@@ -130,8 +130,8 @@ def test_random_models_give_valid_objects_in_a_mixed_batch(server):
     assert server.openai.responses.parse(model="a", input="Hi", text_format=Verdict).output_parsed
 
 
-def test_an_unsupported_schema_is_refused_before_the_stream(server):
-    schema = {"name": "set", "schema": {"type": "array", "uniqueItems": True}}
+def test_an_unsupported_strict_schema_is_refused_before_the_stream(server):
+    schema = {"name": "set", "schema": {"type": "array", "uniqueItems": True}, "strict": True}
     with pytest.raises(openai.BadRequestError, match="uniqueItems"):
         server.openai.chat.completions.create(
             messages=[QUESTION],
@@ -155,7 +155,7 @@ def test_echo_scores_batched_prompts_as_generation_scored_them(server):
 
 def test_schemathesis_finds_no_server_error(server):
     models = {"generator": ["taught", "a"], "embedder": ["embed"], "router": ["embed"]}
-    statuses = fuzz(server.url, dict(server.http.headers), models, examples=8)
+    statuses = fuzz(server.url, dict(server.http.headers), models, examples=12)
     assert statuses["/v1/chat/completions"][200] >= 4
 
 

@@ -34,6 +34,7 @@ def test_in_a_crowd_each_request_gets_its_own_answer_or_its_own_error(server, or
             np.testing.assert_allclose(reply.json()["data"][0]["embedding"], expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_small_request_overtakes_a_bulk_one_whose_reply_is_over_4_mib(server):
     texts = [f"Bulk text number {number} of many." for number in range(3000)]
     with ThreadPoolExecutor() as pool:

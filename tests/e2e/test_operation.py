@@ -3,6 +3,7 @@ from contextlib import suppress
 
 import httpx
 import psutil
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.servers import eventually
@@ -104,6 +105,7 @@ def test_models_answer_while_the_registry_restarts(server):
         eventually(embeds_until_the_status_shows_a_newer_stream, timeout=120)
 
 
+@pytest.mark.slow
 def test_the_replacement_of_a_dead_ingress_takes_over_its_port(server):
     assert server.http.get("/health", headers={"Connection": "close"}).status_code == 200
     ingress = server.replicas("ingress")[0]

@@ -12,6 +12,9 @@ from tests.checkpoints import save_weights
 CPU = torch.device("cpu")
 KERNELS = [
     lambda: CpuKernels(1),
+    lambda: CpuKernels(1, kv_dtype=torch.float16),
+    lambda: CpuKernels(1, kv_dtype=torch.int8),
+    lambda: ReferenceKernels(CPU, torch.float32, torch.int8),
     lambda: ReferenceKernels(CPU, torch.float32),
     lambda: ReferenceKernels(CPU, torch.bfloat16),
     lambda: ReferenceKernels(CPU, torch.float16),
@@ -26,7 +29,7 @@ def test_a_copied_block_has_all_its_kv_no_stale_memory_and_a_distinct_layout(tmp
         decoder.allocate_kv_cache(2 * size, num_blocks=4)
         for cache in decoder.kv_caches:
             for view in kernels.kv_block_views(cache):
-                view.fill_(torch.nan)  # stands for whatever the memory held before
+                view.view(torch.uint8).fill_(255)  # NaN, which stands for whatever the memory held before
         copier = BlockCopier(decoder)
         layouts.add(copier.layout)
 

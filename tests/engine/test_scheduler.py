@@ -150,10 +150,10 @@ class Listener:
 class Simulation:
     """An engine core over a fake model, with its invariants checked at every step."""
 
-    def __init__(self, num_blocks, budget, max_in_flight=1, drafter=None, files=None):
+    def __init__(self, num_blocks, budget, max_in_flight=1, drafter=None, files=None, limit=None):
         self.runner, self.files = FakeModelRunner(max_in_flight), files
         self.kv_cache = KVCacheManager(num_blocks, BLOCK_SIZE)
-        self.scheduler = Scheduler(self.kv_cache, budget, max_in_flight)
+        self.scheduler = Scheduler(self.kv_cache, budget, max_in_flight, limit)
         speculator = drafter and Speculator(drafter, self.kv_cache, max_tokens=6, full_batch=24)
         storage = files and disk.DiskStorage(files, self.runner)
         self.core = EngineCore(self.runner, self.scheduler, speculator, storage)
@@ -288,3 +288,26 @@ def test_a_long_prompt_does_not_block_a_short_one():
     assert simulation.step() == {long: 16}
     short = simulation.add([2] * 3, "a", 4)
     assert simulation.step() == {long: 13, short: 3}
+
+
+def test_max_batch_tokens_bounds_prefill_and_decode_together():
+    simulation = Simulation(num_blocks=40, budget=5, limit=5)
+    for index in range(8):
+        simulation.add([index % 2] * (3 + index), f"weights {index}", max_length=16)
+    sizes = []
+    while simulation.requests:
+        sizes.append(sum(simulation.step().values()))
+    assert max(sizes) == 5
+
+
+def test_freed_blocks_are_reused_before_untouched_ones_unless_they_are_cached():
+    simulation = Simulation(num_blocks=40, budget=16)
+    for index in range(10):  # none fills a block
+        simulation.add([1], f"weights {index}", max_length=BLOCK_SIZE)
+        while simulation.requests:
+            simulation.step()
+    for _ in range(10):  # all share two full blocks, and need a third
+        simulation.add([1] * (2 * BLOCK_SIZE + 1), "weights", max_length=3 * BLOCK_SIZE)
+        while simulation.requests:
+            simulation.step()
+    assert {block for block, _ in simulation.runner.kv} == {0, 1, 2}

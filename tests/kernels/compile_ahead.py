@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 from app.kernels.cuda import CudaKernels, selfcheck
 from app.kernels.interface import AttentionSpec
+from tests.kernels.formats import FORMATS
 
 SHAPES = [
     (torch.bfloat16, AttentionSpec(32, 8, 128), 14336),  # Llama-3-8B
@@ -37,6 +38,11 @@ def main(capability):
     triton.JITFunction.run = only_compile
     for dtype, shape, intermediate_size in SHAPES if capability >= 80 else WITHOUT_BFLOAT16:
         selfcheck.errors(CudaKernels(torch.device("cpu"), dtype), shape, intermediate_size)
+    dtype, shape, intermediate_size = SHAPES[1]
+    for name in {75: ["Q8_0"], 80: ["AWQ", "NF4"], 90: ["Q4_K"]}[capability]:  # each takes seconds
+        selfcheck.quantized_error(FORMATS[name], torch.device("cpu"), dtype)
+    if capability == 90:
+        selfcheck.errors(CudaKernels(torch.device("cpu"), dtype, torch.int8), shape, intermediate_size)
     for kernel in compiled.values():
         print(kernel.name, kernel.metadata.shared)
 

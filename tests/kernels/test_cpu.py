@@ -13,7 +13,7 @@ import torch
 from app.kernels.cpu import CpuKernels
 from app.kernels.interface import AttentionSpec, LoRALayerWeights, Span
 from app.kernels.reference import ReferenceKernels
-from app.quantization.formats import INT8
+from app.quantization.quantizers import round_to_int8
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -71,9 +71,9 @@ def test_weights_are_kept_without_loss(cpu, dtype):
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (64, 64), (200, 75)])
 def test_int8_is_within_half_a_step_and_multiplies_as_its_rounded_weights(inputs, outputs):
-    kernels, weight = CpuKernels(2, INT8), torch.randn(outputs, inputs).bfloat16()
+    kernels, weight = CpuKernels(2), torch.randn(outputs, inputs).bfloat16()
     weight[-1], weight[:, 64:128] = 0, weight[:, 64:128] * 8
-    matrix = kernels.pack_weight(weight)
+    matrix = kernels.pack_weight(round_to_int8(weight, 64))
     rounded = torch.from_numpy(kernels.embed(matrix, range(outputs)))
     for ours, true in zip(rounded.split(64, dim=1), weight.float().split(64, dim=1), strict=True):
         assert ((ours - true).abs() <= true.abs().amax(1, keepdim=True) / 253.9).all()
@@ -163,7 +163,31 @@ def test_paged_attention_over_prefill_and_decode(cpu, reference, shape):
         assert_close(fast, plain)
 
 
-def test_nan_reaches_its_own_output_and_not_the_blocks_next_user(cpu):
+@pytest.mark.parametrize(("kv_dtype", "tolerance"), [(torch.float16, 1e-3), (torch.int8, 2e-2)])
+@pytest.mark.parametrize("shape", [(9, 3, 64), (4, 2, 33, 280, False, 2.0)], ids=str)
+def test_a_narrow_kv_cache_rounds_as_the_reference_does_in_any_chunks(reference, shape, kv_dtype, tolerance):
+    attention = attention_of(*shape)
+    qkv = torch.randn(300, attention.q_size + attention.kv_values_per_token)
+
+    def run(k, chunks):
+        cache, starts = k.allocate_kv_cache(attention, 19), np.cumsum([0, *chunks]).tolist()
+        spans = [Span(start, length, range(19)) for start, length in zip(starts, chunks, strict=False)]
+        inputs = (as_activations(k, chunk) for chunk in qkv.split(chunks))
+        outputs = (
+            k.attention(x, cache, k.build_metadata([span])) for x, span in zip(inputs, spans, strict=True)
+        )
+        return torch.cat(list(map(k.to_torch, outputs)))
+
+    ours, exact = run(CpuKernels(2, kv_dtype=kv_dtype), [300]), run(reference, [300])
+    assert torch.equal(ours, run(CpuKernels(1, kv_dtype=kv_dtype), [7, 1, 291, 1]))
+    assert 1e-5 < (ours - exact).norm() / exact.norm() < tolerance
+    rounded = run(ReferenceKernels(reference.device, torch.float32, kv_dtype), [100, 200])
+    assert (ours - rounded).norm() / exact.norm() < tolerance / 20
+
+
+@pytest.mark.parametrize("kv_dtype", [torch.float32, torch.float16, torch.int8])
+def test_nan_reaches_its_own_output_and_not_the_blocks_next_user(kv_dtype):
+    cpu = CpuKernels(2, kv_dtype=kv_dtype)
     cache, metadata = cpu.allocate_kv_cache(attention_of(2, 1, 8), 1), cpu.build_metadata([Span(0, 10, [0])])
     for poisoned in (slice(0, 16), slice(16, 24), slice(24, 32)):  # queries, keys, values
         qkv = np.ones((10, 32), np.float32)

@@ -3,6 +3,7 @@
 import random
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -16,6 +17,8 @@ from app.kernels.cuda import CudaKernels, attention, elementwise, graphs, selfch
 from app.kernels.cuda.metadata import BUCKETS, CudaMetadata, max_table_size
 from app.kernels.interface import AttentionSpec, LoRALayerWeights, Span
 from app.kernels.reference import ReferenceKernels
+from app.quantization.formats import QuantizedTensor, StoredMatrix
+from tests.kernels.formats import FORMATS
 from tests.kernels.test_cpu import attention_of
 
 assert_close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4)
@@ -199,5 +202,39 @@ def test_they_compile_for_real_gpus(capability, shared_kb, tmp_path, monkeypatch
     assert run.returncode == 0, run.stderr
     compiled = [line.split() for line in run.stdout.splitlines()]
     names = {"_rms_norm", "_swiglu", "_rotate_and_store", "_attend", "_merge", "_shrink", "_expand"}
-    assert {name for name, *_ in compiled} == names
+    assert {name for name, *_ in compiled} == names | {"_multiply"}
     assert max(int(shared) for _, shared, *_ in compiled) <= shared_kb * 1024
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if name != "bfloat16"])
+def test_a_quantised_product_of_each_format(name):
+    assert selfcheck.quantized_error(FORMATS[name], DEVICE, torch.float32) < 1e-5
+
+
+def test_a_fused_weight_of_mixed_formats_with_a_bias_and_a_residual(cuda, reference):
+    q4, q8 = (QuantizedTensor.random(FORMATS[name], 21, 160) for name in ("AWQ", "Q8_0"))
+    parts = [replace(q4, order=torch.randperm(160)), torch.randn(5, 160), q8]
+    bias, x, residual = torch.randn(47), torch.randn(3, 160).to(DEVICE), torch.randn(3, 47).to(DEVICE)
+
+    def run(k):
+        weight = k.load_weight([StoredMatrix(lambda part=part: part) for part in parts], bias)
+        metadata = k.build_metadata([Span(0, 3, [0])])
+        sums = k.linear(x, weight, metadata), k.linear(x, weight, metadata, residual.clone())
+        return *sums, k.embed(weight, [46, 0, 22, 26])
+
+    assert_close(run(cuda), run(reference))
+    assert cuda.warnings == []
+
+
+def test_a_quantised_product_that_disagrees_falls_back_to_floats(cuda, monkeypatch):
+    monkeypatch.setattr(selfcheck, "quantized_error", lambda *_: 0.5)
+    weight = QuantizedTensor.random(FORMATS["Q4_K"], 4, 256)
+    assert_close(cuda.pack_weight(weight).data.cpu(), weight.dequantize())
+    assert "4-bit weights is 50.00% off" in cuda.warnings[0]
+
+
+@pytest.mark.parametrize("kv_dtype", [torch.float16, torch.int8])
+@pytest.mark.slow
+def test_a_narrow_kv_cache_passes_the_self_check(kv_dtype):
+    errors = selfcheck.errors(CudaKernels(DEVICE, torch.float32, kv_dtype), SMALL, intermediate_size=16)
+    assert max(errors.values()) < selfcheck.tolerance(kv_dtype) / 2, errors

@@ -14,8 +14,8 @@ from app.models.registry import load_decoder
 TOKENS = torch.randint(300, (45,), generator=torch.Generator().manual_seed(0)).tolist()
 
 
-def load(folder, kernels):
-    decoder = load_decoder(folder, kernels)
+def load(folder, kernels, quantization=None):
+    decoder = load_decoder(folder, kernels, quantization)
     decoder.allocate_kv_cache(max_model_len=64, num_blocks=32)
     return decoder
 
@@ -40,9 +40,9 @@ def run_together(decoder, loras, texts):
     return torch.cat(pieces, dim=1)
 
 
-def assert_parity(base, adapters, kernels):
+def assert_parity(base, adapters, kernels, quantization=None):
     """The base and all adapters in one batch."""
-    decoder = load(base, kernels)
+    decoder = load(base, kernels, quantization)
     loras = [None, *(load_adapter(folder, decoder).lora for folder in adapters)]
     ours = run_together(decoder, loras, [TOKENS] * len(loras))
     for logits, adapter in zip(ours, [None, *adapters], strict=True):

@@ -12,7 +12,6 @@ from app.kernels.cpu import CpuKernels
 from app.kernels.interface import Span
 from app.models.checkpoint import weight_files
 from app.models.native import NativeDecoder
-from app.quantization.formats import INT8
 from app.sources import fetch
 from tests.checkpoints import SMOLLM, save_adapter, save_decoder, save_weights
 from tests.models.parity import TOKENS, assert_parity, edit_json, load
@@ -46,6 +45,7 @@ def test_each_architecture(tmp_path, kernels, architecture, dtype, overrides):
     assert isinstance(decoder, NativeDecoder)
 
 
+@pytest.mark.slow
 def test_real_weights(tmp_path, kernels):
     base = fetch(SMOLLM)
     assert_parity(base, [save_adapter(tmp_path, base, r=16, lora_alpha=4)], kernels)
@@ -73,7 +73,7 @@ def test_int8_with_adapters_on_weights_that_need_no_rounding(tmp_path):
     save_file(tensors, base / "model.safetensors")
     plain = save_adapter(tmp_path / "plain", base)
     whole = save_adapter(tmp_path / "whole", base, modules_to_save=["lm_head", "up_proj"])
-    assert_parity(base, [plain, whole], CpuKernels(2, INT8))
+    assert_parity(base, [plain, whole], CpuKernels(2), "int8")
 
 
 def test_a_sharded_checkpoint(tmp_path, llama, kernels):
@@ -86,7 +86,7 @@ def test_a_sharded_checkpoint(tmp_path, llama, kernels):
     ("changes", "cause"),
     [
         ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "its own code"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantised"),
+        ({"quantization_config": {"quant_method": "aqlm"}}, "quantised by 'aqlm'"),
         ({"num_hidden_layers": 1}, "unused"),
     ],
 )

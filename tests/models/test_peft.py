@@ -10,11 +10,10 @@ from peft.utils import SAFETENSORS_WEIGHTS_NAME as WEIGHTS
 from safetensors.torch import load_file, save_file
 
 from app.kernels.cpu import CpuKernels
-from app.kernels.cpu.panels import Int8Panels
 from app.kernels.interface import Span
 from app.kernels.reference import ReferenceKernels
 from app.lora.loading import load_adapter
-from app.quantization.formats import INT8
+from app.quantization.quantizers import round_to_int8
 from tests.checkpoints import save_adapter, save_weights
 from tests.models.parity import TOKENS, assert_parity, expected, load, run_together
 
@@ -142,10 +141,10 @@ def test_dora_on_an_int8_base_equals_peft_on_the_rounded_weights(tmp_path, bases
     rounded = shutil.copytree(base, tmp_path / "rounded")
     tensors = load_file(base / "model.safetensors")
     for matrix in (tensor for tensor in tensors.values() if tensor.ndim == 2):
-        matrix.copy_(Int8Panels.quantize(matrix).rows(torch.arange(len(matrix))))
+        matrix.copy_(round_to_int8(matrix, 64).dequantize())
     save_file(tensors, rounded / "model.safetensors")
 
-    decoder = load(base, CpuKernels(1, INT8))
+    decoder = load(base, CpuKernels(1), "int8")
     ours = run_together(decoder, [None, load_adapter(adapter, decoder).lora], [TOKENS] * 2)
     torch.testing.assert_close(ours[1], expected(rounded, adapter), atol=5e-4, rtol=1e-4)
 
@@ -159,10 +158,10 @@ def test_saved_tables_that_differ_from_the_base_are_used(tmp_path, bases, kernel
     assert_parity(base, [tmp_path], kernels)
 
 
-@pytest.mark.parametrize("weight_format", [None, INT8], ids=["float", "int8"])
-def test_what_equals_the_base_takes_no_memory(tmp_path, bases, weight_format):
+@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
+def test_what_equals_the_base_takes_no_memory(tmp_path, bases, quantization):
     base = bases("llama").folder
-    decoder, table = load(base, CpuKernels(1, weight_format)), VOCABULARY * 72 * 4
+    decoder, table = load(base, CpuKernels(1), quantization), VOCABULARY * 72 * 4
 
     def nbytes(name, **options):
         return load_adapter(save_adapter(tmp_path / name, base, **options), decoder).nbytes

@@ -15,7 +15,6 @@ from app.kernels.cpu import CpuKernels
 from app.kernels.interface import Span
 from app.kernels.reference import ReferenceKernels
 from app.models.transformers.model import TransformersModel
-from app.quantization.formats import INT8
 from app.sources import fetch
 from tests.checkpoints import save_adapter, save_decoder, save_weights
 from tests.models.parity import TOKENS, assert_parity, edit_json, expected, load
@@ -90,6 +89,7 @@ def test_a_generator_with_a_mixed_batch_the_prefix_cache_and_a_draft(tmp_path):
         assert first.tokens == second.tokens == greedy
 
 
+@pytest.mark.slow
 def test_real_weights(tmp_path):
     base = fetch("distilbert/distilgpt2")
     adapter = save_adapter(tmp_path, base, target_modules=["c_attn"], fan_in_fan_out=True)
@@ -104,7 +104,7 @@ def test_half_precision_passes_the_check_at_load_and_stays_close(models):
 
 
 def test_int8_stays_close(models):
-    decoder = load(models["gpt2"], CpuKernels(2, INT8))
+    decoder = load(models["gpt2"], CpuKernels(2), "int8")
     ours = torch.from_numpy(decoder.forward(TOKENS, [Span(0, 45, range(3))], list(range(45))))
     exact = expected(models["gpt2"], None)
     assert 1e-4 < (ours - exact).norm() / exact.norm() < 0.05

@@ -11,6 +11,7 @@ from app.encoders.micro_batches import FloatArray, pad
 from app.encoders.models.checkpoint import copy_mapped_weights, describe_error, load_tokenizer, model_files
 from app.encoders.models.custom_module import build_module
 from app.encoders.models.prompts import NO_PROMPTS, PoolingParams
+from app.encoders.models.quantized import pack_linear_layers
 from app.encoders.models.sentence_encoder import TEST_TEXTS, SentenceEncoder, same_direction
 from app.encoders.models.tokenizer import EncoderTokenizer
 from app.errors import LoadError, ModelFault
@@ -33,7 +34,8 @@ class PretrainedEmbeddingModel:
         self.max_length = encoder.resolve_max_length(config.max_length)
         self.runtime = "packed" if encoder.enable_packing() else "padded"
         self.warnings = encoder.warnings
-        self.fingerprint = fingerprint(model_files(folder), dtype_name(dtype), self.max_length)
+        rounding = pack_linear_layers(encoder.transformer, config, device)
+        self.fingerprint = fingerprint(model_files(folder), dtype_name(dtype), self.max_length, *rounding)
 
     def run(self, sequences: list[list[int]], pooling: PoolingParams) -> FloatArray:
         if self.runtime == "packed":

@@ -167,6 +167,12 @@ def _pick_runtime(config: RouterConfig, device: torch.device, dtype: torch.dtype
         raise LoadError(
             f"`runtime: onnx` needs `device: cpu` and float32, not {device.type} and {dtype_name(dtype)}."
         )
+    if config.quantization and config.runtime not in ("auto", "eager"):
+        raise LoadError(
+            f"`quantization: int8` runs on our own kernels, so not with `runtime: {config.runtime}`."
+        )
+    if config.quantization:
+        return "eager"
     if config.runtime != "auto":
         return config.runtime
     return "compiled" if device.type == "cuda" else "onnx" if supports_onnx else "eager"

@@ -20,6 +20,7 @@ from app.config import DiskCacheConfig
 from app.engine.kv_cache.block_files import BlockFiles, CorruptBlockFile, Payload
 from app.engine.kv_cache.manager import KVCacheManager
 from app.engine.sequence import Sequence
+from app.kernels.interface import kv_bytes
 from app.models.interface import Decoder
 
 logger = logging.getLogger(__name__)
@@ -45,7 +46,9 @@ class BlockCopier:
         self.layout = f"{kernels.name} {kernels.device.type} {kernels.kv_dtype} {sys.byteorder} {shapes}"
 
         # Kernels never write their padding, so it would carry whatever the process had there into files.
-        if sum(self._widths) > decoder.kv_values_per_token * kernels.block_size:
+        if self.block_bytes > kv_bytes(
+            decoder.kv_values_per_token * kernels.block_size, decoder.head_dim, kernels.kv_dtype
+        ):
             for tensor in self._tensors:
                 tensor.zero_()
 

@@ -53,7 +53,7 @@ class PipelineStage:
 
     def __init__(self, config: GeneratorConfig, folder: Path, layers: range, threads: int) -> None:
         kernels = kernels_for(config, threads, attention_spec(read_config(folder)))
-        self._decoder = decoder = load_native_decoder(folder, kernels, layers)
+        self._decoder = decoder = load_native_decoder(folder, kernels, layers, config.quantization)
         spec = ModelSpec.from_decoder(decoder)
         self.info = StageInfo(spec, checkpoint_fingerprint(folder), weight_nbytes(decoder.modules))
         self.adapters: dict[int, LoRAWeights] = {}  # by adapter id

@@ -3,15 +3,38 @@
 A KV block holds PANEL tokens, laid out so that both of attention's matmuls are matmuls with panels: its keys
 are one panel, `[head_dim, tokens]`, and its values are panels of `[tokens, PANEL features]`. The query heads
 that share a KV head are rows of the same matmul, so each block is read once for the group.
+
+In int8, each token's key and value in each head have a float32 scale. A block's scales follow its panels.
 """
 
+from typing import Any, TypeAlias
+
 import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numpy.typing import NDArray
 
 from app.kernels.cpu.elementwise import exp, rms_norm_in_place
-from app.kernels.cpu.jit import Floats, Ints, kernel, stack_array, subroutine, use_widest_vectors
-from app.kernels.cpu.panels import matmul
+from app.kernels.cpu.jit import (
+    Floats,
+    Ints,
+    kernel,
+    llvm_intrinsic,
+    row_at,
+    stack_array,
+    subroutine,
+    use_widest_vectors,
+)
+from app.kernels.cpu.panels import matmul, panel_bytes
 from app.kernels.cpu.thread_pool import parallel
-from app.kernels.cpu.tiles import FLOAT32_LAYOUT, PANEL
+from app.kernels.cpu.tiles import LAYOUTS, PANEL, PanelLayout
+
+Cache: TypeAlias = NDArray[np.uint8]  # [blocks, KV heads, bytes]
+_FLOAT32, _FLOAT16, _INT8 = (
+    LAYOUTS.index(PanelLayout(t, PANEL)) for t in (torch.float32, torch.float16, torch.int8)
+)
+_MAX_HALF = np.float32(np.finfo(np.float16).max)
 
 # Columns of `token_info`, which has a row for each token: its position, where its sequence's block table
 # starts in `block_tables`, and how many tokens of its span are left.
@@ -21,9 +44,8 @@ _QUERY_TILE = 48  # rows of scores in a task
 _KEY_TILE = 256  # keys scored at a time. The online softmax spans these tiles, so scratch space is fixed.
 _LOWEST, _MASKED = np.float32(-1e37), np.float32(-2e37)  # a masked score gets no weight even beside _LOWEST
 
-_scores = stack_array(
-    _QUERY_TILE * (_KEY_TILE + 16)
-)  # spare columns keep the rows out of each other's cache sets
+# Spare columns keep the rows out of each other's cache sets.
+_scores = stack_array(_QUERY_TILE * (_KEY_TILE + 16))
 _stats = stack_array(2 * _QUERY_TILE)
 
 
@@ -41,13 +63,59 @@ def _apply_rope(x: Floats, cos_sin: Floats, position: int, scale: float, out: Fl
         out[i], out_high[i] = (a * cos[i] - b * sin[i]) * factor, (b * cos[i] + a * sin[i]) * factor
 
 
+@subroutine
+def _to_int8(x: Floats) -> np.float32:
+    """Round a vector to whole numbers that fit in int8, in place, and return their scale."""
+    largest = total = np.float32(0)
+    for i in range(len(x)):
+        largest, total = max(largest, abs(x[i])), total + x[i]
+    inverse = np.float32(127) / max(largest, np.float32(1e-30))
+    for i in range(len(x)):
+        x[i] = np.rint(x[i] * inverse)
+    return np.float32(largest / np.float32(127) if total == total else total)  # a NaN is kept in the scale
+
+
+@llvm_intrinsic(types.void(types.int64, types.float32))
+def _store_half(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+    half = ir.HalfType()
+    builder.store(builder.fptrunc(values[1], half), builder.inttoptr(values[0], half.as_pointer()))
+
+
+def _store_value(cache: Cache, block: int, head: int, layout: int, index: int, value: np.float32) -> None:
+    """Write one element of a block. Float16 saturates, and keeps a NaN."""
+    if layout == _FLOAT32:
+        row_at(_address(cache, block, head), index + 1)[0, index] = value
+    elif layout == _FLOAT16:
+        value = _MAX_HALF if value > _MAX_HALF else -_MAX_HALF if value < -_MAX_HALF else value
+        _store_half(_address(cache, block, head) + 2 * index, value)
+    else:
+        cache[block, head, index] = np.int8(value)
+
+
+_store = subroutine(_store_value, forceinline=True)
+
+
+@subroutine
+def _scales_address(cache: Cache, block: int, head: int) -> int:
+    return _address(cache, block, head) + int(cache.shape[2]) - 4 * PANEL
+
+
+@subroutine
+def _apply_scales(scores: Floats, address: int) -> None:
+    scales = row_at(address, PANEL)[0]
+    for row in range(len(scores)):
+        for i in range(scores.shape[1]):
+            scores[row, i] *= scales[i]
+
+
 @parallel
 def _rope_and_store(
     task: int,
     qkv: Floats,
     queries: Floats,
-    keys: Floats,
-    values: Floats,
+    keys: Cache,
+    values: Cache,
+    layout: int,
     cos_sin: Floats,
     qk_norm: Floats,
     eps: float,
@@ -70,9 +138,12 @@ def _rope_and_store(
         rms_norm_in_place(key, qk_norm[1], eps)
     _apply_rope(key, cos_sin, position, 1.0, key)
     block, slot = block_tables[token_info[row, TABLE_START] + position // PANEL], position % PANEL
+    if layout == _INT8:
+        row_at(_scales_address(keys, block, head), PANEL)[0, slot] = _to_int8(key)
+        row_at(_scales_address(values, block, head), PANEL)[0, slot] = _to_int8(value)
     for i in range(dim):
-        keys[block, head, i, slot] = key[i]
-        values[block, head, i // PANEL, slot, i % PANEL] = value[i]
+        _store(keys, block, head, layout, i * PANEL + slot, key[i])
+        _store(values, block, head, layout, (i // PANEL * PANEL + slot) * PANEL + i % PANEL, value[i])
 
 
 def _maximum(x: Floats, best: np.float32) -> np.float32:
@@ -120,8 +191,9 @@ def _attend_tile(
     task: int,
     queries: Floats,
     sums: Floats,
-    keys: Floats,
-    values: Floats,
+    keys: Cache,
+    values: Cache,
+    layout: int,
     softcap: float,
     window: int,
     token_info: Ints,
@@ -151,7 +223,9 @@ def _attend_tile(
         for i in range(len(blocks)):
             prefetch = _address(keys, blocks[i + 1], head) if i < last else _address(values, blocks[0], head)
             block = scores[:, i * PANEL : (i + 1) * PANEL]
-            matmul(q, _address(keys, blocks[i], head), FLOAT32_LAYOUT, block, False, prefetch)
+            matmul(q, _address(keys, blocks[i], head), layout, block, False, prefetch)
+            if layout == _INT8:
+                _apply_scales(block, _scales_address(keys, blocks[i], head))
         for row in range(len(q)):
             end = token_info[(low + row) // group, POSITION] + 1 - start
             padded = scores[row, : len(blocks) * PANEL]
@@ -161,11 +235,13 @@ def _attend_tile(
         for i in range(len(blocks)):
             # Slots past the sequence's end hold stale values, which may be NaN: never read them.
             weights = scores[:, i * PANEL : min(count, (i + 1) * PANEL)]
+            if layout == _INT8:
+                _apply_scales(weights, _scales_address(values, blocks[i], head))
             panels = _address(values, blocks[i], head)
             prefetch = _address(values, blocks[min(i + 1, last)], head)
             for column in range(0, dim, PANEL):
-                offset, features = 4 * column * PANEL, output[:, column : column + PANEL]
-                matmul(weights, panels + offset, FLOAT32_LAYOUT, features, True, prefetch + offset)
+                offset, features = panel_bytes(layout, column), output[:, column : column + PANEL]
+                matmul(weights, panels + offset, layout, features, True, prefetch + offset)
 
     for row in range(len(q)):
         result = out[(low + row) // group, head, (low + row) % group]
@@ -175,7 +251,7 @@ def _attend_tile(
 
 
 @subroutine
-def _address(cache: Floats, block: int, head: int) -> int:
+def _address(cache: Cache, block: int, head: int) -> int:
     return int(np.int64(cache.ctypes.data) + block * cache.strides[0] + head * cache.strides[1])
 
 
@@ -183,8 +259,9 @@ def _address(cache: Floats, block: int, head: int) -> int:
 def paged_attention(
     state: Ints,
     qkv: Floats,
-    keys: Floats,
-    values: Floats,
+    keys: Cache,
+    values: Cache,
+    layout: int,
     cos_sin: Floats,
     qk_norm: Floats,
     eps: float,
@@ -195,11 +272,11 @@ def paged_attention(
     block_tables: Ints,
     out: Floats,
 ) -> None:
-    rows, kv_heads, dim = len(qkv), keys.shape[1], keys.shape[2]
+    rows, kv_heads, dim = len(qkv), keys.shape[1], cos_sin.shape[1]
     group = out.shape[1] // (kv_heads * dim)
     queries = np.empty((kv_heads, rows, group, dim), np.float32)
     heads = qkv.reshape(rows, kv_heads * (group + 2), dim)
-    operands = heads, queries, keys, values, cos_sin, qk_norm, eps, scale, token_info, block_tables
+    operands = heads, queries, keys, values, layout, cos_sin, qk_norm, eps, scale, token_info, block_tables
     _rope_and_store(state, kv_heads * rows, operands)
 
     # From here on, a KV head's queries are a list of `rows * group`, cut into tiles within each span.
@@ -210,5 +287,5 @@ def paged_attention(
         count, low = count + 1, high
     flat = queries.reshape(kv_heads, rows * group, dim)
     sums, grouped = np.empty(flat.shape, np.float32), out.reshape(rows, kv_heads, group, dim)
-    arguments = flat, sums, keys, values, softcap, window, token_info, block_tables, tiles, grouped
+    arguments = flat, sums, keys, values, layout, softcap, window, token_info, block_tables, tiles, grouped
     _attend_tile(state, count * kv_heads, arguments)

@@ -13,7 +13,6 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from app.quantization.formats import INT8
 from app.sources import cache_folder, fingerprint
 
 Floats: TypeAlias = NDArray[np.float32]
@@ -24,12 +23,13 @@ Emit: TypeAlias = Callable[[Any, ir.IRBuilder, Any, Any], Any]  # (context, buil
 F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _ARRAY_2D = types.float32[:, ::1]
 
-_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
-LANES = 16 if "+avx512f" in _FEATURES else 8  # floats in a vector; on Arm, LLVM uses two registers for one
+TARGET: tuple[str, str, str] = cpu_target.target_context.codegen().magic_tuple()  # triple, CPU, features
+# The floats in a vector. On Arm, LLVM uses two registers for one.
+LANES = 16 if "+avx512f" in TARGET[2].split(",") else 8
 
 # Numba only notices a change to a function's own file, and kernels call across files. Its cache also pickles
-# module names, and this package may be imported under more than one. INT8's sizes are compiled in.
-_CACHE_KEY = fingerprint(Path(__file__).parent.glob("*.py"), __package__, INT8)
+# module names, and this package may be imported under more than one.
+_CACHE_KEY = fingerprint(Path(__file__).parent.rglob("*.py"), __package__)
 numba.config.CACHE_DIR = str(cache_folder("kernels") / _CACHE_KEY)  # type: ignore[attr-defined]
 
 # Sums may be reordered, to vectorise them, but NaN must propagate: that is how a broken adapter is caught.
@@ -59,6 +59,25 @@ def llvm_intrinsic(signature: Any) -> Callable[[Emit], Any]:
         return intrinsic(typers[len(signature.args)])
 
     return define
+
+
+def _call_function(typing: Any, address: Any, arguments: Any) -> Any:
+    """Call the function at an address with a tuple of integers: `call_function(address, arguments)`."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        pointer = ir.FunctionType(ir.VoidType(), [I64] * len(arguments)).as_pointer()
+        builder.call(builder.inttoptr(values[0], pointer), cgutils.unpack_tuple(builder, values[1]))
+
+    return types.void(types.int64, types.UniTuple(types.int64, len(arguments))), emit
+
+
+call_function: Any = intrinsic(_call_function)
+
+
+@llvm_intrinsic(types.int64(types.int64))
+def integer_at(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+    """Load the 64-bit integer at an address."""
+    return builder.load(builder.inttoptr(arguments[0], I64.as_pointer()))
 
 
 @llvm_intrinsic(types.void())

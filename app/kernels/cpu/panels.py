@@ -1,4 +1,4 @@
-"""Packs weights into the panels that `tiles` describes, and multiplies by them on one thread."""
+"""Packs float weights into the panels that `tiles` describes, and multiplies by them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from llvmlite import binding
 from numba import types
 
-from app.kernels.cpu.jit import LANES, Floats, row_at, stack_array, subroutine
-from app.kernels.cpu.tiles import INT8_LAYOUT, LAYOUTS, PANEL, TILE_ROWS, PanelLayout, microkernel
-from app.quantization.formats import FLOAT_FORMATS, INT8
+from app.kernels.cpu.jit import LANES, Floats, Ints, row_at, stack_array, subroutine
+from app.kernels.cpu.thread_pool import parallel
+from app.kernels.cpu.tiles import LAYOUTS, PANEL, TILE_ROWS, PanelLayout, microkernel
 
-_GROUP_SIZE = INT8.group_size
+_INPUT_BYTES = 384 * 1024  # of the rows that a task keeps in L2 while the weights stream past
+_TASK_WEIGHTS = 32 * 1024  # enough work to be worth claiming
 _WIDTHS = tuple(layout.width for layout in LAYOUTS)
 _ROW_BYTES = tuple(layout.row_bytes for layout in LAYOUTS)
 
@@ -25,11 +26,12 @@ class Panels:
 
     data: torch.Tensor  # [panels, depth, width]
     layout: int  # an index into LAYOUTS
+    out_features: int
 
     @classmethod
     def pack(cls, weight: torch.Tensor, width: int = PANEL) -> "Panels":
         """Pack an `[out_features, depth]` weight, padded with zeros to whole panels."""
-        layout = PanelLayout(FLOAT_FORMATS[weight.dtype], width)
+        layout, out_features = PanelLayout(weight.dtype, width), len(weight)
         if padding := -len(weight) % width:
             weight = F.pad(weight, (0, 0, 0, padding))
         if layout.interleaved:
@@ -38,51 +40,54 @@ class Panels:
         data = torch.empty(source.shape, dtype=weight.dtype)
         bits = torch.int16 if weight.itemsize == 2 else torch.int32
         np.copyto(data.view(bits).numpy(), source.view(bits).numpy())  # three times as fast as torch's copy
-        return cls(data, LAYOUTS.index(layout))
+        return cls(data, LAYOUTS.index(layout), out_features)
 
-    def rows(self, outputs: torch.Tensor) -> torch.Tensor:
+    def rows(self, outputs: Ints) -> Floats:
         """Unpack some rows of the weight, so that a tied embedding needs no copy of its own."""
         layout = LAYOUTS[self.layout]
         column = outputs % layout.width
         if layout.interleaved:
             column = column % LANES * 2 + column // LANES
-        return self.data[outputs // layout.width, :, column].float()
-
-
-@dataclass(frozen=True)
-class Int8Panels(Panels):
-    """A weight matrix quantised to int8 and packed into panels. `data` is `[panels, groups, bytes]`."""
-
-    depth: int
-
-    @classmethod
-    def quantize(cls, weight: torch.Tensor) -> "Int8Panels":
-        padded = F.pad(weight, (0, -weight.shape[1] % _GROUP_SIZE, 0, -len(weight) % PANEL))
-        groups = padded.unflatten(1, (-1, _GROUP_SIZE)).unflatten(0, (-1, PANEL)).permute(0, 2, 3, 1)
-        data = torch.empty(*groups.shape[:2], (4 + _GROUP_SIZE) * PANEL, dtype=torch.int8)
-        for packed, panel in zip(data, groups, strict=True):  # a float32 copy of the whole could be gigabytes
-            integers, scales = INT8.quantize(panel, dim=1)
-            packed[:, : 4 * PANEL] = scales.flatten(1).view(torch.int8)
-            packed[:, 4 * PANEL :] = integers.flatten(1)
-        return cls(data, INT8_LAYOUT, weight.shape[1])
-
-    def rows(self, outputs: torch.Tensor) -> torch.Tensor:
-        panel, column = outputs // PANEL, outputs % PANEL
-        scales = self.data.view(torch.float32)[panel, :, column]
-        integers = self.data.unflatten(2, (-1, PANEL))[panel, :, 4:, column]
-        return torch.mul(integers, scales[..., None]).flatten(1)[:, : self.depth]
+        return self.data[outputs // layout.width, :, column].float().contiguous().numpy()
 
 
 @subroutine
 def panel_bytes(layout: int, depth: int) -> int:
-    """Return the size of one panel. In int8, a group's float32 scales take the space of four rows."""
-    rows = (depth + _GROUP_SIZE - 1) // _GROUP_SIZE * (4 + _GROUP_SIZE) if layout == INT8_LAYOUT else depth
-    return _ROW_BYTES[layout] * rows
+    return _ROW_BYTES[layout] * depth
+
+
+@subroutine
+def task_shape(x: Floats, row_bytes: int, tile_rows: int, columns: int, width: int) -> tuple[int, int, int]:
+    """Split a product into tasks of whole tiles and panels. Return their number, rows and columns."""
+    task_rows = max(2, _INPUT_BYTES // (row_bytes * tile_rows)) * tile_rows
+    row_tiles = max(1, (len(x) + task_rows - 1) // task_rows)
+    task_rows = (len(x) + row_tiles * tile_rows - 1) // (row_tiles * tile_rows) * tile_rows  # the same in all
+    task_columns = max(1, _TASK_WEIGHTS // (x.shape[1] * width)) * width
+    return row_tiles * ((columns + task_columns - 1) // task_columns), task_rows, task_columns
+
+
+@parallel
+def _multiply_panels(
+    task: int, x: Floats, address: int, layout: int, y: Floats, add: bool, task_rows: int, task_columns: int
+) -> None:
+    column_tiles = (y.shape[1] + task_columns - 1) // task_columns
+    row, column = task // column_tiles * task_rows, task % column_tiles * task_columns
+    size = panel_bytes(layout, x.shape[1])
+    start = address + column // PANEL * size
+    block = y[row : row + task_rows, column : column + task_columns]
+    matmul(x[row : row + task_rows], start, layout, block, add, start + task_columns // PANEL * size)
+
+
+@subroutine
+def multiply(thread_pool: Ints, x: Floats, address: int, layout: int, y: Floats, add: bool) -> None:
+    """Compute `y (+)= x @ weights` on the thread pool."""
+    tasks, rows, width = task_shape(x, 4 * x.shape[1], TILE_ROWS, y.shape[1], PANEL)
+    _multiply_panels(thread_pool, tasks, (x, address, layout, y, add, rows, width))
 
 
 @subroutine
 def matmul(x: Floats, panels: int, layout: int, y: Floats, add: bool, prefetch: int) -> None:
-    """Compute `y (+)= x @ weights` for the panels at an address. `prefetch` is the address read next."""
+    """Compute `y (+)= x @ weights` on one thread, for the panels at an address. `prefetch` is read next."""
     inputs, outputs = (x.ctypes.data, x.strides[0]), (y.ctypes.data, y.strides[0])
     _compiled_matmul(*inputs, panels, layout, *outputs, len(x), x.shape[1], y.shape[1], add, prefetch)
 
@@ -104,7 +109,6 @@ def _matmul(
     prefetch: int,
 ) -> None:
     width, size = _WIDTHS[layout], panel_bytes(layout, depth)
-    group = _GROUP_SIZE if layout == INT8_LAYOUT else depth
     prefetching_rows = min(rows, 2 * TILE_ROWS)  # each of their tiles prefetches part of the next panel
     steps = (prefetching_rows + TILE_ROWS - 1) // TILE_ROWS * depth
     bytes_per_step = (size + steps - 1) // steps
@@ -117,12 +121,10 @@ def _matmul(
             prefetch_step = bytes_per_step if row < prefetching_rows else 0
             inputs, outputs = x + row * x_stride, y + row * y_stride + 4 * column
             target = (outputs, y_stride) if is_full else (np.int64(edge.ctypes.data), 4 * PANEL)
-            for start in range(0, depth, group):
-                length, adding = min(group, depth - start), int(start > 0 or (is_full and add != 0))
-                weights = panel + panel_bytes(layout, start)
-                operands = inputs + 4 * start, x_stride, weights, length, *target, adding
-                microkernel((layout, height), (*operands, prefetch_at, prefetch_step))
-                prefetch_at += prefetch_step * length
+            adding = int(is_full and add != 0)
+            operands = inputs, x_stride, panel, depth, *target, adding
+            microkernel((layout, height), (*operands, prefetch_at, prefetch_step))
+            prefetch_at += prefetch_step * depth
             for line in range(0 if is_full else height):
                 output = row_at(outputs + line * y_stride, columns - column)[0]
                 for index in range(len(output)):

@@ -17,7 +17,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from app.kernels.cpu.jit import I64, Ints, kernel, llvm_intrinsic, subroutine
+from app.kernels.cpu.jit import I64, Ints, call_function, kernel, llvm_intrinsic, subroutine
 
 # `state` has a row for each thread, and a last row for the job. Rows lie on separate cache lines.
 UNCLAIMED, RANGE_END = range(2)  # the columns of a thread's row
@@ -93,11 +93,6 @@ def _atomic_load(context: Any, builder: ir.IRBuilder, signature: Any, values: An
     return builder.load_atomic(builder.inttoptr(values[0], I64.as_pointer()), "acquire", 8)
 
 
-@llvm_intrinsic(types.void(types.int64, types.UniTuple(types.int64, 2)))
-def _call(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-    builder.call(builder.inttoptr(values[0], _TASK.as_pointer()), cgutils.unpack_tuple(builder, values[1]))
-
-
 @subroutine
 def _address(state: Ints, row: int, column: int) -> int:
     return int(np.int64(state.ctypes.data) + 8 * (row * state.shape[1] + column))
@@ -114,7 +109,7 @@ def _run_tasks(state: Ints, worker_id: int) -> bool:
         while _atomic_load(unclaimed) > 0:
             remaining = _atomic_add(unclaimed, -1)
             if remaining > 0:  # the job cannot end before this task does, so `state` is stable
-                _call(state[job, ENTRY], (state[owner, RANGE_END] - remaining, state[job, ARGUMENTS]))
+                call_function(state[job, ENTRY], (state[owner, RANGE_END] - remaining, state[job, ARGUMENTS]))
                 done += 1
     if done:
         _atomic_add(_address(state, job, UNFINISHED), -done)
@@ -124,7 +119,7 @@ def _run_tasks(state: Ints, worker_id: int) -> bool:
 def _run_job(state: Ints, count: int, entry: int, arguments: int) -> None:
     """Divide `count` tasks among the threads, wake the sleeping ones, and work until all tasks are done."""
     if count == 1:
-        _call(entry, (0, arguments))
+        call_function(entry, (0, arguments))
         return
     job = threads = len(state) - 1
     state[job, ENTRY], state[job, ARGUMENTS], state[job, UNFINISHED] = entry, arguments, count

@@ -14,24 +14,21 @@ from numba import types
 from numba.core import cgutils
 
 from app.kernels.cpu.jit import F32, I32, I64, LANES, llvm_intrinsic
-from app.quantization.formats import FLOAT_FORMATS, INT8, WeightFormat
+from app.quantization.formats import FLOAT_DTYPES
 
 PANEL = 2 * LANES  # outputs in a panel
 TILE_ROWS = 8 if LANES == 16 else 6  # as many as leave registers for the weights
 
 
 class PanelLayout(NamedTuple):
-    """The format of a panel's weights, and how many outputs it holds.
+    """The type of a panel's weights, and how many outputs it holds."""
 
-    A quantised panel is a series of groups: a float32 scale for each output, then `group_size` rows.
-    """
-
-    format: WeightFormat
+    dtype: torch.dtype
     width: int
 
     @property
     def row_bytes(self) -> int:
-        return self.width * self.format.bits // 8
+        return self.width * self.dtype.itemsize
 
     @property
     def interleaved(self) -> bool:
@@ -39,14 +36,12 @@ class PanelLayout(NamedTuple):
 
         A bfloat16 is the top half of a float32, so one shift and one mask then widen a whole row.
         """
-        return self.format.dtype == torch.bfloat16 and self.width == PANEL
+        return self.dtype == torch.bfloat16 and self.width == PANEL
 
 
 # The narrow panels are for LoRA A matrices, whose rank would leave a wide one half empty.
-LAYOUTS = [PanelLayout(each, width) for width in (PANEL, LANES) for each in FLOAT_FORMATS.values()]
-LAYOUTS.append(PanelLayout(INT8, PANEL))
-FLOAT32_LAYOUT = LAYOUTS.index(PanelLayout(FLOAT_FORMATS[torch.float32], PANEL))
-INT8_LAYOUT = LAYOUTS.index(PanelLayout(INT8, PANEL))
+LAYOUTS = [PanelLayout(dtype, width) for width in (PANEL, LANES) for dtype in FLOAT_DTYPES]
+LAYOUTS.append(PanelLayout(torch.int8, PANEL))  # for the KV cache
 
 _UNROLL = 4
 _FLOATS, _INTS, _BYTE = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES), ir.IntType(8)
@@ -88,15 +83,14 @@ def microkernel(context: Any, builder: ir.IRBuilder, signature: Any, values: Any
 def _emit_tile(b: ir.IRBuilder, layout: PanelLayout, rows: int, operands: _Operands) -> None:
     fma = _declare(b, f"llvm.fmuladd.v{LANES}f32", _FLOATS, _FLOATS, _FLOATS, _FLOATS)
     prefetch = _declare(b, "llvm.prefetch.p0", ir.VoidType(), _BYTE.as_pointer(), I32, I32, I32)
-    row_bytes, scaled = layout.row_bytes, bool(layout.format.group_size)
-    first_row = b.add(operands.panel, I64(4 * layout.width if scaled else 0))
+    row_bytes = layout.row_bytes
     inputs = [_at(b, operands.x, b.mul(operands.x_stride, I64(row)), F32) for row in range(rows)]
     accumulators = [
         [cgutils.alloca_once_value(b, _FLOATS(None)) for _ in range(layout.width // LANES)] for _ in inputs
     ]
 
     def step(index: ir.Value) -> None:
-        weights = _widen(b, layout, _at(b, first_row, b.mul(index, I64(row_bytes)), _BYTE))
+        weights = _widen(b, layout, _at(b, operands.panel, b.mul(index, I64(row_bytes)), _BYTE))
         for x, totals in zip(inputs, accumulators, strict=True):
             scalars = _broadcast(b, b.load(b.gep(x, [index])))
             for total, weight in zip(totals, weights, strict=True):
@@ -116,11 +110,6 @@ def _emit_tile(b: ir.IRBuilder, layout: PanelLayout, rows: int, operands: _Opera
             b.call(prefetch, [b.gep(prefetch_at, [I64(line)]), I32(0), I32(2), I32(1)])  # to read, into L2
         step(loop.index)
 
-    if scaled:
-        scales = _widen(b, LAYOUTS[FLOAT32_LAYOUT], _at(b, operands.panel, I64(0), _BYTE))
-        for totals in accumulators:
-            for total, scale in zip(totals, scales, strict=True):
-                b.store(b.fmul(b.load(total), scale), total)
     outputs = [
         (total, b.gep(_at(b, operands.y, b.mul(operands.y_stride, I64(row)), _FLOATS), [I64(index)]))
         for row, totals in enumerate(accumulators)
@@ -145,11 +134,11 @@ def _widen(b: ir.IRBuilder, layout: PanelLayout, row: ir.Value) -> list[ir.Value
         (pairs,) = load(I32, 1)
         low, high = b.shl(pairs, sixteen), b.and_(pairs, _INTS([-65536] * LANES))
         return [b.bitcast(low, _FLOATS), b.bitcast(high, _FLOATS)]
-    if layout.format.dtype == torch.bfloat16:
+    if layout.dtype == torch.bfloat16:
         return [b.bitcast(b.shl(b.zext(bits, _INTS), sixteen), _FLOATS) for bits in load(ir.IntType(16))]
-    if layout.format.dtype == torch.float16:
+    if layout.dtype == torch.float16:
         return [b.fpext(halves, _FLOATS) for halves in load(ir.HalfType())]
-    if layout.format.dtype == torch.int8:
+    if layout.dtype == torch.int8:
         return [b.sitofp(integers, _FLOATS) for integers in load(_BYTE)]
     return load(F32)
 

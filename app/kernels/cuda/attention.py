@@ -31,7 +31,7 @@ def paged_attention(queries: Tensor, cache: TorchKVCache, metadata: CudaMetadata
 
     def launch(tiles: Tensor, rows: int, heads: int, splits: int, out: Tensor, stats: Tensor | None) -> None:
         _attend[len(tiles), spec.num_kv_heads * triton.cdiv(group, heads), splits](
-            *(queries, cache.keys, cache.values, tiles, metadata.block_tables, out, stats),
+            *(queries, cache.keys, cache.values, cache.scales, tiles, metadata.block_tables, out, stats),
             scale=spec.softmax_scale,
             window=min(spec.sliding_window or NO_WINDOW, NO_WINDOW),
             SOFTCAP=spec.softcap,
@@ -73,6 +73,7 @@ def _attend(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    kv_scales: tl.tensor,
     tiles: tl.tensor,
     block_tables: tl.tensor,
     out: tl.tensor,
@@ -119,7 +120,11 @@ def _attend(
         cached = (slot * KV_HEADS + kv_head)[:, None] * DIM + dim[None, :]
         written = (key < end)[:, None] & (dim < DIM)[None, :]  # the rest of a block may hold anything
 
-        scores = tl.dot(query, tl.trans(tl.load(keys + cached, written, 0.0)), input_precision="ieee") * scale
+        cached_keys = tl.load(keys + cached, written, 0).to(query.dtype)
+        scores = tl.dot(query, tl.trans(cached_keys), input_precision="ieee") * scale
+        if kv_scales is not None:
+            own_scales = kv_scales + 2 * (slot * KV_HEADS + kv_head)
+            scores *= tl.load(own_scales, key < end, 0.0)[None, :]
         if SOFTCAP is not None:
             scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)
         distance = position[:, None] - key[None, :]
@@ -127,7 +132,9 @@ def _attend(
 
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         rescale, weights = tl.exp(row_max - new_max), tl.exp(scores - new_max[:, None])
-        value = tl.load(values + cached, written, 0.0)
+        value = tl.load(values + cached, written, 0).to(query.dtype)
+        if kv_scales is not None:
+            value = (value * tl.load(own_scales + 1, key < end, 0.0)[:, None]).to(query.dtype)
         acc = tl.dot(weights.to(value.dtype), value, acc * rescale[:, None], input_precision="ieee")
         row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
 
@@ -172,7 +179,17 @@ def rotate_and_store(
     spec = cache.spec
     queries = qkv.new_empty(len(qkv), spec.num_heads, spec.head_dim)
     _rotate_and_store[len(qkv), triton.cdiv(spec.num_heads + 2 * spec.num_kv_heads, BLOCK_HEADS)](
-        *(qkv, queries, cache.keys, cache.values, metadata.rows, cache.cos_sin, qk_norm, spec.eps),
+        *(
+            qkv,
+            queries,
+            cache.keys,
+            cache.values,
+            cache.scales,
+            metadata.rows,
+            cache.cos_sin,
+            qk_norm,
+            spec.eps,
+        ),
         HEADS=spec.num_heads,
         KV_HEADS=spec.num_kv_heads,
         DIM=spec.head_dim,
@@ -188,6 +205,7 @@ def _rotate_and_store(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    kv_scales: tl.tensor,
     rows: tl.tensor,
     cos_sin: tl.tensor,
     qk_norm: tl.tensor,
@@ -224,5 +242,15 @@ def _rotate_and_store(
 
     tl.store(queries + (row * HEADS + head) * DIM + dim, x, inside & is_query)
     cached = (slot * KV_HEADS + head - HEADS) * DIM + dim
+    x = tl.where(is_value, raw.to(tl.float32), x)
+    if kv_scales is not None:
+        kv_scale = tl.max(tl.abs(x), 1, keep_dims=True) / 127 + 0 * tl.sum(
+            x, 1, keep_dims=True
+        )  # keeps a NaN
+        kv_head, is_cached = (head - HEADS) % KV_HEADS, ~is_query & (head < HEADS + 2 * KV_HEADS)
+        tl.store(kv_scales + 2 * (slot * KV_HEADS + kv_head) + is_value.to(tl.int32), kv_scale, is_cached)
+        x = tl.floor(x / tl.maximum(kv_scale, 1e-30) + 0.5)
+    elif keys.dtype.element_ty == tl.float16:
+        x = tl.where(x > 65504, 65504, tl.where(x < -65504, -65504, x))
     tl.store(keys + cached, x, inside & ~is_query & ~is_value)
-    tl.store(values + cached - KV_HEADS * DIM, raw, inside & is_value)
+    tl.store(values + cached - KV_HEADS * DIM, x, inside & is_value)

@@ -1,21 +1,44 @@
 """The CUDA backend, which calls cuBLAS and the Triton kernels."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from app.kernels.cuda import elementwise, lora
+from app.devices import upload
+from app.kernels.cuda import elementwise, lora, selfcheck
 from app.kernels.cuda.attention import paged_attention, rotate_and_store
 from app.kernels.cuda.graphs import CudaGraphRunner
 from app.kernels.cuda.lora import CudaLoRA
 from app.kernels.cuda.metadata import CudaMetadata
-from app.kernels.interface import LayerStack, LoRALayers, Span
+from app.kernels.cuda.quantized import CudaQuantized
+from app.kernels.interface import LayerStack, LoRALayers, PackedWeight, Span
 from app.kernels.torch_storage import TorchKVCache, TorchStorage, TorchWeight
+from app.quantization.formats import Matrix, QuantizedTensor, WeightFormat
+
+
+class QuantizedWeight(NamedTuple):
+    """A linear layer whose weight has quantised parts, and its bias."""
+
+    parts: list[CudaQuantized | Tensor]
+    bias: Tensor | None
+    linear_id: int
+
+    def multiply(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        sizes = list(map(len, self.parts))
+        y = x.new_empty(len(x), sum(sizes)) if residual is None else residual
+        for part, columns in zip(self.parts, y.split(sizes, dim=1), strict=True):
+            if isinstance(part, Tensor):
+                columns.addmm_(x, part.T, beta=int(y is residual))
+            else:
+                part.multiply(x, columns, y is residual)
+        return y if self.bias is None else y.add_(self.bias)
 
 
 class CudaKernels(TorchStorage):
-    """The backend for NVIDIA GPUs: cuBLAS for the base model's matmuls, and Triton for the rest.
+    """The backend for NVIDIA GPUs: cuBLAS for matmuls with float weights, and Triton for the rest.
 
     No kernel's grid or arguments depend on which sequences or adapters are in a step. Kernels read those from
     the batch metadata, so one CUDA graph can be replayed for any of them.
@@ -23,6 +46,37 @@ class CudaKernels(TorchStorage):
 
     name = "triton"
     samples_on_device = True
+
+    def _pack(self, parts: list[Matrix], bias: Tensor | None, linear_id: int) -> PackedWeight:
+        formats = [part.format for part in parts if isinstance(part, QuantizedTensor)]
+        if not formats or not all(map(self._passes_self_check, formats)):
+            return super()._pack(parts, bias, linear_id)
+        uploaded = [
+            self.pack_vector(p) if isinstance(p, Tensor) else CudaQuantized.upload(p, self.device)
+            for p in parts
+        ]
+        return QuantizedWeight(uploaded, bias, linear_id)
+
+    def _passes_self_check(self, form: WeightFormat) -> bool:
+        try:
+            error = selfcheck.quantized_error(form, self.device, self.activation_dtype)
+            failure = None if error <= selfcheck.tolerance(self.activation_dtype) else f"is {error:.2%} off"
+        except Exception as error:  # Triton may not support the GPU
+            failure = f"failed with {error!r}"
+        if failure:
+            self._warn(f"In the self-check, the product with {form.bits}-bit weights {failure}.")
+        return failure is None
+
+    def embed(self, weight: TorchWeight | QuantizedWeight, token_ids: Sequence[int]) -> Tensor:
+        if isinstance(weight, TorchWeight):
+            return super().embed(weight, token_ids)
+        ids = upload(token_ids, torch.long, self.device)
+        rows: list[Tensor] = []
+        for part in weight.parts:  # each gives a row for every id, of which the part that has the id wins
+            own = part[ids.clamp(0, len(part) - 1)].to(self.activation_dtype)
+            rows.append(torch.where((ids >= 0)[:, None], own, rows[-1]) if rows else own)
+            ids = ids - len(part)
+        return rows[-1]
 
     def pack_lora(self, layers: LoRALayers, num_linear_ids: int) -> CudaLoRA:
         return lora.pack(layers, num_linear_ids, self.device, self.activation_dtype)
@@ -41,9 +95,15 @@ class CudaKernels(TorchStorage):
         return elementwise.rms_norm(x, weight, eps)
 
     def linear(
-        self, x: Tensor, weight: TorchWeight, metadata: CudaMetadata, residual: Tensor | None = None
+        self,
+        x: Tensor,
+        weight: TorchWeight | QuantizedWeight,
+        metadata: CudaMetadata,
+        residual: Tensor | None = None,
     ) -> Tensor:
-        if residual is None:
+        if isinstance(weight, QuantizedWeight):
+            y = weight.multiply(x, residual)
+        elif residual is None:
             y = F.linear(x, weight.data, weight.bias)
         else:
             y = residual.addmm_(x, weight.data.T)

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 
 import torch
 from torch import Tensor
 
-from app.kernels.interface import AttentionSpec, BatchMetadata, Kernels, LoRALayerWeights, Span
+from app.kernels.cuda.quantized import CudaQuantized
+from app.kernels.interface import AttentionSpec, BatchMetadata, Kernels, LoRALayerWeights, Span, rounding_eps
 from app.kernels.reference import ReferenceKernels
+from app.quantization.formats import QuantizedTensor, WeightFormat
 
 # The first step mixes prefill and decode. The second is pure decode, which a CUDA graph replays.
 STEPS = (((0, 70), (0, 1), (0, 18)), ((70, 1), (1, 1), (18, 1)))  # the start and length of each span
@@ -15,23 +18,41 @@ MAX_MODEL_LEN = 80
 BLOCK_TABLES = ([7, 2, 5, 0, 3], [1], [6, 4])
 
 
-def tolerance(dtype: torch.dtype) -> float:
-    """Return the largest relative error that passes.
+def tolerance(*dtypes: torch.dtype) -> float:
+    """Return the largest relative error that passes, given the types of activations and KV cache.
 
     Rounding costs about one `eps`, or a few dozen in float32. A wrong kernel is off by far more.
     """
-    return max(4 * torch.finfo(dtype).eps, 1e-4)
+    return max(4 * rounding_eps(*dtypes), 1e-4)
 
 
 def errors(kernels: Kernels, spec: AttentionSpec, intermediate_size: int) -> dict[str, float]:
     """Return, by kernel, the relative error of its worst row against the reference in float32."""
-    reference = ReferenceKernels(kernels.device, torch.float32)
+    reference = ReferenceKernels(
+        kernels.device, torch.float32, torch.int8 if kernels.kv_dtype == torch.int8 else None
+    )
     dtype = kernels.activation_dtype
     actual, expected = (_outputs(each, spec, intermediate_size, dtype) for each in (kernels, reference))
     return {
         name: float(((actual[name].float() - true).norm(dim=1) / true.norm(dim=1)).max())
         for name, true in expected.items()
     }
+
+
+@cache
+def quantized_error(form: WeightFormat, device: torch.device, dtype: torch.dtype) -> float:
+    """Return the relative error of the worst row of a product with random weights of one format."""
+    weight = QuantizedTensor.random(form, 40, 2 * max(form.block_inputs, 64))
+    uploaded, true = CudaQuantized.upload(weight, device), weight.dequantize().to(device)
+    worst = []
+    for rows in (3, 70):  # the tiles of decode and of prefill
+        x = torch.randn(rows, weight.in_features, generator=torch.Generator().manual_seed(0)).to(
+            device, dtype
+        )
+        y, expected = x.new_empty(rows, len(true)), x.float() @ true.T
+        uploaded.multiply(x, y, add=False)
+        worst.append(((y - expected).norm(dim=1) / expected.norm(dim=1)).max())
+    return float(torch.stack(worst).max())
 
 
 def _outputs(
@@ -70,10 +91,10 @@ def _outputs(
         "graph": k.capture_graphs(layer, width, MAX_MODEL_LEN)(x.clone(), decode),
     }
     for name, attention in _variants(spec, random).items():
-        cache = k.allocate_kv_cache(attention, sum(map(len, BLOCK_TABLES)))
+        kv_cache = k.allocate_kv_cache(attention, sum(map(len, BLOCK_TABLES)))
         for phase, count, metadata in ("prefill", prompt_rows, prefill), ("decode", rows, decode):
             qkv = k.pack_vector(random(count, qkv_width))
-            outputs[f"{name} in {phase}"] = k.attention(qkv, cache, metadata)
+            outputs[f"{name} in {phase}"] = k.attention(qkv, kv_cache, metadata)
     return outputs
 
 

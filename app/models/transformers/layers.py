@@ -13,6 +13,8 @@ from transformers.pytorch_utils import Conv1D
 from app.kernels.interface import Kernels, KVCache, Span
 from app.models.interface import Projection
 from app.models.layers import ForwardBatch
+from app.models.tensors import MatrixSource
+from app.models.transformers.weights import MatrixReaders
 
 PAGED_ATTENTION = "roundhouse"  # the `attn_implementation` that our attention is registered under
 
@@ -99,14 +101,32 @@ def _paged_attention(
 AttentionInterface.register(PAGED_ATTENTION, _paged_attention)
 
 
-def replace_layers(model: Any, context: ForwardContext) -> tuple[Projection, Projection, list[Projection]]:
+def replace_layers(
+    model: Any, readers: MatrixReaders, source: MatrixSource, context: ForwardContext
+) -> tuple[Projection, Projection, list[Projection]]:
     """Swap our layers into the model, and return its embedding, its LM head and its other linear layers."""
-    kernels = context.kernels
-    embedding, lm_head = _replace_embeddings(model, context)
+    kernels, names = context.kernels, {module: name for name, module in model.named_modules()}
+    input_name, output_name = names[model.get_input_embeddings()], names[model.get_output_embeddings()]
+    is_tied = readers[input_name] is readers[output_name]
+    del names  # it would keep every weight in memory
+
+    def load(name: str, linear_id: int = 0) -> Projection:
+        module, role = model.get_submodule(name), "lm_head" if name == output_name else name
+        transposed = isinstance(module, Conv1D)
+        outputs, inputs = module.weight.shape[::-1] if transposed else module.weight.shape
+        bias = None if getattr(module, "bias", None) is None else module.bias.to(torch.float32, copy=True)
+        packed = kernels.load_weight([source.stored(role, inputs, readers.pop(name))], bias, linear_id)
+        quantizer = source.quantizer(role, inputs)
+        return Projection(name, packed, inputs, outputs, bias, linear_id, 0, transposed, quantizer)
+
+    lm_head = load(output_name)
+    embedding = replace(lm_head, name=input_name, bias=None) if is_tied else load(input_name)
+    readers.pop(input_name, None)
+    KernelEmbedding.install(model.get_input_embeddings(), context, embedding)
+    model.set_output_embeddings(KernelLMHead(context, lm_head))
     projections: list[Projection] = []
-    # Subclasses are left alone, because they compute something else.
-    for name in [name for name, module in model.named_modules() if type(module) in (nn.Linear, Conv1D)]:
-        projections.append(_pack(name, model.get_submodule(name), kernels, linear_id=len(projections) + 1))
+    for name in list(readers):
+        projections.append(load(name, linear_id=len(projections) + 1))
         model.set_submodule(name, KernelLinear(context, projections[-1]))
 
     # What stays in torch is copied, because it may be a view of the checkpoint's file.
@@ -115,24 +135,3 @@ def replace_layers(model: Any, context: ForwardContext) -> tuple[Projection, Pro
     for buffer in model.buffers():
         buffer.data = buffer.to(kernels.device, copy=True)
     return embedding, lm_head, projections
-
-
-def _replace_embeddings(model: Any, context: ForwardContext) -> tuple[Projection, Projection]:
-    names = {module: name for name, module in model.named_modules()}
-    inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
-    lm_head = _pack(names[outputs], outputs, context.kernels)
-    if inputs.weight.data_ptr() == outputs.weight.data_ptr():
-        embedding = replace(lm_head, name=names[inputs], bias=None)
-    else:
-        embedding = _pack(names[inputs], inputs, context.kernels)
-    KernelEmbedding.install(inputs, context, embedding)
-    model.set_output_embeddings(KernelLMHead(context, lm_head))
-    return embedding, lm_head
-
-
-def _pack(name: str, module: Any, kernels: Kernels, linear_id: int = 0) -> Projection:
-    transposed = isinstance(module, Conv1D)
-    weight = module.weight.T if transposed else module.weight
-    bias = None if getattr(module, "bias", None) is None else module.bias.to(torch.float32, copy=True)
-    packed = kernels.pack_weight(weight, bias, linear_id)
-    return Projection(name, packed, weight.shape[1], len(weight), bias, linear_id, transposed=transposed)

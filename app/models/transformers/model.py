@@ -12,11 +12,13 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreT
 from app.devices import upload
 from app.errors import LoadError
 from app.kernels.interface import Activations, Kernels, Span
-from app.models.checkpoint import CheckpointTensors, max_positions, reject_unused
+from app.models.checkpoint import max_positions
 from app.models.interface import Decoder, NamedModules
+from app.models.tensors import CheckpointTensors
 from app.models.transformers.attention import trace_attention
 from app.models.transformers.layers import PAGED_ATTENTION, ForwardContext, UnsupportedModel, replace_layers
 from app.models.transformers.parameters import TorchParameters
+from app.models.transformers.weights import load_weights
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 
@@ -28,11 +30,14 @@ class TransformersModel(Decoder):
     should be the only layer that mixes tokens, and ours keeps the sequences apart. Loading checks this.
     """
 
-    def __init__(self, config: PreTrainedConfig, folder: Path, kernels: Kernels) -> None:
+    def __init__(
+        self, config: PreTrainedConfig, folder: Path, kernels: Kernels, quantization: str | None
+    ) -> None:
         self.kernels = kernels
         self._context = ForwardContext(kernels)
         try:
-            self._load(config, folder)
+            _check_architecture(config)
+            self._load(config, CheckpointTensors(folder, quantization))
         except LoadError:
             raise
         except Exception as error:  # any architecture may arrive here, and each can fail in its own way
@@ -61,10 +66,12 @@ class TransformersModel(Decoder):
             )
         return self.kernels.from_torch(output.logits[0])
 
-    def _load(self, config: PreTrainedConfig, folder: Path) -> None:
-        self._model = model = _build_model(config, folder, self.kernels.activation_dtype)
+    def _load(self, config: PreTrainedConfig, tensors: CheckpointTensors) -> None:
+        self._model = model = _build_model(config, self.kernels.activation_dtype)
         self.max_model_len = _max_model_len(config)
-        embedding, lm_head, projections = replace_layers(model, self._context)
+        embedding, lm_head, projections = replace_layers(
+            model, load_weights(model, tensors), tensors.matrices, self._context
+        )
         self.vocab_size = lm_head.out_features
         in_torch = sum(parameter.numel() for parameter in model.parameters())
         self.num_parameters = in_torch + sum(each.num_parameters for each in [lm_head, *projections])
@@ -90,7 +97,7 @@ class TransformersModel(Decoder):
         packed = self.forward(text[:3] + text[7:], [Span(0, 3, [1]), Span(7, 5, [0])], list(range(3, 8)))
 
         error = np.linalg.norm(packed - alone) / np.linalg.norm(alone)
-        if not error < torch.finfo(self.kernels.activation_dtype).eps ** 0.5:  # half of the digits must agree
+        if not error < self.kernels.eps**0.5:  # half of the digits must agree
             raise UnsupportedModel(
                 f"in a packed batch its logits are {error:.2%} off those of its own attention"
             )
@@ -99,15 +106,12 @@ class TransformersModel(Decoder):
         return upload(values, torch.long, self.kernels.device)
 
 
-def _build_model(config: PreTrainedConfig, folder: Path, dtype: torch.dtype) -> Any:
-    """Return the model with its weights as saved. Constants, such as Gemma's embedding scale, are `dtype`."""
-    _check_architecture(config)
-    weights = _read_weights(folder)
+def _build_model(config: PreTrainedConfig, dtype: torch.dtype) -> Any:
+    """Return the model without weights. Constants, such as Gemma's embedding scale, are `dtype`."""
     with init_empty_weights():
-        model = AutoModelForCausalLM.from_config(
+        model: Any = AutoModelForCausalLM.from_config(
             config, dtype=dtype, attn_implementation="eager", trust_remote_code=False
         )
-    model.load_state_dict(weights, assign=True)
     return model.eval().requires_grad_(False)
 
 
@@ -130,24 +134,3 @@ def _check_architecture(config: PreTrainedConfig) -> None:
         raise UnsupportedModel(f"it has '{others[0]}' layers, and only full and sliding attention are served")
     if not model_class.is_backend_compatible():
         raise UnsupportedModel("transformers does not let its attention be replaced")
-
-
-def _read_weights(folder: Path) -> dict[str, torch.Tensor]:
-    """Return the state dict. Only transformers can map the names in the files to those of the modules."""
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
-        folder,
-        dtype=CheckpointTensors(folder).dtype,
-        trust_remote_code=False,
-        ignore_mismatched_sizes=True,  # so that a mismatch is reported, and we can name the tensor
-        output_loading_info=True,
-    )
-    model, loading_info = loaded
-    if missing := loading_info["missing_keys"]:
-        raise LoadError(f"{folder} lacks the tensor {min(missing)}.")
-    if mismatched := loading_info["mismatched_keys"]:
-        name, found, expected = min(mismatched)
-        raise LoadError(f"{name} in {folder} has the shape {list(found)}, not {list(expected)}.")
-    reject_unused(folder, loading_info["unexpected_keys"])
-    weights: dict[str, torch.Tensor] = model.state_dict()
-    model.to("meta")  # or it would hold on to every weight until the next garbage collection
-    return weights

@@ -1,0 +1,99 @@
+"""The layout of a quantised weight in memory, which is the same for every format and kind of arithmetic.
+
+A panel holds two vectors' worth of outputs. It is a series of blocks, each its fields and then its groups.
+A group is its fields, and then its codes, in units of 16 inputs. A field has a value for each output.
+
+A unit is eight vectors of codes: for each four inputs, one for each half of the panel. A 32-bit lane holds
+one output's four codes, which is what integer dot products take. Codes of under eight bits are split into
+planes of 4, 2 or 1 bits, and a stored vector holds one plane of several vectors of codes.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from app.quantization.formats import QuantizedTensor, WeightFormat
+
+UNIT_VECTORS = 8
+_CHUNK_PANELS = 16  # that are packed at a time, to stay in the CPU's cache
+
+
+@dataclass(frozen=True)
+class PackedLayout:
+    """The sizes and offsets, in bytes, of one format's panels."""
+
+    format: WeightFormat
+    lanes: int
+
+    @property
+    def width(self) -> int:
+        return 2 * self.lanes
+
+    @property
+    def planes(self) -> list[int]:
+        """The bits of each plane, from the lowest. A 16-bit code counts as two codes of 8 bits."""
+        return [bits for bits in (8, 4, 2, 1) if min(self.format.bits, 8) & bits]
+
+    @property
+    def lane_inputs(self) -> int:
+        return 2 if self.format.bits == 16 else 4
+
+    @property
+    def unit_inputs(self) -> int:
+        return UNIT_VECTORS // 2 * self.lane_inputs
+
+    @property
+    def unit_bytes(self) -> int:
+        return sum(self.planes) * 4 * self.lanes
+
+    @property
+    def groups_per_block(self) -> int:
+        return self.format.block_inputs // self.format.group_size
+
+    @property
+    def group_bytes(self) -> int:
+        units = self.format.group_size // self.unit_inputs
+        return self.fields_bytes(self.format.group_fields) + units * self.unit_bytes
+
+    @property
+    def block_bytes(self) -> int:
+        return self.fields_bytes(self.format.block_fields) + self.groups_per_block * self.group_bytes
+
+    def fields_bytes(self, fields: dict[str, torch.dtype]) -> int:
+        return self.width * sum(dtype.itemsize for dtype in fields.values())
+
+    def pack(self, weight: QuantizedTensor) -> NDArray[np.uint8]:
+        """Return `[panels, blocks, block_bytes]`. The last panel is padded with zeros."""
+        blocks = weight.codes.shape[1] // self.format.block_inputs
+        packed = torch.empty(-(-len(weight.codes) // self.width), blocks, self.block_bytes, dtype=torch.uint8)
+        for index, chunk in enumerate(packed.split(_CHUNK_PANELS)):
+            first = index * _CHUNK_PANELS * self.width
+            rows = weight[first : first + len(chunk) * self.width]
+            fields = {name: self._by_panel(values).mT.contiguous() for name, values in rows.fields.items()}
+            codes = self._planes(rows.codes).view(len(chunk), blocks * self.groups_per_block, -1)
+            groups = torch.cat([*(fields[n].view(torch.uint8) for n in self.format.group_fields), codes], 2)
+            heads = [fields[name].view(torch.uint8) for name in self.format.block_fields]
+            torch.cat([*heads, groups.view(len(chunk), blocks, -1)], dim=2, out=chunk)
+        return packed.numpy()
+
+    def _by_panel(self, values: Tensor) -> Tensor:
+        padded = F.pad(values, (0, 0, 0, -len(values) % self.width)).contiguous()
+        return padded.view(-1, self.width, values.shape[1])
+
+    def _planes(self, codes: Tensor) -> Tensor:
+        """Return `[panels, units, unit_bytes]`."""
+        lanes = self._by_panel(codes).view(torch.int32).mT.contiguous()  # [panels, fours of inputs, outputs]
+        vectors = lanes.view(torch.uint8).view(len(lanes), -1, UNIT_VECTORS, 4 * self.lanes)
+        planes = []
+        for bits in self.planes:
+            slots = (vectors & (2**bits - 1)).unflatten(2, (bits, -1)).unbind(3)
+            stored = slots[0]
+            for index, slot in enumerate(slots[1:], 1):
+                stored = stored | slot << (index * bits)
+            planes.append(stored)
+            vectors = vectors >> bits % 8
+        return torch.cat(planes, dim=2).flatten(2)

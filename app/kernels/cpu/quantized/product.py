@@ -1,0 +1,153 @@
+"""A packed quantised weight, and the Numba kernels that run its compiled functions on the thread pool."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple, Self
+
+import numpy as np
+from llvmlite import binding
+from numpy.typing import NDArray
+
+from app.errors import LoadError
+from app.kernels.cpu.jit import Floats, Ints, call_function, integer_at, kernel
+from app.kernels.cpu.panels import task_shape
+from app.kernels.cpu.quantized import emitter
+from app.kernels.cpu.quantized.dots import Dot, FloatDot, fastest_dot
+from app.kernels.cpu.quantized.layout import PackedLayout
+from app.kernels.cpu.quantized.simd import HOST, Cpu
+from app.kernels.cpu.thread_pool import ThreadPool, parallel
+from app.quantization.formats import QuantizedTensor, WeightFormat
+
+# A weight's plan is an array of integers, which is the cheapest argument to pass to Numba.
+PLAN_SIZE = 12
+PREPARE, MULTIPLY, UNPACK, STEP, RECORD_BYTES, TILE_ROWS, WIDTH = range(7)  # of its program
+ADDRESS, BLOCKS, PANEL_BYTES, INPUTS, ORDER = range(7, PLAN_SIZE)  # the last is an address, or 0
+_MAX_ERROR = 0.03  # of a fast product in the self-check; rounding to 8 bits costs about 0.01
+
+
+class Program(NamedTuple):
+    """The compiled functions of one format."""
+
+    dot: Dot
+    engine: binding.ExecutionEngine  # owns the code
+    warning: str | None = None
+
+    @classmethod
+    def compile(cls, dot: Dot, cpu: Cpu) -> Self:
+        engine = binding.create_mcjit_compiler(*emitter.optimize(emitter.emit(dot, cpu), cpu))
+        engine.finalize_object()
+        return cls(dot, engine)
+
+
+@cache
+def program_for(form: WeightFormat, fast: bool) -> Program:
+    """Return a format's functions for this CPU, once they have passed a self-check."""
+    dot = (fastest_dot if fast else FloatDot)(PackedLayout(form, HOST.lanes), HOST)
+    program = Program.compile(dot, HOST)
+    if (error := relative_error(program)) <= _MAX_ERROR:
+        return program
+    failure = f"{type(dot).__name__} was {error:.1%} off in a self-check on {form.bits}-bit weights"
+    if not fast:
+        raise LoadError(f"This CPU's kernels are wrong: {failure}.")
+    return program_for(form, False)._replace(warning=f"Products are in float32, because {failure}.")
+
+
+def relative_error(program: Program) -> float:
+    """Return the error of the worst row of a product with random weights, in tiles of every height."""
+    weight = QuantizedTensor.random(program.dot.format, 70, 512)
+    x = np.random.default_rng(0).standard_normal((3 * program.dot.tile_rows + 7, 512), np.float32)
+    y, expected = np.empty((len(x), 80), np.float32), x @ weight.dequantize().numpy().T
+    packed = QuantizedPanels.pack(weight, program)
+    multiply(ThreadPool(1).state, x, packed.plan, y[:, :70], False)
+    return float((np.linalg.norm(y[:, :70] - expected, axis=1) / np.linalg.norm(expected, axis=1)).max())
+
+
+@dataclass(frozen=True)
+class QuantizedPanels:
+    """A quantised weight in its `PackedLayout`."""
+
+    data: NDArray[np.uint8]  # [panels, blocks, bytes]
+    format: WeightFormat
+    out_features: int
+    in_features: int
+    order: Ints | None  # see `QuantizedTensor`
+    plan: Ints
+
+    @classmethod
+    def pack(cls, weight: QuantizedTensor, program: Program) -> Self:
+        order = None if weight.order is None else weight.order.numpy()
+        return cls.from_packed(program.dot.layout.pack(weight), program, weight.shape, order)
+
+    @classmethod
+    def from_packed(
+        cls,
+        data: NDArray[np.uint8],
+        program: Program,
+        shape: tuple[int, int],
+        order: Ints | None,
+    ) -> Self:
+        dot, functions = program.dot, map(program.engine.get_function_address, emitter.FUNCTIONS)
+        sizes = dot.step, dot.record_bytes, dot.tile_rows, dot.layout.width
+        inputs = data.shape[1] * dot.format.block_inputs, 0 if order is None else order.ctypes.data
+        plan = np.array([*functions, *sizes, data.ctypes.data, data.shape[1], data[0].nbytes, *inputs])
+        return cls(data, dot.format, *shape, order, plan)
+
+    def rows(self, outputs: Ints) -> Floats:
+        """Dequantise some rows of the weight, so that a tied embedding needs no copy of its own."""
+        rows = np.empty((len(outputs), self.plan[INPUTS]), np.float32)
+        _unpack_rows(self.plan, outputs, rows)
+        if self.order is not None:
+            return rows.take(self.order.argsort(), axis=1)
+        return np.ascontiguousarray(rows[:, : self.in_features])
+
+
+@parallel
+def _prepare_row(row: int, x: Floats, plan: Ints, records: NDArray[np.uint8]) -> None:
+    source, target = np.int64(x[row].ctypes.data), np.int64(records[row].ctypes.data)
+    call_function(plan[PREPARE], (source, target, x.shape[1] // plan[STEP]))
+
+
+@parallel
+def _multiply_panels(
+    task: int, records: NDArray[np.uint8], plan: Ints, y: Floats, add: bool, task_rows: int, task_columns: int
+) -> None:
+    column_tiles = (y.shape[1] + task_columns - 1) // task_columns
+    row, first = task // column_tiles * task_rows, task % column_tiles * task_columns
+    inputs = np.int64(records[row].ctypes.data), records.strides[0], min(task_rows, len(y) - row)
+    for column in range(first, min(first + task_columns, y.shape[1]), plan[WIDTH]):
+        panel = plan[ADDRESS] + column // plan[WIDTH] * plan[PANEL_BYTES]
+        outputs = np.int64(y.ctypes.data) + row * y.strides[0] + 4 * column, y.strides[0], y.shape[1] - column
+        call_function(plan[MULTIPLY], (*inputs, panel, plan[BLOCKS], *outputs, np.int64(add)))
+
+
+@kernel
+def multiply(thread_pool: Ints, x: Floats, plan: Ints, y: Floats, add: bool) -> None:
+    """Compute `y (+)= x @ weights` on the thread pool."""
+    if plan[ORDER] or plan[INPUTS] != x.shape[1]:
+        x = _in_weights_order(x, plan)
+    records = np.empty((len(x), x.shape[1] // plan[STEP] * plan[RECORD_BYTES]), np.uint8)
+    _prepare_row(thread_pool, len(x), (x, plan, records))
+    tasks, rows, width = task_shape(x, records.shape[1], plan[TILE_ROWS], y.shape[1], plan[WIDTH])
+    _multiply_panels(thread_pool, tasks, (records, plan, y, add, rows, width))
+
+
+@kernel
+def _in_weights_order(x: Floats, plan: Ints) -> Floats:
+    """Reorder the inputs as the weight's columns are, and pad them with zeros."""
+    arranged = np.zeros((len(x), plan[INPUTS]), np.float32)
+    for row in range(len(x)):
+        for column in range(x.shape[1]):
+            arranged[row, column] = x[row, integer_at(plan[ORDER] + 8 * column) if plan[ORDER] else column]
+    return arranged
+
+
+@kernel
+def _unpack_rows(plan: Ints, outputs: Ints, rows: Floats) -> None:
+    weights = np.empty((rows.shape[1], plan[WIDTH]), np.float32)
+    for index, output in enumerate(outputs):
+        panel = output // plan[WIDTH]
+        if index == 0 or panel != outputs[index - 1] // plan[WIDTH]:
+            address = plan[ADDRESS] + panel * plan[PANEL_BYTES]
+            call_function(plan[UNPACK], (address, plan[BLOCKS], np.int64(weights.ctypes.data)))
+        for i in range(rows.shape[1]):
+            rows[index, i] = weights[i, output % plan[WIDTH]]
