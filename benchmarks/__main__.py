@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.contenders import Contender, LlamaServer, Roundhouse, Running
+from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.versus_itself import EXPERIMENTS
 from benchmarks.versus_peer import ROWS, compare
 
@@ -15,7 +16,12 @@ from benchmarks.versus_peer import ROWS, compare
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     peer = parser.add_mutually_exclusive_group()
-    peer.add_argument("--llama-server", type=Path, metavar="PATH", help="a natively built llama-server")
+    peer.add_argument(
+        "--llama-server",
+        type=Path,
+        metavar="PATH",
+        help="a natively built llama-server, with llama-quantize beside it",
+    )
     peer.add_argument("--url", help=f"{Running.__doc__} Choose the rows that it can serve with --only.")
     parser.add_argument(
         "--llama-source", type=Path, metavar="DIR", help="its source, for the GGUF converters"
@@ -33,15 +39,15 @@ def parse_arguments() -> argparse.Namespace:
 
 
 async def main(arguments: argparse.Namespace) -> None:
-    contenders: list[Contender] = [Roundhouse()]
-    if arguments.llama_server:
-        contenders.append(
-            LlamaServer(arguments.llama_server, arguments.llama_source, arguments.llama_options)
-        )
+    llama_cpp = LlamaCpp(arguments.llama_server, arguments.llama_source) if arguments.llama_server else None
+    contenders: list[Contender] = [Roundhouse(llama_cpp)]
+    if llama_cpp:
+        contenders.append(LlamaServer(llama_cpp, arguments.llama_options))
     if arguments.url:
         contenders.append(Running(arguments.url))
 
-    rows, compared = [row for row in ROWS if re.search(arguments.only, row.title)], {}
+    rows = [row for row in ROWS if re.search(arguments.only, row.title) and (llama_cpp or not row.setup.gguf)]
+    compared = {}
     async for row, results in compare(rows, contenders, arguments.repeats):
         compared[row.title] = results
         print(report.table(row.title, results), flush=True)

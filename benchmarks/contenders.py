@@ -1,16 +1,16 @@
 """The servers that are compared. Each is asked to serve the same weights, in the way that suits it best."""
 
-import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-from app.sources import cache_folder, fetch
+from transformers import AutoConfig
+
+from app.models.checkpoint import attention_spec
 from benchmarks import servers
 from benchmarks.inputs import ENCODER, random_adapters
+from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.load import Body
 from tests.servers import free_port
 
@@ -20,6 +20,7 @@ class Setup:
     model: str
     adapters: int = 0
     int8: bool = False
+    gguf: str | None = None  # the type of a file that both servers read
     slots: int = 16  # for a server that must set them aside beforehand,
     context: int = 256  # each with room for so many tokens
 
@@ -28,7 +29,7 @@ class Setup:
 class Endpoint:
     url: str
     select: Callable[[int | None], Body]  # the request fields that choose an adapter, or the bare model
-    memory_gb: Callable[[], float]
+    memory: Callable[[], dict[str, float]]
     suspended: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
@@ -38,18 +39,32 @@ class Contender(Protocol):
     def serve(self, setup: Setup) -> AbstractContextManager[Endpoint]: ...
 
 
+@dataclass(frozen=True)
 class Roundhouse:
+    llama_cpp: LlamaCpp | None = None  # makes the GGUF files
     name = "Roundhouse"
 
     @contextmanager
     def serve(self, setup: Setup) -> Iterator[Endpoint]:
+        with servers.roundhouse(servers.application({"base": self._model(setup)})) as server:
+            yield Endpoint(server.url, _by_name("base"), server.memory, server.suspended)
+
+    def _model(self, setup: Setup) -> dict[str, Any]:
+        int8 = {"quantization": "int8"} if setup.int8 else {}
         if setup.model == ENCODER:
-            model = {"kind": "embedder", "source": setup.model}
-        else:
-            adapters = random_adapters(setup.model, setup.adapters)
-            model = servers.generator(setup.model, adapters, quantization="int8" if setup.int8 else None)
-        with servers.roundhouse(servers.application({"base": model})) as server:
-            yield Endpoint(server.url, _by_name("base"), server.memory_gb, server.suspended)
+            return {"kind": "embedder", "source": setup.model} | int8
+        adapters = random_adapters(setup.model, setup.adapters)
+        if not (setup.gguf and self.llama_cpp):
+            return servers.generator(setup.model, adapters, **int8)
+        # The KV cache has the type and the number of tokens that llama-server's has.
+        config = AutoConfig.from_pretrained(setup.model)
+        token_bytes = 2 * config.num_hidden_layers * attention_spec(config).kv_values_per_token
+        kv_cache = {
+            "kv_cache_dtype": "float16",
+            "kv_cache_gb": setup.slots * setup.context * token_bytes / 2**30,
+        }
+        source = str(self.llama_cpp.model(setup.model, setup.gguf))
+        return servers.generator(source, adapters, arithmetic="fast", **kv_cache)
 
 
 @dataclass(frozen=True)
@@ -61,32 +76,39 @@ class Running:
 
     @contextmanager
     def serve(self, setup: Setup) -> Iterator[Endpoint]:
-        yield Endpoint(self.url, _by_name(setup.model), lambda: float("nan"))
+        yield Endpoint(self.url, _by_name(setup.model), dict)
 
 
 @dataclass(frozen=True)
 class LlamaServer:
-    binary: Path
-    source: Path  # its source tree, for the GGUF converters
+    llama_cpp: LlamaCpp
     options: list[str]
     name = "llama-server"
 
     @contextmanager
     def serve(self, setup: Setup) -> Iterator[Endpoint]:
-        port, base = free_port(), fetch(setup.model)
-        model = self._convert("convert_hf_to_gguf.py", setup.model, "q8_0" if setup.int8 else "f16", base)
-        command = [self.binary, "--host", "127.0.0.1", "--port", port, "--model", model, "--offline"]
+        port, model = (
+            free_port(),
+            self.llama_cpp.model(setup.model, setup.gguf or ("q8_0" if setup.int8 else "f16")),
+        )
+        command = [
+            self.llama_cpp.server,
+            "--host",
+            "127.0.0.1",
+            "--port",
+            port,
+            "--model",
+            model,
+            "--offline",
+        ]
         command += ["--threads", servers.CORES, "--cache-ram", 0]
         command += ["--parallel", setup.slots, "--ctx-size", setup.slots * setup.context]
         if setup.model == ENCODER:
             command += ["--embeddings"]
         elif setup.context <= 256:
             command += ["--flash-attn", "on", "--kv-unified"]  # its quickest for short contexts
-        for name, folder in (random_adapters(setup.model, setup.adapters) if setup.adapters else {}).items():
-            adapter = self._convert(
-                "convert_lora_to_gguf.py", f"{setup.model}-{name}", "f16", folder, "--base", base
-            )
-            command += ["--lora", adapter]
+        for folder in (random_adapters(setup.model, setup.adapters) if setup.adapters else {}).values():
+            command += ["--lora", self.llama_cpp.adapter(setup.model, folder)]
 
         def select(adapter: int | None) -> Body:
             return {
@@ -94,20 +116,7 @@ class LlamaServer:
             }
 
         with servers.running([*map(str, command), *self.options], port, "/health") as server:
-            yield Endpoint(server.url, select, server.memory_gb, server.suspended)
-
-    def _convert(self, script: str, name: str, kind: str, *arguments: Path | str) -> Path:
-        path = cache_folder("benchmarks") / f"{Path(name).name}-{kind}.gguf"
-        if not path.exists():
-            draft = path.with_suffix(".part")
-            command = [sys.executable, self.source / script, *arguments]
-            run = subprocess.run(
-                [*command, "--outtype", kind, "--outfile", draft], capture_output=True, text=True
-            )
-            if run.returncode:
-                raise RuntimeError(f"{script} failed:\n{run.stderr[-2000:]}")
-            draft.rename(path)
-        return path
+            yield Endpoint(server.url, select, server.memory, server.suspended)
 
 
 def _by_name(base: str) -> Callable[[int | None], Body]:

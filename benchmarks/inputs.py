@@ -14,6 +14,7 @@ from app.sources import cache_folder, fetch
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGEST = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 RANK = 16
 

@@ -21,7 +21,7 @@ def table(title: str, results: Results) -> str:
     """Median and range for each contender and, if there are two, the first's median over the second's."""
     sides = list(results.values())
     lines = [f"\n{title}", f"  {'':26}" + "".join(f"{name:26}" for name in results)]
-    for name in sides[0][0]:
+    for name in (name for name in sides[0][0] if name in sides[-1][0]):
         line = f"  {name:26}"
         for repeats in sides:
             values = [figures[name] for figures in repeats]

@@ -43,11 +43,15 @@ class Server:
 
     def memory_gb(self) -> float:
         """The proportional set size of all its processes."""
-        total = 0
+        return self.memory()["memory, GB"]
+
+    def memory(self) -> dict[str, float]:
+        """The proportional set size of all its processes, and of the largest, which runs the model."""
+        sizes = []
         for process in self.processes:
             with suppress(psutil.NoSuchProcess):
-                total += process.memory_full_info().pss
-        return total / 1e9
+                sizes.append(process.memory_full_info().pss / 1e9)
+        return {"memory, GB": sum(sizes), "largest process, GB": max(sizes)}
 
 
 @contextmanager

@@ -19,7 +19,6 @@ from app.sources.adapter_files import adapter_digest
 from benchmarks.disk_cache import after_restart
 from benchmarks.inputs import ENCODER, LARGE, SMALL, Words, random_adapters
 from benchmarks.load import Body, Client, closed_loop, completion
-from benchmarks.perplexity import perplexity
 from benchmarks.servers import CORES, application, generator, roundhouse
 from benchmarks.workloads import TOKENS_OUT, Embed, Figures, Generate
 from tests.servers import replicas_among
@@ -237,5 +236,4 @@ EXPERIMENTS: dict[str, Experiment] = {
     "Routing": routing,
     "Sharing the cores": sharing,
     "HTTP and Ray": overhead,
-    "Int8 perplexity": perplexity,
 }

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from benchmarks.contenders import Contender, Endpoint, Setup
-from benchmarks.inputs import ENCODER, LARGE, SMALL, Words
+from benchmarks.inputs import ENCODER, LARGE, LARGEST, SMALL, Words
 from benchmarks.load import Client
 from benchmarks.workloads import Embed, Figures, Generate
 
@@ -18,11 +18,12 @@ class Row:
     workload: Generate | Embed
 
 
-def _generation(size: str, model: str) -> list[Row]:
+def _generation(size: str, model: str, gguf: str | None = None) -> list[Row]:
+    setup = Setup(model, adapters=8, gguf=gguf)
     return [
-        Row(f"{size}, 16 clients over 8 adapters", Setup(model, adapters=8), Generate(16, 16, adapters=8)),
-        Row(f"{size}, 16 clients, base model", Setup(model, adapters=8), Generate(16, 16)),
-        Row(f"{size}, 1 client, 1 adapter", Setup(model, adapters=8), Generate(1, 2, adapters=1)),
+        Row(f"{size}, 16 clients over 8 adapters", setup, Generate(16, 16, adapters=8)),
+        Row(f"{size}, 16 clients, base model", setup, Generate(16, 16)),
+        Row(f"{size}, 1 client, 1 adapter", setup, Generate(1, 2, adapters=1)),
     ]
 
 
@@ -35,8 +36,11 @@ ROWS = [
         Generate(4, 4, 4, 1984),
     ),
     *_generation("360M", LARGE),
+    *_generation("1.7B Q4_K_M", LARGEST, "q4_k_m"),
+    *_generation("1.7B Q8_0", LARGEST, "q8_0"),
     Row("Embedding, 4 clients of 32 texts", Setup(ENCODER, slots=8), Embed(4, 8, 32)),
     Row("Embedding, 32 clients of 1 text", Setup(ENCODER, slots=8), Embed(32, 256, 1)),
+    Row("Embedding in int8, 4 clients of 32 texts", Setup(ENCODER, int8=True, slots=8), Embed(4, 8, 32)),
 ]
 
 Results = dict[str, list[Figures]]  # by contender, a set of figures for each repeat
@@ -66,4 +70,4 @@ async def _measure_alone(row: Row, endpoint: Endpoint, others: list[Endpoint], w
             stack.enter_context(other.suspended())
         async with Client(endpoint.url) as client:
             await row.workload.warm_up(client, endpoint.select, words)
-            return await row.workload(client, endpoint.select, words) | {"memory, GB": endpoint.memory_gb()}
+            return await row.workload(client, endpoint.select, words) | endpoint.memory()
