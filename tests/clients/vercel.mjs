@@ -1,14 +1,13 @@
 // Holds a conversation of two turns through Vercel's AI SDK, and prints what happened.
-// Usage: node vercel.mjs BASE_URL API_KEY MODEL FIRST_QUESTION SECOND_QUESTION
+// Usage: node vercel.mjs BASE_URL API_KEY MODEL TOOL_SCHEMA FIRST_QUESTION SECOND_QUESTION
 import { createOpenAI } from "@ai-sdk/openai";
-import { generateText, stepCountIs, streamText, tool } from "ai";
-import { z } from "zod";
+import { generateText, jsonSchema, stepCountIs, streamText, tool } from "ai";
 
-const [baseURL, apiKey, name, first, second] = process.argv.slice(2);
+const [baseURL, apiKey, name, schema, first, second] = process.argv.slice(2);
 const cities = [];
 const weather = tool({
   description: "The weather in a city.",
-  inputSchema: z.object({ city: z.string() }),
+  inputSchema: jsonSchema(JSON.parse(schema)),
   execute: async ({ city }) => (cities.push(city), city === "Oslo" ? "snow" : "sun"),
 });
 const model = createOpenAI({ baseURL, apiKey })(name);

@@ -177,7 +177,8 @@ def test_a_stored_response_is_continued_and_deleted(server):
 
 @pytest.mark.slow
 def test_vercels_sdk_holds_a_conversation_of_two_turns(server):
-    outcome = run_node("vercel.mjs", f"{server.url}/v1", "secret", "taught", QUESTION["content"], "Why?")
+    connection = f"{server.url}/v1", "secret", "taught"
+    outcome = run_node("vercel.mjs", *connection, json.dumps(SCHEMA), QUESTION["content"], "Why?")
     assert (outcome["cities"], outcome["first"]) == (list(CITIES), ANSWER)
     assert "item_reference" in outcome["sent"]
     assert outcome["second"]

@@ -28,5 +28,6 @@ def test_triton_answers_as_the_cpu_kernels_do(server, tiny):
 
     with start_server(serve_file({"tiny": model}, [options])) as triton:
         status = triton.status("tiny")
-        assert (status["runtime"], status["warnings"]) == ("triton", [])
+        # The two share a tokenizer, and its warning. Triton must add none.
+        assert (status["runtime"], status["warnings"]) == ("triton", server.status("tiny")["warnings"])
         assert answers(triton) == answers(server)
