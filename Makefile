@@ -2,6 +2,7 @@ PYTHON ?= python3
 CONFIG ?= serve_config.yaml
 SCENARIOS ?= ramp overload kills soak
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 INSTALLED := .venv/.installed
 LOG := .venv/install.log
 NODE_MODULES := tests/clients/node_modules
@@ -12,10 +13,10 @@ serve: $(INSTALLED)
 	@exec $(BIN)/roundhouse serve $(CONFIG)
 
 test: lint browser
-	$(BIN)/pytest -m 'not slow'
+	$(PYTEST) -m 'not slow'
 
 test-slow: browser $(NODE_MODULES)
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 scenarios: $(INSTALLED)
 	$(BIN)/python -m benchmarks.cluster $(SCENARIOS)

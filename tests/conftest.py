@@ -1,5 +1,9 @@
 import os
 
+# The tests run in two processes. OpenMP's idle threads would spin on the core that the other one needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+import pytest
 import torch
 
 # Triton reads this as it is imported, which transformers already does.
@@ -7,6 +11,16 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+def _uses_shared_server(item):
+    return "server" in item.fixturenames and "e2e" in item.path.parts
+
+
 def pytest_collection_modifyitems(items):
-    """Run the users of the shared server last. It lives to the end, and takes some CPU even when idle."""
-    items.sort(key=lambda item: "server" in item.fixturenames and "e2e" in item.path.parts)
+    """Keep each file's tests in one process, and all users of the shared server in one.
+
+    Those run last, because the server lives to the end, and takes some CPU even when idle.
+    """
+    items.sort(key=_uses_shared_server)
+    for item in items:
+        group = "shared server" if _uses_shared_server(item) else item.nodeid.partition("::")[0]
+        item.add_marker(pytest.mark.xdist_group(group))
