@@ -22,6 +22,8 @@ FAMILIES = {
     "adapter_evictions": ("counter", "Adapters dropped to make room."),
     "preemptions": ("counter", "Sequences that had to give up their KV."),
     "disk_blocks_restored": ("counter", "KV blocks read from the disk cache."),
+    "expert_hits": ("counter", "Uses of an expert's matrix that was in the expert cache."),
+    "expert_misses": ("counter", "Uses of one that had to be read from disk."),
     "batches": ("counter", "Calls to an encoder."),
     "batched_requests": ("counter", "Requests in those calls."),
     "queue_wait_seconds": ("histogram", "From arrival until a replica began the work."),
@@ -34,6 +36,7 @@ FAMILIES = {
     "batch_size": ("gauge", "Sequences in the batches of a generator's replicas."),
     "kv_blocks_used": ("gauge", "KV blocks that sequences hold."),
     "kv_blocks": ("gauge", "KV blocks in all."),
+    "expert_bytes": ("gauge", "Memory that the expert cache holds."),
     "adapter_bytes": ("gauge", "Memory that adapters hold."),
 }
 _BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, math.inf)

@@ -33,7 +33,10 @@ def save_weights(folder, architecture="llama", dtype=torch.float32, seed=0, **ov
     tokens = {"bos_token_id": 1, "eos_token_id": 2}
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **SHAPE | tokens | overrides))
-    for vector in (p for p in model.parameters() if p.ndim == 1):
+    buffers = [each for name, each in model.named_buffers() if name.endswith(("_bias", "_scalar"))]
+    for vector in [
+        p for name, p in model.named_parameters() if p.ndim == 1 or name.endswith("_bias")
+    ] + buffers:
         vector.data += 0.2 * torch.randn_like(vector)  # biases of 0 and norms of 1 would hide mistakes
     model.to(dtype).save_pretrained(folder)
     return folder

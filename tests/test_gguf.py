@@ -18,9 +18,9 @@ from app.errors import LoadError
 from app.kernels.cpu import CpuKernels
 from app.kernels.interface import Span
 from app.models.checkpoint import checkpoint_fingerprint
-from app.sources.gguf_config import GgufHeader
+from app.sources.gguf_header import GgufHeader
 from app.sources.gguf_tokenizer import model_tokenizer
-from app.text.tokenizer import Tokenizer
+from app.text.tokenizer import Tokenizer, configured_eos_tokens
 from tests.checkpoints import save_adapter, save_weights
 from tests.gguf_files import TEMPLATE, VOCABULARY, save_gguf
 from tests.models.parity import TOKENS, expected, load
@@ -186,8 +186,8 @@ def test_only_the_named_file_is_taken_from_the_hub(tmp_path, llama, monkeypatch)
 @pytest.mark.parametrize(
     ("architecture", "metadata", "extra", "cause"),
     [
-        ("granite", {}, {}, "'granite' is not one of llama"),
-        ("llama", {"expert_count": 8}, {}, "mixture of experts"),
+        ("minicpm", {}, {}, "'minicpm' is not one of llama"),
+        ("llama", {"expert_count": 8}, {}, "lacks llama.expert_used_count"),
         ("llama", {"rope.scaling.type": "longrope"}, {}, "rotary scaling 'longrope'"),
         ("llama", {}, {"rope_freqs.weight": np.arange(1, 9)}, "not scaled as Llama 3"),
         ("llama", {}, {"blk.0.attn_sinks.weight": np.ones(4)}, "1 of its tensors would go unused"),
@@ -284,3 +284,17 @@ def test_a_quantised_file_may_move_or_change(tmp_path, llama):
 
     assert checkpoint_fingerprint(sources.fetch(str(moved))) == fingerprint
     assert checkpoint_fingerprint(sources.fetch(str(file))) != fingerprint
+
+
+@pytest.mark.parametrize(
+    ("control", "ends"),
+    [
+        (["<|end|>", "<|return|>", "<|call|>"], [1, 2]),
+        (["<s>", "<turn|>", "<|tool_response>"], [1, 2]),
+        (["<|end|>", "</s>", "<s>"], [0, 1]),
+    ],
+    ids=["gpt-oss", "Gemma 4", "Phi-3"],
+)
+def test_a_turn_ends_at_its_familys_tokens(tmp_path, llama, control, ends):
+    folder = sources.fetch(str(save_gguf(tmp_path / "m.gguf", llama, "llama", control=control)))
+    assert sorted(configured_eos_tokens(folder)) == ends

@@ -14,6 +14,7 @@ from app.cli.resources import Requirements, deployment_requirements
 from app.config import GeneratorConfig, ModelConfig
 from app.errors import LoadError, RoundhouseError
 from app.main import wanted_revisions
+from app.models.preflight import check_before_download
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def download(model: ModelConfig) -> dict[str, Download]:
         commit = sources.resolve_revision(source, revision)
         if isinstance(model, GeneratorConfig) and source in (model.source, model.draft_model):
             with disable_progress_bars():
-                sources.check_generator(source, commit)
+                check_before_download(source, commit)
         if missing := not sources.is_downloaded(source, commit):
             print(f"Downloading {source}")
         # huggingface_hub would also draw its progress bars into a log file, and for cached files.

@@ -22,7 +22,8 @@ from app.gateway.gateway import Gateway
 from app.messages import Delta, GenerateRequest, Result, Started, UnaryRequest
 from app.metrics import MetricSamples
 from app.models.checkpoint import read_config
-from app.models.registry import is_native
+from app.models.preflight import check_before_download
+from app.models.registry import native_class
 from app.registry.catalog import AdapterEntry, Change
 from app.registry.responses import ResponseStore
 from app.registry.state import ModelState, RegistrySnapshot
@@ -45,14 +46,14 @@ class ModelFolders:
     @classmethod
     def fetch(cls, config: Config) -> Self:
         [model] = config.generators.values()
-        sources.check_generator(model.source, model.revision)
+        check_before_download(model.source, model.revision)
         draft = sources.fetch(model.draft_model) if model.draft_model else None
         return cls(sources.fetch(model.source, model.revision), draft)
 
     @property
     def built_by_transformers(self) -> bool:
         """Whether transformers builds a model here, which patches torch for every thread meanwhile."""
-        return not all(is_native(read_config(folder)) for folder in (self.base, self.draft) if folder)
+        return not all(native_class(read_config(folder)) for folder in (self.base, self.draft) if folder)
 
 
 class LocalBackend:

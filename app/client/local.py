@@ -131,7 +131,13 @@ def _with_absolute_paths(value: Any, key: str = "") -> Any:
         return {k: _with_absolute_paths(v, "source" if key == "adapters" else k) for k, v in value.items()}
     if key in ("adapter_dir", "path") and isinstance(value, str):
         return _absolute(Path(value))
-    return _absolute(value) if key in ("source", "draft_model") or isinstance(value, os.PathLike) else value
+    if key == "mtp" and str(value).endswith(".safetensors"):
+        return _absolute(Path(value))
+    return (
+        _absolute(value)
+        if key in ("source", "draft_model", "mtp") or isinstance(value, os.PathLike)
+        else value
+    )
 
 
 def _absolute(source: Any) -> Any:

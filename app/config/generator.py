@@ -104,7 +104,14 @@ class SpeculationConfig(Section):
     """The settings of speculative decoding."""
 
     draft_model: Source | None = None  # None: draft by n-gram lookup in the sequence itself
+    mtp: bool | Source = False  # draft with the model's multi-token-prediction layer, or with one from there
     max_draft_tokens: Annotated[int, Field(ge=1, le=15)] = 7
+
+    @model_validator(mode="after")
+    def _check_one_drafter(self) -> Self:
+        if self.mtp and self.draft_model:
+            raise ValueError("give 'mtp' or 'draft_model', not both")
+        return self
 
 
 class DiskCacheConfig(Section):
@@ -140,6 +147,7 @@ class GeneratorConfig(BackendConfig):
     max_tokens: PositiveInt = 4096
     kv_cache_gb: PositiveFloat | None = None  # None: the rest of its share of a GPU, or else 1
     kv_cache_dtype: Literal["auto", "float16", "int8"] = "auto"
+    expert_cache_gb: PositiveFloat | None = None  # None: all experts are in memory
     max_batch_tokens: PositiveInt | None = None
     disk_cache: DiskCacheConfig | None = None
     runtime: Literal["auto", "torch", "triton"] = "auto"
@@ -152,7 +160,12 @@ class GeneratorConfig(BackendConfig):
 
     @model_validator(mode="after")
     def _check_pipeline_features(self) -> Self:
-        for key, used in {"disk_cache": self.disk_cache, "speculation.draft_model": self.draft_model}.items():
+        features = {
+            "disk_cache": self.disk_cache,
+            "speculation.draft_model": self.draft_model,
+            "speculation.mtp": self.mtp,
+        }
+        for key, used in features.items():
             if used and self.pipeline_stages:
                 raise ValueError(f"'pipeline_stages' cannot be combined with '{key}'")
         return self
@@ -175,8 +188,14 @@ class GeneratorConfig(BackendConfig):
         return self.speculation.draft_model if self.speculation else None
 
     @property
+    def mtp(self) -> bool | str:
+        return self.speculation.mtp if self.speculation else False
+
+    @property
     def sources(self) -> dict[str, str]:
         draft = {"speculation.draft_model": self.draft_model} if self.draft_model else {}
+        if isinstance(self.mtp, str) and not self.mtp.endswith(".safetensors"):
+            draft["speculation.mtp"] = self.mtp
         adapters = {f"adapters.{name}": adapter.source for name, adapter in self.adapters.items()}
         return super().sources | draft | adapters
 

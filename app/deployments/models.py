@@ -9,12 +9,12 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from app import sources
 from app.config import EmbedderConfig, GeneratorConfig, RemoteConfig, RerankerConfig, RouterConfig
 from app.deployments.replica import ConfigT, ModelReplica, UnaryStream
 from app.deployments.reports import ReplicaReport
 from app.errors import ModelIdentityMismatch, RoundhouseError
 from app.messages import AdapterFiles, Delta, GenerateRequest, Result, Started, UnaryRequest
+from app.models.preflight import check_before_download
 from app.remote.model import RemoteModel
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class GeneratorReplica(GeneratingReplica[GeneratorConfig, "AsyncEngine"]):
     """A replica of a base model and its LoRA adapters."""
 
     def load(self) -> "AsyncEngine":
-        sources.check_generator(
+        check_before_download(
             self.config.source, self._revisions.get(self.config.source, self.config.revision)
         )
         folder = self.fetch(self.config.source, self.config.revision)

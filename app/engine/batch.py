@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from app.engine.device_sampler import SamplingInput, sample_on_device
+from app.engine.kv_cache.manager import KVCacheManager
 from app.engine.model_runner import LogitsFuture, ModelRunner
 from app.engine.request import EngineRequest
 from app.engine.sampler import TokenMask
 from app.engine.scheduler import Schedule
-from app.engine.speculation import Drafts
+from app.engine.speculation.drafter import Computed, Drafts
 from app.kernels.interface import Span
 from app.models.interface import Logits
 
@@ -20,6 +21,8 @@ class ScheduledSequence:
 
     request: EngineRequest
     epoch: int  # its sequence's when it was scheduled; a cancel, preemption or retry starts a new one
+    start: int  # the position of its first token
+    first_row: int  # of the batch's tokens
     num_tokens: int  # not counting draft tokens
     draft_tokens: list[int]
     prompt_rows: range  # the rows of the logits that give prompt logprobs
@@ -31,13 +34,19 @@ class ScheduledSequence:
         """False if its sequence was cancelled, preempted or retried while the batch was in flight."""
         return self.epoch == self.request.sequence.epoch
 
+    @property
+    def computed(self) -> Computed:
+        return Computed(self.request.sequence, self.start, self.first_row, self.request.lora)
+
 
 class ScheduledBatch:
     """One forward pass, from when it is handed to the model runner until its outputs are processed."""
 
     logits: LogitsFuture  # set by `run`
 
-    def __init__(self, requests: list[EngineRequest], schedule: Schedule, drafts: Drafts) -> None:
+    def __init__(
+        self, requests: list[EngineRequest], schedule: Schedule, drafts: Drafts, kv_cache: KVCacheManager
+    ) -> None:
         """Pack the requests' scheduled tokens and draft tokens into one list, with a span for each."""
         self._sequences: list[ScheduledSequence] = []
         self._sampled: dict[int, int] = {}  # by row of the logits
@@ -46,21 +55,27 @@ class ScheduledBatch:
         logits_indices: list[int] = []  # into `tokens`
         for request in requests:
             sequence, draft = request.sequence, drafts.get(request.sequence, [])
-            start = sequence.num_computed_tokens + sequence.num_in_flight_tokens
-            num_tokens, length = schedule[sequence], schedule[sequence] + len(draft)
-            tokens += sequence.tokens[start : start + num_tokens] + draft
-            spans.append(Span(start, length, sequence.block_table, request.lora))
-
+            num_tokens, first_row = schedule[sequence], len(tokens)
             num_samples = 1 + len(draft) if num_tokens == sequence.num_pending_tokens else 0
-            num_logits = length if sequence.needs_prompt_logits else num_samples
+            spans.append(span := kv_cache.next_span(sequence, num_tokens, len(draft), request.lora))
+            tokens += sequence.tokens[span.start : span.start + num_tokens] + draft
+
+            num_logits = span.length if sequence.needs_prompt_logits else num_samples
             rows = range(len(logits_indices), len(logits_indices) + num_logits)
             prompt_rows, sample_rows = rows[: num_logits - num_samples], rows[num_logits - num_samples :]
             logits_indices += range(len(tokens) - num_logits, len(tokens))
-            scheduled = ScheduledSequence(
-                request, sequence.epoch, num_tokens, draft, prompt_rows, sample_rows
+            self._sequences.append(
+                ScheduledSequence(
+                    request,
+                    sequence.epoch,
+                    span.start,
+                    first_row,
+                    num_tokens,
+                    draft,
+                    prompt_rows,
+                    sample_rows,
+                )
             )
-            self._sequences.append(scheduled)
-            sequence.num_in_flight_tokens += length
         self._inputs = tokens, spans, logits_indices
 
     def run(self, runner: ModelRunner) -> None:

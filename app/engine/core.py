@@ -16,7 +16,7 @@ from app.engine.model_runner import ModelRunner
 from app.engine.request import EngineRequest
 from app.engine.scheduler import Schedule, Scheduler
 from app.engine.sequence import Sequence
-from app.engine.speculation import Speculator
+from app.engine.speculation.speculator import Speculator
 from app.errors import ModelFault, OutOfMemory, ReplicaLost, RoundhouseError
 
 logger = logging.getLogger(__name__)
@@ -82,6 +82,8 @@ class EngineCore:
             "preemptions": self._scheduler.num_preemptions,
             "drafted_tokens": self._speculator.num_drafted if self._speculator else 0,
             "accepted_tokens": self._speculator.num_accepted if self._speculator else 0,
+            **self._kv_cache.group.stats(),
+            **self._runner.stats(),
         } | (self._disk_cache.stats() if self._disk_cache else {})
 
     def close(self) -> None:
@@ -112,7 +114,7 @@ class EngineCore:
         speculator = None if self._scheduler.oom_limit else self._speculator  # not while memory is short
         try:
             drafts = speculator.propose(schedule) if speculator else {}
-            batch = ScheduledBatch(requests, schedule, drafts)
+            batch = ScheduledBatch(requests, schedule, drafts, self._kv_cache)
             batch.run(self._runner)
         except Exception as error:
             self._retry_or_fail(schedule, error)
@@ -140,6 +142,8 @@ class EngineCore:
         for scheduled in batch.valid_sequences():
             with self._fail_on_error(scheduled.request):
                 self._process_output(batch, scheduled)
+        if self._speculator:
+            self._speculator.observe([scheduled.computed for scheduled in batch.valid_sequences()])
         self._scheduler.relax_oom_limit()
         if self._disk_cache:
             for sequence in self._scheduler.running:
@@ -164,6 +168,8 @@ class EngineCore:
         if self._speculator and scheduled.draft_tokens:
             self._speculator.accept(sequence, len(scheduled.draft_tokens), num_accepted)
         if not wants_more:
+            if self._speculator:  # its blocks stay in the prefix cache, and may hold the drafter's KV too
+                self._speculator.observe([scheduled.computed])
             self.remove_request(request)
 
     def _retry_or_fail(self, schedule: Schedule, error: Exception) -> None:

@@ -6,20 +6,25 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
+from app import sources
 from app.config import GeneratorConfig
 from app.engine.core import EngineCore, EngineThread
 from app.engine.kv_cache.disk import DiskStorage
-from app.engine.kv_cache.manager import KVCacheManager
+from app.engine.kv_cache.sizing import plan_cache
 from app.engine.model_runner import LocalModelRunner, ModelRunner
 from app.engine.pipeline.executor import StageExecutor, ThreadStageExecutor
 from app.engine.pipeline.runner import PipelineModelRunner
 from app.engine.scheduler import Scheduler
-from app.engine.speculation import Drafter, ModelDrafter, NgramDrafter, Speculator
+from app.engine.speculation.draft_model import NUM_DRAFT_STATES, ModelDrafter
+from app.engine.speculation.drafter import Drafter, NgramDrafter
+from app.engine.speculation.mtp import MtpDrafter
+from app.engine.speculation.speculator import Speculator
 from app.errors import LoadError
 from app.kernels import kernels_for
-from app.kernels.interface import Kernels, Span
+from app.kernels.interface import NO_STATE, Kernels, Span
 from app.models.checkpoint import attention_spec, checkpoint_fingerprint, read_config
-from app.models.interface import Decoder
+from app.models.interface import Decoder, LoadOptions
+from app.models.native import NativeDecoder
 from app.models.registry import load_decoder
 from app.models.transformers.model import TransformersModel
 from app.quantization.gguf_index import widening_notes
@@ -60,9 +65,12 @@ def load_base_model(
         executor = executor or ThreadStageExecutor(config, folder, threads)
         return _initialize(config, folder, PipelineModelRunner(config, folder, executor))
     kernels = kernels_for(config, threads, attention_spec(read_config(folder)))
-    decoder = load_decoder(folder, kernels, config.quantization)
-    draft = _load_draft_model(draft_folder, folder, kernels, config.quantization) if draft_folder else None
-    base = _initialize(config, folder, LocalModelRunner(decoder), draft)
+    options = LoadOptions.from_config(config)
+    decoder = load_decoder(folder, kernels, options._replace(mtp=_mtp_source(config.mtp, folder)))
+    draft = _load_draft_model(draft_folder, folder, kernels, options) if draft_folder else None
+    mtp = MtpDrafter(decoder, decoder.mtp) if isinstance(decoder, NativeDecoder) and decoder.mtp else None
+    base = _initialize(config, folder, LocalModelRunner(decoder), draft, mtp)
+    base.warnings.extend(_expert_warnings(decoder, options))
     # A draft model's KV is not saved: it prefills for itself, and only if its draft tokens will pay for that.
     disk = DiskStorage.from_config(config.disk_cache, decoder) if config.disk_cache else None
     return replace(base, disk=disk)
@@ -97,13 +105,24 @@ def _fit_context(configured: int | None, max_len: int, gb: float, capacity: int)
 
 
 def _initialize(
-    config: GeneratorConfig, folder: Path, runner: ModelRunner, draft: Decoder | None = None
+    config: GeneratorConfig,
+    folder: Path,
+    runner: ModelRunner,
+    draft: Decoder | None = None,
+    mtp: MtpDrafter | None = None,
 ) -> LoadedBaseModel:
     """Allocate the KV cache, warm up the kernels, and build the scheduler and the speculator."""
-    spec, runners = runner.spec, [runner, LocalModelRunner(draft)] if draft else [runner]
-    block_bytes = spec.block_size * sum(each.spec.kv_bytes_per_token for each in runners)
+    spec, draft_runner = runner.spec, draft and LocalModelRunner(draft)
+    slowest, limit = min(spec.devices, key=PREFILL_BUDGET.__getitem__), config.max_batch_tokens
+    budget, draft_bytes = (
+        limit or PREFILL_BUDGET[slowest],
+        draft_runner.spec.kv_bytes_per_token if draft_runner else 0,
+    )
     cache_gb = kv_cache_gb(config, spec.available_bytes, num_gpus=len(config.pipeline_stages) or 1)
-    kv_cache = KVCacheManager(int(cache_gb * 2**30) // block_bytes, spec.block_size)
+    max_len = config.context_length or spec.max_model_len
+    kv_cache, num_window_blocks, num_states, notes = plan_cache(
+        spec, cache_gb, draft_bytes, budget, runner.max_in_flight, max_len
+    )
     capacity = kv_cache.num_blocks * spec.block_size
     context_length, warnings = _fit_context(config.context_length, spec.max_model_len, cache_gb, capacity)
     # Past its last position a native draft model only drafts worse, but any other may have no embedding.
@@ -111,15 +130,17 @@ def _initialize(
         raise LoadError(
             f"The draft model has {draft.max_model_len} positions. Set `context_length` to no more than that."
         )
-    for each in runners:
-        warnings = list(dict.fromkeys(warnings + each.allocate_kv_cache(context_length, kv_cache.num_blocks)))
-        each.execute_model([0], [Span(0, 1, [0])], [0]).result()  # compiles the kernels before any request
+    warnings += [
+        *notes,
+        *_warm_up(runner, context_length, kv_cache.num_blocks, num_window_blocks, num_states),
+    ]
+    if draft_runner:
+        warnings += _warm_up(draft_runner, context_length, kv_cache.num_blocks, 0, NUM_DRAFT_STATES)
 
-    slowest, limit = min(spec.devices, key=PREFILL_BUDGET.__getitem__), config.max_batch_tokens
-    scheduler = Scheduler(kv_cache, limit or PREFILL_BUDGET[slowest], runner.max_in_flight, limit)
+    scheduler = Scheduler(kv_cache, budget, runner.max_in_flight, limit)
     speculator = None
     if config.speculation:
-        drafter: Drafter = NgramDrafter()
+        drafter: Drafter = mtp or NgramDrafter()
         if draft:
             cost = draft.num_parameters / spec.num_parameters
             drafter = ModelDrafter(draft, cost, spec.vocab_size, scheduler.prefill_budget)
@@ -127,14 +148,39 @@ def _initialize(
         speculator = Speculator(drafter, kv_cache, config.speculation.max_draft_tokens, full_batch)
 
     fingerprint = checkpoint_fingerprint(folder, spec.dtype, *config.rounding)
-    warnings += widening_notes(folder)
+    warnings = list(dict.fromkeys(warnings + widening_notes(folder)))
     return LoadedBaseModel(runner, scheduler, speculator, context_length, fingerprint, warnings)
 
 
-def _load_draft_model(
-    folder: Path, target_folder: Path, kernels: Kernels, quantization: str | None
-) -> Decoder:
-    draft = load_decoder(folder, kernels, quantization)
+def _warm_up(runner: ModelRunner, context_length: int, *pool_sizes: int) -> list[str]:
+    """Allocate the caches and run one token, which compiles the kernels. Return their warnings."""
+    warnings = runner.allocate_kv_cache(context_length, *pool_sizes)
+    span = Span(0, 1, [0], state_slots=[NO_STATE, 0] if runner.spec.state_bytes else [])
+    runner.execute_model([0], [span], [0]).result()
+    return warnings
+
+
+def _mtp_source(setting: bool | str, folder: Path) -> Path | None:
+    """Return the folder or file that `speculation.mtp` refers to."""
+    if isinstance(setting, bool):
+        return folder if setting else None
+    if not setting.endswith(".safetensors"):
+        return sources.fetch(setting)
+    if not (file := Path(setting).expanduser().absolute()).is_file():
+        raise LoadError(f"There is no file {file}.")
+    return file
+
+
+def _expert_warnings(decoder: Decoder, options: LoadOptions) -> list[str]:
+    if options.streams_experts and not decoder.modules.experts:
+        return ["`expert_cache_gb` has no effect, because this is no native model with experts."]
+    if decoder.modules.experts and options.quantization == "int8" and not options.fast:
+        return ["`quantization: int8` applies to the experts only with `arithmetic: fast`."]
+    return []
+
+
+def _load_draft_model(folder: Path, target_folder: Path, kernels: Kernels, options: LoadOptions) -> Decoder:
+    draft = load_decoder(folder, kernels, options)
     tokenizer = partial(AutoTokenizer.from_pretrained, trust_remote_code=False)
     if tokenizer(target_folder).get_vocab() != tokenizer(folder).get_vocab():
         raise LoadError(f"The draft model in {folder} has another vocabulary than the model it drafts for.")

@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self
 from torch import Tensor
 
 from app.devices import dtype_name
-from app.kernels.interface import Span, kv_bytes
+from app.kernels.interface import Span
 from app.lora.loading import LoRAAdapter, load_adapter
 from app.memory import available_gpu_bytes
 from app.messages import AdapterFiles
@@ -25,7 +25,10 @@ class ModelSpec:
     max_model_len: int
     num_parameters: int  # that one forward pass reads
     block_size: int
-    kv_bytes_per_token: int
+    kv_bytes_per_token: int  # in all layers
+    window_bytes_per_token: int  # in those with a sliding window
+    sliding_window: int  # the widest, or 0
+    state_bytes: int  # of one sequence's recurrent state
     devices: tuple[str, ...]
     dtype: str
     runtime: str
@@ -33,13 +36,16 @@ class ModelSpec:
 
     @classmethod
     def from_decoder(cls, decoder: Decoder) -> Self:
-        kernels = decoder.kernels
+        kernels, layers = decoder.kernels, decoder.attention_specs
         return cls(
             decoder.vocab_size,
             decoder.max_model_len,
             decoder.num_parameters,
             kernels.block_size,
-            kv_bytes(decoder.kv_values_per_token, decoder.head_dim, kernels.kv_dtype),
+            sum(layer.kv_bytes_per_token(kernels.kv_dtype) for layer in layers),
+            sum(layer.kv_bytes_per_token(kernels.kv_dtype) for layer in layers if layer.sliding_window),
+            max((layer.sliding_window or 0 for layer in layers), default=0),
+            decoder.state_bytes,
             (kernels.device.type,),
             dtype_name(kernels.activation_dtype),
             kernels.name,
@@ -53,14 +59,18 @@ class ModelRunner(Protocol):
     spec: ModelSpec
     max_in_flight: int  # how many batches it can work on at once
 
-    def allocate_kv_cache(self, max_model_len: int, num_blocks: int) -> list[str]:
-        """Allocate the KV tensors, and return any warnings from the kernels."""
+    def allocate_kv_cache(
+        self, max_model_len: int, num_blocks: int, num_window_blocks: int = 0, num_states: int = 0
+    ) -> list[str]:
+        """Do `Decoder.allocate_kv_cache`, and return any warnings from the kernels."""
 
     def execute_model(self, tokens: list[int], spans: list[Span], logits_indices: list[int]) -> LogitsFuture:
         """Start a forward pass. In every layer, it sees the KV of all passes that were started before it."""
 
     def load_adapter(self, folder: Path, files: AdapterFiles) -> LoRAAdapter:
         """Load an adapter, on any thread. Its memory is freed once nothing refers to its `lora`."""
+
+    def stats(self) -> dict[str, int]: ...
 
     def close(self) -> None: ...
 
@@ -74,8 +84,10 @@ class LocalModelRunner:
         self.spec = ModelSpec.from_decoder(decoder)
         self._decoder = decoder
 
-    def allocate_kv_cache(self, max_model_len: int, num_blocks: int) -> list[str]:
-        self._decoder.allocate_kv_cache(max_model_len, num_blocks)
+    def allocate_kv_cache(
+        self, max_model_len: int, num_blocks: int, num_window_blocks: int = 0, num_states: int = 0
+    ) -> list[str]:
+        self._decoder.allocate_kv_cache(max_model_len, num_blocks, num_window_blocks, num_states)
         return self._decoder.kernels.warnings
 
     def execute_model(self, tokens: list[int], spans: list[Span], logits_indices: list[int]) -> LogitsFuture:
@@ -91,5 +103,8 @@ class LocalModelRunner:
     def load_adapter(self, folder: Path, files: AdapterFiles) -> LoRAAdapter:
         return load_adapter(folder, self._decoder)
 
+    def stats(self) -> dict[str, int]:
+        return self._decoder.kernels.stats()
+
     def close(self) -> None:
-        pass
+        self._decoder.kernels.close()

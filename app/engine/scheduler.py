@@ -76,7 +76,10 @@ class Scheduler:
     def back_off(self, schedule: Schedule) -> bool:
         """Undo a batch that ran out of memory, and halve the next ones. False if they can be no smaller."""
         for sequence in schedule:
-            self.kv_cache.invalidate(sequence)
+            if self.kv_cache.group.is_rewindable:
+                self.kv_cache.invalidate(sequence)
+            else:
+                self._preempt(sequence)
         num_tokens, was_limited = sum(schedule.values()), self.oom_limit is not None
         self.oom_limit = max(1, num_tokens // 2)
         return num_tokens > 1 or not was_limited
@@ -95,16 +98,20 @@ class Scheduler:
             if self.kv_cache.allocate_slots(self.running[index]):
                 index += 1
             else:
-                self.kv_cache.free(last := self.running.pop())
-                insort(self.waiting, last, key=_ORDER)
-                self.num_preemptions += 1
+                self._preempt(self.running[-1])
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.kv_cache.free(sequence)
+        insort(self.waiting, sequence, key=_ORDER)
+        self.num_preemptions += 1
 
     def _admit(self) -> Sequence | None:
         """Move the first waiting sequence to `running`, if there are blocks for all of its tokens."""
         if not self.waiting:
             return None
         sequence = self.waiting[0]
-        if not self.kv_cache.allocate_slots(sequence, self.kv_cache.find_cached_prefix(sequence)):
+        if not self.kv_cache.admit(sequence):
             return None
         insort(self.running, self.waiting.popleft(), key=_ORDER)
         return sequence

@@ -16,7 +16,7 @@ class Sequence:
     """The tokens of one request, and how many of them have their KV.
 
     The tokens fall into three runs: computed, in flight (in a batch that has not finished) and pending. Only
-    the `KVCacheManager` changes the block table, the block hashes and the number of computed tokens.
+    the `KVCacheManager` changes the block tables, the block hashes and the number of computed tokens.
     """
 
     tokens: list[int]  # the prompt, then what has been generated
@@ -30,6 +30,7 @@ class Sequence:
     num_restorable_tokens: int = 0  # how many leading tokens the disk cache may have
     epoch: int = 0  # a batch that was scheduled in an earlier epoch is ignored when it finishes
     block_table: list[int] = field(default_factory=list)
+    window_table: list[int] = field(default_factory=list)  # if sliding-window layers have their own blocks
     block_hashes: list[bytes] = field(default_factory=list)  # of its full blocks
 
     @property

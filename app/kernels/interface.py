@@ -19,6 +19,7 @@ from app.quantization.formats import Matrix, StoredMatrix
 Activations: TypeAlias = Any  # [num_tokens, features], whose rows can be sliced and assigned
 PackedVector: TypeAlias = Any
 PackedWeight: TypeAlias = Any  # with its bias, and with `linear_id` as an attribute
+GroupedWeight: TypeAlias = Any  # matrices of one shape, such as one projection of all of a layer's experts
 LoRAHandle: TypeAlias = Any  # one adapter's weights
 KVCache: TypeAlias = Any  # of one layer
 BatchMetadata: TypeAlias = Any
@@ -26,7 +27,10 @@ LayerStack: TypeAlias = Callable[[Activations, BatchMetadata], Activations]  # i
 
 
 class LoRALayerWeights(NamedTuple):
-    """The LoRA matrices of one linear layer. They add `scaling * x @ lora_a.T @ lora_b.T` to its output."""
+    """The LoRA matrices of one linear layer. They add `scaling * x @ lora_a.T @ lora_b.T` to its output.
+
+    For a `GroupedWeight`, each has a first dimension of groups, which is 1 if all groups share the matrix.
+    """
 
     lora_a: torch.Tensor  # [rank, in_features]
     lora_b: torch.Tensor  # [out_features, rank]
@@ -44,12 +48,13 @@ class AttentionSpec:
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    cos_sin: torch.Tensor | None = None  # [max_model_len, head_dim]: RoPE's cosines, then its sines
+    cos_sin: torch.Tensor | None = None  # [max_model_len, rotated features]: RoPE's cosines, then its sines
     sliding_window: int | None = None  # how many tokens a query sees, itself included
     qk_norm: torch.Tensor | None = None  # [2, head_dim]: the RMS norm weights of queries and of keys
     eps: float = 0.0
     scale: float | None = None  # of the scores, if it is not 1 / sqrt(head_dim)
     softcap: float | None = None  # a score becomes `softcap * tanh(score / softcap)`
+    sinks: torch.Tensor | None = None  # [num_heads]: a score that joins each softmax, and has no value
 
     @property
     def softmax_scale(self) -> float:
@@ -60,11 +65,59 @@ class AttentionSpec:
         return self.num_heads * self.head_dim
 
     @property
-    def kv_values_per_token(self) -> int:
-        return 2 * self.num_kv_heads * self.head_dim
+    def kv_size(self) -> int:
+        return self.num_kv_heads * self.head_dim
+
+    def kv_bytes_per_token(self, dtype: torch.dtype) -> int:
+        """Return the size of a token's keys and values. In int8, each head's vector has a float32 scale."""
+        return 2 * (self.kv_size * dtype.itemsize + (4 * self.num_kv_heads if dtype == torch.int8 else 0))
 
 
 DEFAULT_ATTENTION_SPEC = AttentionSpec(num_heads=4, num_kv_heads=2, head_dim=64)
+
+
+class Activation(NamedTuple):
+    """A gated linear unit: `gate * sigmoid(slope * gate + cubic * gate**3) * (up + shift)`."""
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    shift: float = 0.0
+    limit: float = math.inf  # `gate` is first clamped to at most this, and `up` to within this of zero
+    sigmoid_only: bool = False  # whether to leave out the first factor
+
+
+SILU, SIGMOID = Activation(), Activation(sigmoid_only=True)
+GELU_TANH = Activation(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
+
+
+class RoutingSpec(NamedTuple):
+    """How a router's logits choose each row's experts, and weight them."""
+
+    top_k: int
+    sigmoid: bool = False  # whether a score is the sigmoid of a logit, and not the softmax of all
+    normalize: bool = True  # whether the chosen scores are divided by `eps` plus their sum
+    eps: float = 0.0
+    scale: float = 1.0
+    num_groups: int = 1  # of adjacent experts
+    top_groups: int = 1  # experts come only from so many groups, ranked by the sum of their best two
+
+
+class ScanSpec(NamedTuple):
+    """A linear recurrence, which keeps a matrix `S` of `[key_dim, value_dim]` for each value head.
+
+    With a time step `dt = softplus(gate + dt_bias)`, each token decays `S` by `exp(-rate * dt)`, adds
+    `outer(k, update)` to it, and outputs `q @ S + skip * v`. In Mamba-2, the update is `dt * v`. Under the
+    gated delta rule it is `sigmoid(beta) * (v - k @ S)`, and `q` and `k` are first normalised.
+    """
+
+    num_key_heads: int
+    delta_rule: bool
+    dt_min: float = 0.0
+    dt_max: float = math.inf
+
+
+NO_BLOCK = -1  # in a block table, for a block behind the sliding window
+NO_STATE = -1  # the slot of the state before a sequence's first token, which is all zeros
 
 
 @dataclass(frozen=True)
@@ -75,16 +128,19 @@ class Span:
     length: int
     block_table: Sequence[int]
     lora: LoRAHandle | None = None
+    window_table: Sequence[int] = ()  # the block table of sliding-window layers, if they have their own
+    # The slot of the recurrent state before the first token, and then the slot to leave it in after each.
+    state_slots: Sequence[int] = ()
+
+
+def window_spans(spans: Sequence[Span]) -> list[Span]:
+    """Return the spans as sliding-window layers see them, or none if those have no tables of their own."""
+    return [Span(span.start, span.length, span.window_table) for span in spans if span.window_table]
 
 
 def rounding_eps(*dtypes: torch.dtype) -> float:
     """Return the relative step of the coarsest of some types."""
     return max(torch.finfo(dtype).eps if dtype.is_floating_point else 1 / 127 for dtype in dtypes)
-
-
-def kv_bytes(values: int, head_dim: int, dtype: torch.dtype) -> int:
-    """Return the size of some keys and values. In int8, each head's vector has a float32 scale."""
-    return values * dtype.itemsize + (4 * values // head_dim if dtype == torch.int8 else 0)
 
 
 def lora_segments(spans: Sequence[Span]) -> Iterator[tuple[LoRAHandle, int, int]]:
@@ -111,6 +167,7 @@ class Kernels(Protocol):
     eps: float  # the relative error with which it rounds activations, keys or values
     block_size: int  # tokens in a KV block
     samples_on_device: bool  # whether sampling there is faster than copying the logits to the host
+    streams_experts: bool  # whether it reads experts from disk as they are chosen
     warnings: list[str]  # reasons why it is slower than it should be
 
     def pack_vector(self, weight: torch.Tensor) -> PackedVector:
@@ -128,6 +185,17 @@ class Kernels(Protocol):
         self, matrices: Sequence[StoredMatrix], bias: torch.Tensor | None = None, linear_id: int = 0
     ) -> PackedWeight:
         """Pack matrices of a base model that share their input as one weight. The backend may cache that."""
+
+    def pack_grouped(self, weights: torch.Tensor, linear_id: int) -> GroupedWeight:
+        """Copy `[groups, out_features, in_features]` weights into the backend's layout."""
+
+    def load_experts(
+        self, experts: Sequence[Sequence[StoredMatrix]], bias: torch.Tensor | None, linear_id: int
+    ) -> GroupedWeight:
+        """Do `load_weight` for each expert. A `bias` is `[experts, out_features]`."""
+
+    def prefetch_experts(self, weight: GroupedWeight, ids: Activations) -> None:
+        """Start to read some experts that will probably be needed soon, if it `streams_experts`."""
 
     def pack_lora(self, layers: LoRALayers, num_linear_ids: int) -> LoRAHandle:
         """Pack an adapter's LoRA matrices. A fused weight has at most three pairs, on separate outputs."""
@@ -150,6 +218,9 @@ class Kernels(Protocol):
     def gather_rows(self, x: Activations, indices: Sequence[int]) -> Activations:
         """Return `x[indices]`."""
 
+    def concat(self, *parts: Activations) -> Activations:
+        """Return slices of activations side by side, each flattened to `[rows, features]`."""
+
     def rms_norm(self, x: Activations, weight: PackedVector, eps: float) -> Activations:
         """Return the RMS norm of each row."""
 
@@ -162,8 +233,48 @@ class Kernels(Protocol):
     ) -> Activations:
         """Return `x @ weight.T + bias` plus each row's LoRA. Given a `residual`, add to that in place."""
 
-    def swiglu(self, gate_up: Activations) -> Activations:
-        """Return `silu(gate) * up`, where `gate` and `up` are the two halves of each row."""
+    def glu(self, gate_up: Activations, activation: Activation = SILU) -> Activations:
+        """Apply a gated linear unit, whose `gate` and `up` are the two halves of each row."""
+
+    def select_experts(
+        self, logits: Activations, spec: RoutingSpec, bias: Activations | None = None
+    ) -> tuple[Activations, Activations]:
+        """Return the ids and weights of each row's experts, best first. A `bias` only sways the choice."""
+
+    def grouped_linear(
+        self, x: Activations, weight: GroupedWeight, ids: Activations, metadata: BatchMetadata
+    ) -> Activations:
+        """Apply the matrices that `ids`, of `[rows, k]`, chooses, with each row's LoRA.
+
+        The result has `rows * k` rows. So may `x`, or else it has one for all of a row's `k` matrices.
+        """
+
+    def weighted_sum(self, y: Activations, weights: Activations, residual: Activations | None) -> Activations:
+        """Sum each `k` rows of `y` with `[rows, k]` weights. Given a `residual`, add to that in place."""
+
+    def causal_conv(
+        self, x: Activations, weights: Activations, state: Activations, metadata: BatchMetadata, silu: bool
+    ) -> Activations:
+        """Convolve each feature over each sequence's tokens, and with `silu` apply that to the result.
+
+        `weights` is `[taps + 1, features]`, from the oldest token's to the bias. `state` holds the latest
+        inputs, as `[slots, taps - 1, features]`.
+        """
+
+    def recurrent_scan(
+        self,
+        qkv: Activations,
+        gates: Activations,
+        parameters: Activations,
+        state: Activations,
+        spec: ScanSpec,
+        metadata: BatchMetadata,
+    ) -> Activations:
+        """Run the recurrence of `spec` over each sequence's tokens.
+
+        A row of `gates` has each value head's gate, and under the delta rule then its beta. `parameters` is
+        `[3, value heads]`: the rate, `dt_bias` and skip. `state` has a matrix for each slot and value head.
+        """
 
     def attention(
         self, qkv: Activations, cache: KVCache, metadata: BatchMetadata, qk_norm: PackedVector | None = None
@@ -181,3 +292,9 @@ class Kernels(Protocol):
 
     def to_torch(self, x: Activations) -> torch.Tensor:
         """Return activations as a tensor that shares their memory."""
+
+    def stats(self) -> dict[str, int]:
+        """Return the counters of the expert cache, if there is one."""
+
+    def close(self) -> None:
+        """Stop the expert cache's threads, and save which experts were used."""

@@ -7,49 +7,44 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from app.kernels.interface import AttentionSpec, LayerStack, LoRALayers, Span, lora_segments
-from app.kernels.torch_storage import TorchKVCache, TorchStorage, TorchWeight
+from app.kernels.interface import (
+    SILU,
+    Activation,
+    AttentionSpec,
+    LayerStack,
+    LoRALayers,
+    Span,
+    lora_segments,
+    window_spans,
+)
+from app.kernels.torch_layers import TorchLayers
+from app.kernels.torch_storage import BLOCK_SIZE, TorchKVCache, TorchWeight
 
 
 class ReferenceMetadata(NamedTuple):
     """The batch metadata of the reference kernels."""
 
     spans: Sequence[Span]
-    positions: Tensor  # [num_tokens], on the host
-    slots: list[Tensor]  # for each span, the cache slot of every token of its sequence
     segments: list[tuple[LoRALayers, int, int]]
 
 
-class ReferenceKernels(TorchStorage):
+class ReferenceKernels(TorchLayers):
     """The backend that defines what each kernel computes. It runs on any device, and tests the others."""
 
     name = "torch"
     samples_on_device = False
 
     def pack_lora(self, layers: LoRALayers, num_linear_ids: int) -> LoRALayers:
-        pack = self.pack_vector
-        return {
-            linear_id: [pair._replace(lora_a=pack(pair.lora_a), lora_b=pack(pair.lora_b)) for pair in group]
-            for linear_id, group in layers.items()
-        }
+        return self._upload_lora(layers)
 
     def capture_graphs(self, layers: LayerStack, hidden_size: int, max_model_len: int) -> LayerStack:
         return layers
 
     def build_metadata(self, spans: Sequence[Span]) -> ReferenceMetadata:
-        def slots(span: Span) -> Tensor:
-            starts = torch.tensor(span.block_table)[:, None] * self.block_size
-            return (
-                (starts + torch.arange(self.block_size)).flatten()[: span.start + span.length].to(self.device)
-            )
-
-        positions = torch.cat([torch.arange(span.start, span.start + span.length) for span in spans])
-        return ReferenceMetadata(
-            spans, positions, [slots(span) for span in spans], list(lora_segments(spans))
-        )
+        return ReferenceMetadata(spans, list(lora_segments(spans)))
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return weight * F.rms_norm(x.float(), weight.shape, eps=eps).to(x.dtype)
+        return _rms_norm(x, weight, eps)
 
     def linear(
         self, x: Tensor, weight: TorchWeight, metadata: ReferenceMetadata, residual: Tensor | None = None
@@ -61,32 +56,54 @@ class ReferenceKernels(TorchStorage):
                 y[start:end, columns] += x[start:end] @ pair.lora_a.T @ pair.lora_b.T * pair.scaling
         return y if residual is None else residual.add_(y)
 
-    def swiglu(self, gate_up: Tensor) -> Tensor:
+    def glu(self, gate_up: Tensor, activation: Activation = SILU) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
-        return F.silu(gate) * up
+        if activation == SILU:
+            return F.silu(gate) * up
+        slope, cubic, shift, limit, sigmoid_only = activation
+        gate, up = gate.float().clamp(max=limit), up.float().clamp(-limit, limit)
+        gated = torch.sigmoid(gate * (slope + cubic * gate * gate)) * (up + shift)
+        return (gated if sigmoid_only else gate * gated).to(gate_up.dtype)
 
     def attention(
         self, qkv: Tensor, cache: TorchKVCache, metadata: ReferenceMetadata, qk_norm: Tensor | None = None
     ) -> Tensor:
-        spec = cache.spec
-        heads = qkv.unflatten(-1, (-1, spec.head_dim))
-        q, k, v = heads.tensor_split([spec.num_heads, spec.num_heads + spec.num_kv_heads], dim=1)
-        if (norms := cache.qk_norm if qk_norm is None else qk_norm) is not None:
-            q, k = self.rms_norm(q, norms[0], spec.eps), self.rms_norm(k, norms[1], spec.eps)
-        if cache.cos_sin is not None:
-            cos_sin = cache.cos_sin[metadata.positions, None].to(qkv)
-            q, k = _apply_rope(q, cos_sin), _apply_rope(k, cos_sin)
+        return reference_attention(qkv, cache, metadata.spans, qk_norm)
 
-        outputs, row = [], 0
-        for span, slots in zip(metadata.spans, metadata.slots, strict=True):
-            rows = slice(row, row := row + span.length)
-            keys, values = (_store_and_read(cache, i, new[rows], slots) for i, new in enumerate((k, v)))
-            mask = torch.ones(span.length, len(slots), dtype=torch.bool, device=self.device).tril(span.start)
-            if spec.sliding_window is not None:
-                mask = mask.triu(span.start - spec.sliding_window + 1)
-            output = _sequence_attention(q[rows], keys, values, mask, spec)
-            outputs.append(output.transpose(0, 1).flatten(1))
-        return torch.cat(outputs)
+
+def reference_attention(
+    qkv: Tensor, cache: TorchKVCache, spans: Sequence[Span], qk_norm: Tensor | None
+) -> Tensor:
+    """Compute `Kernels.attention`, one sequence at a time."""
+    spec, window = cache.spec, cache.spec.sliding_window
+    heads = qkv.unflatten(-1, (-1, spec.head_dim))
+    q, k, v = heads.tensor_split([spec.num_heads, spec.num_heads + spec.num_kv_heads], dim=1)
+    if (norms := cache.qk_norm if qk_norm is None else qk_norm) is not None:
+        q, k = _rms_norm(q, norms[0], spec.eps), _rms_norm(k, norms[1], spec.eps)
+    if cache.cos_sin is not None:
+        positions = torch.cat([torch.arange(span.start, span.start + span.length) for span in spans])
+        cos_sin = cache.cos_sin[positions, None].to(qkv)
+        q, k = _apply_rope(q, cos_sin), _apply_rope(k, cos_sin)
+
+    outputs, row = [], 0
+    for span in (window and window_spans(spans)) or spans:
+        rows, first_key = (
+            slice(row, row := row + span.length),
+            max(0, span.start + 1 - window) if window else 0,
+        )
+        blocks = torch.tensor(span.block_table)[:, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE)
+        slots = blocks.flatten()[first_key : span.start + span.length].to(qkv.device)
+        keys, values = (_store_and_read(cache, i, new[rows], slots) for i, new in enumerate((k, v)))
+        mask = qkv.new_ones(span.length, len(slots), dtype=torch.bool).tril(span.start - first_key)
+        if window:
+            mask = mask.triu(span.start - first_key - window + 1)
+        output = _sequence_attention(q[rows], keys, values, mask, spec, cache.sinks)
+        outputs.append(output.transpose(0, 1).flatten(1))
+    return torch.cat(outputs)
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return weight * F.rms_norm(x.float(), weight.shape, eps=eps).to(x.dtype)
 
 
 def _store_and_read(cache: TorchKVCache, index: int, new: Tensor, slots: Tensor) -> Tensor:
@@ -101,17 +118,24 @@ def _store_and_read(cache: TorchKVCache, index: int, new: Tensor, slots: Tensor)
     return (stored[slots] * cache.scales[slots, :, index, None]).to(new.dtype)
 
 
-def _sequence_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, spec: AttentionSpec) -> Tensor:
+def _sequence_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, spec: AttentionSpec, sinks: Tensor | None
+) -> Tensor:
     """Return one sequence's attention. Inputs are `[tokens, heads, head_dim]`; the output has heads first."""
     q, k, v = (each.transpose(0, 1) for each in (q, k, v))
-    if spec.softcap is None:
+    if spec.softcap is None and sinks is None:
         return F.scaled_dot_product_attention(q, k, v, mask, scale=spec.softmax_scale, enable_gqa=True)
-    scores = q.unflatten(0, (spec.num_kv_heads, -1)) @ k[:, None].mT * spec.softmax_scale
-    capped = spec.softcap * torch.tanh(scores.float() / spec.softcap)
-    weights = capped.masked_fill(~mask, -torch.inf).softmax(dim=-1)
+    scores: Tensor = (q.unflatten(0, (spec.num_kv_heads, -1)) @ k[:, None].mT * spec.softmax_scale).float()
+    if spec.softcap:
+        scores = spec.softcap * torch.tanh(scores / spec.softcap)
+    scores = scores.masked_fill(~mask, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(spec.num_kv_heads, -1, 1, 1).expand_as(scores[..., :1])], -1)
+    weights = scores.softmax(dim=-1)[..., : v.shape[1]]
     return (weights.to(v.dtype) @ v[:, None]).flatten(0, 1)
 
 
 def _apply_rope(x: Tensor, cos_sin: Tensor) -> Tensor:
-    (cos, sin), (low, high) = cos_sin.chunk(2, dim=-1), x.chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    cos, sin = cos_sin.chunk(2, dim=-1)
+    low, high, unrotated = x.tensor_split([cos.shape[-1], cos_sin.shape[-1]], dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, unrotated], dim=-1)

@@ -21,7 +21,13 @@ def kernels_for(
         from app.kernels.cpu import CpuKernels  # importing it compiles code
 
         set_torch_threads(1)  # two pools of spinning threads would fight over the cores
-        return CpuKernels(threads, is_fast, kv_dtype or torch.float32)
+        expert_cache_bytes = int(config.expert_cache_gb * 2**30) if config.expert_cache_gb else None
+        return CpuKernels(threads, is_fast, kv_dtype or torch.float32, expert_cache_bytes)
+    if config.expert_cache_gb:
+        raise LoadError(
+            "`expert_cache_gb` needs the compiled CPU kernels: `device: cpu`, `runtime: auto`, and either "
+            "float32 or `arithmetic: fast`."
+        )
     set_torch_threads(threads)
     reference = ReferenceKernels(device, dtype, kv_dtype)
     if is_cpu:

@@ -1,7 +1,7 @@
 """Stores weights and KV caches as torch tensors, for both the reference kernels and the Triton kernels."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +26,15 @@ class TorchWeight(NamedTuple):
     linear_id: int
 
 
+class TorchGroupedWeight(NamedTuple):
+    """The weights and biases of a group of linear layers."""
+
+    parts: list[Any]  # for adjacent outputs, each `[groups, outputs, in_features]` or else quantised
+    num_groups: int
+    bias: Tensor | None  # [groups, out_features]
+    linear_id: int
+
+
 class TorchKVCache(NamedTuple):
     """One layer's paged KV cache, with the constants that its attention needs on the device."""
 
@@ -35,12 +44,14 @@ class TorchKVCache(NamedTuple):
     qk_norm: Tensor | None
     cos_sin: Tensor | None
     scales: Tensor | None  # [slots, num_kv_heads, 2]: in int8, those of each key and value
+    sinks: Tensor | None
 
 
 class TorchStorage:
     """The part of `Kernels` that only stores and copies tensors. Weights get the activations' dtype."""
 
     block_size = BLOCK_SIZE
+    streams_experts = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype, kv_dtype: torch.dtype | None = None) -> None:
         self.device = device
@@ -67,6 +78,25 @@ class TorchStorage:
         [whole] = fuse(list(map(dense, parts)))
         return TorchWeight(self.pack_vector(dense(whole)), bias, linear_id)
 
+    def pack_grouped(self, weights: Tensor, linear_id: int) -> TorchGroupedWeight:
+        return TorchGroupedWeight([self.pack_vector(weights)], len(weights), None, linear_id)
+
+    def load_experts(
+        self, experts: Sequence[Sequence[StoredMatrix]], bias: Tensor | None, linear_id: int
+    ) -> TorchGroupedWeight:
+        parts = [self._stack([matrix.read() for matrix in part]) for part in zip(*experts, strict=True)]
+        return TorchGroupedWeight(
+            parts, len(experts), None if bias is None else self.pack_vector(bias), linear_id
+        )
+
+    def _stack(self, matrices: list[Matrix]) -> Any:
+        if any(isinstance(matrix, QuantizedTensor) for matrix in matrices):
+            self._warn(_DEQUANTIZED)
+        return torch.stack([self.pack_vector(dense(matrix)) for matrix in matrices])
+
+    def prefetch_experts(self, weight: TorchGroupedWeight, ids: Tensor) -> None:
+        pass
+
     def _warn(self, warning: str) -> None:
         self.warnings += [warning] * (warning not in self.warnings)
 
@@ -76,7 +106,8 @@ class TorchStorage:
         qk_norm = None if spec.qk_norm is None else self.pack_vector(spec.qk_norm)
         cos_sin = None if spec.cos_sin is None else spec.cos_sin.to(self.device)
         scales = keys.new_empty(*shape[1:3], 2, dtype=torch.float32) if self.kv_dtype == torch.int8 else None
-        return TorchKVCache(spec, keys, values, qk_norm, cos_sin, scales)
+        sinks = None if spec.sinks is None else spec.sinks.to(self.device, torch.float32)
+        return TorchKVCache(spec, keys, values, qk_norm, cos_sin, scales, sinks)
 
     def kv_block_views(self, cache: TorchKVCache) -> list[Tensor]:
         scales = [] if cache.scales is None else [cache.scales.view(self.kv_dtype)]
@@ -88,6 +119,9 @@ class TorchStorage:
     def gather_rows(self, x: Tensor, indices: Sequence[int]) -> Tensor:
         return x[upload(indices, torch.long, self.device)]
 
+    def concat(self, *parts: Tensor) -> Tensor:
+        return torch.cat([part.flatten(1) for part in parts], dim=1)
+
     def to_numpy(self, x: Tensor) -> NDArray[np.float32]:
         return x.cpu().float().numpy()
 
@@ -96,3 +130,9 @@ class TorchStorage:
 
     def to_torch(self, x: Tensor) -> Tensor:
         return x
+
+    def stats(self) -> dict[str, int]:
+        return {}
+
+    def close(self) -> None:
+        pass

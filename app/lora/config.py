@@ -28,6 +28,7 @@ _SUPPORTED_KEYS = {
     "rank_pattern",
     "alpha_pattern",
     "target_modules",
+    "target_parameters",
     "exclude_modules",
     "layers_to_transform",
     "layers_pattern",
@@ -73,41 +74,50 @@ _PEFT_KEYS = {field.name for field in dataclasses.fields(LoraConfig)} | _IGNORED
 class PeftAdapterConfig:
     """A PEFT LoRA config, resolved against one base model. An unsupported setting is a `LoadError`."""
 
-    def __init__(self, path: Path, fields: dict[str, Any], modules: NamedModules) -> None:
+    def __init__(
+        self, path: Path, fields: dict[str, Any], modules: NamedModules, saved: frozenset[str]
+    ) -> None:
+        """`saved` names the modules that the adapter has LoRA matrices for."""
         self.path = path
+        self.peft_release = _release(str(fields.get("peft_version")))
         self.warnings = _check_fields(path, fields)
         self._peft = peft = LoraConfig(
             **{key: value for key, value in fields.items() if key in _SUPPORTED_KEYS}
         )
         init = fields.get("init_lora_weights")
         self.residual_init: str | None = init if init in _RESIDUAL_INITS else None
+        linear = [each.name for each in modules.projections if not each.is_optional or each.name in saved]
+        linear += [each.name for each in modules.latent_projections]
         if str(peft.target_modules).lower() == "all-linear":  # PEFT usually saves the names instead
-            in_other_stages = [name for name in modules.in_other_stages if name.endswith("_proj")]
-            peft.target_modules = [each.name for each in modules.projections] + in_other_stages
+            peft.target_modules = linear + [name for name in saved if ".experts." in name]
         self.base_model_name = str(peft.base_model_name_or_path or "") or None
         self.dora, self.lora_bias = peft.use_dora, peft.lora_bias
 
         embeddings = [modules.embedding.name, modules.lm_head.name]
-        names = [
-            *embeddings,
-            *(projection.name for projection in modules.projections),
-            *modules.in_other_stages,
-        ]
         self._modules_to_save = set(peft.modules_to_save or ())
-        self._targets = {name for name in names if is_for_text(name) and _is_target(peft, name)}
+        self._targets = {name for name in (*embeddings, *linear) if self.matches(name)}
         if peft.ensure_weight_tying and modules.tied:  # then a change to either applies to both
             if _names_an_embedding(self._modules_to_save):
                 self._modules_to_save.update(embeddings)
                 self._targets.difference_update(embeddings)
             elif _names_an_embedding(peft.target_modules or ()):
                 self._targets.update(embeddings)
-        if not self._targets:
+        if not self._targets and not (saved and (modules.experts or modules.in_other_stages)):
             raise LoadError(f"{path} targets no layer of this model.")
         self.trained_tokens = self._trained_tokens(embeddings)
 
     def targets(self, module: str) -> bool:
         """Return whether the adapter has LoRA matrices for a module."""
         return module in self._targets
+
+    def matches(self, module: str) -> bool:
+        """Return whether the config names a linear layer or its weight, whether or not the model has it."""
+        is_module = bool(self._peft.target_modules) and _is_target(self._peft, module)
+        return is_for_text(module) and (is_module or self.matches_parameter(f"{module}.weight"))
+
+    def matches_parameter(self, parameter: str) -> bool:
+        targets = self._peft.target_parameters or ()
+        return any(f".{name}".endswith(f".{target}") for target in targets for name in spellings(parameter))
 
     def saves(self, module: str) -> bool:
         """Return whether `modules_to_save` names a module or its parent, so that it was fully trained."""
@@ -121,14 +131,21 @@ class PeftAdapterConfig:
         return self.saves(module) or bias == "all" or (bias == "lora_only" and self.targets(module))
 
     def rank(self, module: str) -> int:
-        return _pattern_value(self._peft.rank_pattern, module, self._peft.r)
+        return self._pattern_value(self._peft.rank_pattern, module, self._peft.r)
 
     def scaling(self, module: str) -> float:
         alpha, rank = (
-            _pattern_value(self._peft.alpha_pattern, module, self._peft.lora_alpha),
+            self._pattern_value(self._peft.alpha_pattern, module, self._peft.lora_alpha),
             self.rank(module),
         )
         return alpha / (math.sqrt(rank) if self._peft.use_rslora else rank)
+
+    def _pattern_value(self, pattern: dict[str, int] | None, module: str, default: int) -> int:
+        if not pattern:
+            return default
+        target = f"{module}.weight" if self.matches_parameter(f"{module}.weight") else module
+        keys = (get_pattern_key(list(pattern), name) for name in spellings(target))
+        return next((pattern[key] for key in keys if key in pattern), default)
 
     def _trained_tokens(self, embeddings: list[str]) -> dict[str, list[int]]:
         """Return `trainable_token_indices`, by the full name of the embedding or the LM head."""
@@ -156,11 +173,6 @@ def _names_an_embedding(modules: str | Iterable[str]) -> bool:
     return any(module.rpartition(".")[2] in EMBEDDING_LAYER_NAMES for module in modules)
 
 
-def _pattern_value(pattern: dict[str, int] | None, module: str, default: int) -> int:
-    keys = (get_pattern_key(list(pattern or {}), name) for name in spellings(module))
-    return next((pattern[key] for key in keys if key in pattern), default) if pattern else default
-
-
 def read_fields(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
@@ -183,7 +195,7 @@ def _check_fields(path: Path, fields: dict[str, Any]) -> tuple[str, ...]:
                 f"{setting}, which PEFT {version} may compute in a way that {peft_package.__version__} lacks."
             )
         unknown.append(key)
-    if not fields.get("target_modules"):
+    if not fields.get("target_modules") and not fields.get("target_parameters"):
         raise LoadError(f"{path} has no `target_modules`.")
     return (
         (f"Its config has keys that PEFT does not know, and ignores: {', '.join(unknown)}.",)

@@ -8,20 +8,20 @@ from torch import Tensor
 
 from app.errors import LoadError
 from app.models.interface import NamedModules
+from app.models.tensors import NOT_FOR_TEXT
 
 Tensors = dict[str, Tensor]
 PEFT_PREFIX = "base_model.model."
 
 # A multimodal checkpoint's text model was `language_model.model`, and is now `model.language_model`.
 _TEXT_MODEL = re.compile(
-    r"^(language_model\.model|model\.language_model(\.model)?|model)\.(?=layers|embed_tokens|norm)"
+    r"^(language_model\.model|model\.language_model(\.model)?|model)\.(?=layers|embed|norm|per_layer)"
 )
-_NOT_FOR_TEXT = re.compile(r"(model\.)?(vision_tower|vision_model|audio_tower|multi_modal_projector)\.")
 
 
 def is_for_text(name: str) -> bool:
     """Whether a module takes part in a prompt of text. A vision tower does not."""
-    return not _NOT_FOR_TEXT.match(name)
+    return not NOT_FOR_TEXT.match(name)
 
 
 def in_base_layout(name: str, modules: NamedModules) -> str:

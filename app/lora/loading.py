@@ -13,6 +13,7 @@ from app.lora import layouts
 from app.lora.adapted_weight import AdaptedWeight
 from app.lora.config import PeftAdapterConfig, read_fields
 from app.lora.embeddings import read_embeddings
+from app.lora.grouped import read_grouped
 from app.lora.tensors import AdapterTensors, read_tensors
 from app.memory import weight_nbytes
 from app.models.interface import Decoder, Projection
@@ -37,7 +38,7 @@ def load_adapter(folder: Path, decoder: Decoder) -> LoRAAdapter:
         config, tensors = _read_as_peft(folder, decoder)
         embedding, lm_head = read_embeddings(config, tensors, decoder)
         weights = _LoRAWeightsBuilder(config, tensors, decoder).build(embedding, lm_head)
-        tensors.check_all_used(decoder.modules.in_other_stages)
+        tensors.check_all_used(decoder.modules.in_other_stages | decoder.modules.unused)
         return LoRAAdapter(
             weights, config.base_model_name, lm_head.size, weight_nbytes(weights), config.warnings
         )
@@ -53,8 +54,9 @@ def _read_as_peft(folder: Path, decoder: Decoder) -> tuple[PeftAdapterConfig, Ad
     if layouts.is_mlx(fields):
         fields, saved = layouts.from_mlx(path, fields, saved)
     if fields.get(INTERLEAVED_ROPE):
-        saved = layouts.deinterleave_rope(saved, decoder.head_dim)
-    return PeftAdapterConfig(path, fields, decoder.modules), AdapterTensors(weights, saved, decoder.modules)
+        saved = layouts.deinterleave_rope(saved, decoder.attention_specs[0].head_dim)
+    tensors = AdapterTensors(weights, saved, decoder.modules)
+    return PeftAdapterConfig(path, fields, decoder.modules, tensors.lora_modules), tensors
 
 
 class _LoRAWeightsBuilder:
@@ -65,8 +67,11 @@ class _LoRAWeightsBuilder:
         self._kernels, self._modules = decoder.kernels, decoder.modules
 
     def build(self, embedding: AdaptedWeight, lm_head: AdaptedWeight) -> LoRAWeights:
-        layers, corrections = defaultdict(list), defaultdict(list)
+        layers = defaultdict(list, read_grouped(self._config, self._tensors, self._modules))
+        corrections = defaultdict(list)
         for base in self._modules.projections:
+            if base.is_optional and not self._config.targets(base.name) and not self._has_saved(base):
+                continue
             weight = self._adapted_weight(base)
             if lora := self._lora(weight):
                 layers[base.linear_id].append(lora)
@@ -83,6 +88,9 @@ class _LoRAWeightsBuilder:
             lm_head=self._correction(lm_head, head_rows, self._lora(lm_head)) if runs_head else None,
             parameters=self._parameters(),
         )
+
+    def _has_saved(self, base: Projection) -> bool:
+        return any(f"{base.name}.{kind}" in self._tensors for kind in ("weight", "bias"))
 
     def _adapted_weight(self, base: Projection) -> AdaptedWeight:
         weight, name = AdaptedWeight(self._kernels, base, base.out_features), f"{base.name}.weight"

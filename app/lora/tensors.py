@@ -13,7 +13,8 @@ from app.lora.layouts import PEFT_PREFIX, in_base_layout, is_for_text, with_peft
 from app.models.interface import NamedModules
 from app.models.tensors import NamedTensors, reject_unused
 
-_WRAPPER = re.compile(r"\.(base_layer|token_adapter)(?=\.)")  # PEFT's layers around the model's own
+# PEFT's layers around the model's own. One before a LoRA matrix stays, because it tells two wrappers apart.
+_WRAPPER = re.compile(r"\.(base_layer(?!\.lora_)|token_adapter)(?=\.)")
 # PEFT may save a fully trained module a second time, and also the original that it replaces.
 _DUPLICATE = re.compile(r"\.(modules_to_save|original_module)(?=\.)")
 _ONLY_FOR_TRAINING = re.compile(r"\.lora_(velora|monteclora)_")
@@ -35,6 +36,16 @@ class AdapterTensors(NamedTensors):
             if name in self:
                 raise LoadError(f"{path} has two tensors for {name}.")
             self._readers[name] = tensor.detach
+
+    @property
+    def lora_modules(self) -> frozenset[str]:
+        """The modules whose LoRA matrices have not been taken."""
+        return frozenset(
+            name.removesuffix(".lora_A.weight") for name in self._readers if name.endswith(".lora_A.weight")
+        )
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self._readers[name]().dtype
 
     def shape(self, name: str) -> torch.Size:
         return self._readers[name]().shape

@@ -7,9 +7,12 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from app.errors import LoadError
 from app.kernels.interface import DEFAULT_ATTENTION_SPEC, AttentionSpec
+from app.models.layers.rope import rope_settings
 from app.sources import fingerprint
 from app.sources.gguf_file import INDEX
 from app.sources.model_config import check_generator_config, check_not_trainer_output
+
+_MULTIMODAL = ("gemma3", "gemma4", "lfm2_vl", "llava", "mistral3", "qwen3_5", "qwen3_5_moe")
 
 
 def read_config(folder: Path) -> PreTrainedConfig:
@@ -28,9 +31,16 @@ def read_config(folder: Path) -> PreTrainedConfig:
     return config
 
 
+def text_config(config: PreTrainedConfig) -> PreTrainedConfig:
+    """Return the config of a multimodal checkpoint's text model, if that runs alone on a prompt of text."""
+    return config.get_text_config() if config.model_type in _MULTIMODAL else config
+
+
 def attention_spec(config: PreTrainedConfig) -> AttentionSpec:
     """Return the model's head counts and head size, or a default if it lacks the usual config keys."""
     text = config.get_text_config()
+    if text.is_heterogeneous:
+        text = text.per_layer_config[0]
     num_heads = getattr(text, "num_attention_heads", None)
     if not isinstance(num_heads, int):
         return DEFAULT_ATTENTION_SPEC
@@ -52,13 +62,19 @@ def weight_files(folder: Path) -> list[Path]:
     raise LoadError(f"{folder} has no model.safetensors or pytorch_model.bin, nor an index of either.")
 
 
-def max_positions(config: PreTrainedConfig) -> int:
-    """Return the model's positions. YaRN is often added to a config without raising its stated number."""
-    rope = getattr(config, "rope_parameters", None) or {}
+def max_model_len(config: PreTrainedConfig) -> int:
+    """Return the longest sequence that a text model computes exactly.
+
+    YaRN is often added to a config without raising its stated positions. Past LongRoPE's original length,
+    and past the stated one with dynamic RoPE, the frequencies would change for the cached tokens too.
+    """
+    rope, positions = getattr(config, "rope_parameters", None) or {}, config.max_position_embeddings
     if rope.get("rope_type") == "yarn" and rope.get("factor"):
-        original = rope.get("original_max_position_embeddings") or config.max_position_embeddings
-        return int(max(config.max_position_embeddings, original * rope["factor"]))
-    return int(config.max_position_embeddings)
+        positions = max(
+            positions, (rope.get("original_max_position_embeddings") or positions) * rope["factor"]
+        )
+    long_ropes = [each for each in rope_settings(config) if each["rope_type"] == "longrope"]
+    return int(min([positions, *(each["original_max_position_embeddings"] for each in long_ropes)]))
 
 
 def checkpoint_fingerprint(folder: Path, *settings: object) -> str:

@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from pathlib import Path
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from app.config import GeneratorConfig
 from app.errors import ModelFault
-from app.kernels.interface import Activations, Kernels, KVCache, PackedWeight, Span
+from app.kernels.interface import Activations, AttentionSpec, Kernels, KVCache, PackedWeight, Span
 from app.quantization.quantizers import Quantizer
 
 Logits = NDArray[np.float32]  # [rows, vocab_size]
@@ -18,6 +21,20 @@ Logits = NDArray[np.float32]  # [rows, vocab_size]
 def check_finite(logits: Logits) -> None:
     if not np.isfinite(logits.max()):
         raise ModelFault("The model gave logits that are not finite. Its weights are damaged or overflow.")
+
+
+class LoadOptions(NamedTuple):
+    """The settings of a generator that decide how its weights are loaded."""
+
+    quantization: str | None = None
+    fast: bool = False  # whether its `arithmetic` is `fast`
+    streams_experts: bool = False
+    mtp: Path | None = None  # the folder or file with its multi-token-prediction layer
+
+    @classmethod
+    def from_config(cls, config: GeneratorConfig) -> Self:
+        """Return a generator's options, apart from `mtp`."""
+        return cls(config.quantization, config.arithmetic == "fast", config.expert_cache_gb is not None)
 
 
 @dataclass(frozen=True)
@@ -33,10 +50,46 @@ class Projection:
     output_offset: int = 0  # its first column among the fused weight's outputs
     transposed: bool = False  # the checkpoint has it as [in_features, out_features]
     quantizer: Quantizer | None = None  # that rounded it, if the config asked for that
+    # Whether an adapter targets it only if it has its tensors. A router is a linear layer in some versions
+    # of transformers and PEFT and not in others, so the same config may or may not mean it.
+    is_optional: bool = False
 
     @property
     def num_parameters(self) -> int:
         return self.in_features * self.out_features
+
+
+EXPERT_MODULES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))  # if each expert is a module
+
+
+class ExpertsInfo(NamedTuple):
+    """The name and shape of one layer's experts, and the linear ids of their two grouped weights."""
+
+    name: str
+    num_experts: int
+    hidden_size: int
+    intermediate_size: int
+    gate_up_id: int
+    down_id: int
+    transposed: bool  # as in gpt-oss: a stack is [experts, inputs, outputs], and gate and up alternate
+
+    @property
+    def gate_up_order(self) -> Tensor:
+        """The outputs of a stack of gate and up projections, in the order that puts the gates first."""
+        outputs = torch.arange(2 * self.intermediate_size)
+        return outputs.view(-1, 2).T.flatten() if self.transposed else outputs
+
+
+class LatentProjection(NamedTuple):
+    """The linear layer that expands a latent to each head's key and value, held as two grouped weights."""
+
+    name: str
+    num_heads: int
+    key_dim: int
+    value_dim: int
+    in_features: int
+    key_id: int  # of the transposed key half
+    value_id: int
 
 
 @dataclass(frozen=True)
@@ -49,11 +102,16 @@ class NamedModules:
     projections: list[Projection]
     parameters: dict[str, Tensor]  # all other parameters, such as the weights of norms
     shared_parameters: frozenset[str] = frozenset()  # those that cannot differ between the rows of a batch
+    experts: tuple[ExpertsInfo, ...] = ()
+    latent_projections: tuple[LatentProjection, ...] = ()
+    unused: frozenset[str] = frozenset()  # modules that take no part in the computation
     in_other_stages: frozenset[str] = frozenset()  # modules that other pipeline stages hold
 
     @property
     def num_linear_ids(self) -> int:
-        return 1 + max((projection.linear_id for projection in self.projections), default=0)
+        ids = [projection.linear_id for projection in self.projections]
+        ids += [each.down_id for each in self.experts] + [each.value_id for each in self.latent_projections]
+        return 1 + max(ids, default=0)
 
 
 class Decoder(Protocol):
@@ -62,14 +120,20 @@ class Decoder(Protocol):
     kernels: Kernels
     vocab_size: int
     max_model_len: int  # the longest sequence that it computes exactly
-    head_dim: int
-    kv_values_per_token: int
+    attention_specs: list[AttentionSpec]  # of each layer that has a KV cache
+    state_bytes: int = 0  # of one sequence's recurrent state
     num_parameters: int  # that a step reads, so without an untied embedding
-    kv_caches: list[KVCache]  # by layer, once allocated
+    kv_caches: list[KVCache]  # once allocated, for each of `attention_specs`
+    states: list[Tensor]  # once allocated, each with the slot as its first dimension
     modules: NamedModules
 
-    def allocate_kv_cache(self, max_model_len: int, num_blocks: int) -> None:
-        """Allocate the KV cache for sequences of up to `max_model_len` tokens. Call it before any step."""
+    def allocate_kv_cache(
+        self, max_model_len: int, num_blocks: int, num_window_blocks: int = 0, num_states: int = 0
+    ) -> None:
+        """Allocate the KV cache for sequences of up to `max_model_len` tokens. Call it before any step.
+
+        With `num_window_blocks`, sliding-window layers get that many, which `Span.window_table` addresses.
+        """
 
     def forward_on_device(
         self, token_ids: Sequence[int], spans: Sequence[Span], logits_indices: list[int]

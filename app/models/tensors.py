@@ -1,27 +1,50 @@
 """A checkpoint's tensors by name, whether its layers are saved as floats or quantised."""
 
 import json
+import re
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Self
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from app.errors import LoadError
-from app.models.checkpoint import checkpoint_fingerprint, weight_files
+from app.models.checkpoint import weight_files
+from app.models.interface import LoadOptions
 from app.quantization.checkpoints import Shape, read_layer
 from app.quantization.formats import FLOAT_DTYPES, Matrix, StoredMatrix, dense
 from app.quantization.gguf_index import read_index
 from app.quantization.quantizers import Quantizer, quantizer_for
+from app.sources import fingerprint
 
 _HALF_DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16}
 # The last parts of the names of tensors that only a quantised layer has.
 _QUANTIZED_MARKS = (".qweight", ".weight_scale", ".weight_scale_inv", ".weight.absmax", ".SCB")
-# Tensors that change nothing here: rotary frequencies, which are recomputed, and scales for an FP8 KV cache.
-_UNNEEDED = ("rotary_emb.inv_freq", ".k_scale", ".v_scale", ".kv_scale")
+# Tensors that change nothing here: rotary frequencies, which are recomputed, and scales for FP8 activations.
+_UNNEEDED = ("rotary_emb.inv_freq", ".k_scale", ".v_scale", ".kv_scale", ".input_scale", "activation_scale")
+
+Renames = Sequence[tuple[str, str]]  # regular expressions, and what replaces each
+# The towers of a multimodal model, which take no part in a prompt of text.
+NOT_FOR_TEXT = re.compile(
+    r"(model\.)?(vision_tower|vision_model|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\."
+)
+_TO_TEXT_MODEL: Renames = (
+    (r"^(model\.)?language_model\.(?=lm_head|mtp)", ""),
+    (r"^(model\.)?language_model\.(model\.)?", "model."),
+    (r"^(?=(layers|embed_tokens|norm)\.)", "model."),  # a model that was saved without its head
+)
+# The suffixes of a quantised stack's tensors, and what such a tensor is called in a single layer.
+_STACK_TENSORS = {
+    "": "weight",
+    "_blocks": "weight",
+    "_scales": "weight_scale",
+    "_scale": "weight_scale",
+    "_scale_inv": "weight_scale_inv",
+}
 
 
 class NamedTensors:
@@ -38,9 +61,9 @@ class NamedTensors:
         """Remove and return a tensor, which must have this shape and a floating-point type."""
         return self._read_floats(name, self._pop(name), shape)
 
-    def check_all_used(self, in_other_stages: Iterable[str]) -> None:
-        """Raise if a tensor was not taken, unless its module belongs to another pipeline stage."""
-        prefixes = tuple(f"{module}." for module in in_other_stages)
+    def check_all_used(self, except_in: Iterable[str]) -> None:
+        """Raise if a tensor was not taken, unless it is in one of some modules."""
+        prefixes = tuple(f"{module}." for module in except_in)
         reject_unused(self.source, (name for name in self._names() if not name.startswith(prefixes)))
 
     def _names(self) -> list[str]:
@@ -66,12 +89,15 @@ class MatrixSource:
     A model with any quantised weights is slow to pack, so its matrices get keys for the cache on disk.
     """
 
-    def __init__(self, folder: Path, quantization: str | None) -> None:
-        config = json.loads((folder / "config.json").read_bytes())
+    def __init__(self, folder: Path, files: list[Path], options: LoadOptions) -> None:
+        config, quantization = json.loads((folder / "config.json").read_bytes()), options.quantization
         self.saved_as: dict[str, object] = config.get("quantization_config") or {}
+        # `int8` alone has always left experts as they are, and a config keeps its numbers.
+        self.quantizes_experts = options.fast or quantization != "int8"
         self._quantization = quantization
         self._num_layers = (config.get("text_config") or config).get("num_hidden_layers", 0)
-        self._key = checkpoint_fingerprint(folder, quantization) if quantization or self.saved_as else None
+        is_cached = quantization or self.saved_as or options.streams_experts
+        self._key = fingerprint([folder / "config.json", *files], quantization) if is_cached else None
 
     def quantizer(self, name: str, in_features: int) -> Quantizer | None:
         """Return what rounds the weight of the module `name`, if the config's `quantization` is set."""
@@ -79,34 +105,59 @@ class MatrixSource:
             return None
         return quantizer_for(self._quantization, name, in_features, self._num_layers)
 
-    def stored(self, name: str, in_features: int, read: Callable[[], Matrix]) -> StoredMatrix:
-        key = (self._key, name) if self._key else None
-        quantize = self.quantizer(name, in_features)
+    def stored(
+        self, name: str, in_features: int, read: Callable[[], Matrix], quantized: bool = True
+    ) -> StoredMatrix:
+        quantize = self.quantizer(name, in_features) if quantized else None
+        key = (self._key, name if quantized else f"{name} as saved") if self._key else None
         return StoredMatrix((lambda: quantize(dense(read()))) if quantize else read, key)
 
 
 class CheckpointTensors(NamedTensors):
     """The tensors of a checkpoint. A quantised layer's several tensors count as its one `weight`."""
 
-    def __init__(self, folder: Path, quantization: str | None = None) -> None:
-        super().__init__(folder)
-        self.matrices = MatrixSource(folder, quantization)
+    def __init__(
+        self, folder: Path, options: LoadOptions, renames: Renames | None = None, file: Path | None = None
+    ) -> None:
+        """Open the weights in `folder`, or instead one `file` that its config describes.
+
+        Given `renames`, it holds only the text model, under the names that such a model has today.
+        """
+        super().__init__(file or folder)
+        files, self._settings = [file] if file else weight_files(folder), (options, renames)
+        self.matrices = MatrixSource(folder, files, options)
         self._quantized: dict[str, Callable[[Shape], Matrix]] = {}
         dtypes: set[torch.dtype] = set()
-        for path in weight_files(folder):
+        for path in files:
             if path.suffix == ".bin":
                 dtypes |= self._add_pickle(path)
             elif path.suffix == ".safetensors":
                 dtypes |= self._add_safetensors(path)
         self.dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32  # holds them all without rounding
 
-        if self.matrices.saved_as.get("quant_method") == "gguf":
+        if renames is not None:
+            self._readers = {
+                name: read for name, read in self._readers.items() if not NOT_FOR_TEXT.match(name)
+            }
+            self.rename([*_TO_TEXT_MODEL, *renames])
+        if self.matrices.saved_as.get("quant_method") == "gguf" and not file:
             self._quantized = {name: partial(each.read, folder) for name, each in read_index(folder).items()}
         elif self.matrices.saved_as:
             self._gather_quantized_layers()
 
     def __contains__(self, name: str) -> bool:
         return name in self._readers or name in self._quantized
+
+    def beside(self, source: Path) -> Self:
+        """Open further weights of this model, from another folder or a safetensors file."""
+        if source.is_dir():
+            return type(self)(source, *self._settings)
+        return type(self)(self.source, *self._settings, file=source)
+
+    def rename(self, renames: Renames) -> None:
+        for pattern, new in renames:
+            self._readers = {re.sub(pattern, new, name): read for name, read in self._readers.items()}
+            self._quantized = {re.sub(pattern, new, name): read for name, read in self._quantized.items()}
 
     def take(self, name: str, *shape: int) -> Tensor:
         return (
@@ -122,6 +173,28 @@ class CheckpointTensors(NamedTensors):
             return partial(self._read_quantized, name, self._quantized.pop(name), (shape[0], shape[1]))
         read = partial(self._read_floats, name, self._pop(name), shape[::-1] if transposed else shape)
         return (lambda: read().T) if transposed else read
+
+    def take_stack(
+        self, name: str, count: int, outputs: int, inputs: int, transposed: bool
+    ) -> Callable[[int], Matrix]:
+        """Remove a stack of matrices, and return a function that reads one as `[outputs, inputs]`."""
+        readers = {
+            key: self._readers.pop(name + end)
+            for end, key in _STACK_TENSORS.items()
+            if name + end in self._readers
+        }
+        if readers.keys() <= {"weight"}:
+            shape = (count, inputs, outputs) if transposed else (count, outputs, inputs)
+            stack = self._read_floats(name, readers.get("weight") or self._pop(name), shape)  # only mapped
+            return lambda index: stack[index].T if transposed else stack[index]
+
+        def read_one(index: int, shape: Shape) -> Matrix:
+            tensors = {key: read()[index] for key, read in readers.items()}
+            return read_layer(
+                tensors | {"weight": tensors["weight"].flatten(1)}, self.matrices.saved_as, shape
+            )
+
+        return lambda index: self._read_quantized(name, partial(read_one, index), (outputs, inputs))
 
     def _names(self) -> list[str]:
         """Return the names that are left, but for the biases of zeros that old GPTQ checkpoints have."""

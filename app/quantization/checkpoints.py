@@ -21,7 +21,13 @@ Tensors = dict[str, Tensor]
 Config = dict[str, Any]  # the checkpoint's `quantization_config`
 Shape = tuple[int, int]  # out_features, in_features
 
-ACTIVATION_TENSORS = {"input_scale", "input_zero_point", "input_global_scale", "input_scale_ub"}
+ACTIVATION_TENSORS = {
+    "activation_scale",
+    "input_scale",
+    "input_zero_point",
+    "input_global_scale",
+    "input_scale_ub",
+}
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of a word that holds each of its eight outputs
 
 
@@ -123,6 +129,7 @@ _READERS: dict[str, Callable[[Tensors, Config, Shape], QuantizedTensor]] = {
     "fbgemm_fp8": _fp8,
     "fp8": _fp8,
     "gptq": _gptq,
+    "mxfp4": _compressed_tensors,  # gpt-oss's experts are packed in the same way
 }
 
 

@@ -3,8 +3,8 @@
 from app.sources.digests import fingerprint
 from app.sources.folders import cache_folder
 from app.sources.resolve import (
-    check_generator,
     fetch,
+    fetch_config,
     is_downloaded,
     is_gguf,
     is_local,
@@ -14,8 +14,8 @@ from app.sources.resolve import (
 
 __all__ = [
     "cache_folder",
-    "check_generator",
     "fetch",
+    "fetch_config",
     "fingerprint",
     "is_downloaded",
     "is_gguf",

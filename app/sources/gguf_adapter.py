@@ -23,8 +23,10 @@ _MODULES = {
 }
 _OUTER_MODULES = {"token_embd": "model.embed_tokens", "output": "lm_head"}
 # For each architecture, whether llama.cpp reorders the rows of the query and key projections for its RoPE.
-_INTERLEAVES_ROPE = {"llama": True, "granite": True} | dict.fromkeys(
-    ["gemma", "gemma2", "gemma3", "phi3", "qwen2", "qwen3"], False
+_INTERLEAVES_ROPE = dict.fromkeys(
+    ["llama", "granite", "granitemoe", "mistral3", "smollm3"], True
+) | dict.fromkeys(
+    ["gemma", "gemma2", "gemma3", "gemma4", "gpt-oss", "phi3", "qwen2", "qwen3", "qwen3moe"], False
 )
 
 

@@ -5,51 +5,60 @@ to each GGUF file, and an index.
 """
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import gguf
-import numpy as np
 import torch
-from gguf import GGMLQuantizationType, LlamaFileType, ReaderTensor, TokenType
-from numpy.typing import NDArray
+from gguf import LlamaFileType, TokenType
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig
 
-from app.sources.gguf_config import ROPE_TENSORS, GgufHeader, model_config
+from app.sources.gguf_config import model_config
+from app.sources.gguf_header import ROPE_TENSORS, GgufHeader
+from app.sources.gguf_tensors import GgufMatrix, transformers_tensors, undo_rope_order
 from app.sources.gguf_tokenizer import model_tokenizer
 
 INDEX = "gguf_index.json"
 
-_FLOAT_TYPES = {
-    GGMLQuantizationType.F32: torch.float32,
-    GGMLQuantizationType.F16: torch.float16,
-    GGMLQuantizationType.BF16: torch.bfloat16,
-}
+# A model of these types, which transformers may have to run, is checked against transformers' own modules.
+_NAMED_BY_TRANSFORMERS = ("gemma2", "gemma3_text", "gpt2", "llama", "phi3", "qwen2", "qwen3")
 # The one dtype of a file without quantised tensors. It is float16 for any other type of file.
 _DTYPES = {LlamaFileType.ALL_F32: torch.float32, LlamaFileType.MOSTLY_BF16: torch.bfloat16}
 # A file often names only the end-of-text token, though its model ends a turn with one of these.
-_END_OF_TURN_TOKENS = ("<end_of_turn>", "<|end|>", "<|eom_id|>", "<|eot_id|>", "<|im_end|>")
+_END_OF_TURN_TOKENS = (
+    "<end_of_turn>",
+    "<|end|>",
+    "<|eom_id|>",
+    "<|eot_id|>",
+    "<|im_end|>",
+    "<turn|>",
+    "<|tool_response>",
+)
+_HARMONY_END_TOKENS = ("<|return|>", "<|call|>")  # in gpt-oss, `<|end|>` ends only one message of a turn
 
 
 def convert(files: list[Path], folder: Path) -> None:
     """Convert a model, which may be split over several files."""
     header = GgufHeader(*files)
     config = model_config(header)
-    names, floats, index = _transformers_names(header, config), {}, {}
-    for number, file in enumerate(files):
-        for tensor in gguf.GGUFReader(file).tensors:
-            if tensor.name in ROPE_TENSORS:
-                continue
-            name, heads = names[tensor.name], _interleaved_heads(tensor.name, config)
-            if tensor.tensor_type in _FLOAT_TYPES:
-                floats[name] = _read_floats(tensor, heads, config)
-            else:
-                index[name] = _index_entry(tensor, _link_name(number), heads)
+    matrices = {
+        tensor.name: GgufMatrix.of(tensor, _link_name(number))
+        for number, file in enumerate(files)
+        for tensor in gguf.GGUFReader(file).tensors
+        if tensor.name not in ROPE_TENSORS
+    }
+    is_plain = config.model_type in _NAMED_BY_TRANSFORMERS
+    tensors = dict(
+        _plain_tensors(matrices, header, config) if is_plain else transformers_tensors(matrices, config)
+    )
+    floats = {name: each.contiguous() for name, each in tensors.items() if isinstance(each, torch.Tensor)}
+    index = {name: each.index_entry() for name, each in tensors.items() if isinstance(each, GgufMatrix)}
 
     if index:
         config.quantization_config = {"quant_method": "gguf"}
-    else:
+    elif is_plain:
         dtype = _DTYPES.get(header.metadata.get("general.file_type", -1), torch.float16)
         floats = {name: tensor.to(dtype) for name, tensor in floats.items()}
     config.save_pretrained(folder)
@@ -60,11 +69,6 @@ def convert(files: list[Path], folder: Path) -> None:
         (folder / INDEX).write_text(json.dumps(index))
         for number, file in enumerate(files):
             (folder / _link_name(number)).symlink_to(file.resolve())
-
-
-def unpermuted_rows(count: int, heads: int) -> NDArray[np.int64]:
-    """Return the order that undoes llama.cpp's: its RoPE rotates neighbours, and transformers' halves."""
-    return np.arange(count).reshape(heads, -1, 2).swapaxes(1, 2).flatten()
 
 
 def _link_name(number: int) -> str:
@@ -88,37 +92,34 @@ def _transformers_names(header: GgufHeader, config: PreTrainedConfig) -> dict[st
     return names
 
 
-def _interleaved_heads(name: str, config: PreTrainedConfig) -> int:
-    if config.model_type != "llama":
-        return 0
-    heads = {"attn_q": config.num_attention_heads, "attn_k": config.num_key_value_heads}
-    return int(heads.get(name.split(".")[-2], 0))
-
-
-def _read_floats(tensor: ReaderTensor, heads: int, config: PreTrainedConfig) -> torch.Tensor:
-    """Read a tensor, and undo what llama.cpp's converter did to it."""
-    values = torch.from_numpy(np.array(tensor.data)).view(_FLOAT_TYPES[tensor.tensor_type])
-    if heads:
-        return values[unpermuted_rows(len(values), heads)]
-    if config.model_type.startswith("gemma") and tensor.name.endswith("norm.weight"):
-        return values.float() - 1
-    if config.model_type == "gpt2" and tensor.name.startswith("blk.") and values.ndim == 2:
-        return values.T.contiguous()
-    return values
-
-
-def _index_entry(tensor: ReaderTensor, file: str, heads: int) -> dict[str, Any]:
-    place = {"file": file, "offset": int(tensor.data_offset), "nbytes": int(tensor.n_bytes)}
-    shape = tensor.shape[::-1].tolist()
-    return place | {"type": tensor.tensor_type.name, "shape": shape, "interleaved_heads": heads}
+def _plain_tensors(
+    matrices: dict[str, GgufMatrix], header: GgufHeader, config: PreTrainedConfig
+) -> Iterator[tuple[str, GgufMatrix | torch.Tensor]]:
+    """Do `transformers_tensors` for a model whose every tensor is one parameter of transformers'."""
+    names = _transformers_names(header, config)
+    for name, matrix in matrices.items():
+        matrix = undo_rope_order(name, matrix, config)
+        if matrix.is_quantized:
+            yield names[name], matrix
+            continue
+        values = matrix.floats().squeeze(1)
+        if config.model_type.startswith("gemma") and name.endswith("norm.weight"):
+            values = values.float() - 1
+        yield (
+            names[name],
+            values.T
+            if config.model_type == "gpt2" and name.startswith("blk.") and values.ndim == 2
+            else values,
+        )
 
 
 def _eos_token_ids(header: GgufHeader) -> list[int]:
     declared = [header.tokenizer(f"{end}_token_id") for end in ("eos", "eot", "eom")]
     types = header.tokenizer("token_type") or []
+    is_harmony = set(_HARMONY_END_TOKENS) <= set(header.tokenizer("tokens"))
     end_of_turn = [
         index
         for index, (token, kind) in enumerate(zip(header.tokenizer("tokens"), types, strict=False))
-        if token in _END_OF_TURN_TOKENS and kind != TokenType.NORMAL
+        if token in (_HARMONY_END_TOKENS if is_harmony else _END_OF_TURN_TOKENS) and kind != TokenType.NORMAL
     ]
     return sorted({token for token in declared + end_of_turn if token is not None})

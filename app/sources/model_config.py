@@ -6,12 +6,10 @@ from typing import Any
 
 from app.errors import LoadError
 
-# transformers renames some layer types as it reads a config, so these are only the sure cases.
-_RECURRENT_LAYER_TYPES = {"conv", "linear_attention", "mamba"}
-_QUANT_METHODS = ("awq", "bitsandbytes", "compressed-tensors", "fbgemm_fp8", "fp8", "gguf", "gptq")
+_QUANT_METHODS = ("awq", "bitsandbytes", "compressed-tensors", "fbgemm_fp8", "fp8", "gguf", "gptq", "mxfp4")
 _ROTATION_KEYS = ("transform_config", "rotation")
 # The remote code of these models is only a copy of what transformers has, shipped for its old versions.
-_CODE_IS_A_COPY = ("phi", "phi3")
+_CODE_IS_A_COPY = ("deepseek_v3", "lfm2", "lfm2_moe", "phi", "phi3")
 
 
 def check_generator_config(path: Path) -> None:
@@ -28,11 +26,6 @@ def check_generator_config(path: Path) -> None:
     refusal = f"Cannot serve the architecture '{config.get('model_type')}'"
     if config.get("is_encoder_decoder"):
         raise LoadError(f"{refusal}: it is an encoder-decoder.")
-    layer_types = (config.get("text_config") or config).get("layer_types") or ()
-    if others := sorted(set(layer_types) & _RECURRENT_LAYER_TYPES):
-        raise LoadError(
-            f"{refusal}: it has '{others[0]}' layers, and only full and sliding attention are served."
-        )
 
 
 def _check_quantization(config: dict[str, Any]) -> None:

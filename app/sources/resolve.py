@@ -10,9 +10,8 @@ from app.errors import LoadError
 from app.sources import hub
 from app.sources.digests import fingerprint
 from app.sources.folders import cache_folder
-from app.sources.model_config import check_generator_config
 
-_GGUF_CACHE_VERSION = 4  # increment it when the same file would be converted differently
+_GGUF_CACHE_VERSION = 5  # increment it when the same file would be converted differently
 _GGUF_PART = re.compile(r"(.*)-\d{5}-of-(00(?!000)\d{3})\.gguf")
 
 
@@ -63,10 +62,12 @@ def fetch(source: str, revision: str | None = None) -> Path:
     return _convert_gguf(paths) if is_gguf(source) else paths[0]
 
 
-def check_generator(source: str, revision: str | None) -> None:
-    """Refuse a model on the hub by its config, before its weights are downloaded."""
-    if not is_gguf(source) and not is_downloaded(source, revision):
-        check_generator_config(hub.download_config(source, revision))
+def fetch_config(source: str, revision: str | None) -> Path | None:
+    """Download only a hub model's `config.json`, and return its folder. None if there is no more to fetch."""
+    if is_gguf(source) or is_downloaded(source, revision):
+        return None
+    path = hub.download_config(source, revision)
+    return path.parent if path.is_file() else None
 
 
 def _split(source: str) -> tuple[str, str]:

@@ -10,6 +10,7 @@ from huggingface_hub import constants
 
 from app import sources
 from app.errors import LoadError
+from app.models.preflight import check_before_download
 from tests.cli.running import refusal, roundhouse, stand_in
 from tests.servers import free_port, serve_file
 
@@ -17,11 +18,13 @@ COMMIT = "1" * 40
 FILES = {
     "org/pickled": {"config.json": b"{}", "pytorch_model.bin": b"weights", "training_args.bin": b"other"},
     "org/both": {
-        "config.json": b'{"layer_types": ["attention"]}',
+        "config.json": b'{"model_type": "lfm2", "num_hidden_layers": 1, "layer_types": ["conv"]}',
         "pytorch_model.bin": b"old",
         "model.safetensors": b"new",
     },
     "org/t5": {"config.json": b'{"is_encoder_decoder": true}', "model.safetensors": b"t5"},
+    "org/jamba": {"config.json": b'{"model_type": "jamba"}', "model.safetensors": b"jamba"},
+    "org/v4": {"config.json": b'{"model_type": "deepseek_v4"}', "model.safetensors": b"v4"},
 }
 
 
@@ -126,11 +129,14 @@ def test_pickled_weights_are_downloaded_only_if_there_are_no_others(hub):
     assert downloaded("org/both") == {"config.json", "model.safetensors"}
 
 
-def test_a_model_is_refused_by_its_config_before_its_weights_are_downloaded(hub, tmp_path):
+@pytest.mark.parametrize(
+    ("repo", "cause"), [("org/t5", "encoder-decoder"), ("org/jamba", "'jamba'"), ("org/v4", "'deepseek_v4'")]
+)
+def test_a_model_is_refused_by_its_config_before_its_weights_are_downloaded(hub, tmp_path, repo, cause):
     for _ in range(2):  # the second time, its config is in the cache
-        with pytest.raises(LoadError, match="encoder-decoder"):
-            sources.check_generator("org/t5", COMMIT)
+        with pytest.raises(LoadError, match=cause):
+            check_before_download(repo, COMMIT)
     assert not list(tmp_path.glob("hub/**/model.safetensors"))
 
-    sources.check_generator("org/both", COMMIT)
+    check_before_download("org/both", COMMIT)
     assert not sources.is_downloaded("org/both", COMMIT)

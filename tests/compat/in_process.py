@@ -74,7 +74,7 @@ def generators(workspace):
         "native": {},
         "int8": {"quantization": "int8"},
         "torch kernels": {"runtime": "torch"},
-        "transformers fallback": {"source": "granite"},
+        "transformers fallback": {"source": "granite"},  # in 86c3b40; it has been native since
         "speculation": {"speculation": {"draft_model": workspace / "llama"}},
         "pipeline": {"pipeline_stages": 2},
     }

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from app.engine.kv_cache.disk import BlockCopier
+from app.engine.kv_cache.copiers import BlockCopier
 from app.kernels.cpu import CpuKernels
 from app.kernels.interface import Span
 from app.kernels.reference import ReferenceKernels
@@ -34,10 +34,10 @@ def test_a_copied_block_has_all_its_kv_no_stale_memory_and_a_distinct_layout(tmp
         layouts.add(copier.layout)
 
         decoder.forward(range(size), [Span(0, size, [0])], [0])
-        payload = copier.copy_out(0)
-        assert len(payload) == copier.block_bytes
+        payload = copier.copy_out(0, 0)
+        assert len(payload) == copier.nbytes
         assert not torch.from_numpy(payload).view(kernels.kv_dtype).isnan().any()
-        copier.copy_in(2, payload)
+        copier.copy_in(2, 2, payload)
         computed, restored = (
             decoder.forward([7], [Span(size, 1, blocks)], [0]) for blocks in ([0, 1], [2, 3])
         )

@@ -22,7 +22,7 @@ from app.engine.sequence import PrefixCacheKey, Sequence
 from app.errors import LoadError, ModelFault, ModelIdentityMismatch, ReplicaLost
 from app.kernels.reference import ReferenceKernels
 from app.messages import AdapterFiles, SamplingParams
-from app.models.llama import NativeDecoder
+from app.models.native import NativeDecoder
 from app.sources.adapter_files import adapter_digest
 from tests.checkpoints import save_adapter, save_weights
 from tests.servers import eventually

@@ -42,6 +42,7 @@ def main(capability):
     for name in {75: ["Q8_0"], 80: ["AWQ", "NF4"], 90: ["Q4_K"]}[capability]:  # each takes seconds
         selfcheck.quantized_error(FORMATS[name], torch.device("cpu"), dtype)
     if capability == 90:
+        selfcheck.grouped_error(FORMATS["MXFP4"], torch.device("cpu"), dtype)
         selfcheck.errors(CudaKernels(torch.device("cpu"), dtype, torch.int8), shape, intermediate_size)
     for kernel in compiled.values():
         print(kernel.name, kernel.metadata.shared)

@@ -117,9 +117,7 @@ def test_adapters_of_mixed_rank_type_and_target(cpu, reference):
 def test_norm_and_activation(cpu, reference):
     x, weight = torch.randn(9, 214) * torch.logspace(-3, 2.5, 9)[:, None], torch.randn(214)
     assert_close(cpu.rms_norm(x.numpy(), cpu.pack_vector(weight), 1e-5), reference.rms_norm(x, weight, 1e-5))
-    torch.testing.assert_close(
-        torch.from_numpy(cpu.swiglu(x.numpy())), reference.swiglu(x), rtol=1e-5, atol=1e-9
-    )
+    torch.testing.assert_close(torch.from_numpy(cpu.glu(x.numpy())), reference.glu(x), rtol=1e-5, atol=1e-9)
 
 
 def attention_of(heads, kv_heads, head_dim, window=None, normed=False, softcap=None):
@@ -167,7 +165,7 @@ def test_paged_attention_over_prefill_and_decode(cpu, reference, shape):
 @pytest.mark.parametrize("shape", [(9, 3, 64), (4, 2, 33, 280, False, 2.0)], ids=str)
 def test_a_narrow_kv_cache_rounds_as_the_reference_does_in_any_chunks(reference, shape, kv_dtype, tolerance):
     attention = attention_of(*shape)
-    qkv = torch.randn(300, attention.q_size + attention.kv_values_per_token)
+    qkv = torch.randn(300, attention.q_size + 2 * attention.kv_size)
 
     def run(k, chunks):
         cache, starts = k.allocate_kv_cache(attention, 19), np.cumsum([0, *chunks]).tolist()

@@ -178,11 +178,11 @@ def test_a_failed_capture_leaves_the_kernels_and_a_warning(cuda, monkeypatch):
 
 @pytest.mark.parametrize("factor", [1.01, torch.nan])
 def test_a_kernel_that_disagrees_falls_back_loudly(monkeypatch, factor):
-    swiglu = elementwise.swiglu
-    monkeypatch.setattr(elementwise, "swiglu", lambda x: swiglu(x) * factor)
+    glu = elementwise.glu
+    monkeypatch.setattr(elementwise, "glu", lambda *args: glu(*args) * factor)
     kernels = kernels_for(TRITON, 1, SMALL)
     assert kernels.name == "torch"
-    assert "fell back" in kernels.warnings[0] and "swiglu" in kernels.warnings[0]
+    assert "fell back" in kernels.warnings[0] and "glu" in kernels.warnings[0]
 
 
 def test_a_missing_triton_falls_back_loudly(monkeypatch):
@@ -201,7 +201,7 @@ def test_they_compile_for_real_gpus(capability, shared_kb, tmp_path, monkeypatch
     run = subprocess.run(command, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     compiled = [line.split() for line in run.stdout.splitlines()]
-    names = {"_rms_norm", "_swiglu", "_rotate_and_store", "_attend", "_merge", "_shrink", "_expand"}
+    names = {"_rms_norm", "_glu", "_rotate_and_store", "_attend", "_merge", "_shrink", "_expand"}
     assert {name for name, *_ in compiled} == names | {"_multiply"}
     assert max(int(shared) for _, shared, *_ in compiled) <= shared_kb * 1024
 
@@ -209,6 +209,7 @@ def test_they_compile_for_real_gpus(capability, shared_kb, tmp_path, monkeypatch
 @pytest.mark.parametrize("name", [name for name in FORMATS if name != "bfloat16"])
 def test_a_quantised_product_of_each_format(name):
     assert selfcheck.quantized_error(FORMATS[name], DEVICE, torch.float32) < 1e-5
+    assert selfcheck.grouped_error(FORMATS[name], DEVICE, torch.float32) < 1e-5
 
 
 def test_a_fused_weight_of_mixed_formats_with_a_bias_and_a_residual(cuda, reference):

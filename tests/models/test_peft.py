@@ -24,8 +24,9 @@ BASES = {
     # The native decoder
     "llama": {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
     "qwen3": {"dtype": torch.bfloat16},
-    # The transformers fallback
     "gemma3_text": {"sliding_window": 9},  # tied, with a scaled embedding and norms on each head
+    # The transformers fallback
+    "gemma2": {"sliding_window": 9},  # tied, with a scaled embedding
     "phi": {},  # a head with a bias
     "gpt2": {"max_position_embeddings": 64},  # tied, with transposed weights and learnt positions
 }
@@ -37,7 +38,7 @@ BARE = {"saving": {"save_embedding_layers": False}}
 # The options of an adapter, and the bases to try it on.
 FEATURES = {
     "dora": ({"use_dora": True, "lora_alpha": 16}, "llama gpt2"),
-    "dora on the tables": ({"use_dora": True, "target_modules": TABLES, **GROWN}, "llama gemma3_text"),
+    "dora on the tables": ({"use_dora": True, "target_modules": TABLES, **GROWN}, "llama gemma3_text gemma2"),
     "patterns": ({"rank_pattern": {"q_proj": 3}, "alpha_pattern": {r"1\.mlp\.fc1": 20}}, "phi"),
     "some layers": ({"target_modules": ["q_proj", "fc2"], "layers_to_transform": [1]}, "phi"),
     "regex": ({"target_modules": r".*0\.mlp\..*_proj|lm_head"}, "llama"),
@@ -51,7 +52,7 @@ FEATURES = {
     "saved head": ({"modules_to_save": ["lm_head"], **GROWN}, "gpt2"),
     "saved embedding": ({"modules_to_save": ["embed_tokens"], **GROWN}, "llama"),
     "tied saved tables": ({"modules_to_save": ["lm_head"], **TIE}, "llama gpt2"),
-    "saved norms": ({"modules_to_save": ["norm", "input_layernorm", "k_norm"]}, "qwen3 gemma3_text"),
+    "saved norms": ({"modules_to_save": ["norm", "input_layernorm", "k_norm"]}, "qwen3 gemma3_text gemma2"),
     "saved positions": ({"modules_to_save": ["wpe", "ln_f"]}, "gpt2"),
     "saved layers": ({"modules_to_save": ["up_proj", "down_proj", "c_proj"], "bias": "all"}, "llama gpt2"),
     "saved block": ({"modules_to_save": ["self_attn"], "target_modules": ["up_proj"]}, "qwen3"),
@@ -120,7 +121,7 @@ def test_a_feature_equals_peft_and_leaves_its_neighbours_alone(tmp_path, bases, 
         assert torch.equal(ours[::2, :, :VOCABULARY], base.undisturbed[decoder])
 
 
-@pytest.mark.parametrize("architecture", ["qwen3", "gemma3_text"])
+@pytest.mark.parametrize("architecture", ["qwen3", "gemma3_text", "gemma2"])
 def test_several_such_adapters_with_only_some_rows_wanted(tmp_path, bases, architecture):
     base, saved = bases(architecture), {"modules_to_save": [*TABLES, "q_norm", "norm"], "use_dora": True}
     sizes = {tmp_path / "a": 305, tmp_path / "b": 310}
@@ -173,7 +174,7 @@ def test_what_equals_the_base_takes_no_memory(tmp_path, bases, quantization):
     assert table <= nbytes("tied", modules_to_save=TABLES, **TIE) - plain < 1.2 * table
 
 
-@pytest.mark.parametrize("architecture", ["qwen3", "gemma3_text"])
+@pytest.mark.parametrize("architecture", ["qwen3", "gemma3_text", "gemma2"])
 def test_nan_stays_in_its_adapters_rows(tmp_path, bases, architecture):
     base = bases(architecture)
     save_adapter(tmp_path, base.folder, use_dora=True, modules_to_save=[*TABLES, "norm", "q_norm", "o_proj"])
@@ -184,7 +185,7 @@ def test_nan_stays_in_its_adapters_rows(tmp_path, bases, architecture):
         assert torch.equal(ours[::2], base.undisturbed[decoder])
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
 def test_loading_beside_running_steps_and_then_losing_the_file(tmp_path, bases, architecture):
     base = bases(architecture)
     decoder = base.decoders[0]

@@ -52,7 +52,7 @@ def assert_refused(folder, decoder, cause):
         *(({"init_lora_weights": kind}, kind) for kind in ("pissa_niter_4", "corda", "loftq", "lora_ga")),
         ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
-        ({"target_parameters": ["experts.down_proj"]}, "target_parameters"),
+        ({"target_parameters": ["k_proj.weight"]}, "lacks the tensor.*k_proj"),
         ({"peft_type": "IA3"}, "IA3"),
         ({"task_type": "SEQ_CLS"}, "SEQ_CLS"),
         ({"bias": "some"}, "bias"),
@@ -111,7 +111,12 @@ def test_added_tokens_whose_rows_were_not_saved(tmp_path, base, decoder, options
 
 def test_a_module_whose_output_cannot_be_told_apart_by_token(tmp_path):
     base = save_weights(
-        tmp_path / "base", "mixtral", vocab_size=301, num_local_experts=2, intermediate_size=8
+        tmp_path / "base",
+        "mixtral",
+        vocab_size=301,
+        num_local_experts=2,
+        intermediate_size=8,
+        hidden_act="gelu",
     )
     save_adapter(tmp_path / "a", base, target_modules=["q_proj"], modules_to_save=["gate"])
     assert_refused(tmp_path / "a", load(base, CpuKernels(1)), "changes .*gate.weight, which all rows")

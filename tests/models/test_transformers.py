@@ -17,29 +17,20 @@ from app.kernels.reference import ReferenceKernels
 from app.models.transformers.model import TransformersModel
 from app.sources import fetch
 from tests.checkpoints import save_adapter, save_decoder, save_weights
+from tests.models.families import LONG_ROPE
 from tests.models.parity import TOKENS, assert_parity, edit_json, expected, load
 from tests.text.asking import PROMPT, EngineWithAdapters, request, together
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 
 ALTERNATING = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
-LONG_ROPE = {
-    "original_max_position_embeddings": 64,
-    "rope_parameters": {
-        "rope_type": "longrope",
-        "rope_theta": 1e4,
-        "partial_rotary_factor": 0.5,
-        "short_factor": [1.0, 1.5, 2.0],
-        "long_factor": [4.0, 8.0, 9.0],
-    },
-}
 MODELS = {
     "gpt2": (torch.float32, {"scale_attn_by_inverse_layer_idx": True}),
     "gemma": (torch.bfloat16, {}),
     "gemma2": (torch.bfloat16, {"attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 7, **ALTERNATING}),
-    "gemma3_text": (torch.bfloat16, {"query_pre_attn_scalar": 7, **ALTERNATING}),
+    "gemma3_text": (torch.bfloat16, {"query_pre_attn_scalar": 7, "hidden_activation": "relu", **ALTERNATING}),
     "phi": (torch.float16, {"partial_rotary_factor": 0.5}),
-    "phi3": (torch.bfloat16, {"sliding_window": 9, **LONG_ROPE}),
+    "phi3": (torch.bfloat16, {"sliding_window": 9, "hidden_act": "gelu", **LONG_ROPE}),
     "llama": (
         torch.float32,
         {"hidden_act": "gelu", "rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}},
@@ -110,8 +101,9 @@ def test_int8_stays_close(models):
     assert 1e-4 < (ours - exact).norm() / exact.norm() < 0.05
 
 
-def test_the_context_ends_where_long_rope_would_change_its_frequencies(models):
-    folder = models["phi3"]
+@pytest.mark.parametrize("activation", ["silu", "gelu"], ids=["native", "transformers"])
+def test_the_context_ends_where_long_rope_would_change_its_frequencies(tmp_path, activation):
+    folder = save(tmp_path, "phi3", hidden_act=activation, **LONG_ROPE)
     assert load_base_model(GeneratorConfig(source=str(folder)), folder, threads=1).context_length == 64
     with pytest.raises(LoadError, match="64 positions"):
         load_base_model(GeneratorConfig(source=str(folder), context_length=65), folder, threads=1)
@@ -150,7 +142,7 @@ def test_an_architecture_is_refused_by_its_config(tmp_path, architecture, cause)
 @pytest.mark.parametrize(
     ("architecture", "overrides", "cause"),
     [
-        ("gpt_oss", {"num_local_experts": 4, "sliding_window": 9}, "attention sinks"),
+        ("gpt_oss", {"num_local_experts": 4, "sliding_window": 9, "hidden_act": "gelu"}, "attention sinks"),
         ("gemma3_text", {"use_bidirectional_attention": True, **ALTERNATING}, "neither causal"),
     ],
 )

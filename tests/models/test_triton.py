@@ -6,8 +6,10 @@ import torch
 from tests.kernels.triton_device import DEVICE  # isort: skip (it skips the module where there is no Triton)
 
 from app.kernels.cuda import CudaKernels, attention
+from app.kernels.interface import NO_BLOCK, Span
 from tests.checkpoints import save_adapter, save_weights
-from tests.models.parity import assert_parity
+from tests.models.families import save_family
+from tests.models.parity import TOKENS, assert_parity, expected, load
 
 pytestmark = pytest.mark.slow
 
@@ -27,3 +29,22 @@ def test_logits(tmp_path, monkeypatch, architecture, overrides, adapter):
     assert_parity(
         base, [save_adapter(tmp_path / "lora", base, **adapter)], CudaKernels(DEVICE, torch.float32)
     )
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("family", ["gpt-oss", "qwen3-next", "deepseek"])
+def test_experts_sinks_recurrence_and_latent_attention(tmp_path, monkeypatch, family):
+    monkeypatch.setattr(attention, "TARGET_PROGRAMS", 4)
+    base = save_family(tmp_path / "base", family)
+    targets = {"target_modules": ["o_proj", "kv_b_proj"], "target_parameters": ["experts.gate_up_proj"]}
+    assert_parity(
+        base, [save_adapter(tmp_path / "lora", base, **targets)], CudaKernels(DEVICE, torch.float32)
+    )
+
+
+def test_a_graph_reads_the_sliding_windows_own_blocks(tmp_path):
+    base = save_family(tmp_path, "gemma3")
+    decoder = load(base, CudaKernels(DEVICE, torch.float32))
+    decoder.forward(TOKENS[:44], [Span(0, 44, [0, 1, 2], None, [5, 4, 3])], [])
+    logits = decoder.forward(TOKENS[44:], [Span(44, 1, [0, 1, 2], None, [NO_BLOCK, NO_BLOCK, 3])], [0])
+    torch.testing.assert_close(torch.from_numpy(logits), expected(base, None)[44:], atol=5e-4, rtol=1e-4)

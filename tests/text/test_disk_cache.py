@@ -189,7 +189,7 @@ def test_a_closed_engine_is_freed_without_the_collector(folder, tmp_path):
         engine = base.start_engine()
         engine.close()
         engine.cancel(None)
-        references = [weakref.ref(each) for each in (engine, *base.disk)]
+        references = [weakref.ref(each) for each in (engine, base.disk.files, base.disk.copier)]
         del engine, base
         assert [reference() for reference in references] == [None] * 3
     finally:

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from app.engine import speculation
+from app.engine.speculation import speculator
 from app.errors import LoadError
 from app.messages import ChatPrompt, SamplingParams
 from app.sources import fetch
@@ -20,7 +20,7 @@ from tests.text.asking import GREEDY, NAMES, PROMPT, alone, request, together
 def own_draft(folder, monkeypatch):
     """The base drafts for itself: right for its own greedy text, and mostly wrong for its adapters'."""
     monkeypatch.setattr(
-        speculation, "VERIFY_COST", -0.8
+        speculator, "VERIFY_COST", -0.8
     )  # or a drafter as large as the model is never worth it
     return {"draft_model": str(folder / "base")}
 

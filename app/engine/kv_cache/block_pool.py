@@ -21,6 +21,9 @@ class BlockPool:
     def num_available(self) -> int:
         return len(self._free) + len(self._evictable)
 
+    def __contains__(self, block_hash: bytes) -> bool:
+        return block_hash in self._hash_to_block
+
     def find_prefix(self, block_hashes: Iterable[bytes]) -> list[int]:
         """Return the cached blocks with these hashes, up to the first miss."""
         blocks = []
@@ -30,9 +33,12 @@ class BlockPool:
             blocks.append(self._hash_to_block[block_hash])
         return blocks
 
+    def has_room(self, cached: list[int], num_new: int) -> bool:
+        return num_new + sum(block in self._evictable for block in cached) <= self.num_available
+
     def allocate(self, cached: list[int], num_new: int) -> list[int] | None:
         """Take a reference to the `cached` blocks and `num_new` more. If there are too few, take none."""
-        if num_new + sum(block in self._evictable for block in cached) > self.num_available:
+        if not self.has_room(cached, num_new):
             return None
         for block in cached:
             self._evictable.pop(block, None)
@@ -41,10 +47,22 @@ class BlockPool:
             self._ref_counts[block] += 1
         return blocks
 
+    def reuse(self, block_hashes: list[bytes]) -> list[int]:
+        """Take a reference to the cached blocks with these hashes, which always succeeds."""
+        return self.allocate(self.find_prefix(block_hashes), 0) or []
+
     def cache_full_block(self, block: int, block_hash: bytes) -> None:
         """Add a block to the prefix cache, unless another with the same hash is already there."""
         if self._hash_to_block.setdefault(block_hash, block) == block:
             self._block_to_hash[block] = block_hash
+
+    def uncache(self, block_hash: bytes) -> None:
+        """Remove a block from the prefix cache, if it is there. It is free once no sequence uses it."""
+        if (block := self._hash_to_block.pop(block_hash, None)) is not None:
+            del self._block_to_hash[block]
+            if block in self._evictable:
+                del self._evictable[block]
+                self._free.append(block)
 
     def release(self, blocks: list[int]) -> None:
         """Drop a reference to each block of one block table."""

@@ -2,10 +2,12 @@
 
 Background threads read and write the files, and see only copies of blocks. Only the engine's thread touches
 the KV cache, so a sequence may be cancelled or preempted at any time: its pending reads are simply dropped.
+
+A model with recurrent layers can only go on from a snapshot of their state. Its blocks count as computed
+once all up to a snapshot, and that too, have been copied in.
 """
 
 import logging
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,13 +16,13 @@ from pathlib import Path
 from threading import Event
 from typing import Any, NamedTuple, Self, TypeVar
 
-import torch
-
 from app.config import DiskCacheConfig
 from app.engine.kv_cache.block_files import BlockFiles, CorruptBlockFile, Payload
+from app.engine.kv_cache.copiers import BlockCopier, StateCopier
 from app.engine.kv_cache.manager import KVCacheManager
+from app.engine.kv_cache.recurrent import RecurrentStates
 from app.engine.sequence import Sequence
-from app.kernels.interface import kv_bytes
+from app.kernels.interface import NO_BLOCK
 from app.models.interface import Decoder
 
 logger = logging.getLogger(__name__)
@@ -32,46 +34,28 @@ READ_AHEAD_BYTES = 32 * 2**20  # for one sequence, and so the most that is copie
 READER_THREADS = 2
 
 
-class BlockCopier:
-    """A copier between a KV block, which is spread over all layers' tensors, and a byte array on the host."""
-
-    def __init__(self, decoder: Decoder) -> None:
-        kernels = decoder.kernels
-        views = [view for cache in decoder.kv_caches for view in kernels.kv_block_views(cache)]
-        shapes = [tuple(view.shape[1:]) for view in views]
-        self._tensors = [view.view(len(view), -1) for view in views]  # [blocks, values]
-        self._widths = [tensor.shape[1] for tensor in self._tensors]
-        self.block_bytes = sum(self._widths) * kernels.kv_dtype.itemsize
-        self._buffer = self._tensors[0].new_empty(sum(self._widths))  # up front, as a GPU may fill up
-        self.layout = f"{kernels.name} {kernels.device.type} {kernels.kv_dtype} {sys.byteorder} {shapes}"
-
-        # Kernels never write their padding, so it would carry whatever the process had there into files.
-        if self.block_bytes > kv_bytes(
-            decoder.kv_values_per_token * kernels.block_size, decoder.head_dim, kernels.kv_dtype
-        ):
-            for tensor in self._tensors:
-                tensor.zero_()
-
-    def copy_out(self, block: int) -> Payload:
-        torch.cat([tensor[block] for tensor in self._tensors], out=self._buffer)
-        return self._buffer.to("cpu", copy=True).view(torch.uint8).numpy()
-
-    def copy_in(self, block: int, payload: Payload) -> None:
-        values = self._buffer.copy_(torch.from_numpy(payload).view(self._buffer.dtype))
-        for tensor, part in zip(self._tensors, values.split(self._widths), strict=True):
-            tensor[block] = part
-
-
 class DiskStorage(NamedTuple):
-    """What a disk cache moves blocks between: its files, and the model's KV tensors."""
+    """What a disk cache moves blocks between: its files, and the model's KV tensors.
+
+    For a model with recurrent layers, `snapshots` is the same for their states.
+    """
 
     files: BlockFiles
     copier: BlockCopier
+    snapshots: tuple[BlockFiles, StateCopier] | None = None
 
     @classmethod
     def from_config(cls, config: DiskCacheConfig, decoder: Decoder) -> Self:
-        folder, copier = Path(config.path).expanduser().absolute(), BlockCopier(decoder)
-        return cls(BlockFiles(folder, int(config.max_gb * 2**30), copier.layout, copier.block_bytes), copier)
+        def files(copier: BlockCopier | StateCopier) -> BlockFiles:
+            return BlockFiles(
+                Path(config.path).expanduser().absolute(),
+                int(config.max_gb * 2**30),
+                copier.layout,
+                copier.nbytes,
+            )
+
+        blocks, states = BlockCopier(decoder), StateCopier(decoder) if decoder.states else None
+        return cls(files(blocks), blocks, (files(states), states) if states else None)
 
 
 @dataclass
@@ -81,7 +65,9 @@ class _DiskState:
     arrived_ns: int = field(default_factory=time.time_ns)
     lookup: Future[int] | None = None  # gives `num_stored`, which is unknown until then
     num_stored: int = 0  # how many of its leading blocks have a file, or are queued for one
-    reads: dict[int, Future[Payload]] = field(default_factory=dict)  # by block index
+    snapshots: set[int] = field(default_factory=set)  # the numbers of blocks after which a state has a file
+    reads: dict[int, Future[Payload]] = field(default_factory=dict)  # by block index, and `-n` for a snapshot
+    copied: tuple[int, int] = (-1, 0)  # the epoch in which blocks were last copied in, and the next index
 
     def priority(self, index: int) -> int:
         """Make each block seem a microsecond older than the last, so that a prefix's end is evicted first."""
@@ -95,13 +81,13 @@ class DiskCache:
     """
 
     def __init__(self, storage: DiskStorage, kv_cache: KVCacheManager, wakeup: Event) -> None:
-        self._files, self._copier = storage
+        self._files, self._copier, self._snapshots = storage
         self._kv_cache = kv_cache
         self._block_size = kv_cache.block_size
         self._wakeup = wakeup
         self._states: dict[Sequence, _DiskState] = {}
-        self._read_ahead_blocks = max(1, READ_AHEAD_BYTES // self._copier.block_bytes)
-        self._max_pending_writes = max(1, WRITE_QUEUE_BYTES // self._copier.block_bytes)
+        self._read_ahead_blocks = max(1, READ_AHEAD_BYTES // self._copier.nbytes)
+        self._queued_bytes = self._dequeued_bytes = 0
         self._restored = self._corrupt = self._queued = self._dequeued = self._written = 0  # in blocks
         self._writable = True
         self._readers = ThreadPoolExecutor(READER_THREADS, "disk-cache-reader")
@@ -119,6 +105,7 @@ class DiskCache:
     def remove(self, sequence: Sequence) -> None:
         """Save a sequence's last blocks and forget it. Call this before its blocks are freed."""
         self.save(sequence)
+        self._save_snapshots(sequence, self._states[sequence])
         del self._states[sequence]
 
     def restore(self) -> bool:
@@ -139,11 +126,16 @@ class DiskCache:
         if state.lookup or not self._writable:
             return
         for index in range(state.num_stored, sequence.num_computed_tokens // self._block_size):
-            if self._queued - self._dequeued >= self._max_pending_writes:
+            if self._is_queue_full:
                 return  # the queue is full, so the rest wait in the KV cache for a later step
-            payload = self._copier.copy_out(sequence.block_table[index])
-            self._queued += 1
-            self._writer.submit(self._write, sequence.block_hashes[index], payload, state.priority(index))
+            if NO_BLOCK in (blocks := _blocks(sequence, index)):
+                return  # it fell behind the sliding window before it could be saved
+            self._queue(
+                self._files,
+                sequence.block_hashes[index],
+                self._copier.copy_out(*blocks),
+                state.priority(index),
+            )
             state.num_stored += 1
             self._set_restorable(sequence, state.num_stored)  # in case it is preempted
 
@@ -160,31 +152,88 @@ class DiskCache:
             "disk_writable": int(self._writable),
         }
 
+    @property
+    def _is_queue_full(self) -> bool:
+        return self._queued_bytes - self._dequeued_bytes >= WRITE_QUEUE_BYTES
+
+    @property
+    def _recurrent(self) -> RecurrentStates:
+        assert isinstance(self._kv_cache.group, RecurrentStates)
+        return self._kv_cache.group
+
+    def _save_snapshots(self, sequence: Sequence, state: _DiskState) -> None:
+        if not self._snapshots or state.lookup or not self._writable:
+            return
+        files, copier = self._snapshots
+        for index, slot in self._recurrent.snapshots(sequence).items():
+            if index < state.num_stored and index + 1 not in state.snapshots and not self._is_queue_full:
+                self._queue(files, sequence.block_hashes[index], copier.copy_out(slot), state.priority(index))
+
+    def _queue(self, files: BlockFiles, block_hash: bytes, payload: Payload, priority: int) -> None:
+        self._queued += 1
+        self._queued_bytes += len(payload)
+        self._writer.submit(self._write, files, block_hash, payload, priority)
+
     def _set_restorable(self, sequence: Sequence, num_blocks: int) -> None:
-        num_blocks = min(num_blocks, sequence.num_reusable_tokens // self._block_size)
+        num_blocks, state = (
+            min(num_blocks, sequence.num_reusable_tokens // self._block_size),
+            self._states[sequence],
+        )
+        if self._snapshots and not state.lookup:
+            num_blocks = max((count for count in state.snapshots if count <= num_blocks), default=0)
         sequence.num_restorable_tokens = num_blocks * self._block_size
 
+    def _missing(self, sequence: Sequence, state: _DiskState) -> list[int]:
+        """Return the keys of a sequence's next reads, in the order in which they are copied in."""
+        if not sequence.is_restoring:
+            return []
+        epoch, copied = state.copied
+        first = max(
+            sequence.num_computed_tokens // self._block_size, copied if epoch == sequence.epoch else 0
+        )
+        end = sequence.num_restorable_tokens // self._block_size
+        blocks = range(first, end)[: self._read_ahead_blocks]
+        return [*blocks, *([-end] if self._snapshots else [])][: self._read_ahead_blocks]
+
     def _finish_reads(self, sequence: Sequence, state: _DiskState) -> None:
-        index = sequence.num_computed_tokens // self._block_size
-        while index in state.reads and state.reads[index].done():
-            read = state.reads.pop(index)
+        for key in self._missing(sequence, state):
+            if key not in state.reads or not state.reads[key].done():
+                return
+            read = state.reads.pop(key)
             if error := read.exception():
                 self._corrupt += isinstance(error, CorruptBlockFile)
-                state.num_stored = index  # the rest is computed, and then written again
-                self._set_restorable(sequence, index)
+                state.snapshots.discard(-key)
+                state.num_stored = (
+                    key if key >= 0 else state.num_stored
+                )  # the rest is computed, and written again
+                self._set_restorable(sequence, state.num_stored)
                 return
-            self._copier.copy_in(sequence.block_table[index], read.result())
-            index += 1
-            self._kv_cache.commit(sequence, index * self._block_size - sequence.num_computed_tokens)
+            if not self._copy_in(sequence, state, key, read.result()):
+                self._set_restorable(sequence, key)
+                return
+
+    def _copy_in(self, sequence: Sequence, state: _DiskState, key: int, payload: Payload) -> bool:
+        """Copy in a block or a snapshot, and commit what it completes. False if there is no room for it."""
+        end = (-key if key < 0 else key + 1) * self._block_size
+        if self._snapshots and key < 0:
+            self._snapshots[1].copy_in(self._recurrent.slot_for_snapshot(sequence, end), payload)
+        elif self._kv_cache.allocate_slots(sequence):  # a sliding window gets its blocks as it moves
+            self._copier.copy_in(*_blocks(sequence, key), payload)
+            state.copied = sequence.epoch, key + 1
             self._restored += 1
+        else:
+            return False
+        if key < 0 or not self._snapshots:
+            self._kv_cache.commit(sequence, end - sequence.num_computed_tokens)
+        return True
 
     def _start_reads(self, sequence: Sequence, state: _DiskState) -> None:
-        size, hashes = self._block_size, sequence.block_hashes
-        missing = range(sequence.num_computed_tokens // size, sequence.num_restorable_tokens // size)
-        state.reads = {
-            index: state.reads.get(index) or self._in_background(self._files.read, hashes[index])
-            for index in missing[: self._read_ahead_blocks]
-        }
+        def read(key: int) -> Future[Payload]:
+            if self._snapshots and key < 0:
+                return self._in_background(self._snapshots[0].read, sequence.block_hashes[-key - 1])
+            return self._in_background(self._files.read, sequence.block_hashes[key])
+
+        state.reads = {key: state.reads.get(key) or read(key) for key in self._missing(sequence, state)}
 
     def _in_background(self, function: Callable[..., Result], *args: Any) -> Future[Result]:
         future, wakeup = self._readers.submit(function, *args), self._wakeup  # `self` would make a cycle
@@ -198,13 +247,16 @@ class DiskCache:
         for index, block_hash in enumerate(block_hashes):
             if not self._files.touch(block_hash, state.priority(index)):
                 return index
+            if self._snapshots and self._snapshots[0].touch(block_hash, state.priority(index)):
+                state.snapshots.add(index + 1)
         return len(block_hashes)
 
-    def _write(self, block_hash: bytes, payload: Payload, priority: int) -> None:
+    def _write(self, files: BlockFiles, block_hash: bytes, payload: Payload, priority: int) -> None:
         try:
-            self._written += bool(self._if_writable(self._files.write, block_hash, payload, priority))
+            self._written += bool(self._if_writable(files.write, block_hash, payload, priority))
         finally:
             self._dequeued += 1
+            self._dequeued_bytes += len(payload)
 
     def _if_writable(self, function: Callable[..., Result], *args: Any) -> Result | None:
         """Run a change to the folder. After one has failed, the cache is only read."""
@@ -216,3 +268,8 @@ class DiskCache:
             self._writable = False
             logger.warning("The disk cache in %s is no longer written to: %s", self._files.folder, str(error))
             return None
+
+
+def _blocks(sequence: Sequence, index: int) -> tuple[int, int]:
+    """Return the ids of one of a sequence's blocks in the full-attention and the sliding-window layers."""
+    return sequence.block_table[index], (sequence.window_table or sequence.block_table)[index]

@@ -4,7 +4,9 @@ import hashlib
 from array import array
 
 from app.engine.kv_cache.block_pool import BlockPool
+from app.engine.kv_cache.layer_group import LayerGroup
 from app.engine.sequence import PrefixCacheKey, Sequence
+from app.kernels.interface import LoRAHandle, Span
 
 
 def hash_cache_key(key: PrefixCacheKey) -> bytes:
@@ -21,36 +23,52 @@ class KVCacheManager:
     """The owner of the block pool and of every sequence's block table.
 
     The scheduler, speculation, the out-of-memory retry and the disk cache change a sequence's KV only through
-    it. All layers share one block table and keep a slot for every token, even those with a sliding window.
+    it. Full-attention layers share one block table. A `group` manages sliding-window or recurrent layers.
     """
 
-    def __init__(self, num_blocks: int, block_size: int) -> None:
+    def __init__(self, num_blocks: int, block_size: int, group: LayerGroup | None = None) -> None:
         self.num_blocks = num_blocks
         self.block_size = block_size
+        self.group = group or LayerGroup()
         self._pool = BlockPool(num_blocks)
 
     @property
     def num_used_blocks(self) -> int:
         return self.num_blocks - self._pool.num_available
 
-    def find_cached_prefix(self, sequence: Sequence) -> list[int]:
-        """Return the blocks of the longest prefix of a sequence that is in the prefix cache."""
-        num_blocks = sequence.num_reusable_tokens // self.block_size
-        return self._pool.find_prefix(self.block_hash(sequence, index) for index in range(num_blocks))
-
-    def allocate_slots(self, sequence: Sequence, prefix: list[int] | None = None, lookahead: int = 0) -> bool:
-        """Give a sequence a slot for each token and `lookahead` more. If blocks are short, give it none.
-
-        A sequence that has no blocks yet may start with a `prefix` from `find_cached_prefix`.
-        """
-        prefix = prefix or []
-        num_blocks = -(-(len(sequence.tokens) + lookahead) // self.block_size)
-        blocks = self._pool.allocate(prefix, max(0, num_blocks - len(sequence.block_table) - len(prefix)))
-        if blocks is None:
+    def admit(self, sequence: Sequence) -> bool:
+        """Give a waiting sequence its longest cached prefix, and room for the rest, or else nothing."""
+        num_reusable = sequence.num_reusable_tokens // self.block_size
+        cached = self._pool.find_prefix(self.block_hash(sequence, index) for index in range(num_reusable))
+        hashes = sequence.block_hashes[: len(cached)]
+        num_reused = self.group.longest_prefix(hashes)
+        num_new = -(-len(sequence.tokens) // self.block_size) - num_reused
+        if not self._pool.has_room(cached[:num_reused], num_new):
             return False
-        sequence.block_table += blocks
-        sequence.num_computed_tokens += len(prefix) * self.block_size
+        sequence.num_computed_tokens = num_reused * self.block_size
+        if not (
+            self.group.admit(sequence, hashes, num_reused) and self.group.allocate(sequence, lookahead=0)
+        ):
+            self.free(sequence)
+            return False
+        sequence.block_table = self._pool.allocate(cached[:num_reused], num_new) or []
         return True
+
+    def allocate_slots(self, sequence: Sequence, lookahead: int = 0) -> bool:
+        """Give a running sequence a slot for each token and `lookahead` more. False if there is no room."""
+        num_blocks = -(-(len(sequence.tokens) + lookahead) // self.block_size)
+        blocks = self._pool.allocate([], max(0, num_blocks - len(sequence.block_table)))
+        sequence.block_table += blocks or []
+        return blocks is not None and self.group.allocate(sequence, lookahead)
+
+    def next_span(
+        self, sequence: Sequence, num_tokens: int, num_drafts: int, lora: LoRAHandle | None
+    ) -> Span:
+        """Return the span of a sequence's next tokens and draft tokens, and count them as in flight."""
+        start, length = sequence.num_computed_tokens + sequence.num_in_flight_tokens, num_tokens + num_drafts
+        state_slots = self.group.state_slots(sequence, num_tokens, num_drafts)
+        sequence.num_in_flight_tokens += length
+        return Span(start, length, sequence.block_table, lora, sequence.window_table, state_slots)
 
     def commit(self, sequence: Sequence, num_tokens: int) -> None:
         """Count a sequence's next tokens as computed, and add the blocks they fill to the prefix cache."""
@@ -58,8 +76,10 @@ class KVCacheManager:
         sequence.num_computed_tokens += num_tokens
         # Tokens restored from disk were never in flight.
         sequence.num_in_flight_tokens = max(0, sequence.num_in_flight_tokens - num_tokens)
-        for index in range(num_full_blocks, sequence.num_computed_tokens // self.block_size):
+        filled = range(num_full_blocks, sequence.num_computed_tokens // self.block_size)
+        for index in filled:
             self._pool.cache_full_block(sequence.block_table[index], self.block_hash(sequence, index))
+        self.group.commit(sequence, filled)
 
     def rewind(self, sequence: Sequence) -> None:
         """Discard the KV of a sequence's tokens in flight: those of a rejected draft or a failed batch.
@@ -67,6 +87,7 @@ class KVCacheManager:
         Nothing has to be erased. The sequence keeps the slots, and its next batch overwrites them.
         """
         sequence.num_in_flight_tokens = 0
+        self.group.rewind(sequence)
 
     def invalidate(self, sequence: Sequence) -> None:
         """Rewind a sequence, and void its batches in flight, which build on the KV that is discarded."""
@@ -76,6 +97,7 @@ class KVCacheManager:
     def free(self, sequence: Sequence) -> None:
         """Take back all of a sequence's blocks. The full ones stay in the prefix cache until evicted."""
         self._pool.release(sequence.block_table)
+        self.group.free(sequence)
         sequence.block_table, sequence.num_computed_tokens = [], 0
         self.invalidate(sequence)
 

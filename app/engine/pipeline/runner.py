@@ -21,8 +21,8 @@ from app.errors import LoadError
 from app.kernels.interface import Span
 from app.lora.loading import LoRAAdapter
 from app.messages import AdapterFiles
-from app.models.checkpoint import checkpoint_fingerprint, read_config
-from app.models.registry import NATIVE_MODELS, is_native
+from app.models.checkpoint import checkpoint_fingerprint, read_config, text_config
+from app.models.registry import NATIVE_MODELS, native_class
 
 
 @dataclass(frozen=True)
@@ -50,15 +50,22 @@ class PipelineModelRunner:
         self._batch_ids, self._adapter_ids = count(), count()
         self._released_ids = SimpleQueue[int]()  # a finalizer may run on any thread, so it only queues the id
 
-    def allocate_kv_cache(self, max_model_len: int, num_blocks: int) -> list[str]:
-        args = max_model_len, num_blocks, self.spec.block_size
+    def allocate_kv_cache(
+        self, max_model_len: int, num_blocks: int, num_window_blocks: int = 0, num_states: int = 0
+    ) -> list[str]:
+        args = max_model_len, num_blocks, num_window_blocks, num_states, self.spec.block_size
         return list(chain(*self._call_all(PipelineStage.allocate_kv_cache, *args)))
 
     def execute_model(self, tokens: list[int], spans: list[Span], logits_indices: list[int]) -> LogitsFuture:
         self._unload_released()
         # Block tables are copied, as the scheduler goes on changing them.
         spans = [
-            replace(span, block_table=list(span.block_table), lora=span.lora and span.lora.id)
+            replace(
+                span,
+                block_table=list(span.block_table),
+                window_table=list(span.window_table),
+                lora=span.lora and span.lora.id,
+            )
             for span in spans
         ]
         return self._executor.forward(StageInput(next(self._batch_ids), tokens, spans, logits_indices))
@@ -73,6 +80,9 @@ class PipelineModelRunner:
             release()  # the traceback would keep the reference, and with it the shards that did load
             raise
         return replace(shards[-1], lora=reference, nbytes=sum(shard.nbytes for shard in shards))
+
+    def stats(self) -> dict[str, int]:
+        return {}
 
     def close(self) -> None:
         self._executor.close()
@@ -95,11 +105,14 @@ class PipelineModelRunner:
 
 def _split_layers(model: PreTrainedConfig, stages: list[StageConfig]) -> list[range]:
     """Return each stage's layers: those that the config gives, or else an even split."""
-    if not is_native(model):
+    if not native_class(model):
         raise LoadError(
             f"`pipeline_stages` cannot split this '{model.model_type}' model. It takes those that the native "
-            f"decoder runs: {', '.join(NATIVE_MODELS)}, with SiLU and fixed rotary frequencies."
+            f"decoder runs: {', '.join(NATIVE_MODELS)}, with fixed rotary frequencies."
         )
+    model = text_config(model)
+    if getattr(model, "hidden_size_per_layer_input", 0) or getattr(model, "num_kv_shared_layers", 0):
+        raise LoadError("`pipeline_stages` cannot split shared KV or per-layer embeddings.")
     total: int = model.num_hidden_layers
     if given := [stage.span for stage in stages if stage.span]:
         if (last := given[-1][-1]) != total - 1:
@@ -117,12 +130,17 @@ def _merge_specs(by_layers: dict[str, ModelSpec]) -> ModelSpec:
     mixed_dtype = ", ".join(f"{spec.dtype} in layers {layers}" for layers, spec in by_layers.items())
     kv_bytes = sum(spec.kv_bytes_per_token for spec in specs)
     # Every stage holds every token, so the one with room for the fewest decides.
-    capacities = [s.available_bytes // s.kv_bytes_per_token for s in specs if s.available_bytes is not None]
+    capacities = [
+        s.available_bytes // max(1, s.kv_bytes_per_token) for s in specs if s.available_bytes is not None
+    ]
     return replace(
         specs[0],
         num_parameters=sum(spec.num_parameters for spec in specs),
         block_size=math.lcm(*(spec.block_size for spec in specs)),
         kv_bytes_per_token=kv_bytes,
+        window_bytes_per_token=sum(spec.window_bytes_per_token for spec in specs),
+        sliding_window=max(spec.sliding_window for spec in specs),
+        state_bytes=sum(spec.state_bytes for spec in specs),
         available_bytes=min(capacities) * kv_bytes if len(capacities) == len(specs) else None,
         devices=tuple(dict.fromkeys(device for spec in specs for device in spec.devices)),
         dtype=specs[0].dtype if len({spec.dtype for spec in specs}) == 1 else mixed_dtype,

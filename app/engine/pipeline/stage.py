@@ -19,6 +19,7 @@ from app.lora.loading import LoRAAdapter, load_adapter
 from app.memory import trim_heap, weight_nbytes
 from app.messages import AdapterFiles
 from app.models.checkpoint import attention_spec, checkpoint_fingerprint, read_config
+from app.models.interface import LoadOptions
 from app.models.lora_weights import LoRAWeights
 from app.models.registry import load_native_decoder
 from app.sources.adapter_files import check_content
@@ -53,16 +54,22 @@ class PipelineStage:
 
     def __init__(self, config: GeneratorConfig, folder: Path, layers: range, threads: int) -> None:
         kernels = kernels_for(config, threads, attention_spec(read_config(folder)))
-        self._decoder = decoder = load_native_decoder(folder, kernels, layers, config.quantization)
+        self._decoder = decoder = load_native_decoder(
+            folder, kernels, layers, LoadOptions.from_config(config)
+        )
         spec = ModelSpec.from_decoder(decoder)
         self.info = StageInfo(spec, checkpoint_fingerprint(folder), weight_nbytes(decoder.modules))
         self.adapters: dict[int, LoRAWeights] = {}  # by adapter id
         self._block_ratio = 1  # this stage's KV blocks in one of the pipeline's, which may be larger
         self._batch_order, self._next_batch_id = threading.Condition(), 0
 
-    def allocate_kv_cache(self, max_model_len: int, num_blocks: int, block_size: int) -> list[str]:
-        self._block_ratio = block_size // self._decoder.kernels.block_size
-        self._decoder.allocate_kv_cache(max_model_len, num_blocks * self._block_ratio)
+    def allocate_kv_cache(
+        self, max_model_len: int, num_blocks: int, num_window_blocks: int, num_states: int, block_size: int
+    ) -> list[str]:
+        self._block_ratio = ratio = block_size // self._decoder.kernels.block_size
+        self._decoder.allocate_kv_cache(
+            max_model_len, num_blocks * ratio, num_window_blocks * ratio, num_states
+        )
         return self._decoder.kernels.warnings
 
     def load_adapter(self, adapter_id: int, files: AdapterFiles) -> LoRAAdapter:
@@ -106,7 +113,11 @@ class PipelineStage:
         return k.to_numpy(self._decoder.forward_on_device(batch.tokens, spans, batch.logits_indices, rows))
 
     def _local_span(self, span: Span) -> Span:
-        """Translate a span's block table and adapter id into this stage's own blocks and weights."""
+        """Translate a span's block tables and adapter id into this stage's own blocks and weights."""
         ratio = self._block_ratio
-        blocks = [block * ratio + offset for block in span.block_table for offset in range(ratio)]
-        return replace(span, block_table=blocks, lora=None if span.lora is None else self.adapters[span.lora])
+        blocks, window_blocks = (
+            [block * ratio + offset for block in table for offset in range(ratio)]
+            for table in (span.block_table, span.window_table)
+        )
+        lora = None if span.lora is None else self.adapters[span.lora]
+        return replace(span, block_table=blocks, window_table=window_blocks, lora=lora)

@@ -19,6 +19,7 @@ _ENGINE_GAUGES = {
     "running": "batch_size",
     "kv_blocks_used": "kv_blocks_used",
     "kv_blocks_total": "kv_blocks",
+    "expert_bytes": "expert_bytes",
     "adapter_bytes": "adapter_bytes",
 }
 
@@ -87,8 +88,13 @@ def _describe(gateway: Gateway, name: str) -> dict[str, Any]:
         "adapters": {key: view.fingerprint(key) for key in adapters},
         "adapter_states": {key: _describe_adapter(adapter, state) for key, adapter in adapters.items()},
         "routing": routing and routing.model_dump(include=set(Routing.model_fields), exclude_defaults=True),
-        "engine": state.stats,
+        "engine": state.stats | _expert_hit_rate(state.stats),
     }
+
+
+def _expert_hit_rate(stats: dict[str, int]) -> dict[str, float]:
+    uses = stats.get("expert_hits", 0) + stats.get("expert_misses", 0)
+    return {"expert_hit_rate": round(stats["expert_hits"] / uses, 4)} if uses else {}
 
 
 def _describe_adapter(adapter: AdapterEntry, model: ModelState) -> dict[str, Any]:

@@ -51,10 +51,11 @@ _stats = stack_array(2 * _QUERY_TILE)
 
 @subroutine
 def _apply_rope(x: Floats, cos_sin: Floats, position: int, scale: float, out: Floats) -> None:
-    half, factor = len(x) // 2, np.float32(scale)
-    if not len(cos_sin):
-        for i in range(len(x)):
-            out[i] = x[i] * factor
+    half, factor = cos_sin.shape[1] // 2, np.float32(scale)
+    unrotated, out_unrotated = x[2 * half :], out[2 * half :]
+    for i in range(len(unrotated)):
+        out_unrotated[i] = unrotated[i] * factor
+    if not half:
         return
     cos, sin = cos_sin[position, :half], cos_sin[position, half:]
     low, high, out_high = x[:half], x[half:], out[half:]
@@ -194,6 +195,7 @@ def _attend_tile(
     keys: Cache,
     values: Cache,
     layout: int,
+    sinks: Floats,
     softcap: float,
     window: int,
     token_info: Ints,
@@ -214,14 +216,19 @@ def _attend_tile(
     stats = _stats(len(q), 2)
     for row in range(len(q)):
         stats[row, 0], stats[row, 1] = _LOWEST, 0
+        if len(sinks):
+            stats[row, 0], stats[row, 1] = sinks[head * group + (low + row) % group], 1
         output[row].fill(0)
 
     for start in range(first_key // _KEY_TILE * _KEY_TILE, length, _KEY_TILE):
         count = min(_KEY_TILE, length - start)
         blocks = block_table[start // PANEL : (start + count + PANEL - 1) // PANEL]
-        last = len(blocks) - 1
-        for i in range(len(blocks)):
-            prefetch = _address(keys, blocks[i + 1], head) if i < last else _address(values, blocks[0], head)
+        # Blocks behind the window may belong to other sequences by now. Their scores are masked.
+        first, last = max(0, first_key - start) // PANEL, len(blocks) - 1
+        for i in range(first, len(blocks)):
+            prefetch = (
+                _address(keys, blocks[i + 1], head) if i < last else _address(values, blocks[first], head)
+            )
             block = scores[:, i * PANEL : (i + 1) * PANEL]
             matmul(q, _address(keys, blocks[i], head), layout, block, False, prefetch)
             if layout == _INT8:
@@ -232,7 +239,7 @@ def _attend_tile(
             if softcap:
                 _softcap(padded, np.float32(softcap))
             _online_softmax(padded, max(0, end - window), max(0, end), stats[row], output[row])
-        for i in range(len(blocks)):
+        for i in range(first, len(blocks)):
             # Slots past the sequence's end hold stale values, which may be NaN: never read them.
             weights = scores[:, i * PANEL : min(count, (i + 1) * PANEL)]
             if layout == _INT8:
@@ -263,6 +270,7 @@ def paged_attention(
     values: Cache,
     layout: int,
     cos_sin: Floats,
+    sinks: Floats,
     qk_norm: Floats,
     eps: float,
     scale: float,
@@ -272,7 +280,7 @@ def paged_attention(
     block_tables: Ints,
     out: Floats,
 ) -> None:
-    rows, kv_heads, dim = len(qkv), keys.shape[1], cos_sin.shape[1]
+    rows, kv_heads, dim = len(qkv), keys.shape[1], qk_norm.shape[1]
     group = out.shape[1] // (kv_heads * dim)
     queries = np.empty((kv_heads, rows, group, dim), np.float32)
     heads = qkv.reshape(rows, kv_heads * (group + 2), dim)
@@ -287,5 +295,18 @@ def paged_attention(
         count, low = count + 1, high
     flat = queries.reshape(kv_heads, rows * group, dim)
     sums, grouped = np.empty(flat.shape, np.float32), out.reshape(rows, kv_heads, group, dim)
-    arguments = flat, sums, keys, values, layout, softcap, window, token_info, block_tables, tiles, grouped
+    arguments = (
+        flat,
+        sums,
+        keys,
+        values,
+        layout,
+        sinks,
+        softcap,
+        window,
+        token_info,
+        block_tables,
+        tiles,
+        grouped,
+    )
     _attend_tile(state, count * kv_heads, arguments)

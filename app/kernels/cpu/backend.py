@@ -3,32 +3,40 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from app.kernels.cpu import elementwise, lora, weight_cache
+from app.kernels.cpu import elementwise, expert_files, lora, recurrent, routing, weight_cache
 from app.kernels.cpu.attention import Cache, paged_attention
+from app.kernels.cpu.expert_cache import ExpertCache
+from app.kernels.cpu.grouped import CpuGroupedWeight, Groups, ResidentGroups
 from app.kernels.cpu.jit import LANES, Floats, Ints
 from app.kernels.cpu.linear import CpuWeight, Part
+from app.kernels.cpu.lora import CpuLoRA
 from app.kernels.cpu.panels import Panels
 from app.kernels.cpu.quantized.product import Program, QuantizedPanels, program_for
 from app.kernels.cpu.quantized.simd import HOST
 from app.kernels.cpu.thread_pool import ThreadPool
 from app.kernels.cpu.tiles import LAYOUTS, PANEL, PanelLayout
-from app.kernels.interface import AttentionSpec, LayerStack, LoRALayers, Span, lora_segments, rounding_eps
+from app.kernels.interface import (
+    SILU,
+    Activation,
+    AttentionSpec,
+    LayerStack,
+    LoRALayers,
+    RoutingSpec,
+    ScanSpec,
+    Span,
+    lora_segments,
+    rounding_eps,
+    window_spans,
+)
 from app.quantization.formats import Matrix, QuantizedTensor, StoredMatrix, WeightFormat, fuse
 from app.quantization.quantizers import round_to_bfloat16
-
-
-@dataclass(frozen=True)
-class CpuLoRA:
-    """An adapter's LoRA matrices, packed into panels, with a table of their addresses."""
-
-    table: NDArray[Any]  # [num_linear_ids, MAX_FUSED_PARTS] of LORA_ENTRY
-    tensors: list[torch.Tensor]  # that the table's addresses point into
 
 
 @dataclass(frozen=True)
@@ -36,8 +44,11 @@ class CpuKVCache:
     """One layer's paged KV cache, with the other arguments of its attention kernel."""
 
     q_size: int
+    is_windowed: bool
     tensors: list[torch.Tensor]  # keys and values
-    arrays: tuple[Cache, Cache, int, Floats, Floats]  # their bytes and layout, cos_sin, qk_norm
+    arrays: tuple[
+        Cache, Cache, int, Floats, Floats, Floats
+    ]  # their bytes and layout, cos_sin, sinks, qk_norm
     settings: tuple[float, float, float, int]  # eps, scale, softcap, window
 
 
@@ -49,12 +60,15 @@ class CpuMetadata:
     block_tables: Ints  # of all sequences, concatenated
     segments: Ints  # [n, 3]: adapter, start row, end row
     lora_table: NDArray[Any]  # [adapters, num_linear_ids, MAX_FUSED_PARTS] of LORA_ENTRY
+    windowed: "CpuMetadata | None"  # for sliding-window layers, if they have their own block tables
+    recurrence: tuple[Ints, Ints] | None  # see `recurrent.build_metadata`
 
 
 class CpuKernels:
     """The backend for CPUs. Activations are float32, and weights stay in the format that they come in.
 
-    With `fast`, the base model's products round their activations wherever the CPU gains by that.
+    With `fast`, the base model's products round their activations wherever the CPU gains by that. With
+    `expert_cache_bytes`, experts stay on disk, and so many bytes of them are kept in memory.
     """
 
     name = "numba"
@@ -63,7 +77,13 @@ class CpuKernels:
     activation_dtype = torch.float32
     block_size = PANEL
 
-    def __init__(self, threads: int, fast: bool = False, kv_dtype: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self,
+        threads: int,
+        fast: bool = False,
+        kv_dtype: torch.dtype = torch.float32,
+        expert_cache_bytes: int | None = None,
+    ) -> None:
         self.warnings: list[str] = []
         self.kv_dtype = kv_dtype
         self.eps = rounding_eps(kv_dtype, torch.int8 if fast else torch.float32)
@@ -71,6 +91,8 @@ class CpuKernels:
         self.uses_bfloat16 = fast and bool(HOST.instruction("dot_bfloat16"))
         self._pool = ThreadPool(threads)
         self._pool_state = self._pool.state
+        self._expert_cache = None if expert_cache_bytes is None else ExpertCache(expert_cache_bytes)
+        self.streams_experts = self._expert_cache is not None
 
     def pack_vector(self, weight: torch.Tensor) -> Floats:
         return weight.to(torch.float32, copy=True).numpy()
@@ -81,13 +103,17 @@ class CpuKernels:
     def load_weight(
         self, matrices: Sequence[StoredMatrix], bias: torch.Tensor | None = None, linear_id: int = 0
     ) -> CpuWeight:
-        def pack() -> list[Part]:
-            return [self._pack(self._for_dot_products(each)) for each in fuse([m.read() for m in matrices])]
-
-        if not (keys := [matrix.cache_key for matrix in matrices if matrix.cache_key]):
-            return self._assemble(pack(), bias, linear_id)
-        parts = weight_cache.load_or_pack(keys[0][0], [keys, LANES, self.uses_bfloat16], pack, self._program)
+        pack, key = partial(self._pack_stored, matrices), self._cache_key(matrices)
+        parts = weight_cache.load_or_pack(*key, pack, self._program) if key else pack()
         return self._assemble(parts, bias, linear_id)
+
+    def _pack_stored(self, matrices: Sequence[StoredMatrix]) -> list[Part]:
+        return [self._pack(self._for_dot_products(each)) for each in fuse([m.read() for m in matrices])]
+
+    def _cache_key(self, matrices: Sequence[StoredMatrix]) -> tuple[str, list[object]] | None:
+        """Return the model and the key under which some matrices are cached once packed, if they are."""
+        keys = [matrix.cache_key for matrix in matrices if matrix.cache_key]
+        return (keys[0][0], [keys, LANES, self.uses_bfloat16]) if keys else None
 
     def _for_dot_products(self, weight: Matrix) -> Matrix:
         if self.uses_bfloat16 and isinstance(weight, torch.Tensor) and weight.itemsize == 2:
@@ -110,18 +136,30 @@ class CpuKernels:
             parts, self.pack_vector(torch.empty(0) if bias is None else bias), linear_id
         )
 
+    def pack_grouped(self, weights: torch.Tensor, linear_id: int) -> CpuGroupedWeight:
+        groups = ResidentGroups([[self._pack(weight)] for weight in weights])
+        return CpuGroupedWeight(groups, np.empty((len(weights), 0), np.float32), linear_id)
+
+    def load_experts(
+        self, experts: Sequence[Sequence[StoredMatrix]], bias: torch.Tensor | None, linear_id: int
+    ) -> CpuGroupedWeight:
+        packers = [partial(self._pack_stored, matrices) for matrices in experts]
+        groups: Groups
+        if not (key := self._cache_key([matrix for matrices in experts for matrix in matrices])):
+            groups = ResidentGroups([pack() for pack in packers])
+        elif self._expert_cache:
+            groups = self._expert_cache.add(expert_files.open_or_pack(*key, packers, self._program))
+        else:
+            groups = ResidentGroups(expert_files.map_or_pack(*key, packers, self._program))
+        return CpuGroupedWeight(
+            groups, self.pack_vector(torch.empty(len(experts), 0) if bias is None else bias), linear_id
+        )
+
+    def prefetch_experts(self, weight: CpuGroupedWeight, ids: Ints) -> None:
+        weight.groups.prefetch(ids)
+
     def pack_lora(self, layers: LoRALayers, num_linear_ids: int) -> CpuLoRA:
-        packed = CpuLoRA(np.zeros((num_linear_ids, lora.MAX_FUSED_PARTS), lora.LORA_ENTRY), [])
-        for linear_id, group in layers.items():
-            for part, pair in enumerate(group):
-                a = Panels.pack(pair.lora_a, LANES)
-                steps = [Panels.pack(step) for step in pair.lora_b.split(lora.RANK_STEP, dim=1)]
-                b = torch.cat([step.data.flatten() for step in steps])
-                packed.tensors.extend([a.data, b])
-                weights = a.data.data_ptr(), a.layout, b.data_ptr(), steps[0].layout
-                rank, columns = len(pair.lora_a), len(pair.lora_b)
-                packed.table[linear_id, part] = *weights, rank, pair.output_offset, columns, pair.scaling
-        return packed
+        return CpuLoRA.pack(layers, num_linear_ids)
 
     def allocate_kv_cache(self, spec: AttentionSpec, num_blocks: int) -> CpuKVCache:
         heads, dim, dtype = spec.num_kv_heads, spec.head_dim, self.kv_dtype
@@ -132,11 +170,13 @@ class CpuKernels:
         tensors = [torch.empty(num_blocks, heads, *shape, dtype=dtype) for shape in shapes]
         keys, values = (tensor.flatten(2).view(torch.uint8).numpy() for tensor in tensors)
         qk_norm = self.pack_vector(torch.empty(0, dim) if spec.qk_norm is None else spec.qk_norm)
-        cos_sin = torch.empty(0, dim, dtype=torch.float32) if spec.cos_sin is None else spec.cos_sin
+        cos_sin = torch.empty(0, 0, dtype=torch.float32) if spec.cos_sin is None else spec.cos_sin
+        sinks = self.pack_vector(torch.empty(0) if spec.sinks is None else spec.sinks)
         softcap, window = float(spec.softcap or 0), spec.sliding_window or num_blocks * PANEL
         settings = spec.eps, float(spec.softmax_scale), softcap, window
         layout = LAYOUTS.index(PanelLayout(dtype, PANEL))
-        return CpuKVCache(spec.q_size, tensors, (keys, values, layout, cos_sin.numpy(), qk_norm), settings)
+        arrays = keys, values, layout, cos_sin.numpy(), sinks, qk_norm
+        return CpuKVCache(spec.q_size, bool(spec.sliding_window), tensors, arrays, settings)
 
     def kv_block_views(self, cache: CpuKVCache) -> list[torch.Tensor]:
         return cache.tensors
@@ -160,7 +200,9 @@ class CpuKernels:
         num_linear_ids = len(adapters[0][0].table) if adapters else 1
         table = np.frombuffer(entries, lora.LORA_ENTRY).reshape(-1, num_linear_ids, lora.MAX_FUSED_PARTS)
         bounds = np.array(segments, np.int64).reshape(-1, 3)
-        return CpuMetadata(np.array(token_info), np.array(block_tables), bounds, table)
+        windowed = self.build_metadata(own) if (own := window_spans(spans)) else None
+        recurrence = recurrent.build_metadata(spans) if spans[0].state_slots else None
+        return CpuMetadata(np.array(token_info), np.array(block_tables), bounds, table, windowed, recurrence)
 
     def embed(self, weight: CpuWeight, token_ids: Sequence[int]) -> Floats:
         outputs = np.array(token_ids, np.int64)
@@ -177,6 +219,9 @@ class CpuKernels:
     def gather_rows(self, x: Floats, indices: Sequence[int]) -> Floats:
         return x[list(indices)]
 
+    def concat(self, *parts: Floats) -> Floats:
+        return np.concatenate([part.reshape(len(part), -1) for part in parts], axis=1)
+
     def rms_norm(self, x: Floats, weight: Floats, eps: float) -> Floats:
         out = np.empty_like(x)
         elementwise.rms_norm(self._pool_state, x, weight, eps, out)
@@ -187,16 +232,52 @@ class CpuKernels:
     ) -> Floats:
         return weight.multiply(self._pool_state, x, residual, (metadata.segments, metadata.lora_table))
 
-    def swiglu(self, gate_up: Floats) -> Floats:
+    def glu(self, gate_up: Floats, activation: Activation = SILU) -> Floats:
         out = np.empty((len(gate_up), gate_up.shape[1] // 2), np.float32)
-        elementwise.swiglu(self._pool_state, gate_up, out)
+        elementwise.glu(self._pool_state, gate_up, *activation, out)
         return out
+
+    def select_experts(
+        self, logits: Floats, spec: RoutingSpec, bias: Floats | None = None
+    ) -> tuple[Ints, Floats]:
+        return routing.select_experts(
+            logits, np.zeros(logits.shape[1], np.float32) if bias is None else bias, *spec
+        )
+
+    def grouped_linear(self, x: Floats, weight: CpuGroupedWeight, ids: Ints, metadata: CpuMetadata) -> Floats:
+        return weight.multiply(self._pool_state, x, ids, (metadata.segments, metadata.lora_table))
+
+    def weighted_sum(self, y: Floats, weights: Floats, residual: Floats | None) -> Floats:
+        out = np.zeros((len(weights), y.shape[1]), np.float32) if residual is None else residual
+        routing.add_weighted(self._pool_state, y, weights, out)
+        return out
+
+    def causal_conv(
+        self, x: Floats, weights: Floats, state: Floats, metadata: CpuMetadata, silu: bool
+    ) -> Floats:
+        assert metadata.recurrence
+        return recurrent.causal_conv(self._pool_state, x, weights, state, *metadata.recurrence, silu)
+
+    def recurrent_scan(
+        self,
+        qkv: Floats,
+        gates: Floats,
+        parameters: Floats,
+        state: Floats,
+        spec: ScanSpec,
+        metadata: CpuMetadata,
+    ) -> Floats:
+        assert metadata.recurrence
+        bounds, slots = metadata.recurrence
+        return recurrent.scan(self._pool_state, qkv, gates, parameters, state, bounds, slots, *spec)
 
     def attention(
         self, qkv: Floats, cache: CpuKVCache, metadata: CpuMetadata, qk_norm: Floats | None = None
     ) -> Floats:
-        arrays = cache.arrays if qk_norm is None else (*cache.arrays[:4], qk_norm)
+        arrays = cache.arrays if qk_norm is None else (*cache.arrays[:-1], qk_norm)
         out = np.empty((len(qkv), cache.q_size), np.float32)
+        if cache.is_windowed:
+            metadata = metadata.windowed or metadata
         batch = metadata.token_info, metadata.block_tables
         paged_attention(self._pool_state, qkv, *arrays, *cache.settings, *batch, out)
         return out
@@ -209,3 +290,10 @@ class CpuKernels:
 
     def to_torch(self, x: Floats) -> torch.Tensor:
         return torch.from_numpy(x)
+
+    def stats(self) -> dict[str, int]:
+        return self._expert_cache.stats() if self._expert_cache else {}
+
+    def close(self) -> None:
+        if self._expert_cache:
+            self._expert_cache.close()

@@ -1,4 +1,4 @@
-"""RMS norm and SwiGLU, written as loops that LLVM vectorises."""
+"""RMS norm and the gated linear unit, written as loops that LLVM vectorises."""
 
 import math
 from typing import Any
@@ -57,14 +57,36 @@ def rms_norm(state: Ints, x: Floats, weight: Floats, eps: float, out: Floats) ->
     _rms_norm(state, len(x), (x, weight, eps, out))
 
 
+def _sigmoid(x: np.float32) -> np.float32:
+    return np.float32(1) / (np.float32(1) + exp(-x))
+
+
+sigmoid = subroutine(_sigmoid, fastmath={"contract"}, forceinline=True)
+
+
 @parallel
-def _swiglu(row: int, gate_up: Floats, out: Floats) -> None:
+def _glu(row: int, gate_up: Floats, settings: tuple[float, ...], sigmoid_only: bool, out: Floats) -> None:
     use_widest_vectors()
-    gate, up, product = gate_up[row], gate_up[row, out.shape[1] :], out[row]
+    slope, cubic = np.float32(settings[0]), np.float32(settings[1])
+    shift, limit = np.float32(settings[2]), np.float32(settings[3])
+    gates, ups, product = gate_up[row], gate_up[row, out.shape[1] :], out[row]
     for index in range(len(product)):
-        product[index] = gate[index] / (np.float32(1) + exp(-gate[index])) * up[index]
+        gate, up = gates[index], ups[index]
+        gate = limit if gate > limit else gate  # these comparisons keep a NaN
+        up = limit if up > limit else -limit if up < -limit else up
+        factor = np.float32(1) if sigmoid_only else gate
+        product[index] = factor / (np.float32(1) + exp(-gate * (slope + cubic * gate * gate))) * (up + shift)
 
 
 @kernel
-def swiglu(state: Ints, gate_up: Floats, out: Floats) -> None:
-    _swiglu(state, len(out), (gate_up, out))
+def glu(
+    state: Ints,
+    gate_up: Floats,
+    slope: float,
+    cubic: float,
+    shift: float,
+    limit: float,
+    sigmoid_only: bool,
+    out: Floats,
+) -> None:
+    _glu(state, len(out), (gate_up, (slope, cubic, shift, limit), sigmoid_only, out))

@@ -21,7 +21,20 @@ LoRABatch: TypeAlias = tuple[Ints, NDArray[Any]]  # the segments and the table t
 NO_LORA: LoRABatch = np.empty((0, 3), np.int64), np.frombuffer(b"", LORA_ENTRY).reshape(0, 1, MAX_FUSED_PARTS)
 
 # A part's row in a weight's table: its outputs, its address and layout if it is in floats, and else its plan.
-_OUTPUTS, _ADDRESS, _LAYOUT, _PLAN = range(4)
+PART_OUTPUTS, PART_ADDRESS, PART_LAYOUT, PART_PLAN = range(4)
+PART_FIELDS = PART_PLAN + PLAN_SIZE
+
+
+def part_table(parts: list[Part]) -> Ints:
+    """Return what the kernels need to know about each part. The parts must outlive the table."""
+    table = np.zeros((len(parts), PART_FIELDS), np.int64)
+    for row, part in zip(table, parts, strict=True):
+        row[PART_OUTPUTS] = part.out_features
+        if isinstance(part, Panels):
+            row[PART_ADDRESS], row[PART_LAYOUT] = part.data.data_ptr(), part.layout
+        else:
+            row[PART_PLAN:] = part.plan
+    return table
 
 
 @dataclass(frozen=True)
@@ -36,14 +49,7 @@ class CpuWeight:
 
     @classmethod
     def from_parts(cls, parts: list[Part], bias: Floats, linear_id: int) -> Self:
-        table = np.zeros((len(parts), _PLAN + PLAN_SIZE), np.int64)
-        for row, part in zip(table, parts, strict=True):
-            row[_OUTPUTS] = part.out_features
-            if isinstance(part, Panels):
-                row[_ADDRESS], row[_LAYOUT] = part.data.data_ptr(), part.layout
-            else:
-                row[_PLAN:] = part.plan
-        return cls(parts, table, sum(part.out_features for part in parts), bias, linear_id)
+        return cls(parts, part_table(parts), sum(part.out_features for part in parts), bias, linear_id)
 
     def multiply(
         self, thread_pool: Ints, x: Floats, residual: Floats | None = None, lora: LoRABatch = NO_LORA
@@ -68,12 +74,12 @@ def _linear(
 ) -> None:
     column = 0
     for part in table:
-        columns = y[:, column : column + part[_OUTPUTS]]
-        if part[_ADDRESS]:
-            panels.multiply(thread_pool, x, part[_ADDRESS], part[_LAYOUT], columns, add)
+        columns = y[:, column : column + part[PART_OUTPUTS]]
+        if part[PART_ADDRESS]:
+            panels.multiply(thread_pool, x, part[PART_ADDRESS], part[PART_LAYOUT], columns, add)
         else:
-            product.multiply(thread_pool, x, part[_PLAN:], columns, add)
-        column += part[_OUTPUTS]
+            product.multiply(thread_pool, x, part[PART_PLAN:], columns, add)
+        column += part[PART_OUTPUTS]
     for row in range(len(y)):
         for index in range(len(bias)):
             y[row, index] += bias[index]

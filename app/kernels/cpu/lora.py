@@ -1,18 +1,25 @@
 """Batched LoRA on the CPU: two small matmuls for each segment of rows that share an adapter."""
 
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 
 from app.kernels.cpu.jit import LANES, Floats, Ints, stack_array, subroutine
-from app.kernels.cpu.panels import matmul, panel_bytes
+from app.kernels.cpu.panels import Panels, matmul, panel_bytes
 from app.kernels.cpu.thread_pool import parallel
 from app.kernels.cpu.tiles import PANEL, TILE_ROWS
+from app.kernels.interface import LoRALayers
 
-# One pair of LoRA matrices: their addresses and layouts, and the output columns that they add to.
+# One pair of LoRA matrices: their addresses and layouts, and the output columns that they add to. For a
+# grouped weight, a stride leads from one group's matrix to the next.
 LORA_ENTRY = np.dtype(
-    [(field, np.int64) for field in ("a", "a_layout", "b", "b_layout", "rank", "offset", "out_features")]
+    [(f"{matrix}{field}", np.int64) for matrix in "ab" for field in ("", "_layout", "_stride")]
+    + [(field, np.int64) for field in ("rank", "offset", "out_features")]
     + [("scale", np.float32)],
     align=True,
 )
@@ -23,20 +30,52 @@ SEGMENT_ROWS = 8 * TILE_ROWS  # the most rows of one adapter in a task
 _shrunk = stack_array(SEGMENT_ROWS * RANK_STEP)
 
 
+@dataclass(frozen=True)
+class CpuLoRA:
+    """An adapter's LoRA matrices, packed into panels, with a table of their addresses."""
+
+    table: NDArray[Any]  # [num_linear_ids, MAX_FUSED_PARTS] of LORA_ENTRY
+    tensors: list[torch.Tensor]  # that the table's addresses point into
+
+    @classmethod
+    def pack(cls, layers: LoRALayers, num_linear_ids: int) -> Self:
+        packed = cls(np.zeros((num_linear_ids, MAX_FUSED_PARTS), LORA_ENTRY), [])
+        for linear_id, pairs in layers.items():
+            for part, pair in enumerate(pairs):
+                a = packed._add([pair.lora_a], LANES)
+                b = packed._add(pair.lora_b.split(RANK_STEP, dim=-1), PANEL)
+                columns, rank = pair.lora_b.shape[-2:]
+                packed.table[linear_id, part] = *a, *b, rank, pair.output_offset, columns, pair.scaling
+        return packed
+
+    def _add(self, steps: Sequence[torch.Tensor], width: int) -> tuple[int, int, int]:
+        """Pack matrices so that each group's lie together, and return their address, layout and stride."""
+        groups = steps[0].shape[:-2].numel()
+        padded = (F.pad(step, (0, 0, 0, -step.shape[-2] % width)) for step in steps)
+        panels = [Panels.pack(step.flatten(0, -2), width) for step in padded]
+        self.tensors.append(data := torch.cat([each.data.view(groups, -1) for each in panels], dim=1))
+        return data.data_ptr(), panels[0].layout, data[0].nbytes if groups > 1 else 0
+
+
 @parallel
 def _lora_matmul(
     task: int, x: Floats, y: Floats, segments: Ints, lora_table: NDArray[Any], linear_id: int, parts: int
 ) -> None:
     segment, part = task // parts, task % parts
     adapter, start, end = segments[segment, 0], segments[segment, 1], segments[segment, 2]
-    entry = lora_table[adapter, linear_id, part]
-    a, b = entry["a"], entry["b"]
-    outputs = y[start:end, entry["offset"] : entry["offset"] + entry["out_features"]]
+    add_pair(x[start:end], y[start:end], lora_table[adapter, linear_id, part], 0)
+
+
+@subroutine
+def add_pair(x: Floats, y: Floats, entry: Any, group: int) -> None:
+    """Add the product with one pair of LoRA matrices to `y`, for at most SEGMENT_ROWS rows."""
+    a, b = entry["a"] + group * entry["a_stride"], entry["b"] + group * entry["b_stride"]
+    outputs = y[:, entry["offset"] : entry["offset"] + entry["out_features"]]
     for rank_start in range(0, entry["rank"], RANK_STEP):
         rank = min(RANK_STEP, entry["rank"] - rank_start)
         padded = (rank + LANES - 1) // LANES * LANES
-        shrunk = _shrunk(end - start, padded)
-        matmul(x[start:end], a, entry["a_layout"], shrunk, False, b)
+        shrunk = _shrunk(len(x), padded)
+        matmul(x, a, entry["a_layout"], shrunk, False, b)
         for row in range(len(shrunk)):
             for index in range(padded):
                 shrunk[row, index] *= entry["scale"]

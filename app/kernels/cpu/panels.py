@@ -57,12 +57,17 @@ def panel_bytes(layout: int, depth: int) -> int:
 
 
 @subroutine
+def columns_per_task(depth: int, width: int) -> int:
+    return max(1, _TASK_WEIGHTS // (depth * width)) * width
+
+
+@subroutine
 def task_shape(x: Floats, row_bytes: int, tile_rows: int, columns: int, width: int) -> tuple[int, int, int]:
     """Split a product into tasks of whole tiles and panels. Return their number, rows and columns."""
     task_rows = max(2, _INPUT_BYTES // (row_bytes * tile_rows)) * tile_rows
     row_tiles = max(1, (len(x) + task_rows - 1) // task_rows)
     task_rows = (len(x) + row_tiles * tile_rows - 1) // (row_tiles * tile_rows) * tile_rows  # the same in all
-    task_columns = max(1, _TASK_WEIGHTS // (x.shape[1] * width)) * width
+    task_columns = columns_per_task(x.shape[1], width)
     return row_tiles * ((columns + task_columns - 1) // task_columns), task_rows, task_columns
 
 

@@ -7,13 +7,14 @@ import json
 import logging
 import tempfile
 import zlib
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from app.kernels.cpu.linear import Part
 from app.kernels.cpu.panels import Panels
@@ -24,8 +25,11 @@ from app.sources import cache_folder, fingerprint
 from app.sources.folders import write_atomically
 
 logger = logging.getLogger(__name__)
+UNREADABLE = (OSError, EOFError, ValueError, KeyError, TypeError)  # the errors of a missing or damaged entry
 VERSION = 1  # increment it when the same checkpoint would be packed differently
 
+Bytes: TypeAlias = NDArray[np.uint8]
+PartInfo: TypeAlias = dict[str, Any]
 Compiler: TypeAlias = Callable[[WeightFormat], Program]
 
 
@@ -33,55 +37,72 @@ def load_or_pack(
     model: str, key: Sequence[object], pack: Callable[[], list[Part]], compiler: Compiler
 ) -> list[Part]:
     """Return a weight's parts from the cache. If they are missing or damaged, pack and save them first."""
-    name = Path(model, fingerprint([], VERSION, *key))
-    with suppress(OSError, EOFError, ValueError, KeyError, TypeError):
-        return _load(cache_folder("weights") / name, compiler)
+    with suppress(*UNREADABLE):
+        return _load(entry_path(model, key), compiler)
     parts = pack()
     try:
-        _save(entry := cache_folder("weights") / name, parts)
+        _save(entry := entry_path(model, key), parts)
         return _load(entry, compiler)
     except (OSError, ValueError) as error:  # a cache that cannot be written only costs time
         logger.warning("A packed weight was not cached: %s", error)
         return parts
 
 
+def entry_path(model: str, key: Sequence[object]) -> Path:
+    """Return the path of an entry's files, without their suffixes."""
+    return cache_folder("weights") / model / fingerprint([], VERSION, *key)
+
+
+def serialize(part: Part) -> tuple[Bytes, PartInfo]:
+    """Return a part's bytes, and what else `deserialize` needs, which JSON can hold."""
+    if isinstance(part, Panels):
+        return part.data.view(torch.uint8).numpy(), {"layout": part.layout, "out_features": part.out_features}
+    order = None if part.order is None else part.order.tolist()
+    shape = part.out_features, part.in_features
+    return part.data, {"format": part.format._asdict(), "shape": shape, "order": order}
+
+
+def deserialize(data: Bytes, info: PartInfo, compiler: Compiler) -> Part:
+    """Return a part that uses the memory of `data`."""
+    if "layout" in info:
+        panels = torch.from_numpy(data).view(LAYOUTS[info["layout"]].dtype)
+        return Panels(panels, info["layout"], info["out_features"])
+    order = None if info["order"] is None else np.array(info["order"])
+    return QuantizedPanels.from_packed(data, compiler(weight_format(info)), info["shape"], order)
+
+
+def weight_format(info: PartInfo) -> WeightFormat:
+    return WeightFormat(**info["format"] | {"codebook": tuple(info["format"]["codebook"])})
+
+
+def checksum(data: Bytes, info: object) -> int:
+    return zlib.crc32(data.data, zlib.crc32(json.dumps([info, data.shape]).encode()))
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yield a path to write to, and then move it to `path`. Another process may have the old file mapped."""
+    path.parent.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="unfinished-", dir=path.parent) as scratch:
+        yield (staging := Path(scratch, path.name))
+        staging.replace(path)
+
+
 def _load(entry: Path, compiler: Compiler) -> list[Part]:
-    parts: list[Part] = []
+    parts = []
     for index, info in enumerate(json.loads(entry.with_suffix(".json").read_bytes())):
         data = np.asarray(np.load(entry.with_suffix(f".{index}.npy"), mmap_mode="c"))
         # This also touches every page, so that the first request does not wait for the disk.
-        if info.pop("checksum") != _checksum(data, info):
+        if info.pop("checksum") != checksum(data, info):
             raise ValueError(f"{entry} is damaged")
-        if "layout" in info:
-            panels = torch.from_numpy(data).view(LAYOUTS[info["layout"]].dtype)
-            parts.append(Panels(panels, info["layout"], info["out_features"]))
-        else:
-            form = WeightFormat(**info["format"] | {"codebook": tuple(info["format"]["codebook"])})
-            order = None if info["order"] is None else np.array(info["order"])
-            parts.append(QuantizedPanels.from_packed(data, compiler(form), info["shape"], order))
+        parts.append(deserialize(data, info, compiler))
     return parts
 
 
 def _save(entry: Path, parts: list[Part]) -> None:
-    entry.parent.mkdir(exist_ok=True)
     manifest = []
-    for index, part in enumerate(parts):
-        info: dict[str, Any]
-        if isinstance(part, Panels):
-            data, info = part.data.view(torch.uint8).numpy(), {"layout": part.layout}
-            info["out_features"] = part.out_features
-        else:
-            data, info = part.data, {"format": part.format._asdict()}
-            info["shape"] = part.out_features, part.in_features
-            info["order"] = None if part.order is None else part.order.tolist()
-        with tempfile.TemporaryDirectory(prefix="unfinished-", dir=entry.parent) as scratch:
-            np.save(staging := Path(scratch, "part.npy"), data)
-            staging.replace(
-                entry.with_suffix(f".{index}.npy")
-            )  # another process may have the old file mapped
-        manifest.append(info | {"checksum": _checksum(data, info)})
+    for index, (data, info) in enumerate(map(serialize, parts)):
+        with staged(entry.with_suffix(f".{index}.npy")) as path:
+            np.save(path, data)
+        manifest.append(info | {"checksum": checksum(data, info)})
     write_atomically(entry.with_suffix(".json"), json.dumps(manifest).encode())
-
-
-def _checksum(data: Any, info: dict[str, Any]) -> int:
-    return zlib.crc32(data, zlib.crc32(json.dumps([info, data.shape]).encode()))

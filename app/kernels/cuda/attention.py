@@ -22,6 +22,7 @@ TARGET_PROGRAMS = 512  # enough to fill a large GPU
 MAX_SPLITS = 16
 NO_WINDOW = 2**30
 BLOCK_HEADS = 16
+MAX_HEAD_DIM = 256  # a tile of wider heads would not fit in shared memory
 
 
 def paged_attention(queries: Tensor, cache: TorchKVCache, metadata: CudaMetadata) -> Tensor:
@@ -31,7 +32,17 @@ def paged_attention(queries: Tensor, cache: TorchKVCache, metadata: CudaMetadata
 
     def launch(tiles: Tensor, rows: int, heads: int, splits: int, out: Tensor, stats: Tensor | None) -> None:
         _attend[len(tiles), spec.num_kv_heads * triton.cdiv(group, heads), splits](
-            *(queries, cache.keys, cache.values, cache.scales, tiles, metadata.block_tables, out, stats),
+            *(
+                queries,
+                cache.keys,
+                cache.values,
+                cache.scales,
+                cache.sinks,
+                tiles,
+                metadata.block_tables,
+                out,
+                stats,
+            ),
             scale=spec.softmax_scale,
             window=min(spec.sliding_window or NO_WINDOW, NO_WINDOW),
             SOFTCAP=spec.softcap,
@@ -74,6 +85,7 @@ def _attend(
     keys: tl.tensor,
     values: tl.tensor,
     kv_scales: tl.tensor,
+    sinks: tl.tensor,
     tiles: tl.tensor,
     block_tables: tl.tensor,
     out: tl.tensor,
@@ -113,6 +125,9 @@ def _attend(
 
     row_max = tl.full([ROWS * HEADS], -1e30, tl.float32)  # finite, or a fully masked tile would give NaN
     row_sum = tl.zeros([ROWS * HEADS], tl.float32)
+    if sinks is not None:  # the first split starts from it
+        row_max = tl.load(sinks + head, is_valid & (split == 0), -1e30)
+        row_sum = (is_valid & (split == 0)).to(tl.float32)
     acc = tl.zeros([ROWS * HEADS, PADDED], tl.float32)
     for first_key in range(begin, end, KEYS):
         key = first_key + tl.arange(0, KEYS)
@@ -193,6 +208,7 @@ def rotate_and_store(
         HEADS=spec.num_heads,
         KV_HEADS=spec.num_kv_heads,
         DIM=spec.head_dim,
+        ROTARY=spec.head_dim if cache.cos_sin is None else cache.cos_sin.shape[1],
         PADDED=triton.next_power_of_2(spec.head_dim),
         BLOCK_H=BLOCK_HEADS,
     )
@@ -213,6 +229,7 @@ def _rotate_and_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    ROTARY: tl.constexpr,
     PADDED: tl.constexpr,
     BLOCK_H: tl.constexpr,
 ) -> None:
@@ -223,7 +240,7 @@ def _rotate_and_store(
     # The heads of a row: its queries, then its keys, then its values.
     head = (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
     dim = tl.arange(0, PADDED)[None, :]
-    partner = (dim + DIM // 2) % DIM  # the feature that RoPE pairs it with
+    partner = (dim + ROTARY // 2) % ROTARY  # the feature that RoPE pairs it with
     inside = (head < HEADS + 2 * KV_HEADS) & (dim < DIM)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
 
@@ -236,9 +253,9 @@ def _rotate_and_store(
         x *= inverse_rms * tl.load(weights + dim, inside, 0.0).to(tl.float32)
         other *= inverse_rms * tl.load(weights + partner, inside, 0.0).to(tl.float32)
     if cos_sin is not None:
-        angle = cos_sin + position * DIM + dim % (DIM // 2)
-        cos, sin = tl.load(angle), tl.load(angle + DIM // 2)
-        x = x * cos + other * tl.where(dim < DIM // 2, -sin, sin)
+        angle = cos_sin + position * ROTARY + dim % (ROTARY // 2)
+        cos, sin = tl.load(angle), tl.load(angle + ROTARY // 2)
+        x = tl.where(dim < ROTARY, x * cos + other * tl.where(dim < ROTARY // 2, -sin, sin), x)
 
     tl.store(queries + (row * HEADS + head) * DIM + dim, x, inside & is_query)
     cached = (slot * KV_HEADS + head - HEADS) * DIM + dim

@@ -1,7 +1,7 @@
 """The CUDA backend, which calls cuBLAS and the Triton kernels."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,14 +9,16 @@ from torch import Tensor
 
 from app.devices import upload
 from app.kernels.cuda import elementwise, lora, selfcheck
-from app.kernels.cuda.attention import paged_attention, rotate_and_store
+from app.kernels.cuda.attention import MAX_HEAD_DIM, paged_attention, rotate_and_store
 from app.kernels.cuda.graphs import CudaGraphRunner
 from app.kernels.cuda.lora import CudaLoRA
 from app.kernels.cuda.metadata import CudaMetadata
-from app.kernels.cuda.quantized import CudaQuantized
-from app.kernels.interface import LayerStack, LoRALayers, PackedWeight, Span
-from app.kernels.torch_storage import TorchKVCache, TorchStorage, TorchWeight
-from app.quantization.formats import Matrix, QuantizedTensor, WeightFormat
+from app.kernels.cuda.quantized import CudaQuantized, GroupTiles, multiply_groups
+from app.kernels.interface import SILU, Activation, LayerStack, LoRALayers, PackedWeight, Span
+from app.kernels.reference import reference_attention
+from app.kernels.torch_layers import TorchLayers
+from app.kernels.torch_storage import TorchKVCache, TorchWeight
+from app.quantization.formats import Matrix, QuantizedTensor, WeightFormat, fuse
 
 
 class QuantizedWeight(NamedTuple):
@@ -37,7 +39,7 @@ class QuantizedWeight(NamedTuple):
         return y if self.bias is None else y.add_(self.bias)
 
 
-class CudaKernels(TorchStorage):
+class CudaKernels(TorchLayers):
     """The backend for NVIDIA GPUs: cuBLAS for matmuls with float weights, and Triton for the rest.
 
     No kernel's grid or arguments depend on which sequences or adapters are in a step. Kernels read those from
@@ -57,9 +59,19 @@ class CudaKernels(TorchStorage):
         ]
         return QuantizedWeight(uploaded, bias, linear_id)
 
-    def _passes_self_check(self, form: WeightFormat) -> bool:
+    def _stack(self, matrices: list[Matrix]) -> Any:
+        """Keep experts quantised, as one tall matrix, if they all have one format and order of inputs."""
+        if isinstance(matrices[0], QuantizedTensor) and self._passes_self_check(
+            matrices[0].format, selfcheck.grouped_error
+        ):
+            tall, *others = fuse(matrices)
+            if isinstance(tall, QuantizedTensor) and not others:
+                return CudaQuantized.upload(tall, self.device)
+        return super()._stack(matrices)
+
+    def _passes_self_check(self, form: WeightFormat, check: Callable[..., float] | None = None) -> bool:
         try:
-            error = selfcheck.quantized_error(form, self.device, self.activation_dtype)
+            error = (check or selfcheck.quantized_error)(form, self.device, self.activation_dtype)
             failure = None if error <= selfcheck.tolerance(self.activation_dtype) else f"is {error:.2%} off"
         except Exception as error:  # Triton may not support the GPU
             failure = f"failed with {error!r}"
@@ -79,7 +91,11 @@ class CudaKernels(TorchStorage):
         return rows[-1]
 
     def pack_lora(self, layers: LoRALayers, num_linear_ids: int) -> CudaLoRA:
-        return lora.pack(layers, num_linear_ids, self.device, self.activation_dtype)
+        grouped = {linear_id: pairs for linear_id, pairs in layers.items() if pairs[0].lora_a.ndim == 3}
+        plain = {linear_id: pairs for linear_id, pairs in layers.items() if linear_id not in grouped}
+        return lora.pack(
+            plain, self._upload_lora(grouped), num_linear_ids, self.device, self.activation_dtype
+        )
 
     def capture_graphs(self, layers: LayerStack, hidden_size: int, max_model_len: int) -> LayerStack:
         try:
@@ -113,11 +129,29 @@ class CudaKernels(TorchStorage):
             lora.add_lora(x, y, weight.linear_id, metadata)
         return y
 
-    def swiglu(self, gate_up: Tensor) -> Tensor:
-        return elementwise.swiglu(gate_up)
+    def _grouped_lora(self, adapter: CudaLoRA) -> LoRALayers:
+        return adapter.grouped
+
+    def _grouped_product(self, x: Tensor, parts: list[Any], ids: Tensor, num_groups: int) -> Tensor:
+        tiles = GroupTiles.from_ids(ids, num_groups)
+        sizes = [part.shape[1] if isinstance(part, Tensor) else len(part) // num_groups for part in parts]
+        y = x.new_empty(ids.numel(), sum(sizes))
+        for part, columns in zip(parts, y.split(sizes, dim=1), strict=True):
+            if isinstance(part, Tensor):
+                multiply_groups(x, part, columns, tiles)
+            else:
+                part.multiply(x, columns, False, tiles)
+        return y
+
+    def glu(self, gate_up: Tensor, activation: Activation = SILU) -> Tensor:
+        return elementwise.glu(gate_up, activation)
 
     def attention(
         self, qkv: Tensor, cache: TorchKVCache, metadata: CudaMetadata, qk_norm: Tensor | None = None
     ) -> Tensor:
+        if cache.spec.head_dim > MAX_HEAD_DIM:
+            return reference_attention(qkv, cache, metadata.spans, qk_norm)
+        if cache.spec.sliding_window:
+            metadata = metadata.windowed or metadata
         queries = rotate_and_store(qkv, cache, metadata, cache.qk_norm if qk_norm is None else qk_norm)
         return paged_attention(queries, cache, metadata)

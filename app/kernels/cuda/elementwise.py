@@ -1,11 +1,15 @@
-"""RMS norm and SwiGLU, each in one pass over its rows."""
+"""RMS norm and the gated linear unit, each in one pass over its rows."""
+
+import math
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-SWIGLU_COLUMNS = 1024
+from app.kernels.interface import Activation
+
+GLU_COLUMNS = 1024
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -15,10 +19,12 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return y
 
 
-def swiglu(gate_up: Tensor) -> Tensor:
+def glu(gate_up: Tensor, activation: Activation) -> Tensor:
     rows, width = len(gate_up), gate_up.shape[1] // 2
     y = gate_up.new_empty(rows, width)
-    _swiglu[rows, triton.cdiv(width, SWIGLU_COLUMNS)](gate_up, y, width, SWIGLU_COLUMNS)
+    limit = activation.limit if math.isfinite(activation.limit) else None
+    settings = activation.slope, activation.cubic, activation.shift, limit, activation.sigmoid_only
+    _glu[rows, triton.cdiv(width, GLU_COLUMNS)](gate_up, y, *settings, width, GLU_COLUMNS)
     return y
 
 
@@ -34,9 +40,23 @@ def _rms_norm(
 
 
 @triton.jit
-def _swiglu(gate_up: tl.tensor, y: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+def _glu(
+    gate_up: tl.tensor,
+    y: tl.tensor,
+    slope: float,
+    cubic: float,
+    shift: float,
+    LIMIT: tl.constexpr,
+    SIGMOID_ONLY: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     mask = columns < WIDTH
     gate = tl.load(gate_up + 2 * row * WIDTH + columns, mask, 0.0).to(tl.float32)
     up = tl.load(gate_up + (2 * row + 1) * WIDTH + columns, mask, 0.0).to(tl.float32)
-    tl.store(y + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, mask)
+    if LIMIT is not None:  # these comparisons keep a NaN
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+    gated = tl.sigmoid(gate * (slope + cubic * gate * gate)) * (up + shift)
+    tl.store(y + row * WIDTH + columns, gated if SIGMOID_ONLY else gate * gated, mask)

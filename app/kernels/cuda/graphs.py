@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -34,13 +35,15 @@ class CudaGraphRunner:
         self._layers = layers
         self._x = torch.zeros(BUCKETS[-1], hidden_size, device=device, dtype=dtype)
         self._table = torch.zeros(max_table_size(max_model_len), device=device, dtype=torch.long)
+        self._window_table = torch.zeros_like(self._table)
         self._replays: dict[tuple[int, bool], Launch] = {}
 
         layers(self._x[:1], CudaMetadata.dummy(None, MAX_RANK, device))  # compiles the kernels of prefill
         capture = graph_capturer(device)
         for bucket in reversed(BUCKETS):  # the smaller ones then fit the memory that the largest took
             for rank in (MAX_RANK, 0):
-                metadata = CudaMetadata.dummy(bucket, rank, device).copy_to(self._table)
+                dummy = CudaMetadata.dummy(bucket, rank, device)
+                metadata = replace(dummy.copy_to(self._table), windowed=dummy.copy_to(self._window_table))
                 self._replays[bucket, bool(rank)] = capture(partial(layers, self._x[:bucket], metadata))
 
     def __call__(self, x: Activations, metadata: CudaMetadata) -> Activations:
@@ -48,6 +51,8 @@ class CudaGraphRunner:
             return self._layers(x, metadata)
         self._x[: len(x)] = x
         self._table[: len(metadata.table)] = metadata.table
+        window_table = (metadata.windowed or metadata).table
+        self._window_table[: len(window_table)] = window_table
         self._replays[metadata.bucket, bool(metadata.rank)]()
         return x.copy_(self._x[: len(x)])
 

@@ -30,11 +30,14 @@ class CudaLoRA:
     weights: Tensor  # each A as [rank, inputs], and each B as [rank / RANK_TILE, outputs, RANK_TILE]
     table: Tensor  # [num_linear_ids, PAIRS, FIELDS], which points into `weights`
     rank: int
+    grouped: LoRALayers  # the matrices for grouped weights, which are not in the buffer
 
 
-def pack(layers: LoRALayers, num_linear_ids: int, device: torch.device, dtype: torch.dtype) -> CudaLoRA:
+def pack(
+    layers: LoRALayers, grouped: LoRALayers, num_linear_ids: int, device: torch.device, dtype: torch.dtype
+) -> CudaLoRA:
     tile, table = RANK_TILE.value, torch.zeros(num_linear_ids, PAIRS.value, FIELDS.value, dtype=torch.long)
-    parts, size = [], 0
+    parts, size = [torch.empty(0, dtype=dtype)], 0
     for linear_id, group in layers.items():
         for index, pair in enumerate(group):
             padding = -len(pair.lora_a) % tile
@@ -48,7 +51,7 @@ def pack(layers: LoRALayers, num_linear_ids: int, device: torch.device, dtype: t
     weights = torch.cat(parts).to(device)
     for field in (A.value, B.value):
         table[..., field] = weights.data_ptr() + table[..., field] * dtype.itemsize
-    return CudaLoRA(weights, table.to(device), tile * int(table[..., TILES.value].max()))
+    return CudaLoRA(weights, table.to(device), tile * int(table[..., TILES.value].max()), grouped)
 
 
 def add_lora(x: Tensor, y: Tensor, linear_id: int, metadata: CudaMetadata) -> None:

@@ -1,7 +1,7 @@
 """Builds the batch metadata that the Triton kernels read."""
 
 from collections.abc import Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Self
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from app.devices import upload
-from app.kernels.interface import Span, lora_segments
+from app.kernels.interface import Span, lora_segments, window_spans
 from app.kernels.torch_storage import BLOCK_SIZE
 
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)  # the rows that a decode step is padded to
@@ -36,6 +36,8 @@ class CudaMetadata:
     block_tables: Tensor
     rank: int  # the highest among the adapters, or 0 for none
     bucket: int | None  # if set, `rows`, `decode_tiles` and `segments` are padded to it
+    spans: Sequence[Span] = ()  # for the layers that run in torch, which no CUDA graph captures
+    windowed: "CudaMetadata | None" = None  # for sliding-window layers, if they have their own block tables
 
     @classmethod
     def from_spans(cls, spans: Sequence[Span], device: torch.device) -> Self:
@@ -64,7 +66,11 @@ class CudaMetadata:
             for section, padding in (rows, PAD_ROW), (decode_tiles, PAD_TILE), (segments, PAD_TILE):
                 section += [padding] * (bucket - len(section))
         rank = max((span.lora.rank for span in spans if span.lora), default=0)
-        return cls._packed([rows, decode_tiles, prefill_tiles, segments], block_tables, rank, bucket, device)
+        packed = cls._packed(
+            [rows, decode_tiles, prefill_tiles, segments], block_tables, rank, bucket, device
+        )
+        windowed = window_spans(spans)
+        return replace(packed, spans=spans, windowed=cls.from_spans(windowed, device) if windowed else None)
 
     @classmethod
     def dummy(cls, bucket: int | None, rank: int, device: torch.device) -> Self:

@@ -7,14 +7,23 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from app.kernels.cuda.quantized import CudaQuantized
-from app.kernels.interface import AttentionSpec, BatchMetadata, Kernels, LoRALayerWeights, Span, rounding_eps
+from app.kernels.cuda.quantized import CudaQuantized, GroupTiles
+from app.kernels.interface import (
+    Activation,
+    AttentionSpec,
+    BatchMetadata,
+    Kernels,
+    LoRALayerWeights,
+    Span,
+    rounding_eps,
+)
 from app.kernels.reference import ReferenceKernels
 from app.quantization.formats import QuantizedTensor, WeightFormat
 
 # The first step mixes prefill and decode. The second is pure decode, which a CUDA graph replays.
 STEPS = (((0, 70), (0, 1), (0, 18)), ((70, 1), (1, 1), (18, 1)))  # the start and length of each span
 MAX_MODEL_LEN = 80
+NUM_EXPERTS = 3
 BLOCK_TABLES = ([7, 2, 5, 0, 3], [1], [6, 4])
 
 
@@ -55,6 +64,18 @@ def quantized_error(form: WeightFormat, device: torch.device, dtype: torch.dtype
     return float(torch.stack(worst).max())
 
 
+@cache
+def grouped_error(form: WeightFormat, device: torch.device, dtype: torch.dtype) -> float:
+    """Return the same for a product with experts of one format."""
+    weight = QuantizedTensor.random(form, NUM_EXPERTS * 40, 2 * max(form.block_inputs, 64))
+    true, generator = weight.dequantize().to(device).unflatten(0, (-1, 40)), torch.Generator().manual_seed(0)
+    x = torch.randn(20, weight.in_features, generator=generator).to(device, dtype)
+    ids, y = torch.randint(NUM_EXPERTS, (20,), generator=generator).to(device), x.new_empty(20, 40)
+    CudaQuantized.upload(weight, device).multiply(x, y, False, GroupTiles.from_ids(ids, NUM_EXPERTS))
+    expected = (true[ids] @ x.float()[..., None])[..., 0]
+    return float(((y - expected).norm(dim=1) / expected.norm(dim=1)).max())
+
+
 def _outputs(
     k: Kernels, spec: AttentionSpec, intermediate_size: int, dtype: torch.dtype
 ) -> dict[str, Tensor]:
@@ -63,7 +84,7 @@ def _outputs(
     def random(*size: int, scale: float = 1.0) -> Tensor:
         return (torch.randn(size, generator=generator) * scale).to(dtype)
 
-    width, qkv_width = spec.q_size, spec.q_size + spec.kv_values_per_token
+    width, qkv_width = spec.q_size, spec.q_size + 2 * spec.kv_size
 
     def pair(rank: int, start: int, end: int) -> LoRALayerWeights:
         a, b = random(rank, width, scale=width**-0.5), random(end - start, rank, scale=rank**-0.5)
@@ -85,11 +106,20 @@ def _outputs(
     x = k.pack_vector(random(rows, width))
     outputs = {
         "rms_norm": k.rms_norm(x, k.pack_vector(random(width)), 1e-5),
-        "swiglu": k.swiglu(k.pack_vector(random(rows, 2 * intermediate_size))),
+        "glu": k.glu(k.pack_vector(random(rows, 2 * intermediate_size))),
+        "clamped glu": k.glu(
+            k.pack_vector(random(rows, 2 * intermediate_size)), Activation(1.7, 0.1, 1.0, 1.5)
+        ),
         "adapters in prefill": k.linear(k.pack_vector(random(prompt_rows, width)), weight, prefill),
         "adapters in decode": k.linear(x, weight, decode),
         "graph": k.capture_graphs(layer, width, MAX_MODEL_LEN)(x.clone(), decode),
     }
+    experts = k.pack_grouped(random(NUM_EXPERTS, 40, width, scale=width**-0.5), linear_id=2)
+    for phase, count, metadata in ("prefill", prompt_rows, prefill), ("decode", rows, decode):
+        ids = torch.randint(NUM_EXPERTS, (count, 2), generator=generator).to(k.device)
+        outputs[f"experts in {phase}"] = k.grouped_linear(
+            k.pack_vector(random(count, width)), experts, ids, metadata
+        )
     for name, attention in _variants(spec, random).items():
         kv_cache = k.allocate_kv_cache(attention, sum(map(len, BLOCK_TABLES)))
         for phase, count, metadata in ("prefill", prompt_rows, prefill), ("decode", rows, decode):
@@ -100,6 +130,11 @@ def _outputs(
 
 def _variants(spec: AttentionSpec, random: Callable[..., Tensor]) -> dict[str, AttentionSpec]:
     angles = random(MAX_MODEL_LEN, spec.head_dim // 2).float()
-    plain = replace(spec, cos_sin=torch.cat([angles.cos(), angles.sin()], dim=1))
-    normed = replace(plain, qk_norm=random(2, spec.head_dim), eps=1e-6, sliding_window=24, softcap=5.0)
-    return {"attention": plain, "normed, capped and windowed attention": normed}
+    whole, half = (torch.cat([each.cos(), each.sin()], dim=1) for each in (angles, angles[:, ::2]))
+    normed = replace(spec, cos_sin=half, qk_norm=random(2, spec.head_dim), eps=1e-6)
+    return {
+        "attention": replace(spec, cos_sin=whole),
+        "attention with all options": replace(
+            normed, sliding_window=24, softcap=5.0, sinks=random(spec.num_heads)
+        ),
+    }

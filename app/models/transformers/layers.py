@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from app.kernels.interface import Kernels, KVCache, Span
 from app.models.interface import Projection
-from app.models.layers import ForwardBatch
+from app.models.layers.batch import ForwardBatch
 from app.models.tensors import MatrixSource
 from app.models.transformers.weights import MatrixReaders
 
@@ -94,7 +94,7 @@ def _paged_attention(
     context: ForwardContext = options["forward_context"]
     k = context.kernels
     qkv = torch.cat([each[0].transpose(0, 1) for each in (query, key, value)], dim=1).flatten(1)
-    output = context.batch.attention(k.from_torch(qkv), next(context.kv_caches), qk_norms={})
+    output = context.batch.attention(k.from_torch(qkv), next(context.kv_caches))
     return k.to_torch(output).view(1, context.batch.num_tokens, -1, query.shape[-1]), None
 
 

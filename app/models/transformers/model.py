@@ -12,8 +12,8 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreT
 from app.devices import upload
 from app.errors import LoadError
 from app.kernels.interface import Activations, Kernels, Span
-from app.models.checkpoint import max_positions
-from app.models.interface import Decoder, NamedModules
+from app.models.checkpoint import max_model_len
+from app.models.interface import Decoder, LoadOptions, NamedModules
 from app.models.tensors import CheckpointTensors
 from app.models.transformers.attention import trace_attention
 from app.models.transformers.layers import PAGED_ATTENTION, ForwardContext, UnsupportedModel, replace_layers
@@ -31,13 +31,16 @@ class TransformersModel(Decoder):
     """
 
     def __init__(
-        self, config: PreTrainedConfig, folder: Path, kernels: Kernels, quantization: str | None
+        self, config: PreTrainedConfig, folder: Path, kernels: Kernels, options: LoadOptions
     ) -> None:
         self.kernels = kernels
         self._context = ForwardContext(kernels)
+        self.states = []
+        check_architecture(config)
+        if options.mtp:
+            raise LoadError(f"`speculation.mtp` needs a native model, and '{config.model_type}' has none.")
         try:
-            _check_architecture(config)
-            self._load(config, CheckpointTensors(folder, quantization))
+            self._load(config, CheckpointTensors(folder, options))
         except LoadError:
             raise
         except Exception as error:  # any architecture may arrive here, and each can fail in its own way
@@ -45,8 +48,13 @@ class TransformersModel(Decoder):
             reason = error if is_known else f"its code fails on our kernels with {error!r}"
             raise LoadError(f"Cannot serve the architecture '{config.model_type}': {reason}.") from error
 
-    def allocate_kv_cache(self, max_model_len: int, num_blocks: int) -> None:
-        self.kv_caches = [self.kernels.allocate_kv_cache(spec, num_blocks) for spec in self._attention_specs]
+    def allocate_kv_cache(
+        self, max_model_len: int, num_blocks: int, num_window_blocks: int = 0, num_states: int = 0
+    ) -> None:
+        self.kv_caches = [
+            self.kernels.allocate_kv_cache(spec, (spec.sliding_window and num_window_blocks) or num_blocks)
+            for spec in self.attention_specs
+        ]
 
     @torch.inference_mode()
     def forward_on_device(
@@ -68,7 +76,7 @@ class TransformersModel(Decoder):
 
     def _load(self, config: PreTrainedConfig, tensors: CheckpointTensors) -> None:
         self._model = model = _build_model(config, self.kernels.activation_dtype)
-        self.max_model_len = _max_model_len(config)
+        self.max_model_len = max_model_len(config.get_text_config())
         embedding, lm_head, projections = replace_layers(
             model, load_weights(model, tensors), tensors.matrices, self._context
         )
@@ -76,9 +84,7 @@ class TransformersModel(Decoder):
         in_torch = sum(parameter.numel() for parameter in model.parameters())
         self.num_parameters = in_torch + sum(each.num_parameters for each in [lm_head, *projections])
 
-        self._attention_specs = trace_attention(model, self._context, self.max_model_len)
-        self.head_dim = self._attention_specs[0].head_dim
-        self.kv_values_per_token = sum(spec.kv_values_per_token for spec in self._attention_specs)
+        self.attention_specs = trace_attention(model, self._context, self.max_model_len)
         model.set_attn_implementation("eager")
         self._parameters = others = TorchParameters(model, self._context)
         tied = embedding.weight is lm_head.weight
@@ -115,22 +121,18 @@ def _build_model(config: PreTrainedConfig, dtype: torch.dtype) -> Any:
     return model.eval().requires_grad_(False)
 
 
-def _max_model_len(config: PreTrainedConfig) -> int:
-    """Return the length past which dynamic RoPE or LongRoPE would change the whole batch's frequencies."""
-    text = config.get_text_config()
-    rope = getattr(text, "rope_parameters", None) or {}
-    ropes = [rope, *(of_layer_type for of_layer_type in rope.values() if isinstance(of_layer_type, dict))]
-    limits = [one["original_max_position_embeddings"] for one in ropes if one.get("rope_type") == "longrope"]
-    return int(min([max_positions(text), *limits]))  # the first is where dynamic RoPE changes
-
-
-def _check_architecture(config: PreTrainedConfig) -> None:
+def check_architecture(config: PreTrainedConfig) -> None:
+    """Raise a `LoadError` if a config alone shows that this backend cannot run its model."""
+    other_layers = sorted(set(getattr(config.get_text_config(), "layer_types", None) or ()) - _LAYER_TYPES)
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     if config.is_encoder_decoder:
-        raise UnsupportedModel("it is an encoder-decoder")
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise UnsupportedModel("it is not a causal language model")
-    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    if others := sorted(set(getattr(config.get_text_config(), "layer_types", None) or ()) - _LAYER_TYPES):
-        raise UnsupportedModel(f"it has '{others[0]}' layers, and only full and sliding attention are served")
-    if not model_class.is_backend_compatible():
-        raise UnsupportedModel("transformers does not let its attention be replaced")
+        reason = "it is an encoder-decoder"
+    elif model_class is None:
+        reason = "it is not a causal language model"
+    elif other_layers:
+        reason = f"it has '{other_layers[0]}' layers, and no native model"
+    elif not model_class.is_backend_compatible():
+        reason = "transformers does not let its attention be replaced"
+    else:
+        return
+    raise LoadError(f"Cannot serve the architecture '{config.model_type}': {reason}.")

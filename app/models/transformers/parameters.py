@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from app.kernels.interface import Span
-from app.models.layers import ForwardBatch
+from app.models.layers.batch import ForwardBatch
 from app.models.transformers.layers import ForwardContext
 
 _PROBE_TOKENS = 13  # unlike any number of heads or features, so that the axis of the tokens stands out

@@ -9,7 +9,7 @@ from llvmlite import binding
 from numpy.typing import NDArray
 
 from app.errors import LoadError
-from app.kernels.cpu.jit import Floats, Ints, call_function, integer_at, kernel
+from app.kernels.cpu.jit import Floats, Ints, call_function, integer_at, kernel, subroutine
 from app.kernels.cpu.panels import task_shape
 from app.kernels.cpu.quantized import emitter
 from app.kernels.cpu.quantized.dots import Dot, FloatDot, fastest_dot
@@ -72,6 +72,7 @@ class QuantizedPanels:
     in_features: int
     order: Ints | None  # see `QuantizedTensor`
     plan: Ints
+    program: Program  # owns the code that the plan points to
 
     @classmethod
     def pack(cls, weight: QuantizedTensor, program: Program) -> Self:
@@ -90,7 +91,7 @@ class QuantizedPanels:
         sizes = dot.step, dot.record_bytes, dot.tile_rows, dot.layout.width
         inputs = data.shape[1] * dot.format.block_inputs, 0 if order is None else order.ctypes.data
         plan = np.array([*functions, *sizes, data.ctypes.data, data.shape[1], data[0].nbytes, *inputs])
-        return cls(data, dot.format, *shape, order, plan)
+        return cls(data, dot.format, *shape, order, plan, program)
 
     def rows(self, outputs: Ints) -> Floats:
         """Dequantise some rows of the weight, so that a tied embedding needs no copy of its own."""
@@ -101,10 +102,38 @@ class QuantizedPanels:
         return np.ascontiguousarray(rows[:, : self.in_features])
 
 
+@subroutine
+def record_bytes(plan: Ints) -> int:
+    """Return the size of one row of inputs, in the form that the weight's products take."""
+    return int(plan[INPUTS] // plan[STEP] * plan[RECORD_BYTES])
+
+
+@subroutine
+def prepare(x: Floats, plan: Ints, arranged: Floats, record: NDArray[np.uint8]) -> None:
+    """Turn one row of inputs into its record. `arranged` is scratch space for `plan[INPUTS]` floats."""
+    source = np.int64(x.ctypes.data)
+    if plan[ORDER] or plan[INPUTS] != len(x):  # reorder them as the weight's columns are, and pad them
+        for column in range(len(x)):
+            arranged[column] = x[integer_at(plan[ORDER] + 8 * column) if plan[ORDER] else column]
+        for column in range(len(x), plan[INPUTS]):
+            arranged[column] = 0
+        source = np.int64(arranged.ctypes.data)
+    call_function(plan[PREPARE], (source, np.int64(record.ctypes.data), plan[INPUTS] // plan[STEP]))
+
+
+@subroutine
+def matmul(records: NDArray[np.uint8], plan: Ints, y: Floats, add: bool, first: int, end: int) -> None:
+    """Compute some columns of `y (+)= x @ weights` on one thread. `first` must be the start of a panel."""
+    inputs = np.int64(records.ctypes.data), records.strides[0], len(y)
+    for column in range(first, min(end, y.shape[1]), plan[WIDTH]):
+        panel = plan[ADDRESS] + column // plan[WIDTH] * plan[PANEL_BYTES]
+        outputs = np.int64(y.ctypes.data) + 4 * column, y.strides[0], y.shape[1] - column
+        call_function(plan[MULTIPLY], (*inputs, panel, plan[BLOCKS], *outputs, np.int64(add)))
+
+
 @parallel
-def _prepare_row(row: int, x: Floats, plan: Ints, records: NDArray[np.uint8]) -> None:
-    source, target = np.int64(x[row].ctypes.data), np.int64(records[row].ctypes.data)
-    call_function(plan[PREPARE], (source, target, x.shape[1] // plan[STEP]))
+def _prepare_row(row: int, x: Floats, plan: Ints, arranged: Floats, records: NDArray[np.uint8]) -> None:
+    prepare(x[row], plan, arranged[row], records[row])
 
 
 @parallel
@@ -113,32 +142,18 @@ def _multiply_panels(
 ) -> None:
     column_tiles = (y.shape[1] + task_columns - 1) // task_columns
     row, first = task // column_tiles * task_rows, task % column_tiles * task_columns
-    inputs = np.int64(records[row].ctypes.data), records.strides[0], min(task_rows, len(y) - row)
-    for column in range(first, min(first + task_columns, y.shape[1]), plan[WIDTH]):
-        panel = plan[ADDRESS] + column // plan[WIDTH] * plan[PANEL_BYTES]
-        outputs = np.int64(y.ctypes.data) + row * y.strides[0] + 4 * column, y.strides[0], y.shape[1] - column
-        call_function(plan[MULTIPLY], (*inputs, panel, plan[BLOCKS], *outputs, np.int64(add)))
+    matmul(records[row:], plan, y[row : row + task_rows], add, first, first + task_columns)
 
 
 @kernel
 def multiply(thread_pool: Ints, x: Floats, plan: Ints, y: Floats, add: bool) -> None:
     """Compute `y (+)= x @ weights` on the thread pool."""
-    if plan[ORDER] or plan[INPUTS] != x.shape[1]:
-        x = _in_weights_order(x, plan)
-    records = np.empty((len(x), x.shape[1] // plan[STEP] * plan[RECORD_BYTES]), np.uint8)
-    _prepare_row(thread_pool, len(x), (x, plan, records))
+    is_arranged = plan[ORDER] or plan[INPUTS] != x.shape[1]
+    arranged = np.empty((len(x), plan[INPUTS] if is_arranged else 0), np.float32)
+    records = np.empty((len(x), record_bytes(plan)), np.uint8)
+    _prepare_row(thread_pool, len(x), (x, plan, arranged, records))
     tasks, rows, width = task_shape(x, records.shape[1], plan[TILE_ROWS], y.shape[1], plan[WIDTH])
     _multiply_panels(thread_pool, tasks, (records, plan, y, add, rows, width))
-
-
-@kernel
-def _in_weights_order(x: Floats, plan: Ints) -> Floats:
-    """Reorder the inputs as the weight's columns are, and pad them with zeros."""
-    arranged = np.zeros((len(x), plan[INPUTS]), np.float32)
-    for row in range(len(x)):
-        for column in range(x.shape[1]):
-            arranged[row, column] = x[row, integer_at(plan[ORDER] + 8 * column) if plan[ORDER] else column]
-    return arranged
 
 
 @kernel

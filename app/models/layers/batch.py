@@ -1,14 +1,14 @@
-"""The layers that all models share, which compute each row of a batch with that row's adapter.
+"""A forward pass's batch, whose operations compute each row with that row's adapter.
 
 Every layer first runs on the kernels for the whole batch. If an adapter is more than plain LoRA, its rows are
 then corrected in place, so it neither slows down the other rows nor changes their arithmetic.
 """
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -28,12 +28,36 @@ from app.models.interface import Projection
 from app.models.lora_weights import Correction, LoRAWeights
 
 
+class Parameter(NamedTuple):
+    """A vector that an adapter may replace, such as a norm's weight."""
+
+    name: str
+    saved: Tensor  # as the checkpoint has it
+    packed: PackedVector
+    offset: float = 0.0  # is added to the saved values
+
+    def adapted(self, lora: LoRAWeights) -> Tensor:
+        return lora.parameters.get(self.name, self.saved).float() + self.offset
+
+
 class RMSNorm(NamedTuple):
     """The parameters of an RMS norm."""
 
-    name: str  # of its weight, which an adapter may replace
-    weight: PackedVector
+    weight: Parameter
     eps: float
+
+
+class QKNorm(NamedTuple):
+    """The weights of the RMS norms of each query head and each key head."""
+
+    query: Parameter
+    key: Parameter
+    packed: PackedVector  # both
+
+    @classmethod
+    def of(cls, query: Parameter, key: Parameter, kernels: Kernels) -> Self:
+        both = torch.stack([kernels.to_torch(query.packed), kernels.to_torch(key.packed)])
+        return cls(query, key, kernels.pack_vector(both))
 
 
 class ForwardBatch:
@@ -58,10 +82,24 @@ class ForwardBatch:
         self.corrections: list[tuple[LoRAWeights, slice]] = [
             (lora, slice(start, end)) for lora, start, end in lora_segments(spans) if lora.needs_corrections
         ]
+        self.shared: dict[Hashable, Activations] = {}  # what one layer leaves for later ones
         self._by_linear_id: dict[int, list[tuple[list[Correction], slice]]] = {}
         for lora, rows in self.corrections:
             for linear_id, corrections in lora.corrections.items():
                 self._by_linear_id.setdefault(linear_id, []).append((corrections, rows))
+
+    @property
+    def positions(self) -> Tensor:
+        """Each row's position in its sequence."""
+        ranges = [torch.arange(span.start, span.start + span.length) for span in self._spans]
+        return torch.cat(ranges).to(self.kernels.device)
+
+    def run(
+        self, sublayers: Sequence[Callable[[Activations, Self], Activations]], x: Activations
+    ) -> Activations:
+        for sublayer in sublayers:
+            x = sublayer(x, self)
+        return x
 
     def embed(self, embedding: Projection, token_ids: Sequence[int]) -> Activations:
         k = self.kernels
@@ -75,11 +113,24 @@ class ForwardBatch:
         return x
 
     def rms_norm(self, x: Activations, norm: RMSNorm) -> Activations:
-        k = self.kernels
-        y = k.rms_norm(x, norm.weight, norm.eps)
+        """Apply an RMS norm to each row, or to each of its heads if the norm is narrower."""
+        k, weight = self.kernels, norm.weight
+
+        def apply(rows: Activations, packed: PackedVector) -> Activations:
+            return k.rms_norm(rows.reshape(-1, len(packed)), packed, norm.eps).reshape(rows.shape)
+
+        y = apply(x, weight.packed)
         for lora, rows in self.corrections:
-            if (weight := lora.parameters.get(norm.name)) is not None:
-                y[rows] = k.rms_norm(x[rows], k.pack_vector(weight), norm.eps)
+            if weight.name in lora.parameters:
+                y[rows] = apply(x[rows], k.pack_vector(weight.adapted(lora)))
+        return y
+
+    def scale(self, x: Activations, weight: Parameter) -> Activations:
+        """Return `x * weight`."""
+        y = x * weight.packed
+        for lora, rows in self.corrections:
+            if weight.name in lora.parameters:
+                y[rows] = x[rows] * self.kernels.pack_vector(weight.adapted(lora))
         return y
 
     def linear(
@@ -103,22 +154,22 @@ class ForwardBatch:
             k.to_torch(y)[rows] += saved
         return y
 
-    def attention(self, qkv: Activations, kv_cache: KVCache, qk_norms: Mapping[str, Tensor]) -> Activations:
-        """Run paged attention. Rows whose adapter replaces one of the layer's `qk_norms` are run again."""
+    def attention(self, qkv: Activations, kv_cache: KVCache, qk_norm: QKNorm | None = None) -> Activations:
+        """Run paged attention. Rows whose adapter replaces a weight of `qk_norm` are run again."""
         k = self.kernels
-        if not (qk_norms and self.corrections):
+        if qk_norm is None:
             return k.attention(qkv, kv_cache, self.metadata)
         reruns = [
-            (rows, k.to_torch(qkv)[rows].clone(), [lora.parameters.get(*item) for item in qk_norms.items()])
+            (rows, k.to_torch(qkv)[rows].clone(), [qk_norm.query.adapted(lora), qk_norm.key.adapted(lora)])
             for lora, rows in self.corrections
-            if not lora.parameters.keys().isdisjoint(qk_norms)
+            if qk_norm.query.name in lora.parameters or qk_norm.key.name in lora.parameters
         ]
-        y = k.attention(qkv, kv_cache, self.metadata)
+        y = k.attention(qkv, kv_cache, self.metadata, qk_norm.packed)
         for rows, inputs, norms in reruns:
             ends = zip(self._spans, accumulate(span.length for span in self._spans), strict=True)
             spans = [replace(span, lora=None) for span, end in ends if rows.start < end <= rows.stop]
-            qk_norm = k.pack_vector(torch.stack(norms))
-            y[rows] = k.attention(k.from_torch(inputs), kv_cache, k.build_metadata(spans), qk_norm)
+            packed = k.pack_vector(torch.stack(norms))
+            y[rows] = k.attention(k.from_torch(inputs), kv_cache, k.build_metadata(spans), packed)
         return y
 
     def logits(self, x: Activations, lm_head: Projection) -> Activations:

@@ -1,0 +1,138 @@
+"""Experts and recurrent layers in plain torch. They define those kernels, and run on any device."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from app.kernels.interface import (
+    NO_STATE,
+    BatchMetadata,
+    LoRAHandle,
+    LoRALayers,
+    RoutingSpec,
+    ScanSpec,
+    Span,
+    lora_segments,
+)
+from app.kernels.torch_storage import TorchGroupedWeight, TorchStorage
+
+
+class TorchLayers(TorchStorage):
+    """The part of `Kernels` that the reference and CUDA backends share. It reads only `metadata.spans`."""
+
+    def select_experts(
+        self, logits: Tensor, spec: RoutingSpec, bias: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        scores = logits.float().sigmoid() if spec.sigmoid else logits.float().softmax(dim=1)
+        ranking = scores if bias is None else scores + bias
+        if spec.top_groups < spec.num_groups:
+            groups = ranking.unflatten(1, (spec.num_groups, -1))
+            worst = (
+                groups.topk(2).values.sum(2).topk(spec.num_groups - spec.top_groups, largest=False).indices
+            )
+            ranking = groups.scatter(1, worst[..., None].expand(-1, -1, groups.shape[2]), -torch.inf).flatten(
+                1
+            )
+        ids = ranking.topk(spec.top_k).indices
+        weights = scores.gather(1, ids)
+        if spec.normalize:
+            weights = weights / (weights.sum(1, keepdim=True) + spec.eps)
+        return ids, weights * spec.scale
+
+    def grouped_linear(
+        self, x: Tensor, weight: TorchGroupedWeight, ids: Tensor, metadata: BatchMetadata
+    ) -> Tensor:
+        y = self._grouped_product(x, weight.parts, ids, weight.num_groups)
+        if weight.bias is not None:
+            y += weight.bias[ids.flatten()]
+        inputs, outputs = x.unflatten(0, (len(ids), -1)), y.unflatten(0, ids.shape)
+        for adapter, start, end in lora_segments(metadata.spans):
+            for pair in self._grouped_lora(adapter).get(weight.linear_id, ()):
+                low_rank = inputs[start:end].flatten(0, 1)
+                for matrix in (pair.lora_a, pair.lora_b):
+                    low_rank = self._grouped_product(
+                        low_rank, [matrix], ids[start:end] % len(matrix), len(matrix)
+                    )
+                columns = slice(pair.output_offset, pair.output_offset + low_rank.shape[1])
+                outputs[start:end, :, columns] += low_rank.unflatten(0, (end - start, -1)) * pair.scaling
+        return y
+
+    def weighted_sum(self, y: Tensor, weights: Tensor, residual: Tensor | None) -> Tensor:
+        total = (y.unflatten(0, weights.shape) * weights[..., None]).sum(1).to(y.dtype)
+        return total if residual is None else residual.add_(total)
+
+    def causal_conv(
+        self, x: Tensor, weights: Tensor, state: Tensor, metadata: BatchMetadata, silu: bool
+    ) -> Tensor:
+        y = torch.empty_like(x, dtype=torch.float32)
+        for rows, history, slot in _runs(metadata.spans, state):
+            inputs = torch.cat([history, x[rows].float()])
+            y[rows] = (inputs.unfold(0, len(weights) - 1, 1) * weights[:-1].T).sum(2) + weights[-1]
+            state[slot] = inputs[len(inputs) - len(history) :]
+        return (F.silu(y) if silu else y).to(x.dtype)
+
+    def recurrent_scan(
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        parameters: Tensor,
+        state: Tensor,
+        spec: ScanSpec,
+        metadata: BatchMetadata,
+    ) -> Tensor:
+        (rate, dt_bias, skip), (_, heads, key_dim, value_dim) = parameters, state.shape
+        keys = qkv[:, : -heads * value_dim].float().unflatten(1, (2, -1, key_dim))
+        q, k = keys.repeat_interleave(heads // spec.num_key_heads, dim=2).unbind(1)
+        v = qkv[:, -heads * value_dim :].float().unflatten(1, (heads, value_dim))
+        dt = F.softplus(gates[:, :heads].float() + dt_bias).clamp(spec.dt_min, spec.dt_max)
+        decay, strength = torch.exp(-rate * dt), gates[:, heads:].float().sigmoid() if spec.delta_rule else dt
+        if spec.delta_rule:
+            q, k = (each * torch.rsqrt(each.square().sum(2, keepdim=True) + 1e-6) for each in (q, k))
+            q = q * key_dim**-0.5
+
+        y: Tensor = v * skip[:, None]
+        for rows, matrices, slot in _runs(metadata.spans, state):
+            for row in range(rows.start, rows.stop):
+                matrices = matrices * decay[row, :, None, None]
+                update = v[row] - (k[row, :, None] @ matrices)[:, 0] if spec.delta_rule else v[row]
+                matrices += k[row, :, :, None] * (strength[row, :, None] * update)[:, None]
+                y[row] += (q[row, :, None] @ matrices)[:, 0]
+            state[slot] = matrices
+        return y.flatten(1).to(qkv.dtype)
+
+    def _upload_lora(self, layers: LoRALayers) -> LoRALayers:
+        pack = self.pack_vector
+        return {
+            linear_id: [pair._replace(lora_a=pack(pair.lora_a), lora_b=pack(pair.lora_b)) for pair in pairs]
+            for linear_id, pairs in layers.items()
+        }
+
+    def _grouped_lora(self, adapter: LoRAHandle) -> LoRALayers:
+        """Return what `_upload_lora` made of an adapter's matrices for grouped weights."""
+        layers: LoRALayers = adapter
+        return layers
+
+    def _grouped_product(self, x: Tensor, parts: list[Any], ids: Tensor, num_groups: int) -> Tensor:
+        """Compute `grouped_linear` without the bias and LoRA."""
+        y = x.new_empty(ids.numel(), sum(part.shape[1] for part in parts))
+        for group in set(ids.flatten().tolist()):
+            (rows,) = torch.where(ids.flatten() == group)
+            inputs = x[rows // (len(y) // len(x))]
+            y[rows] = torch.cat([F.linear(inputs, part[group]) for part in parts], dim=1)
+        return y
+
+
+def _runs(spans: Sequence[Span], state: Tensor) -> Iterator[tuple[slice, Tensor, int]]:
+    """Yield each run of rows that end in the same slot: the rows, the state before them, and that slot."""
+    first_row = 0
+    for span in spans:
+        slots = span.state_slots
+        ends = [end for end in range(1, span.length) if slots[end] != slots[end + 1]]
+        for start, end in pairwise([0, *ends, span.length]):
+            before = torch.zeros_like(state[0]) if slots[start] == NO_STATE else state[slots[start]]
+            yield slice(first_row + start, first_row + end), before, slots[end]
+        first_row += span.length

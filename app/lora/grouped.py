@@ -1,0 +1,125 @@
+"""Reads an adapter's LoRA matrices for grouped weights: experts, and the heads of latent attention.
+
+PEFT has saved LoRA on experts in two ways. With `target_parameters`, one pair of matrices covers a whole
+stack of experts. With transformers 4, each expert was a module, and has pairs of its own.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from app.errors import LoadError
+from app.kernels.interface import LoRALayerWeights
+from app.lora.config import PeftAdapterConfig
+from app.lora.tensors import AdapterTensors
+from app.models.interface import EXPERT_MODULES, ExpertsInfo, LatentProjection, NamedModules
+
+Pairs = Iterator[tuple[int, LoRALayerWeights]]  # each with the linear id of its weight
+_GRANITE_MODULES = {"gate_up_proj": "input_linear", "down_proj": "output_linear"}  # in transformers 4
+
+
+def read_grouped(
+    config: PeftAdapterConfig, tensors: AdapterTensors, modules: NamedModules
+) -> dict[int, list[LoRALayerWeights]]:
+    """Take the matrices for all grouped weights, and return them by linear id."""
+    reader, layers = _GroupedReader(config, tensors), dict[int, list[LoRALayerWeights]]()
+    sources = [*map(reader.stacks, modules.experts), *map(reader.expert_modules, modules.experts)]
+    for pairs in (*sources, *map(reader.latent_projection, modules.latent_projections)):
+        for linear_id, pair in pairs:
+            layers.setdefault(linear_id, []).append(pair)
+    if layers and config.residual_init:
+        raise LoadError(f"{config.path} has `{config.residual_init}` on experts or a latent projection.")
+    return layers
+
+
+class _GroupedReader:
+    """A reader with a method for each way in which such matrices are saved."""
+
+    def __init__(self, config: PeftAdapterConfig, tensors: AdapterTensors) -> None:
+        self._config, self._tensors = config, tensors
+        self._saved = tensors.lora_modules
+
+    def stacks(self, experts: ExpertsInfo) -> Pairs:
+        hidden, inner, parent = (
+            experts.hidden_size,
+            experts.intermediate_size,
+            experts.name.removesuffix("experts"),
+        )
+        stacks = {
+            "gate_up_proj": (experts.gate_up_id, 2 * inner, hidden),
+            "down_proj": (experts.down_id, hidden, inner),
+        }
+        for stack, (linear_id, outputs, inputs) in stacks.items():
+            parameter, module = f"{experts.name}.{stack}", experts.name
+            if (granite := parent + _GRANITE_MODULES[stack]) in self._saved:
+                parameter, module = f"{granite}.weight", granite
+            elif stack == "gate_up_proj" and f"{module}.base_layer" in self._saved:
+                module += ".base_layer"  # the wrapper of `down_proj` lies round this one's
+            if module in self._saved and self._config.matches_parameter(parameter):
+                a, b = self._stack(module, parameter, experts, outputs, inputs)
+                b = b[:, experts.gate_up_order] if stack == "gate_up_proj" else b
+                yield linear_id, LoRALayerWeights(a, b, self._config.scaling(parameter), 0)
+
+    def expert_modules(self, experts: ExpertsInfo) -> Pairs:
+        hidden, inner = experts.hidden_size, experts.intermediate_size
+        places = [(experts.gate_up_id, 0, inner, hidden), (experts.gate_up_id, inner, inner, hidden)]
+        places.append((experts.down_id, 0, hidden, inner))
+        for parent in {experts.name, experts.name.replace(".mlp.", ".block_sparse_moe.")}:
+            for names in EXPERT_MODULES:
+                for name, (linear_id, offset, outputs, inputs) in zip(names, places, strict=True):
+                    modules = [f"{parent}.{expert}.{name}" for expert in range(experts.num_experts)]
+                    if not self._saved.isdisjoint(modules):
+                        yield linear_id, LoRALayerWeights(*self._padded(modules, outputs, inputs), offset)
+
+    def latent_projection(self, latent: LatentProjection) -> Pairs:
+        """Split the pair as its weight is split. All heads share A."""
+        if self._config.targets(latent.name):
+            sizes, scaling = [latent.key_dim, latent.value_dim], self._config.scaling(latent.name)
+            a, b = self._pair(
+                latent.name, self._config.rank(latent.name), latent.num_heads * sum(sizes), latent.in_features
+            )
+            keys, values = b.unflatten(0, (latent.num_heads, -1)).split(sizes, dim=1)
+            yield latent.key_id, LoRALayerWeights(keys.mT, a.T[None], scaling, 0)
+            yield latent.value_id, LoRALayerWeights(a[None], values, scaling, 0)
+
+    def _pair(self, module: str, rank: int, outputs: int, inputs: int) -> tuple[Tensor, Tensor]:
+        take = self._tensors.take
+        return take(f"{module}.lora_A.weight", rank, inputs), take(f"{module}.lora_B.weight", outputs, rank)
+
+    def _stack(
+        self, module: str, parameter: str, experts: ExpertsInfo, outputs: int, inputs: int
+    ) -> tuple[Tensor, Tensor]:
+        """Return A as `[experts, rank, inputs]` and B as `[experts, outputs, rank]`.
+
+        Before PEFT 0.19.1, a saved A could span the outputs and B the inputs. Only for a square matrix
+        does that not show in their shapes.
+        """
+        if outputs != inputs:
+            is_reversed = self._tensors.shape(f"{module}.lora_A.weight")[-1] == outputs
+        elif experts.transposed:
+            is_reversed = self._config.peft_release == [0, 19, 0]
+        else:
+            is_reversed = self._config.peft_release < [0, 19, 1]
+        count, rank = experts.num_experts, self._config.rank(parameter)
+        a, b = self._pair(module, count * rank, *((inputs, outputs) if is_reversed else (outputs, inputs)))
+        a, b = a.unflatten(0, (count, rank)), b.unflatten(1, (rank, count)).permute(2, 0, 1)
+        return (b.mT, a.mT) if is_reversed else (a, b)
+
+    def _padded(self, modules: list[str], outputs: int, inputs: int) -> tuple[Tensor, Tensor, float]:
+        """Stack the experts' own pairs, padded with zeros to the highest rank, and return their scaling."""
+        config, dtype = (
+            self._config,
+            self._tensors.dtype(f"{min(self._saved.intersection(modules))}.lora_A.weight"),
+        )
+        ranks = {index: config.rank(name) for index, name in enumerate(modules) if config.matches(name)}
+        scalings = {index: config.scaling(modules[index]) for index in ranks}
+        highest, common = max(ranks.values(), default=1), max(scalings.values(), default=1) or 1
+        a = torch.zeros(len(modules), highest, inputs, dtype=dtype)
+        b = torch.zeros(
+            len(modules), outputs, highest, dtype=dtype if len(set(scalings.values())) == 1 else torch.float32
+        )
+        for index, rank in ranks.items():
+            a[index, :rank], b[index, :, :rank] = self._pair(modules[index], rank, outputs, inputs)
+            b[index] *= scalings[index] / common
+        return a, b, common

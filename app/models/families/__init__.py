@@ -1,0 +1,1 @@
+"""The native models: a file for each family, which says what its layers consist of."""

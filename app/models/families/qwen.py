@@ -1,0 +1,53 @@
+"""The Qwen family: Qwen2, Qwen2.5, Qwen3 and Qwen3-MoE."""
+
+from typing import Any
+
+from app.kernels.interface import RoutingSpec
+from app.models.families.llama import LlamaModel
+from app.models.layers.attention import Attention
+from app.models.layers.block import Module
+from app.models.layers.mlp import Experts, MixtureOfExperts, Router
+from app.models.loader import ModuleLoader
+
+
+class Qwen2Model(LlamaModel):
+    """A Qwen2 or Qwen2.5 model, whose query, key and value projections always have biases."""
+
+    def attention(self, load: ModuleLoader, index: int) -> Module:
+        return Attention.load(load, self.attention_spec(index), self.rope(index), qkv_bias=True)
+
+
+class Qwen3Model(LlamaModel):
+    """A Qwen3 model, which applies an RMS norm to each query head and key head."""
+
+    def attention(self, load: ModuleLoader, index: int) -> Module:
+        spec, bias = self.attention_spec(index), self.has_bias
+        return Attention.load(load, spec, self.rope(index), bias, bias, qk_norm=True)
+
+
+class Qwen3MoeModel(Qwen3Model):
+    """A Qwen3-MoE model."""
+
+    def sliding_window(self, index: int) -> int | None:
+        window: int | None = self.config.sliding_window
+        return window
+
+    def mlp(self, load: ModuleLoader, index: int) -> Module:
+        return (
+            qwen_mixture(load, self.config) if has_experts(self.config, index) else super().mlp(load, index)
+        )
+
+
+def has_experts(config: Any, index: int) -> bool:
+    dense_layers, step = getattr(config, "mlp_only_layers", ()), getattr(config, "decoder_sparse_step", 1)
+    return bool(getattr(config, "num_experts", 0)) and index not in dense_layers and (index + 1) % step == 0
+
+
+def qwen_mixture(load: ModuleLoader, config: Any, shared: Module | None = None) -> MixtureOfExperts:
+    count, top_k = config.num_experts, config.num_experts_per_tok
+    router = Router(
+        load.router("gate", count), RoutingSpec(top_k, normalize=getattr(config, "norm_topk_prob", True))
+    )
+    return MixtureOfExperts(
+        router, Experts(*load.experts(count, config.moe_intermediate_size, top_k)), shared
+    )
