@@ -8,15 +8,18 @@ import torch
 from peft import LoraConfig
 from safetensors import safe_open
 from safetensors.torch import save_file
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from app.sources import cache_folder, fetch
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGEST = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+GRANITE = "ibm-granite/granite-4.0-350m"
+GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 RANK = 16
+Shape = tuple[int, int]
 
 
 class Words:
@@ -47,15 +50,48 @@ def random_adapters(model: str, count: int, layers: int | None = None) -> dict[s
     config = LoraConfig(r=RANK, lora_alpha=RANK, target_modules=targets, base_model_name_or_path=model)
     config.layers_to_transform = list(range(layers)) if layers else None
 
-    home = cache_folder("benchmarks") / model / (f"layers{layers}" if layers else "")
+    matrices = {name: ((RANK, inputs), (outputs, RANK)) for name, (outputs, inputs) in shapes.items()}
+    return _save_random(
+        cache_folder("benchmarks") / model / (f"layers{layers}" if layers else ""), count, config, matrices
+    )
+
+
+def random_expert_adapters(model: str, count: int) -> dict[str, Path]:
+    """The same on the attention and the experts of a Granite MoE."""
+    base = AutoConfig.from_pretrained(model)
+    hidden, inner, rank = base.hidden_size, base.intermediate_size, RANK * base.num_local_experts
+    kv_size = hidden // base.num_attention_heads * base.num_key_value_heads
+    sizes = {"q_proj": hidden, "k_proj": kv_size, "v_proj": kv_size, "o_proj": hidden}
+    layer = {f"self_attn.{name}": ((RANK, hidden), (size, RANK)) for name, size in sizes.items()}
+    layer["block_sparse_moe.experts.base_layer"] = (rank, hidden), (2 * inner, rank)
+    layer["block_sparse_moe.experts"] = (rank, inner), (hidden, rank)
+    matrices = {
+        f"model.layers.{i}.{name}": each
+        for i in range(base.num_hidden_layers)
+        for name, each in layer.items()
+    }
+    stacks = ["experts.gate_up_proj", "experts.down_proj"]
+    config = LoraConfig(
+        r=RANK,
+        lora_alpha=RANK,
+        target_modules=list(sizes),
+        target_parameters=stacks,
+        base_model_name_or_path=model,
+    )
+    return _save_random(cache_folder("benchmarks") / model, count, config, matrices)
+
+
+def _save_random(
+    home: Path, count: int, config: LoraConfig, matrices: dict[str, tuple[Shape, Shape]]
+) -> dict[str, Path]:
     folders = {f"lora{index}": home / f"lora{index}" for index in range(count)}
     for seed, folder in enumerate(folders.values()):
         if not (folder / "adapter_config.json").exists():
             torch.manual_seed(seed)
             tensors = {
                 f"base_model.model.{name}.lora_{half}.weight": (torch.randn(shape) * 0.02).half()
-                for name, (outputs, inputs) in shapes.items()
-                for half, shape in {"A": (RANK, inputs), "B": (outputs, RANK)}.items()
+                for name, shapes in matrices.items()
+                for half, shape in zip("AB", shapes, strict=True)
             }
             folder.mkdir(parents=True, exist_ok=True)
             save_file(tensors, folder / "adapter_model.safetensors")

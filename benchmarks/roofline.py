@@ -17,6 +17,7 @@ from llvmlite import binding, ir
 from numba.core import cgutils
 
 from app.config import GeneratorConfig
+from app.engine.model_runner import ModelSpec
 from app.kernels import kernels_for
 from app.kernels.cpu.jit import I64
 from app.kernels.cpu.quantized import emitter
@@ -94,7 +95,10 @@ def main() -> None:
         program_for(form, config.arithmetic == "fast").dot,
         np.ones((CORES, 2**27 // CORES), np.int64),
     )
-    in_layers, kv_bytes = sum(each.num_parameters for each in projections), 2 * decoder.kv_values_per_token
+    in_layers, kv_bytes = (
+        sum(each.num_parameters for each in projections),
+        ModelSpec.from_decoder(decoder).kv_bytes_per_token,
+    )
     weight_bytes = weight_nbytes([decoder.modules.lm_head, projections])
     steps = {f"prefill of {PROMPT} tokens": ([Span(0, PROMPT, tables[0])], [PROMPT - 1])}
     for count in (STREAMS, 1):

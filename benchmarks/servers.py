@@ -18,6 +18,7 @@ from cluster.local import signal_all
 from tests.servers import ROUNDHOUSE, free_port, serve_file
 
 CORES = psutil.cpu_count(logical=False) or 1
+FAST_INT8 = {"quantization": "int8", "arithmetic": "fast", "kv_cache_dtype": "float16"}
 
 
 @dataclass(frozen=True)

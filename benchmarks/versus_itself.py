@@ -16,6 +16,7 @@ from app.engine.async_engine import AsyncEngine
 from app.messages import AdapterFiles, GenerateRequest, SamplingParams, Target
 from app.sources import fetch
 from app.sources.adapter_files import adapter_digest
+from benchmarks.architectures import expert_adapters, expert_cache, granite_against_llama
 from benchmarks.disk_cache import after_restart
 from benchmarks.inputs import ENCODER, LARGE, SMALL, Words, random_adapters
 from benchmarks.load import Body, Client, closed_loop, completion
@@ -233,6 +234,9 @@ EXPERIMENTS: dict[str, Experiment] = {
     "A long prompt among streams": long_prompt,
     "Speculation by lookup, 135M: speed-up": _speculation(SMALL, True),
     "Speculation by 135M for 360M: speed-up": _speculation(LARGE, {"draft_model": SMALL}),
+    "Adapters on a Granite MoE's experts": expert_adapters,
+    **{f"Expert cache of {share:.0%}": expert_cache(share) for share in (0.125, 0.25, 0.5, 0.75, 1)},
+    "Granite against a Llama of its shape": granite_against_llama,
     "Routing": routing,
     "Sharing the cores": sharing,
     "HTTP and Ray": overhead,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from benchmarks.contenders import Contender, Endpoint, Setup
-from benchmarks.inputs import ENCODER, LARGE, LARGEST, SMALL, Words
+from benchmarks.inputs import ENCODER, GRANITE_MOE, LARGE, LARGEST, SMALL, Words
 from benchmarks.load import Client
 from benchmarks.workloads import Embed, Figures, Generate
 
@@ -38,6 +38,8 @@ ROWS = [
     *_generation("360M", LARGE),
     *_generation("1.7B Q4_K_M", LARGEST, "q4_k_m"),
     *_generation("1.7B Q8_0", LARGEST, "q8_0"),
+    Row("Granite MoE, 16 clients", Setup(GRANITE_MOE, int8=True, fast=True), Generate(16, 16)),
+    Row("Granite MoE, 1 client", Setup(GRANITE_MOE, int8=True, fast=True), Generate(1, 2)),
     Row("Embedding, 4 clients of 32 texts", Setup(ENCODER, slots=8), Embed(4, 8, 32)),
     Row("Embedding, 32 clients of 1 text", Setup(ENCODER, slots=8), Embed(32, 256, 1)),
     Row("Embedding in int8, 4 clients of 32 texts", Setup(ENCODER, int8=True, slots=8), Embed(4, 8, 32)),
