@@ -107,7 +107,7 @@ class StreamedExperts:
         slot = entry.slot if entry else self.slots.take(self.entries, expert, priority)
         if slot is None:
             return False
-        if entry is None or (entry.read.done() and entry.read.exception()):
+        if entry is None:
             read = self._cache.submit(self._read, expert, self.slots.buffers[slot])
             self.entries[expert] = _Entry(slot, read, is_new)
         self.slots.priorities[slot] = priority
@@ -115,7 +115,9 @@ class StreamedExperts:
 
     def _mask(self, experts: list[int]) -> Mask:
         """Wait until some experts have been read, and count them as used."""
-        for entry in map(self.entries.__getitem__, experts):
+        for expert in experts:
+            if (entry := self.entries[expert]).read.exception():  # the fault may have passed since
+                entry.read = self._cache.submit(self._read, expert, self.slots.buffers[entry.slot])
             entry.read.result()
             self._cache.count(is_hit=not entry.is_new)
             entry.is_new = False
