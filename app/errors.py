@@ -51,6 +51,10 @@ class RequestTooLarge(RoundhouseError):
     """The body is over the size limit."""
 
 
+class RequestTimeout(RoundhouseError):
+    """The client stopped sending its request."""
+
+
 class Overloaded(RoundhouseError):
     """The model's slots and its queue are full."""
 
@@ -74,6 +78,10 @@ class ModelUnavailable(RoundhouseError):
 
 class ReplicaLost(ModelUnavailable):
     """The replica died or failed while it had the request. Another replica may finish it."""
+
+
+class StreamPaused(RoundhouseError):
+    """A generation was stopped because its client fell behind. It is resumed once the client catches up."""
 
 
 class QueueTimeout(RoundhouseError):
@@ -124,6 +132,7 @@ HTTP_STATUS: dict[type[RoundhouseError], tuple[int, str]] = {
     NotFound: (404, "not_found"),
     ModelNotFound: (404, "model_not_found"),
     ModelIdentityMismatch: (404, "model_identity_mismatch"),
+    RequestTimeout: (408, "request_timeout"),
     RequestTooLarge: (413, "request_too_large"),
     Overloaded: (429, "overloaded"),
     ModelFault: (500, "model_fault"),

@@ -29,6 +29,8 @@ DEFAULTS: dict[str, tuple[type[Any], int, int, float]] = {
 }
 _DRAIN_S = 3600  # for a replica that is scaled away to finish its streams; Ray would give it 20
 _AFFINITY: dict[str, Any] = {"request_router_class": "app.deployments.placement:AffinityRouter"}
+# Three failures in a row make a replica unhealthy, so a hang is noticed in about 12 s. Ray would take 90.
+_HEALTH_CHECKS: dict[str, Any] = {"health_check_period_s": 2, "health_check_timeout_s": 3}
 _NO_ACCESS_LOG = {"enable_access_log": False}  # the ingress logs each request already
 
 
@@ -42,6 +44,7 @@ def build(args: dict[str, Any]) -> serve.Application:
         max_ongoing_requests=1000,
         ray_actor_options={"num_cpus": 0},
         logging_config=_NO_ACCESS_LOG,
+        **_HEALTH_CHECKS,
     ).bind(config, _state_dir(config), dict(ChainMap(*revisions.values())))
     models = {
         name: _bind_model(name, model, revisions[name], registry) for name, model in config.models.items()
@@ -53,6 +56,7 @@ def build(args: dict[str, Any]) -> serve.Application:
         max_ongoing_requests=10_000,  # this caps the whole application; each model has limits of its own
         ray_actor_options={"num_cpus": 0},
         graceful_shutdown_timeout_s=_DRAIN_S,
+        **_HEALTH_CHECKS,
     ).bind(config, models, registry)
 
 
@@ -80,7 +84,7 @@ def _bind_model(
         max_constructor_retry_count=2,
         graceful_shutdown_timeout_s=_DRAIN_S,
         logging_config=_NO_ACCESS_LOG,
-        **pipeline_options,
+        **(_HEALTH_CHECKS | pipeline_options),
     ).bind(model, revisions, registry)
 
 

@@ -1,5 +1,7 @@
 """The requests and events that pass between deployments. Every wire protocol is translated into these."""
 
+import pickle
+from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, TypeVar
@@ -78,6 +80,13 @@ class UnaryRequest(Generic[Result]):
 
     kind: ClassVar[str]  # the kind of model that can answer it
     target: Target
+
+
+@dataclass(frozen=True)
+class Accepted:
+    """The first item of every call to a replica."""
+
+    replica: str  # its id
 
 
 # Generation
@@ -201,9 +210,10 @@ class GenerateRequest:
     truncation_side: Literal["left", "right"] = "left"  # the side that is cut off
     prompt_logprobs: int | None = None
     return_token_ids: bool = False
-    # The gateway sets these when it retries.
+    # The gateway sets these.
     progress: dict[int, Progress] = field(default_factory=dict)  # by choice, when it is resumed
     attempt: int = 0
+    is_overloaded: bool = False  # whether requests were queueing for its model when it was sent
 
     @property
     def prompts(self) -> tuple[Prompt, ...]:
@@ -247,6 +257,20 @@ class Logprob:
 
 
 @dataclass(frozen=True)
+class PackedLogprobs(Sequence[Logprob]):
+    """A prompt's logprobs, each already pickled. As objects, they would hold up the event loops they pass."""
+
+    entries: tuple[bytes, ...]
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __getitem__(self, index: Any) -> Any:
+        found = self.entries[index]
+        return PackedLogprobs(found) if isinstance(index, slice) else pickle.loads(found)
+
+
+@dataclass(frozen=True)
 class TokenCounts:
     """A whole request's token counts. `cached` is a part of `prompt`, and `reasoning` of `generated`."""
 
@@ -269,11 +293,11 @@ class Delta:
     choice: int = 0
     reasoning: str = ""
     calls: tuple[ToolCallDelta, ...] = ()
-    logprobs: tuple[Logprob, ...] = ()
+    logprobs: Sequence[Logprob] = ()
     stop_string: str | None = None  # the one that ended the choice
     stop_token: int | None = None  # the one of `stop_token_ids` that ended the choice
     prompt_token_ids: tuple[int, ...] = ()  # this and the next are on a choice's first delta, if asked for
-    prompt_logprobs: tuple[Logprob, ...] = ()
+    prompt_logprobs: Sequence[Logprob] = ()
     reasoning_tokens: int = 0  # how many of `token_ids` are reasoning
     cached_tokens: int = 0  # of a later prompt, which `Started` could not count
     totals: TokenCounts | None = None  # on the last delta of a remote model, whose tokens we do not see
@@ -370,3 +394,4 @@ class Classification:
     fingerprint: str
     labels: tuple[str, ...]
     probs: NDArray[np.float32]  # [texts, labels]
+    tokens: int = 0

@@ -26,6 +26,7 @@ FAMILIES = {
     "expert_misses": ("counter", "Uses of one that had to be read from disk."),
     "batches": ("counter", "Calls to an encoder."),
     "batched_requests": ("counter", "Requests in those calls."),
+    "request_seconds": ("histogram", "From arrival until the end of a successful answer."),
     "queue_wait_seconds": ("histogram", "From arrival until a replica began the work."),
     "time_to_first_token_seconds": ("histogram", "From arrival until the first token."),
     "time_per_token_seconds": ("histogram", "Each request's mean, after its first token."),

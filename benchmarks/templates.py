@@ -23,6 +23,7 @@ from app.errors import RoundhouseError
 from app.messages import ChatPrompt, Delta, GenerateRequest, Target, Tool
 from app.text.chat_template import ChatTemplateConfig
 from app.text.history import tool_schema
+from app.text.output_processor import PromptOutputs
 from app.text.tokenizer import Tokenizer
 from benchmarks.inputs import SMALL
 
@@ -146,7 +147,7 @@ class Trial:
         chat = ChatPrompt([QUESTION], {"enable_thinking": thinking}, tools=TOOLS)
         request, model, deltas = GenerateRequest(Target("m"), chat, max_tokens=1000), self.model, []
         [prompt] = process_inputs(model, request)
-        output = make_engine_request(model, request, prompt, 0, lambda: 0, deltas.append).listener
+        output = make_engine_request(model, request, prompt, 0, PromptOutputs(), deltas.append).listener
         if (spec := prompt.grammars.spec).starts_in_reasoning and spec.reasoning_tags and not thinking:
             script = f"\n{spec.reasoning_tags.end}{script}"  # as the masker forces it
         vocabulary, rest = model.byte_vocabulary().tokens, script.encode()

@@ -20,6 +20,8 @@ docker:
     - --ulimit nofile=65536:65536
     - --volume /shared:/shared
     - --env-file /etc/roundhouse/keys.env
+    - --env NVIDIA_VISIBLE_DEVICES=all # without these two, NVIDIA's runtime shows the container no GPU
+    - --env NVIDIA_DRIVER_CAPABILITIES=compute,utility
     - --env HF_HOME=/shared/hub
     - --env RAY_USAGE_STATS_ENABLED=0
     - --env RAY_SERVE_THROUGHPUT_OPTIMIZED=1

@@ -1,5 +1,5 @@
 # Roundhouse on Kubernetes, with KubeRay 1.7. It has never run on a cluster.
-# docs/deploying.md has the images, the secret and the volume that it needs.
+# docs/deploying.md has the images, the secret, the volume and the Redis that it needs.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -52,10 +52,15 @@ spec:
             max_replicas_per_node: 1
             ray_actor_options: {num_cpus: 0, label_selector: {pool: cpu}}
           - name: registry
-            ray_actor_options: {num_cpus: 0, label_selector: {pool: head}}
+            ray_actor_options: {num_cpus: 0, label_selector: {pool: cpu}}
   rayClusterConfig:
     rayVersion: "2.61.0"
     authOptions: {mode: token}
+    # Ray keeps its state in Redis, so that the workers go on serving while the head is replaced.
+    gcsFaultToleranceOptions:
+      redisAddress: roundhouse-redis:6379
+      redisPassword:
+        valueFrom: {secretKeyRef: {name: roundhouse, key: redis-password}}
     enableInTreeAutoscaling: true
     autoscalerOptions: {version: v2, idleTimeoutSeconds: 300}
     headGroupSpec:
@@ -92,6 +97,8 @@ spec:
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                 # On SIGTERM a node drains for up to this long. Keep it under the pod's grace period.
                 - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "900"}
+                # A worker waits so long for a new head before it exits.
+                - {name: RAY_gcs_rpc_server_reconnect_timeout_s, value: "600"}
                 - {name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1"}
                 - {name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH, value: "2147483647"}
                 - {name: RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE, value: "1"}

@@ -163,3 +163,11 @@ def test_prometheus_accepts_the_scrape_config_and_the_panels_queries(tmp_path):
     path = tmp_path / "panels.yaml"
     path.write_text(yaml.safe_dump({"groups": [{"name": "panels", "rules": rules}]}))
     promtool("check", "rules", path)
+
+
+def test_the_head_keeps_its_state_in_the_redis_that_we_ship():
+    service, store = yaml.safe_load_all((ROOT / "cluster/redis.yaml").read_text())
+    options, [redis] = CLUSTER["gcsFaultToleranceOptions"], store["spec"]["template"]["spec"]["containers"]
+    assert options["redisAddress"] == f"{service['metadata']['name']}:{service['spec']['ports'][0]['port']}"
+    assert options["redisPassword"]["valueFrom"] == redis["env"][0]["valueFrom"]
+    assert service["spec"]["selector"] == store["spec"]["template"]["metadata"]["labels"]

@@ -11,6 +11,7 @@ from huggingface_hub import constants as hub
 
 from app.sources import cache_folder
 
+_PRELOAD = "RAY_preload_python_modules"
 # The user's own environment overrides these.
 _TUNING = {
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
@@ -21,7 +22,7 @@ _TUNING = {
     # Its log buffer would hold back a traceback until a thousand more lines are logged.
     "RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE": "1",
     # By default each Ray process wakes up to a hundred times a second, which takes CPU from the models.
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
     "RAY_get_check_signal_interval_milliseconds": "1000",
     "RAY_raylet_report_resources_period_milliseconds": "1000",
@@ -32,10 +33,18 @@ _TUNING = {
     "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
     "LOG_NAME_UPDATE_INTERVAL_S": "30",
     "REPORTER_UPDATE_INTERVAL_MS": "30000",
+    "RAY_enable_metrics_collection": "0",  # Ray's own, which no agent exports
+    # A worker that is started early waits so long for a replica, and none is kept after that.
+    "RAY_num_workers_soft_limit": "0",
+    "RAY_idle_worker_killing_time_threshold_ms": "8000",
+    # At Ray's default of 15, the replicas would starve beside any busy program.
+    "RAY_worker_niceness": "0",
+    # Ray's agents then end with the raylet, also after a SIGKILL.
+    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
     # Under `uv run`, Ray would upload the folder and build a second environment.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     # Import our `app` before a worker puts the working folder, which may have its own, first on its path.
-    "RAY_preload_python_modules": "app",
+    _PRELOAD: "app,ray.serve",
 }
 _PRIVACY = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -48,6 +57,7 @@ def direct_ingress_variables(port: int) -> dict[str, str]:
     """Return the variables that make a single ingress replica listen on `port` itself, with no proxy."""
     return {
         "RAY_SERVE_ENABLE_DIRECT_INGRESS": "1",
+        _PRELOAD: f"{os.environ.get(_PRELOAD) or 'app'},app.deployments.without_proxy",
         "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": str(port),
         "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": str(port + 1),
         # When the replica dies, its replacement must be able to take the same port immediately.

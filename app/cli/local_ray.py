@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 import ray
 
+from app.cli.ray_processes import RayNeeds, start_only
 from app.errors import RoundhouseError
 
 _CORE_PROCESSES = ("gcs_server", "raylet")  # nothing restarts these
@@ -87,20 +88,31 @@ class LocalRay:
 
 
 @contextmanager
-def local_ray() -> Iterator[LocalRay]:
+def local_ray(needs: RayNeeds) -> Iterator[LocalRay]:
     """Start Ray, and make sure that none of its processes outlives the block."""
     try:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        context: Any = ray.init(
-            address="local", include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR
-        )
-        started = LocalRay(f"{context.address_info['session_dir']}/logs")
+        started = LocalRay(_start(needs))
         with started.exit_if_stuck():
             yield started
     finally:
         processes = psutil.Process().children(recursive=True)
         ray.shutdown()
         _kill(processes)  # a worker that is busy loading would not notice for a while
+
+
+def _start(needs: RayNeeds) -> str:
+    """Start Ray, and return the folder of its logs."""
+    start_only(needs)
+    try:
+        context: Any = ray.init(
+            address="local", include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR
+        )
+    except Exception as error:  # its timeouts are plain Exceptions
+        load = f"The machine's load is {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores"
+        cause = str(error).partition(". ")[0].partition("\n")[0]
+        raise RoundhouseError(f"Ray did not start: {cause}. {load}; if it is busy, try again.") from error
+    return f"{context.address_info['session_dir']}/logs"
 
 
 def _kill(processes: list[psutil.Process]) -> None:

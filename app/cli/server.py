@@ -18,22 +18,24 @@ from ray.serve.schema import HTTPOptionsSchema, ServeDeploySchema
 from app.cli.config_file import ConfigFile
 from app.cli.environment import direct_ingress_variables
 from app.cli.local_ray import LocalRay, local_ray
+from app.cli.ray_processes import RayNeeds
 from app.config import INGRESS, REGISTRY
 from app.deployments import controller
 from app.deployments.registry import REPORT_PERIOD_S
 from app.errors import ConfigError, LoadError
 
-_POLL_S = 0.5
+_POLL_S = 0.25
 _OTHER_PORT = "choose another with --port or `http_options.port`"
 
 
 def run_server(file: ConfigFile) -> None:
     """Start Ray, deploy the config, and serve until a signal arrives."""
-    config = _without_proxy(file.serve) if _has_one_ingress_replica(file) else file.serve
+    if _has_one_ingress_replica(file):  # a proxy would cost as much as it does, and have nothing to balance
+        os.environ.update(direct_ingress_variables(file.serve.http_options.port))
     started_at = time.monotonic()
-    with local_ray() as ray:
+    with local_ray(_ray_needs(file)) as ray:
         print(f"Ray has started. Logs: {ray.log_dir}/serve", flush=True)
-        deploy(config)
+        deploy(file.serve)
         printed: set[str] = set()
         while ray.should_run():
             applications = controller.applications()
@@ -73,6 +75,12 @@ async def _drain(registries: list[DeploymentHandle[Any]]) -> None:
             await asyncio.sleep(_POLL_S)
 
 
+def _ray_needs(file: ConfigFile) -> RayNeeds:
+    # Serve has a controller, and for each application a task that builds it, an ingress and a registry.
+    workers = 1 + sum(3 + len(config.models) for config in file.models.values())
+    return RayNeeds(workers, runtime_env="runtime_env" in file.serve.model_dump_json(exclude_unset=True))
+
+
 def _has_one_ingress_replica(file: ConfigFile) -> bool:
     """Whether the file has one application, whose ingress is fixed at one replica."""
     first, *others = file.serve.applications
@@ -85,18 +93,6 @@ def _has_one_ingress_replica(file: ConfigFile) -> bool:
         options.get("num_replicas", 1) != 1 or options.get("autoscaling_config") for options in ingress
     )
     return not others and not scales
-
-
-def _without_proxy(config: ServeDeploySchema) -> ServeDeploySchema:
-    """Return the config with Serve's proxy out of the way, so that the ingress listens on the port itself.
-
-    The proxy costs as much CPU as the ingress, and with one replica it has nothing to balance. It cannot be
-    turned off, so it moves to an unused port.
-    """
-    os.environ.update(direct_ingress_variables(config.http_options.port))
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        moved = config.http_options.model_copy(update={"port": spare.getsockname()[1]})
-    return config.model_copy(update={"http_options": moved})
 
 
 def _print_urls(file: ConfigFile) -> None:

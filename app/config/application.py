@@ -44,6 +44,14 @@ def _check_origin(origin: str) -> str:
     return origin
 
 
+def host_name(host: str) -> str:
+    """Return the name or address in a `Host` header or a URL, in lower case and without a port."""
+    host = host.strip().lower().rpartition("://")[2].partition("/")[0]
+    if host.startswith("["):
+        return host[1:].partition("]")[0]
+    return (host.partition(":")[0] if host.count(":") == 1 else host).removesuffix(".")
+
+
 ModelConfig = GeneratorConfig | EmbedderConfig | RerankerConfig | RouterConfig | RemoteConfig
 KINDS = [model.model_fields["kind"].default for model in get_args(ModelConfig)]
 
@@ -63,6 +71,7 @@ class Config(Section):
     state_dir: Source | None = None
     max_request_mib: PositiveFloat = 64
     cors_origins: list[Annotated[str, AfterValidator(_check_origin)]] = []
+    allowed_hosts: list[Annotated[str, AfterValidator(host_name)]] = []  # empty: all
     strict_requests: bool = False
     response_store: Annotated[ResponseStoreConfig | None, BeforeValidator(expand_switch)] = (
         ResponseStoreConfig()

@@ -11,6 +11,7 @@ class EncoderConfig(BackendConfig):
     """The keys that embedders, rerankers and routers share."""
 
     quantization: Literal["int8"] | None = None
+    runtime: Literal["auto", "eager", "onnx"] = "auto"
 
     @property
     def rounding(self) -> list[str]:

@@ -65,7 +65,7 @@ class RouterConfig(CustomModuleConfig, Routing):
     examples: str | None = None
     labels: list[str] = []  # the names of a factory module's logits, in order
     features: NonNegativeInt = 0  # how many numeric features a factory module takes
-    runtime: Literal["auto", "eager", "onnx", "compiled"] = "auto"
+    runtime: Literal["auto", "eager", "onnx", "compiled"] = "auto"  # type: ignore[assignment]
     buckets: Annotated[list[PositiveInt], Field(min_length=1)] = [16, 32, 64, 128, 256]
 
     @model_validator(mode="after")

@@ -11,6 +11,7 @@ applications:
 
     # What each model is. Every name here, an adapter's too, is a `model` to clients.
     args:
+      # allowed_hosts: [localhost, 127.0.0.1] # recommended without a key, against DNS rebinding
       # state_dir: ./state # keeps what the admin routes change across restarts
       models:
         chat:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
+from enum import Enum, auto
 from functools import partial
 from typing import Any, cast
 
@@ -13,69 +14,136 @@ from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from app.deployments.batching import IngressBatcher
-from app.errors import ModelFault, ModelUnavailable, ReplicaLost, RoundhouseError
+from app.deployments.streaming import Inbox
+from app.errors import ModelFault, ModelUnavailable, ReplicaLost, RoundhouseError, StreamPaused
 from app.gateway.backend import OnStart
-from app.messages import Delta, GenerateRequest, Result, Started, UnaryRequest
+from app.messages import Accepted, Delta, GenerateRequest, Result, Started, UnaryRequest
+from app.registry.state import ModelState
 
 logger = logging.getLogger("ray.serve")
-_BACKPRESSURE_WAIT_S = 0.01
+_RESEND_WAIT_S = 0.01
+MAX_UNREAD_DELTAS = 1024  # of one stream, after which it is paused until its client has read them
+
+
+class _Ending(Enum):
+    """How a call can end, other than with an error."""
+
+    FINISHED = auto()
+    NOT_TAKEN = auto()  # no replica has begun it, so it is sent again
+
+
+class _Call:
+    """One call to a replica. Its items come from Serve's response and, for a generation, from the inbox."""
+
+    def __init__(self, deployment: str) -> None:
+        self.replica: str | None = None  # once one has accepted it
+        self.items = asyncio.Queue[Any]()  # the last is an `_Ending` or an error
+        self._deployment = deployment
+        self._is_resumable = self._has_ended = False
+
+    def start(self, response: Any) -> None:
+        self._response = response
+        self._reader = asyncio.create_task(self._read())
+
+    def receive(self, item: Any) -> None:
+        if self._has_ended:
+            return
+        if isinstance(item, Accepted):
+            self.replica = item.replica
+        elif isinstance(item, Started):
+            self._is_resumable = bool(item.fingerprint)
+        self.items.put_nowait(item)
+        if self._is_resumable and self.items.qsize() > MAX_UNREAD_DELTAS:
+            self.cancel(StreamPaused("The client reads too slowly."))
+
+    def cancel(self, ending: _Ending | RoundhouseError) -> None:
+        """Stop the replica's work, unless the call has ended. The items so far can still be read."""
+        if not self._has_ended:
+            self._end(ending)
+            self._reader.cancel()
+            with suppress(BackPressureError, DeploymentUnavailableError):  # it never left the handle
+                self._response.cancel()
+
+    def _end(self, ending: _Ending | RoundhouseError) -> None:
+        self._has_ended = True
+        self.items.put_nowait(ending)
+
+    async def _read(self) -> None:
+        """Receive the items of Serve's response, with Ray's errors translated into ours."""
+        name = self._deployment
+        try:
+            async for item in self._response:
+                self.receive(item)
+            self._end(_Ending.FINISHED)
+        except BackPressureError:
+            # Admission found room, but Ray also counts the requests on their way to a free slot.
+            self._end(_Ending.NOT_TAKEN)
+        except DeploymentUnavailableError:
+            self._end(ModelUnavailable(f"Model '{name}' failed to load; /status has the cause."))
+        except (RayActorError, NodeDiedError, ObjectLostError, OutOfMemoryError):
+            self._end(ReplicaLost(f"The replica of '{name}' died with this request."))
+        except Exception:
+            if not self._has_ended:
+                logger.exception("A call to '%s' failed.", name)
+                self._end(ModelFault(f"Model '{name}' failed. The server's log has the cause."))
 
 
 class RayBackend:
     """A `Backend` that calls a deployment through its Ray Serve handle."""
 
-    def __init__(self, name: str, handle: DeploymentHandle[Any]) -> None:
-        self.replicas = 1
-        self._name = name
+    def __init__(self, name: str, handle: DeploymentHandle[Any], inbox: Inbox, state: ModelState) -> None:
+        self._name, self._inbox, self._state = name, inbox, state
         self._handle = handle.options(stream=True)
         self._batcher = IngressBatcher(partial(self._call, "encode"))
+        self._calls: dict[_Call, None] = {}  # oldest first
+
+    def update(self, state: ModelState) -> None:
+        """Give up the calls to replicas that are gone. One that hangs or is cut off would never end them."""
+        gone, self._state = self._state.replica_ids - state.replica_ids, state
+        for call in self._calls:
+            if call.replica is None and gone:  # it may be on its way there
+                call.cancel(_Ending.NOT_TAKEN)
+            elif call.replica in gone:
+                call.cancel(ReplicaLost(f"The replica of '{self._name}' stopped answering."))
 
     def reconnect(self) -> None:
         if self._handle.deployment_name != self._name:  # Serve itself keeps a handle's replicas up to date
             handle = serve.get_deployment_handle(self._name, self._handle.app_name)
             self._handle = handle.options(stream=True)
 
-    def generate(self, request: GenerateRequest) -> AsyncGenerator[Started | Delta]:
-        return self._stream("generate", request)
+    async def generate(self, request: GenerateRequest) -> AsyncGenerator[Started | Delta]:
+        async with aclosing(self._stream("generate", request)) as items:
+            await anext(items)  # Accepted
+            async for item in items:
+                yield item
 
     async def call(self, request: UnaryRequest[Result], on_start: OnStart) -> Result:
         if request.kind == "generator":  # it tokenizes or detokenizes
             return cast(Result, await self._call("call", request, on_start))
-        return cast(Result, await self._batcher.submit(request, on_start, self.replicas))
+        return cast(Result, await self._batcher.submit(request, on_start, self._state.replicas))
 
     async def _call(self, method: str, argument: Any, on_start: OnStart) -> Any:
         async with aclosing(self._stream(method, argument)) as items:
-            await anext(items)  # ACCEPTED
+            await anext(items)  # Accepted
             on_start()
             [result] = [item async for item in items]
         return result
 
     async def _stream(self, method: str, argument: Any) -> AsyncGenerator[Any]:
-        """Yield the items of a replica's method, with Ray's errors translated into ours."""
+        """Yield the items of a replica's method, and raise those that are errors."""
         while True:
-            response = getattr(self._handle, method).remote(argument)
-            try:
-                async for item in response:
-                    if isinstance(item, RoundhouseError):
-                        raise item
-                    yield item
+            with self._inbox.open_stream((call := _Call(self._name)).receive) as address:
+                arguments = [argument, address] if method == "generate" else [argument]
+                call.start(getattr(self._handle, method).remote(*arguments))
+                self._calls[call] = None
+                try:
+                    while not isinstance(item := await call.items.get(), _Ending):
+                        if isinstance(item, RoundhouseError):
+                            raise item
+                        yield item
+                finally:
+                    del self._calls[call]
+                    call.cancel(_Ending.FINISHED)
+            if item is _Ending.FINISHED:
                 return
-            except BackPressureError:
-                # Admission found room, but Ray also counts the requests on their way to a free slot.
-                await asyncio.sleep(_BACKPRESSURE_WAIT_S)
-            except (asyncio.CancelledError, GeneratorExit):
-                with suppress(BackPressureError, DeploymentUnavailableError):  # it never left the handle
-                    response.cancel()
-                raise
-            except RoundhouseError:
-                response.cancel()
-                raise
-            except DeploymentUnavailableError:
-                raise ModelUnavailable(
-                    f"Model '{self._name}' failed to load; /status has the cause."
-                ) from None
-            except (RayActorError, NodeDiedError, ObjectLostError, OutOfMemoryError):
-                raise ReplicaLost(f"The replica of '{self._name}' died with this request.") from None
-            except Exception as error:
-                logger.exception("A call to '%s' failed.", self._name)
-                raise ModelFault(f"Model '{self._name}' failed. The server's log has the cause.") from error
+            await asyncio.sleep(_RESEND_WAIT_S)

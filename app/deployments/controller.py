@@ -1,10 +1,12 @@
-"""The two calls to Serve's controller that Ray has no public API for."""
+"""The calls to Serve that Ray has no public API for."""
 
 import math
 from dataclasses import dataclass
 from typing import Any
 
+import ray
 from ray.serve._private.client import ServeControllerClient
+from ray.serve._private.constants import SERVE_NAMESPACE
 from ray.serve.context import _get_global_client
 from ray.serve.schema import ServeDeploySchema
 
@@ -17,6 +19,7 @@ class DeploymentStatus:
     message: str
     target_replicas: int
     replicas: dict[str, str]  # id → state
+    actor_names: dict[str, str]  # by replica id
     max_ongoing: int
     max_queued: float
     scales_to_zero: bool
@@ -57,6 +60,11 @@ def applications() -> dict[str, ApplicationStatus]:
     }
 
 
+def replica_actor(name: str) -> Any:
+    """Return the handle of a replica's actor. This asks the head node, and so can block."""
+    return ray.get_actor(name, SERVE_NAMESPACE)
+
+
 def _parse(details: dict[str, Any]) -> DeploymentStatus:
     config = details["deployment_config"]
     return DeploymentStatus(
@@ -64,6 +72,7 @@ def _parse(details: dict[str, Any]) -> DeploymentStatus:
         message=details["message"],
         target_replicas=details["target_num_replicas"],
         replicas={replica["replica_id"]: replica["state"] for replica in details["replicas"]},
+        actor_names={replica["replica_id"]: replica["actor_name"] for replica in details["replicas"]},
         max_ongoing=config["max_ongoing_requests"],
         max_queued=math.inf if config["max_queued_requests"] == -1 else config["max_queued_requests"],
         scales_to_zero=(config.get("autoscaling_config") or {}).get("min_replicas") == 0,

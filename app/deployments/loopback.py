@@ -1,4 +1,4 @@
-"""Keeps the ports of a local Ray's replicas off the network, and reusable at once after a restart."""
+"""Keeps the ports of a local Ray's replicas off the network."""
 
 import ipaddress
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 import ray
 from ray._common.tls_utils import add_port_to_grpc_server
 from ray.serve._private import replica
-from ray.serve._private.http_util import start_asgi_http_server
 
 
 def confine_to_loopback() -> None:
@@ -22,9 +21,4 @@ def confine_to_loopback() -> None:
         """Listen on loopback only. If that is the node's address, no caller can be anywhere else."""
         return add_port_to_grpc_server(server, f"{node}:0")
 
-    def start_http_server(*args: Any, **options: Any) -> Any:
-        """Set SO_REUSEPORT as Serve's proxy does, or closed connections would block the port for a minute."""
-        options["enable_so_reuseport"] = True
-        return start_asgi_http_server(*args, **options)
-
-    vars(replica).update(add_port_to_grpc_server=add_grpc_port, start_asgi_http_server=start_http_server)
+    vars(replica).update(add_port_to_grpc_server=add_grpc_port)

@@ -4,16 +4,18 @@ import asyncio
 import contextvars
 import os
 import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from app.config import EmbedderConfig, GeneratorConfig, RemoteConfig, RerankerConfig, RouterConfig
 from app.deployments.replica import ConfigT, ModelReplica, UnaryStream
 from app.deployments.reports import ReplicaReport
+from app.deployments.streaming import Outboxes, StreamAddress
 from app.errors import ModelIdentityMismatch, RoundhouseError
-from app.messages import AdapterFiles, Delta, GenerateRequest, Result, Started, UnaryRequest
+from app.messages import Accepted, AdapterFiles, Delta, GenerateRequest, Result, Started, UnaryRequest
 from app.models.preflight import check_before_download
 from app.remote.model import RemoteModel
 
@@ -21,23 +23,40 @@ if TYPE_CHECKING:
     from app.encoders.batcher import EncoderBatcher
     from app.engine.async_engine import AsyncEngine
 
-AnyEncoder: TypeAlias = "EncoderBatcher[Any, Any, Any]"
+AnyEncoder: TypeAlias = "EncoderBatcher[Any, Any, Any, Any, Any]"
+Event = Accepted | Started | Delta
 GeneratingT = TypeVar("GeneratingT", "AsyncEngine", RemoteModel)
 
 
 class GeneratingReplica(ModelReplica[ConfigT, GeneratingT]):
     """A replica whose engine streams generations."""
 
-    async def generate(self, request: GenerateRequest) -> AsyncIterator[Started | Delta | RoundhouseError]:
+    @cached_property
+    def _outboxes(self) -> Outboxes:
+        return Outboxes()
+
+    async def generate(
+        self, request: GenerateRequest, address: StreamAddress
+    ) -> AsyncIterator[Event | RoundhouseError]:
+        """Send a generation's events to `address`, or yield them if that cannot be reached."""
         try:
-            async with (
-                self.acquire_engine(request.target) as engine,
-                aclosing(engine.generate(request)) as events,
-            ):
-                async for event in events:
-                    yield event
+            async with aclosing(self._events(request)) as events:
+                if outbox := await self._outboxes.find(address.ingress):
+                    await outbox.forward(address.stream_id, events)
+                else:
+                    async for event in events:
+                        yield event
         except RoundhouseError as error:
             yield error
+
+    async def _events(self, request: GenerateRequest) -> AsyncGenerator[Event]:
+        async with (
+            self.acquire_engine(request.target) as engine,
+            aclosing(engine.generate(request)) as events,
+        ):
+            yield Accepted(self._id)
+            async for event in events:
+                yield event
 
 
 class GeneratorReplica(GeneratingReplica[GeneratorConfig, "AsyncEngine"]):
@@ -93,6 +112,11 @@ class EncoderReplica(ModelReplica[EmbedderConfig | RerankerConfig | RouterConfig
 
     _batches = _requests = 0
 
+    @property
+    def serves_while_loading(self) -> bool:
+        """True for a router. Without it, requests would take its default route, and nobody would notice."""
+        return isinstance(self.config, RouterConfig)
+
     def load(self) -> AnyEncoder:
         config, folder = self.config, self.fetch(self.config.source, self.config.revision)
         if isinstance(config, EmbedderConfig):
@@ -120,8 +144,7 @@ class EncoderReplica(ModelReplica[EmbedderConfig | RerankerConfig | RouterConfig
 
     def describe(self, engine: AnyEncoder, report: ReplicaReport) -> ReplicaReport:
         stats = {"batches": self._batches, "batched_requests": self._requests}
-        info = engine.info if report.phase == "ready" else None  # a fallback changes it after the load
-        return replace(report, stats=stats, info=info)
+        return replace(report, stats=stats, info=engine.info)  # a fallback changes it after the load
 
     async def _run_batch(self, engine: AnyEncoder, requests: list[Any]) -> list[Any]:
         """Run a batch in a thread. That cannot be cancelled, so it checks a flag between forward passes."""

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,11 @@ from typing import Any
 from ray import serve
 
 from app.config import INGRESS, Config
-from app.deployments import controller
 from app.deployments.loopback import confine_to_loopback
 from app.deployments.reports import ReplicaReport, ReportTracker
+from app.deployments.watcher import ReplicaWatcher
 from app.errors import RoundhouseError, as_value
-from app.messages import AdapterFiles
+from app.messages import AdapterFiles, Result
 from app.metrics import Meter, MetricSamples
 from app.registry.catalog import AdapterEntry, Change, SetLoaded
 from app.registry.responses import ResponseStore
@@ -24,6 +25,7 @@ from app.registry.store import CatalogStore
 
 logger = logging.getLogger("ray.serve")
 REPORT_PERIOD_S = 1.0
+POLL_TIMEOUT_S = 3.0
 _REPLICA_TIMEOUT_S = 5 * REPORT_PERIOD_S  # after which a change no longer waits for a replica
 
 
@@ -60,6 +62,8 @@ class RegistryReplica:
         self._responses = ResponseStore(config.response_store)
         self._meter = Meter()
         self._reports = ReportTracker(self._meter)
+        self._watcher = ReplicaWatcher(self._app)
+        self._file_threads = ThreadPoolExecutor(32)  # for reading adapters, which may have to be downloaded
         self._polls: dict[str, _IngressPoll] = {}
         self._draining_since: float | None = None
         self._scan: asyncio.Task[None] | None = None
@@ -75,8 +79,11 @@ class RegistryReplica:
     async def report(self, deployment: str, replica: str, report: ReplicaReport) -> tuple[int | None, bool]:
         """Take a replica's report. Returns the desired load's id, and whether any replica serves it."""
         self._reports.add(deployment, replica, report)
+        self._watcher.heard_from(replica)
         desired = self._store.catalog.desired_load_id(deployment)
-        return desired, any(r.phase == "ready" and r.load_id == desired for r in self._reports.of(deployment))
+        return desired, any(
+            each.is_ready(desired) and not each.error for each in self._reports.of(deployment)
+        )
 
     async def report_failure(self, deployment: str, cause: str) -> None:
         self._reports.errors[deployment] = cause
@@ -92,7 +99,8 @@ class RegistryReplica:
         self._responses.evict()
         if self._scan is None or self._scan.done():
             self._scan = asyncio.create_task(self._scan_and_sleep())
-        deployments = (await asyncio.to_thread(controller.applications))[self._app].deployments
+        self._watcher.heard_from(ingress)
+        deployments = await self._watcher.deployments()
         catalog = self._store.catalog
         serving = deployments[INGRESS].running if INGRESS in deployments else set()
         return RegistrySnapshot(
@@ -107,11 +115,11 @@ class RegistryReplica:
         return dict(self._meter.samples)
 
     async def look_up(self, name: str) -> str:
-        await asyncio.to_thread(self._store.look_up, name)
+        await self._read_files(self._store.look_up, name)
         return self._store.catalog.version
 
     async def inspect(self, adapter: AdapterEntry) -> AdapterEntry | RoundhouseError:
-        return await as_value(asyncio.to_thread(self._store.inspect, adapter))
+        return await as_value(self._read_files(self._store.inspect, adapter))
 
     async def change(self, ingress: str, change: Change) -> RoundhouseError | None:
         """Apply a change, and wait until the replicas that it affects have it. The caller polls next."""
@@ -136,6 +144,9 @@ class RegistryReplica:
             max(poll.time < notified_by, sum(map(sum, poll.counts.values())))
             for poll in self._recent_polls().values()
         )
+
+    async def _read_files(self, read: Callable[..., Result], *args: Any) -> Result:
+        return await asyncio.get_running_loop().run_in_executor(self._file_threads, read, *args)
 
     def _recent_polls(self) -> dict[str, _IngressPoll]:
         recently = time.monotonic() - _REPLICA_TIMEOUT_S

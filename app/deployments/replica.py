@@ -19,12 +19,12 @@ from ray.serve.handle import DeploymentHandle
 from app import sources
 from app.config import BackendConfig, QueueConfig
 from app.deployments.loopback import confine_to_loopback
-from app.deployments.registry import poll_registry
+from app.deployments.registry import POLL_TIMEOUT_S, poll_registry
 from app.deployments.reports import ReplicaReport
 from app.deployments.resources import check_gpu, claim_resources, node_suffix
 from app.errors import LoadError, ModelUnavailable, RoundhouseError
-from app.memory import return_memory
-from app.messages import AdapterFiles, ModelInfo, Result, Target
+from app.memory import return_memory, trim_heap
+from app.messages import Accepted, AdapterFiles, ModelInfo, Result, Target
 
 logger = logging.getLogger("ray.serve")
 
@@ -32,14 +32,14 @@ logger = logging.getLogger("ray.serve")
 class LoadedModel(Protocol):
     """What a replica needs of any engine."""
 
-    info: ModelInfo
+    @property
+    def info(self) -> ModelInfo: ...
 
 
 ConfigT = TypeVar("ConfigT", bound=QueueConfig)
 EngineT = TypeVar("EngineT", bound=LoadedModel)
 
-ACCEPTED = None
-UnaryStream = AsyncIterator[Result | RoundhouseError | None]  # ACCEPTED, then the result or an error
+UnaryStream = AsyncIterator[Accepted | Result | RoundhouseError]  # `Accepted`, then the result or an error
 
 
 class ModelReplica(ABC, Generic[ConfigT, EngineT]):
@@ -70,7 +70,7 @@ class ModelReplica(ABC, Generic[ConfigT, EngineT]):
         if self._report.error:  # Serve tries again, and then fails the deployment
             await self._registry.report_failure.remote(self.name, self._report.error)
             raise LoadError(self._report.error)
-        with suppress(RayError):  # keep the loaded model even if the registry is down
+        with suppress(RayError, TimeoutError):  # keep the loaded model even if the registry is down
             await self._send_report()
         self._reporter = asyncio.create_task(poll_registry(self._send_report))
 
@@ -88,8 +88,13 @@ class ModelReplica(ABC, Generic[ConfigT, EngineT]):
         """Add the engine's statistics to a report."""
         return report
 
+    @property
+    def serves_while_loading(self) -> bool:
+        """Whether a new load replaces the engine only once it has succeeded. Both are in memory meanwhile."""
+        return False
+
     async def check_health(self) -> None:
-        if self._report.error and self._peer_is_ready:  # it is idle, so it would attract requests
+        if self._report.error and self._peer_is_ready:  # it would take requests that its peers can answer
             raise LoadError(self._report.error)
         if self.engine:
             check_gpu()
@@ -127,17 +132,20 @@ class ModelReplica(ABC, Generic[ConfigT, EngineT]):
         """Run `work` on the engine, and stream its single result."""
         try:
             async with self.acquire_engine(*targets) as engine:
-                yield ACCEPTED
+                yield Accepted(self._id)
                 yield await work(engine)
         except RoundhouseError as error:
             yield error
 
     async def _send_report(self) -> None:
         report = self.describe(self.engine, self._report) if self.engine else self._report
-        desired, self._peer_is_ready = await self._registry.report.remote(self.name, self._id, report)
+        report = replace(report, serves_while_loading=bool(self.engine) and self.serves_while_loading)
+        async with asyncio.timeout(POLL_TIMEOUT_S):
+            desired, self._peer_is_ready = await self._registry.report.remote(self.name, self._id, report)
         if desired != self._report.load_id and not self._reloads:
             self._report = ReplicaReport(desired, "unloading" if desired is None else "loading")
-            self._reloads.add(reload := asyncio.create_task(self._reload()))
+            swaps = desired is not None and report.serves_while_loading
+            self._reloads.add(reload := asyncio.create_task(self._swap() if swaps else self._reload()))
             reload.add_done_callback(self._reloads.remove)
 
     async def _reload(self) -> None:
@@ -154,10 +162,17 @@ class ModelReplica(ABC, Generic[ConfigT, EngineT]):
             if desired is not None:
                 self._report = await self._load(self._report, adapters)
 
+    async def _swap(self) -> None:
+        """Load an engine beside the one that is serving. If that fails, the old one stays, with the error."""
+        report = await self._load(self._report, [])
+        self._report = replace(report, phase="ready")
+        await self.in_thread(return_memory)
+
     async def _desired_state(self) -> tuple[int | None, list[AdapterFiles]]:
         while True:
-            with suppress(RayError):
-                load_id, adapters = await self._registry.desired_state.remote(self.name)
+            with suppress(RayError, TimeoutError):
+                async with asyncio.timeout(10 * POLL_TIMEOUT_S):
+                    load_id, adapters = await self._registry.desired_state.remote(self.name)
                 return load_id, adapters
             await asyncio.sleep(1)
 
@@ -167,6 +182,7 @@ class ModelReplica(ABC, Generic[ConfigT, EngineT]):
         try:
             engine = await self.in_thread(self.load)
             await self.warm_up(engine, adapters)
+            trim_heap()
         except RoundhouseError as error:
             return replace(report, phase="failed", error=error.message + node_suffix())
         except Exception as error:

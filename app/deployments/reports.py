@@ -25,6 +25,10 @@ class ReplicaReport:
     stats: dict[str, int] = field(default_factory=dict)
     adapters: dict[str, AdapterState] = field(default_factory=dict)  # by digest
     missing_layers: tuple[str, ...] = ()  # of the stages that a pipeline still waits for
+    serves_while_loading: bool = False
+
+    def is_ready(self, desired: int | None) -> bool:
+        return self.phase == "ready" and self.load_id == desired
 
 
 class ReportTracker:
@@ -59,8 +63,9 @@ class ReportTracker:
     def _state(self, name: str, deployment: DeploymentStatus, desired: int | None) -> ModelState:
         self._reports[name] = {key: r for key, r in self._reports[name].items() if key in deployment.replicas}
         reports = [report for key, report in self._reports[name].items() if key in deployment.running]
-        unready = sum(report.phase != "ready" or report.load_id != desired for report in reports)
-        ready = len(deployment.running) - unready  # after our restart, one may not have reported yet
+        unready = [report for report in reports if not report.is_ready(desired)]
+        swapping = sum(report.serves_while_loading and desired is not None for report in unready)
+        ready = len(deployment.running) - len(unready)  # after our restart, one may not have reported yet
         if not deployment.target_replicas:
             self.errors.pop(name, None)  # or it would fail the request that wakes the model for another try
         errors = [report.error for report in reports if report.error and report.load_id == desired]
@@ -73,20 +78,21 @@ class ReportTracker:
             phase = "sleeping"
 
         latest = self._latest.get(name)
-        latest = latest if latest and latest.load_id == desired else None
+        latest = latest if latest and (latest.load_id == desired or swapping) else None
         loading = (report.missing_layers for report in self._reports[name].values() if report.missing_layers)
         stats: Counter[str] = Counter()
         for report in reports:
             stats.update(report.stats)
         return ModelState(
             phase=phase,
-            replicas=ready,
+            replicas=ready + swapping,
             max_ongoing=deployment.max_ongoing,
             max_queued=deployment.max_queued,
             info=latest.info if latest else None,
             load_seconds=latest.load_seconds if latest else None,
             error=error,
             scales_to_zero=deployment.scales_to_zero,
+            replica_ids=frozenset(deployment.replicas),
             missing_layers=next(loading, ()) if phase == "loading" else (),
             stats=dict(stats),
             adapters={digest: state for report in reports for digest, state in report.adapters.items()},

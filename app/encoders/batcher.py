@@ -1,14 +1,15 @@
 """The request path that the embedder, the reranker and the classifier share."""
 
+import gc
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sized
 from itertools import islice
-from typing import Generic, TypeVar
+from pathlib import Path
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
-from app.config import BackendConfig
-from app.devices import pick_device, pick_dtype
+from app.config import EncoderConfig
 from app.encoders.executor import ForwardExecutor, limit_threads
 from app.encoders.micro_batches import (
     FloatArray,
@@ -17,31 +18,58 @@ from app.encoders.micro_batches import (
     run_micro_batches,
     token_budget,
 )
+from app.encoders.model_cache import ModelCache, can_use_onnx
+from app.encoders.models.files import load_errors
 from app.errors import InvalidRequest, ModelFault, RoundhouseError
 from app.messages import ClassifyRequest, EmbedRequest, ModelInfo, RerankRequest
 
+
+class HasInfo(Protocol):
+    """What the batcher needs of a loaded model."""
+
+    @property
+    def info(self) -> ModelInfo: ...
+
+
+ConfigT = TypeVar("ConfigT", bound=EncoderConfig)
+ModelT = TypeVar("ModelT", bound=HasInfo)
 RequestT = TypeVar("RequestT", EmbedRequest, RerankRequest, ClassifyRequest)
 InputT = TypeVar("InputT", bound=Sized)  # its length is its number of tokens
 ResultT = TypeVar("ResultT")
 
 
-class EncoderBatcher(ABC, Generic[RequestT, InputT, ResultT]):
+class EncoderBatcher(ABC, Generic[ConfigT, ModelT, RequestT, InputT, ResultT]):
     """The base class of a model that serves a batch of requests in as few forward passes as it can.
 
     It tokenizes each request, regroups the inputs of all of them into micro-batches, runs those, and gives
     each request its own result or error. Calls from several threads interleave between micro-batches.
     """
 
-    info: ModelInfo
     input_noun = "input"  # what error messages call one of a request's inputs
+    is_serial = False  # whether all forward passes must run on one thread
 
-    def __init__(self, name: str, config: BackendConfig, threads: int) -> None:
-        limit_threads(threads)
-        self._name = name
-        self._device = pick_device(config)
-        self._dtype = pick_dtype(config, self._device)
-        self._token_budget = token_budget(self._device)
-        self._executor = self._create_executor(threads)
+    def __init__(self, name: str, config: ConfigT, folder: Path, threads: int) -> None:
+        self._name, self._config = name, config
+        with load_errors(folder):
+            cache = ModelCache(config, folder) if can_use_onnx(config) else None
+            cached: ModelT | None = cache.load(threads) if cache else None
+            device = "cpu" if cached else _device_for_torch(config)
+            limit_threads(threads)
+            self._executor = ForwardExecutor(threads if device == "cpu" else 1, self.is_serial)
+            # A model loads on the thread that runs it, because CUDA's libraries initialise for each thread.
+            self._model: ModelT = cached or self._executor.submit(self._load, folder, threads).result()
+        if self.info.runtime == "onnx" and not cached:
+            if cache:
+                cache.save(self._model)
+            gc.collect()  # only reference cycles still hold the torch model
+
+    @property
+    def info(self) -> ModelInfo:
+        return self._model.info
+
+    @abstractmethod
+    def _load(self, folder: Path, threads: int) -> ModelT:
+        """Load the model from its checkpoint. Import torch only here, as a cached model does not need it."""
 
     @abstractmethod
     def _tokenize(self, request: RequestT) -> list[InputT]:
@@ -84,14 +112,11 @@ class EncoderBatcher(ABC, Generic[RequestT, InputT, ResultT]):
 
     def _group(self, inputs: list[InputT]) -> Iterable[list[int]]:
         """Return the indices of the inputs in each micro-batch."""
-        return group_by_length(list(map(len, inputs)), self._token_budget)
+        return group_by_length(list(map(len, inputs)), token_budget(self.info.device))
 
     def _execute(self, inputs: list[InputT]) -> FloatArray:
         """Run one micro-batch on the executor, and wait for it."""
         return self._executor.submit(halve_on_oom, self._forward, inputs).result()
-
-    def _create_executor(self, threads: int) -> ForwardExecutor:
-        return ForwardExecutor(threads if self._device.type == "cpu" else 1)
 
     def _check_count(self, count: int, limit: int, param: str) -> None:
         if not 1 <= count <= limit:
@@ -103,3 +128,9 @@ class EncoderBatcher(ABC, Generic[RequestT, InputT, ResultT]):
             return None
         subject = f"{self.input_noun} {finite.argmin()}"
         return ModelFault(f"Model '{self._name}' gave NaN or infinity for {subject} in {self.info.dtype}.")
+
+
+def _device_for_torch(config: EncoderConfig) -> str:
+    from app.devices import pick_device
+
+    return pick_device(config).type

@@ -1,19 +1,16 @@
 """The embedder, which turns texts or token ids into vectors."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from app.config import EmbedderConfig
-from app.devices import dtype_name
 from app.encoders.batcher import EncoderBatcher
-from app.encoders.micro_batches import FloatArray
-from app.encoders.models.checkpoint import load_errors
-from app.encoders.models.embedding import CustomEmbeddingModel, PretrainedEmbeddingModel
-from app.encoders.models.prompts import EmbeddingPrompt, PoolingParams
-from app.encoders.models.sentence_encoder import normalize
-from app.encoders.models.tokenizer import TokenizedInput, count_tokens
+from app.encoders.micro_batches import FloatArray, normalize
+from app.encoders.models.prompts import EmbeddingPrompt, PoolingParams, PromptsByName
+from app.encoders.models.tokenizer import EncoderTokenizer, TokenizedInput, count_tokens
 from app.errors import InvalidRequest
 from app.messages import Embeddings, EmbedRequest, ModelInfo
 
@@ -25,33 +22,23 @@ class EmbeddingInput(TokenizedInput):
     pooling: PoolingParams
 
 
-class Embedder(EncoderBatcher[EmbedRequest, EmbeddingInput, Embeddings]):
+@dataclass(frozen=True)
+class EmbedderModel:
+    """An embedder's model, ready to serve."""
+
+    info: ModelInfo
+    prompts: PromptsByName
+    tokenizers: dict[EmbeddingPrompt, EncoderTokenizer]
+    run: Callable[[list[list[int]], PoolingParams], FloatArray]
+
+
+class Embedder(EncoderBatcher[EmbedderConfig, EmbedderModel, EmbedRequest, EmbeddingInput, Embeddings]):
     """A loaded embedding model, which serves batches of embedding requests."""
 
-    def __init__(self, name: str, config: EmbedderConfig, folder: Path, threads: int) -> None:
-        super().__init__(name, config, threads)
-        self._config = config
-        with load_errors(folder):
-            model_class = CustomEmbeddingModel if config.factory else PretrainedEmbeddingModel
-            self._model = model = model_class(config, folder, self._device, self._dtype)
-            self._tokenizers = {
-                prompt: model.tokenizer.with_settings(
-                    min(prompt.max_length or model.max_length, model.max_length), prompt.text
-                )
-                for prompt in model.prompts.values()
-            }
-            default_prompt = model.prompts[None]
-            probe = self._tokenizers[default_prompt].encode(["Hi"], truncate=True)
-            self.info = ModelInfo(
-                fingerprint=model.fingerprint,
-                device=self._device.type,
-                dtype=dtype_name(self._dtype),
-                runtime=model.runtime,
-                max_length=model.max_length,
-                warnings=model.warnings,
-                dim=self._execute(_with_pooling(probe, default_prompt)).shape[1],
-                pooling=model.pooling,
-            )
+    def _load(self, folder: Path, threads: int) -> EmbedderModel:
+        from app.encoders.loading import load_embedder
+
+        return load_embedder(self._config, folder, threads)
 
     def _tokenize(self, request: EmbedRequest) -> list[EmbeddingInput]:
         self._check_count(len(request.inputs), self._config.max_inputs, "input")
@@ -62,7 +49,7 @@ class Embedder(EncoderBatcher[EmbedRequest, EmbeddingInput, Embeddings]):
             )
         truncate = self._config.truncate if request.truncate is None else request.truncate
         prompt = self._select_prompt(request)
-        tokenizer = self._tokenizers[prompt]
+        tokenizer = self._model.tokenizers[prompt]
         if request.max_tokens or request.truncate_left:
             tokenizer = tokenizer.with_truncation(request.max_tokens, request.truncate_left)
         return _with_pooling(tokenizer.encode(request.inputs, truncate), prompt)

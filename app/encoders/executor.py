@@ -1,13 +1,13 @@
 """The threads that run an encoder's forward passes."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-import torch
 from threadpoolctl import threadpool_limits
 
 T = TypeVar("T")
@@ -16,7 +16,7 @@ T = TypeVar("T")
 def limit_threads(threads: int) -> None:
     """Limit this process to `threads` threads. Libraries otherwise size their pools by the whole machine."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    torch.set_num_threads(threads)
+    _set_intra_op_threads(threads)
     threadpool_limits(1, user_api="blas")  # NumPy's matrices here are tiny
 
 
@@ -51,5 +51,6 @@ class ForwardExecutor:
 
 
 def _set_intra_op_threads(count: int) -> None:
-    torch.get_num_threads()  # a thread's first call resets its count to the process's
-    torch.set_num_threads(count)
+    if torch := sys.modules.get("torch"):  # ONNX Runtime has a pool for each session
+        torch.get_num_threads()  # a thread's first call resets its count to the process's
+        torch.set_num_threads(count)

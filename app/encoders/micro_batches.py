@@ -1,5 +1,6 @@
 """Splits a batch into micro-batches, each of which is one forward pass, and pads them."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import suppress
@@ -8,7 +9,6 @@ from threading import Event
 from typing import TypeVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from app.errors import ModelFault
@@ -21,12 +21,12 @@ FloatArray = NDArray[np.float32]
 cancel_event: ContextVar[Event | None] = ContextVar("cancel_event", default=None)
 
 
-def token_budget(device: torch.device) -> int:
+def token_budget(device: str) -> int:
     """Return the most tokens in a micro-batch.
 
     It is just enough to keep the device busy, because other requests have to wait for the micro-batch.
     """
-    return 512 if device.type == "cpu" else 16384
+    return 512 if device == "cpu" else 16384
 
 
 def group_by_length(lengths: list[int], budget: int) -> Iterator[list[int]]:
@@ -59,7 +59,7 @@ def run_micro_batches(
 def halve_on_oom(forward: Callable[[list[T]], FloatArray], inputs: list[T]) -> FloatArray:
     """Call `forward`, and split the inputs in half for as long as the GPU runs out of memory."""
     # The error's traceback holds the activations, so the retry must happen outside the handler.
-    with suppress(torch.OutOfMemoryError):
+    with suppress(getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)):
         return forward(inputs)
     if len(inputs) == 1:
         raise ModelFault(
@@ -76,3 +76,9 @@ def pad(sequences: list[list[int]], pad_id: int, length: int | None = None) -> t
     ids = np.full(mask.shape, pad_id, dtype=np.int64)
     ids[mask] = np.concatenate(sequences)
     return ids, mask.astype(np.int64)
+
+
+def normalize(vectors: FloatArray) -> FloatArray:
+    """Scale each row to an L2 norm of 1."""
+    norms = np.linalg.norm(vectors, axis=-1, keepdims=True).clip(min=1e-12)
+    return np.asarray(vectors / norms)

@@ -86,11 +86,13 @@ class EngineCore:
             **self._runner.stats(),
         } | (self._disk_cache.stats() if self._disk_cache else {})
 
-    def close(self) -> None:
-        """Fail the remaining requests, and wait for the disk cache's last writes."""
+    def fail_requests(self) -> None:
         while self._requests:
             _, request = self._requests.popitem()
             request.listener.on_error(ReplicaLost("The engine has stopped."))
+
+    def close(self) -> None:
+        """Release the model runner, and wait for the disk cache's last writes."""
         self.batches.clear()
         self._runner.close()
         if self._disk_cache:
@@ -202,8 +204,10 @@ class EngineCore:
 class EngineThread:
     """A thread that steps an `EngineCore`. Other threads queue commands for it, which run between steps."""
 
-    def __init__(self, core: EngineCore) -> None:
-        self._core = core
+    def __init__(self, core: EngineCore, after_step: Callable[[], None]) -> None:
+        self._core, self._after_step = core, after_step
+        self._has_stopped = False
+        self._stop_lock = threading.Lock()  # so that a request is either refused or seen by the last step
         self._commands: deque[Callable[[], None]] = deque()
         self._closing = False
         self._busy_since: float | None = None  # when it began to run, or to wait for, the oldest batch
@@ -211,8 +215,9 @@ class EngineThread:
         self._thread.start()
 
     def submit(self, request: EngineRequest) -> None:
-        self.check_health()
-        self._commands.append(partial(self._core.add_request, request))
+        with self._stop_lock:
+            self.check_health()
+            self._commands.append(partial(self._core.add_request, request))
         self._core.wakeup.set()
 
     def cancel(self, request: EngineRequest) -> None:
@@ -224,7 +229,7 @@ class EngineThread:
 
     def check_health(self) -> None:
         """Raise `ReplicaLost` if the thread has stopped or is stuck."""
-        if not self._thread.is_alive():
+        if self._has_stopped:
             raise ReplicaLost("The engine has stopped.")
         if (since := self._busy_since) is not None and time.monotonic() - since > STEP_TIMEOUT_S:
             raise ReplicaLost(f"The engine has been stuck in one step for {STEP_TIMEOUT_S:g} s.")
@@ -242,13 +247,18 @@ class EngineThread:
                 self._run_commands()
                 self._busy_since = self._busy_since or time.monotonic()
                 progressed = self._core.step()
+                self._after_step()
                 if progressed or not self._core.batches:
                     self._busy_since = None
                 if not progressed:
                     self._core.wakeup.wait()
                     self._core.wakeup.clear()
         finally:
+            with self._stop_lock:
+                self._has_stopped = True
             self._run_commands()  # so that the requests still queued are failed too
+            self._core.fail_requests()
+            self._after_step()
             self._core.close()
 
     def _run_commands(self) -> None:

@@ -8,9 +8,10 @@ import numpy as np
 from app.engine.request import EngineRequest
 from app.engine.sampler import Sampler
 from app.engine.sequence import PrefixCacheKey, Sequence
-from app.engine.served_model import ServedModel, prompt_param
+from app.engine.served_model import ServedModel
 from app.errors import ContextLengthExceeded, InvalidRequest
 from app.messages import ChatPrompt, GenerateRequest, Prompt, SamplingParams, TextPrompt
+from app.prompts import prompt_param
 from app.text.detokenizer import IncrementalDetokenizer
 from app.text.grammar import CompiledGrammars, compile_grammars
 from app.text.output_format import OutputSpec
@@ -26,6 +27,10 @@ from app.text.output_processor import (
 from app.text.token_masker import TokenBans, TokenMasker
 
 _PROMPT_END_TOKENS = 16  # enough to hold a reasoning tag
+STREAM_INTERVAL_S = 0.005  # so a stream gets a delta at every step, unless steps are shorter than this
+OVERLOADED_INTERVAL_S = 0.08  # fewer chunks leave more of the CPU to the model
+NON_STREAMING_INTERVAL_S = 2.0  # such a request's deltas only save work if the replica is lost
+MAX_PROMPT_LOGPROBS = 2**21  # in a response, with the alternatives and over all choices
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,9 @@ def process_inputs(model: ServedModel, request: GenerateRequest) -> list[Tokeniz
     for prompt in request.prompts:
         if isinstance(prompt, ChatPrompt) and request.tool_choice.mode == "none":
             prompt = replace(prompt, tools=())
-        token_ids = _truncate(model, request, model.encode(prompt, bool(request.truncate_prompt_tokens)))
+        token_ids = _truncate(
+            model, request, model.encode(prompt, must_fit=not request.truncate_prompt_tokens)
+        )
         max_tokens = _resolve_max_tokens(model, request, prompt, len(token_ids))
         prompt_end = tokenizer.decode(token_ids[-_PROMPT_END_TOKENS:])
         spec = OutputSpec.for_prompt(request, prompt, model.profile.output_format, prompt_end)
@@ -71,6 +78,7 @@ def process_inputs(model: ServedModel, request: GenerateRequest) -> list[Tokeniz
             )
         params = _resolve_sampling_params(model, request, spec)
         prompts.append(TokenizedPrompt(token_ids, max_tokens, params, grammars, bans, echo_text))
+    _check_prompt_logprobs(request, sum(len(prompt.token_ids) for prompt in prompts))
     return prompts
 
 
@@ -79,7 +87,7 @@ def make_engine_request(
     request: GenerateRequest,
     prompt: TokenizedPrompt,
     choice: int,
-    stream_interval: Callable[[], float],
+    about_prompt: PromptOutputs,
     send: Callable[[OutputEvent], object],
 ) -> EngineRequest:
     """Build one choice's sequence, sampler and output processor, which passes its events to `send`.
@@ -107,13 +115,13 @@ def make_engine_request(
     unshown = () if request.include_stop_str_in_output else stops.special_in_stops.values()
     processor = OutputProcessor(
         choice=choice,
-        prompt=PromptOutputs() if progress else _prompt_outputs(model, request, prompt),
+        prompt=about_prompt,
         stops=stops,
         detokenizer=IncrementalDetokenizer(tokenizer.backend, spec.continues_prompt, shown_tokens),
         parser=OutputParser(spec, request.stop, request.include_stop_str_in_output, unshown),
         masker=_token_masker(model, prompt),
         logprobs=_calculator(model, request.logprobs),
-        stream_interval=stream_interval,
+        stream_interval=_stream_interval(request),
         send=send,
     )
     output_ids = progress.tokens if progress else []
@@ -133,6 +141,12 @@ def make_engine_request(
     return EngineRequest(
         sequence, model.fingerprint, model.lora, sampler, processor, tokenizer.vocab_size, needs_logits
     )
+
+
+def _stream_interval(request: GenerateRequest) -> float:
+    if not (request.stream or request.attempt):  # a retry must soon show that it makes progress
+        return NON_STREAMING_INTERVAL_S
+    return OVERLOADED_INTERVAL_S if request.is_overloaded else STREAM_INTERVAL_S
 
 
 def _token_masker(model: ServedModel, prompt: TokenizedPrompt) -> TokenMasker:
@@ -162,7 +176,8 @@ def _token_bans(model: ServedModel, request: GenerateRequest) -> TokenBans | Non
     return TokenBans(allowed, words, request.min_tokens, stop_tokens)
 
 
-def _prompt_outputs(model: ServedModel, request: GenerateRequest, prompt: TokenizedPrompt) -> PromptOutputs:
+def prompt_outputs(model: ServedModel, request: GenerateRequest, prompt: TokenizedPrompt) -> PromptOutputs:
+    """Return what the request asks to be told about a prompt, with its logprobs yet to be computed."""
     for_echo = _calculator(model, request.logprobs if request.echo else None)
     for_prompt = _calculator(model, request.prompt_logprobs, with_ranks=True)
     return PromptOutputs(
@@ -171,6 +186,20 @@ def _prompt_outputs(model: ServedModel, request: GenerateRequest, prompt: Tokeni
         token_ids=tuple(prompt.token_ids) if request.return_token_ids else (),
         scorer=PromptScorer(for_prompt, prompt.token_ids) if for_prompt else None,
     )
+
+
+def _check_prompt_logprobs(request: GenerateRequest, num_tokens: int) -> None:
+    asked = {
+        "logprobs": request.logprobs if request.echo else None,
+        "prompt_logprobs": request.prompt_logprobs,
+    }
+    for param, num_top in asked.items():
+        if num_top is not None and (total := num_tokens * (1 + num_top) * request.n) > MAX_PROMPT_LOGPROBS:
+            raise InvalidRequest(
+                f"The response would have {total:,} logprobs of prompt tokens, and the limit is "
+                f"{MAX_PROMPT_LOGPROBS:,}. Lower '{param}' or 'n', or send fewer prompts.",
+                param,
+            )
 
 
 def _calculator(

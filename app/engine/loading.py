@@ -1,5 +1,6 @@
 """Loading a base model, and sizing its KV cache, its context and its batches to fit the hardware."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -26,7 +27,6 @@ from app.models.checkpoint import attention_spec, checkpoint_fingerprint, read_c
 from app.models.interface import Decoder, LoadOptions
 from app.models.native import NativeDecoder
 from app.models.registry import load_decoder
-from app.models.transformers.model import TransformersModel
 from app.quantization.gguf_index import widening_notes
 
 # Prompt tokens in a batch. Running streams pause while they are computed, and a GPU gets through more.
@@ -49,8 +49,8 @@ class LoadedBaseModel:
     warnings: list[str]
     disk: DiskStorage | None = None
 
-    def start_engine(self) -> EngineThread:
-        return EngineThread(EngineCore(self.runner, self.scheduler, self.speculator, self.disk))
+    def start_engine(self, after_step: Callable[[], None] = lambda: None) -> EngineThread:
+        return EngineThread(EngineCore(self.runner, self.scheduler, self.speculator, self.disk), after_step)
 
 
 def load_base_model(
@@ -126,7 +126,7 @@ def _initialize(
     capacity = kv_cache.num_blocks * spec.block_size
     context_length, warnings = _fit_context(config.context_length, spec.max_model_len, cache_gb, capacity)
     # Past its last position a native draft model only drafts worse, but any other may have no embedding.
-    if isinstance(draft, TransformersModel) and draft.max_model_len < context_length:
+    if draft and not isinstance(draft, NativeDecoder) and draft.max_model_len < context_length:
         raise LoadError(
             f"The draft model has {draft.max_model_len} positions. Set `context_length` to no more than that."
         )

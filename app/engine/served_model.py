@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from app.config import GeneratorConfig, SamplingConfig
-from app.errors import ContextLengthExceeded, InvalidRequest
+from app.errors import InvalidRequest
 from app.kernels.interface import LoRAHandle
-from app.messages import ChatPrompt, Prompt, TextPrompt
+from app.messages import Prompt
+from app.prompts import MAX_TRUNCATED_SIZE, check_size
 from app.text.chat_template import NO_OVERRIDES, ChatTemplateConfig
 from app.text.template_profile import TemplateProfile
 from app.text.tokenizer import ByteVocabulary, Tokenizer
 
-_MAX_TRUNCATED_SIZE = 2**21  # characters or tokens of an input that is to be truncated
+_MIN_TOKENIZE_LIMIT = 2**18  # tokens
 
 
 @dataclass
@@ -49,30 +50,25 @@ class ServedModel:
             )
         return vocabulary
 
-    def encode(self, prompt: Prompt, will_truncate: bool = False) -> list[int]:
-        self._check_size(prompt, _MAX_TRUNCATED_SIZE if will_truncate else 0)
-        return self.tokenizer.encode(prompt, self.chat_template_config)
+    def encode(self, prompt: Prompt, must_fit: bool = True) -> list[int]:
+        """Return a generation's token ids. One that need not fit the context is about to be truncated."""
+        self._check_size(prompt, 0 if must_fit else MAX_TRUNCATED_SIZE)
+        max_tokens = self.context_length if must_fit else MAX_TRUNCATED_SIZE
+        return self.tokenizer.encode(prompt, self.chat_template_config, max_tokens)
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        """Return a prompt's token ids, also if there are too many: a client may be asking just that."""
+        self._check_size(prompt)
+        max_tokens = max(2 * self.context_length, _MIN_TOKENIZE_LIMIT)
+        return self.tokenizer.encode(prompt, self.chat_template_config, max_tokens)
 
     def decode(self, ids: list[int]) -> str:
         self._check_size(ids)
         return self.tokenizer.decode(ids)
 
     def _check_size(self, prompt: Prompt, allowance: int = 0) -> None:
-        """Refuse an input whose length alone shows that it cannot fit, since tokenizing megabytes is slow."""
-        match prompt:
-            case TextPrompt(text):
-                size = len(text)
-            case ChatPrompt(messages):
-                calls = [call["function"] for message in messages for call in message.get("tool_calls", ())]
-                size = sum(len(m["content"]) + 1 for m in messages) + len(str(calls))
-                # Templates drop earlier reasoning, so a valid chat may have more of it than would fit.
-                size = max(size, sum(len(message.get("reasoning_content", "")) for message in messages) // 8)
-            case _:
-                size = len(prompt)
-        if size > max(allowance, self.context_length * self.tokenizer.max_chars_per_token):
-            unit = "tokens" if isinstance(prompt, list) else "characters"
-            message = f"The input has {size} {unit}, and the context holds {self.context_length} tokens."
-            raise ContextLengthExceeded(message, prompt_param(prompt))
+        limit = max(allowance, self.context_length * self.tokenizer.max_chars_per_token)
+        check_size(prompt, limit, self.context_length)
 
 
 def read_sampling_defaults(folder: Path) -> dict[str, Any]:
@@ -84,8 +80,3 @@ def read_sampling_defaults(folder: Path) -> dict[str, Any]:
         with suppress(ValueError):
             defaults |= SamplingConfig.model_validate({key: given[key]}).given
     return defaults
-
-
-def prompt_param(prompt: Prompt) -> str:
-    """Return the name of the request's field that holds this prompt."""
-    return "messages" if isinstance(prompt, ChatPrompt) else "prompt"

@@ -154,7 +154,8 @@ class AdmissionController:
         if self._config.queue:
             return (state.replicas * state.max_ongoing + state.max_queued) / self._ingress_replicas
         # Without a queue, requests may still wait for the first replica: nothing else would wake it.
-        return state.replicas * state.max_ongoing or min(state.max_ongoing, state.max_queued)
+        slots = state.replicas * state.max_ongoing or min(state.max_ongoing, state.max_queued)
+        return slots / self._ingress_replicas
 
     @property
     def _timeout(self) -> tuple[str, float | None]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import cast
@@ -13,7 +13,7 @@ from app.gateway.admission import AdmissionController
 from app.gateway.backend import Backend, OnStart
 from app.gateway.cache import SingleFlightCache
 from app.gateway.metering import RequestMeter
-from app.gateway.retry import RETRYABLE, RetryPolicy, generate_with_retry
+from app.gateway.retry import RETRYABLE, RetryPolicy, Suspects, generate_with_retry
 from app.gateway.routing import Candidate, RouteDecision, common_decision, decide, turn_and_history
 from app.messages import (
     Classification,
@@ -29,10 +29,12 @@ from app.messages import (
     UnaryRequest,
 )
 from app.metrics import Meter
+from app.prompts import MAX_TRUNCATED_SIZE, check_size
 from app.registry.state import RegistryClient, RegistrySnapshot, RequestCounts
 from app.registry.view import RegistryView
 
 _CACHED_CLASSIFICATIONS = 4096
+_MAX_CHARACTERS_PER_TOKEN = 64  # on average, which is far beyond any language
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Gateway:
             for name, model in view.config.models.items()
         }
         self._backends = backends
+        self._suspects = {name: Suspects() for name in backends}
         self._classifications = SingleFlightCache[Classification](_CACHED_CLASSIFICATIONS)
 
     def update(self, snapshot: RegistrySnapshot) -> None:
@@ -93,7 +96,8 @@ class Gateway:
         """Admit a request to one model, call that model with retries, and meter the result."""
         name, retry = chosen.request.target.model, self._retry_policy(chosen.request.target)
         request = replace(chosen.request, prompt=self.view.with_system_prompt(name, chosen.request.prompt))
-        with RequestMeter(self.meter, name, retry.deployment) as meter:
+        with RequestMeter(self.meter, name) as meter:
+            self._check_sizes(name, request.prompts)
             async with (
                 self._admit(name, kinds=("generator", "remote"), priority=request.priority) as on_start,
                 aclosing(generate_with_retry(request, retry, self.admission[retry.deployment])) as events,
@@ -108,17 +112,17 @@ class Gateway:
     async def call(self, request: UnaryRequest[Result]) -> Result:
         """Admit, call and meter a request that has a single result. A retry is admitted again."""
         name, retry = request.target.model, self._retry_policy(request.target)
-        with RequestMeter(self.meter, name, retry.deployment) as meter:
+        with RequestMeter(self.meter, name) as meter:
             while True:
                 async with self._admit(name, kinds=(request.kind,)) as on_start:
                     try:
-                        result = await retry.backend.call(
-                            replace(request, target=retry.next_target()), on_start
-                        )
+                        async with retry.next_attempt():
+                            attempt = replace(request, target=retry.next_target())
+                            result = await retry.backend.call(attempt, on_start)
                     except RETRYABLE as error:
                         await retry.recover(error)
                     else:
-                        meter.record_success()
+                        meter.record_result(result)
                         return result
 
     async def resolve(self, target: Target) -> Target:
@@ -162,6 +166,7 @@ class Gateway:
 
     async def tokenize(self, target: Target, prompt: Prompt) -> list[int]:
         """The token ids that `generate` would run for this prompt."""
+        self._check_sizes(target.model, [prompt])
         return await self.call(TokenizeRequest(target, self.view.with_system_prompt(target.model, prompt)))
 
     async def test_load_adapter(self, target: Target) -> None:
@@ -206,9 +211,19 @@ class Gateway:
 
             def on_start() -> None:
                 cancel_timeout()
-                self.meter.observe("queue_wait_seconds", time.monotonic() - arrival, model=deployment)
+                self.meter.observe("queue_wait_seconds", time.monotonic() - arrival, model=name)
 
             yield on_start
 
+    def _check_sizes(self, name: str, prompts: Iterable[Prompt]) -> None:
+        """Refuse a huge prompt here. The replica has a closer limit, as it knows its vocabulary."""
+        if (info := self.view.info(name)) and info.max_length:
+            for prompt in prompts:
+                check_size(
+                    prompt,
+                    max(MAX_TRUNCATED_SIZE, _MAX_CHARACTERS_PER_TOKEN * info.max_length),
+                    info.max_length,
+                )
+
     def _retry_policy(self, target: Target) -> RetryPolicy:
-        return RetryPolicy(target, self._backends, self.view, self.registry, self.meter)
+        return RetryPolicy(target, self._backends, self.view, self.registry, self.meter, self._suspects)

@@ -1,19 +1,19 @@
-"""The metrics of one request: its outcome and, for a generation, its tokens and latency."""
+"""The metrics of one request: its outcome, its tokens and its latency."""
 
 import time
 from collections.abc import AsyncIterator
 from typing import Self
 
 from app.errors import RemoteError, RoundhouseError, http_status
-from app.messages import Delta, Started
+from app.messages import Classification, Delta, Embeddings, Scores, Started
 from app.metrics import Meter
 
 
 class RequestMeter:
     """A context manager that records one request. Its outcome is `cancelled` unless it succeeds or fails."""
 
-    def __init__(self, meter: Meter, name: str, deployment: str) -> None:
-        self._meter, self._name, self._deployment = meter, name, deployment
+    def __init__(self, meter: Meter, name: str) -> None:
+        self._meter, self._name = meter, name
         self._arrival, self._outcome = time.monotonic(), "cancelled"
 
     def __enter__(self) -> Self:
@@ -23,8 +23,11 @@ class RequestMeter:
         outcome = _outcome_of(error) if isinstance(error, Exception) else self._outcome
         self._meter.add("requests", model=self._name, outcome=outcome)
 
-    def record_success(self) -> None:
-        self._outcome = "ok"
+    def record_result(self, result: object) -> None:
+        """Record the success of a request that has a single result."""
+        self._record_success()
+        if isinstance(result, Embeddings | Scores | Classification):
+            self._add("prompt_tokens", result.tokens)
 
     def record_first_token(self, started: Started) -> None:
         self._observe("time_to_first_token_seconds", time.monotonic() - self._arrival)
@@ -43,9 +46,13 @@ class RequestMeter:
         except Exception as error:  # a streaming route turns it into an event, so `__exit__` never sees it
             self._outcome = _outcome_of(error)
             raise
-        self.record_success()
+        self._record_success()
         if later_tokens:
             self._observe("time_per_token_seconds", (time.monotonic() - began) / later_tokens)
+
+    def _record_success(self) -> None:
+        self._outcome = "ok"
+        self._observe("request_seconds", time.monotonic() - self._arrival)
 
     def _count_tokens(self, delta: Delta) -> int:
         totals = delta.totals
@@ -57,10 +64,10 @@ class RequestMeter:
         return generated
 
     def _add(self, family: str, amount: float) -> None:
-        self._meter.add(family, amount, model=self._deployment)
+        self._meter.add(family, amount, model=self._name)
 
     def _observe(self, family: str, seconds: float) -> None:
-        self._meter.observe(family, seconds, model=self._deployment)
+        self._meter.observe(family, seconds, model=self._name)
 
 
 def _outcome_of(error: Exception) -> str:

@@ -1,12 +1,13 @@
 """The retry policy: what happens when a replica is lost, or has other weights than a request expects."""
 
 import asyncio
+import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing
-from dataclasses import replace
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass, field, replace
 
-from app.errors import ModelIdentityMismatch, ModelUnavailable, ReplicaLost, RoundhouseError
+from app.errors import ModelIdentityMismatch, ModelUnavailable, ReplicaLost, RoundhouseError, StreamPaused
 from app.gateway.admission import AdmissionController
 from app.gateway.backend import Backend
 from app.messages import Delta, GenerateRequest, Progress, Started, Target
@@ -16,8 +17,6 @@ from app.registry.view import RegistryView
 
 RETRYABLE = (ReplicaLost, ModelIdentityMismatch)
 
-# A request that crashes its replica would crash the next one at the same token, so it fails the second time.
-_MAX_CONSECUTIVE_LOSSES = 2
 _MAX_LOSSES = 8
 # A lost replica ran up to one delta beyond what arrived, so it takes this many to get past where it crashed.
 _DELTAS_THAT_SHOW_PROGRESS = 3
@@ -26,8 +25,20 @@ _MISMATCH_BACKOFF_S = (0, 0.1, 0.5)
 _MAX_RESUME_MISMATCHES, _RESUME_BACKOFF_S = 8, 0.25
 
 
+@dataclass
+class Suspects:
+    """The queue in which one deployment's suspects take turns. See `RetryPolicy`."""
+
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    cleared_at: float = 0.0  # when one last got through
+
+
 class RetryPolicy:
-    """Decides whether one request is sent again after a failure, and which weights each attempt expects."""
+    """Decides whether one request is sent again after a failure, and which weights each attempt expects.
+
+    A request that loses its replica before it has made progress may be what crashed it. Such suspects are
+    retried one at a time, and one that loses its replica again fails. The others are still waiting then.
+    """
 
     def __init__(
         self,
@@ -36,6 +47,7 @@ class RetryPolicy:
         view: RegistryView,
         registry: RegistryClient,
         meter: Meter,
+        suspects: Mapping[str, Suspects],
     ) -> None:
         self.deployment = view.deployment_of(target.model)
         self.backend = backends[self.deployment]
@@ -43,7 +55,9 @@ class RetryPolicy:
         self._requested, self._view, self._registry, self._meter = target, view, registry, meter
         self._resume_target: Target | None = None
         self._backoff_s = list(_MISMATCH_BACKOFF_S[:1] if target.fingerprint else _MISMATCH_BACKOFF_S)
-        self._losses = self._consecutive_losses = self._resume_mismatches = 0
+        self._losses = self._resume_mismatches = 0
+        self._suspects, self._lost_at = suspects[self.deployment], 0.0
+        self._is_suspect = self._has_turn = self._has_progressed = False
 
     def next_target(self) -> Target:
         """Return the target of the next attempt, with its adapter's files and its expected fingerprint.
@@ -58,18 +72,42 @@ class RetryPolicy:
         """Record the weights that a stream has started on. It continues on those or not at all."""
         self._resume_target = target
 
+    @asynccontextmanager
+    async def next_attempt(self) -> AsyncIterator[None]:
+        """Enclose an attempt. A suspect first waits for its turn."""
+        self._has_progressed = False
+        if self._is_suspect:
+            self._has_turn = await self._suspects.turn.acquire()
+        try:
+            yield
+            self.record_progress()
+        finally:
+            self._end_turn()
+
     def record_progress(self) -> None:
         """Record that a stream got past the point where it last lost its replica."""
-        self._consecutive_losses = 0
+        if self._has_turn:
+            self._suspects.cleared_at = time.monotonic()
+        self._has_progressed, self._is_suspect = True, False
+        self._end_turn()
+
+    def seconds_left(self, timeout: float) -> float:
+        """Return what is left of a timeout. It starts at the loss, and again when a suspect gets through."""
+        return max(self._lost_at, self._suspects.cleared_at) + timeout - time.monotonic()
+
+    def _end_turn(self) -> None:
+        if self._has_turn:
+            self._has_turn = False
+            self._suspects.turn.release()
 
     async def recover(self, error: RoundhouseError) -> None:
         """Return when the next attempt may be sent, or raise if there is to be none."""
-        self.attempt += 1
+        self.attempt, self._lost_at = self.attempt + 1, time.monotonic()
         if isinstance(error, ReplicaLost):
             self._losses += 1
-            self._consecutive_losses += 1
-            if self._consecutive_losses == _MAX_CONSECUTIVE_LOSSES or self._losses == _MAX_LOSSES:
+            if self._is_suspect or self._losses == _MAX_LOSSES:
                 raise error
+            self._is_suspect = not self._has_progressed
             self._meter.add("failovers", model=self.deployment)
         elif self._resume_target:
             self._resume_mismatches += 1
@@ -93,12 +131,18 @@ async def generate_with_retry(
     """Yield one `Started` and then the deltas. After a failover, it resumes from the tokens so far."""
     started: Started | None = None
     progress: dict[int, Progress] = {}
+    timeout: float | None = None  # until the first start, the admission controller's own applies
     while True:
-        attempt = replace(request, target=retry.next_target(), progress=dict(progress), attempt=retry.attempt)
+        attempt = replace(
+            request,
+            target=retry.next_target(),
+            progress=dict(progress),
+            attempt=retry.attempt,
+            is_overloaded=bool(admission.queued),
+        )
         try:
-            async with aclosing(retry.backend.generate(attempt)) as events:
-                # Until the first start, the admission controller's own timeout applies.
-                async with asyncio.timeout(admission.max_queue_wait_s if started else None):
+            async with retry.next_attempt(), aclosing(retry.backend.generate(attempt)) as events:
+                async with asyncio.timeout(timeout and retry.seconds_left(timeout)):
                     first = await anext(events)
                 if started is None:
                     assert isinstance(first, Started)
@@ -113,12 +157,14 @@ async def generate_with_retry(
                         retry.record_progress()
                     yield delta
                 return
-        except RETRYABLE as error:
+        except (StreamPaused, *RETRYABLE) as error:
             if sum(choice.finished for choice in progress.values()) == len(request.prompts) * request.n:
                 return
             if progress and started and not started.fingerprint:  # a remote model sends no token ids
                 raise
-            await retry.recover(error)
+            timeout = admission.max_queue_wait_s if started and isinstance(error, RETRYABLE) else None
+            if isinstance(error, RETRYABLE):
+                await retry.recover(error)
         except TimeoutError:
             message = "The replica was lost, and none took over within max_queue_wait_s."
             raise ModelUnavailable(message + admission.missing_layers_note()) from None

@@ -17,7 +17,7 @@ from app.http.console.middleware import ConsoleMiddleware
 from app.http.embeddings import classify, cohere, rerank, tei, vectors
 from app.http.embeddings import openai as openai_embeddings
 from app.http.errors import error_response
-from app.http.guard import GuardMiddleware
+from app.http.guard import GuardMiddleware, HostMiddleware
 from app.http.openai import models as openai_models
 from app.http.openai import routes as openai
 from app.http.openai import tokenize
@@ -81,4 +81,6 @@ def create_app(gateway: Gateway, api_key: str | None, admin_key: str | None = No
         GuardMiddleware, keys=app.state.keys, max_mib=config.max_request_mib, strict=config.strict_requests
     )
     app.add_middleware(ConsoleMiddleware)
+    if config.allowed_hosts:
+        app.add_middleware(HostMiddleware, patterns=config.allowed_hosts)
     return app

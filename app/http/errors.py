@@ -16,7 +16,7 @@ _TEI_TYPES = {400: "Validation", 413: "Validation", 429: "Overloaded", 503: "Unh
 _ANTHROPIC_ROUTES = "/v1/messages"  # and all below it
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:

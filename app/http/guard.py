@@ -1,22 +1,40 @@
 """The checks that every request passes before a route sees it."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
+from fnmatch import fnmatchcase
 from urllib.parse import quote
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from app.errors import RequestTooLarge, RoundhouseError
+from app.config.application import host_name
+from app.errors import InvalidRequest, RoundhouseError
+from app.http.bodies import CLIENT_TIMEOUT_S, BodyReader
 from app.http.errors import error_response, route_path
 from app.http.ignored import IgnoredInputs, current_ignored
 from app.messages import current_request_id
 from app.registry.keys import ApiKeys
 
 _OPEN_ROUTES = ("/health", "/ready")  # probes carry no key
-MAX_VALUES = 2**21  # in a body, whose parsing holds up every other request
-CLIENT_TIMEOUT_S = 60.0  # for a client that neither sends nor reads
+
+
+class HostMiddleware:
+    """Answers only the `allowed_hosts`, so that a web page cannot reach the server by DNS rebinding."""
+
+    def __init__(self, app: ASGIApp, patterns: list[str]) -> None:
+        self._app, self._patterns = app, patterns
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] == "http" and route_path(scope) not in _OPEN_ROUTES:  # a probe names an address
+            request = Request(scope)
+            host = host_name(request.headers.get("Host", ""))
+            if not any(fnmatchcase(host, pattern) for pattern in self._patterns):
+                error = InvalidRequest(f"The host {host[:255]!r} is not in the server's `allowed_hosts`.")
+                app = await error_response(request, error)
+        await app(scope, receive, send)
 
 
 class GuardMiddleware:
@@ -28,41 +46,30 @@ class GuardMiddleware:
     def __init__(self, app: ASGIApp, keys: ApiKeys, max_mib: float, strict: bool = False) -> None:
         self._app = app
         self._keys = keys
-        self._max_mib = max_mib
+        self._bodies = BodyReader(max_mib)
         self._strict = strict
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        request = Request(scope, lambda: asyncio.wait_for(receive(), CLIENT_TIMEOUT_S))
+        request = Request(scope, receive)
         # Serve adds this header if the client did not, and repeats it in the reply.
         current_request_id.set(quote(request.headers.get("X-Request-Id", "")[:128], safe=":"))
-        try:
-            if route_path(scope) not in _OPEN_ROUTES:
+        if route_path(scope) in _OPEN_ROUTES:  # they answer at once, and read no body
+            await self._app(scope, receive, send)
+            return
+        async with AsyncExitStack() as stack:
+            try:
                 self._keys.check_client(_offered_keys(request))
-            body = await self._read_body(request)
-        except RoundhouseError as error:
-            response = await error_response(request, error)
-            await response(scope, receive, send)
-        except (ClientDisconnect, TimeoutError):
-            pass
-        else:
-            await self._serve_while_connected(scope, body, receive, send)
-
-    async def _read_body(self, request: Request) -> bytes:
-        self._check_size(int(request.headers.get("Content-Length", 0)))
-        body = bytearray()
-        async for chunk in request.stream():  # a chunked body declares no length
-            body += chunk
-            self._check_size(len(body))
-        if sum(map(body.count, (b",", b"[", b"{"))) > MAX_VALUES:
-            raise RequestTooLarge(f"The request body has over {MAX_VALUES} commas and opening brackets.")
-        return bytes(body)
-
-    def _check_size(self, size: int) -> None:
-        if size > self._max_mib * 2**20:
-            raise RequestTooLarge(f"The request body is over the limit of {self._max_mib:g} MiB.")
+                body = await stack.enter_async_context(self._bodies.read(request))
+            except RoundhouseError as error:
+                response = await error_response(request, error)
+                await response(scope, receive, send)
+            except ClientDisconnect:
+                pass
+            else:
+                await self._serve_while_connected(scope, body, receive, send)
 
     async def _serve_while_connected(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         """Run the route until the client disconnects. Serve does so too, but a header can switch that off."""

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from functools import cache
+from itertools import islice
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import pydantic_core
@@ -15,6 +16,7 @@ from app.http.ignored import ignore, ignore_unknown_key
 
 T = TypeVar("T")
 _MAX_UNKNOWN_KEYS = 64  # in one object
+_MAX_KEYS = 1024  # with those that are null
 # Validation runs on the event loop, which an error for each of a million items would block for seconds.
 FailFastList = Annotated[list[T], Field(fail_fast=True)]
 NonEmptyList = Annotated[FailFastList[T], Field(min_length=1)]
@@ -42,8 +44,11 @@ class RequestObject(BaseModel):
         """Apply the rule to each key that is no field, and return the fields that are not null."""
         if not isinstance(data, dict):
             return data
+        if len(data) > _MAX_KEYS:
+            raise ValueError(f"It has over {_MAX_UNKNOWN_KEYS} unknown keys")
         given = {key: item for key, item in data.items() if item is not None and key not in cls.no_op_keys}
-        others = [key for key in given if key not in _field_names(cls)]
+        fields = _field_names(cls)
+        others = [key for key in given if key not in fields]
         if len(others) > _MAX_UNKNOWN_KEYS:
             raise ValueError(f"It has over {_MAX_UNKNOWN_KEYS} unknown keys")
         for key in others:
@@ -81,7 +86,7 @@ class RequestBody(RequestObject):
     @classmethod
     def _check_unicode(cls, data: Any) -> Any:
         """Reject lone surrogates, which JSON can encode but no tokenizer accepts."""
-        for key, value in data.items() if isinstance(data, dict) else ():
+        for key, value in islice(data.items(), _MAX_KEYS) if isinstance(data, dict) else ():
             try:
                 pydantic_core.to_json([key, value])
             except pydantic_core.PydanticSerializationError:

@@ -56,6 +56,9 @@ class AdapterCache(Generic[ModelT]):
         self._load, self._estimate_bytes, self._max_bytes = load, estimate_bytes, max_bytes
         self._num_loads = self._num_evictions = 0
         self._threads = ThreadPoolExecutor(2)
+        self._downloads = ThreadPoolExecutor(
+            32
+        )  # an estimate fetches the files, which must not hold up others
         self._entries: OrderedDict[str, _CachedAdapter[ModelT]] = OrderedDict()  # least recently used first
         self._waiters: deque[_AdapterWaiter[ModelT]] = deque()
         self._loaded: dict[str, AdapterState] = {}
@@ -100,7 +103,13 @@ class AdapterCache(Generic[ModelT]):
         if files.digest in self._too_large_errors:  # finding that out again would evict all the others
             raise LoadError(self._too_large_errors[files.digest])
         cached = self._entries.get(files.digest)
-        nbytes = cached.nbytes if cached else await asyncio.to_thread(self._estimate_bytes, files)
+        nbytes = (
+            cached.nbytes
+            if cached
+            else await asyncio.get_running_loop().run_in_executor(
+                self._downloads, self._estimate_bytes, files
+            )
+        )
         waiter = _AdapterWaiter[ModelT](files, min(nbytes, self._max_bytes))
         self._waiters.append(waiter)
         try:
@@ -114,6 +123,7 @@ class AdapterCache(Generic[ModelT]):
             self._serve_waiters()
 
     def close(self) -> None:
+        self._downloads.shutdown(wait=False, cancel_futures=True)
         self._threads.shutdown(cancel_futures=True)
         self._entries.clear()
 

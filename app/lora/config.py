@@ -1,44 +1,25 @@
 """Reads `adapter_config.json`, and works out what PEFT would do to each module of a base model."""
 
-import dataclasses
 import json
 import math
 import re
 from collections.abc import Iterable
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import peft as peft_package
-from peft import LoraConfig
-from peft.tuners.tuners_utils import check_target_module_exists
-from peft.utils.constants import EMBEDDING_LAYER_NAMES
-from peft.utils.other import get_pattern_key
+from pydantic import ValidationError
 
 from app.errors import LoadError
 from app.lora.layouts import is_for_text, spellings
+from app.lora.settings import EMBEDDING_LAYER_NAMES, LoraSettings, pattern_key
 from app.models.interface import NamedModules
 from app.sources.adapter_files import INTERLEAVED_ROPE
 
+Number = TypeVar("Number", int, float)
+
 # Many variants of LoRA save tensors that pass every shape check, so the config must pass an allow-list.
-_SUPPORTED_KEYS = {
-    "r",
-    "lora_alpha",
-    "use_rslora",
-    "use_dora",
-    "rank_pattern",
-    "alpha_pattern",
-    "target_modules",
-    "target_parameters",
-    "exclude_modules",
-    "layers_to_transform",
-    "layers_pattern",
-    "bias",
-    "lora_bias",
-    "modules_to_save",
-    "trainable_token_indices",
-    "ensure_weight_tying",
-    "base_model_name_or_path",
-}
+_SUPPORTED_KEYS = set(LoraSettings.model_fields)
 # PEFT knows these, and they only concern training, or how it holds the model.
 _IGNORED_KEYS = {
     "auto_mapping",
@@ -68,7 +49,8 @@ _ALLOWED_VALUES: dict[str, tuple[Any, ...]] = {
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", "mica", "nora", *_RESIDUAL_INITS),
 }
 _UNSET_VALUES: tuple[Any, ...] = (None, False, {}, [])
-_PEFT_KEYS = {field.name for field in dataclasses.fields(LoraConfig)} | _IGNORED_KEYS
+_VARIANT_KEYS = {"alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "use_bdlora"}
+PEFT_KEYS = {*_SUPPORTED_KEYS, *_IGNORED_KEYS, *_ALLOWED_VALUES, *_VARIANT_KEYS}
 
 
 class PeftAdapterConfig:
@@ -81,9 +63,7 @@ class PeftAdapterConfig:
         self.path = path
         self.peft_release = _release(str(fields.get("peft_version")))
         self.warnings = _check_fields(path, fields)
-        self._peft = peft = LoraConfig(
-            **{key: value for key, value in fields.items() if key in _SUPPORTED_KEYS}
-        )
+        self._peft = peft = _parse_settings(path, fields)
         init = fields.get("init_lora_weights")
         self.residual_init: str | None = init if init in _RESIDUAL_INITS else None
         linear = [each.name for each in modules.projections if not each.is_optional or each.name in saved]
@@ -140,12 +120,12 @@ class PeftAdapterConfig:
         )
         return alpha / (math.sqrt(rank) if self._peft.use_rslora else rank)
 
-    def _pattern_value(self, pattern: dict[str, int] | None, module: str, default: int) -> int:
+    def _pattern_value(self, pattern: dict[str, Number], module: str, default: Number) -> Number:
         if not pattern:
             return default
         target = f"{module}.weight" if self.matches_parameter(f"{module}.weight") else module
-        keys = (get_pattern_key(list(pattern), name) for name in spellings(target))
-        return next((pattern[key] for key in keys if key in pattern), default)
+        keys = (pattern_key(pattern, name) for name in spellings(target))
+        return next((pattern[key] for key in keys if key is not None), default)
 
     def _trained_tokens(self, embeddings: list[str]) -> dict[str, list[int]]:
         """Return `trainable_token_indices`, by the full name of the embedding or the LM head."""
@@ -161,10 +141,18 @@ class PeftAdapterConfig:
         return trained
 
 
-def _is_target(config: LoraConfig, module: str) -> bool:
-    matches = [check_target_module_exists(config, name) for name in spellings(module)]
-    is_excluded = any(match is not None and not isinstance(match, bool | re.Match) for match in matches)
-    return any(matches) and not is_excluded
+def _parse_settings(path: Path, fields: dict[str, Any]) -> LoraSettings:
+    try:
+        return LoraSettings.model_validate({key: value for key, value in fields.items() if value is not None})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = "".join(f" `{key}`" for key in problem["loc"][:1]) or " setting"
+        raise LoadError(f"{path} has a wrong{key}: {problem['msg']}.") from None
+
+
+def _is_target(settings: LoraSettings, module: str) -> bool:
+    names = list(spellings(module))
+    return any(map(settings.includes, names)) and not any(map(settings.excludes, names))
 
 
 def _names_an_embedding(modules: str | Iterable[str]) -> bool:
@@ -188,12 +176,11 @@ def _check_fields(path: Path, fields: dict[str, Any]) -> tuple[str, ...]:
         if allows_any or value in _ALLOWED_VALUES.get(key, _UNSET_VALUES):
             continue
         setting = f"{path} sets `{key}: {json.dumps(value)}`"
-        if key in _PEFT_KEYS:
+        if key in PEFT_KEYS:
             raise LoadError(f"{setting}, which cannot be served exactly.")
-        if _release(version := str(fields.get("peft_version"))) > _release(peft_package.__version__):
-            raise LoadError(
-                f"{setting}, which PEFT {version} may compute in a way that {peft_package.__version__} lacks."
-            )
+        theirs, ours = str(fields.get("peft_version")), version("peft")
+        if _release(theirs) > _release(ours):
+            raise LoadError(f"{setting}, which PEFT {theirs} may compute in a way that {ours} lacks.")
         unknown.append(key)
     if not fields.get("target_modules") and not fields.get("target_parameters"):
         raise LoadError(f"{path} has no `target_modules`.")

@@ -23,7 +23,6 @@ from app.models.families.qwen import Qwen2Model, Qwen3Model, Qwen3MoeModel
 from app.models.families.qwen3_next import Qwen3NextModel, Qwen35Model
 from app.models.interface import Decoder, LoadOptions
 from app.models.native import NativeDecoder
-from app.models.transformers.model import TransformersModel, check_architecture
 
 NATIVE_MODELS: dict[str, type[NativeDecoder]] = {
     "deepseek_v3": DeepseekV3Model,
@@ -61,13 +60,19 @@ def native_class(config: PreTrainedConfig) -> type[NativeDecoder] | None:
 def check_servable(folder: Path) -> None:
     """Raise a `LoadError` if a folder's `config.json` alone shows that no decoder can run the model."""
     if not native_class(config := read_config(folder)):
+        from app.models.transformers.model import check_architecture
+
         check_architecture(config)
 
 
 def load_decoder(folder: Path, kernels: Kernels, options: LoadOptions | None = None) -> Decoder:
     """Load a whole model: as a native decoder if there is one for it, and otherwise through transformers."""
     config = read_config(folder)
-    return (native_class(config) or TransformersModel)(config, folder, kernels, options or LoadOptions())
+    if native := native_class(config):
+        return native(config, folder, kernels, options or LoadOptions())
+    from app.models.transformers.model import TransformersModel  # its imports take seconds
+
+    return TransformersModel(config, folder, kernels, options or LoadOptions())
 
 
 def load_native_decoder(folder: Path, kernels: Kernels, layers: range, options: LoadOptions) -> NativeDecoder:

@@ -26,6 +26,7 @@ class ModelState:
     stats: dict[str, int] = field(default_factory=dict)  # summed over the replicas
     adapters: dict[str, AdapterState] = field(default_factory=dict)  # by digest
     scales_to_zero: bool = False
+    replica_ids: frozenset[str] = frozenset()  # of all that may have calls, also while they start or drain
     missing_layers: tuple[str, ...] = ()  # as far as a pipeline's replica has reported
 
 

@@ -1,5 +1,8 @@
 """The file `registry.json` in `state_dir`."""
 
+import fcntl
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -8,9 +11,29 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from app.config import Config, Routing
 from app.errors import LoadError, ModelUnavailable
 from app.registry.catalog import AdapterEntry, AliasWeights
+from app.sources.digests import stat_signature
 from app.sources.folders import write_atomically
 
-FILE = "registry.json"
+FILE, LOCK = "registry.json", ".registry.lock"
+
+
+def file_version(folder: Path) -> tuple[int, ...] | None:
+    """Return a value that changes whenever the file is written."""
+    with suppress(OSError):
+        return stat_signature((folder / FILE).stat())
+    return None
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other processes from writing. A registry that was cut off may still run beside its replacement."""
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with (folder / LOCK).open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+    except OSError as error:
+        raise ModelUnavailable(f"Nothing was changed: cannot write to {folder}: {error.strerror}.") from error
 
 
 class SavedState(BaseModel):
@@ -47,10 +70,5 @@ class SavedState(BaseModel):
         return {name: self.routing.get(name, router).targets for name, router in config.routers.items()}
 
     def write(self, folder: Path) -> None:
-        try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            write_atomically(folder / FILE, self.model_dump_json(indent=1).encode())
-        except OSError as error:
-            raise ModelUnavailable(
-                f"Nothing was changed: cannot write to {folder}: {error.strerror}."
-            ) from error
+        """Replace the file. The folder must be `locked`."""
+        write_atomically(folder / FILE, self.model_dump_json(indent=1).encode())

@@ -4,15 +4,16 @@ import threading
 import time
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from app.config import INGRESS, REGISTRY, Config, check_routers
-from app.errors import InvalidRequest
+from app.errors import InvalidRequest, LoadError
 from app.registry.adapter_folders import WatchedFolder, check_source, read_digest, read_if_stable
 from app.registry.catalog import AdapterEntry, Catalog, Change
 from app.registry.editing import StateEditor, as_generators
-from app.registry.state_file import SavedState
+from app.registry.state_file import SavedState, file_version, locked
 
 
 class CatalogStore:
@@ -25,7 +26,7 @@ class CatalogStore:
         self.catalog = Catalog()
         self._config, self._state_dir = config, state_dir
         self._lock = threading.Lock()
-        self._saved = SavedState.read(state_dir)
+        self._saved_version, self._saved = file_version(state_dir), SavedState.read(state_dir)
         self._configured = {
             name: read_digest(
                 AdapterEntry(base, origin="config", revision=revisions.get(entry.source), **dict(entry))
@@ -41,8 +42,10 @@ class CatalogStore:
         self.scan()
 
     def scan(self) -> None:
-        """Read the watched folders again."""
+        """Read the watched folders again, and any change that another registry has saved."""
         with self._lock:
+            with suppress(LoadError):  # a change will report it
+                self._read_saved_if_changed()
             for folder in self._folders:
                 folder.scan()
             self._publish()
@@ -63,11 +66,19 @@ class CatalogStore:
 
     def apply(self, change: Change) -> None:
         """Save a change to disk and publish it. If this raises, nothing has changed."""
-        with self._lock:
+        with self._lock, locked(self._state_dir):
+            if self._read_saved_if_changed():
+                self._publish()
             saved = StateEditor(self._config, self.catalog, self._discovered(), self._saved).apply(change)
             saved.write(self._state_dir)
-            self._saved = saved
+            self._saved_version, self._saved = file_version(self._state_dir), saved
             self._publish()
+
+    def _read_saved_if_changed(self) -> bool:
+        if (version := file_version(self._state_dir)) in (None, self._saved_version):
+            return False
+        self._saved_version, self._saved = version, SavedState.read(self._state_dir)
+        return True
 
     def _read_again(self, name: str) -> float:
         with self._lock:

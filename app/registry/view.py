@@ -88,7 +88,7 @@ class RegistryView:
     def is_down(self, name: str) -> bool:
         """Whether a model has no ready replica, other than because it is scaling up from zero."""
         state = self.states[self.deployment_of(name)]
-        return state.phase == "loading" and not state.scales_to_zero
+        return state.phase == "loading" and not state.replicas and not state.scales_to_zero
 
     def with_system_prompt(self, name: str, prompt: PromptT) -> PromptT:
         """Put the adapter's configured system prompt before a chat that has none."""

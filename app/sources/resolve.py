@@ -29,16 +29,16 @@ def is_local(source: str) -> bool:
     if is_gguf(source) and not (repo and file):
         return True
     parts = Path(repo).parts
-    return source.startswith((".", "~", "/")) or len(parts) > 2 or Path(parts[0]).exists()
+    return source.startswith((".", "~", "/")) or len(parts) > 2 or os.path.exists(parts[0])  # noqa: PTH110
 
 
 def local_path(source: str) -> Path:
     """Return the absolute path of a local source, or raise if it does not exist."""
     path = Path(os.path.expanduser(source)).absolute()  # noqa: PTH111  (Path.expanduser can raise)
     if is_gguf(source):
-        if not path.is_file():
+        if not os.path.isfile(path):  # noqa: PTH113  (Path.is_file raises if a name is too long)
             raise LoadError(f"There is no file {path}. A file on the hub is written `org/repo:file.gguf`.")
-    elif not path.is_dir():
+    elif not os.path.isdir(path):  # noqa: PTH112
         raise LoadError(f"There is no folder {path}.")
     return path
 

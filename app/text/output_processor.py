@@ -1,5 +1,6 @@
 """Turns sampled tokens into the deltas that a client receives, and decides when an output ends."""
 
+import pickle
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from app.errors import RoundhouseError
-from app.messages import Delta, FinishReason, Logprob
+from app.messages import Delta, FinishReason, Logprob, PackedLogprobs
 from app.models.interface import Logits, check_finite
 from app.text.detokenizer import IncrementalDetokenizer
 from app.text.output_parser import OutputParser
@@ -57,12 +58,22 @@ class PromptScorer:
 
     calculator: LogprobsCalculator
     tokens: list[int]
-    logprobs: list[Logprob] = field(default_factory=list)
+    _entries: list[bytes] = field(default_factory=list)
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self._entries) == len(self.tokens)
+
+    @property
+    def logprobs(self) -> PackedLogprobs:
+        return PackedLogprobs(tuple(self._entries))
 
     def add(self, position: int, logits: Logits) -> None:
-        del self.logprobs[position + 1 if position else 0 :]  # preemption restarts the prefill
+        del self._entries[position + 1 if position else 0 :]  # preemption restarts the prefill
         rows = [*logits] if position else [None, *logits]
-        self.logprobs += map(self.calculator.compute, self.tokens[len(self.logprobs) :], rows)
+        self._entries += map(
+            pickle.dumps, map(self.calculator.compute, self.tokens[len(self._entries) :], rows)
+        )
 
 
 @dataclass(frozen=True)
@@ -76,7 +87,8 @@ class PromptOutputs:
 
     @property
     def scorers(self) -> list[PromptScorer]:
-        return [scorer for scorer in (self.echo_scorer, self.scorer) if scorer]
+        """Those that still need logits. A prompt's choices share them, and only the first scores it."""
+        return [scorer for scorer in (self.echo_scorer, self.scorer) if scorer and not scorer.is_complete]
 
     def delta(self, choice: int) -> Delta | None:
         if self == PromptOutputs():
@@ -85,9 +97,9 @@ class PromptOutputs:
             self.echo_text or "",
             [],
             choice=choice,
-            logprobs=tuple(self.echo_scorer.logprobs) if self.echo_scorer else (),
+            logprobs=self.echo_scorer.logprobs if self.echo_scorer else (),
             prompt_token_ids=self.token_ids,
-            prompt_logprobs=tuple(self.scorer.logprobs) if self.scorer else (),
+            prompt_logprobs=self.scorer.logprobs if self.scorer else (),
         )
 
 
@@ -118,7 +130,7 @@ class OutputProcessor:
     parser: OutputParser
     masker: TokenMasker
     logprobs: LogprobsCalculator | None
-    stream_interval: Callable[[], float]  # seconds between deltas, after the first
+    stream_interval: float  # the least seconds between deltas, after the first
     send: Callable[[OutputEvent], object]
 
     _num_output_tokens: int = 0
@@ -159,7 +171,7 @@ class OutputProcessor:
             return self._finish("stop")
         if self._num_output_tokens == self.stops.max_tokens:
             return self._finish("length")
-        if self._sent_at is None or time.monotonic() - self._sent_at >= self.stream_interval():
+        if self._sent_at is None or time.monotonic() - self._sent_at >= self.stream_interval:
             self._send_delta(None)
         return True
 

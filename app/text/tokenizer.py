@@ -1,12 +1,14 @@
 """Turns prompts into token ids."""
 
 import json
+import math
 import re
 import secrets
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +16,15 @@ import tokenizers
 from llguidance import LLTokenizer, TokenizerWrapper
 from transformers import AutoTokenizer
 
-from app.errors import InvalidRequest, LoadError
+from app.errors import ContextLengthExceeded, InvalidRequest, LoadError
 from app.messages import ChatPrompt, Prompt, TextPrompt
+from app.prompts import prompt_param
 from app.text.chat_template import NO_OVERRIDES, ChatTemplate, ChatTemplateConfig
 
 _SPLIT_PROBES = ("Steps:\n\n1. Add 2,048.", "It's  naïve, 東京!")
 _SENTINEL = "\x02"  # a character that merges with no other
+_PIECE_LENGTH = 2**15  # characters
+_TOKENS_PER_CUT = 64  # more than cutting a text in two can add
 
 
 class ByteVocabulary:
@@ -84,17 +89,28 @@ class Tokenizer:
         self._chat_templates: dict[str, ChatTemplate] = {}
         self._vocabularies: dict[frozenset[int], ByteVocabulary | None] = {}
 
-    def encode(self, prompt: Prompt, overrides: ChatTemplateConfig = NO_OVERRIDES) -> list[int]:
-        """Return the token ids of a text or a chat. A prompt that is already ids is only checked."""
-        match prompt:
-            case TextPrompt(text, add_special_tokens):
-                ids = _encode(self.backend, text, add_special_tokens)
-            case ChatPrompt():
-                text = self.chat_template(overrides).apply(self._escape_chat(prompt))
+    def encode(
+        self, prompt: Prompt, overrides: ChatTemplateConfig = NO_OVERRIDES, max_tokens: float = math.inf
+    ) -> list[int]:
+        """Return the token ids of a text or a chat. A prompt that is already ids is only checked.
+
+        A long text with well over `max_tokens` is refused without being tokenized in full.
+        """
+        if isinstance(prompt, list):
+            ids = list(prompt)
+        else:
+            if isinstance(prompt, TextPrompt):
+                text, backend, add_special_tokens = prompt.text, self.backend, prompt.add_special_tokens
+            else:
+                text, add_special_tokens = (
+                    self.chat_template(overrides).apply(self._escape_chat(prompt)),
+                    False,
+                )
                 backend = self._unescaping_backend if self._escape in text else self.backend
-                ids = _encode(backend, text, add_special_tokens=False)
-            case _:
-                ids = list(prompt)
+            if _has_more_tokens(backend, text, max_tokens):
+                message = f"The input has over {max_tokens} tokens, which is more than the context holds."
+                raise ContextLengthExceeded(message, prompt_param(prompt))
+            ids = _encode(backend, text, add_special_tokens)
         self.check_token_ids(ids, "prompt")
         return ids
 
@@ -199,6 +215,15 @@ def configured_eos_tokens(folder: Path) -> frozenset[int]:
         ids = json.loads(path.read_bytes()).get("eos_token_id") if path.is_file() else None
         found += ids if isinstance(ids, list) else [ids]
     return frozenset(token for token in found if token is not None)
+
+
+def _has_more_tokens(tokenizer: tokenizers.Tokenizer, text: str, limit: float) -> bool:
+    """Count a very long text's tokens piece by piece. Tokenizing takes a hundred times a text's memory."""
+    if len(text) <= max(4 * _PIECE_LENGTH, 2 * limit):
+        return False
+    pieces = (text[start : start + _PIECE_LENGTH] for start in range(0, len(text), _PIECE_LENGTH))
+    counts = (len(_encode(tokenizer, piece, False)) - _TOKENS_PER_CUT for piece in pieces)
+    return any(total > limit for total in accumulate(counts))
 
 
 def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:

@@ -18,7 +18,6 @@ Keys = dict[str, Any]
 PATIENCE_S = 600  # for a replica to start on cores that are busy
 # Serve would put these anywhere, and a stream ends with its ingress replica.
 _ON_THE_HEAD = {"ray_actor_options": {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}}
-_PROMPT_REPAIR = {"health_check_period_s": 2}
 
 
 def autoscaled(least: int, most: int, target: float = 2) -> Keys:
@@ -53,7 +52,7 @@ class Rig:
         Every model is `autoscaled`, even to a fixed size: if one starts or ceases to be, Serve restarts all.
         """
         defaults = dict.fromkeys(self.models, autoscaled(0, 1)) | {"chat": autoscaled(1, 1)}
-        entries = [{"name": name} | _PROMPT_REPAIR | keys for name, keys in (defaults | deployments).items()]
+        entries = [{"name": name} | keys for name, keys in (defaults | deployments).items()]
         entries += [{"name": name} | _ON_THE_HEAD for name in ("ingress", "registry")]
         self.cluster.deploy(serve_file(self.models, entries) | {"http_options": {"port": self._port}})
 
@@ -61,6 +60,13 @@ class Rig:
         """Have exactly so many replicas of `chat`."""
         self.deploy(chat=autoscaled(replicas, replicas) | keys)
         self.wait_for(replicas)
+
+    def redeploy(self, **keys: Any) -> None:
+        """Apply a change to `models`, which replaces every replica, and have one of `chat`."""
+        old = [process for name in ("chat", "ingress", "registry") for process in self.replicas(name)]
+        self.deploy(chat=autoscaled(1, 1) | keys)
+        eventually(lambda: not any(process.is_running() for process in old), PATIENCE_S, pause=0.5)
+        self.wait_for(1)
 
     def wait_for(self, replicas: int, model: str = "chat") -> None:
         """The status alone would count a replica whose death Serve has yet to notice."""

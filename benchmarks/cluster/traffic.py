@@ -25,6 +25,7 @@ class Outcome:
     ended: float
     status: int
     text: str  # the answer, or else what went wrong
+    fingerprint: str = ""
 
     @property
     def seconds(self) -> float:
@@ -34,17 +35,18 @@ class Outcome:
 class Caller(Client):
     async def attempt(self, body: Body) -> Outcome:
         """A completion, or embeddings if the body has an `input`."""
-        sent, status, text = time.perf_counter(), 200, ""
+        sent, status, text, fingerprint = time.perf_counter(), 200, "", ""
         try:
             if "input" not in body:
-                text = (await self.stream(body)).text
+                stream = await self.stream(body)
+                text, fingerprint = stream.text, stream.fingerprint
             elif await self.embed(body) != len(body["input"]):
                 status, text = BROKEN, "Vectors are missing."
         except aiohttp.ClientResponseError as refusal:
             status, text = refusal.status, refusal.message
         except (aiohttp.ClientError, RuntimeError) as error:
             status, text = BROKEN, repr(error)
-        return Outcome(sent, time.perf_counter(), status, text)
+        return Outcome(sent, time.perf_counter(), status, text, fingerprint)
 
     async def _post(self, route: str, body: Body) -> aiohttp.ClientResponse:
         response = await self._session.post(route, json=body)
@@ -84,3 +86,8 @@ def errors(outcomes: Sequence[Outcome], *allowed: int) -> list[str]:
 def latency(outcomes: Sequence[Outcome], percentile: float) -> float:
     """0 if there are none."""
     return float(np.percentile([outcome.seconds for outcome in outcomes] or [0], percentile))
+
+
+def goodput(outcomes: list[Outcome]) -> float:
+    seconds = max(each.ended for each in outcomes) - min(each.sent for each in outcomes)
+    return len(having(outcomes, 200)) / seconds

@@ -12,7 +12,7 @@ from transformers.utils import logging
 
 from app.config import BackendConfig
 from app.devices import pick_dtype
-from app.encoders.models.checkpoint import describe_error
+from app.encoders.models.files import describe_error
 from benchmarks.gpu import embedder, generator, kernels, router
 from benchmarks.gpu.report import Report
 from benchmarks.gpu.results import Check, Result

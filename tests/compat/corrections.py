@@ -9,6 +9,8 @@ _CORRECTED = (
     r"/responses: .*/text/format/strict was None, and is False",
     # These errors now name their real cause.
     r"/errors: (refused parameter|stored response)/body/error/message was .*",
+    # `runtime: auto` now chooses ONNX Runtime for this embedder. Its vectors are still compared.
+    r"/status/body/models/embed/runtime was 'packed', and is 'onnx'",
     # A field that was required may be left out.
     r".*/body/POST /.* was True, and is False",
 )

@@ -3,6 +3,9 @@
 import asyncio
 import json
 import math
+import signal
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
@@ -15,6 +18,7 @@ from benchmarks.cluster.ramp import ramp
 from benchmarks.cluster.rig import PATIENCE_S, first_to_work, start_rig
 from benchmarks.cluster.soak import soak
 from benchmarks.load import completion
+from cluster.local import signal_all
 from tests.servers import eventually
 
 pytestmark = pytest.mark.slow
@@ -47,15 +51,23 @@ def open_stream(rig, stack, body):
 
 
 @contextmanager
-def frozen(processes):
-    """Their streams stay open for as long as it takes, and cost nothing."""
-    for process in processes:
-        process.suspend()
+def slowed(processes):
+    """Their streams stay open for as long as it takes. They run just enough to pass their health checks."""
+    done = threading.Event()
+
+    def throttle():
+        while not done.is_set():
+            signal_all(processes, signal.SIGSTOP)
+            done.wait(1)
+            signal_all(processes, signal.SIGCONT)
+            time.sleep(0.03)
+
+    (thread := threading.Thread(target=throttle)).start()
     try:
         yield
     finally:
-        for process in processes:
-            process.resume()
+        done.set()
+        thread.join()
 
 
 def test_every_node_listens_on_loopback_only(rig):
@@ -68,8 +80,8 @@ def test_every_node_listens_on_loopback_only(rig):
 
 def test_overload_is_answered_or_refused(rig):
     untimed = {"least_share": 0, "refusal_s": math.inf}
-    figures = asyncio.run(overload(rig, multiples=[10], requests=8, rounds=1, tokens=64, **untimed))
-    assert figures["answers"] and figures["refused with 429"]
+    figures = asyncio.run(overload(rig, multiples=[10], seconds=4, requests=24, **untimed))
+    assert figures["answers"] and figures["refused with 429"] and figures["refused with 504"]
 
 
 def test_load_adds_a_replica_and_its_end_removes_it(rig):
@@ -95,7 +107,7 @@ def test_a_popular_adapter_spills_over_and_its_streams_finish_through_a_scale_do
     cached_tokens(rig, "a", prompt)
     with ExitStack() as stack:
         streams = [open_stream(rig, stack, completion(prompt, TOKENS, model="a")) for _ in range(8)]
-        with frozen(rig.replicas()):
+        with slowed(rig.replicas()):
             rig.deploy()
             eventually(lambda: rig.status()["replicas"] == 1)
             assert rig.status()["running"] == len(streams)
@@ -137,7 +149,7 @@ def test_a_stream_finishes_through_a_redeploy(rig):
     rig.models["chat"]["max_tokens"] = 5  # any change to a model restarts every deployment
     with ExitStack() as stack:
         stream = open_stream(rig, stack, completion("Once", 2 * TOKENS, model="chat"))
-        with frozen([old]):
+        with slowed([old]):
             rig.deploy()
             eventually(lambda: len(rig.replicas()) == 2, PATIENCE_S, pause=0.5)
         assert list(stream)[-1]["usage"]["completion_tokens"] == 2 * TOKENS

@@ -88,7 +88,7 @@ def test_metrics_count_what_was_served(server):
     before = samples()
     server.openai.completions.create(model="b", prompt="Hi", max_tokens=7, extra_body={"ignore_eos": True})
     after = samples()
-    for key, more in {("generated_tokens_total", "tiny"): 7, ("requests_total", "b", "ok"): 1}.items():
+    for key, more in {("generated_tokens_total", "b"): 7, ("requests_total", "b", "ok"): 1}.items():
         key = (f"roundhouse_{key[0]}", *key[1:])
         assert after[key] - before.get(key, 0) == more
     assert after["roundhouse_kv_blocks", "tiny"] == server.status("tiny")["engine"]["kv_blocks_total"]
@@ -112,3 +112,13 @@ def test_the_replacement_of_a_dead_ingress_takes_over_its_port(server):
     assert server.port in {connection.laddr.port for connection in ingress.net_connections()}
     ingress.kill()
     server.wait_for("/ready", timeout=50)  # sooner than the closed connection expires
+
+
+@pytest.mark.parametrize("header", ["X-Request-Id", "X-Request-Timeout-Seconds", "X-Session-Id"])
+def test_a_header_that_is_not_utf8_is_no_fault(server, header):
+    assert server.http.get("/v1/models", headers={header: b"\xff\xfe"}).status_code == 200
+
+
+def test_the_http_server_limits_headers_and_hides_serves_routes(server):
+    assert server.http.get("/health", headers={"A": "a" * 2**18}).status_code == 431
+    assert server.http.get("/-/routes").status_code == 404

@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
-from app.encoders.router import classifier
+from app.encoders import batcher
 from app.sources import fetch
 
 
@@ -25,7 +25,7 @@ def private_process_state(tmp_path_factory):
     threads = torch.get_num_threads()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ROUNDHOUSE_CACHE", str(tmp_path_factory.mktemp("cache")))
-        patch.setattr(classifier, "gc", Mock())  # a full collection takes longer than most of these loads
+        patch.setattr(batcher, "gc", Mock())  # a full collection takes longer than most of these loads
         yield
     torch.set_num_threads(threads)
 

@@ -15,7 +15,8 @@ TEXTS = [
 
 
 def load(folder, **options):
-    return Embedder("embed", EmbedderConfig(source=str(folder), device="cpu", **options), folder, threads=1)
+    config = EmbedderConfig(source=str(folder), device="cpu", **{"runtime": "eager"} | options)
+    return Embedder("embed", config, folder, threads=1)
 
 
 def ask(inputs, **options):

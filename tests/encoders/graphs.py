@@ -10,8 +10,7 @@ from unittest.mock import create_autospec
 
 import torch
 
-from app.encoders import batcher
-from app.encoders.router import classifier
+from app.encoders.router import runtimes
 
 NO_OPS = [
     "Stream",
@@ -53,9 +52,9 @@ class FakeGpu:
         patch.setattr(torch.cuda, "graph", create_autospec(torch.cuda.graph, side_effect=self._capture))
         patch.setattr(torch.cuda, "CUDAGraph", partial(FakeGraph, self))
         patch.setattr(torch, "compile", partial(torch.compile, backend=self._backend))
-        pick = classifier._pick_runtime
-        patch.setattr(classifier, "_pick_runtime", lambda c, _, dtype: pick(c, torch.device("cuda"), dtype))
-        patch.setattr(batcher, "token_budget", lambda _: budget)
+        pick = runtimes._pick_runtime
+        patch.setattr(runtimes, "_pick_runtime", lambda c, _, dtype: pick(c, torch.device("cuda"), dtype))
+        patch.setattr(runtimes, "token_budget", lambda _: budget)
 
     def before_replay(self):
         """For a test to replace."""

@@ -9,8 +9,8 @@ import torch
 from transformers import AutoModelForSequenceClassification, pipeline
 
 from app.config import RouterConfig
-from app.encoders import batcher
-from app.encoders.router import classifier, onnx_runner
+from app.encoders import batcher, onnx_graph
+from app.encoders.router import runners, runtimes
 from app.encoders.router.classifier import Classifier
 from app.errors import ContextLengthExceeded, InvalidRequest, LoadError, ModelFault, ModelIdentityMismatch
 from app.messages import ClassifyRequest, Target
@@ -87,13 +87,13 @@ def test_fitted_onnx_equals_eager_in_every_bucket(demo, minilm):
 
 def test_only_warmed_shapes_reach_the_model(checkpoint, monkeypatch):
     widths = []
-    run = onnx_runner.OnnxRunner.__call__
+    run = runners.OnnxRunner.__call__
 
     def recorded(self, batch):
         widths.append(batch.ids.shape[1])
         return run(self, batch)
 
-    monkeypatch.setattr(onnx_runner.OnnxRunner, "__call__", recorded)
+    monkeypatch.setattr(runners.OnnxRunner, "__call__", recorded)
     router = load(checkpoint, buckets=[512, 8, 32, 256])
     assert set(widths) == {8, 32, 100}
     widths.clear()
@@ -164,9 +164,9 @@ def test_a_router_of_text_alone_ignores_history_and_refuses_features(small):
 def test_requests_share_passes_and_fail_alone(small, monkeypatch):
     batches = [["Fine.", TEXTS[1]], [], ["Dull."]]
     expected = [classify(small, texts).probs for texts in batches if texts]
-    shapes, run = [], onnx_runner.OnnxRunner.__call__
+    shapes, run = [], runners.OnnxRunner.__call__
     monkeypatch.setattr(
-        onnx_runner.OnnxRunner,
+        runners.OnnxRunner,
         "__call__",
         lambda self, batch: shapes.append(batch.ids.shape) or run(self, batch),
     )
@@ -185,7 +185,7 @@ def test_nan_is_an_error(checkpoint):
 
 
 def test_a_failed_export_serves_the_same_weights_eagerly(checkpoint, cache, monkeypatch):
-    monkeypatch.setattr(onnx_runner, "_export", refuse_to_export)
+    monkeypatch.setattr(onnx_graph, "_export", refuse_to_export)
     router = load(checkpoint, runtime="onnx")
     assert router.info.runtime == "eager"
     assert "unsupported operator" in router.info.warnings[0]
@@ -194,9 +194,9 @@ def test_a_failed_export_serves_the_same_weights_eagerly(checkpoint, cache, monk
 
 
 def test_an_export_that_is_wrong_in_one_bucket_is_not_served(checkpoint, cache, monkeypatch):
-    run = onnx_runner.OnnxRunner.__call__
+    run = runners.OnnxRunner.__call__
     monkeypatch.setattr(
-        onnx_runner.OnnxRunner,
+        runners.OnnxRunner,
         "__call__",
         lambda self, batch: run(self, batch) + (batch.ids.shape[1] == 64),
     )
@@ -208,7 +208,7 @@ def test_an_export_that_is_wrong_in_one_bucket_is_not_served(checkpoint, cache, 
 
 def test_the_export_is_cached_by_content(checkpoint, tiny, cache, monkeypatch):
     load(checkpoint)
-    monkeypatch.setattr(onnx_runner, "_export", refuse_to_export)
+    monkeypatch.setattr(onnx_graph, "_export", refuse_to_export)
     assert load(checkpoint.rename(checkpoint.with_name("moved"))).info.runtime == "onnx"
     assert load(tiny(auto=AutoModelForSequenceClassification, num_labels=3, seed=1)).info.runtime == "eager"
 
@@ -229,10 +229,10 @@ def test_the_torch_model_is_freed_once_onnx_serves(checkpoint, cache, monkeypatc
 
     def watched(encoder, *arguments):
         weights.extend(map(weakref.ref, encoder.parameters()))
-        return onnx_runner.load_onnx_runner(encoder, *arguments)
+        return onnx_graph.load_graph(encoder, *arguments)
 
-    monkeypatch.setattr(classifier, "load_onnx_runner", watched)
-    monkeypatch.setattr(classifier, "gc", gc)
+    monkeypatch.setattr(runtimes, "load_graph", watched)
+    monkeypatch.setattr(batcher, "gc", gc)
     router = load(checkpoint)
     assert router.info.runtime == "onnx"
     assert {weight() is None for weight in weights} == {True}
@@ -253,7 +253,7 @@ def test_load_errors_give_the_cause(checkpoint, minilm):
     ],
 )
 def test_a_runtime_that_the_device_cannot_do_is_refused(tmp_path, monkeypatch, runtime, device, cause):
-    monkeypatch.setattr(batcher, "pick_device", lambda _: torch.device(device))
+    monkeypatch.setattr(runtimes, "pick_device", lambda _: torch.device(device))
     with pytest.raises(LoadError, match=cause):
         Classifier(
             "auto", RouterConfig(source="unread", runtime=runtime, dtype="float32"), tmp_path, threads=1

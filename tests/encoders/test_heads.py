@@ -24,7 +24,7 @@ def test_with_text_alone_the_head_is_balanced_logistic_regression():
     oracle = LogisticRegression(C=INVERSE_PENALTY, class_weight="balanced", tol=1e-8).fit(
         inputs, data.targets
     )
-    ours = head.probabilities(vectors.numpy(), data.features.numpy())
+    ours = head.for_serving().probabilities(vectors.numpy(), data.features.numpy())
     np.testing.assert_allclose(ours, oracle.predict_proba(inputs), atol=5e-3)
 
 

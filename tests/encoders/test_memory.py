@@ -28,7 +28,9 @@ def custom_embedder(folder):
 
 
 def reranker(folder):
-    model = Reranker("it", RerankerConfig(source=str(folder), device="cpu"), folder, threads=1)
+    model = Reranker(
+        "it", RerankerConfig(source=str(folder), device="cpu", runtime="eager"), folder, threads=1
+    )
     return lambda *requests: model.encode([RerankRequest(Target("it"), "q", r) for r in requests]), "scores"
 
 

@@ -15,7 +15,8 @@ QUERY = "Where are locomotives kept?"
 
 
 def load(folder, **options):
-    return Reranker("rerank", RerankerConfig(source=str(folder), device="cpu", **options), folder, threads=1)
+    config = RerankerConfig(source=str(folder), device="cpu", **{"runtime": "eager"} | options)
+    return Reranker("rerank", config, folder, threads=1)
 
 
 def ask(documents, query=QUERY, **options):

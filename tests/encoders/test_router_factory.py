@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 from app.config import RouterConfig
 from app.encoders.router.classifier import Classifier
-from app.encoders.router.onnx_runner import OnnxRunner
+from app.encoders.router.runners import OnnxRunner
 from app.errors import InvalidRequest, LoadError, ModelFault
 from app.messages import ClassifyRequest, Target
 

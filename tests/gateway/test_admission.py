@@ -135,3 +135,16 @@ def test_requests_with_priorities_wait_here_and_go_in_their_order():
         return order
 
     assert asyncio.run(run()) == [3, -1, 0, 1, 2, 2]
+
+
+def test_ingress_replicas_divide_the_slots_of_a_model_without_a_queue():
+    async def run():
+        state = ModelState("ready", 1, 4, 64)
+        admission = AdmissionController("chat", BackendConfig(source="x", queue=False), state)
+        admission.update(state, ingress_replicas=2)
+        async with admission.admit(), admission.admit():
+            with pytest.raises(Overloaded):
+                async with admission.admit():
+                    pass
+
+    asyncio.run(run())

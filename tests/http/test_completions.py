@@ -208,7 +208,7 @@ def test_a_misspelt_model_is_not_found_and_the_names_are_listed(chat, client):
         ({"messages": [{"role": "user", "content": ""}] * 4097}, "messages"),
         ({"messages": [{"role": "user", "content": "", "name": "n" * 257}]}, "messages.0.name"),
         ({"chat_template_kwargs": {"x": [0] * 2**20}}, "chat_template_kwargs"),
-        ({"messages": [{"role": "user", "content": [{"type": "text", "text": ""}] * 256}] * 400}, "messages"),
+        ({"messages": [{"role": "user", "content": [{"type": "text", "text": ""}] * 256}] * 200}, "messages"),
         ({"n": 129}, "n"),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         ({"logit_bias": dict.fromkeys(map(str, range(4097)), 1)}, "logit_bias"),

@@ -29,12 +29,16 @@ def test_requests_are_counted_by_how_they_ended(client, chat, backend):
         ("chat", "model_fault"): 1,
     }
     assert seen["routes_total", "auto", "sql", "数据"] == 1
-    assert (seen["generated_tokens_total", "chat"], seen["cached_tokens_total", "chat"]) == (6, 4)
-    assert (
-        seen["time_to_first_token_seconds_bucket", "+Inf", "chat"]
-        == seen["queue_wait_seconds_count", "chat"]
-        == 2
-    )
+    for model, generated in {"sql": 4, "chat": 2}.items():
+        assert (seen["generated_tokens_total", model], seen["cached_tokens_total", model]) == (generated, 2)
+        assert seen["time_to_first_token_seconds_bucket", "+Inf", model] == 1
+        assert seen["queue_wait_seconds_count", model] == 1
+
+
+def test_an_encoders_tokens_and_latency_are_counted(client):
+    client.post("/v1/embeddings", json={"model": "embed", "input": "x"})
+    seen = scrape(client)
+    assert (seen["prompt_tokens_total", "embed"], seen["request_seconds_count", "embed"]) == (7, 1)
 
 
 def test_a_classifying_call_is_sent_again_once(client, backend):

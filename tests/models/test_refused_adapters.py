@@ -72,8 +72,8 @@ def assert_refused(folder, decoder, cause):
         ({"trainable_token_indices": [-1]}, "not distinct token ids"),
         ({"trainable_token_indices": {"k_proj": [1]}}, "no token embedding or head"),
         ({"r": 4}, r"shape \[8, 72\], not \[4, 72\]"),
-        ({"r": 0}, r"shape \[8, 72\], not \[0, 72\]"),
-        ({"lora_alpha": "big"}, "Cannot load.*TypeError"),
+        ({"r": 0}, "wrong `r`.*greater than 0"),
+        ({"lora_alpha": "big"}, "wrong `lora_alpha`.*valid number"),
         ({"target_modules": "(q_proj"}, "Cannot load.*unterminated"),
     ],
 )

@@ -230,3 +230,16 @@ def test_sigkill_loses_no_acknowledged_registration(start, tmp_path):
             writer.kill()
             acknowledged += writer.stdout.read().split()
         assert set(acknowledged) <= start().catalog.adapters.keys()
+
+
+def test_two_registries_lose_none_of_each_others_changes(start):
+    old, new = start(), start()
+    new.apply(SetAlias("first", {"own": 1}))
+    old.apply(SetAlias("second", {"chat": 1}))
+    new.scan()
+    assert (
+        set(old.catalog.aliases)
+        == set(new.catalog.aliases)
+        == set(start().catalog.aliases)
+        >= {"first", "second"}
+    )

@@ -9,6 +9,7 @@ from tokenizers import decoders, models, normalizers
 from transformers import TokenizersBackend
 
 from app.config import GeneratorConfig
+from app.engine import input_processor
 from app.engine.served_model import ServedModel
 from app.sources import fetch
 from app.text.tokenizer import Tokenizer
@@ -78,3 +79,9 @@ def sentencepiece_model(tmp_path_factory):
     )
     tokenizer = Tokenizer(folder, len(pieces))
     return ServedModel("f", GeneratorConfig(source="x"), 4096, tokenizer, tokenizer.eos_tokens(), {})
+
+
+@pytest.fixture(autouse=True)
+def a_delta_for_each_token(monkeypatch):
+    """These models are so quick that several tokens would share a delta."""
+    monkeypatch.setattr(input_processor, "STREAM_INTERVAL_S", 0)

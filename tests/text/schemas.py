@@ -16,6 +16,7 @@ from pydantic import AnyUrl, BaseModel, ConfigDict, Field, SecretStr, create_mod
 
 from app.engine.input_processor import make_engine_request, process_inputs
 from app.messages import ChatPrompt, GenerateRequest, Target, Tool, ToolChoice
+from app.text.output_processor import PromptOutputs
 from tests.text.asking import Answer
 
 
@@ -94,7 +95,7 @@ def call_at_random(model, schema, seed, strict=None):
     )
     [prompt] = process_inputs(model, request)
     deltas, rng = [], random.Random(seed)
-    output = make_engine_request(model, request, prompt, 0, lambda: 0, deltas.append).listener
+    output = make_engine_request(model, request, prompt, 0, PromptOutputs(), deltas.append).listener
     form = prompt.grammars.spec.tool_call_format.arguments
     closings = (
         [text.lstrip("\n") for _, text in form.raw_strings] + [form.syntax and form.syntax.quote]

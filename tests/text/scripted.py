@@ -6,6 +6,7 @@ import numpy as np
 
 from app.engine.input_processor import make_engine_request, process_inputs
 from app.messages import ChatPrompt, GenerateRequest, SamplingParams, Target, TextPrompt
+from app.text.output_processor import PromptOutputs
 from tests.text.asking import Answer
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -21,7 +22,7 @@ def play(model, request, script="", seed=0):
     deltas, size = [], model.tokenizer.vocab_size
     request = replace(request, sampling=SamplingParams(temperature=2, seed=seed))
     [prompt] = process_inputs(model, request)
-    child = make_engine_request(model, request, prompt, 0, lambda: 0, deltas.append)
+    child = make_engine_request(model, request, prompt, 0, PromptOutputs(), deltas.append)
     wishes = [*model.encode(TextPrompt(script, False)), 2] if script else []
     tokens = child.sequence.tokens
     while True:

@@ -7,10 +7,9 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
-from app.engine import async_engine as generator_module
 from app.errors import ModelUnavailable, ReplicaLost
-from app.gateway.retry import RetryPolicy, generate_with_retry
-from app.messages import ChatPrompt, Constraint, SamplingParams, Target, ToolChoice
+from app.gateway.retry import RetryPolicy, Suspects, generate_with_retry
+from app.messages import ChatPrompt, Constraint, SamplingParams, Started, Target, ToolChoice
 from app.metrics import Meter
 from tests.text.asking import Answer, request
 from tests.text.templates import TOOLS
@@ -36,23 +35,17 @@ class Flaky:
                 yield event
 
 
-def through(backend, asked, timeout=None):
+async def events_of(backend, asked, turn, timeout=None):
     view = Mock(deployment_of=lambda name: "base", with_weights=lambda target, check_fingerprint: target)
-    retry = RetryPolicy(asked.target, {"base": backend}, view, AsyncMock(), Meter())
-    admission = Mock(max_queue_wait_s=timeout, missing_layers_note=str)
+    retry = RetryPolicy(asked.target, {"base": backend}, view, AsyncMock(), Meter(), {"base": turn})
+    admission = Mock(max_queue_wait_s=timeout, missing_layers_note=str, queued=0)
+    return [event async for event in generate_with_retry(asked, retry, admission)]
 
-    async def run():
-        return [event async for event in generate_with_retry(asked, retry, admission)]
 
-    _, *deltas = asyncio.run(run())
+def through(backend, asked, timeout=None):
+    _, *deltas = asyncio.run(events_of(backend, asked, Suspects(), timeout))
     choices = [[delta for delta in deltas if delta.choice == index] for index in range(asked.n)]
     return [(Answer.of(0, own), [p.token for d in own for p in d.logprobs]) for own in choices]
-
-
-@pytest.fixture(autouse=True)
-def a_delta_for_each_token(monkeypatch):
-    monkeypatch.setattr(generator_module, "MIN_STREAM_INTERVAL_S", 0)
-    monkeypatch.setattr(generator_module, "DELTAS_PER_SECOND", 1e9)
 
 
 def test_nothing_is_lost_or_repeated(start):
@@ -78,11 +71,40 @@ def test_nothing_is_lost_or_repeated(start):
             assert flaky.calls > 1
 
 
-def test_a_request_that_kills_replicas_is_given_up_after_the_second(start):
-    flaky = Flaky([start()], [5, 2, 3, 2])
+@pytest.mark.parametrize(("lives", "calls"), [([0, 0, 0], 2), ([5, 2, 3, 2], 3)])
+def test_a_request_that_kills_replicas_is_given_up_when_it_does_so_alone(start, lives, calls):
+    flaky = Flaky([start()], lives)
     with pytest.raises(ReplicaLost):
         through(flaky, request())
-    assert flaky.calls == 2
+    assert flaky.calls == calls
+
+
+@pytest.mark.parametrize("place", range(4))
+def test_a_request_that_crashes_its_replica_fails_alone(start, place):
+    class Crashing:
+        """A request with the prompt [13] ends every call that is in flight."""
+
+        generator, crashes = start(), 0
+
+        async def generate(self, asked):
+            crashes = self.crashes
+            await asyncio.sleep(0.01)
+            self.crashes += asked.prompt == [13] and crashes == self.crashes
+            async with aclosing(self.generator.generate(asked)) as events:
+                async for event in events:
+                    if self.crashes != crashes:
+                        raise ReplicaLost("lost")
+                    yield event
+
+    async def run():
+        backend, turn = Crashing(), Suspects()
+        requests = [request(prompt=[13 if index == place else 20 + index]) for index in range(4)]
+        results = await asyncio.gather(
+            *(events_of(backend, each, turn) for each in requests), return_exceptions=True
+        )
+        return [isinstance(result, ReplicaLost) for result in results], backend.crashes
+
+    assert asyncio.run(run()) == ([index == place for index in range(4)], 2)
 
 
 def test_a_stream_never_resumes_on_other_weights(start, folder):
@@ -98,3 +120,24 @@ def test_a_replacement_is_awaited_only_so_long(start):
 
     with pytest.raises(ModelUnavailable, match="max_queue_wait_s"):
         through(Flaky([start(), Absent()], [5]), request(), timeout=0.05)
+
+
+def test_suspects_share_one_wait_for_a_replacement():
+    class Gone:
+        waits = 0
+
+        async def generate(self, request):
+            if not request.attempt:
+                yield Started("abc", 1, 0)
+                raise ReplicaLost("lost")
+            await asyncio.sleep(0.01)
+            self.waits += 1
+            await asyncio.Future()
+
+    async def run():
+        backend, suspects = Gone(), Suspects()
+        calls = [events_of(backend, request(), suspects, timeout=0.3) for _ in range(5)]
+        return set(map(type, await asyncio.gather(*calls, return_exceptions=True))), backend.waits
+
+    errors, waits = asyncio.run(run())
+    assert errors == {ModelUnavailable} and waits <= 1

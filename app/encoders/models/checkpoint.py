@@ -1,35 +1,16 @@
-"""Finds an encoder checkpoint's files, loads it, and rejects one that is incomplete."""
+"""Loads an encoder's checkpoint, and rejects one that is incomplete."""
 
-import json
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
+from app.encoders.models.files import module_folders
 from app.errors import LoadError
 
 ModelT = TypeVar("ModelT", bound=torch.nn.Module)
-
-MODEL_SUFFIXES = {".safetensors", ".bin", ".json", ".txt", ".model", ".jinja", ".py"}
-
-
-@contextmanager
-def load_errors(folder: Path) -> Iterator[None]:
-    """Turn any exception into a LoadError, because libraries report a damaged checkpoint in many ways."""
-    try:
-        yield
-    except LoadError:
-        raise
-    except Exception as error:
-        raise LoadError(f"The model in {folder} cannot be loaded: {describe_error(error)}") from error
-
-
-def describe_error(error: BaseException) -> str:
-    """Return the error's type and message as one short line."""
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
 
 
 def load_pretrained(
@@ -61,20 +42,6 @@ def copy_mapped_weights(model: torch.nn.Module) -> None:
     for weight in model.parameters():
         if weight.is_cpu:  # on another device it is a copy already
             weight.data = weight.data.clone()
-
-
-def module_folders(folder: Path) -> list[Path]:
-    """Return the folder of each sentence-transformers module, starting with the transformer's."""
-    listing = folder / "modules.json"
-    if not listing.exists():
-        return [folder]
-    return [folder / module["path"] for module in json.loads(listing.read_bytes())]
-
-
-def model_files(folder: Path) -> set[Path]:
-    """Return every file that can change what the model computes."""
-    folders = [folder, *module_folders(folder)]
-    return {file for parent in folders for file in parent.glob("[!.]*") if file.suffix in MODEL_SUFFIXES}
 
 
 def missing_weights(model: PreTrainedModel, folder: Path) -> set[str]:

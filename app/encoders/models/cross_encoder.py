@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from sentence_transformers import CrossEncoder
 
-from app.encoders.micro_batches import FloatArray, IntArray, pad
+from app.encoders.micro_batches import FloatArray, pad
 from app.encoders.models.checkpoint import check_no_missing_weights, load_pretrained, missing_weights
 from app.encoders.models.encoder import Encoder
 from app.encoders.models.packed import packed_inputs, select_cls_tokens, try_packing
@@ -50,8 +50,9 @@ class PairEncoder(Encoder):
         """Return [pairs, 2]: each score, and its logit before the activation."""
         return self._score_packed(pairs) if self.packed else self._score_padded(pairs)
 
-    def forward(self, ids: torch.Tensor, mask: torch.Tensor, **inputs: torch.Tensor) -> torch.Tensor:
-        return self._activate(self.model({"input_ids": ids, "attention_mask": mask, **inputs})["scores"])
+    def forward(self, ids: torch.Tensor, mask: torch.Tensor, type_ids: torch.Tensor) -> torch.Tensor:
+        inputs = {"input_ids": ids, "attention_mask": mask} | self._type_id_inputs(type_ids)
+        return self._activate(self.model(inputs)["scores"])
 
     def _choose_runtime(self) -> None:
         """Pick packed batches if they give the library's scores, or else padded ones if those do."""
@@ -78,17 +79,17 @@ class PairEncoder(Encoder):
 
     def _score_padded(self, pairs: list[TokenizedPair]) -> FloatArray:
         type_ids, _ = pad([pair.type_ids for pair in pairs], pad_id=0)
-        return self.run_padded([pair.ids for pair in pairs], **self._type_id_inputs(type_ids))
+        return self.run_padded([pair.ids for pair in pairs], type_ids=self.to_tensor(type_ids))
 
     @torch.inference_mode()
     def _score_packed(self, pairs: list[TokenizedPair]) -> FloatArray:
-        type_ids = np.concatenate([pair.type_ids for pair in pairs])[None]
+        type_ids = self.to_tensor(np.concatenate([pair.type_ids for pair in pairs])[None])
         inputs = packed_inputs(self, [pair.ids for pair in pairs]) | self._type_id_inputs(type_ids)
         return self._activate(self.transformer(**inputs).logits).cpu().numpy()
 
-    def _type_id_inputs(self, type_ids: IntArray) -> dict[str, torch.Tensor]:
-        return {"token_type_ids": self.to_tensor(type_ids)} if self._takes_type_ids else {}
+    def _type_id_inputs(self, type_ids: torch.Tensor) -> dict[str, torch.Tensor]:
+        return {"token_type_ids": type_ids} if self._takes_type_ids else {}
 
     def _activate(self, logits: torch.Tensor) -> torch.Tensor:
         scores: torch.Tensor = self._activation(logits.float())
-        return torch.cat([each.reshape(len(each), -1) for each in (scores, logits.float())], dim=1)
+        return torch.cat([each.reshape(each.shape[0], -1) for each in (scores, logits.float())], dim=1)

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from app.config import CustomModuleConfig
-from app.encoders.models.checkpoint import describe_error
+from app.encoders.models.files import describe_error
 from app.encoders.models.state_dict import StateDict, read_state
 from app.errors import LoadError
 from app.sources import fingerprint

@@ -8,8 +8,9 @@ import torch
 from app.config import EmbedderConfig
 from app.devices import dtype_name
 from app.encoders.micro_batches import FloatArray, pad
-from app.encoders.models.checkpoint import copy_mapped_weights, describe_error, load_tokenizer, model_files
+from app.encoders.models.checkpoint import copy_mapped_weights, load_tokenizer
 from app.encoders.models.custom_module import build_module
+from app.encoders.models.files import describe_error, model_files
 from app.encoders.models.prompts import NO_PROMPTS, PoolingParams
 from app.encoders.models.quantized import pack_linear_layers
 from app.encoders.models.sentence_encoder import TEST_TEXTS, SentenceEncoder, same_direction
@@ -26,7 +27,7 @@ class PretrainedEmbeddingModel:
     def __init__(
         self, config: EmbedderConfig, folder: Path, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self._encoder = encoder = SentenceEncoder.load(folder, device, dtype, config.trust_remote_code)
+        self.encoder = encoder = SentenceEncoder.load(folder, device, dtype, config.trust_remote_code)
         copy_mapped_weights(encoder)
         self.tokenizer = encoder.input_tokenizer
         self.prompts = encoder.prompts
@@ -39,8 +40,8 @@ class PretrainedEmbeddingModel:
 
     def run(self, sequences: list[list[int]], pooling: PoolingParams) -> FloatArray:
         if self.runtime == "packed":
-            return self._encoder.run_packed(sequences, pooling)
-        return self._encoder.run_padded(sequences, pooling=pooling)
+            return self.encoder.run_packed(sequences, pooling)
+        return self.encoder.run_padded(sequences, pooling=pooling)
 
 
 class CustomEmbeddingModel:

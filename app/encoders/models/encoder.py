@@ -16,7 +16,8 @@ from transformers import (
 )
 
 from app.encoders.micro_batches import FloatArray, IntArray, pad
-from app.encoders.models.checkpoint import check_no_missing_weights, check_vocabulary, module_folders
+from app.encoders.models.checkpoint import check_no_missing_weights, check_vocabulary
+from app.encoders.models.files import module_folders
 from app.errors import LoadError
 
 

@@ -14,8 +14,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from app.encoders.micro_batches import IntArray
-from app.encoders.models.checkpoint import describe_error
 from app.encoders.models.encoder import Encoder
+from app.encoders.models.files import describe_error
 
 PACKABLE_MODEL_TYPES = {"bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta"}
 ATTN_IMPLEMENTATION = "roundhouse_packed"

@@ -1,10 +1,10 @@
 """The named prompts of a sentence-transformers model, and the settings that go with each."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from sentence_transformers import SentenceTransformer
-from sentence_transformers.sentence_transformer.modules import Pooling, Router
+if TYPE_CHECKING:
+    from sentence_transformers import SentenceTransformer
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,13 @@ PromptsByName = dict[str | None, EmbeddingPrompt]  # the default is under None
 NO_PROMPTS: PromptsByName = dict.fromkeys([None, "query", "document"], EmbeddingPrompt())
 
 
-def read_prompts(model: SentenceTransformer) -> PromptsByName:
+def read_prompts(model: "SentenceTransformer") -> PromptsByName:
     """Return the model's prompts.
 
     "query" and "document" are always among them, and act as `encode_query` and `encode_document` do.
     """
+    from sentence_transformers.sentence_transformer.modules import Pooling, Router
+
     first: Any = model[0]
     max_lengths = {"query": first.query_length, "document": first.document_length}
     pools_prompt = all(module.include_prompt for module in model.modules() if isinstance(module, Pooling))

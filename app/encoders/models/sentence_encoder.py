@@ -9,7 +9,7 @@ import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Normalize, Transformer
 
-from app.encoders.micro_batches import FloatArray
+from app.encoders.micro_batches import FloatArray, normalize
 from app.encoders.models.checkpoint import check_no_missing_weights, load_pretrained, missing_weights
 from app.encoders.models.encoder import Encoder
 from app.encoders.models.packed import packed_inputs, try_packing
@@ -115,9 +115,3 @@ def same_direction(a: FloatArray, b: FloatArray, dtype: torch.dtype) -> bool:
     """Return whether each pair of rows has a cosine similarity of 1, within the rounding of `dtype`."""
     tolerance = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 1e-2}[dtype]
     return a.shape == b.shape and bool(np.vecdot(normalize(a), normalize(b)).min() > 1 - tolerance)
-
-
-def normalize(vectors: FloatArray) -> FloatArray:
-    """Scale each row to an L2 norm of 1."""
-    norms = np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
-    return np.asarray(vectors / norms)

@@ -4,12 +4,14 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Self, TypeVar
+from typing import TYPE_CHECKING, Self, TypeVar
 
 from tokenizers import Tokenizer
-from transformers import PreTrainedTokenizerBase
 
 from app.errors import ContextLengthExceeded, InvalidRequest, LoadError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 # This is far beyond any language. A text with more counts as too long without being tokenized, so that a
 # huge one costs next to nothing.
@@ -41,7 +43,7 @@ def count_tokens(inputs: Sequence[TokenizedInput]) -> tuple[int, int]:
     return sum(map(len, inputs)), sum(item.truncated for item in inputs)
 
 
-def copy_backend(tokenizer: PreTrainedTokenizerBase) -> Tokenizer:
+def copy_backend(tokenizer: "PreTrainedTokenizerBase") -> Tokenizer:
     """Return a copy of the Rust tokenizer that neither truncates nor pads.
 
     The original cannot be shared, because transformers leaves the settings of its last call on it.
@@ -80,11 +82,11 @@ class EncoderTokenizer:
     """
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, max_length: int, prompt: str = "", keep_end: bool = False
+        self, tokenizer: "PreTrainedTokenizerBase", max_length: int, prompt: str = "", keep_end: bool = False
     ) -> None:
-        self._tokenizer = copy_backend(tokenizer)
+        self.backend = copy_backend(tokenizer)
         self._keep_end = keep_end
-        self._vocab_size: int = self._tokenizer.get_vocab_size()
+        self._vocab_size: int = self.backend.get_vocab_size()
         self._configure(max_length, prompt)
 
     def with_settings(self, max_length: int, prompt: str) -> Self:
@@ -106,7 +108,7 @@ class EncoderTokenizer:
     def _configure(self, max_length: int, prompt: str) -> None:
         self._prompt = prompt
         self._max_length = max_length
-        special = self._tokenizer.encode("a").special_tokens_mask
+        special = self.backend.encode("a").special_tokens_mask
         if max_length <= sum(special):
             raise LoadError(f"A limit of {max_length} tokens leaves no room beside the special tokens.")
         num_trailing_special = special[::-1].index(0)
@@ -135,7 +137,7 @@ class EncoderTokenizer:
                 text = _cut(text, limit, self._truncate_left)
         check_unicode(text, f"Input {index}", "input")
         # Unlike `encode`, the batch call releases the GIL, which a forward pass may be waiting for.
-        [encoding] = self._tokenizer.encode_batch_fast([self._prompt + text])
+        [encoding] = self.backend.encode_batch_fast([self._prompt + text])
         return self._fit(index, encoding.ids, truncate, clipped)
 
     def _from_ids(self, index: int, ids: list[int], truncate: bool) -> TokenizedInput:
@@ -163,7 +165,7 @@ class EncoderTokenizer:
 class PairTokenizer:
     """A thread-safe tokenizer for query-document pairs. It tokenizes a query once for all its documents."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, max_length: int, prompt: str = "") -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", max_length: int, prompt: str = "") -> None:
         self._tokenizer = copy_backend(tokenizer)
         self._max_length = max_length
         self._prompt = prompt

@@ -59,7 +59,9 @@ class RouterDataset(NamedTuple):
     def embed(self, encoder: Encoder, progress: ProgressBar = iter) -> torch.Tensor:
         """Return embeddings as [examples, num_sequences, dim]. It encodes each distinct sequence once."""
         distinct = list(dict.fromkeys(tuple(ids) for item in self.inputs for ids in item.sequences))
-        groups = list(group_by_length(list(map(len, distinct)), token_budget(encoder.transformer.device)))
+        groups = list(
+            group_by_length(list(map(len, distinct)), token_budget(encoder.transformer.device.type))
+        )
         forward = partial(halve_on_oom, encoder.run_padded)
         outputs = run_micro_batches(forward, list(map(list, distinct)), progress(groups))
         by_ids = dict(zip(distinct, outputs, strict=True))

@@ -1,13 +1,9 @@
 """Runs a router's model in eager PyTorch. The ONNX and compiled runners are built from this one."""
 
-from collections.abc import Callable
-
 import torch
 
 from app.encoders.micro_batches import FloatArray
 from app.encoders.router.inputs import RouterBatch
-
-RouterRunner = Callable[[RouterBatch], FloatArray]  # returns [batch_size, outputs], whatever the runtime
 
 
 class EagerRunner(torch.nn.Module):

@@ -1,37 +1,13 @@
-"""Classification heads, which turn a runner's outputs into a probability for each label."""
-
-from typing import NamedTuple, Self
+"""The classification head that is trained on a router's examples."""
 
 import torch
 from torch import nn
 from torch.nn.functional import normalize
-from transformers import PreTrainedConfig
 
-from app.encoders.micro_batches import FloatArray
 from app.encoders.router.inputs import RouterInputSpec
-from app.errors import LoadError
+from app.encoders.router.served_heads import MAX_Z_SCORE, FittedHead
 
 HIDDEN_SIZE = 64
-MAX_Z_SCORE = 5  # features are clamped to this, so that one outlier cannot outweigh every other input
-
-
-class LogitHead(NamedTuple):
-    """The head for a model that already returns a logit for each label."""
-
-    labels: tuple[str, ...]
-    multi_label: bool = False
-
-    @classmethod
-    def from_config(cls, config: PreTrainedConfig) -> Self:
-        """Return the head that reads logits as transformers' text-classification pipeline does."""
-        if config.problem_type == "regression":
-            raise LoadError("The checkpoint is a regression model, which gives scores and no labels.")
-        labels = tuple(str(label) for _, label in sorted((config.id2label or {}).items()))
-        return cls(labels, multi_label=config.problem_type == "multi_label_classification")
-
-    def probabilities(self, outputs: FloatArray, features: FloatArray) -> FloatArray:
-        logits, exclusive = torch.from_numpy(outputs), not self.multi_label and len(self.labels) > 1
-        return (logits.softmax(dim=1) if exclusive else logits.sigmoid()).numpy()
 
 
 class TrainedHead(nn.Module):
@@ -84,7 +60,5 @@ class TrainedHead(nn.Module):
     def forward(self, embeddings: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
         return self.logits(self.preprocess(embeddings, features)) / self.temperature
 
-    @torch.inference_mode()
-    def probabilities(self, outputs: FloatArray, features: FloatArray) -> FloatArray:
-        logits: torch.Tensor = self(torch.from_numpy(outputs), torch.from_numpy(features))
-        return logits.softmax(dim=1).numpy()
+    def for_serving(self) -> FittedHead:
+        return FittedHead(self.labels, {name: value.numpy() for name, value in self.state_dict().items()})

@@ -2,21 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
-from transformers import PreTrainedTokenizerBase
 
 from app.config import RouterConfig
 from app.encoders.micro_batches import FloatArray, IntArray, pad
-from app.encoders.models.encoder import Encoder
 from app.encoders.models.tokenizer import (
     MAX_CHARACTERS_PER_TOKEN,
     EncoderTokenizer,
     check_unicode,
-    copy_backend,
 )
 from app.encoders.router.examples import Example
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+    from app.encoders.models.encoder import Encoder
 
 
 class RouterInputSpec(NamedTuple):
@@ -65,20 +67,20 @@ class RouterTokenizer:
     """A thread-safe tokenizer for router inputs. Truncation cuts a text's middle, and a history's start."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, max_length: int, spec: RouterInputSpec, prompt: str = ""
+        self, tokenizer: "PreTrainedTokenizerBase", max_length: int, spec: RouterInputSpec, prompt: str = ""
     ) -> None:
         self.spec = spec
         self.max_length = max_length
         self._pad_id: int = tokenizer.pad_token_id or 0
         self._prompt = prompt
         self._text_tokenizer = EncoderTokenizer(tokenizer, max_length, prompt, keep_end=True)
-        self._history_tokenizer = copy_backend(tokenizer)
+        self._history_tokenizer = self._text_tokenizer.backend
         # Special tokens and the prompt start every sequence, up to where two texts first differ.
         a, b = (self._history_tokenizer.encode(prompt + letter).ids for letter in "ab")
         self._prefix_length = next((index for index, token in enumerate(a) if token != b[index]), 0)
 
     @classmethod
-    def for_encoder(cls, encoder: Encoder, config: RouterConfig, spec: RouterInputSpec) -> Self:
+    def for_encoder(cls, encoder: "Encoder", config: RouterConfig, spec: RouterInputSpec) -> Self:
         return cls(encoder.tokenizer, min(encoder.max_length, max(config.buckets)), spec, encoder.prompt)
 
     def encode(

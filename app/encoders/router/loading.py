@@ -7,9 +7,10 @@ import torch
 
 from app.config import RouterConfig
 from app.devices import dtype_name
-from app.encoders.models.checkpoint import load_tokenizer, model_files, module_folders
+from app.encoders.models.checkpoint import load_tokenizer
 from app.encoders.models.custom_module import build_module
 from app.encoders.models.encoder import Encoder, LogitEncoder
+from app.encoders.models.files import model_files, module_folders
 from app.encoders.models.quantized import pack_linear_layers
 from app.encoders.models.sentence_encoder import SentenceEncoder
 from app.encoders.router import storage
@@ -17,8 +18,9 @@ from app.encoders.router.dataset import RouterDataset
 from app.encoders.router.eager_runner import EagerRunner
 from app.encoders.router.examples import conflict_warnings, read_examples
 from app.encoders.router.fitting import fit_head
-from app.encoders.router.heads import LogitHead, TrainedHead
+from app.encoders.router.heads import TrainedHead
 from app.encoders.router.inputs import RouterInputSpec, RouterTokenizer
+from app.encoders.router.served_heads import LogitHead
 from app.errors import LoadError
 from app.sources import fingerprint
 

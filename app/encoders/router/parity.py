@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from app.encoders.micro_batches import FloatArray
-from app.encoders.models.checkpoint import describe_error
-from app.encoders.router.eager_runner import RouterRunner
+from app.encoders.models.files import describe_error
 from app.encoders.router.inputs import RouterBatch, RouterInput, RouterTokenizer
+from app.encoders.router.runners import RouterRunner
 from app.errors import LoadError
 
 SAMPLE_TEXT = "Trains leave from platform 4 at 7:45, but not on Sundays. "

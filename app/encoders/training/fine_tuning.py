@@ -60,7 +60,7 @@ def _losses(
     """Yield a batch's loss in micro-batches of similar lengths, which saves padding and bounds memory."""
     lengths = [len(data.inputs[index]) * data.tokenizer.spec.num_sequences for index in batch]
     sample_weights = data.sample_weights
-    for group in group_by_length(lengths, token_budget(encoder.transformer.device) // 2):
+    for group in group_by_length(lengths, token_budget(encoder.transformer.device.type) // 2):
         indices = [batch[position] for position in group]
         ids, mask, features = data.tokenizer.collate([data.inputs[index] for index in indices])
         embeddings = encoder(encoder.to_tensor(ids), encoder.to_tensor(mask)).cpu()

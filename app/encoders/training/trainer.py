@@ -10,7 +10,8 @@ from tqdm import tqdm
 
 from app.config import RouterConfig
 from app.devices import pick_device
-from app.encoders.models.checkpoint import load_errors, load_pretrained
+from app.encoders.models.checkpoint import load_pretrained
+from app.encoders.models.files import load_errors
 from app.encoders.models.sentence_encoder import SentenceEncoder
 from app.encoders.router import storage
 from app.encoders.router.dataset import RouterDataset

@@ -36,7 +36,8 @@ async def health(gateway: GatewayDep) -> Json:
 @router.get("/ready")
 async def ready(gateway: GatewayDep) -> Json:
     phases = {name: state.phase for name, state in gateway.view.states.items()}
-    is_ready = not (gateway.view.draining or {"loading", "failed"} & set(phases.values()))
+    unserved = {state.phase for state in gateway.view.states.values() if not state.replicas}
+    is_ready = not (gateway.view.draining or {"loading", "failed"} & unserved)
     return Json({"ready": is_ready, "models": phases}, 200 if is_ready else 503)
 
 

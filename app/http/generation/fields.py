@@ -1,13 +1,15 @@
 """The types of the request fields that several protocols share, with their size limits."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Annotated, Any, Literal
 
 import pydantic_core
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from app.http.bodies import JsonCounter
 from app.http.ignored import ignore
 from app.http.inputs import FailFastList, NonEmptyList, RequestObject, T
 from app.messages import Constraint
@@ -18,7 +20,8 @@ MAX_TOOLS = 512
 MAX_VALUES = 100_000
 TEXT_ONLY = "models here take text only, and no images, audio or files"
 ANY_OBJECT_SCHEMA = {"type": "object"}
-_MEDIA_TYPES = ("image", "audio", "video", "file", "document")
+_PIECE_LENGTH = 2**18
+_MEDIA_TYPES = re.compile("image|audio|video|file|document")
 
 
 def _check_size(value: Any, mib: int) -> Any:
@@ -30,7 +33,7 @@ def _check_size(value: Any, mib: int) -> Any:
 def _level_sizes(value: Any) -> Iterator[int]:
     """Yield the number of JSON values at each depth before visiting them, so that a caller can stop."""
     level = [value]
-    while containers := [node for node in level if isinstance(node, dict | list)]:
+    while containers := [node for node in level if type(node) in (dict, list)]:
         yield sum(map(len, containers))
         level = [
             child for node in containers for child in (node.values() if isinstance(node, dict) else node)
@@ -44,10 +47,29 @@ def _check_size_and_depth(value: Any) -> Any:
 
 
 def _check_value_count(messages: Any) -> Any:
-    """Limit the total size: nested lists within their own limits could still block the event loop."""
-    if any(total > MAX_VALUES for total in accumulate(_level_sizes(messages))):
+    """Limit the total size: nested lists within their own limits could still block the event loop.
+
+    The values in the `arguments` of earlier calls count too, though they are still text here.
+    """
+    if any(
+        total > MAX_VALUES for total in accumulate(chain(_level_sizes(messages), _argument_sizes(messages)))
+    ):
         raise ValueError(f"It is over the limit of {MAX_VALUES:,} JSON values")
     return messages
+
+
+def _argument_sizes(value: Any) -> Iterator[int]:
+    """Yield the number of JSON values in each piece of every string under a key `arguments`."""
+    nodes = [value] if isinstance(value, list) else []
+    for node in nodes:
+        children = node.values() if isinstance(node, dict) else node
+        nodes += [child for child in children if type(child) in (dict, list)]
+        if isinstance(node, dict) and isinstance(text := node.get("arguments"), str):
+            counter = JsonCounter()
+            for start in range(0, len(text), _PIECE_LENGTH):
+                before = counter.values
+                counter.add(text[start : start + _PIECE_LENGTH].encode(errors="replace"))
+                yield counter.values - before
 
 
 def _decode_object(value: Any) -> Any:
@@ -83,7 +105,7 @@ def _type_of(part: Any) -> str:
 
 
 def _reject_media(part: Any) -> Any:
-    if any(medium in _type_of(part) for medium in _MEDIA_TYPES):
+    if _MEDIA_TYPES.search(_type_of(part)):
         raise ValueError(f"It is of type {_type_of(part)!r}, but {TEXT_ONLY}")
     return part
 

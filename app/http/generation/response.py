@@ -1,5 +1,6 @@
 """Writes a generation as an HTTP response: one JSON object, or a stream of server-sent events."""
 
+import asyncio
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
@@ -28,6 +29,11 @@ def server_sent_event(content: JsonDict, name: str | None = None) -> bytes:
     """Encode one event of a `text/event-stream`."""
     head = f"event: {name}\n".encode() if name else b""
     return head + b"data: " + pydantic_core.to_json(content) + b"\n\n"
+
+
+def is_large(*deltas: Delta) -> bool:
+    """Whether these have so many logprobs that formatting them must not hold up the event loop."""
+    return sum(len(delta.logprobs) + len(delta.prompt_logprobs) for delta in deltas) > 128
 
 
 @dataclass
@@ -92,11 +98,13 @@ class ResponseWriter(ABC):
         return Json(await self.full_response(deltas), headers=headers)
 
     async def _stream(self) -> AsyncIterator[bytes]:
-        """Yield the events of each delta in one write, because every write costs a call through Ray."""
+        """Yield the events of each delta in one write."""
         pending = b"".join(self.on_start())
         try:
             async for delta in self.generation.deltas:
-                if pending := pending + b"".join(self.on_delta(self.usage.add(delta))):
+                events = self.on_delta(self.usage.add(delta))
+                pending += await asyncio.to_thread(b"".join, events) if is_large(delta) else b"".join(events)
+                if pending:
                     yield pending
                     pending = b""
         except RoundhouseError as error:

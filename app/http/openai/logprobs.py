@@ -39,6 +39,7 @@ class CompletionLogprobs:
         self._num_characters = 0
 
     def format(self, entries: Sequence[Logprob]) -> dict[str, Any]:
+        entries = list(entries)  # packed ones are unpacked once
         return {
             "tokens": [_token_text(entry.token) for entry in entries],
             "token_logprobs": [_clamp(entry.logprob) for entry in entries],

@@ -1,5 +1,6 @@
 """Writes chat completions and text completions, whole or in chunks."""
 
+import asyncio
 import time
 from abc import abstractmethod
 from collections import defaultdict
@@ -11,7 +12,14 @@ from app.errors import RoundhouseError
 from app.gateway.gateway import Generation
 from app.http.errors import describe
 from app.http.generation.conversation import tool_call
-from app.http.generation.response import Events, JsonDict, ResponseWriter, random_id, server_sent_event
+from app.http.generation.response import (
+    Events,
+    JsonDict,
+    ResponseWriter,
+    is_large,
+    random_id,
+    server_sent_event,
+)
 from app.http.openai.logprobs import CompletionLogprobs, chat_logprobs, prompt_logprobs
 from app.http.openai.request import BaseCompletionRequest, ChatCompletionRequest, CompletionRequest
 from app.messages import Delta, ToolCallDelta
@@ -45,6 +53,9 @@ class BaseCompletionWriter(ResponseWriter):
         """Return the `logprobs` object of a choice."""
 
     async def full_response(self, deltas: list[Delta]) -> JsonDict:
+        return await asyncio.to_thread(self._join, deltas) if is_large(*deltas) else self._join(deltas)
+
+    def _join(self, deltas: list[Delta]) -> JsonDict:
         by_choice = groupby(sorted(deltas, key=lambda delta: delta.choice), key=lambda delta: delta.choice)
         merged = [_merge_deltas(list(group)) for _, group in by_choice]
         return self._envelope(self.response_object, merged) | {"usage": self._usage()}

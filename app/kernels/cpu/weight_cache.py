@@ -25,7 +25,8 @@ from app.sources import cache_folder, fingerprint
 from app.sources.folders import write_atomically
 
 logger = logging.getLogger(__name__)
-UNREADABLE = (OSError, EOFError, ValueError, KeyError, TypeError)  # the errors of a missing or damaged entry
+# The errors of a missing or damaged entry.
+UNREADABLE = (OSError, EOFError, ValueError, LookupError, TypeError, AttributeError, OverflowError)
 VERSION = 1  # increment it when the same checkpoint would be packed differently
 
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -37,7 +38,7 @@ def load_or_pack(
     model: str, key: Sequence[object], pack: Callable[[], list[Part]], compiler: Compiler
 ) -> list[Part]:
     """Return a weight's parts from the cache. If they are missing or damaged, pack and save them first."""
-    with suppress(*UNREADABLE):
+    with suppress(Exception):  # NumPy fails on a damaged header in many ways
         return _load(entry_path(model, key), compiler)
     parts = pack()
     try:
@@ -96,6 +97,8 @@ def _load(entry: Path, compiler: Compiler) -> list[Part]:
         if info.pop("checksum") != checksum(data, info):
             raise ValueError(f"{entry} is damaged")
         parts.append(deserialize(data, info, compiler))
+    if not parts:
+        raise ValueError(f"{entry} is empty")
     return parts
 
 

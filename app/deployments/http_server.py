@@ -1,0 +1,94 @@
+"""Adds the limits that uvicorn lacks to the HTTP server that Serve starts in an ingress replica."""
+
+import asyncio
+import sys
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from ray.serve._private import replica
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+
+MAX_HEAD_BYTES = 2**17  # of a request's URL and headers
+HEAD_TIMEOUT_S = 20.0  # from when a connection opens, or a request begins
+
+
+class LimitedHttpProtocol(HttpToolsProtocol):
+    """uvicorn's protocol, with limits on the size of a request's head and on the time to send it."""
+
+    _timer: asyncio.TimerHandle | None = None
+    _head_bytes = 0  # since the parser last made progress in a body, or completed a head
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._start_timer()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_timer()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self.cycle is None or self.cycle.response_complete:  # uvicorn stops its own timer at any byte
+            self._start_timer()
+        for start in range(0, len(data), MAX_HEAD_BYTES // 2):
+            if self.transport.is_closing():
+                return
+            piece = data[start : start + MAX_HEAD_BYTES // 2]
+            self._head_bytes += len(piece)
+            super().data_received(piece)
+            if self._head_bytes > MAX_HEAD_BYTES:
+                self._refuse(431, f"The URL and the headers are over {MAX_HEAD_BYTES // 1024} KiB.")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        """Serve decodes several headers as UTF-8 before we see them, and would answer 500."""
+        super().on_header(name, value if value.isascii() else value.decode(errors="replace").encode())
+
+    def on_headers_complete(self) -> None:
+        self._stop_timer()
+        self._head_bytes = 0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
+    def _start_timer(self) -> None:
+        message = f"The request did not arrive within {HEAD_TIMEOUT_S:g} s."
+        self._timer = self._timer or self.loop.call_later(HEAD_TIMEOUT_S, self._refuse, 408, message)
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _refuse(self, status: int, message: str) -> None:
+        if not self.transport.is_closing():
+            head = f"content-type: text/plain\r\ncontent-length: {len(message)}\r\nconnection: close\r\n\r\n"
+            self.transport.write(STATUS_LINE[status] + (head + message).encode())
+            self.transport.close()
+
+
+def _without_routes_page(app: ASGIApp) -> ASGIApp:
+    """Hide Serve's list of routes, which it would answer before any key is checked."""
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        is_hidden = scope["path"].endswith("/-/routes")
+        await (PlainTextResponse("Not Found", 404) if is_hidden else app)(scope, receive, send)
+
+    return serve
+
+
+def limit_http_server() -> None:
+    """Patch how Serve starts this replica's HTTP server. Call this in a constructor, which runs first."""
+    replaces_proxy = "app.deployments.without_proxy" in sys.modules
+    start: Callable[..., Awaitable[Any]] = vars(replica)["start_asgi_http_server"]
+
+    async def start_limited(app: ASGIApp, *args: Any, **options: Any) -> Any:
+        if replaces_proxy:  # as the proxy does, or closed connections would block the port for a minute
+            options["enable_so_reuseport"] = True
+        task, server = await start(_without_routes_page(app), *args, **options)
+        server.config.http = LimitedHttpProtocol  # which is read when the task first runs
+        return task, server
+
+    vars(replica).update(start_asgi_http_server=start_limited)

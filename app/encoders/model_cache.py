@@ -1,0 +1,89 @@
+"""Caches an encoder that runs on ONNX Runtime, so that its next start needs neither torch nor transformers.
+
+Importing those takes more time and memory than the model does. An entry is a pickle of all that serving
+needs: the tokenizer, the settings, a router's fitted head, and the name and hash of the graph.
+"""
+
+import hashlib
+import io
+import os
+import pickle
+import sys
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from app.config import EncoderConfig, QueueConfig, Routing
+from app.encoders.models.files import model_files
+from app.encoders.onnx_graph import LIBRARIES, OnnxGraph
+from app.sources import cache_folder, fingerprint
+from app.sources.folders import write_atomically
+
+# The config's keys that do not change the model.
+_OTHER_KEYS = {*QueueConfig.model_fields, *Routing.model_fields, "source", "revision", "device", "threads"}
+
+
+def can_use_onnx(config: EncoderConfig) -> bool:
+    """Whether a model runs on a CPU in float32, with no code or kernels but those of the libraries."""
+    is_plain = not (config.quantization or config.trust_remote_code or getattr(config, "factory", None))
+    if not (is_plain and config.runtime in ("auto", "onnx") and config.dtype in ("auto", "float32")):
+        return False
+    if config.device != "auto":
+        return config.device == "cpu"
+    if sys.platform == "linux" and os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # Ray gave it no GPU
+        return True
+    from app.devices import pick_device
+
+    return pick_device(config).type == "cpu"
+
+
+class ModelCache:
+    """The cache's entry for one model. A change to its files, its config or the code gives another."""
+
+    def __init__(self, config: EncoderConfig, folder: Path) -> None:
+        self._config, self._folder = config, folder
+        self._file = self._find_entry()
+
+    def load(self, threads: int) -> Any:
+        """Return the model, or None if the entry or its graph is missing or damaged."""
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, graph: tuple[str, str]) -> OnnxGraph:
+                name, digest = graph
+                if _digest(folder := cache_folder("onnx") / name) != digest:
+                    raise ValueError("the graph has changed")
+                return OnnxGraph(folder, threads)
+
+        with suppress(OSError, ValueError):
+            content = self._file.read_bytes() if self._file else b""
+            if hashlib.sha256(payload := content[32:]).digest() == content[:32]:
+                return Unpickler(io.BytesIO(payload)).load()
+        return None
+
+    def save(self, model: object) -> None:
+        class Pickler(pickle.Pickler):
+            def persistent_id(self, value: object) -> tuple[str, str] | None:
+                return (value.folder.name, _digest(value.folder)) if isinstance(value, OnnxGraph) else None
+
+        if not self._file or self._file != self._find_entry():  # the files changed while it was loading
+            return
+        with suppress(OSError):  # a cache that cannot be written only costs time
+            Pickler(payload := io.BytesIO()).dump(model)
+            write_atomically(self._file, hashlib.sha256(payload.getvalue()).digest() + payload.getvalue())
+
+    def _find_entry(self) -> Path | None:
+        """Return the entry's file, or None if there can be no cache."""
+        config, folder, package = self._config, self._folder, Path(__file__).parent
+        examples = [Path(path).expanduser()] if (path := getattr(config, "examples", None)) else []
+        code = [*package.rglob("*.py"), package.with_name("messages.py")]
+        with suppress(OSError, PackageNotFoundError):
+            files = map(fingerprint, [model_files(folder), model_files(folder / "encoder"), examples, code])
+            versions = map(version, [*LIBRARIES, "tokenizers", "numpy"])
+            key = fingerprint([], *files, *versions, config.model_dump_json(exclude=_OTHER_KEYS))
+            return cache_folder("encoders") / key
+        return None
+
+
+def _digest(folder: Path) -> str:
+    return fingerprint(folder.iterdir())
