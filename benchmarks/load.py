@@ -21,6 +21,7 @@ class Stream:
     arrivals: list[float] = field(default_factory=list)
     text: str = ""
     tokens: int = 0
+    fingerprint: str = ""
 
     @property
     def first_token(self) -> float:
@@ -44,7 +45,11 @@ def completion(prompt: list[int] | str, tokens: int, **fields: Any) -> Body:
 
 class Client(AbstractAsyncContextManager["Client"]):
     def __init__(self, url: str) -> None:
-        self._session = aiohttp.ClientSession(url.rstrip("/") + "/", timeout=aiohttp.ClientTimeout(total=900))
+        self._session = aiohttp.ClientSession(
+            url.rstrip("/") + "/",
+            timeout=aiohttp.ClientTimeout(total=900),
+            connector=aiohttp.TCPConnector(limit=0),
+        )
 
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
@@ -57,6 +62,7 @@ class Client(AbstractAsyncContextManager["Client"]):
                     chunk = json.loads(line[6:])
                     if "error" in chunk:
                         raise RuntimeError(chunk["error"])
+                    stream.fingerprint = chunk.get("system_fingerprint") or ""
                     if chunk["choices"]:
                         stream.arrivals.append(time.perf_counter())
                         stream.text += chunk["choices"][0]["text"]
@@ -65,6 +71,13 @@ class Client(AbstractAsyncContextManager["Client"]):
         if body.get("ignore_eos") and stream.tokens != body["max_tokens"]:
             raise RuntimeError(f"Asked for {body['max_tokens']} tokens and got {stream.tokens}.")
         return stream
+
+    async def complete(self, body: Body) -> None:
+        """Wait for the whole answer."""
+        async with await self._post(
+            "completions", body | {"stream": False, "stream_options": None}
+        ) as response:
+            await response.read()
 
     async def embed(self, body: Body) -> int:
         """Gives the number of vectors."""

@@ -1,28 +1,58 @@
-"""How long the default config takes to be ready, and the memory of all its processes."""
+"""How long the default config takes to be ready, the memory of all its processes, and waking from zero."""
 
 import os
+import subprocess
+import sys
 import tempfile
+import time
 from pathlib import Path
 
 import openai
 import yaml
 
-from benchmarks.servers import roundhouse
+from benchmarks.servers import Server, roundhouse
+
+_IMPORTS = "import torch, transformers.models.llama.modeling_llama"
+
+
+def _time_imports() -> float:
+    began = time.perf_counter()
+    subprocess.run([sys.executable, "-c", _IMPORTS], check=True)
+    return time.perf_counter() - began
+
+
+def _ask(server: Server, model: str) -> float:
+    """Return the seconds that a first request takes."""
+    client, began = openai.OpenAI(base_url=server.url, api_key="unused"), time.perf_counter()
+    if model == "embed":
+        client.embeddings.create(model=model, input="Hello")
+    else:
+        client.chat.completions.create(
+            model=model, messages=[{"role": "user", "content": "Hello"}], max_tokens=16
+        )
+    return time.perf_counter() - began
 
 
 def main() -> None:
     config = yaml.safe_load(Path("serve_config.yaml").read_bytes())
     with tempfile.TemporaryDirectory() as cache:
         os.environ["ROUNDHOUSE_CACHE"] = cache
-        for start in ("First start, compiling", "Second start"):
+        for start in ("First start, compiling", *["Warm start"] * 3):
+            imports_s = _time_imports()
             with roundhouse(config) as server:
-                client = openai.OpenAI(base_url=server.url, api_key="unused")
-                client.embeddings.create(model="embed", input="Hello")
-                for model in ("chat", "sql", "json", "auto"):
-                    client.chat.completions.create(
-                        model=model, messages=[{"role": "user", "content": "Hello"}], max_tokens=16
-                    )
-                print(f"{start}: ready in {server.start_seconds:.0f} s, {server.memory_gb():.2f} GB")
+                for model in ("embed", "chat", "sql", "json", "auto"):
+                    _ask(server, model)
+                ready = (
+                    f"{server.start_seconds:.1f} s, {server.start_seconds / imports_s:.1f} times the imports"
+                )
+                print(f"{start}: ready in {ready}, {server.memory_gb():.2f} GB")
+
+        for deployment in config["applications"][0]["deployments"]:
+            deployment["autoscaling_config"] = {"min_replicas": 0, "max_replicas": 1}
+        with roundhouse(config) as server:
+            time.sleep(10)  # until Ray has ended the workers that it started early
+            for model in ("embed", "chat"):
+                print(f"Waking '{model}' from zero replicas, and answering: {_ask(server, model):.1f} s")
 
 
 if __name__ == "__main__":

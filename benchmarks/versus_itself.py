@@ -21,6 +21,7 @@ from benchmarks.disk_cache import after_restart
 from benchmarks.inputs import ENCODER, LARGE, SMALL, Words, random_adapters
 from benchmarks.load import Body, Client, closed_loop, completion
 from benchmarks.servers import CORES, application, generator, roundhouse
+from benchmarks.streaming import many_streams, smoothness, under_overload
 from benchmarks.workloads import TOKENS_OUT, Embed, Figures, Generate
 from tests.servers import replicas_among
 
@@ -237,6 +238,9 @@ EXPERIMENTS: dict[str, Experiment] = {
     "Adapters on a Granite MoE's experts": expert_adapters,
     **{f"Expert cache of {share:.0%}": expert_cache(share) for share in (0.125, 0.25, 0.5, 0.75, 1)},
     "Granite against a Llama of its shape": granite_against_llama,
+    "Streaming to 16 clients": smoothness,
+    "Streaming to 256 clients": many_streams,
+    "Overload": under_overload,
     "Routing": routing,
     "Sharing the cores": sharing,
     "HTTP and Ray": overhead,
