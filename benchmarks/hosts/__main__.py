@@ -81,6 +81,7 @@ async def scenario(cluster: HostCluster, count: int, seed: int) -> Figures:
     listed = [{model["id"] for model in cluster.get(host, "/v1/models")["data"]} for host in cluster.workers]
     counts, broken = traffic.count(faults.ingress_outages)
     figures |= counts | {"names lost": len(set(traffic.registered) - set.intersection(*listed))}
+    figures["idle processes that Ray left behind"] = cluster.count_unstarted()
     promises = {
         "every text is its fingerprint's": not counts["  with other text than their fingerprint's"],
         "no registration is lost": not figures["names lost"],

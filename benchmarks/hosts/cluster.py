@@ -106,6 +106,14 @@ class HostCluster:
         self.head.run(sys.executable, "-c", _DEPLOY, *arguments, variables=self._variables)
 
     def replicas(self, deployment: str) -> list[tuple[Host, psutil.Process]]:
+        """Return the replicas that have finished starting."""
+        return [(host, each) for host, each in self._processes(deployment) if _has_started(each)]
+
+    def count_unstarted(self) -> int:
+        """Count the replicas that have not started. Ray can lose one that starts as the head dies."""
+        return sum(not _has_started(each) for _, each in self._processes(""))
+
+    def _processes(self, deployment: str) -> list[tuple[Host, psutil.Process]]:
         return [
             (host, each) for host in self.workers for each in replicas_among(host.processes(), deployment)
         ]
@@ -117,7 +125,7 @@ class HostCluster:
         return None
 
     def is_whole(self, replicas: int = 2) -> bool:
-        """Whether every process runs, and each ingress sees the other one and all replicas."""
+        """Whether every replica has started, and each ingress sees the other one and all replicas."""
         if [len(self.replicas(name)) for name in ("chat", "ingress", "registry")] != [replicas, 2, 1]:
             return False
         seen = [self.get(host, "/status") for host in self.workers]
@@ -127,6 +135,16 @@ class HostCluster:
 
     def wait_until_whole(self, replicas: int = 2) -> None:
         eventually(lambda: self.is_whole(replicas), PATIENCE_S, pause=0.5)
+
+
+def _has_started(replica: psutil.Process) -> bool:
+    """Read Serve's log through the process's descriptor, because its path is in another mount namespace."""
+    for descriptor in Path(f"/proc/{replica.pid}/fd").glob("*"):
+        with suppress(OSError):  # it has been closed
+            if descriptor.readlink().match("serve/replica_*.log"):
+                with descriptor.open("rb") as log:
+                    return any(b"Finished initializing replica" in line for line in log)
+    return False
 
 
 def url_of(host: Host) -> str:
