@@ -57,7 +57,7 @@ def direct_ingress_variables(port: int) -> dict[str, str]:
     """Return the variables that make a single ingress replica listen on `port` itself, with no proxy."""
     return {
         "RAY_SERVE_ENABLE_DIRECT_INGRESS": "1",
-        _PRELOAD: f"{os.environ.get(_PRELOAD) or 'app'},app.deployments.without_proxy",
+        _PRELOAD: f"{os.environ.get(_PRELOAD) or 'app'},app.deployments.direct_ingress",
         "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": str(port),
         "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": str(port + 1),
         # When the replica dies, its replacement must be able to take the same port immediately.

@@ -81,7 +81,7 @@ def _without_routes_page(app: ASGIApp) -> ASGIApp:
 
 def limit_http_server() -> None:
     """Patch how Serve starts this replica's HTTP server. Call this in a constructor, which runs first."""
-    replaces_proxy = "app.deployments.without_proxy" in sys.modules
+    replaces_proxy = "app.deployments.direct_ingress" in sys.modules
     start: Callable[..., Awaitable[Any]] = vars(replica)["start_asgi_http_server"]
 
     async def start_limited(app: ASGIApp, *args: Any, **options: Any) -> Any:

@@ -114,6 +114,20 @@ def test_the_replacement_of_a_dead_ingress_takes_over_its_port(server):
     server.wait_for("/ready", timeout=50)  # sooner than the closed connection expires
 
 
+@pytest.mark.slow
+def test_an_ingress_that_dies_as_it_starts_gives_its_port_back(server):
+    def listens():
+        with suppress(psutil.NoSuchProcess):
+            return any(each.laddr.port == server.port for each in replacement.net_connections())
+
+    [first] = server.replicas("ingress")
+    first.kill()
+    [replacement] = eventually(lambda: set(server.replicas("ingress")) - {first}, pause=0.02)
+    eventually(listens, pause=0.002)
+    replacement.kill()  # before Serve's controller sees that it has started
+    server.wait_for("/ready", timeout=50)
+
+
 @pytest.mark.parametrize("header", ["X-Request-Id", "X-Request-Timeout-Seconds", "X-Session-Id"])
 def test_a_header_that_is_not_utf8_is_no_fault(server, header):
     assert server.http.get("/v1/models", headers={header: b"\xff\xfe"}).status_code == 200
