@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -54,15 +54,17 @@ async def harm(cluster: HostCluster, traffic: Traffic, faults: Faults, count: in
     async with _running(
         traffic.change_adapters, *(partial(traffic.stream, host) for host in cluster.workers * 2)
     ):
-        for number, fault in enumerate(faults.schedule(count), 1):
-            print(f"{time.strftime('%X')} {number} {fault.__name__}", file=sys.stderr, flush=True)
-            seconds[fault.__name__].append(await _timed(fault))
-            await asyncio.sleep(0.5)
-        await asyncio.to_thread(cluster.wait_until_whole)
-    figures: Figures = {f"{name}, times": len(values) for name, values in sorted(seconds.items())}
-    long = ("hang_replica", "partition", "lose_node", "lose_head")
+        with suppress(AssertionError):  # a wait ran out, and the counts so far help to find out why
+            for number, fault in enumerate(faults.schedule(count), 1):
+                print(f"{time.strftime('%X')} {number} {fault.__name__}", file=sys.stderr, flush=True)
+                seconds[fault.__name__].append(await _timed(fault))
+                await asyncio.sleep(0.5)
+            await asyncio.to_thread(cluster.wait_until_whole)
+    figures: Figures = {"faults": sum(map(len, seconds.values()))}
+    figures |= {f"{name}, times": len(values) for name, values in sorted(seconds.items())}
+    long = seconds.keys() & {"hang_replica", "partition", "lose_node", "lose_head"}
     return figures | {
-        f"{name}, median seconds until whole": statistics.median(seconds[name]) for name in long
+        f"{name}, median seconds until whole": statistics.median(seconds[name]) for name in sorted(long)
     }
 
 
@@ -78,11 +80,13 @@ async def scenario(cluster: HostCluster, count: int, seed: int) -> Figures:
     figures |= await harm(cluster, traffic, faults, count)
 
     await asyncio.sleep(3)  # for each ingress to poll the registry
-    listed = [{model["id"] for model in cluster.get(host, "/v1/models")["data"]} for host in cluster.workers]
+    replies = filter(None, (cluster.get(host, "/v1/models") for host in cluster.workers))
+    listed = [{model["id"] for model in reply["data"]} for reply in replies] or [set()]
     counts, broken = traffic.count(faults.ingress_outages)
     figures |= counts | {"names lost": len(set(traffic.registered) - set.intersection(*listed))}
     figures["idle processes that Ray left behind"] = cluster.count_unstarted()
     promises = {
+        "the cluster recovers from every fault": figures["faults"] == count and cluster.is_whole(),
         "every text is its fingerprint's": not counts["  with other text than their fingerprint's"],
         "no registration is lost": not figures["names lost"],
         f"no stream breaks while its ingress lives {dict(broken)}": not broken,
