@@ -5,7 +5,6 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from ray import serve
 
 from app.config import INGRESS, Config
 from app.deployments.loopback import confine_to_loopback
+from app.deployments.polls import PollTracker
 from app.deployments.reports import ReplicaReport, ReportTracker
 from app.deployments.watcher import ReplicaWatcher
 from app.errors import RoundhouseError, as_value
@@ -39,15 +39,6 @@ async def poll_registry(call: Callable[[], Awaitable[None]]) -> None:
             logger.warning("The registry did not answer: %r", error)
 
 
-@dataclass(frozen=True)
-class _IngressPoll:
-    """The latest poll of one ingress replica."""
-
-    version: str | None  # of its catalog
-    counts: RequestCounts
-    time: float
-
-
 class RegistryReplica:
     """The registry's only replica. Model replicas report to it and ingress replicas poll it, every second.
 
@@ -64,7 +55,7 @@ class RegistryReplica:
         self._reports = ReportTracker(self._meter)
         self._watcher = ReplicaWatcher(self._app)
         self._file_threads = ThreadPoolExecutor(32)  # for reading adapters, which may have to be downloaded
-        self._polls: dict[str, _IngressPoll] = {}
+        self._polls = PollTracker(_REPLICA_TIMEOUT_S)
         self._draining_since: float | None = None
         self._scan: asyncio.Task[None] | None = None
 
@@ -94,7 +85,7 @@ class RegistryReplica:
         self, ingress: str, version: str | None, counts: RequestCounts, samples: MetricSamples
     ) -> RegistrySnapshot:
         """Answer an ingress replica's poll. The catalog is left out if the caller has its `version`."""
-        self._polls[ingress] = _IngressPoll(version, counts, time.monotonic())
+        self._polls.add(ingress, version, counts)
         self._meter.merge(samples)
         self._responses.evict()
         if self._scan is None or self._scan.done():
@@ -102,11 +93,11 @@ class RegistryReplica:
         self._watcher.heard_from(ingress)
         deployments = await self._watcher.deployments()
         catalog = self._store.catalog
-        serving = deployments[INGRESS].running if INGRESS in deployments else set()
+        serving = self._polls.running = deployments[INGRESS].running if INGRESS in deployments else set()
         return RegistrySnapshot(
             self._reports.states(deployments, catalog),
             None if catalog.version == version else catalog,
-            [poll.counts for key, poll in self._recent_polls().items() if key != ingress and key in serving],
+            [poll.counts for key, poll in self._polls.recent().items() if key != ingress and key in serving],
             draining=self._draining_since is not None,
         )
 
@@ -142,22 +133,15 @@ class RegistryReplica:
         notified_by = self._draining_since + REPORT_PERIOD_S
         return sum(
             max(poll.time < notified_by, sum(map(sum, poll.counts.values())))
-            for poll in self._recent_polls().values()
+            for poll in self._polls.recent().values()
         )
 
     async def _read_files(self, read: Callable[..., Result], *args: Any) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._file_threads, read, *args)
 
-    def _recent_polls(self) -> dict[str, _IngressPoll]:
-        recently = time.monotonic() - _REPLICA_TIMEOUT_S
-        self._polls = {key: poll for key, poll in self._polls.items() if poll.time > recently}
-        return self._polls
-
     def _has_propagated(self, caller: str, change: Change) -> bool:
         catalog = self._store.catalog
-        if any(
-            poll.version != catalog.version for key, poll in self._recent_polls().items() if key != caller
-        ):
+        if not self._polls.others_have(catalog.version, caller):
             return False
         if isinstance(change, SetLoaded):
             desired = catalog.desired_load_id(change.model)

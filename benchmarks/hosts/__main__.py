@@ -88,6 +88,10 @@ async def scenario(cluster: HostCluster, count: int, seed: int) -> Figures:
     promises = {
         "the cluster recovers from every fault": figures["faults"] == count and cluster.is_whole(),
         "every text is its fingerprint's": not counts["  with other text than their fingerprint's"],
+        "only a cut-off ingress serves a replaced version": (
+            counts["  by a version that had been replaced"]
+            == counts["    of those, on an ingress that was cut off"]
+        ),
         "no registration is lost": not figures["names lost"],
         f"no stream breaks while its ingress lives {dict(broken)}": not broken,
     }
