@@ -130,13 +130,13 @@ def test_suspects_share_one_wait_for_a_replacement():
             if not request.attempt:
                 yield Started("abc", 1, 0)
                 raise ReplicaLost("lost")
-            await asyncio.sleep(0.01)
+            await asyncio.sleep(0.6)  # far longer than the time between the five losses
             self.waits += 1
             await asyncio.Future()
 
     async def run():
         backend, suspects = Gone(), Suspects()
-        calls = [events_of(backend, request(), suspects, timeout=0.3) for _ in range(5)]
+        calls = [events_of(backend, request(), suspects, timeout=1) for _ in range(5)]
         return set(map(type, await asyncio.gather(*calls, return_exceptions=True))), backend.waits
 
     errors, waits = asyncio.run(run())
