@@ -35,6 +35,22 @@ class InvalidApiKey(RoundhouseError):
     """A key is required and the request lacks it."""
 
 
+class Forbidden(RoundhouseError):
+    """The caller is known, and may not do this."""
+
+
+class ModelNotAllowed(Forbidden):
+    """The request's key is limited to other models."""
+
+
+class RateLimited(RoundhouseError):
+    """The request's key has used up its requests or its tokens for now."""
+
+    def __init__(self, message: str, retry_after_s: float = 1) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
+
+
 class NotFound(RoundhouseError):
     """Nothing is stored under the requested id."""
 
@@ -81,7 +97,7 @@ class ReplicaLost(ModelUnavailable):
 
 
 class StreamPaused(RoundhouseError):
-    """A generation was stopped because its client fell behind. It is resumed once the client catches up."""
+    """A generation was stopped, because its client fell behind or its slot was needed. It will resume."""
 
 
 class QueueTimeout(RoundhouseError):
@@ -129,12 +145,15 @@ HTTP_STATUS: dict[type[RoundhouseError], tuple[int, str]] = {
     InvalidRequest: (400, "invalid_request"),
     ContextLengthExceeded: (400, "context_length_exceeded"),
     InvalidApiKey: (401, "invalid_api_key"),
+    Forbidden: (403, "forbidden"),
+    ModelNotAllowed: (403, "model_not_allowed"),
     NotFound: (404, "not_found"),
     ModelNotFound: (404, "model_not_found"),
     ModelIdentityMismatch: (404, "model_identity_mismatch"),
     RequestTimeout: (408, "request_timeout"),
     RequestTooLarge: (413, "request_too_large"),
     Overloaded: (429, "overloaded"),
+    RateLimited: (429, "rate_limit_exceeded"),
     ModelFault: (500, "model_fault"),
     OutOfMemory: (500, "model_fault"),
     ModelUnavailable: (503, "model_unavailable"),

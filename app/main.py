@@ -1,5 +1,6 @@
 """The application builder, which turns a config into a Ray Serve application."""
 
+import os
 import tempfile
 import uuid
 from collections import ChainMap
@@ -62,7 +63,8 @@ def build(args: dict[str, Any]) -> serve.Application:
 
 def _state_dir(config: Config) -> Path:
     """The config's `state_dir`, or a temporary folder in which changes survive only a registry restart."""
-    return Path(config.state_dir or f"{tempfile.gettempdir()}/roundhouse-{uuid.uuid4().hex}").expanduser()
+    temporary = os.environ.get("ROUNDHOUSE_TMPDIR") or tempfile.gettempdir()
+    return Path(config.state_dir or f"{temporary}/roundhouse-{uuid.uuid4().hex}").expanduser()
 
 
 def _bind_model(

@@ -14,6 +14,7 @@ MetricSamples = Mapping[SampleKey, float]
 FAMILIES = {
     "requests": ("counter", "Requests that reached a model, by outcome."),
     "routes": ("counter", "Routing decisions."),
+    "alias_requests": ("counter", "Requests that an alias gave to a target since its last change."),
     "prompt_tokens": ("counter", "Tokens of prompts."),
     "cached_tokens": ("counter", "Tokens of prompts whose KV was reused."),
     "generated_tokens": ("counter", "Tokens of answers."),
@@ -27,6 +28,7 @@ FAMILIES = {
     "batches": ("counter", "Calls to an encoder."),
     "batched_requests": ("counter", "Requests in those calls."),
     "request_seconds": ("histogram", "From arrival until the end of a successful answer."),
+    "alias_request_seconds": ("histogram", "The same, for each target of an alias."),
     "queue_wait_seconds": ("histogram", "From arrival until a replica began the work."),
     "time_to_first_token_seconds": ("histogram", "From arrival until the first token."),
     "time_per_token_seconds": ("histogram", "Each request's mean, after its first token."),
@@ -62,10 +64,34 @@ class Meter:
         for key, amount in samples.items():
             self.samples[key] = self.samples.get(key, 0) + amount
 
+    def forget(self, label: str, value: str) -> None:
+        """Drop the samples that have a label's value."""
+        self.samples = {key: amount for key, amount in self.samples.items() if (label, value) not in key[1]}
+
     def flush(self) -> MetricSamples:
         """Return the samples since the last call, and start again from zero."""
         flushed, self.samples = self.samples, {}
         return flushed
+
+
+def select(samples: MetricSamples, family: str, **labels: str) -> MetricSamples:
+    """Return the samples of a family that have these labels."""
+    wanted = set(labels.items())
+    return {key: value for key, value in samples.items() if key[0] == family and wanted <= set(key[1])}
+
+
+def summarize(histogram: MetricSamples, quantile: float) -> tuple[float, float] | tuple[None, None]:
+    """Return one histogram's mean, and a quantile as Prometheus estimates it from the buckets."""
+    parts = {(suffix, bound): value for (_, _, suffix, bound), value in histogram.items()}
+    if not (count := parts.get(("_count", 0))):
+        return None, None
+    lower = below = 0.0
+    for bound in _BUCKETS_S[:-1]:
+        if (within := parts["_bucket", bound]) >= quantile * count:
+            lower += (bound - lower) * (quantile * count - below) / (within - below)
+            break
+        lower, below = bound, within
+    return parts["_sum", 0] / count, lower
 
 
 class _SampleCollector(Collector):

@@ -4,6 +4,10 @@ import argparse
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from app.cli.connection import Connection
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +26,28 @@ def add_url(parser: argparse.ArgumentParser) -> None:
         default=os.environ.get("ROUNDHOUSE_URL") or "http://127.0.0.1:8000",
         help="of the server; default: ROUNDHOUSE_URL, else http://127.0.0.1:8000",
     )
-    parser.epilog = "If the server needs a key, set ROUNDHOUSE_API_KEY."
+    parser.epilog = "If the server needs a key, set ROUNDHOUSE_API_KEY. Changes need ROUNDHOUSE_ADMIN_KEY."
+
+
+def connect(arguments: argparse.Namespace) -> "Connection":
+    """Return a client of the server at `--url`. Its import takes a while, which `--help` should not."""
+    from app.cli.connection import Connection
+
+    return Connection(arguments.url)
+
+
+class Subcommands:
+    """The subcommands of one command, each of which calls a server."""
+
+    def __init__(self, parser: argparse.ArgumentParser) -> None:
+        self._parsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(self, name: str, run: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
+        """Add a subcommand, whose help is the docstring of `run`."""
+        parser = self._parsers.add_parser(name, help=run.__doc__, description=run.__doc__)
+        add_url(parser)
+        parser.set_defaults(subcommand=run)
+        return parser
 
 
 def between(low: float, high: float, kind: type[float] = float) -> Callable[[str], float]:

@@ -25,7 +25,7 @@ from app.config.document import BUILDER, invalid, read_document
 from app.deployments.batching import BATCHES_PER_REPLICA
 from app.encoders.router.examples import read_examples
 from app.errors import ConfigError, LoadError
-from app.gateway.admission import FAIR_SHARE
+from app.gateway.dispatch import FAIR_SHARE
 from app.main import DEFAULTS
 from app.sources.model_config import check_not_trainer_output
 

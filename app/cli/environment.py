@@ -88,5 +88,8 @@ def private_home(folder: Path) -> dict[str, str]:
 def local_ray_environment() -> Iterator[None]:
     """Set this process's environment for a local Ray. Enter it before importing Ray."""
     with tempfile.TemporaryDirectory(prefix="roundhouse-") as home:
-        os.environ.update(_TUNING | dict(os.environ) | private_home(Path(home)))
+        defaults = _TUNING | {
+            "ROUNDHOUSE_TMPDIR": home
+        }  # so that a temporary `state_dir` ends with the server
+        os.environ.update(defaults | dict(os.environ) | private_home(Path(home)))
         yield

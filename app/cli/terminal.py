@@ -2,6 +2,8 @@
 
 import re
 import sys
+import time
+from typing import Any
 
 # Control characters other than tab and newline, and bidirectional overrides. Matching single characters
 # also catches an escape sequence that is split between two chunks of a stream.
@@ -16,6 +18,20 @@ def escape_controls(text: str) -> str:
 def print_note(text: str, end: str = "\n") -> None:
     """Print to standard error, which leaves only the answer on standard output for a pipe."""
     print(escape_controls(text), end=end, file=sys.stderr, flush=True)
+
+
+def print_line(text: str) -> None:
+    print(escape_controls(text))
+
+
+def print_warning(reply: dict[str, Any]) -> None:
+    """Print the warning in a server's reply, if it has one."""
+    if reply.get("warning"):
+        print_note(f"Warning: {reply['warning']}")
+
+
+def format_time(timestamp: float | None) -> str:
+    return "-" if timestamp is None else time.strftime("%Y-%m-%d %H:%M", time.localtime(timestamp))
 
 
 def format_table(rows: list[list[str]]) -> str:

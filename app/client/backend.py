@@ -5,10 +5,10 @@ import math
 import shutil
 import tempfile
 import threading
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -24,10 +24,11 @@ from app.metrics import MetricSamples
 from app.models.checkpoint import read_config
 from app.models.preflight import check_before_download
 from app.models.registry import native_class
-from app.registry.catalog import AdapterEntry, Change
+from app.registry.catalog import AdapterEntry
+from app.registry.changes import Change
 from app.registry.responses import ResponseStore
-from app.registry.state import ModelState, RegistrySnapshot
-from app.registry.store import CatalogStore
+from app.registry.state import Arguments, ModelState, RegistrySnapshot
+from app.registry.stores import Stores
 from app.registry.view import RegistryView
 from app.sources.adapter_files import served_files
 
@@ -62,7 +63,8 @@ class LocalBackend:
     def __init__(self, config: Config, folders: ModelFolders, state_dir: Path) -> None:
         [(self._name, model)] = config.generators.items()
         self._model = model
-        self._store, self._copies = CatalogStore(config, state_dir, {}), state_dir / "adapters"
+        self._stores = Stores(config, state_dir, {})
+        self._store, self._copies = self._stores.catalog, state_dir / "adapters"
         self._copies.mkdir()
         self.responses = ResponseStore(config.response_store)
         threads = model.threads or torch.get_num_threads()
@@ -106,7 +108,9 @@ class LocalBackend:
     # RegistryClient
 
     async def refresh(self) -> None:
-        self.gateway.update(RegistrySnapshot({}, self._store.catalog))
+        self.gateway.update(
+            RegistrySnapshot({}, self._store.catalog, has_batches=self._stores.batches.has_work)
+        )
 
     async def look_up(self, name: str) -> None:
         """Read again only a watched or unknown adapter. Other folders may since hold a different one."""
@@ -127,6 +131,9 @@ class LocalBackend:
         await asyncio.to_thread(self._store.apply, change)
         await self.refresh()
 
+    async def run(self, method: Callable[[Any, *Arguments], Result], *args: *Arguments) -> Result:
+        return await asyncio.to_thread(self._stores.run, method, *args)
+
     async def metrics(self) -> MetricSamples:
         return self.gateway.meter.samples
 
@@ -135,7 +142,8 @@ class LocalBackend:
 
         This also removes the copies that the catalog no longer uses, so only one call may run at a time.
         """
-        in_use = {Path(each.source).parent for each in self._store.catalog.adapters.values()}
+        catalog = self._store.catalog
+        in_use = {Path(each.source).parent for each in (catalog.adapters | catalog.adapter_versions).values()}
         for unused in set(self._copies.iterdir()) - in_use:
             shutil.rmtree(unused)
         original = Path(adapter.source)

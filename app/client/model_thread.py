@@ -131,6 +131,7 @@ class ModelThread:
         start = time.monotonic()
         from app.client.backend import LocalBackend, ModelFolders
         from app.http.application import create_app
+        from app.http.batches.runner import BatchRunner
 
         async def serve() -> None:
             with closing(backend.generator):  # while the loop is still there for its last events
@@ -138,12 +139,12 @@ class ModelThread:
                 app, loop = create_app(backend.gateway, None, LOCAL_KEY), asyncio.get_running_loop()
                 self.loaded = RunningEngine(backend, app, loop, round(time.monotonic() - start, 2))
                 self._load_ended.set()
-                watcher = asyncio.create_task(backend.watch())
+                watcher = asyncio.gather(backend.watch(), BatchRunner(app, backend.gateway).run())
                 await asyncio.wrap_future(self._stopped)
                 requests = asyncio.all_tasks() - {asyncio.current_task()}
-                for task in requests | {watcher}:
+                for task in requests:
                     task.cancel()
-                await asyncio.gather(*requests, return_exceptions=True)
+                await asyncio.gather(watcher, *requests, return_exceptions=True)
                 del app.state.gateway  # FastAPI's caches keep an application for ever
 
         folders = ModelFolders.fetch(self._config)

@@ -6,13 +6,16 @@ from app.config.base import (
     NAME_PATTERN,
     NAME_RULE,
     REGISTRY,
+    TARGET_PATTERN,
     BackendConfig,
     Name,
     QueueConfig,
     SamplingConfig,
     Section,
     SystemPrompt,
+    TargetName,
     nearest,
+    unversioned,
 )
 from app.config.encoders import CustomModuleConfig, EmbedderConfig, EncoderConfig, RerankerConfig
 from app.config.generator import (
@@ -31,6 +34,7 @@ __all__ = [
     "NAME_PATTERN",
     "NAME_RULE",
     "REGISTRY",
+    "TARGET_PATTERN",
     "AdapterConfig",
     "BackendConfig",
     "Config",
@@ -54,9 +58,11 @@ __all__ = [
     "SpeculationConfig",
     "StageConfig",
     "SystemPrompt",
+    "TargetName",
     "Weights",
     "check_routers",
     "name_layers",
     "nearest",
     "parse_config",
+    "unversioned",
 ]

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self, get_args
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
-from app.config.base import INGRESS, REGISTRY, Name, Section, Source, expand_switch, nearest
+from app.config.base import INGRESS, REGISTRY, Name, Section, Source, TargetName, expand_switch, nearest
 from app.config.encoders import EmbedderConfig, RerankerConfig
 from app.config.generator import GeneratorConfig, RemoteConfig
 from app.config.router import RouterConfig, check_routers
@@ -22,7 +22,9 @@ def _check_any_weight(weights: dict[str, float]) -> dict[str, float]:
 
 
 Weights = Annotated[
-    dict[Name, Annotated[float, Field(ge=0, le=1e9)]], Field(max_length=64), AfterValidator(_check_any_weight)
+    dict[TargetName, Annotated[float, Field(ge=0, le=1e9)]],
+    Field(max_length=64),
+    AfterValidator(_check_any_weight),
 ]
 
 _ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?(?=[/?#]|\Z)")
@@ -70,6 +72,9 @@ class Config(Section):
     aliases: dict[Name, Weights] = {}
     state_dir: Source | None = None
     max_request_mib: PositiveFloat = 64
+    max_upload_mib: PositiveFloat = 4096  # of one pushed version or one file
+    max_files_mib: PositiveFloat = 4096  # of all the files of one key
+    share_prefix_cache: bool = False  # among team keys
     cors_origins: list[Annotated[str, AfterValidator(_check_origin)]] = []
     allowed_hosts: list[Annotated[str, AfterValidator(host_name)]] = []  # empty: all
     strict_requests: bool = False

@@ -33,10 +33,18 @@ def _check_home_exists(source: str) -> str:
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._:/-]{0,127}$"
 NAME_RULE = "up to 128 letters, digits and . _ - : /, and starts with a letter or a digit"
 Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
+# What a request, an alias or a route may ask for: a name, or one version of an adapter, as in `sql@2`.
+TARGET_PATTERN = NAME_PATTERN.removesuffix("$") + r"(@(0|[1-9][0-9]{0,8}))?$"
+TargetName = Annotated[str, StringConstraints(pattern=TARGET_PATTERN)]
 Source = Annotated[str, StringConstraints(min_length=1), AfterValidator(_check_home_exists)]
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Dtype = Literal["auto", "float32", "float16", "bfloat16"]
 SystemPrompt = Annotated[str, StringConstraints(max_length=2**16)]
+
+
+def unversioned(target: str) -> str:
+    """Return a target's name without any version."""
+    return target.partition("@")[0]
 
 
 def expand_switch(value: Any) -> Any:

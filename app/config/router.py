@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from app.config.base import Name, SamplingConfig, Section
+from app.config.base import SamplingConfig, Section, TargetName, expand_switch
 from app.config.encoders import CustomModuleConfig
 
 
@@ -22,9 +22,9 @@ class RouteParams(SamplingConfig):
 class RouteConfig(Section):
     """A route: the model that serves one label, its parameters, and the fallbacks to try in order."""
 
-    model: Name
+    model: TargetName
     params: RouteParams = RouteParams()
-    fallbacks: Annotated[list[Name], Field(max_length=8)] = []  # for a model that is overloaded or down
+    fallbacks: Annotated[list[TargetName], Field(max_length=8)] = []  # if it is overloaded or down
 
     @property
     def models(self) -> list[str]:
@@ -58,6 +58,12 @@ class Routing(Section):
         return {name for route in (self.default, *self.routes.values()) if route for name in route.models}
 
 
+class DecisionLogConfig(Section):
+    """How many of a router's decisions are kept for labelling."""
+
+    max_rows: PositiveInt = 10_000  # without a label, and as many again with one
+
+
 class RouterConfig(CustomModuleConfig, Routing):
     """A text classifier whose label chooses the model that answers a request."""
 
@@ -67,6 +73,13 @@ class RouterConfig(CustomModuleConfig, Routing):
     features: NonNegativeInt = 0  # how many numeric features a factory module takes
     runtime: Literal["auto", "eager", "onnx", "compiled"] = "auto"  # type: ignore[assignment]
     buckets: Annotated[list[PositiveInt], Field(min_length=1)] = [16, 32, 64, 128, 256]
+    decision_log: Annotated[DecisionLogConfig | None, BeforeValidator(expand_switch)] = None
+
+    def for_pushed(self, folder: str) -> Self:
+        """Return this config for a pushed version, which is a whole router and may run no code."""
+        own: dict[str, Any] = {"revision": None, "examples": None, "factory": None, "checkpoint": None}
+        own |= {"labels": [], "features": 0, "routes": {}, "trust_remote_code": False}
+        return self.model_copy(update=own | {"source": folder})
 
     @model_validator(mode="after")
     def _check_runtime_and_factory(self) -> Self:

@@ -17,7 +17,17 @@ from app.deployments.batching import IngressBatcher
 from app.deployments.streaming import Inbox
 from app.errors import ModelFault, ModelUnavailable, ReplicaLost, RoundhouseError, StreamPaused
 from app.gateway.backend import OnStart
-from app.messages import Accepted, Delta, GenerateRequest, Result, Started, UnaryRequest
+from app.messages import (
+    Accepted,
+    ClassifyRequest,
+    Delta,
+    EmbedRequest,
+    GenerateRequest,
+    RerankRequest,
+    Result,
+    Started,
+    UnaryRequest,
+)
 from app.registry.state import ModelState
 
 logger = logging.getLogger("ray.serve")
@@ -118,7 +128,7 @@ class RayBackend:
                 yield item
 
     async def call(self, request: UnaryRequest[Result], on_start: OnStart) -> Result:
-        if request.kind == "generator":  # it tokenizes or detokenizes
+        if not isinstance(request, EmbedRequest | RerankRequest | ClassifyRequest):
             return cast(Result, await self._call("call", request, on_start))
         return cast(Result, await self._batcher.submit(request, on_start, self._state.replicas))
 

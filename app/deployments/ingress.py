@@ -4,6 +4,8 @@ import asyncio
 import gc
 import logging
 import os
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from fastapi import FastAPI
@@ -14,15 +16,18 @@ from app.config import Config
 from app.deployments.backend import RayBackend
 from app.deployments.http_server import limit_http_server
 from app.deployments.loopback import confine_to_loopback
-from app.deployments.registry import poll_registry
+from app.deployments.registry import POLL_TIMEOUT_S, poll_registry
 from app.deployments.registry_client import RegistryConnection, RegistryResponses
 from app.deployments.streaming import Inbox
-from app.errors import ModelUnavailable
+from app.errors import ModelUnavailable, RoundhouseError
 from app.gateway.gateway import Gateway
 from app.http.application import create_app
+from app.http.batches.runner import BatchRunner
+from app.messages import Result
 from app.metrics import MetricSamples
-from app.registry.catalog import AdapterEntry, Change
-from app.registry.state import RegistrySnapshot
+from app.registry.catalog import AdapterEntry
+from app.registry.changes import Change
+from app.registry.state import Arguments, IngressReport, RegistrySnapshot
 from app.registry.view import RegistryView
 
 logger = logging.getLogger("ray.serve")
@@ -39,7 +44,7 @@ class Ingress:
         confine_to_loopback()
         limit_http_server()
         self._id, self._registry = serve.get_replica_context().replica_tag, RegistryConnection(registry)
-        snapshot: RegistrySnapshot = await registry.snapshot.remote(self._id, None, {}, {})
+        snapshot: RegistrySnapshot = await registry.snapshot.remote(self._id, IngressReport(), {})
         assert snapshot.catalog
         self._view = RegistryView(config, snapshot.states, snapshot.catalog)
         inbox, states = Inbox(), self._view.states
@@ -48,18 +53,27 @@ class Ingress:
         self._gateway = Gateway(self._view, self._backends, self)
         self._refresh_lock = asyncio.Lock()  # or an older snapshot could arrive after a newer one
         self._look_ups: dict[str, asyncio.Task[None]] = {}
+        keys = os.environ.get("ROUNDHOUSE_API_KEY"), os.environ.get("ROUNDHOUSE_ADMIN_KEY")
+        self._app = create_app(self._gateway, *keys)
         gc.freeze()  # a full collection of all that has been imported would pause every stream
-        self._poller = asyncio.create_task(poll_registry(self.refresh))
+        loops = poll_registry(self.refresh), poll_registry(self._gateway.records.save)
+        self._tasks = [
+            asyncio.create_task(loop) for loop in (*loops, BatchRunner(self._app, self._gateway).run())
+        ]
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        keys = os.environ.get("ROUNDHOUSE_API_KEY"), os.environ.get("ROUNDHOUSE_ADMIN_KEY")
-        return create_app(self._gateway, *keys)
+        return self._app
+
+    async def __del__(self) -> None:
+        """Save the last usage figures. Serve awaits this when it has drained the replica."""
+        with suppress(AttributeError, RoundhouseError, TimeoutError):  # the constructor may have failed
+            async with asyncio.timeout(POLL_TIMEOUT_S):
+                await self._gateway.records.save()
 
     async def refresh(self) -> None:
         async with self._refresh_lock:
-            version, counts = self._view.catalog.version, self._gateway.request_counts()
-            samples = self._gateway.meter.flush()
-            self._gateway.update(await self._registry.poll("snapshot", self._id, version, counts, samples))
+            report, samples = self._gateway.report(), self._gateway.meter.flush()
+            self._gateway.update(await self._registry.poll("snapshot", self._id, report, samples))
         for name, backend in self._backends.items():
             backend.update(self._view.states[name])
 
@@ -76,8 +90,13 @@ class Ingress:
         return entry
 
     async def change(self, change: Change) -> None:
+        await self.refresh()  # our metrics so far are of the time before the change
         await self._registry.call("change", self._id, change)
         await self.refresh()
+
+    async def run(self, method: Callable[[Any, *Arguments], Result], *args: *Arguments) -> Result:
+        result: Result = await self._registry.call("run", method, *args, timeout_s=None)  # files can be large
+        return result
 
     async def metrics(self) -> MetricSamples:
         samples: MetricSamples = await self._registry.call("metrics", self._gateway.meter.flush())

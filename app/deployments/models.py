@@ -15,9 +15,21 @@ from app.deployments.replica import ConfigT, ModelReplica, UnaryStream
 from app.deployments.reports import ReplicaReport
 from app.deployments.streaming import Outboxes, StreamAddress
 from app.errors import ModelIdentityMismatch, RoundhouseError
-from app.messages import Accepted, AdapterFiles, Delta, GenerateRequest, Result, Started, UnaryRequest
+from app.memory import return_memory
+from app.messages import (
+    Accepted,
+    AdapterFiles,
+    Delta,
+    GenerateRequest,
+    ModelInfo,
+    Result,
+    Started,
+    TrialLoadRequest,
+    UnaryRequest,
+)
 from app.models.preflight import check_before_download
 from app.remote.model import RemoteModel
+from app.sources.pushed import fetch_pushed
 
 if TYPE_CHECKING:
     from app.encoders.batcher import EncoderBatcher
@@ -118,6 +130,8 @@ class EncoderReplica(ModelReplica[EmbedderConfig | RerankerConfig | RouterConfig
         return isinstance(self.config, RouterConfig)
 
     def load(self) -> AnyEncoder:
+        if self._desired.pushed_folder:
+            return self._load_pushed(self._desired.pushed_folder)
         config, folder = self.config, self.fetch(self.config.source, self.config.revision)
         if isinstance(config, EmbedderConfig):
             from app.encoders.embedder import Embedder
@@ -130,6 +144,23 @@ class EncoderReplica(ModelReplica[EmbedderConfig | RerankerConfig | RouterConfig
         from app.encoders.router.classifier import Classifier
 
         return Classifier(self.name, config, folder, self.cores)
+
+    def _load_pushed(self, source: str) -> AnyEncoder:
+        from app.encoders.router.classifier import Classifier
+
+        assert isinstance(self.config, RouterConfig)
+        folder = fetch_pushed(source)
+        return Classifier(self.name, self.config.for_pushed(str(folder)), folder, self.cores)
+
+    async def call(self, request: TrialLoadRequest) -> UnaryStream[ModelInfo]:
+        def describe() -> ModelInfo:
+            try:
+                return self._load_pushed(request.folder).info
+            finally:
+                return_memory()
+
+        async for item in self.stream_result(lambda _: self.in_thread(describe), request.target):
+            yield item
 
     async def encode(self, requests: list[Any]) -> UnaryStream[list[Any]]:
         if requests[0].kind != self.config.kind:

@@ -16,12 +16,13 @@ from app.deployments.polls import PollTracker
 from app.deployments.reports import ReplicaReport, ReportTracker
 from app.deployments.watcher import ReplicaWatcher
 from app.errors import RoundhouseError, as_value
-from app.messages import AdapterFiles, Result
+from app.messages import Result
 from app.metrics import Meter, MetricSamples
-from app.registry.catalog import AdapterEntry, Change, SetLoaded
+from app.registry.catalog import AdapterEntry
+from app.registry.changes import Change, SetAlias, SetLoaded, VersionChange
 from app.registry.responses import ResponseStore
-from app.registry.state import RegistrySnapshot, RequestCounts
-from app.registry.store import CatalogStore
+from app.registry.state import DesiredState, IngressReport, RegistrySnapshot
+from app.registry.stores import Stores
 
 logger = logging.getLogger("ray.serve")
 REPORT_PERIOD_S = 1.0
@@ -49,23 +50,26 @@ class RegistryReplica:
     def __init__(self, config: Config, state_dir: Path, revisions: dict[str, str | None]) -> None:
         confine_to_loopback()
         self._app, self._config = serve.get_replica_context().app_name, config
-        self._store = CatalogStore(config, state_dir, revisions)
+        self._stores = Stores(config, state_dir, revisions)
+        self._store = self._stores.catalog
         self._responses = ResponseStore(config.response_store)
         self._meter = Meter()
         self._reports = ReportTracker(self._meter)
         self._watcher = ReplicaWatcher(self._app)
-        self._file_threads = ThreadPoolExecutor(32)  # for reading adapters, which may have to be downloaded
+        self._file_threads = ThreadPoolExecutor(32)  # for the stores. Adapters may have to be downloaded
         self._polls = PollTracker(_REPLICA_TIMEOUT_S)
         self._draining_since: float | None = None
+        self._save_deadline = 0.0
         self._scan: asyncio.Task[None] | None = None
 
     # For model replicas
 
-    async def desired_state(self, deployment: str) -> tuple[int | None, list[AdapterFiles]]:
-        """The id of the load that a replica should serve, and the adapters that it should preload."""
+    async def desired_state(self, deployment: str) -> DesiredState:
         catalog, generator = self._store.catalog, self._config.generators.get(deployment)
-        preload = generator.preload if generator else False
-        return catalog.desired_load_id(deployment), catalog.preloaded(deployment, preload)
+        preload = catalog.preloaded(deployment, generator.preload if generator else False)
+        return DesiredState(
+            catalog.desired_load_id(deployment), preload, catalog.router_folders.get(deployment)
+        )
 
     async def report(self, deployment: str, replica: str, report: ReplicaReport) -> tuple[int | None, bool]:
         """Take a replica's report. Returns the desired load's id, and whether any replica serves it."""
@@ -81,11 +85,9 @@ class RegistryReplica:
 
     # For ingress replicas
 
-    async def snapshot(
-        self, ingress: str, version: str | None, counts: RequestCounts, samples: MetricSamples
-    ) -> RegistrySnapshot:
-        """Answer an ingress replica's poll. The catalog is left out if the caller has its `version`."""
-        self._polls.add(ingress, version, counts)
+    async def snapshot(self, ingress: str, report: IngressReport, samples: MetricSamples) -> RegistrySnapshot:
+        """Answer an ingress replica's poll. The catalog is left out if the caller has its version."""
+        self._polls.add(ingress, report)
         self._meter.merge(samples)
         self._responses.evict()
         if self._scan is None or self._scan.done():
@@ -93,12 +95,13 @@ class RegistryReplica:
         self._watcher.heard_from(ingress)
         deployments = await self._watcher.deployments()
         catalog = self._store.catalog
-        serving = self._polls.running = deployments[INGRESS].running if INGRESS in deployments else set()
+        self._polls.running = deployments[INGRESS].running if INGRESS in deployments else set()
         return RegistrySnapshot(
             self._reports.states(deployments, catalog),
-            None if catalog.version == version else catalog,
-            [poll.counts for key, poll in self._polls.recent().items() if key != ingress and key in serving],
+            None if catalog.version == report.version else catalog,
+            self._polls.peers_of(ingress),
             draining=self._draining_since is not None,
+            has_batches=self._stores.batches.has_work,
         )
 
     async def metrics(self, samples: MetricSamples) -> MetricSamples:
@@ -119,7 +122,13 @@ class RegistryReplica:
         deadline = time.monotonic() + _REPLICA_TIMEOUT_S
         while not self._has_propagated(ingress, change) and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
+        if isinstance(change, SetAlias):  # its figures are of the present split
+            self._meter.forget("alias", change.name)
         return None
+
+    async def run(self, method: Callable[..., Result], *args: Any) -> Result | RoundhouseError:
+        """Call a method of one of the `Stores`. Model replicas download pushed versions this way too."""
+        return await as_value(self._read_files(self._stores.run, method, *args))
 
     async def responses(self, method: str, *args: Any) -> Any:
         """Call a method of the `ResponseStore`."""
@@ -128,12 +137,17 @@ class RegistryReplica:
     # For the command that stops the server
 
     async def drain(self) -> int:
-        """Have every ingress replica refuse new work. Returns how many requests may still be open."""
+        """Have every ingress replica refuse new work. Returns 0 once all requests are over and saved."""
         self._draining_since = self._draining_since or time.monotonic()
         notified_by = self._draining_since + REPORT_PERIOD_S
-        return sum(
-            max(poll.time < notified_by, sum(map(sum, poll.counts.values())))
-            for poll in self._polls.recent().values()
+        polls, now = self._polls.recent().values(), time.monotonic()
+        requests = sum(
+            max(poll.time < notified_by, sum(map(sum, poll.report.counts.values()))) for poll in polls
+        )
+        if requests:
+            self._save_deadline = now + _REPLICA_TIMEOUT_S  # a full disk must not keep the server running
+        return requests or (
+            now < self._save_deadline and any(poll.report.has_unsaved_records for poll in polls)
         )
 
     async def _read_files(self, read: Callable[..., Result], *args: Any) -> Result:
@@ -143,9 +157,10 @@ class RegistryReplica:
         catalog = self._store.catalog
         if not self._polls.others_have(catalog.version, caller):
             return False
-        if isinstance(change, SetLoaded):
-            desired = catalog.desired_load_id(change.model)
-            return all(report.load_id == desired for report in self._reports.of(change.model))
+        if isinstance(change, SetLoaded | VersionChange):  # an adapter's name has no replicas
+            model = change.model if isinstance(change, SetLoaded) else change.name
+            desired = catalog.desired_load_id(model)
+            return all(report.load_id == desired for report in self._reports.of(model))
         return True
 
     async def _scan_and_sleep(self) -> None:

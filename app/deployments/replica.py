@@ -18,6 +18,7 @@ from ray.serve.handle import DeploymentHandle
 
 from app import sources
 from app.config import BackendConfig, QueueConfig
+from app.deployments.downloads import download_from_registry
 from app.deployments.loopback import confine_to_loopback
 from app.deployments.registry import POLL_TIMEOUT_S, poll_registry
 from app.deployments.reports import ReplicaReport
@@ -25,6 +26,7 @@ from app.deployments.resources import check_gpu, claim_resources, node_suffix
 from app.errors import LoadError, ModelUnavailable, RoundhouseError
 from app.memory import return_memory, trim_heap
 from app.messages import Accepted, AdapterFiles, ModelInfo, Result, Target
+from app.registry.state import DesiredState
 
 logger = logging.getLogger("ray.serve")
 
@@ -57,6 +59,8 @@ class ModelReplica(ABC, Generic[ConfigT, EngineT]):
         self.name, self.config = context.deployment, config
         self.engine: EngineT | None = None
         self._id, self._revisions, self._registry = context.replica_tag, revisions, registry
+        self._desired = DesiredState(None)
+        download_from_registry(lambda: registry, asyncio.get_running_loop())
         self.cores = claim_resources(config.threads if isinstance(config, BackendConfig) else 1)
         # A thread for each call in progress, so that a short one never waits for a long one's thread.
         self._threads = ThreadPoolExecutor(max_workers=256)
@@ -157,23 +161,25 @@ class ModelReplica(ABC, Generic[ConfigT, EngineT]):
                 await self.close(self.engine)
                 self.engine = None
                 await self.in_thread(return_memory)
-            desired, adapters = await self._desired_state()
-            self._report = ReplicaReport(desired, "unloaded" if desired is None else "loading")
-            if desired is not None:
-                self._report = await self._load(self._report, adapters)
+            self._desired = await self._desired_state()
+            load_id = self._desired.load_id
+            self._report = ReplicaReport(load_id, "unloaded" if load_id is None else "loading")
+            if load_id is not None:
+                self._report = await self._load(self._report, self._desired.preload)
 
     async def _swap(self) -> None:
         """Load an engine beside the one that is serving. If that fails, the old one stays, with the error."""
+        self._desired = await self._desired_state()
         report = await self._load(self._report, [])
         self._report = replace(report, phase="ready")
         await self.in_thread(return_memory)
 
-    async def _desired_state(self) -> tuple[int | None, list[AdapterFiles]]:
+    async def _desired_state(self) -> DesiredState:
         while True:
             with suppress(RayError, TimeoutError):
                 async with asyncio.timeout(10 * POLL_TIMEOUT_S):
-                    load_id, adapters = await self._registry.desired_state.remote(self.name)
-                return load_id, adapters
+                    desired: DesiredState = await self._registry.desired_state.remote(self.name)
+                return desired
             await asyncio.sleep(1)
 
     async def _load(self, report: ReplicaReport, adapters: list[AdapterFiles]) -> ReplicaReport:

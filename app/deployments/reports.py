@@ -53,7 +53,7 @@ class ReportTracker:
             self.errors.pop(deployment, None)
 
     def of(self, deployment: str) -> list[ReplicaReport]:
-        return list(self._reports[deployment].values())
+        return list(self._reports.get(deployment, {}).values())
 
     def states(self, deployments: Mapping[str, DeploymentStatus], catalog: Catalog) -> dict[str, ModelState]:
         return {

@@ -8,11 +8,13 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import ray
+from ray import serve
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from app import sources
-from app.config import GeneratorConfig, name_layers
+from app.config import REGISTRY, GeneratorConfig, name_layers
+from app.deployments.downloads import download_from_registry, start_loop
 from app.deployments.resources import check_gpu, claim_resources, node_suffix
 from app.errors import LoadError, ReplicaLost
 
@@ -44,8 +46,9 @@ def _bundle(config: GeneratorConfig, index: int) -> dict[str, float]:
 class StageActor:
     """The Ray actor that runs one stage."""
 
-    def __init__(self, config: GeneratorConfig, revision: str | None) -> None:
+    def __init__(self, config: GeneratorConfig, revision: str | None, app: str) -> None:
         self._config, self._revision = config, revision
+        download_from_registry(lambda: serve.get_deployment_handle(REGISTRY, app), start_loop())
         self._threads = claim_resources(config.threads)
 
         from app.engine.pipeline.stage import PipelineStage  # now, while the replica imports torch as well
@@ -151,4 +154,4 @@ def _start(config: GeneratorConfig, index: int, revision: str | None) -> Any:
         max_concurrency=len(config.pipeline_stages) + _SPARE_THREADS,
         scheduling_strategy=PlacementGroupSchedulingStrategy(group, index + 1),
     )
-    return actor.remote(config.on_stage(index), revision)
+    return actor.remote(config.on_stage(index), revision, serve.get_replica_context().app_name)

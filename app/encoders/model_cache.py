@@ -21,7 +21,8 @@ from app.sources import cache_folder, fingerprint
 from app.sources.folders import write_atomically
 
 # The config's keys that do not change the model.
-_OTHER_KEYS = {*QueueConfig.model_fields, *Routing.model_fields, "source", "revision", "device", "threads"}
+_OTHER_KEYS = {"source", "revision", "device", "threads", "decision_log"}
+_OTHER_KEYS |= {*QueueConfig.model_fields, *Routing.model_fields}
 
 
 def can_use_onnx(config: EncoderConfig) -> bool:

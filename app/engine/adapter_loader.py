@@ -32,13 +32,13 @@ class AdapterLoader:
     def estimate_bytes(self, files: AdapterFiles) -> int:
         """Estimate an adapter's memory as the size of its weights file."""
         try:
-            return weights_file(sources.fetch(files.source, files.revision)).stat().st_size
+            return weights_file(sources.fetch_adapter(files)).stat().st_size
         except OSError as error:
             raise LoadError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
     def load(self, files: AdapterFiles) -> LoadResult[ServedModel]:
         """Load an adapter. Its files must have the requested digest both before and after they are read."""
-        folder = sources.fetch(files.source, files.revision)
+        folder = sources.fetch_adapter(files)
         check_content(folder, files)
         try:
             return self._read(folder, files)

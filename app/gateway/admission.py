@@ -1,63 +1,54 @@
 """Admission control: whether a request may wait for a model, and for how long."""
 
 import asyncio
-import math
-import time
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from app.config import GeneratorConfig, QueueConfig, name_layers
 from app.errors import ModelUnavailable, Overloaded, QueueTimeout, RoundhouseError
 from app.gateway.backend import OnStart
+from app.gateway.dispatch import Dispatcher, Ticket
 from app.registry.state import ModelState
 
-# One adapter may dispatch this many requests for each of the deployment's slots. Ray's queue is first come,
-# first served, so the rest of a flood waits here, and another adapter's request is never far from the front.
-FAIR_SHARE = 1.5
-# For so long after a request with a priority, all requests wait here for a slot, so that they can be sorted.
-_PRIORITY_MEMORY_S = 300
 _UNAVAILABLE_PHASES = ("failed", "unloading", "unloaded")
 
 
 @dataclass(eq=False)
 class _Waiter:
-    """A request that has been admitted and that no replica has started yet."""
+    """The wait of a request that has been admitted and that no replica has started yet."""
 
-    model: str | None
-    limit: int | None  # the model's `max_concurrent_requests` on this ingress replica
     timeout: asyncio.Timeout
-    priority: int = 0  # lower is sooner
-    dispatched: asyncio.Event = field(default_factory=asyncio.Event)  # set once it may go to Ray
     rejection: RoundhouseError | None = None  # set if it was evicted from the queue
 
 
 class AdmissionController:
-    """Limits the requests that one ingress replica has open with one deployment.
+    """Limits the requests that one ingress replica has open with one deployment, and how long they wait.
 
-    An admitted request is dispatched to Ray's queue at once, where the autoscaler can see it, unless its
-    model already has its fair share there. The models are a generator's base and its adapters.
+    Its `dispatcher` decides when an admitted request goes to Ray. A batch's lines take no place in the queue,
+    and wait for as long as the model can still answer.
     """
 
     def __init__(self, name: str, config: QueueConfig, state: ModelState) -> None:
         self.max_queue_wait_s = config.max_queue_wait_s or None
+        self.dispatcher = Dispatcher()
         self._name, self._config, self._state = name, config, state
         self._ingress_replicas = 1  # the limits are divided among them
-        self._admitted: Counter[str | None] = Counter()  # by model
-        self._dispatched: Counter[str | None] = Counter()
-        self._waiters: dict[_Waiter, None] = {}  # oldest first
-        self._prioritize_until = 0.0
+        self._admitted: dict[Ticket, None] = {}  # the live requests
+        self._waiters: dict[Ticket, _Waiter] = {}  # oldest first
+        self.update(state)
 
     @property
     def running(self) -> int:
-        """The requests that have a slot. A replica may be at work a moment before the state shows it."""
-        started = self._admitted.total() - len(self._waiters)
-        return max(started, min(self._dispatched.total(), self._state.replicas * self._state.max_ongoing))
+        """The live requests that have a slot. A replica may be at work a moment before the state shows it."""
+        started = sum(ticket.dispatched.is_set() for ticket in self._admitted.keys() - self._waiters.keys())
+        slots = self._state.replicas * self._state.max_ongoing
+        return max(started, min(self.dispatcher.live_dispatched, slots))
 
     @property
     def queued(self) -> int:
-        return self._admitted.total() - self.running
+        return len(self._admitted) - self.running
 
     @property
     def missing_layers(self) -> tuple[str, ...]:
@@ -72,81 +63,82 @@ class AdmissionController:
         """A sentence for the end of an error message, if any layers are missing."""
         return f" Missing layers: {', '.join(self.missing_layers)}." if self.missing_layers else ""
 
-    def update(self, state: ModelState, ingress_replicas: int = 1) -> None:
+    def update(self, state: ModelState, ingress_replicas: int = 1, live_elsewhere: int = 0) -> None:
         """Apply a new state. The waiters' timeouts restart if the model has become ready, or ceased to be."""
         previous_timeout = self._timeout
         self._state, self._ingress_replicas = state, ingress_replicas
         if self._timeout != previous_timeout:
-            for waiter in self._waiters:
+            for ticket, waiter in self._waiters.items():
                 if not waiter.timeout.expired() and not waiter.rejection:
-                    waiter.timeout.reschedule(self._deadline())
-        self._dispatch_waiters()
+                    waiter.timeout.reschedule(self._deadline(ticket))
+        self.dispatcher.update(max(state.replicas, 1) * state.max_ongoing, ingress_replicas, live_elsewhere)
 
     @asynccontextmanager
-    async def admit(
-        self, model: str | None = None, limit: int | None = None, priority: int = 0
-    ) -> AsyncIterator[OnStart]:
-        """Admit a request or raise. The block times out unless it calls the yielded function in time.
-
-        `model` is None where the deployment serves only one, so that there is nothing to share fairly.
-        """
+    async def admit(self, ticket: Ticket) -> AsyncIterator[OnStart]:
+        """Admit a request or raise. The block times out unless it calls the yielded function in time."""
         if self._state.phase in _UNAVAILABLE_PHASES:
             raise self._unavailable_error()
-        limit = limit and math.ceil(limit / self._ingress_replicas)
-        if not self._config.queue and self._admitted[model] >= (limit or math.inf):
-            raise self._overloaded_error()
-        if self._admitted.total() >= self._capacity and not self._evict_for(model):
-            raise self._overloaded_error()
-        waiter = _Waiter(model, limit, asyncio.timeout_at(self._deadline()), priority)
-        if priority:
-            self._prioritize_until = time.monotonic() + _PRIORITY_MEMORY_S
+        if not ticket.is_batch:
+            self._make_room(ticket)
+            self._admitted[ticket] = None
+        waiter = self._waiters[ticket] = _Waiter(asyncio.timeout_at(self._deadline(ticket)))
 
         def on_start() -> None:
-            if waiter in self._waiters and not waiter.timeout.expired():
-                del self._waiters[waiter]
+            self.dispatcher.mark_started(ticket)
+            if ticket in self._waiters and not waiter.timeout.expired():
+                del self._waiters[ticket]
                 waiter.timeout.reschedule(None)
 
-        self._admitted[model] += 1
-        self._waiters[waiter] = None
+        self.dispatcher.add(ticket)
         try:
             async with waiter.timeout:
-                self._try_to_dispatch(waiter)
-                await waiter.dispatched.wait()
+                await ticket.dispatched.wait()
                 yield on_start
         except TimeoutError:
             raise waiter.rejection or self._unavailable_error() from None
         finally:
-            self._waiters.pop(waiter, None)
-            self._admitted -= {model: 1}
-            self._dispatched -= {model: waiter.dispatched.is_set()}
-            self._dispatch_waiters()
+            self._waiters.pop(ticket, None)
+            self._admitted.pop(ticket, None)
+            self.dispatcher.remove(ticket)
 
-    def _dispatch_waiters(self) -> None:
-        if self._dispatched.total() < self._admitted.total():
-            for waiter in sorted(self._waiters, key=lambda waiter: waiter.priority):
-                self._try_to_dispatch(waiter)
+    def _make_room(self, ticket: Ticket) -> None:
+        """Raise if there is no place for a request."""
+        if (
+            not self._config.queue
+            and sum(each.model == ticket.model for each in self._admitted) >= ticket.limit
+        ):
+            raise self._overloaded_error()
+        if len(self._admitted) >= self._capacity and not (
+            self._evict_for(ticket) or self._is_owed_slot(ticket)
+        ):
+            raise self._overloaded_error()
 
-    def _try_to_dispatch(self, waiter: _Waiter) -> None:
-        state = self._state
-        slots = max(state.replicas, 1) * state.max_ongoing / self._ingress_replicas
-        if self._dispatched.total() >= slots and time.monotonic() < self._prioritize_until:
-            return
-        share = math.ceil(FAIR_SHARE * slots)
-        limit = math.inf if waiter.model is None else min(share, waiter.limit or share)
-        if not waiter.dispatched.is_set() and self._dispatched[waiter.model] < limit:
-            self._dispatched[waiter.model] += 1
-            waiter.dispatched.set()
+    def _evict_for(self, ticket: Ticket) -> bool:
+        """Reject the newest waiter of a key with more requests, or else of the same key's busier model."""
+        waiters = {t: w for t, w in reversed(self._waiters.items()) if not t.is_batch}
+        tickets = [t for t in self._admitted if not (t in waiters and waiters[t].rejection)]
+        by_key = Counter(each.key for each in tickets)
+        by_model = Counter((each.key, each.model) for each in tickets)
 
-    def _evict_for(self, model: str | None) -> bool:
-        """Make room in a full queue by rejecting the newest waiter of a model with more requests."""
-        counts = self._admitted - Counter(waiter.model for waiter in self._waiters if waiter.rejection)
-        newest_first = [w for w in reversed(self._waiters) if not w.rejection and not w.timeout.expired()]
-        victim = max(newest_first, key=lambda waiter: counts[waiter.model], default=None)
-        if victim is None or not self.queued or counts[victim.model] <= counts[model] + 1:
+        def has_more(other: Ticket) -> bool:
+            if other.key != ticket.key:
+                return by_key[other.key] > by_key[ticket.key] + 1
+            return by_model[other.key, other.model] > by_model[ticket.key, ticket.model] + 1
+
+        open_waits = [
+            t for t, w in waiters.items() if not w.rejection and not w.timeout.expired() and has_more(t)
+        ]
+        victim = max(open_waits, key=lambda t: (by_key[t.key], by_model[t.key, t.model]), default=None)
+        if victim is None or not self.queued:
             return False
-        victim.rejection = self._overloaded_error()
-        victim.timeout.reschedule(0)
+        waiters[victim].rejection = self._overloaded_error()
+        waiters[victim].timeout.reschedule(0)
         return True
+
+    def _is_owed_slot(self, ticket: Ticket) -> bool:
+        """Whether a key has no request while another has several. None may be waiting to be evicted."""
+        by_key = Counter(each.key for each in self._admitted)
+        return ticket.key not in by_key and max(by_key.values(), default=0) > 1
 
     @property
     def _capacity(self) -> float:
@@ -166,9 +158,11 @@ class AdmissionController:
             return "max_queue_wait_s", self.max_queue_wait_s
         return "cold_start_timeout_s", self._config.cold_start_timeout_s or None
 
-    def _deadline(self) -> float | None:
+    def _deadline(self, ticket: Ticket) -> float | None:
         _, seconds = self._timeout
-        return None if seconds is None else asyncio.get_running_loop().time() + seconds
+        if seconds is None or (ticket.is_batch and seconds):
+            return None
+        return asyncio.get_running_loop().time() + seconds
 
     def _overloaded_error(self) -> Overloaded:
         message = f"Model '{self._name}' is overloaded: {self.running} running, {self.queued} queued."

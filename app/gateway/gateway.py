@@ -1,10 +1,12 @@
 """The gateway, which every protocol calls. A request's stages are: resolve, route, admit, call and meter."""
 
 import hashlib
+import math
 import time
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import cast
 
 from app.config import Routing
@@ -12,14 +14,16 @@ from app.errors import InvalidRequest, ModelNotFound, ModelUnavailable, Roundhou
 from app.gateway.admission import AdmissionController
 from app.gateway.backend import Backend, OnStart
 from app.gateway.cache import SingleFlightCache
-from app.gateway.metering import RequestMeter
+from app.gateway.dispatch import Ticket
+from app.gateway.metering import RequestMeter, usage_of
+from app.gateway.records import RecordBuffer
 from app.gateway.retry import RETRYABLE, RetryPolicy, Suspects, generate_with_retry
 from app.gateway.routing import Candidate, RouteDecision, common_decision, decide, turn_and_history
+from app.gateway.teams import TeamPolicy
 from app.messages import (
     Classification,
     ClassifyRequest,
     Delta,
-    DetokenizeRequest,
     GenerateRequest,
     Prompt,
     Result,
@@ -30,7 +34,9 @@ from app.messages import (
 )
 from app.metrics import Meter
 from app.prompts import MAX_TRUNCATED_SIZE, check_size
-from app.registry.state import RegistryClient, RegistrySnapshot, RequestCounts
+from app.registry.keys import current_caller
+from app.registry.state import IngressReport, RegistryClient, RegistrySnapshot, RequestCounts
+from app.registry.usage import Usage
 from app.registry.view import RegistryView
 
 _CACHED_CLASSIFICATIONS = 4096
@@ -50,12 +56,14 @@ class Generation:
 class Gateway:
     """Sends each request to the deployment that serves its model.
 
-    `generate` and `route` take any name. The other methods take a target that `resolve` returned.
+    `generate` and `route` take any name. The other methods take a target that `resolve` returned. Each
+    acts for `current_caller`.
     """
 
     def __init__(self, view: RegistryView, backends: Mapping[str, Backend], registry: RegistryClient) -> None:
         self.view, self.config, self.registry = view, view.config, registry
-        self.meter = Meter()
+        self.meter, self.records = Meter(), RecordBuffer(registry)
+        self._teams = TeamPolicy(view, self.records)
         self.admission = {
             name: AdmissionController(name, model, view.states[name])
             for name, model in view.config.models.items()
@@ -65,10 +73,18 @@ class Gateway:
         self._classifications = SingleFlightCache[Classification](_CACHED_CLASSIFICATIONS)
 
     def update(self, snapshot: RegistrySnapshot) -> None:
-        """Apply what the registry has sent to the view and to each deployment's admission."""
-        self.view.update(snapshot)
+        """Apply what the registry has sent to the view, each deployment's admission, and the rate limits."""
+        view = self.view
+        view.update(snapshot)
         for name, admission in self.admission.items():
-            admission.update(self.view.states[name], self.view.ingress_replicas)
+            admission.update(view.states[name], view.ingress_replicas, view.requests_elsewhere(name))
+        spending = {ingress: peer.spending for ingress, peer in snapshot.peers.items()}
+        self._teams.limiter.update(spending, view.catalog.keys)
+
+    def report(self) -> IngressReport:
+        """What this ingress replica tells the registry in a poll."""
+        spending, has_unsaved = dict(self._teams.limiter.spent), self.records.has_unsaved
+        return IngressReport(self.view.catalog.version, self.request_counts(), spending, has_unsaved)
 
     def request_counts(self) -> RequestCounts:
         """This ingress replica's running and queued requests."""
@@ -80,6 +96,8 @@ class Gateway:
 
         Entering waits for the first token, so that an error up to then can still be an HTTP status.
         """
+        current_caller.get().check_may_use(request.target.model)
+        self._teams.admit(current_caller.get())
         candidates, generation = [Candidate(request)], None
         async with AsyncExitStack() as stack:
             while generation is None:
@@ -94,27 +112,38 @@ class Gateway:
     @asynccontextmanager
     async def _generate_on(self, chosen: Candidate) -> AsyncIterator[Generation]:
         """Admit a request to one model, call that model with retries, and meter the result."""
-        name, retry = chosen.request.target.model, self._retry_policy(chosen.request.target)
+        caller, name = current_caller.get(), chosen.request.target.model
         request = replace(chosen.request, prompt=self.view.with_system_prompt(name, chosen.request.prompt))
-        with RequestMeter(self.meter, name) as meter:
+        request, retry = self._teams.isolate(caller, request), self._retry_policy(request.target)
+        admission, ticket = self.admission[retry.deployment], self._ticket(name, request.priority)
+        with RequestMeter(self.meter, request.target) as meter:
             self._check_sizes(name, request.prompts)
             async with (
-                self._admit(name, kinds=("generator", "remote"), priority=request.priority) as on_start,
-                aclosing(generate_with_retry(request, retry, self.admission[retry.deployment])) as events,
+                self._admit(name, ticket, kinds=("generator", "remote")) as on_start,
+                aclosing(generate_with_retry(request, retry, admission, ticket)) as events,
             ):
                 started = cast(Started, await anext(events))
                 on_start()
-                deltas = cast(AsyncIterator[Delta], events)
-                first = await anext(deltas)
-                meter.record_first_token(started)
-                yield Generation(request, chosen.decision, started, meter.record_deltas(first, deltas))
+                meter.record_start(started, partial(self._teams.charge, caller, name))
+                rest = cast(AsyncIterator[Delta], events)
+                meter.record_first_token(first := await anext(rest))
+                deltas = meter.record_deltas(first, rest, partial(self._teams.check_not_revoked, caller))
+                yield Generation(request, chosen.decision, started, deltas)
 
     async def call(self, request: UnaryRequest[Result]) -> Result:
+        """Answer a request that has a single result, and charge it to the caller."""
+        self._teams.admit(caller := current_caller.get())
+        result = await self._call(request)
+        if usage := usage_of(result):
+            self._teams.charge(caller, request.target.model, usage)
+        return result
+
+    async def _call(self, request: UnaryRequest[Result]) -> Result:
         """Admit, call and meter a request that has a single result. A retry is admitted again."""
         name, retry = request.target.model, self._retry_policy(request.target)
-        with RequestMeter(self.meter, name) as meter:
+        with RequestMeter(self.meter, request.target) as meter:
             while True:
-                async with self._admit(name, kinds=(request.kind,)) as on_start:
+                async with self._admit(name, self._ticket(name), kinds=(request.kind,)) as on_start:
                     try:
                         async with retry.next_attempt():
                             attempt = replace(request, target=retry.next_target())
@@ -125,8 +154,13 @@ class Gateway:
                         meter.record_result(result)
                         return result
 
-    async def resolve(self, target: Target) -> Target:
-        """Check that the name exists, and replace an alias by one of the models behind it."""
+    async def resolve(self, target: Target, is_routed: bool = False) -> Target:
+        """Check that the caller may use a name and that it exists, and replace an alias by one of its models.
+
+        A key that may use a router or an alias may use whatever they choose.
+        """
+        if not is_routed:
+            current_caller.get().check_may_use(target.model)
         if not self.view.is_servable(target.model):  # it may be newer than our view
             await self.registry.look_up(target.model)
         target = self.view.resolve_alias(target)
@@ -140,42 +174,61 @@ class Gateway:
         """
         while True:  # routers form no cycles
             candidate = candidates.pop(0)
-            request = replace(candidate.request, target=await self.resolve(candidate.request.target))
+            target = await self.resolve(candidate.request.target, is_routed=bool(candidate.decision))
+            request = replace(candidate.request, target=target)
             candidate, name = replace(candidate, request=request), request.target.model
             if candidate.has_fallback and not dry_run and self.view.is_down(name):
                 continue
             if not (routing := self.view.routing(name)):
                 return candidate
-            decision = await self._ask_router(request, routing)
+            decision = await self._ask_router(request, routing, dry_run)
             candidates[:0] = candidate.expand(decision)
             if not dry_run:
                 first_choice = candidates[0].request.target.model
                 self.meter.add("routes", router=name, label=decision.label or "", target=first_choice)
 
     async def classify(self, request: ClassifyRequest) -> tuple[Classification, list[RouteDecision]]:
-        """A router's probabilities for some texts, and its decision for each. A single text's are cached."""
-        name = request.target.model
+        """A router's probabilities for some texts, and its decision for each, charged to the caller."""
+        self._teams.admit(caller := current_caller.get())
+        classification, decisions = await self._classify(request, dry_run=False)
+        self._teams.charge(caller, request.target.model, Usage(1, classification.tokens))
+        return classification, decisions
+
+    async def _classify(
+        self, request: ClassifyRequest, dry_run: bool
+    ) -> tuple[Classification, list[RouteDecision]]:
+        """Classify and decide, and log the decisions if the router does. A single text's result is cached."""
+        caller, name = current_caller.get(), request.target.model
         fingerprint = self.view.fingerprint(name)
+        scope = (
+            self._teams.cache_scope(caller),
+            caller.is_batch,
+        )  # a live request must not wait with a batch's
         classification = await self._classifications.get(
-            key=hashlib.sha256(repr((fingerprint, request)).encode()).digest(),
-            compute=lambda: self.call(request),
+            key=hashlib.sha256(repr((fingerprint, scope, request)).encode()).digest(),
+            compute=lambda: self._call(request),
             should_cache=lambda result: result.fingerprint == fingerprint and len(request.texts) == 1,
         )
         routing, info = cast(Routing, self.view.routing(name)), self.view.info(name)
-        return classification, decide(routing, classification, info.min_confidence if info else None)
+        decisions = decide(routing, classification, info.min_confidence if info else None)
+        if self.config.routers[name].decision_log and not dry_run:
+            log = partial(self.records.add_decision, caller, request)
+            decisions = list(map(log, request.texts, decisions))
+        return classification, decisions
 
     async def tokenize(self, target: Target, prompt: Prompt) -> list[int]:
         """The token ids that `generate` would run for this prompt."""
         self._check_sizes(target.model, [prompt])
         return await self.call(TokenizeRequest(target, self.view.with_system_prompt(target.model, prompt)))
 
-    async def test_load_adapter(self, target: Target) -> None:
-        """Have a replica load an adapter that is not in the catalog yet, by sending it an empty request."""
-        assert target.adapter
-        async with self._admit(target.adapter.base, kinds=("generator",)) as on_start:
-            await self._backends[target.adapter.base].call(DetokenizeRequest(target, []), on_start)
+    async def trial_load(self, deployment: str, request: UnaryRequest[Result]) -> Result:
+        """Send a request for weights that are not in the catalog yet, to see whether a replica loads them."""
+        # As a model of its own, it finds a place in a queue that another has filled.
+        ticket = Ticket(f"{request.target.model}@", key=self._teams.fair_share_key(current_caller.get()))
+        async with self._admit(deployment, ticket, kinds=(request.kind,)) as on_start:
+            return await self._backends[deployment].call(request, on_start)
 
-    async def _ask_router(self, request: GenerateRequest, routing: Routing) -> RouteDecision:
+    async def _ask_router(self, request: GenerateRequest, routing: Routing, dry_run: bool) -> RouteDecision:
         """Classify a request's prompts. If the router is down or overloaded, take its default route."""
         name = request.target.model
         if routing.default is None:
@@ -186,32 +239,39 @@ class Gateway:
         try:
             if not self.view.is_down(name):
                 query = ClassifyRequest(Target(name), list(turns), True, history, request.router_features)
-                _, decisions = await self.classify(query)
+                _, decisions = await self._classify(query, dry_run)
                 return common_decision(decisions)
         except RoundhouseError as error:
             if not is_outage(error):
                 raise
         return RouteDecision(None, 0, False, routing.default, skipped=(name,))
 
+    def _ticket(self, name: str, priority: int = 0) -> Ticket:
+        """The caller's claim on a slot for the model `name`."""
+        caller, catalog = current_caller.get(), self.view.catalog
+        deployment, adapter = self.view.deployment_of(name), catalog.adapter(name)
+        has_adapters = adapter or any(entry.base == deployment for entry in catalog.adapters.values())
+        limit = adapter and adapter.max_concurrent_requests
+        own_limit = math.ceil(limit / self.view.ingress_replicas) if limit else math.inf
+        model = name if has_adapters else None
+        return Ticket(model, own_limit, priority, self._teams.fair_share_key(caller), caller.is_batch)
+
     @asynccontextmanager
-    async def _admit(self, name: str, kinds: tuple[str, ...], priority: int = 0) -> AsyncIterator[OnStart]:
+    async def _admit(self, name: str, ticket: Ticket, kinds: tuple[str, ...]) -> AsyncIterator[OnStart]:
         """Check the kind of the model `name`, and hold a slot of its deployment or a place in its queue."""
-        arrival = time.monotonic()
-        deployment, adapters = self.view.deployment_of(name), self.view.catalog.adapters
+        arrival, deployment = time.monotonic(), self.view.deployment_of(name)
         if (kind := self.config.models[deployment].kind) not in kinds:
             raise InvalidRequest(
                 f"Model '{name}' is of kind '{kind}'; this route needs kind '{kinds[0]}'.", "model"
             )
         if self.view.draining:
             raise ModelUnavailable("The server is stopping.")
-        has_adapters = kind == "generator" and any(entry.base == deployment for entry in adapters.values())
-        limit = adapters[name].max_concurrent_requests if name in adapters else None
-        fair_share_key = name if has_adapters else None
-        async with self.admission[deployment].admit(fair_share_key, limit, priority) as cancel_timeout:
+        async with self.admission[deployment].admit(ticket) as cancel_timeout:
 
             def on_start() -> None:
                 cancel_timeout()
-                self.meter.observe("queue_wait_seconds", time.monotonic() - arrival, model=name)
+                if not ticket.is_batch:
+                    self.meter.observe("queue_wait_seconds", time.monotonic() - arrival, model=name)
 
             yield on_start
 

@@ -1,20 +1,31 @@
-"""The metrics of one request: its outcome, its tokens and its latency."""
+"""The metrics and the usage of one request: its outcome, its tokens and its latency."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Self
 
 from app.errors import RemoteError, RoundhouseError, http_status
-from app.messages import Classification, Delta, Embeddings, Scores, Started
+from app.messages import Classification, Delta, Embeddings, Scores, Started, Target
 from app.metrics import Meter
+from app.registry.keys import current_caller
+from app.registry.usage import Usage
+
+
+def usage_of(result: object) -> Usage | None:
+    """The usage of a request that has a single result. Tokenizing has none."""
+    return Usage(1, result.tokens) if isinstance(result, Embeddings | Scores | Classification) else None
 
 
 class RequestMeter:
     """A context manager that records one request. Its outcome is `cancelled` unless it succeeds or fails."""
 
-    def __init__(self, meter: Meter, name: str) -> None:
-        self._meter, self._name = meter, name
+    def __init__(self, meter: Meter, target: Target) -> None:
+        self._meter, self._name, self._alias = meter, target.model, target.alias
         self._arrival, self._outcome = time.monotonic(), "cancelled"
+        self._charge: Callable[[Usage], None] | None = None
+        self._is_live = not current_caller.get().is_batch  # a batch's waits say nothing about latency
+        self._is_remote = False
+        self._uncounted_deltas = 0  # of a remote model, which gives its counts only at the end
 
     def __enter__(self) -> Self:
         return self
@@ -22,26 +33,36 @@ class RequestMeter:
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         outcome = _outcome_of(error) if isinstance(error, Exception) else self._outcome
         self._meter.add("requests", model=self._name, outcome=outcome)
+        if self._alias:
+            self._meter.add("alias_requests", alias=self._alias, target=self._name, outcome=outcome)
+        if self._uncounted_deltas:  # each held at least a token
+            self._count(Usage(completion_tokens=self._uncounted_deltas))
 
     def record_result(self, result: object) -> None:
         """Record the success of a request that has a single result."""
         self._record_success()
-        if isinstance(result, Embeddings | Scores | Classification):
-            self._add("prompt_tokens", result.tokens)
+        if usage := usage_of(result):
+            self._add("prompt_tokens", usage.prompt_tokens)
 
-    def record_first_token(self, started: Started) -> None:
+    def record_start(self, started: Started, charge: Callable[[Usage], None]) -> None:
+        """Record that a generation has a slot. From here on, `charge` gets its usage as it arises."""
+        self._charge, self._is_remote = charge, not started.fingerprint
+        self._count(Usage(1, started.prompt_tokens, started.cached_tokens))
+
+    def record_first_token(self, first: Delta) -> None:
         self._observe("time_to_first_token_seconds", time.monotonic() - self._arrival)
-        self._add("prompt_tokens", started.prompt_tokens)
-        self._add("cached_tokens", started.cached_tokens)
+        self._count_tokens(first)
 
-    async def record_deltas(self, first: Delta, rest: AsyncIterator[Delta]) -> AsyncIterator[Delta]:
-        """Pass a generation's deltas on, and count their tokens."""
+    async def record_deltas(
+        self, first: Delta, rest: AsyncIterator[Delta], check: Callable[[], None]
+    ) -> AsyncIterator[Delta]:
+        """Pass a generation's deltas on, and count their tokens. `check` may raise to end it."""
         began, later_tokens = time.monotonic(), 0
         try:
-            self._count_tokens(first)
             yield first
             async for delta in rest:
                 later_tokens += self._count_tokens(delta)
+                check()
                 yield delta
         except Exception as error:  # a streaming route turns it into an event, so `__exit__` never sees it
             self._outcome = _outcome_of(error)
@@ -51,23 +72,33 @@ class RequestMeter:
             self._observe("time_per_token_seconds", (time.monotonic() - began) / later_tokens)
 
     def _record_success(self) -> None:
-        self._outcome = "ok"
-        self._observe("request_seconds", time.monotonic() - self._arrival)
+        self._outcome, seconds = "ok", time.monotonic() - self._arrival
+        self._observe("request_seconds", seconds)
+        if self._alias and self._is_live:
+            self._meter.observe("alias_request_seconds", seconds, alias=self._alias, target=self._name)
 
     def _count_tokens(self, delta: Delta) -> int:
-        totals = delta.totals
-        generated = totals.generated if totals else len(delta.token_ids)
-        self._add("generated_tokens", generated)
-        self._add("cached_tokens", totals.cached if totals else delta.cached_tokens)
-        if totals:
-            self._add("prompt_tokens", totals.prompt)
-        return generated
+        if totals := delta.totals:
+            usage, self._uncounted_deltas = Usage(0, totals.prompt, totals.cached, totals.generated), 0
+        else:
+            usage = Usage(0, 0, delta.cached_tokens, len(delta.token_ids))
+            self._uncounted_deltas += self._is_remote and bool(delta.text or delta.reasoning or delta.calls)
+        self._count(usage)
+        return usage.completion_tokens
+
+    def _count(self, usage: Usage) -> None:
+        assert self._charge
+        self._charge(usage)
+        self._add("generated_tokens", usage.completion_tokens)
+        self._add("cached_tokens", usage.cached_tokens)
+        self._add("prompt_tokens", usage.prompt_tokens)
 
     def _add(self, family: str, amount: float) -> None:
         self._meter.add(family, amount, model=self._name)
 
     def _observe(self, family: str, seconds: float) -> None:
-        self._meter.observe(family, seconds, model=self._name)
+        if self._is_live:
+            self._meter.observe(family, seconds, model=self._name)
 
 
 def _outcome_of(error: Exception) -> str:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from app.errors import ModelIdentityMismatch, ModelUnavailable, ReplicaLost, RoundhouseError, StreamPaused
 from app.gateway.admission import AdmissionController
 from app.gateway.backend import Backend
+from app.gateway.dispatch import Ticket
 from app.messages import Delta, GenerateRequest, Progress, Started, Target
 from app.metrics import Meter
 from app.registry.state import RegistryClient
@@ -126,24 +127,28 @@ class RetryPolicy:
 
 
 async def generate_with_retry(
-    request: GenerateRequest, retry: RetryPolicy, admission: AdmissionController
+    request: GenerateRequest, retry: RetryPolicy, admission: AdmissionController, ticket: Ticket
 ) -> AsyncGenerator[Started | Delta]:
-    """Yield one `Started` and then the deltas. After a failover, it resumes from the tokens so far."""
+    """Yield one `Started` and then the deltas. After a failover or a pause, it resumes where it was."""
     started: Started | None = None
     progress: dict[int, Progress] = {}
     timeout: float | None = None  # until the first start, the admission controller's own applies
+    may_pause = ticket.is_batch or ticket.key is not None  # that happens at a delta, so they must be frequent
     while True:
+        await ticket.dispatched.wait()
         attempt = replace(
             request,
+            stream=request.stream or may_pause,
             target=retry.next_target(),
             progress=dict(progress),
             attempt=retry.attempt,
-            is_overloaded=bool(admission.queued),
+            is_overloaded=bool(admission.queued) or (may_pause and not request.stream),
         )
         try:
             async with retry.next_attempt(), aclosing(retry.backend.generate(attempt)) as events:
                 async with asyncio.timeout(timeout and retry.seconds_left(timeout)):
                     first = await anext(events)
+                admission.dispatcher.mark_started(ticket)
                 if started is None:
                     assert isinstance(first, Started)
                     retry.pin(replace(attempt.target, fingerprint=first.fingerprint or None))
@@ -156,6 +161,9 @@ async def generate_with_retry(
                     if received[delta.choice] == _DELTAS_THAT_SHOW_PROGRESS:
                         retry.record_progress()
                     yield delta
+                    is_resumable = started.fingerprint and not delta.finish_reason
+                    if may_pause and is_resumable and admission.dispatcher.pause_if_needed(ticket):
+                        raise StreamPaused("Another request needs the slot.")
                 return
         except (StreamPaused, *RETRYABLE) as error:
             if sum(choice.finished for choice in progress.values()) == len(request.prompts) * request.n:

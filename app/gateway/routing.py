@@ -19,6 +19,7 @@ class RouteDecision:
     confident: bool
     route: RouteConfig | None  # None if the router only classifies
     skipped: tuple[str, ...] = ()  # the routers and models that were overloaded or down
+    id: str | None = None  # in the router's `decision_log`, if it has one
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,11 @@ from starlette.types import ASGIApp
 
 from app.errors import RoundhouseError
 from app.gateway.gateway import Gateway
+from app.http.admin import aliases, decisions, status, teams, versions
 from app.http.admin import routes as admin
-from app.http.admin import status
 from app.http.anthropic import routes as anthropic
+from app.http.batches import files
+from app.http.batches import routes as batches
 from app.http.console.middleware import ConsoleMiddleware
 from app.http.embeddings import classify, cohere, rerank, tei, vectors
 from app.http.embeddings import openai as openai_embeddings
@@ -35,12 +37,19 @@ _ROUTES = (
     cohere,
     tei,
     classify,
+    decisions,
     tokenize,
+    files,
+    batches,
     status,
+    teams,
+    versions,
+    aliases,
     admin,
 )
 _EXPOSED_HEADERS = (
     "Retry-After",
+    "X-Decision-Id",
     "X-Ignored",
     "X-Model-Fingerprint",
     "X-Request-Id",
@@ -63,7 +72,7 @@ class _Application(FastAPI):
     def openapi(self) -> dict[str, Any]:
         """Add the API key to the document, as FastAPI cannot see that the guard checks one."""
         document, keys = super().openapi(), self.state.keys
-        if keys.api or keys.admin:
+        if keys.are_required or keys.admin:
             document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
             document["security"] = [{"key": []}]
         return document
@@ -71,7 +80,8 @@ class _Application(FastAPI):
 
 def create_app(gateway: Gateway, api_key: str | None, admin_key: str | None = None) -> FastAPI:
     app = _Application(title="Roundhouse", docs_url=None, redoc_url=None)
-    app.state.gateway, app.state.keys = gateway, ApiKeys(api_key, admin_key)
+    app.state.gateway = gateway
+    app.state.keys = ApiKeys(api_key, admin_key, lambda: app.state.gateway.view.catalog.keys)
     for routes in _ROUTES:
         app.include_router(routes.router)
     for error in (RoundhouseError, RequestValidationError, HTTPException, Exception):

@@ -7,14 +7,14 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
-from app.config import NAME_PATTERN, NAME_RULE
-from app.errors import InvalidRequest, Overloaded, RemoteError, RoundhouseError, http_status
+from app.config import NAME_PATTERN, NAME_RULE, TARGET_PATTERN
+from app.errors import InvalidRequest, Overloaded, RateLimited, RemoteError, RoundhouseError, http_status
 from app.http.replies import Json
 
 _TEI_ROUTES = ("/", "/embed", "/info", "/predict", "/rerank", "/similarity")
 _TEI_TYPES = {400: "Validation", 413: "Validation", 429: "Overloaded", 503: "Unhealthy"}
 _ANTHROPIC_ROUTES = "/v1/messages"  # and all below it
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 
@@ -52,6 +52,8 @@ async def error_response(request: Request, error: Exception) -> Json:
     headers = error.headers if isinstance(error, HTTPException) else _HEADERS.get(status)
     if isinstance(error, RemoteError) and error.retry_after:
         headers = {"Retry-After": error.retry_after}
+    if isinstance(error, RateLimited):
+        headers = {"Retry-After": f"{error.retry_after_s:g}"}
     path = route_path(request.scope)
     if path.startswith(_ANTHROPIC_ROUTES):
         return Json(describe_as_anthropic(error), status, headers)
@@ -87,7 +89,7 @@ def _message_of(problem: dict[str, Any]) -> str:
     match problem["type"]:
         case "union_tag_invalid":
             return f"Input should be one of {problem['ctx']['expected_tags']}"
-        case "string_pattern_mismatch" if problem["ctx"]["pattern"] == NAME_PATTERN:
+        case "string_pattern_mismatch" if problem["ctx"]["pattern"] in (NAME_PATTERN, TARGET_PATTERN):
             return f"A name has {NAME_RULE}"
         case "union_tag_not_found":
             return "Field required"

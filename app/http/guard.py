@@ -14,10 +14,14 @@ from app.errors import InvalidRequest, RoundhouseError
 from app.http.bodies import CLIENT_TIMEOUT_S, BodyReader
 from app.http.errors import error_response, route_path
 from app.http.ignored import IgnoredInputs, current_ignored
+from app.http.uploads import is_upload
 from app.messages import current_request_id
-from app.registry.keys import ApiKeys
+from app.registry.keys import ApiKeys, current_caller
+from app.registry.view import current_session
 
 _OPEN_ROUTES = ("/health", "/ready")  # probes carry no key
+BATCH_CALLER = "roundhouse.batch_caller"  # in the ASGI scope of a batch's line, which has no host and no key
+_SESSION_HEADERS = ("X-Session-Id", "Session-Id", "Session_Id", "X-Claude-Code-Session-Id")
 
 
 class HostMiddleware:
@@ -28,7 +32,8 @@ class HostMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["type"] == "http" and route_path(scope) not in _OPEN_ROUTES:  # a probe names an address
+        is_remote = scope["type"] == "http" and BATCH_CALLER not in scope
+        if is_remote and route_path(scope) not in _OPEN_ROUTES:  # a probe names an address
             request = Request(scope)
             host = host_name(request.headers.get("Host", ""))
             if not any(fnmatchcase(host, pattern) for pattern in self._patterns):
@@ -56,12 +61,16 @@ class GuardMiddleware:
         request = Request(scope, receive)
         # Serve adds this header if the client did not, and repeats it in the reply.
         current_request_id.set(quote(request.headers.get("X-Request-Id", "")[:128], safe=":"))
+        current_session.set(next(filter(None, map(request.headers.get, _SESSION_HEADERS)), None))
         if route_path(scope) in _OPEN_ROUTES:  # they answer at once, and read no body
             await self._app(scope, receive, send)
             return
         async with AsyncExitStack() as stack:
             try:
-                self._keys.check_client(_offered_keys(request))
+                current_caller.set(scope.get(BATCH_CALLER) or self._keys.authenticate(_offered_keys(request)))
+                if is_upload(scope):  # its route reads the body, within limits of its own
+                    await self._app(scope, receive, send)
+                    return
                 body = await stack.enter_async_context(self._bodies.read(request))
             except RoundhouseError as error:
                 response = await error_response(request, error)
@@ -108,13 +117,7 @@ async def _cancel_and_wait(handler: asyncio.Future[None]) -> None:
 
 async def require_admin(request: Request) -> None:
     """A FastAPI dependency that raises unless the request has the admin key."""
-    request.app.state.keys.check_admin(_offered_keys(request))
-
-
-def caller_id(request: Request) -> str:
-    """Return an id for the key that a request was let in with."""
-    keys: ApiKeys = request.app.state.keys
-    return keys.identify(_offered_keys(request))
+    request.app.state.keys.check_admin(current_caller.get())
 
 
 def _offered_keys(request: Request) -> list[bytes]:

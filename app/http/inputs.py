@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Discriminator, Field, NonNegativeInt
 from app.errors import InvalidRequest
 from app.gateway.gateway import Gateway
 from app.http.ignored import ignore, ignore_unknown_key
+from app.registry.view import current_session
 
 T = TypeVar("T")
 _MAX_UNKNOWN_KEYS = 64  # in one object
@@ -93,6 +94,19 @@ class RequestBody(RequestObject):
                 name = ascii(key[:100])[1:-1]
                 message = f"'{name}' holds a lone surrogate, which is not text, or is nested too deeply."
                 raise InvalidRequest(message, name) from None
+        return data
+
+    @model_validator(mode="before")
+    @classmethod
+    def _note_session(cls, data: Any) -> Any:
+        """Take the session that an alias sticks to from the body, if no header has named one."""
+        if isinstance(data, dict) and current_session.get() is None:
+            metadata = data.get("metadata")
+            anthropic_user = metadata.get("user_id") if isinstance(metadata, dict) else None
+            names = [*map(data.get, ("user", "safety_identifier", "prompt_cache_key")), anthropic_user]
+            current_session.set(
+                next((str(name) for name in names if name and isinstance(name, str | int)), None)
+            )
         return data
 
 

@@ -19,6 +19,8 @@ class Json(JSONResponse):
 def model_headers(fingerprint: str | None, decision: RouteDecision | None = None) -> dict[str, str]:
     """Return the headers that give the model's fingerprint and, if it was routed to, the reason."""
     headers = {"X-Model-Fingerprint": fingerprint} if fingerprint else {}
+    if decision and decision.id:
+        headers["X-Decision-Id"] = decision.id
     if decision and decision.skipped:
         headers["X-Route-Fallback"] = ", ".join(decision.skipped)
     if decision and decision.label is not None:

@@ -1,12 +1,13 @@
-"""The catalog of adapters, aliases and routes, and the changes that can be made to it."""
+"""The catalog: the adapters, versions, aliases, routes and keys that can change while the server runs."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
-from app.config import Routing
+from app.config import Routing, unversioned
 from app.messages import AdapterFiles
 
 AliasWeights = dict[str, float]  # each target's share of an alias's requests
+ORIGINAL = 0  # the number of the version that was not pushed: the config's, a folder's or a route's
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,7 @@ class AdapterEntry:
 
     base: str
     source: str
-    origin: Literal["config", "adapter_dir", "route"]
+    origin: Literal["config", "adapter_dir", "route", "push"]
     revision: str | None = None
     digest: str | None = None  # of its files, when they were last complete
     error: str | None = None  # why the files cannot be read at present
@@ -24,7 +25,45 @@ class AdapterEntry:
 
     @property
     def files(self) -> AdapterFiles | None:
-        return AdapterFiles(self.base, self.source, self.revision, self.digest) if self.digest else None
+        if not self.digest:
+            return None
+        return AdapterFiles(self.base, self.source, self.revision, self.digest, self.origin == "push")
+
+
+@dataclass(frozen=True)
+class Version:
+    """One pushed version of an adapter or a router. Two are equal if they would answer alike."""
+
+    digest: str  # of its files, and the name of their folder
+    created: int = field(compare=False)
+    bytes: int = field(compare=False)
+    system_prompt: str | None = None
+    max_concurrent_requests: int | None = None
+    fingerprint: str | None = field(default=None, compare=False)  # a router's, when it was pushed
+
+
+@dataclass
+class History:
+    """The pushed versions of one name, by number."""
+
+    base: str | None  # an adapter's generator, or None for a router
+    current: int | None  # None: the name is served only with a version
+    versions: dict[int, Version] = field(default_factory=dict)
+    previous: list[int] = field(default_factory=list)  # a rollback goes to the last of these
+
+
+@dataclass(frozen=True)
+class TeamKey:
+    """An API key that an admin has created. Only its hash is kept."""
+
+    name: str
+    digest: str
+    hint: str  # the key's last characters
+    created: int
+    models: tuple[str, ...] | None = None  # None: all
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+    revoked: int | None = None  # when
 
 
 @dataclass(frozen=True)
@@ -32,12 +71,28 @@ class Catalog:
     """A snapshot of everything that can change while the server runs. Each change gives a new `version`."""
 
     version: str = ""
-    adapters: dict[str, AdapterEntry] = field(default_factory=dict)
+    adapters: dict[str, AdapterEntry] = field(default_factory=dict)  # the current version of each
     aliases: dict[str, AliasWeights] = field(default_factory=dict)
     loads: dict[str, int] = field(default_factory=dict)  # how many times each model was told to reload
     unloaded: frozenset[str] = frozenset()
     warnings: tuple[str, ...] = ()
     routing: dict[str, Routing] = field(default_factory=dict)  # overrides of the config's, by router
+    histories: dict[str, History] = field(default_factory=dict)  # of the names that were pushed to
+    adapter_versions: dict[str, AdapterEntry] = field(default_factory=dict)  # of those, by `name@number`
+    router_folders: dict[str, str] = field(default_factory=dict)  # of each whose current version was pushed
+    keys: dict[str, TeamKey] = field(default_factory=dict)  # by digest
+
+    def adapter(self, target: str) -> AdapterEntry | None:
+        """The adapter that a name stands for, with or without a version."""
+        name = unversioned(target)
+        if target == name or (target == f"{name}@{ORIGINAL}" and name not in self.histories):
+            return self.adapters.get(name)
+        return self.adapter_versions.get(target)
+
+    def base_of(self, name: str) -> str | None:
+        """The generator of the adapter `name`, even if none of its versions is current."""
+        known = self.adapters.get(name) or self.histories.get(name)
+        return known.base if known else None
 
     def desired_load_id(self, model: str) -> int | None:
         """The load that a model's replicas should serve, or None if it is unloaded. Each reload adds one."""
@@ -47,46 +102,3 @@ class Catalog:
         """The adapters of a generator that its `preload` names and whose files are complete."""
         own = {name: each.files for name, each in self.adapters.items() if each.base == model and each.files}
         return [own[name] for name in (own if preload is True else preload or ()) if name in own]
-
-
-@dataclass(frozen=True)
-class RegisterAdapter:
-    """A change that adds an adapter, or replaces one."""
-
-    name: str
-    adapter: AdapterEntry
-    replace: bool
-
-
-@dataclass(frozen=True)
-class UnregisterAdapter:
-    """A change that removes an adapter."""
-
-    name: str
-
-
-@dataclass(frozen=True)
-class SetAlias:
-    """A change that adds, replaces or removes an alias."""
-
-    name: str
-    targets: AliasWeights | None  # None removes it
-
-
-@dataclass(frozen=True)
-class SetLoaded:
-    """A change that loads, reloads or unloads a model."""
-
-    model: str
-    loaded: bool
-
-
-@dataclass(frozen=True)
-class SetRouting:
-    """A change to a router's routes or threshold."""
-
-    router: str
-    keys: dict[str, Any] | None  # of a Routing; those left out stay. None goes back to the config
-
-
-Change = RegisterAdapter | UnregisterAdapter | SetAlias | SetLoaded | SetRouting

@@ -1,24 +1,30 @@
 """Validates and applies changes to the saved state. Nothing here reads or writes a file."""
 
+import time
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from pydantic import ValidationError
 
-from app.config import INGRESS, REGISTRY, Config, Routing, check_routers
-from app.errors import InvalidRequest, ModelNotFound
-from app.registry.catalog import (
-    AdapterEntry,
-    AliasWeights,
-    Catalog,
+from app.config import INGRESS, REGISTRY, Config, Routing, check_routers, unversioned
+from app.errors import InvalidRequest, ModelNotFound, NotFound
+from app.registry import histories
+from app.registry.catalog import ORIGINAL, AdapterEntry, AliasWeights, Catalog, History, TeamKey
+from app.registry.changes import (
+    AddKey,
+    AddVersion,
     Change,
+    PruneVersions,
     RegisterAdapter,
+    RevokeKey,
     SetAlias,
     SetLoaded,
     SetRouting,
+    SetVersion,
     UnregisterAdapter,
 )
-from app.registry.state_file import SavedState
+from app.registry.saved_state import SavedState
 
 
 def as_generators(routers: Mapping[str, set[str]]) -> dict[str, str]:
@@ -41,36 +47,101 @@ class StateEditor:
                 self._register(change)
             case UnregisterAdapter(name):
                 self._unregister(name)
+            case AddVersion():
+                self._add_version(change)
+            case SetVersion(name, number):
+                self._set_version(name, number)
+            case PruneVersions(name):
+                histories.prune(self._history(name), change, self._users())
             case SetAlias(name, targets):
                 self._set_alias(name, targets)
             case SetLoaded(model, loaded):
                 self._set_loaded(model, loaded)
             case SetRouting(router, keys):
                 self._set_routing(router, keys)
+            case AddKey(key):
+                self._add_key(key)
+            case RevokeKey(name, purge):
+                self._revoke_key(name, purge)
+        self._reload_changed_routers()
         return self._saved
 
     def _register(self, change: RegisterAdapter) -> None:
         name, previous = change.name, self._catalog.adapters.get(change.name)
-        if previous is None:
-            self._check_free(name, "lora_name")
-        elif previous.base != change.adapter.base:
-            raise InvalidRequest(
-                f"'{name}' is an adapter of '{previous.base}'. Unload it first.", "lora_name"
-            )
-        elif not change.replace and previous.digest not in (None, change.adapter.digest):
+        self._check_base(name, change.adapter.base, "lora_name")
+        if previous and not change.replace and previous.digest not in (None, change.adapter.digest):
             raise InvalidRequest(
                 f"'{name}' is loaded already. Set 'load_inplace' to replace it.", "lora_name"
             )
         self._saved.adapters[name] = change.adapter
         self._saved.removed.pop(name, None)
+        if name in self._catalog.histories:
+            histories.promote(self._saved.histories[name], ORIGINAL)
 
     def _unregister(self, name: str) -> None:
-        if name not in self._catalog.adapters:
+        if name in self._saved.histories and name not in self._catalog.histories:  # they are not served
+            del self._saved.histories[name]
+            return
+        if self._catalog.base_of(name) is None:
             raise ModelNotFound(f"There is no adapter '{name}'.", "lora_name")
         self._check_unused(name, "lora_name")
         self._saved.adapters.pop(name, None)
+        self._saved.histories.pop(name, None)
         if discovered := self._discovered.get(name):
             self._saved.removed[name] = discovered.digest
+
+    def _add_version(self, change: AddVersion) -> None:
+        name, saved = change.name, self._saved
+        if change.base:
+            self._check_base(name, change.base, "name")
+        if name in saved.histories and name not in self._catalog.histories:
+            raise InvalidRequest(
+                f"'{name}' has versions from when the config had other models. Remove it first.", "name"
+            )
+        has_original = name in self._catalog.adapters or name in self._config.routers
+        history = saved.histories.setdefault(name, History(change.base, ORIGINAL if has_original else None))
+        if (number := histories.number_of(history, change.version)) is None:
+            number = saved.last_versions[name] = saved.last_versions.get(name, 0) + 1
+            history.versions[number] = change.version
+        if change.promote:
+            histories.promote(history, number)
+
+    def _set_version(self, name: str, number: int | None) -> None:
+        history = self._history(name)
+        if number is None:
+            histories.roll_back(name, history)
+        else:
+            if number != ORIGINAL:
+                histories.check_exists(name, history, number, "version")
+            histories.promote(history, number)
+        if history.base and history.current == ORIGINAL:
+            original = self._catalog.adapter(f"{name}@{ORIGINAL}")
+            if cause := original.error if original else "It has none but those that were pushed.":
+                raise InvalidRequest(f"Version {ORIGINAL} of '{name}' cannot be served. {cause}", "version")
+
+    def _history(self, name: str) -> History:
+        if name not in self._catalog.histories:
+            raise InvalidRequest(f"No version of '{name}' has been pushed.", "name")
+        return self._saved.histories[name]
+
+    def _reload_changed_routers(self) -> None:
+        """Have a router's replicas swap in its current version. An adapter's is named in each request."""
+        for name in self._config.routers:
+            before, after = self._catalog.histories.get(name), self._saved.histories.get(name)
+            if after and not after.base and after.current != (before.current if before else ORIGINAL):
+                self._saved.loads[name] = self._saved.loads.get(name, 0) + 1
+
+    def _add_key(self, key: TeamKey) -> None:
+        if (existing := self._saved.keys.get(key.name)) and not existing.revoked:
+            raise InvalidRequest(f"There is a key '{key.name}' already. Revoke it first.", "name")
+        self._saved.keys[key.name] = key
+
+    def _revoke_key(self, name: str, purge: bool) -> None:
+        if (key := self._saved.keys.get(name)) is None:
+            raise NotFound(f"There is no key '{name}'.", "name")
+        self._saved.keys[name] = replace(key, revoked=key.revoked or int(time.time()))
+        if purge:
+            del self._saved.keys[name]
 
     def _set_alias(self, name: str, targets: AliasWeights | None) -> None:
         if targets is None:
@@ -124,19 +195,32 @@ class StateEditor:
         return self._kind(next(iter(self._catalog.aliases.get(name, [name]))))
 
     def _existing(self, targets: AliasWeights) -> list[str]:
-        return [name for name in targets if name in self._catalog.adapters or name in self._config.models]
+        return [name for name in targets if self._catalog.adapter(name) or name in self._config.models]
 
     def _kind(self, target: str) -> str:
-        adapter = self._catalog.adapters.get(target)
+        adapter = self._catalog.adapter(target)
         if model := self._config.models.get(adapter.base if adapter else target):
             return model.role
         raise InvalidRequest(f"The target '{target}' is no model or adapter.", "targets")
 
+    def _check_base(self, name: str, base: str, param: str) -> None:
+        """Check that `name` is free, or is an adapter of `base`."""
+        if (known := self._catalog.base_of(name)) is None:
+            self._check_free(name, param)
+        elif known != base:
+            raise InvalidRequest(f"'{name}' is an adapter of '{known}'. Unload it first.", param)
+
     def _check_free(self, name: str, param: str) -> None:
-        if name in {INGRESS, REGISTRY, *self._config.models, *self._catalog.adapters, *self._catalog.aliases}:
+        catalog = self._catalog
+        if name in {INGRESS, REGISTRY, *self._config.models, *catalog.aliases} or catalog.base_of(name):
             raise InvalidRequest(f"The name '{name}' is taken.", param)
 
     def _check_unused(self, name: str, param: str) -> None:
-        routers = self._saved.route_targets(self._config)
-        if users := [user for user, targets in (routers | self._catalog.aliases).items() if name in targets]:
-            raise InvalidRequest(f"'{name}' is a target of '{users[0]}'. Change that first.", param)
+        for target, user in self._users().items():
+            if unversioned(target) == name:
+                raise InvalidRequest(f"'{target}' is a target of '{user}'. Change that first.", param)
+
+    def _users(self) -> dict[str, str]:
+        """A router or an alias for each name that one of them sends requests to."""
+        referrers = self._saved.route_targets(self._config) | self._catalog.aliases
+        return {target: user for user, targets in referrers.items() for target in targets}

@@ -1,36 +1,102 @@
-"""API keys: who may send requests, and who may change the server."""
+"""API keys: who is calling, what they may use, and who may change the server."""
 
+import hashlib
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 
-from app.errors import InvalidApiKey
+from app.config import unversioned
+from app.errors import InvalidApiKey, ModelNotAllowed
+from app.registry.catalog import TeamKey
+
+# The names in the usage figures of callers who have no team key.
+ADMIN, API, ANONYMOUS = RESERVED_NAMES = ("admin", "api", "anonymous")
+_MAX_NAMES_IN_ERROR = 50
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Whoever sent a request."""
+
+    name: str = ANONYMOUS
+    key: TeamKey | None = None
+    is_batch: bool = False  # whether the request is a line of one of their batches
+
+    @property
+    def id(self) -> str:
+        """What owns the caller's stored things. Those without a key share that of `ROUNDHOUSE_API_KEY`."""
+        return self.key.digest if self.key else ADMIN if self.is_admin else API
+
+    @property
+    def is_admin(self) -> bool:
+        return self.name == ADMIN
+
+    def may_use(self, model: str) -> bool:
+        """Whether the caller may ask for a name. An adapter's name covers all its versions."""
+        allowed = self.key.models if self.key else None
+        return allowed is None or model in allowed or unversioned(model) in allowed
+
+    def check_may_use(self, model: str) -> None:
+        if self.key and not self.may_use(model):
+            listed = ", ".join((self.key.models or ["no model"])[:_MAX_NAMES_IN_ERROR])
+            raise ModelNotAllowed(
+                f"The key '{self.name}' may not use {model[:200]!r}. It may use: {listed}.", "model"
+            )
+
+
+current_caller: ContextVar[Caller] = ContextVar("caller", default=Caller())  # noqa: B039  (it is frozen)
+
+
+def new_secret() -> str:
+    return f"rh-{secrets.token_hex(24)}"
+
+
+def key_digest(secret: bytes) -> str:
+    """Hash a team's key. It is random and long, so it needs neither a salt nor a slow hash."""
+    return hashlib.sha256(secret).hexdigest()
 
 
 @dataclass(frozen=True)
 class ApiKeys:
-    """The server's two keys. Each check takes the keys that a request offers, and raises if none fits."""
+    """The server's keys: two from its environment, and the teams' in the catalog."""
 
     api: str | None = None
     admin: str | None = None  # it also allows everything that the API key does
+    team_keys: Callable[[], Mapping[str, TeamKey]] = dict  # by digest
 
-    def check_client(self, offered: Sequence[bytes]) -> None:
-        if self.api and not (_matches(offered, self.api) | _matches(offered, self.admin)):
-            raise InvalidApiKey(
-                "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'X-Api-Key: KEY'."
-            )
+    @property
+    def are_required(self) -> bool:
+        return bool(self.api or self.team_keys())
 
-    def check_admin(self, offered: Sequence[bytes]) -> None:
+    def authenticate(self, offered: Sequence[bytes]) -> Caller:
+        """Return the caller that one of a request's keys stands for, or raise if a key is needed."""
+        if _matches(offered, self.admin):
+            return Caller(ADMIN)
+        if _matches(offered, self.api):
+            return Caller(API)
+        if not self.are_required:
+            return Caller()
+        for key in filter(None, map(self.team_keys().get, map(key_digest, offered))):
+            check_not_revoked(key, self.team_keys())
+            return Caller(key.name, key)
+        raise InvalidApiKey(
+            "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'X-Api-Key: KEY'."
+        )
+
+    def check_admin(self, caller: Caller) -> None:
         if not self.admin:
             raise InvalidApiKey(
                 "Routes that change the server are off. Start it with ROUNDHOUSE_ADMIN_KEY set."
             )
-        if not _matches(offered, self.admin):
+        if not caller.is_admin:
             raise InvalidApiKey("This route needs the admin key. Send it as 'Authorization: Bearer KEY'.")
 
-    def identify(self, offered: Sequence[bytes]) -> str:
-        """Return an id for the caller's key. Without an API key, all who lack the admin key share one."""
-        return "admin" if _matches(offered, self.admin) else "api"
+
+def check_not_revoked(key: TeamKey, keys: Mapping[str, TeamKey]) -> None:
+    """Raise unless the catalog's `keys` still allow `key`."""
+    if key.digest not in keys or keys[key.digest].revoked:
+        raise InvalidApiKey(f"The key '{key.name}' has been revoked.")
 
 
 def _matches(offered: Sequence[bytes], key: str | None) -> bool:

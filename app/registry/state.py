@@ -1,14 +1,18 @@
 """What the registry tells an ingress replica, and what an ingress replica can ask of it."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol, TypeVarTuple
 
-from app.messages import AdapterState, ModelInfo
+from app.messages import AdapterFiles, AdapterState, ModelInfo, Result
 from app.metrics import MetricSamples
-from app.registry.catalog import AdapterEntry, Catalog, Change
+from app.registry.catalog import AdapterEntry, Catalog
+from app.registry.changes import Change
 from app.registry.responses import StoredResponse
 
 RequestCounts = dict[str, tuple[int, int]]  # one ingress replica's running and queued requests, by deployment
+Spending = Mapping[tuple[str, str], int]  # what it has charged to rate limits, by a key's digest and the unit
+Arguments = TypeVarTuple("Arguments")
 Phase = Literal["loading", "ready", "sleeping", "failed", "unloading", "unloaded"]
 
 
@@ -31,13 +35,33 @@ class ModelState:
 
 
 @dataclass(frozen=True)
+class DesiredState:
+    """What the registry tells a model's replica to load."""
+
+    load_id: int | None  # see `Catalog.desired_load_id`
+    preload: list[AdapterFiles] = field(default_factory=list)
+    pushed_folder: str | None = None  # of a router, in place of the config's source
+
+
+@dataclass(frozen=True)
+class IngressReport:
+    """What an ingress replica tells the registry about itself in a poll."""
+
+    version: str | None = None  # of its catalog
+    counts: RequestCounts = field(default_factory=dict)
+    spending: Spending = field(default_factory=dict)
+    has_unsaved_records: bool = False
+
+
+@dataclass(frozen=True)
 class RegistrySnapshot:
     """The registry's answer to a poll by an ingress replica."""
 
     states: dict[str, ModelState]
     catalog: Catalog | None = None  # None if it has not changed
-    peer_counts: list[RequestCounts] = field(default_factory=list)  # of each other ingress replica
+    peers: dict[str, IngressReport] = field(default_factory=dict)  # the other ingress replicas
     draining: bool = False  # the server is about to stop
+    has_batches: bool = False  # some batch has not ended
 
 
 class ResponseStoreClient(Protocol):
@@ -69,6 +93,9 @@ class RegistryClient(Protocol):
 
     async def change(self, change: Change) -> None:
         """Save a change to the catalog."""
+
+    async def run(self, method: Callable[[Any, *Arguments], Result], *args: *Arguments) -> Result:
+        """Call a method of one of the registry's `Stores`."""
 
     async def metrics(self) -> MetricSamples:
         """The metrics of all replicas, with this one's up to this moment."""

@@ -1,5 +1,6 @@
 """The only writer of the catalog."""
 
+import sqlite3
 import threading
 import time
 import uuid
@@ -11,9 +12,12 @@ from pathlib import Path
 from app.config import INGRESS, REGISTRY, Config, check_routers
 from app.errors import InvalidRequest, LoadError
 from app.registry.adapter_folders import WatchedFolder, check_source, read_digest, read_if_stable
-from app.registry.catalog import AdapterEntry, Catalog, Change
+from app.registry.catalog import ORIGINAL, AdapterEntry, Catalog, History
+from app.registry.changes import AddVersion, Change
+from app.registry.database import Database
 from app.registry.editing import StateEditor, as_generators
-from app.registry.state_file import SavedState, file_version, locked
+from app.registry.saved_state import SavedState, saved_revision
+from app.registry.versions import VersionStore
 
 
 class CatalogStore:
@@ -24,9 +28,13 @@ class CatalogStore:
 
     def __init__(self, config: Config, state_dir: Path, revisions: Mapping[str, str | None]) -> None:
         self.catalog = Catalog()
-        self._config, self._state_dir = config, state_dir
+        self.database = Database(state_dir.absolute())
+        self.versions = VersionStore(self.database, config.max_upload_mib)
+        self._config = config
         self._lock = threading.Lock()
-        self._saved_version, self._saved = file_version(state_dir), SavedState.read(state_dir)
+        with self.database.read() as connection:
+            self._revision = saved_revision(connection)
+            self._saved = SavedState.read(self.database, connection)
         self._configured = {
             name: read_digest(
                 AdapterEntry(base, origin="config", revision=revisions.get(entry.source), **dict(entry))
@@ -44,8 +52,8 @@ class CatalogStore:
     def scan(self) -> None:
         """Read the watched folders again, and any change that another registry has saved."""
         with self._lock:
-            with suppress(LoadError):  # a change will report it
-                self._read_saved_if_changed()
+            with suppress(LoadError), self.database.read() as connection:  # a change will report an error
+                self._read_saved_if_changed(connection)
             for folder in self._folders:
                 folder.scan()
             self._publish()
@@ -66,28 +74,33 @@ class CatalogStore:
 
     def apply(self, change: Change) -> None:
         """Save a change to disk and publish it. If this raises, nothing has changed."""
-        with self._lock, locked(self._state_dir):
-            if self._read_saved_if_changed():
-                self._publish()
-            saved = StateEditor(self._config, self.catalog, self._discovered(), self._saved).apply(change)
-            saved.write(self._state_dir)
-            self._saved_version, self._saved = file_version(self._state_dir), saved
+        with self._lock:
+            with self.database.write() as connection:
+                if self._read_saved_if_changed(connection):
+                    self._publish()
+                saved = StateEditor(self._config, self.catalog, self._discovered(), self._saved).apply(change)
+                if isinstance(change, AddVersion):
+                    self.versions.check_present(change.version.digest)
+                revision = saved.write(connection)
+            self._revision, self._saved = revision, saved
             self._publish()
+            self.versions.delete_unused()
 
-    def _read_saved_if_changed(self) -> bool:
-        if (version := file_version(self._state_dir)) in (None, self._saved_version):
+    def _read_saved_if_changed(self, connection: sqlite3.Connection) -> bool:
+        if (revision := saved_revision(connection)) in (None, self._revision):
             return False
-        self._saved_version, self._saved = version, SavedState.read(self._state_dir)
+        self._revision, self._saved = revision, SavedState.read(self.database, connection)
         return True
 
     def _read_again(self, name: str) -> float:
+        name = name.removesuffix(f"@{ORIGINAL}")
         with self._lock:
             waits = [folder.scan_adapter(name) for folder in self._folders]
             for adapters in (self._saved.adapters, self._configured):
                 if name in adapters:
                     adapters[name], wait = read_if_stable(adapters[name])
                     waits.append(wait)
-            if name in self.catalog.adapters or any(name in folder.adapters for folder in self._folders):
+            if self.catalog.base_of(name) or any(name in folder.adapters for folder in self._folders):
                 self._publish()
         return max(waits, default=0)
 
@@ -99,6 +112,7 @@ class CatalogStore:
 
     def _publish(self) -> None:
         saved, config, discovered = self._saved, self._config, self._discovered()
+        self.versions.in_use = {v.digest for each in saved.histories.values() for v in each.versions.values()}
         taken = {INGRESS, REGISTRY, *config.models}
         aliases = {n: to for n, to in (config.aliases | saved.aliases).items() if to and n not in taken}
         taken |= aliases.keys()
@@ -115,6 +129,14 @@ class CatalogStore:
         warnings += [
             f"{a.source} is not served: its name is taken, or its generator is gone." for a in unserved
         ]
+        histories = {n: each for n, each in saved.histories.items() if self._fits(n, each, taken, served)}
+        warnings += [
+            f"The pushed versions of '{name}' are not served: they do not fit this config."
+            for name in saved.histories.keys() - histories.keys()
+        ]
+        versions = self._adapter_versions(histories, served)
+        served = {name: adapter for name, adapter in served.items() if name not in histories}
+        served |= {n: versions[key] for n, h in histories.items() if (key := f"{n}@{h.current}") in versions}
         routing = {name: entry for name, entry in saved.routing.items() if name in config.routers}
         routers = saved.route_targets(config)
         try:
@@ -130,6 +152,32 @@ class CatalogStore:
             frozenset(saved.unloaded),
             tuple(warnings),
             routing,
+            histories,
+            versions,
+            {
+                name: str(self.versions.folder_of(history.versions[history.current].digest))
+                for name, history in histories.items()
+                if history.current and not history.base
+            },
+            {key.digest: key for key in saved.keys.values()},
         )
         if catalog != self.catalog or not catalog.version:
             self.catalog = replace(catalog, version=uuid.uuid4().hex)
+
+    def _fits(self, name: str, history: History, taken: set[str], originals: dict[str, AdapterEntry]) -> bool:
+        """Whether the config still has the router or the generator that some versions were pushed to."""
+        if history.base is None:
+            return name in self._config.routers
+        same_base = name not in originals or originals[name].base == history.base
+        return history.base in self._config.generators and name not in taken and same_base
+
+    def _adapter_versions(
+        self, histories: dict[str, History], originals: dict[str, AdapterEntry]
+    ) -> dict[str, AdapterEntry]:
+        """An entry for each version of the adapters that were pushed to, by `name@number`."""
+        return {f"{name}@{ORIGINAL}": originals[name] for name in histories if name in originals} | {
+            f"{name}@{number}": self.versions.adapter_entry(history.base, version)
+            for name, history in histories.items()
+            if history.base
+            for number, version in history.versions.items()
+        }

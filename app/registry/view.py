@@ -1,19 +1,25 @@
 """An ingress replica's copy of the registry: which names exist, who serves each, and with what weights."""
 
+import hashlib
+import math
 import random
 from collections.abc import Mapping
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import TypeVar
 
-from app.config import Config, Routing
+from app.config import Config, Routing, unversioned
 from app.errors import LoadError, ModelNotFound
 from app.messages import ChatPrompt, ModelInfo, Target, current_request_id
-from app.registry.catalog import Catalog
+from app.registry.catalog import AliasWeights, Catalog
+from app.registry.keys import current_caller
 from app.registry.state import ModelState, RegistrySnapshot, RequestCounts
 from app.sources.adapter_files import adapter_fingerprint
 
 PromptT = TypeVar("PromptT")
 _MAX_NAMES_IN_ERROR = 50
+# A request's user or conversation, if it names one. An alias gives all of its requests the same target.
+current_session: ContextVar[str | None] = ContextVar("session", default=None)
 
 
 class RegistryView:
@@ -23,18 +29,23 @@ class RegistryView:
         self.config = config
         self.catalog = catalog
         self.states = {name: states[name] for name in config.models}
-        self.draining = False
+        self.draining = self.has_batches = False
         self._peer_counts: list[RequestCounts] = []
 
     def update(self, snapshot: RegistrySnapshot) -> None:
         self.catalog = snapshot.catalog or self.catalog
-        self.draining, self._peer_counts = snapshot.draining, snapshot.peer_counts
+        self.draining, self.has_batches = snapshot.draining, snapshot.has_batches
+        self._peer_counts = [peer.counts for peer in snapshot.peers.values()]
         for name in self.states.keys() & snapshot.states.keys():  # they differ during a redeploy
             self.states[name] = snapshot.states[name]
 
     @property
     def ingress_replicas(self) -> int:
         return 1 + len(self._peer_counts)
+
+    def requests_elsewhere(self, name: str) -> int:
+        """How many requests the other ingress replicas have open with a deployment."""
+        return sum(sum(counts.get(name, ())) for counts in self._peer_counts)
 
     def total_requests(self, name: str, own: RequestCounts) -> tuple[int, int]:
         """A deployment's running and queued requests: this ingress replica's `own` plus the others'."""
@@ -47,36 +58,45 @@ class RegistryView:
 
     @property
     def names(self) -> list[str]:
-        """Every name that can be served: each model followed by its adapters, and then the aliases."""
+        """The names that the caller may use: each model followed by its adapters, and then the aliases."""
         groups = {name: [name] for name in self.config.models}
         for name, adapter in self.catalog.adapters.items():
             if adapter.digest and adapter.base in groups:
                 groups[adapter.base].append(name)
-        return [name for group in [*groups.values(), self.catalog.aliases] for name in group]
+        names = (name for group in [*groups.values(), self.catalog.aliases] for name in group)
+        return list(filter(current_caller.get().may_use, names))
 
     def first_of_kind(self, kind: str) -> str | None:
-        return next((name for name, model in self.config.models.items() if model.kind == kind), None)
+        """The config's first model of a kind that the caller may use."""
+        names = (name for name, model in self.config.models.items() if model.kind == kind)
+        return next(filter(current_caller.get().may_use, names), None)
 
     def is_servable(self, name: str) -> bool:
-        adapter = self.catalog.adapters.get(name)
+        adapter = self.catalog.adapter(name)
         return bool(adapter.files) if adapter else name in self.config.models or name in self.catalog.aliases
 
     def deployment_of(self, name: str) -> str:
         """The deployment that serves a model or an adapter. Raises ModelNotFound if there is none."""
-        deployment = adapter.base if (adapter := self.catalog.adapters.get(name)) else name
+        deployment = adapter.base if (adapter := self.catalog.adapter(name)) else name
         if deployment not in self.states:
+            if versions := self._versions_of(unversioned(name)):
+                raise ModelNotFound(f"There is no model {name[:200]!r}, but there are: {versions}.", "model")
             names = self.names
             more = ", and more in /v1/models" if len(names) > _MAX_NAMES_IN_ERROR else ""
             listed = ", ".join(names[:_MAX_NAMES_IN_ERROR]) + more
             raise ModelNotFound(f"There is no model {name[:200]!r}. The models are: {listed}.", "model")
         return deployment
 
+    def _versions_of(self, name: str) -> str:
+        versions = [key for key in self.catalog.adapter_versions if unversioned(key) == name]
+        return ", ".join(versions[-_MAX_NAMES_IN_ERROR:])
+
     def info(self, name: str) -> ModelInfo | None:
         return self.states[self.deployment_of(name)].info
 
     def fingerprint(self, name: str) -> str | None:
         """The fingerprint of a model or an adapter, from what its replicas last reported."""
-        info, adapter = self.info(name), self.catalog.adapters.get(name)
+        info, adapter = self.info(name), self.catalog.adapter(name)
         if info and adapter:
             return adapter.digest and adapter_fingerprint(info.fingerprint, adapter.digest)
         return (info and info.fingerprint) or None
@@ -92,7 +112,7 @@ class RegistryView:
 
     def with_system_prompt(self, name: str, prompt: PromptT) -> PromptT:
         """Put the adapter's configured system prompt before a chat that has none."""
-        adapter = self.catalog.adapters.get(name)
+        adapter = self.catalog.adapter(name)
         if not (isinstance(prompt, ChatPrompt) and adapter and adapter.system_prompt):
             return prompt
         if any(message["role"] in ("system", "developer") for message in prompt.messages):
@@ -101,21 +121,35 @@ class RegistryView:
         return replace(prompt, messages=[system, *prompt.messages])
 
     def resolve_alias(self, target: Target) -> Target:
-        """Pick one of an alias's models: the one with the pinned fingerprint, or else at random by weight."""
-        weights = self.catalog.aliases.get(target.model)
-        if weights is None:
+        """Pick one of an alias's models: the one with the pinned fingerprint, or else one by weight."""
+        alias = target.model
+        if (weights := self.catalog.aliases.get(alias)) is None:
             return target
         if target.fingerprint:
             for name in filter(self.is_servable, weights):
                 if self.fingerprint(name) == target.fingerprint:
-                    return Target(name, target.fingerprint)
-        [name] = random.choices(list(weights), list(weights.values()))
-        return Target(name, target.fingerprint)
+                    return Target(name, target.fingerprint, alias=alias)
+        return Target(choose_target(alias, weights, current_session.get()), target.fingerprint, alias=alias)
 
     def with_weights(self, target: Target, check_fingerprint: bool = True) -> Target:
         """Add the files of the adapter that a target names, if any, and the fingerprint to expect."""
         fingerprint = target.fingerprint or (self.fingerprint(target.model) if check_fingerprint else None)
-        adapter = self.catalog.adapters.get(target.model)
+        adapter = self.catalog.adapter(target.model)
         if adapter and not adapter.files:
             raise LoadError(f"Adapter '{target.model}': {adapter.error}")
         return Target(target.model, fingerprint, adapter.files if adapter else None, current_request_id.get())
+
+
+def choose_target(alias: str, weights: AliasWeights, session: str | None) -> str:
+    """Choose by weight: at random, or always alike for one session.
+
+    That is weighted rendezvous hashing, so raising a target's weight moves sessions only to that target.
+    """
+    if session is None:
+        return random.choices(list(weights), list(weights.values()))[0]
+
+    def score(target: str) -> float:
+        digest = hashlib.blake2b(ascii((alias, session, target)).encode(), digest_size=6).digest()
+        return weights[target] / -math.log((int.from_bytes(digest) + 0.5) / 2**48)
+
+    return max(weights, key=score)

@@ -4,6 +4,7 @@ from app.sources.digests import fingerprint
 from app.sources.folders import cache_folder
 from app.sources.resolve import (
     fetch,
+    fetch_adapter,
     fetch_config,
     is_downloaded,
     is_gguf,
@@ -15,6 +16,7 @@ from app.sources.resolve import (
 __all__ = [
     "cache_folder",
     "fetch",
+    "fetch_adapter",
     "fetch_config",
     "fingerprint",
     "is_downloaded",

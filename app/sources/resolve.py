@@ -7,9 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from app.errors import LoadError
+from app.messages import AdapterFiles
 from app.sources import hub
 from app.sources.digests import fingerprint
 from app.sources.folders import cache_folder
+from app.sources.pushed import fetch_pushed
 
 _GGUF_CACHE_VERSION = 5  # increment it when the same file would be converted differently
 _GGUF_PART = re.compile(r"(.*)-\d{5}-of-(00(?!000)\d{3})\.gguf")
@@ -60,6 +62,11 @@ def fetch(source: str, revision: str | None = None) -> Path:
     """Return the folder that holds `source`. It first downloads a hub model, and converts a GGUF file."""
     paths = _paths(source, revision)
     return _convert_gguf(paths) if is_gguf(source) else paths[0]
+
+
+def fetch_adapter(files: AdapterFiles) -> Path:
+    """Return a folder on this node that holds an adapter."""
+    return fetch_pushed(files.source) if files.is_pushed else fetch(files.source, files.revision)
 
 
 def fetch_config(source: str, revision: str | None) -> Path | None:

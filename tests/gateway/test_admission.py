@@ -1,4 +1,5 @@
 import asyncio
+import math
 from contextlib import AsyncExitStack
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ import pytest
 from app.config import BackendConfig
 from app.errors import ModelUnavailable, Overloaded, QueueTimeout
 from app.gateway.admission import AdmissionController
+from app.gateway.dispatch import Ticket
 from app.registry.state import ModelState
 
 READY = ModelState("ready", replicas=2, max_ongoing=3, max_queued=4)
@@ -28,7 +30,7 @@ def test_the_slots_and_the_queue_fill_exactly_and_empty_again(state, queue, runn
     async def flood():
         async with AsyncExitStack() as places:
             for _ in range(100):
-                await places.enter_async_context(admission.admit())
+                await places.enter_async_context(admission.admit(Ticket()))
 
     with pytest.raises(Overloaded, match=f"{running} running, {queued} queued"):
         asyncio.run(flood())
@@ -50,7 +52,7 @@ def test_a_wait_ends_by_the_clock_of_the_models_present_state(first, then, confi
     admission = make_admission(first, **config)
 
     async def wait():
-        async with admission.admit():
+        async with admission.admit(Ticket()):
             admission.update(then)
             await asyncio.sleep(5)
 
@@ -63,7 +65,7 @@ def test_there_is_no_deadline_once_started_or_with_a_limit_of_zero(limit, starts
     admission = make_admission(READY, max_queue_wait_s=limit, cold_start_timeout_s=limit)
 
     async def work():
-        async with admission.admit() as on_start:
+        async with admission.admit(Ticket()) as on_start:
             if starts:
                 on_start()
             admission.update(LOADING)
@@ -76,7 +78,7 @@ def test_a_started_request_is_running_even_if_its_replica_is_not_known_yet():
     admission = make_admission(LOADING)
 
     async def count():
-        async with admission.admit() as on_start:
+        async with admission.admit(Ticket()) as on_start:
             before = admission.running, admission.queued
             on_start()
             return before, (admission.running, admission.queued)
@@ -90,7 +92,7 @@ def flood_then(admission, models, limit=None):
 
     async def ask(model):
         try:
-            async with admission.admit(model, limit):
+            async with admission.admit(Ticket(model, limit or math.inf)):
                 passed.append(model)
                 await asyncio.Future()
         except Overloaded:
@@ -126,7 +128,7 @@ def test_requests_with_priorities_wait_here_and_go_in_their_order():
         )
 
         async def ask(priority):
-            async with admission.admit(priority=priority) as on_start:
+            async with admission.admit(Ticket(priority=priority)) as on_start:
                 on_start()
                 order.append(priority)
                 await asyncio.sleep(0.01)
@@ -142,9 +144,9 @@ def test_ingress_replicas_divide_the_slots_of_a_model_without_a_queue():
         state = ModelState("ready", 1, 4, 64)
         admission = AdmissionController("chat", BackendConfig(source="x", queue=False), state)
         admission.update(state, ingress_replicas=2)
-        async with admission.admit(), admission.admit():
+        async with admission.admit(Ticket()), admission.admit(Ticket()):
             with pytest.raises(Overloaded):
-                async with admission.admit():
+                async with admission.admit(Ticket()):
                     pass
 
     asyncio.run(run())

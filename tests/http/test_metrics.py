@@ -4,7 +4,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from app.errors import ModelFault, ReplicaLost
 from app.http import guard
-from app.registry.state import RegistrySnapshot
+from app.registry.state import IngressReport, RegistrySnapshot
 from tests.http.conftest import READY
 
 
@@ -49,7 +49,9 @@ def test_a_classifying_call_is_sent_again_once(client, backend):
 
 def test_status_adds_up_all_ingress_replicas_and_a_draining_server_takes_nothing(client, chat):
     snapshot = RegistrySnapshot(
-        {"chat": READY}, peer_counts=[{"chat": (3, 0)}, {"chat": (4, 1)}], draining=True
+        {"chat": READY},
+        peers={n: IngressReport(counts={"chat": c}) for n, c in (("a", (3, 0)), ("b", (4, 1)))},
+        draining=True,
     )
     client.app.state.gateway.update(snapshot)
     status = client.get("/status").json()["models"]["chat"]

@@ -11,8 +11,8 @@ from safetensors.numpy import save_file
 from app.config import parse_config
 from app.errors import InvalidRequest, LoadError, ModelNotFound, ModelUnavailable
 from app.registry import adapter_folders
-from app.registry.catalog import (
-    AdapterEntry,
+from app.registry.catalog import AdapterEntry
+from app.registry.changes import (
     RegisterAdapter,
     SetAlias,
     SetLoaded,
@@ -209,7 +209,8 @@ def test_a_folder_never_takes_a_name_over(start, tmp_path):
 
 WRITER = """
 import itertools, pathlib, sys
-from app.registry.catalog import AdapterEntry, RegisterAdapter
+from app.registry.catalog import AdapterEntry
+from app.registry.changes import RegisterAdapter
 from app.registry.store import CatalogStore
 from app.config import parse_config
 config = parse_config({"models": {"chat": {"kind": "generator", "source": "org/base"}}})

@@ -8,6 +8,7 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 
 from app.errors import ModelUnavailable, ReplicaLost
+from app.gateway.dispatch import Ticket
 from app.gateway.retry import RetryPolicy, Suspects, generate_with_retry
 from app.messages import ChatPrompt, Constraint, SamplingParams, Started, Target, ToolChoice
 from app.metrics import Meter
@@ -39,7 +40,8 @@ async def events_of(backend, asked, turn, timeout=None):
     view = Mock(deployment_of=lambda name: "base", with_weights=lambda target, check_fingerprint: target)
     retry = RetryPolicy(asked.target, {"base": backend}, view, AsyncMock(), Meter(), {"base": turn})
     admission = Mock(max_queue_wait_s=timeout, missing_layers_note=str, queued=0)
-    return [event async for event in generate_with_retry(asked, retry, admission)]
+    (ticket := Ticket()).dispatched.set()
+    return [event async for event in generate_with_retry(asked, retry, admission, ticket)]
 
 
 def through(backend, asked, timeout=None):

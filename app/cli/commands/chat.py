@@ -34,7 +34,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     flags = {"temperature": arguments.temperature, "max_tokens": arguments.max_tokens}
     options = {key: value for key, value in flags.items() if value is not None}
-    conversation = Conversation(Connection(arguments.url), arguments.model, arguments.system, options)
+    server = Connection(arguments.url, prefer_admin=False)
+    conversation = Conversation(server, arguments.model, arguments.system, options)
     if arguments.prompt or not sys.stdin.isatty():
         conversation.ask(_read_prompt(arguments.prompt or ["-"]))
     else:

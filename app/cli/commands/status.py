@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from app.cli.arguments import add_url
+from app.cli.arguments import add_url, connect
 from app.cli.terminal import escape_controls, format_table
 
 NOT_READY = 3  # an exit code: 1 means that the server cannot be reached, and 2 is argparse's
@@ -20,9 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Show the models of a running server. Exits with 0 if it is ready, and 3 if it is not."""
-    from app.cli.connection import Connection
-
-    server = Connection(arguments.url)
+    server = connect(arguments)
     status, ready = server.status(), server.is_ready()
     if arguments.json:
         print(json.dumps({"ready": ready} | status, indent=2))

@@ -74,7 +74,7 @@ class PipelineStage:
 
     def load_adapter(self, adapter_id: int, files: AdapterFiles) -> LoRAAdapter:
         """Load this stage's shard of an adapter. The weights stay here, so the result has no `lora`."""
-        folder = sources.fetch(files.source, files.revision)
+        folder = sources.fetch_adapter(files)
         adapter = load_adapter(folder, self._decoder)
         check_content(folder, files)
         self.adapters[adapter_id] = adapter.lora

@@ -1,27 +1,22 @@
-"""The routes that change the server. Each answers once its change is saved and every replica has it."""
+"""The routes that load adapters and models, and change routes. Each answers once every replica has it."""
 
 from typing import Annotated, Any, ClassVar
 
-from fastapi import APIRouter, Depends, Path
+from fastapi import APIRouter, Depends
 from pydantic import Field, PositiveInt
 
-from app.config import NAME_PATTERN, Name, SystemPrompt, Weights, nearest
+from app.config import Name, SystemPrompt, nearest
 from app.errors import InvalidRequest, LoadError, ModelIdentityMismatch
+from app.gateway.gateway import Gateway
+from app.gateway.rollout import Rollout
+from app.http.admin.replies import PathName
 from app.http.guard import require_admin
 from app.http.inputs import GatewayDep, RequestBody
 from app.http.replies import Json
-from app.messages import Target
-from app.registry.catalog import (
-    AdapterEntry,
-    RegisterAdapter,
-    SetAlias,
-    SetLoaded,
-    SetRouting,
-    UnregisterAdapter,
-)
+from app.registry.catalog import AdapterEntry
+from app.registry.changes import RegisterAdapter, SetLoaded, SetRouting, UnregisterAdapter
 
 router = APIRouter(tags=["Admin"], dependencies=[Depends(require_admin)])
-PathName = Annotated[str, Path(pattern=NAME_PATTERN)]
 
 
 class LoadLoRAAdapterRequest(RequestBody):
@@ -43,12 +38,6 @@ class UnloadLoRAAdapterRequest(RequestBody):
     lora_name: Name
 
 
-class SetAliasRequest(RequestBody):
-    """The models behind an alias, each with its share of the requests."""
-
-    targets: Weights
-
-
 class UpdateRouterRequest(RequestBody):
     """New settings for a router. The keys are those of a router in the config."""
 
@@ -63,19 +52,27 @@ class LoadModelRequest(RequestBody):
     model: Name
 
 
+def choose_base(gateway: Gateway, adapter: str, base_model: str | None) -> str:
+    """Return an adapter's generator: the one that a request names, its present one, or the only one."""
+    generators = list(gateway.config.generators)
+    base = (
+        base_model or gateway.view.catalog.base_of(adapter) or (generators[0] if len(generators) == 1 else "")
+    )
+    if base not in generators:
+        raise InvalidRequest(f"'base_model' must be one of the generators: {generators}.", "base_model")
+    return base
+
+
 @router.post("/v1/load_lora_adapter")
 async def load_adapter(body: LoadLoRAAdapterRequest, gateway: GatewayDep) -> Json:
     """Add or replace an adapter. A replica loads it first, so one that cannot be served replaces nothing."""
     name, previous = body.lora_name, gateway.view.catalog.adapters.get(body.lora_name)
-    generators = list(gateway.config.generators)
-    base = body.base_model or (previous.base if previous else generators[0] if len(generators) == 1 else None)
-    if base not in generators:
-        raise InvalidRequest(f"'base_model' must be one of the generators: {generators}.", "base_model")
+    base = choose_base(gateway, name, body.base_model)
     kept = {key: getattr(previous, key, None) for key in ("system_prompt", "max_concurrent_requests")}
     settings = kept | body.model_dump(include=set(kept), exclude_unset=True)
     adapter = await gateway.registry.inspect(AdapterEntry(base, body.lora_path, "route", **settings))
     try:
-        await gateway.test_load_adapter(Target(name, adapter=adapter.files))
+        await Rollout(gateway, name).try_adapter(adapter.files)
     except (LoadError, ModelIdentityMismatch) as error:
         raise InvalidRequest(error.message, "lora_path") from None
     await gateway.registry.change(RegisterAdapter(name, adapter, body.load_inplace))
@@ -86,18 +83,6 @@ async def load_adapter(body: LoadLoRAAdapterRequest, gateway: GatewayDep) -> Jso
 async def unload_adapter(body: UnloadLoRAAdapterRequest, gateway: GatewayDep) -> Json:
     await gateway.registry.change(UnregisterAdapter(body.lora_name))
     return Json({"lora_name": body.lora_name})
-
-
-@router.put("/v1/aliases/{name:path}")
-async def set_alias(name: PathName, body: SetAliasRequest, gateway: GatewayDep) -> Json:
-    await gateway.registry.change(SetAlias(name, body.targets))
-    return Json({"name": name, "targets": body.targets})
-
-
-@router.delete("/v1/aliases/{name:path}")
-async def remove_alias(name: PathName, gateway: GatewayDep) -> Json:
-    await gateway.registry.change(SetAlias(name, None))
-    return Json({"name": name})
 
 
 @router.patch("/v1/routers/{name:path}")

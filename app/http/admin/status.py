@@ -12,9 +12,11 @@ from app.http.replies import Json
 from app.messages import AdapterState, ModelInfo
 from app.metrics import Meter, to_prometheus
 from app.registry.catalog import AdapterEntry
+from app.registry.keys import current_caller
 from app.registry.state import ModelState
 
 router = APIRouter(tags=["Status"])
+_MODEL_LABELS = ("model", "router", "alias", "target")
 _ENGINE_GAUGES = {
     "running": "batch_size",
     "kv_blocks_used": "kv_blocks_used",
@@ -43,11 +45,15 @@ async def ready(gateway: GatewayDep) -> Json:
 
 @router.get("/status")
 async def status(gateway: GatewayDep) -> Json:
+    """Describe the models. A key that is limited to some sees those, and its adapters' generators."""
     view, catalog = gateway.view, gateway.view.catalog
-    described = {name: _describe(gateway, name) for name in gateway.config.models}
+    names = set(view.names) if (caller := current_caller.get()).key else None
+    owners = {view.deployment_of(name) for name in (names or set()) - catalog.aliases.keys()}
+    described = {name: _describe(gateway, name) for name in view.states if names is None or name in owners}
     rest = {
-        "aliases": catalog.aliases,
-        "warnings": catalog.warnings,
+        "aliases": {name: targets for name, targets in catalog.aliases.items() if caller.may_use(name)},
+        "warnings": () if caller.key else catalog.warnings,
+        "persistent": bool(gateway.config.state_dir),
         "ingress_replicas": view.ingress_replicas,
     }
     return Json({"models": described} | rest)
@@ -66,7 +72,13 @@ async def metrics(gateway: GatewayDep) -> Response:
         }
         for family, value in gauges.items():
             meter.add(family, value, model=name)
-    return Response(to_prometheus(meter.samples), media_type="text/plain; version=0.0.4")
+    may_use = current_caller.get().may_use
+    visible = {
+        key: value
+        for key, value in meter.samples.items()
+        if all(may_use(name) for label, name in key[1] if label in _MODEL_LABELS)
+    }
+    return Response(to_prometheus(visible), media_type="text/plain; version=0.0.4")
 
 
 def _describe(gateway: Gateway, name: str) -> dict[str, Any]:
@@ -74,10 +86,13 @@ def _describe(gateway: Gateway, name: str) -> dict[str, Any]:
     config, state, routing = view.config.models[name], view.states[name], view.routing(name)
     running, queued = view.total_requests(name, gateway.request_counts())
     info = asdict(state.info) if state.info else dict.fromkeys(field.name for field in fields(ModelInfo))
-    adapters = {key: adapter for key, adapter in view.catalog.adapters.items() if adapter.base == name}
+    may_use = current_caller.get().may_use
+    adapters = {
+        key: each for key, each in view.catalog.adapters.items() if each.base == name and may_use(key)
+    }
     return {
         "kind": config.kind,
-        "source": config.source,
+        "source": view.catalog.router_folders.get(name, config.source),
         "state": state.phase,
         "replicas": state.replicas,
         "running": running,
@@ -89,6 +104,7 @@ def _describe(gateway: Gateway, name: str) -> dict[str, Any]:
         "adapters": {key: view.fingerprint(key) for key in adapters},
         "adapter_states": {key: _describe_adapter(adapter, state) for key, adapter in adapters.items()},
         "routing": routing and routing.model_dump(include=set(Routing.model_fields), exclude_defaults=True),
+        "logs_decisions": bool(getattr(config, "decision_log", None)),
         "engine": state.stats | _expert_hit_rate(state.stats),
     }
 

@@ -63,6 +63,7 @@ async def classify(
             "confident": decision.confident,
             "route": decision.route and decision.route.model,
         }
+        | ({"decision_id": decision.id} if decision.id else {})
         for i, (decision, probs) in enumerate(zip(decisions, result.probs.tolist(), strict=True))
     ]
     return Json({"labels": result.labels, "data": data}, headers=model_headers(result.fingerprint))

@@ -16,7 +16,7 @@ _START_TIME = int(time.time())
 
 @router.get("/v1/models")
 async def list_models(gateway: GatewayDep) -> Json:
-    """List every model, adapter and alias."""
+    """List every model, adapter and alias that the caller may use."""
     view = gateway.view
     return Json({"object": "list", "data": [_model_card(view, name) for name in view.names]})
 

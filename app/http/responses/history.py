@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import pydantic_core
-from fastapi import Depends, Request
+from fastapi import Depends
 from pydantic import TypeAdapter
 
 from app.errors import InvalidRequest, ModelUnavailable, NotFound
 from app.http.generation.fields import MAX_MESSAGES
 from app.http.generation.response import JsonDict
-from app.http.guard import caller_id
 from app.http.inputs import GatewayDep
 from app.http.responses.items import ConversationItem, ItemReference
 from app.http.responses.request import ResponsesRequest
+from app.registry.keys import current_caller
 from app.registry.responses import StoredResponse
 from app.registry.state import ResponseStoreClient
 
@@ -85,9 +85,9 @@ def _parse(items: list[bytes]) -> list[ConversationItem]:
     return _ITEMS.validate_json(b"[" + b",".join(items) + b"]")
 
 
-async def _get_history(request: Request, gateway: GatewayDep) -> ResponseHistory:
+async def _get_history(gateway: GatewayDep) -> ResponseHistory:
     return ResponseHistory(
-        gateway.registry.responses, caller_id(request), bool(gateway.config.response_store)
+        gateway.registry.responses, current_caller.get().id, bool(gateway.config.response_store)
     )
 
 

@@ -1,0 +1,59 @@
+"""What a caller's key means for a request: its limits, its usage, and its separation from other teams."""
+
+import hashlib
+from dataclasses import replace
+
+from app.config import RemoteConfig
+from app.gateway.rate_limits import RateLimiter
+from app.gateway.records import RecordBuffer
+from app.messages import GenerateRequest
+from app.registry.keys import Caller, check_not_revoked
+from app.registry.usage import Usage
+from app.registry.view import RegistryView
+
+_BATCH_PRIORITY = 2**63 - 1  # the lowest that a request can have
+
+
+class TeamPolicy:
+    """Applies the rules for keys below every protocol."""
+
+    def __init__(self, view: RegistryView, records: RecordBuffer) -> None:
+        self.limiter = RateLimiter()
+        self._view, self._records = view, records
+
+    def admit(self, caller: Caller) -> None:
+        """Count a request towards its key's rate, or raise."""
+        if caller.key:
+            self.check_not_revoked(caller)
+            self.limiter.admit(caller.key, caller.is_batch)
+
+    def check_not_revoked(self, caller: Caller) -> None:
+        if caller.key:
+            check_not_revoked(caller.key, self._view.catalog.keys)
+
+    def charge(self, caller: Caller, model: str, usage: Usage) -> None:
+        self._records.add_usage(caller, model, usage)
+        if caller.key:
+            self.limiter.spend(caller.key, "tokens", usage.prompt_tokens + usage.completion_tokens)
+
+    def fair_share_key(self, caller: Caller) -> str | None:
+        """What a caller's share of the slots is counted under, or None if there are no teams."""
+        return caller.id if self._view.catalog.keys else None
+
+    def cache_scope(self, caller: Caller) -> str | None:
+        """What a caller's cache entries are kept apart by. A hit would show what another team has asked."""
+        return caller.key.digest if caller.key and not self._view.config.share_prefix_cache else None
+
+    def isolate(self, caller: Caller, request: GenerateRequest) -> GenerateRequest:
+        """Give a team's request a prefix cache of its own, and no priority over others' requests."""
+        model = self._view.config.models[self._view.deployment_of(request.target.model)]
+        is_remote = isinstance(model, RemoteConfig)
+        if caller.is_batch and not is_remote:  # most other servers refuse a priority
+            request = replace(request, priority=_BATCH_PRIORITY)
+        elif caller.key:
+            request = replace(request, priority=max(0, request.priority))
+        takes_salt = not isinstance(model, RemoteConfig) or model.dialect == "vllm"
+        if takes_salt and (scope := self.cache_scope(caller)):
+            salt = hashlib.sha256(repr((scope, request.cache_salt)).encode()).hexdigest()
+            request = replace(request, cache_salt=salt)
+        return request

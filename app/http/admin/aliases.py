@@ -1,0 +1,63 @@
+"""The routes for aliases: how each splits its requests, and how each target is doing."""
+
+from typing import Any
+
+from fastapi import APIRouter, Depends
+
+from app.config import Weights
+from app.http.admin.replies import PathName, changed
+from app.http.guard import require_admin
+from app.http.inputs import GatewayDep, RequestBody
+from app.http.replies import Json
+from app.metrics import MetricSamples, select, summarize
+from app.registry.changes import SetAlias
+
+router = APIRouter(tags=["Admin"], dependencies=[Depends(require_admin)])
+_NO_FAULT_OF_THE_TARGET = ("ok", "cancelled")
+
+
+class SetAliasRequest(RequestBody):
+    """The models behind an alias, each with its share of the requests."""
+
+    targets: Weights
+
+
+@router.get("/v1/aliases")
+async def list_aliases(gateway: GatewayDep) -> Json:
+    """List the aliases, with each target's traffic, errors and latency since the alias was last set."""
+    samples = await gateway.registry.metrics()
+    data = [
+        {
+            "name": alias,
+            "targets": [
+                {"model": target, "weight": weight, "share": weight / sum(weights.values())}
+                | _traffic(samples, alias=alias, target=target)
+                for target, weight in weights.items()
+            ],
+        }
+        for alias, weights in gateway.view.catalog.aliases.items()
+    ]
+    return Json({"object": "list", "data": data})
+
+
+@router.put("/v1/aliases/{name:path}")
+async def set_alias(name: PathName, body: SetAliasRequest, gateway: GatewayDep) -> Json:
+    """Add an alias, or change its split."""
+    await gateway.registry.change(SetAlias(name, body.targets))
+    return changed(gateway, {"name": name, "targets": body.targets})
+
+
+@router.delete("/v1/aliases/{name:path}")
+async def remove_alias(name: PathName, gateway: GatewayDep) -> Json:
+    await gateway.registry.change(SetAlias(name, None))
+    return changed(gateway, {"name": name})
+
+
+def _traffic(samples: MetricSamples, **labels: str) -> dict[str, Any]:
+    requests = select(samples, "alias_requests", **labels)
+    fine = sum(
+        sum(select(requests, "alias_requests", outcome=each).values()) for each in _NO_FAULT_OF_THE_TARGET
+    )
+    mean, p95 = summarize(select(samples, "alias_request_seconds", **labels), 0.95)
+    total = sum(requests.values())
+    return {"requests": int(total), "errors": int(total - fine), "mean_seconds": mean, "p95_seconds": p95}

@@ -1,0 +1,1 @@
+"""OpenAI's Files API and Batch API, and the runner that sends a batch's lines through the other routes."""

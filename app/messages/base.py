@@ -1,0 +1,86 @@
+"""What every request has: the model and the weights that it expects."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import ClassVar, Generic, Literal, TypeVar
+
+from app.errors import ModelIdentityMismatch
+
+Result = TypeVar("Result")
+current_request_id: ContextVar[str] = ContextVar("request_id", default="")  # set where a request comes in
+
+
+@dataclass(frozen=True)
+class AdapterFiles:
+    """Where an adapter's files are. Each request carries this, so replicas keep no list of adapters."""
+
+    base: str  # the generator's name
+    source: str
+    revision: str | None
+    digest: str  # of the content that the request expects
+    is_pushed: bool = False  # if so, a node that cannot see `source` downloads it from the registry
+
+
+@dataclass(frozen=True)
+class AdapterState:
+    """Whether a replica has an adapter in memory."""
+
+    phase: Literal["unloaded", "loading", "loaded", "failed"]
+    note: str | None = None  # a warning, or why it failed
+
+
+@dataclass(frozen=True)
+class Target:
+    """The model and the weights that a request expects. The replica that does the work checks both."""
+
+    model: str
+    fingerprint: str | None = None
+    adapter: AdapterFiles | None = None
+    request_id: str = field(default="", compare=False, repr=False)  # for the replica's log
+    alias: str | None = field(default=None, compare=False, repr=False)  # the one that chose this model
+
+    def check_name(self, deployment: str) -> None:
+        """Raise unless `deployment` is the one that serves this target."""
+        if (self.adapter.base if self.adapter else self.model) != deployment:
+            raise ModelIdentityMismatch(f"This replica serves '{deployment}', not '{self.model}'.")
+
+    def check(self, loaded: str) -> None:
+        """Raise if the target expects other weights than the `loaded` fingerprint."""
+        if self.fingerprint not in (None, loaded):
+            raise ModelIdentityMismatch(
+                f"Model '{self.model}' has loaded the weights {loaded}, not the requested {self.fingerprint}."
+            )
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """The properties of a loaded model, as its replica reports them."""
+
+    fingerprint: str
+    device: str
+    dtype: str
+    runtime: str
+    max_length: int
+    dim: int | None = None
+    pooling: str | None = None  # of an embedder
+    tool_format: str | None = None  # of a generator
+    labels: tuple[str, ...] = ()
+    uses_history: bool = False  # this and the next two fields are for routers
+    features: int = 0
+    min_confidence: float | None = None  # as calibrated in training
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class UnaryRequest(Generic[Result]):
+    """A request that has a single result, where a generation has a stream."""
+
+    kind: ClassVar[str]  # the kind of model that can answer it
+    target: Target
+
+
+@dataclass(frozen=True)
+class Accepted:
+    """The first item of every call to a replica."""
+
+    replica: str  # its id

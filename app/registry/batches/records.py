@@ -1,0 +1,97 @@
+"""A batch and its lines, as they are saved and as they pass between the registry and an ingress replica."""
+
+import sqlite3
+import time
+import uuid
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+import pydantic_core
+from pydantic import BaseModel
+
+Status = Literal[
+    "validating", "in_progress", "finalizing", "cancelling", "completed", "cancelled", "expired", "failed"
+]
+Outcome = Literal["pending", "completed", "failed"]
+LineId = tuple[str, int]  # a batch's id, and a line's number in its file
+
+
+class Batch(BaseModel):
+    """A batch's request and its progress."""
+
+    id: str
+    owner: str  # the id of the caller who made it
+    caller: str  # their name, for the usage figures
+    input_file_id: str
+    endpoint: str
+    completion_window: str
+    created_at: int
+    expires_at: int
+    metadata: dict[str, Any] | None = None
+    output_ttl_s: int | None = None
+    status: Status = "validating"
+    entered_at: dict[Status, int] = {}  # when it got each later status
+    counts: dict[Outcome, int] = {}  # of its lines
+    lines_read: int = 0  # of the input file, while it is validating
+    output_file_id: str | None = None
+    error_file_id: str | None = None
+    error: str | None = None  # why the whole batch failed
+
+    @classmethod
+    def read(cls, connection: sqlite3.Connection, batch_id: str) -> Self:
+        [content] = connection.execute("SELECT batch FROM batches WHERE id = ?", (batch_id,)).fetchone()
+        return cls.model_validate_json(content)
+
+    def write(self, connection: sqlite3.Connection) -> None:
+        connection.execute(
+            """INSERT INTO batches VALUES (NULL, ?, ?, ?, ?)
+            ON CONFLICT (id) DO UPDATE SET status = excluded.status, batch = excluded.batch""",
+            (self.id, self.owner, self.status, self.model_dump_json()),
+        )
+
+    def enter(self, status: Status) -> None:
+        self.status, self.entered_at[status] = status, int(time.time())
+
+    def count(self, outcome: Outcome, lines: int = 1) -> None:
+        self.counts[outcome] = self.counts.get(outcome, 0) + lines
+
+
+@dataclass(frozen=True)
+class Line:
+    """A request of a batch, which an ingress replica is to run."""
+
+    id: LineId
+    owner: str
+    caller: str
+    endpoint: str
+    custom_id: Any
+    body: bytes
+
+
+@dataclass(frozen=True)
+class LineResult:
+    """How a line ended, with what is written for it to the output file or the error file."""
+
+    id: LineId
+    outcome: Outcome
+    content: bytes
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """The registry's answer to an ingress replica that asks for work."""
+
+    lines: list[Line] = field(default_factory=list)
+    stopped: frozenset[str] = frozenset()  # the batches whose lines it must stop running
+
+
+def result_line(custom_id: Any, response: Any = None, error: tuple[str, str] | None = None) -> bytes:
+    """Return a line of an output file or an error file. `error` is a code and a message."""
+    details = error and {"code": error[0], "message": error[1]}
+    row = {
+        "id": f"batch_req_{uuid.uuid4().hex}",
+        "custom_id": custom_id,
+        "response": response,
+        "error": details,
+    }
+    return pydantic_core.to_json(row) + b"\n"

@@ -1,0 +1,101 @@
+"""The changes that can be made to the catalog."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from app.registry.catalog import AdapterEntry, AliasWeights, TeamKey, Version
+
+
+@dataclass(frozen=True)
+class RegisterAdapter:
+    """A change that adds an adapter from a path or the hub, or replaces one."""
+
+    name: str
+    adapter: AdapterEntry
+    replace: bool
+
+
+@dataclass(frozen=True)
+class UnregisterAdapter:
+    """A change that removes an adapter, with all its versions."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class AddVersion:
+    """A change that records a pushed version of an adapter or a router."""
+
+    name: str
+    base: str | None  # None for a router
+    version: Version
+    promote: bool  # whether it becomes the current one
+
+
+@dataclass(frozen=True)
+class SetVersion:
+    """A change that makes a version the current one."""
+
+    name: str
+    number: int | None  # None: the one that was current before
+
+
+@dataclass(frozen=True)
+class PruneVersions:
+    """A change that deletes the versions in `numbers`, or else the unused ones but for the newest `keep`."""
+
+    name: str
+    keep: int
+    numbers: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class SetAlias:
+    """A change that adds, replaces or removes an alias."""
+
+    name: str
+    targets: AliasWeights | None  # None removes it
+
+
+@dataclass(frozen=True)
+class SetLoaded:
+    """A change that loads, reloads or unloads a model."""
+
+    model: str
+    loaded: bool
+
+
+@dataclass(frozen=True)
+class SetRouting:
+    """A change to a router's routes or threshold."""
+
+    router: str
+    keys: dict[str, Any] | None  # of a Routing; those left out stay. None goes back to the config
+
+
+@dataclass(frozen=True)
+class AddKey:
+    """A change that adds a team's key."""
+
+    key: TeamKey
+
+
+@dataclass(frozen=True)
+class RevokeKey:
+    """A change that revokes a team's key. Unless it is purged, it stays listed and keys stay required."""
+
+    name: str
+    purge: bool = False
+
+
+VersionChange = AddVersion | SetVersion | PruneVersions
+Change = (
+    RegisterAdapter
+    | UnregisterAdapter
+    | VersionChange
+    | SetAlias
+    | SetLoaded
+    | SetRouting
+    | AddKey
+    | RevokeKey
+)

@@ -1,0 +1,110 @@
+"""The SQLite file in `state_dir`, which holds everything that the registry saves but for large files."""
+
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from app.errors import LoadError, ModelUnavailable
+
+FORMAT = 1  # SQLite's `user_version`
+_BUSY_TIMEOUT_S = 20
+
+_TABLES = (
+    "CREATE TABLE catalog (id INTEGER PRIMARY KEY, revision TEXT NOT NULL, state TEXT NOT NULL)",
+    """CREATE TABLE usage (
+        day TEXT, key TEXT, model TEXT, ingress TEXT,
+        requests INTEGER, prompt_tokens INTEGER, cached_tokens INTEGER, completion_tokens INTEGER,
+        PRIMARY KEY (day, key, model, ingress)
+    ) WITHOUT ROWID""",
+    """CREATE TABLE decisions (
+        position INTEGER PRIMARY KEY, id TEXT UNIQUE, owner TEXT, router TEXT, created INTEGER,
+        text TEXT, history TEXT, features TEXT, label TEXT, confidence REAL, model TEXT, fell_back INTEGER,
+        feedback TEXT
+    )""",
+    "CREATE INDEX decisions_by_router ON decisions (router, feedback IS NULL)",
+    """CREATE TABLE files (
+        position INTEGER PRIMARY KEY, id TEXT UNIQUE, owner TEXT, filename TEXT, purpose TEXT,
+        bytes INTEGER, created_at INTEGER, expires_at INTEGER
+    )""",
+    """CREATE TABLE batches (
+        position INTEGER PRIMARY KEY, id TEXT UNIQUE, owner TEXT, status TEXT, batch TEXT
+    )""",
+    "CREATE INDEX batches_by_status ON batches (status)",
+    """CREATE TABLE batch_lines (
+        batch TEXT, line INTEGER, custom_id TEXT, outcome TEXT, content BLOB, PRIMARY KEY (batch, line)
+    )""",
+    "CREATE INDEX batch_lines_by_id ON batch_lines (batch, custom_id)",
+    "CREATE INDEX batch_lines_by_outcome ON batch_lines (batch, outcome, line)",
+)
+
+
+class Database:
+    """Opens transactions on `state.db`, from any thread or process. The first write creates the file.
+
+    It keeps SQLite's rollback journal, because a write-ahead log does not work on shared storage.
+    """
+
+    def __init__(self, state_dir: Path) -> None:
+        self.folder, self.path = state_dir, state_dir / "state.db"
+
+    @contextmanager
+    def read(self) -> Iterator[sqlite3.Connection]:
+        """Yield a connection to read from. Before the first write, its tables are empty."""
+        try:
+            if os.path.isfile(self.path):  # noqa: PTH113  (it never raises)
+                with self._connect(self.path) as connection:
+                    if self._has_tables(connection):
+                        yield connection
+                        return
+            with self._connect(":memory:") as connection:
+                _create_tables(connection)
+                yield connection
+        except sqlite3.Error as error:
+            raise LoadError(f"Cannot read {self.path}, which was left as it is: {error}.") from error
+
+    @contextmanager
+    def write(self) -> Iterator[sqlite3.Connection]:
+        """Yield the only writing connection. The block is saved durably and as a whole, or not at all."""
+        with self.write_errors():
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not self.path.exists():
+                self.path.touch(mode=0o600)
+            with self._connect(self.path) as connection:
+                if not self._has_tables(connection):
+                    connection.execute("PRAGMA auto_vacuum = FULL")  # a finished batch gives its space back
+                connection.execute("BEGIN IMMEDIATE")
+                if not self._has_tables(connection):
+                    _create_tables(connection)
+                yield connection
+                connection.execute("COMMIT")
+
+    @contextmanager
+    def write_errors(self) -> Iterator[None]:
+        """Turn a failure to write under `state_dir` into an error for the client."""
+        try:
+            yield
+        except (OSError, sqlite3.Error) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise ModelUnavailable(f"Nothing was changed: cannot write to {self.folder}: {cause}.") from error
+
+    @staticmethod
+    def _connect(path: Path | str) -> "closing[sqlite3.Connection]":
+        connection = sqlite3.connect(path, timeout=_BUSY_TIMEOUT_S, isolation_level=None)
+        connection.row_factory = sqlite3.Row
+        return closing(connection)
+
+    def _has_tables(self, connection: sqlite3.Connection) -> bool:
+        [found] = connection.execute("PRAGMA user_version").fetchone()
+        if found not in (0, FORMAT):
+            raise LoadError(
+                f"{self.path} has format {found}, from a later release, and was left as it is. "
+                f"This release reads format {FORMAT}."
+            )
+        return bool(found)
+
+
+def _create_tables(connection: sqlite3.Connection) -> None:
+    for statement in (*_TABLES, f"PRAGMA user_version = {FORMAT}"):
+        connection.execute(statement)

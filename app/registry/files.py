@@ -1,0 +1,131 @@
+"""The files of OpenAI's Files API: batches' inputs and results. Their content is in `state_dir/files`."""
+
+import os
+import sqlite3
+import time
+import uuid
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from app.errors import NotFound, RequestTooLarge
+from app.registry.database import Database
+from app.registry.uploads import UploadStore
+
+CHUNK_BYTES = 2**20
+_COLUMNS = "id, filename, purpose, bytes, created_at, expires_at"
+_VISIBLE = "owner = :owner AND coalesce(expires_at > :now, 1)"
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    """A file's description, in the fields of OpenAI's."""
+
+    id: str
+    filename: str
+    purpose: str
+    bytes: int
+    created_at: int
+    expires_at: int | None
+
+
+class FileStore:
+    """Holds files for the caller who made them, which is their `owner`."""
+
+    def __init__(self, database: Database, uploads: UploadStore, max_mib: float) -> None:
+        self._database, self._uploads, self._max_mib = database, uploads, max_mib
+        self.folder = database.folder / "files"
+
+    def add_upload(
+        self, owner: str, upload: str, filename: str, purpose: str, ttl_s: int | None
+    ) -> StoredFile:
+        content = self._uploads.path_of(upload, 0)
+        with self._database.write_errors():
+            with content.open("rb") as file:
+                os.fsync(file.fileno())
+            self._delete_where("expires_at <= ?", time.time())
+            with self._database.write() as connection:
+                self._check_room(connection, owner, content.stat().st_size)
+                return self.add(connection, owner, content, filename, purpose, ttl_s)
+
+    def add(
+        self,
+        connection: sqlite3.Connection,
+        owner: str,
+        content: Path,
+        filename: str,
+        purpose: str,
+        ttl_s: int | None,
+    ) -> StoredFile:
+        """Move `content` into the store, as a part of the caller's transaction."""
+        now, size = int(time.time()), content.stat().st_size
+        file = StoredFile(f"file-{uuid.uuid4().hex}", filename, purpose, size, now, ttl_s and now + ttl_s)
+        self.folder.mkdir(exist_ok=True)
+        content.rename(self.folder / file.id)
+        connection.execute(
+            f"""INSERT INTO files (owner, {_COLUMNS})
+            VALUES (:owner, :id, :filename, :purpose, :bytes, :created_at, :expires_at)""",
+            asdict(file) | {"owner": owner},
+        )
+        return file
+
+    def check_room(self, owner: str) -> None:
+        """Raise if the owner's files are over their limit. A batch's results may take them there."""
+        with self._database.read() as connection:
+            self._check_room(connection, owner, 0)
+
+    def get(self, owner: str, file_id: str) -> StoredFile:
+        with self._database.read() as connection:
+            row = connection.execute(
+                f"SELECT {_COLUMNS} FROM files WHERE id = :id AND {_VISIBLE}",
+                {"id": file_id, "owner": owner, "now": time.time()},
+            ).fetchone()
+        if row is None:
+            raise NotFound(f"There is no file {file_id[:100]!r}.")
+        return StoredFile(**row)
+
+    def page(
+        self, owner: str, purpose: str | None, after: str | None, limit: int, ascending: bool
+    ) -> list[StoredFile]:
+        """Return the files that follow the one with the id `after`, by their age."""
+        comparison, order = (">", "ASC") if ascending else ("<", "DESC")
+        with self._database.read() as connection:
+            rows = connection.execute(
+                f"""SELECT {_COLUMNS} FROM files
+                WHERE {_VISIBLE} AND purpose = coalesce(:purpose, purpose)
+                    AND coalesce(position {comparison} (SELECT position FROM files WHERE id = :after), 1)
+                ORDER BY position {order} LIMIT :limit""",
+                {"owner": owner, "now": time.time(), "purpose": purpose, "after": after, "limit": limit},
+            )
+            return [StoredFile(**row) for row in rows]
+
+    def read(self, file: StoredFile, offset: int) -> bytes:
+        try:
+            with (self.folder / file.id).open("rb") as content:
+                content.seek(offset)
+                return content.read(CHUNK_BYTES)
+        except OSError as error:
+            raise NotFound(f"The content of {file.id} cannot be read: {error.strerror}.") from error
+
+    def delete(self, owner: str, file_id: str) -> None:
+        self._delete_where("id = ?", self.get(owner, file_id).id)
+
+    def _delete_where(self, condition: str, value: object) -> None:
+        with self._database.write() as connection:
+            ids = [
+                row["id"] for row in connection.execute(f"SELECT id FROM files WHERE {condition}", (value,))
+            ]
+            connection.execute(f"DELETE FROM files WHERE {condition}", (value,))
+        for file_id in ids:
+            with suppress(OSError):
+                (self.folder / file_id).unlink()
+
+    def _check_room(self, connection: sqlite3.Connection, owner: str, size: int) -> None:
+        [used] = connection.execute(
+            f"SELECT total(bytes) FROM files WHERE {_VISIBLE}", {"owner": owner, "now": time.time()}
+        ).fetchone()
+        if used + size > self._max_mib * 2**20:
+            raise RequestTooLarge(
+                f"This key's files would be over the limit of {self._max_mib:g} MiB (`max_files_mib`). "
+                "Delete some first."
+            )

@@ -1,0 +1,30 @@
+"""Everything that the registry keeps in `state_dir`."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from app.config import Config
+from app.messages import Result
+from app.registry.batches.store import BatchStore
+from app.registry.decisions import DecisionStore
+from app.registry.files import FileStore
+from app.registry.store import CatalogStore
+from app.registry.usage import UsageStore
+
+
+class Stores:
+    """One of each store. Other processes reach them by sending one of their methods to `run`."""
+
+    def __init__(self, config: Config, state_dir: Path, revisions: Mapping[str, str | None]) -> None:
+        self.catalog = CatalogStore(config, state_dir, revisions)
+        database, versions = self.catalog.database, self.catalog.versions
+        files = FileStore(database, versions.uploads, config.max_files_mib)
+        self.batches = BatchStore(database, files, config.max_request_mib)
+        records = UsageStore(database), DecisionStore(database, config)
+        stores = self.catalog, versions, versions.uploads, files, self.batches, *records
+        self._by_class = {type(store).__name__: store for store in stores}
+
+    def run(self, method: Callable[..., Result], *args: Any) -> Result:
+        """Call a method, such as `UsageStore.query`, on the store of its class. It may block."""
+        return method(self._by_class[method.__qualname__.partition(".")[0]], *args)

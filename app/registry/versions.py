@@ -1,0 +1,127 @@
+"""The files of pushed versions, each set in a folder of `state_dir/versions` that is named by its digest."""
+
+import os
+import re
+import shutil
+import threading
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+from app.errors import InvalidRequest, LoadError, ModelUnavailable
+from app.registry.catalog import AdapterEntry, Version
+from app.registry.database import Database
+from app.registry.unpacking import unpack
+from app.registry.uploads import UploadStore
+from app.sources.pushed import Kind, folder_digest, list_files
+
+CHUNK_BYTES = 4 * 2**20
+
+
+class VersionStore:
+    """Adds, reads and deletes the folders of versions. A folder is whole before it gets its name."""
+
+    def __init__(self, database: Database, max_mib: float) -> None:
+        self.uploads = UploadStore(database)
+        self._database, self._folder, self._max_bytes = (
+            database,
+            database.folder / "versions",
+            max_mib * 2**20,
+        )
+        self.in_use: set[str] = set()  # the digests of the saved versions
+        self._lock = threading.Lock()
+        self._pushing = Counter[str]()  # the digests that are stored, and not yet in the catalog
+
+    def folder_of(self, digest: str) -> Path:
+        return self._folder / digest
+
+    def adapter_entry(self, base: str, version: Version) -> AdapterEntry:
+        return AdapterEntry(
+            base,
+            str(self.folder_of(version.digest)),
+            "push",
+            digest=version.digest,
+            system_prompt=version.system_prompt,
+            max_concurrent_requests=version.max_concurrent_requests,
+        )
+
+    def add(self, kind: Kind, upload: str, names: list[str]) -> tuple[Version, str]:
+        """Store an upload whose parts have these names, and return it with its folder.
+
+        The folder is kept until `release` is called for it, and then for as long as a version has it.
+        """
+        parts = [(name, self.uploads.path_of(upload, part)) for part, name in enumerate(names)]
+        staging = self.uploads.folder_of(upload) / "unpacked"
+        with self._database.write_errors():
+            try:
+                unpack(kind, parts, staging, self._max_bytes)
+            except LoadError as error:
+                raise InvalidRequest(without_folder(error.message, staging.name), "files") from None
+            files = list_files(staging)
+            size = sum(path.stat().st_size for path in files)
+            version = Version(folder_digest(staging), int(time.time()), size)
+            _sync(*files, *{path.parent for path in files})
+            with self._lock:
+                self._move_into_place(staging, version.digest)
+                self._pushing[version.digest] += 1
+        return version, str(self.folder_of(version.digest))
+
+    def check_present(self, digest: str) -> None:
+        """Raise if the folder has gone since `add`, as it can when the registry restarts meanwhile."""
+        if not self.folder_of(digest).is_dir():
+            raise ModelUnavailable("The registry restarted during the push. Send it again.")
+
+    def release(self, digest: str) -> None:
+        """End the push that stored a folder, which is deleted unless a version has it."""
+        with self._lock:
+            self._pushing -= {digest: 1}
+            self._delete_if_unused(digest)
+
+    def delete_unused(self) -> None:
+        with self._lock, suppress(OSError):
+            for folder in list(self._folder.iterdir()):
+                self._delete_if_unused(folder.name)
+
+    def _delete_if_unused(self, digest: str) -> None:
+        if digest not in self.in_use and digest not in self._pushing:
+            shutil.rmtree(self.folder_of(digest), ignore_errors=True)
+
+    def sizes(self, digest: str) -> dict[str, int]:
+        """Return the size of each of a version's files, by its path in the folder."""
+        folder = self.folder_of(digest)
+        if not folder.is_dir():
+            raise LoadError(f"There is no folder {folder}.")
+        return {path.relative_to(folder).as_posix(): path.stat().st_size for path in list_files(folder)}
+
+    def read(self, digest: str, path: str, offset: int) -> bytes:
+        try:
+            with (self.folder_of(digest) / path).open("rb") as file:
+                file.seek(offset)
+                return file.read(CHUNK_BYTES)
+        except OSError as error:
+            raise LoadError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+    def _move_into_place(self, staging: Path, digest: str) -> None:
+        folder = self.folder_of(digest)
+        if folder.is_dir() and folder_digest(folder) == digest:
+            return
+        shutil.rmtree(folder, ignore_errors=True)  # pushing again repairs a damaged folder
+        self._folder.mkdir(exist_ok=True)
+        staging.rename(folder)
+        _sync(self._folder)
+
+
+def without_folder(message: str, name: str) -> str:
+    """Rewrite an error about the folder `name`, whose path means nothing to the user who pushed it."""
+    message = re.sub(rf"/\S*/{name}/", "", message)
+    return re.sub(rf"/\S*/{name}", lambda found: "the upload" if found.start() else "The upload", message)
+
+
+def _sync(*paths: Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,86 @@
+"""The files of a pushed version: which of a folder's files it has, and how a node comes by them."""
+
+import tempfile
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import Literal
+
+from app.errors import LoadError
+from app.sources.adapter_files import CONFIG, TOKENIZER_FILES, WEIGHTS
+from app.sources.digests import fingerprint
+from app.sources.folders import cache_folder
+
+Kind = Literal["adapter", "router"]
+
+# The file that marks a model's folder. A router is one of `train-router`'s, or a transformers classifier.
+_MARKERS = {"adapter": [CONFIG], "router": ["router.json", "config.json"]}
+_ROUTER_SUFFIXES = {".json", ".safetensors", ".txt", ".model", ".codes", ".jinja"}
+_NOT_OF_A_ROUTER = {CONFIG, "trainer_state.json"}
+
+# Copies the version with a digest into an empty folder. A replica sets it.
+download: Callable[[str, Path], None] | None = None
+
+
+def select_files(kind: Kind, paths: Collection[PurePosixPath]) -> dict[PurePosixPath, PurePosixPath]:
+    """Return the paths that serving needs, each with its place in the model's folder.
+
+    That folder may be at any depth. Code, optimizer states and checkpoints are left out.
+    """
+    visible = [path for path in paths if not any(part.startswith((".", "__MACOSX")) for part in path.parts)]
+    root = _model_folder(kind, visible)
+    inside = {path.relative_to(root): path for path in visible if path.is_relative_to(root)}
+    if kind == "adapter":
+        weights = [name for name in WEIGHTS if PurePosixPath(name) in inside][:1]
+        return {path: to for to, path in inside.items() if str(to) in (CONFIG, *weights, *TOKENIZER_FILES)}
+    return {path: to for to, path in inside.items() if _is_router_file(to)}
+
+
+def _model_folder(kind: Kind, paths: list[PurePosixPath]) -> PurePosixPath:
+    folders = {path.parent for path in paths if path.name in _MARKERS[kind]}
+    if not folders:
+        raise LoadError(f"There is no {' or '.join(_MARKERS[kind])}, so this is no {kind}.")
+    depth = min(len(folder.parts) for folder in folders)
+    first, *others = sorted(folder for folder in folders if len(folder.parts) == depth)
+    if others:
+        listed = ", ".join(map(str, [first, *others][:20]))
+        raise LoadError(f"There are several {kind}s, in {listed}. Push one of those folders.")
+    return first
+
+
+def _is_router_file(path: PurePosixPath) -> bool:
+    if path.name in _NOT_OF_A_ROUTER or any(part.startswith("checkpoint-") for part in path.parts):
+        return False
+    return path.suffix in _ROUTER_SUFFIXES or path.match("pytorch_model*.bin")
+
+
+def list_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+def folder_digest(folder: Path) -> str:
+    """Return a hash of every file in a version's folder. For an adapter, it equals `adapter_digest`."""
+    files = list_files(folder)
+    return fingerprint(files, sorted(path.relative_to(folder).as_posix() for path in files))
+
+
+def fetch_pushed(source: str) -> Path:
+    """Return a version's folder in `state_dir`, or a cached copy on a node that does not share that disk."""
+    stored = Path(source)
+    with suppress(OSError):
+        if stored.is_dir():
+            return stored
+    if download is None:
+        raise LoadError(f"There is no folder {stored}.")
+    try:
+        copy = cache_folder("pushed") / stored.name
+        if not copy.is_dir():
+            with tempfile.TemporaryDirectory(prefix="unfinished-", dir=copy.parent) as scratch:
+                download(stored.name, staging := Path(scratch, "files"))
+                if folder_digest(staging) != stored.name:
+                    raise LoadError(f"The files in the registry's {stored} are not those that were pushed.")
+                with suppress(OSError):  # another replica got there first
+                    staging.rename(copy)
+    except OSError as error:
+        raise LoadError(f"Cannot copy {stored} to this node's cache: {error.strerror}.") from error
+    return copy
