@@ -1,23 +1,16 @@
 """Reads a router's examples from a CSV, TSV or JSON Lines file. It does not import torch."""
 
-import csv
-import io
 import json
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from app.errors import LoadError
+from app.records import Record, RecordSchema, on_line, open_records
 
-DELIMITERS = ",;\t|"
-JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 MAX_FEATURE = 1e30  # leaves room for arithmetic in float32
-
-Record = tuple[int, dict[str, Any]]  # the line that a row starts on, and its fields
 
 
 class Example(NamedTuple):
@@ -32,28 +25,11 @@ class Example(NamedTuple):
     features: tuple[float, ...] = ()
 
 
-class TableHeader(NamedTuple):
-    """The header row of a CSV or TSV file."""
-
-    line: int
-    delimiter: str
-    columns: list[str]
-
-
 def read_examples(path: str | Path) -> list[Example]:
     """Return the file's examples in order, or raise a LoadError that names the line and the cause."""
-    path = Path(path).expanduser().absolute()
-    try:
-        lines = io.StringIO(path.read_text(encoding="utf-8-sig")).readlines()
-        is_json = path.suffix.lower() in JSON_SUFFIXES
-        return _parse_examples(_json_records(lines) if is_json else _table_records(lines))
-    except OSError as error:
-        raise LoadError(f"The examples file {path} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise LoadError(f"{path}: line {line} is not UTF-8. Save the file as UTF-8 ('CSV UTF-8').") from None
-    except (ValueError, csv.Error) as error:
-        raise LoadError(f"{path}: {error}") from None
+    schema = RecordSchema("examples", _are_valid_fields, "'text' and 'label'", ("text", "label"))
+    with open_records(path, schema) as records:
+        return _parse_examples(records)
 
 
 def conflict_warnings(examples: Iterable[Example]) -> tuple[str, ...]:
@@ -73,7 +49,7 @@ def _parse_examples(records: Iterable[Record]) -> list[Example]:
     spellings: dict[str, str] = {}
     num_features = 0
     for line, fields in records:
-        with _on_line(line):
+        with on_line(line):
             example = _parse_example(fields)
             normalized = unicodedata.normalize("NFKC", example.label).casefold().rstrip(".")
             usual = spellings.setdefault(normalized, example.label)
@@ -88,15 +64,6 @@ def _parse_examples(records: Iterable[Record]) -> list[Example]:
     if len(spellings) < 2:
         raise ValueError(f"a router needs examples of two labels or more, and there are {len(spellings)}.")
     return examples
-
-
-@contextmanager
-def _on_line(line: int) -> Iterator[None]:
-    """Prefix a ValueError's message with the line number."""
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"line {line} {error}") from None
 
 
 # Fields
@@ -138,68 +105,6 @@ def _split(cell: str) -> Any:
     return json.loads(cell) if cell.startswith("[") else re.split(r",?\s+", cell)
 
 
-# JSON Lines
-
-
-def _json_records(lines: list[str]) -> Iterator[Record]:
-    for line, content in enumerate(lines, start=1):
-        if content.strip():
-            with _on_line(line):
-                fields = _parse_object(content)
-            yield line, fields
-
-
-def _parse_object(content: str) -> dict[str, Any]:
-    try:
-        value = json.loads(content)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"is not JSON ({error.msg}). Put one whole object on each line.") from None
-    if not isinstance(value, dict) or not _are_valid_fields(keys := _field_names(value)):
-        raise ValueError("should be one object, with the keys 'text' and 'label' once each.")
-    return dict(zip(keys, value.values(), strict=True))
-
-
-# Tables
-
-
-def _find_header(lines: list[str]) -> TableHeader:
-    """Return the first line that names both required columns. Any lines above it are taken as a title."""
-    for number, line in enumerate(lines, start=1):
-        for delimiter in DELIMITERS:
-            columns = _field_names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
-            if _are_valid_fields(columns):
-                return TableHeader(number, delimiter, columns)
-    raise ValueError(
-        "no line names the columns 'text' and 'label' with no column twice. Line 1 should be `text,label`, "
-        "unless the file is JSON Lines, whose name ends in .jsonl."
-    )
-
-
-def _table_records(lines: list[str]) -> Iterator[Record]:
-    """Yield each row with the line that it starts on. It skips blank rows and repeats of the header."""
-    header = _find_header(lines)
-    reader = csv.reader(lines[header.line :], delimiter=header.delimiter, skipinitialspace=True, strict=True)
-    line = header.line + 1
-    try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            if any(cells) and _field_names(cells) != header.columns:
-                if len(cells) != len(header.columns):
-                    raise ValueError(
-                        f"line {line} should have {len(header.columns)} columns, not {len(cells)}. "
-                        f"Put a text that contains {header.delimiter!r} in double quotes, "
-                        f"and keep the {header.delimiter!r} before an empty label."
-                    )
-                yield line, dict(zip(header.columns, cells, strict=True))
-            line = header.line + reader.line_num + 1
-    except csv.Error as error:
-        raise ValueError(f"line {line} is not valid CSV ({error}). Check its double quotes.") from None
-
-
 def _are_valid_fields(names: list[str]) -> bool:
     """Return whether the names include the required fields, and no field twice."""
     return {"text", "label"} <= set(names) and all(names.count(field) <= 1 for field in Example._fields)
-
-
-def _field_names(cells: Iterable[str]) -> list[str]:
-    return [cell.strip().casefold() for cell in cells]
