@@ -6,11 +6,11 @@ import os
 import sys
 from importlib.metadata import version
 
-from app.cli.commands import chat, check, init, pull, serve, status, train_router, write_checkpoint
+from app.cli.commands import chat, check, eval, init, pull, serve, status, train_router, write_checkpoint
 from app.cli.terminal import escape_controls
 from app.errors import RoundhouseError
 
-_COMMANDS = (serve, init, check, pull, status, chat, train_router, write_checkpoint)
+_COMMANDS = (serve, init, check, pull, status, chat, eval, train_router, write_checkpoint)
 
 
 def main() -> None:

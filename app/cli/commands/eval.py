@@ -1,0 +1,151 @@
+"""`roundhouse eval`: compares models on a file of prompts and expected answers."""
+
+import argparse
+import json
+import math
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from app.cli.arguments import add_url, between
+from app.cli.terminal import escape_controls, format_table, print_note
+from app.errors import ConfigError, RemoteError
+
+if TYPE_CHECKING:
+    from app.cli.evaluation.dataset import Example
+    from app.cli.evaluation.report import Report
+
+REGRESSION = 3  # an exit code: 1 means that the models could not be compared, and 2 is argparse's
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add, positive = parser.add_argument, between(1, sys.maxsize, int)
+    add("file", type=Path, metavar="FILE", help="CSV, TSV, JSON or JSON Lines: prompts and expected answers")
+    add("models", nargs="+", metavar="MODEL", help="any name that answers a chat; the first is the baseline")
+    add_url(parser)
+    add("--prompt-column", metavar="NAME", help="default: prompt, question, messages or another usual name")
+    add("--expected-column", metavar="NAME", help="default: expected, output, answer or another usual name")
+    add("--limit", type=positive, metavar="N", help="use only the first N rows")
+    add("--system", metavar="TEXT", help="a system prompt for the rows that have none")
+    add("--temperature", type=between(0, 2), default=0, help="default: %(default)s")
+    add("--max-tokens", type=positive, metavar="N", help="of each answer (default: the model's limit)")
+    add("--concurrency", type=between(1, 256, int), default=1, metavar="N", help="rows at once (default: 1)")
+    add("--retries", type=between(0, 100, int), default=6, metavar="N", help="of a request (default: 6)")
+    add("--report", type=Path, default="eval-report.html", metavar="PATH", help="default: %(default)s")
+    add("--json", action="store_true", help="print the metrics and every answer as JSON")
+    add = parser.add_argument_group(f"checks for CI, which exit with {REGRESSION} if they fail").add_argument
+    add("--fail-on-regression", action="store_true", help="no model may be worse than the baseline")
+    add(
+        "--tolerance",
+        type=_parse_tolerance,
+        action="append",
+        default=[],
+        metavar="METRIC=AMOUNT",
+        help="how much worse exact_match or valid_json (points), loss (nats) or latency (percent) may be; "
+        "implies --fail-on-regression",
+    )
+    add("--min-exact-match", type=between(0, 100), metavar="PERCENT", help="of each model but a baseline")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Compare models of a running server on a file of prompts and expected answers."""
+    from app.cli.connection import Connection
+    from app.cli.evaluation.client import ModelClient
+    from app.cli.evaluation.dataset import read_dataset
+    from app.cli.evaluation.metrics import find_regressions, find_shortfalls, summarize
+    from app.cli.evaluation.report import Report
+    from app.cli.evaluation.runner import run_examples
+
+    compares = arguments.fail_on_regression or bool(arguments.tolerance)
+    has_checks = compares or arguments.min_exact_match is not None
+    if compares and len(arguments.models) < 2:
+        raise ConfigError("A regression needs two models. Name the baseline first, or use --min-exact-match.")
+    examples = read_dataset(
+        arguments.file, arguments.prompt_column, arguments.expected_column, arguments.system, arguments.limit
+    )
+    _check_report_path(arguments.report, arguments.file)
+    # Without expected answers, only valid JSON and latency can be compared, and only if the user says so.
+    needs_expected = arguments.min_exact_match is not None or (compares and not arguments.tolerance)
+    _describe_examples(examples, needs_expected)
+
+    server = Connection(arguments.url)
+    sampling = {"temperature": arguments.temperature, "max_tokens": arguments.max_tokens}
+    clients = [ModelClient(server, name, sampling, arguments.retries) for name in arguments.models]
+    results = run_examples(clients, examples, arguments.concurrency)
+    summaries = summarize(results)
+    regressions = list(find_regressions(results, dict(arguments.tolerance))) if compares else []
+    regressions += find_shortfalls(summaries, arguments.min_exact_match or 0)
+
+    report = Report(arguments.file.name, results, summaries, regressions)
+    _publish(report, arguments.report, arguments.json)
+    _exit_on_failure(report, has_checks)
+    if has_checks:
+        print_note("The checks passed.")
+
+
+def _parse_tolerance(text: str) -> tuple[str, float]:
+    from app.cli.evaluation.metrics import METRICS
+
+    name, _, amount = text.partition("=")
+    try:
+        if (name := name.replace("-", "_")) in METRICS:
+            return name, between(0, math.inf)(amount.removesuffix("%") if name != "loss" else amount)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"'{text}' should be one of {', '.join(METRICS)}, then = and a number")
+
+
+def _check_report_path(report: Path, source: Path) -> None:
+    """Refuse a path that cannot take the report now, and not after a long run."""
+    try:
+        if report.exists() and report.samefile(source):
+            raise ConfigError(f"--report would overwrite {source}. Give it another path.")
+        report.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"The report cannot be written to {report}: {error.strerror}.") from None
+    if report.is_dir() or not os.access(report if report.exists() else report.parent, os.W_OK):
+        raise ConfigError(f"The report cannot be written to {report}. Give --report the path of a file.")
+
+
+def _describe_examples(examples: "list[Example]", needs_expected: bool) -> None:
+    """Say which columns were used, so that a wrong guess shows before the run."""
+    columns = dict.fromkeys(column for example in examples for column in example.columns)
+    num_expected = sum(example.expected is not None for example in examples)
+    hint = "" if num_expected else " If a column holds them, name it with --expected-column."
+    if needs_expected and not num_expected:
+        raise ConfigError(f"The checks need expected answers, and the file has none.{hint}")
+    print_note(
+        f"Rows: {len(examples)}, {num_expected} with an expected answer. Columns: {', '.join(columns)}.{hint}"
+    )
+
+
+def _publish(report: "Report", path: Path, as_json: bool) -> None:
+    """Print the results, and then write the page, so that a full disk does not lose them."""
+    if as_json:
+        print(json.dumps(report.to_json(), indent=2))
+    else:
+        header, *rows = report.table()
+        print(format_table([[*map(str.upper, header)], *rows]), end="\n\n")
+        for line in (*report.warnings(), *report.regressions):
+            print(escape_controls(line))
+    try:
+        path.write_text(report.to_html(), encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise ConfigError(f"The report cannot be written to {path}: {error.strerror}.") from None
+    print_note(f"{len(report.differing_rows())} of {len(report.run.rows)} rows differ. See {path}.")
+
+
+def _exit_on_failure(report: "Report", has_checks: bool) -> None:
+    if report.run.interrupted:
+        raise KeyboardInterrupt
+    if report.run.stop_reason:
+        raise RemoteError(report.run.stop_reason)
+    for summary in report.summaries:
+        if summary.failed == len(report.run.rows):
+            raise RemoteError(f"'{summary.model}' failed on every row.")
+    # A row that the server lost counts as wrong, which in the baseline could hide a regression.
+    if has_checks and any(answer.is_outage for row in report.run.rows for answer in row.answers):
+        raise RemoteError("The server failed on some rows, so the checks prove nothing. Run them again.")
+    if report.regressions:
+        sys.exit(REGRESSION)

@@ -1,0 +1,165 @@
+"""Asks a server for a model's answer to an example, and for the loss of the expected answer."""
+
+import time
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+import httpx2
+import openai
+
+from app.cli.connection import Connection
+from app.cli.evaluation.dataset import Example, Message, message_text
+from app.errors import RemoteError
+
+MAX_RETRY_WAIT_S = 120
+_FIRST_RETRY_WAIT_S = 0.5
+_RETRIED_STATUSES = (429, 502, 503, 504)
+_ROW_STATUSES = (400, 413, 422)  # the request is at fault, so another row may succeed
+
+
+class Loss(NamedTuple):
+    """The negative log likelihood of an expected answer in nats, summed over its tokens."""
+
+    total: float
+    num_tokens: int
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What one model gave for one example. If the request failed, it has only an error."""
+
+    text: str | None = None
+    served_by: str | None = None  # for an alias or a router, the model that it chose
+    fingerprint: str | None = None
+    finish_reason: str | None = None
+    output_tokens: int | None = None
+    latency_s: float | None = None
+    loss: Loss | None = None
+    loss_error: str | None = None
+    error: str | None = None
+    is_outage: bool = False  # whether either error is the server's fault and not the row's
+
+
+class _Response(NamedTuple):
+    body: Any
+    headers: Mapping[str, str]
+    latency_s: float  # of the attempt that succeeded
+
+
+class ModelClient:
+    """Runs examples on one model, adapter, alias or router."""
+
+    def __init__(self, server: Connection, name: str, sampling: dict[str, Any], retries: int) -> None:
+        self.name = name
+        self._server, self._sampling, self._retries = server, sampling, retries
+        self._warm_models: set[str | None] = set()
+        self._cache_salt: str | None = None
+
+    def warm_up(self) -> None:
+        """Load the model with an untimed request, or raise a RemoteError if it cannot answer a chat."""
+        with self._server.translate_errors():
+            kinds = {card.id: getattr(card, "kind", None) for card in self._server.openai.models.list()}
+        # A salt keeps this model from reusing the prefix cache of another name or an earlier run.
+        # Other providers reject the parameter, so it is left out if a remote model might get it.
+        if "remote" not in kinds.values() or kinds.get(self.name) not in ("remote", "alias", "router"):
+            self._cache_salt = uuid.uuid4().hex
+        greeting = Example(0, [{"role": "user", "content": "Hello"}], None)
+        if error := self._generate(greeting, self._sampling | {"max_tokens": 16}).error:
+            raise RemoteError(f"'{self.name}' cannot be evaluated: {error}")
+
+    def evaluate(self, example: Example) -> Answer:
+        """Return the model's answer and the loss of the expected one. A failure is returned, not raised."""
+        answer = self._generate(example, self._sampling)
+        if answer.error or example.expected is None:
+            return answer
+        if not answer.fingerprint:
+            return replace(answer, loss_error="A remote model cannot score a given answer.")
+        try:
+            return self._with_loss(answer, example, [*example.messages, example.expected])
+        except openai.APIError as error:
+            return replace(answer, loss_error=self._describe(error), is_outage=_is_retried(error))
+
+    def _generate(self, example: Example, sampling: dict[str, Any]) -> Answer:
+        body = {"model": self.name, "messages": example.messages, "tools": example.tools}
+        try:
+            reply = self._post("/v1/chat/completions", body | sampling | {"cache_salt": self._cache_salt})
+        except openai.APIError as error:
+            is_outage = getattr(error, "status_code", None) not in _ROW_STATUSES
+            return Answer(error=self._describe(error), is_outage=is_outage)
+        choice, served_by = reply.body["choices"][0], reply.body["model"]
+        is_warm = served_by in self._warm_models  # a first answer may have waited for a load
+        self._warm_models.add(served_by)
+        return Answer(
+            text=message_text(choice["message"]),
+            served_by=served_by,
+            fingerprint=reply.headers.get("X-Model-Fingerprint"),
+            finish_reason=choice["finish_reason"],
+            output_tokens=(reply.body.get("usage") or {}).get("completion_tokens"),
+            latency_s=reply.latency_s if is_warm else None,
+        )
+
+    def _with_loss(self, answer: Answer, example: Example, whole_chat: list[Message]) -> Answer:
+        """Score the tokens that the expected message adds to the prompt, on the weights that answered."""
+        model, pin = {"model": answer.served_by}, {"X-Model-Fingerprint": str(answer.fingerprint)}
+        chat: dict[str, Any] = model | {"tools": example.tools}
+        prompt = self._post("/tokenize", chat | {"messages": example.messages}, pin).body["tokens"]
+        chat |= {"messages": whole_chat, "add_generation_prompt": False}
+        whole = self._post("/tokenize", chat, pin).body["tokens"]
+        scoring = model | {"prompt": whole, "echo": True, "logprobs": 0, "max_tokens": 0}
+        scores = self._post("/v1/completions", scoring, pin).body["choices"][0]["logprobs"]
+
+        # The prompt's last token may merge with the answer's first, so the two need not agree to the end.
+        start = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(prompt, whole, strict=False))))
+        # A template may put a newline after the end-of-turn token, which a model never generates.
+        end = len(whole) - len(list(takewhile(str.isspace, reversed(scores["tokens"]))))
+        if not (logprobs := scores["token_logprobs"][max(start, 1) : end]):
+            return replace(answer, loss_error="The chat template leaves out the expected answer.")
+        return replace(answer, loss=Loss(-sum(logprobs), len(logprobs)))
+
+    def _post(self, path: str, body: dict[str, Any], headers: dict[str, str] | None = None) -> _Response:
+        """Send a request, and retry it while the server is busy or away.
+
+        The SDK's own retries are not used, because their waits would count as latency.
+        """
+        body = {key: value for key, value in body.items() if value is not None}
+        attempt = 0
+        while True:
+            start = time.perf_counter()
+            try:
+                response = self._server.openai.post(
+                    self._server.url + path,
+                    body=body,
+                    cast_to=httpx2.Response,
+                    options={"headers": headers or {}},
+                )
+            except openai.APIError as error:
+                if attempt == self._retries or not _is_retried(error):
+                    raise
+                time.sleep(_retry_wait(error, attempt))
+                attempt += 1
+            else:
+                latency_s = time.perf_counter() - start
+                return _Response(response.json(), response.headers, latency_s)
+
+    def _describe(self, error: openai.APIError) -> str:
+        try:
+            with self._server.translate_errors():
+                raise error
+        except RemoteError as translated:
+            return translated.message
+
+
+def _is_retried(error: openai.APIError) -> bool:
+    if isinstance(error, openai.APIStatusError):
+        return error.status_code in _RETRIED_STATUSES
+    return not isinstance(error, openai.APITimeoutError)  # it has waited for minutes already
+
+
+def _retry_wait(error: openai.APIError, attempt: int) -> float:
+    """Return an exponential backoff in seconds, or the server's `Retry-After` if that is longer."""
+    asked = error.response.headers.get("Retry-After", "") if isinstance(error, openai.APIStatusError) else ""
+    seconds = float(asked) if asked.replace(".", "", 1).isdecimal() else 0
+    return min(max(seconds, _FIRST_RETRY_WAIT_S * 2.0**attempt), MAX_RETRY_WAIT_S)
