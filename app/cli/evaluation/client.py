@@ -61,7 +61,10 @@ class ModelClient:
     def warm_up(self) -> None:
         """Load the model with an untimed request, or raise a RemoteError if it cannot answer a chat."""
         with self._server.translate_errors():
-            kinds = {card.id: getattr(card, "kind", None) for card in self._server.openai.models.list()}
+            listing = self._server.openai.get("/models", cast_to=object)
+        if not (isinstance(listing, dict) and "data" in listing):
+            raise RemoteError(f"{self._server.url} answers, but lists no models. Check --url.")
+        kinds = {card["id"]: card.get("kind") for card in listing["data"]}
         # A salt keeps this model from reusing the prefix cache of another name or an earlier run.
         # Other providers reject the parameter, so it is left out if a remote model might get it.
         if "remote" not in kinds.values() or kinds.get(self.name) not in ("remote", "alias", "router"):

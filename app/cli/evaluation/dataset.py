@@ -114,16 +114,20 @@ def _parse_row(
                 return row[name]
         return None
 
+    def take_extra(*names: str) -> Any:
+        """Do the same, unless the user named the prompt's column: the others may then mean anything."""
+        return take(names) if prompts == PROMPT_COLUMNS else None
+
     prompt = take(prompts)
     if used[0] in _CHAT_COLUMNS or _is_chat(prompt):
         messages = _parse_chat(_parse_array(prompt, used[0]))
     else:
-        parts = [prompt, take(CONTEXT_COLUMNS)] if prompts == PROMPT_COLUMNS else [prompt]
+        parts = [prompt, take_extra(*CONTEXT_COLUMNS)]
         if not (text := "\n\n".join(filter(str.strip, map(_as_text, parts)))):
             raise ValueError(f"has nothing in '{used[0]}'. Fill it in, or delete the row.")
-        messages = [*_parse_history(take(("history",))), {"role": "user", "content": text}]
+        messages = [*_parse_history(take_extra("history")), {"role": "user", "content": text}]
 
-    system = _as_text(take(SYSTEM_COLUMNS)) or system
+    system = _as_text(take_extra(*SYSTEM_COLUMNS)) or system
     if system and not any(message["role"] in ("system", "developer") for message in messages):
         messages.insert(0, {"role": "system", "content": system})
     # A chat that ends with an answer needs no column for it, unless the user named one.
@@ -136,9 +140,9 @@ def _parse_row(
     if not any(message["role"] == "user" for message in messages):
         raise ValueError("has no message from the user.")
 
-    tools = _parse_array(take(("tools",)), "tools")
+    tools = _parse_array(take_extra("tools"), "tools")
     tools += [
-        {"type": "function", "function": each} for each in _parse_array(take(("functions",)), "functions")
+        {"type": "function", "function": each} for each in _parse_array(take_extra("functions"), "functions")
     ]
     try:
         json.dumps([messages, expected, tools], ensure_ascii=False, allow_nan=False).encode()

@@ -23,8 +23,11 @@ def canonical_json(text: str) -> str | None:
     def refuse(constant: str) -> NoReturn:
         raise ValueError(f"{constant} is not JSON.")
 
+    def parse_float(digits: str) -> float:
+        return int(number) if (number := float(digits)).is_integer() else number  # 1.0 is 1 in JSON
+
     try:
-        value = json.loads(text, parse_constant=refuse)
+        value = json.loads(text, parse_constant=refuse, parse_float=parse_float)
         return json.dumps(value, sort_keys=True) if isinstance(value, dict | list) else None
     except (ValueError, RecursionError):
         return None
