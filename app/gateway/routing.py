@@ -19,6 +19,7 @@ class RouteDecision:
     confident: bool
     route: RouteConfig | None  # None if the router only classifies
     skipped: tuple[str, ...] = ()  # the routers and models that were overloaded or down
+    threshold: float = 0  # the confidence that the label needed
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def decide(routing: Routing, classification: Classification, calibrated: float |
         label, confidence = classification.labels[probs.argmax()], float(probs.max())
         confident = confidence >= threshold and (label != "" or label in routing.routes)
         route = routing.routes.get(label, routing.default) if confident else routing.default
-        decisions.append(RouteDecision(label, confidence, confident, route))
+        decisions.append(RouteDecision(label, confidence, confident, route, threshold=threshold))
     return decisions
 
 

@@ -13,7 +13,9 @@ from app.gateway.gateway import Gateway
 from app.http.admin import routes as admin
 from app.http.admin import status
 from app.http.anthropic import routes as anthropic
+from app.http.console import markdown
 from app.http.console.middleware import ConsoleMiddleware
+from app.http.console.openapi import with_examples
 from app.http.embeddings import classify, cohere, rerank, tei, vectors
 from app.http.embeddings import openai as openai_embeddings
 from app.http.errors import error_response
@@ -38,12 +40,14 @@ _ROUTES = (
     tokenize,
     status,
     admin,
+    markdown,
 )
 _EXPOSED_HEADERS = (
     "Retry-After",
     "X-Ignored",
     "X-Model-Fingerprint",
     "X-Request-Id",
+    "X-Route-Below-Threshold",
     "X-Route-Confidence",
     "X-Route-Fallback",
     "X-Route-Label",
@@ -61,12 +65,12 @@ class _Application(FastAPI):
         )
 
     def openapi(self) -> dict[str, Any]:
-        """Add the API key to the document, as FastAPI cannot see that the guard checks one."""
+        """Add examples to the document, and the API key, as FastAPI cannot see that the guard checks one."""
         document, keys = super().openapi(), self.state.keys
         if keys.api or keys.admin:
             document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
             document["security"] = [{"key": []}]
-        return document
+        return with_examples(document, self.state.gateway.view)
 
 
 def create_app(gateway: Gateway, api_key: str | None, admin_key: str | None = None) -> FastAPI:

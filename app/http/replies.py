@@ -24,4 +24,6 @@ def model_headers(fingerprint: str | None, decision: RouteDecision | None = None
     if decision and decision.label is not None:
         headers["X-Route-Label"] = quote(decision.label, safe=" /:")  # a label may not be ASCII
         headers["X-Route-Confidence"] = f"{decision.confidence:.4f}"
+        if decision.confidence < decision.threshold:
+            headers["X-Route-Below-Threshold"] = f"{decision.threshold:.4f}"
     return headers

@@ -83,3 +83,16 @@ def card_of(page, model):
 
 def statistic(card, term):
     return card.locator("dl > div", has_text=term).locator("dd")
+
+
+def run_example(page, method, path):
+    """Press "Try it out" and "Execute" on an operation of `/docs`, and return the status and body shown."""
+    operation = page.locator(f'.opblock-{method}:has([data-path="{path}"])')
+    summary = operation.locator(".opblock-summary-control")
+    summary.click()
+    operation.get_by_role("button", name="Try it out").click()
+    operation.get_by_role("button", name="Execute").click()
+    response = operation.locator(".live-responses-table .response")
+    shown = response.locator(".response-col_status").inner_text(timeout=120_000), response.inner_text()
+    summary.click()  # Swagger UI slows down with each operation that is open
+    return shown

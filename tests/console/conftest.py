@@ -9,6 +9,7 @@ import pytest
 import uvicorn
 
 from app.http.application import create_app
+from app.messages import Delta, Started
 from tests.console.browser import chromium, watched_page
 from tests.http.conftest import ScriptedBackend, make_gateway
 from tests.servers import eventually
@@ -32,6 +33,20 @@ class PausingBackend(ScriptedBackend):
                     await asyncio.sleep(0.01)
         finally:
             self.open_streams -= 1
+
+
+def halting(backend, after=1):
+    """Have replies stop after this many of their two deltas, until the result is set."""
+    go_on = threading.Event()
+    backend.events = [Started("abc", 5, 2), Delta("Hel", [1]), Delta("lo", [2, 3], "stop")]
+    backend.events.insert(1 + after, go_on)
+    return go_on
+
+
+def last_history(backend, model):
+    """The texts of the messages that `model` was last sent."""
+    request = [request for request in backend.requests if request.target.model == model][-1]
+    return [message["content"] for message in request.prompt.messages]
 
 
 class Site:

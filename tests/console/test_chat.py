@@ -1,26 +1,14 @@
 import json
 import re
-import threading
 from dataclasses import replace
 
 from playwright.sync_api import expect
 
 from app.errors import ModelFault, ModelUnavailable
-from app.messages import Delta, Started
 from tests.console.browser import choose, reply_of, say
+from tests.console.conftest import halting, last_history
 from tests.http.scripts import CALLING
 from tests.servers import eventually
-
-
-def halting(backend):
-    """Have replies stop halfway, until the result is set."""
-    go_on = threading.Event()
-    backend.events = [Started("abc", 5, 2), Delta("Hel", [1]), go_on, Delta("lo", [2, 3], "stop")]
-    return go_on
-
-
-def chats(backend, model):
-    return [request for request in backend.requests if request.target.model == model]
 
 
 def test_models_stream_side_by_side_and_a_router_shows_its_decision(visit, backend):
@@ -50,13 +38,13 @@ def test_a_failure_stays_in_its_column_and_out_of_the_history(visit, backend):
     say(page, "Two")
     for model in ("chat", "sql"):
         expect(reply_of(page, model)).to_contain_text("HelIt gave NaN.")
-    assert [turn["content"] for turn in chats(backend, "chat")[-1].prompt.messages] == ["One", "Hello", "Two"]
-    assert [turn["content"] for turn in chats(backend, "sql")[-1].prompt.messages] == ["Two"]
+    assert last_history(backend, "chat") == ["One", "Hello", "Two"]
+    assert last_history(backend, "sql") == ["Two"]
 
     page.get_by_role("button", name="New chat").click()
     say(page, "Three")
     expect(page.locator(".reply .error")).to_have_count(2)
-    assert chats(backend, "chat")[-1].prompt.messages == [{"role": "user", "content": "Three"}]
+    assert last_history(backend, "chat") == ["Three"]
 
 
 def test_many_streams_leave_a_connection_for_polls_and_stop_ends_them_all(visit, backend, gateway):
@@ -67,7 +55,7 @@ def test_many_streams_leave_a_connection_for_polls_and_stop_ends_them_all(visit,
     choose(page, *aliases)
     say(page, "Hi")
 
-    expect(page.locator(".answer")).to_have_text(["Hel"] * 4)
+    expect(page.locator(".answer:visible")).to_have_text(["Hel"] * 4)
     expect(page.get_by_text("Waiting for a free connection")).to_have_count(3)
     page.wait_for_event("response", lambda response: response.url.endswith("/status"))
     page.get_by_role("button", name="Stop").click()
@@ -138,7 +126,7 @@ def test_the_keyboard_alone_chooses_sends_and_stops(visit, backend):
     tab_to(page.get_by_label("Message"))
     for key in ("a", "Shift+Enter", "b", "Enter"):
         page.keyboard.press(key)
-    expect(page.locator(".answer")).to_have_count(2)
+    expect(page.locator(".answer")).to_have_text(["Hel", "Hel"])
     page.keyboard.press("Escape")
 
     expect(page.locator(".reply footer", has_text="stopped")).to_have_count(2)

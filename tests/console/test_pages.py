@@ -27,6 +27,7 @@ def test_models_show_their_state_and_throughput(visit, gateway):
     expect(card_of(page, "auto")).to_contain_text("数据 → sql · otherwise → chat")
     expect(statistic(card_of(page, "chat"), "Replicas")).to_have_text("1")
     expect(page.locator("#alias-rows")).to_have_text("prodchat 75% · sql 25%")
+    expect(page.locator("#adapter-rows")).to_contain_text("availableLoads on first use.")
     expect(page.locator("#warnings")).to_have_text("A folder is unreadable.")
 
     rate = statistic(card_of(page, "chat"), "Tokens/s")
@@ -107,6 +108,40 @@ def test_documents_are_ranked_and_a_text_is_classified(visit, backend):
     expect(classification.locator(".result")).to_have_text("It did not load.")
 
 
+def test_scores_go_when_their_input_is_edited_and_blank_input_is_explained(visit, backend):
+    page = visit("/#encoders")
+    result, compare = page.locator("#similarity .result"), page.get_by_role("button", name="Compare")
+    compare.click()
+    expect(result.locator("li")).to_have_count(3)
+    page.get_by_label("Query").fill("Another")
+    expect(result).to_have_text("The input has changed. Press Compare again.")
+
+    backend.requests.clear()
+    page.get_by_label("Documents").fill(" \n ")
+    compare.click()
+    expect(result).to_have_text("Write at least one document, each on a line of its own.")
+    assert not backend.requests
+
+
+def test_a_stopping_server_says_so_everywhere(visit, gateway):
+    gateway.view.draining = True
+    page = visit()
+
+    expect(page.locator("#connection")).to_have_text("stopping")
+    expect(page.get_by_role("alert")).to_contain_text("It finishes open requests")
+    expect(page.locator(".model .state")).to_have_text(["stopping"] * len(gateway.config.models))
+
+
+def test_a_long_name_does_not_break_the_word_beside_it(visit, gateway):
+    name = "acme/" + "a-very-long-name-" * 6 + "v2"
+    gateway.config.models[name], gateway.view.states[name] = gateway.config.models["chat"], READY
+    gateway.admission[name] = gateway.admission["chat"]
+    page = visit(viewport={"width": 375, "height": 667})
+
+    short, long = (card_of(page, each).get_by_text("generator").bounding_box() for each in ("chat", name))
+    assert (long["width"], long["height"]) == (short["width"], short["height"])
+
+
 def test_hostile_text_stays_text_and_fits_a_phone(visit, gateway, backend):
     info = replace(READY.info, warnings=(HOSTILE,))
     gateway.view.states["chat"] = replace(READY, info=info, error=HOSTILE)
@@ -129,7 +164,7 @@ def test_hostile_text_stays_text_and_fits_a_phone(visit, gateway, backend):
     page.get_by_label("Documents").fill(HOSTILE)
     page.get_by_role("button", name="Compare").click()
     page.locator("#similarity li").wait_for()
-    page.get_by_label("Documents").clear()
+    page.get_by_label("Documents").evaluate("field => field.value = ''")  # typing would discard the scores
     check(1)
     page.get_by_role("link", name="Chat").click()
     choose(page, "sql")
@@ -152,6 +187,20 @@ def test_the_key_is_asked_for_until_it_is_right_and_kept_until_it_is_forgotten(v
     expect(reply_of(page, "chat")).to_contain_text("Hello")
     page.get_by_role("button", name="Forget key").click()
     expect(dialog).to_be_visible()
+    enter_key(page, "sécret")
+    expect(page.get_by_text("One prompt, side by side")).to_be_visible()
+
+
+@pytest.mark.parametrize("path", ["/", pytest.param("/docs", marks=pytest.mark.slow)])
+def test_the_key_dialog_says_that_the_server_is_down_until_it_is_back(visit, path):
+    page = visit(path, api_key="secret")
+    dialog = page.get_by_role("dialog")
+    dialog.wait_for()
+    page.site.stop()
+    enter_key(page, "secret")
+    expect(dialog.get_by_role("alert")).to_contain_text("The server does not answer.")
+    page.site.start()
+    expect(dialog).to_be_hidden()
 
 
 def test_it_works_under_a_prefix_without_its_slash(visit):

@@ -21,6 +21,7 @@ def test_a_base_and_its_adapter_say_what_the_api_says(server, page):
     page.get_by_role("button", name="Settings").click()
     page.get_by_label("Temperature").fill("0")
     page.get_by_label("Max tokens").fill("8")
+    page.route("**/console/markdown", lambda route: route.fulfill(body=""))  # random text may look like it
     choose(page, "a")
     say(page, "Hi")
 

@@ -2,6 +2,8 @@ import asyncio
 
 import pytest
 
+from app.http.console.examples import EXAMPLES
+
 
 def status_of(app, method, path, root_path=""):
     """Straight to the application, because an HTTP client would tidy the path."""
@@ -66,3 +68,54 @@ def test_files_are_open_only_for_reading(connect, method):
 
 def test_the_docs_drop_a_trailing_slash_by_a_relative_redirect(client):
     assert client.get("/docs/", follow_redirects=False).headers["Location"] == "../docs"
+
+
+@pytest.mark.parametrize(
+    ("text", "html"),
+    [
+        ("<script>alert(1)</script>", "<p>&lt;script&gt;alert(1)&lt;/script&gt;</p>"),
+        ("[a](javascript:alert(1))", "<p>[a](javascript:alert(1))</p>"),
+        ("```x onclick=y\na < b\n```", "<pre><code>a &lt; b\n</code></pre>"),
+        ("3. `c`", '<ol start="3">\n<li><code>c</code></li>\n</ol>'),
+    ],
+)
+def test_markdown_becomes_html_without_active_content(client, text, html):
+    assert client.post("/console/markdown", json={"text": text}).json()["html"].strip() == html
+
+
+def test_markdown_links_only_to_other_sites_and_loads_nothing(client):
+    text = "![a](https://example.com/a) [b](/v1/models) [c](data:image/png;base64,AA)\n\n|d|\n|-:|\n|e|"
+    html = client.post("/console/markdown", json={"text": text}).json()["html"]
+
+    assert (html.count("href"), html.count('rel="noopener noreferrer"')) == (1, 3)
+    assert "<td>e</td>" in html and "<img" not in html
+
+
+def test_markdown_needs_the_key_and_has_a_limit(connect):
+    assert connect("secret").post("/console/markdown", json={"text": "a"}).status_code == 401
+    assert connect().post("/console/markdown", json={"text": "a" * 32_001}).status_code == 400
+
+
+def test_every_operation_that_needs_input_has_an_example_with_this_servers_names(client):
+    paths = client.get("/openapi.json").json()["paths"]
+    operations = {f"{method.upper()} {path}": each for path in paths for method, each in paths[path].items()}
+
+    def needs_input(operation):
+        return "requestBody" in operation or any(each["required"] for each in operation.get("parameters", []))
+
+    assert (
+        {name for name, each in operations.items() if needs_input(each)} <= EXAMPLES.keys() <= {*operations}
+    )
+    assert [name for name, each in operations.items() if "x-unavailable" in each] == []
+    assert (
+        operations["POST /v1/rerank"]["requestBody"]["content"]["application/json"]["example"]["model"]
+        == "rank"
+    )
+
+
+def test_an_operation_without_a_model_to_run_on_says_so(connect):
+    client = connect()
+    del client.app.state.gateway.config.models["rank"]
+
+    operation = client.get("/openapi.json").json()["paths"]["/v1/rerank"]["post"]
+    assert "This server has no reranker, so there is no example." in operation["description"]

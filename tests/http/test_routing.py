@@ -24,6 +24,8 @@ def test_a_confident_label_takes_its_route_and_all_else_the_default(
     assert response.json()["model"] == backend.requests[-1].target.model == model
     assert unquote(response.headers["X-Route-Label"]) == label
     assert float(response.headers["X-Route-Confidence"]) == max(probs)
+    is_unsure = max(probs) < 0.6
+    assert response.headers.get("X-Route-Below-Threshold") == ("0.6000" if is_unsure else None)
 
 
 def test_the_last_user_turn_is_judged_and_a_pin_applies_to_the_model_that_answers(chat, backend):

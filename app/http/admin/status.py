@@ -49,6 +49,7 @@ async def status(gateway: GatewayDep) -> Json:
         "aliases": catalog.aliases,
         "warnings": catalog.warnings,
         "ingress_replicas": view.ingress_replicas,
+        "stopping": view.draining,
     }
     return Json({"models": described} | rest)
 

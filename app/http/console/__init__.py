@@ -1,1 +1,1 @@
-"""The web console: its static files, and the middleware that serves them."""
+"""The web console: its static files, its Markdown renderer, and the examples of `/docs`."""

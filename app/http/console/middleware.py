@@ -20,7 +20,8 @@ _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
 )
-_CONSOLE_POLICY = _POLICY + "img-src 'self'; require-trusted-types-for 'script'"  # no string becomes markup
+# No string becomes markup, except what the `markdown` policy gets from the server's sanitiser.
+_CONSOLE_POLICY = _POLICY + "img-src 'self'; require-trusted-types-for 'script'; trusted-types markdown"
 _SWAGGER_POLICY = _POLICY + "img-src 'self' data:"
 
 

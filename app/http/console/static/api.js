@@ -1,15 +1,22 @@
 // Requests to the server. Every failure is an Error whose message can be shown as it is.
 
-import { askForKey, currentKey, keyAccepted } from "./key.js";
+import { askForKey, currentKey, isAskingForKey, keyAccepted, keyUnchecked } from "./key.js";
 
 export const ROOT = new URL("..", import.meta.url); // whatever prefix or proxy stands before it
 
-const PATIENCE_MS = 8000;
+const TIMEOUT_MS = 8000;
 
 /** Only this asks for the key: a 401 to a POST may be a remote model's. */
 export async function get(path) {
   for (;;) {
-    const response = await send(path, { signal: AbortSignal.timeout(PATIENCE_MS), cache: "no-store" });
+    let response;
+    try {
+      response = await send(path, { signal: AbortSignal.timeout(TIMEOUT_MS), cache: "no-store" });
+    } catch (error) {
+      if (!isAskingForKey()) throw error;
+      await keyUnchecked(error); // the dialog would hide an error on the page
+      continue;
+    }
     if (response.status !== 401) {
       keyAccepted();
       return checked(response);

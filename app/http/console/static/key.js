@@ -3,6 +3,7 @@
 import { html } from "./dom.js";
 
 const SLOT = `roundhouse key ${import.meta.url}`; // one origin may have several servers, under prefixes
+const RETRY_MS = 2000;
 
 const field = html("input", { type: "password", required: true, autocomplete: "current-password" });
 const complaint = html("p", { role: "alert" });
@@ -16,7 +17,11 @@ const form = html(
   html("button", {}, "Continue"),
 );
 const dialog = html("dialog", { id: "key", closedby: "none", "aria-labelledby": "key-title" }, form);
-form.addEventListener("submit", (event) => event.preventDefault());
+form.addEventListener("submit", (event) => {
+  event.preventDefault();
+  complaint.textContent = "";
+  sessionStorage.setItem(SLOT, field.value.trim());
+});
 dialog.addEventListener("cancel", (event) => event.preventDefault()); // nothing works without it
 document.body.append(dialog);
 
@@ -31,10 +36,18 @@ export async function askForKey() {
   forgetKey();
   if (!dialog.open) dialog.showModal();
   field.select();
-  await new Promise((resolve) => form.addEventListener("submit", resolve, { once: true }));
-  complaint.textContent = "";
-  sessionStorage.setItem(SLOT, field.value.trim());
+  await submitted();
 }
+
+export const isAskingForKey = () => dialog.open;
+
+/** Says why the key could not be checked, and resolves when it is time to try again. */
+export async function keyUnchecked(error) {
+  complaint.textContent = `${error.message} Trying again…`;
+  await Promise.race([submitted(), new Promise((resolve) => setTimeout(resolve, RETRY_MS))]);
+}
+
+const submitted = () => new Promise((resolve) => form.addEventListener("submit", resolve, { once: true }));
 
 export function keyAccepted() {
   dialog.close();

@@ -18,9 +18,10 @@ function navigate() {
   document.title = `${current.textContent} · Roundhouse`;
 }
 
-function showConnection(error) {
-  const state = error ? "offline" : "live";
+function showConnection(error, stopping) {
+  const state = error ? "offline" : stopping ? "stopping" : "live";
   byId("connection").textContent = byId("connection").dataset.state = document.body.dataset.connection = state;
+  byId("stopping").hidden = state !== "stopping";
   byId("lost").hidden = !error;
   update(byId("lost"), error && `${error.message} What you see may be out of date. Trying again…`);
   byId("forget-key").hidden = !currentKey();
@@ -28,12 +29,13 @@ function showConnection(error) {
 
 byId("forget-key").addEventListener("click", () => {
   forgetKey();
+  chat.forget();
   location.reload();
 });
 addEventListener("hashchange", navigate);
 navigate();
 
 for await (const { snapshot, error } of watch()) {
-  showConnection(error);
+  showConnection(error, snapshot?.stopping);
   if (snapshot) [models, chat, encoders].forEach((page) => page.show(snapshot));
 }

@@ -1,19 +1,29 @@
 // The Chat page: one prompt goes to every chosen model, and their replies stand side by side.
 
 import { announce, byId, html } from "../dom.js";
-import { Conversation } from "./conversation.js";
-import { chosenModels, offerModels } from "./picker.js";
-import { ReplyCard } from "./reply.js";
-import { readSettings } from "./settings.js";
-import { askForResults } from "./tool-results.js";
+import { ReplyCard } from "./card.js";
+import { contextOf, messagesFor } from "./history.js";
+import { chosenModels, offerModels, restoreChoice, savedChoice } from "./picker.js";
+import { emptyReply, streamInto } from "./reply.js";
+import { readSettings, restoreSettings, savedSettings } from "./settings.js";
+import { load, save } from "./storage.js";
 
-const [prompt, send, stop, turns] = ["prompt", "send", "stop", "turns"].map(byId);
-const conversations = new Map(); // by model
+const [prompt, send, stop] = ["prompt", "send", "stop"].map(byId);
 const running = new Set(); // an AbortController for each reply
+const elements = new WeakMap(); // of each turn and column
+let turns = []; // `history.js` has their shape
 
 export function show({ names }) {
   const canChat = (model) => ["generator", "remote"].includes(model.kind) || model.routing?.default;
   offerModels([...names.keys()].filter((name) => canChat(names.get(name))));
+}
+
+/** Leaves nothing of this user's for the next. */
+export function forget() {
+  newChat();
+  prompt.value = "";
+  restoreSettings();
+  keep();
 }
 
 function startTurn() {
@@ -24,38 +34,73 @@ function startTurn() {
   if (!settings) return;
 
   prompt.value = "";
-  turns.querySelectorAll("form").forEach((unanswered) => unanswered.remove());
-  const columns = models.map(() => html("div", { class: "column" }));
-  turns.append(html("p", { class: "prompt" }, text), html("div", { class: "columns" }, columns));
+  const turn = { text, columns: models.map((model) => ({ model, replies: [] })) };
+  addTurn(turn);
   byId("transcript").scrollTop = 0; // its end, because it is laid out from the bottom
-  models.forEach((model, index) => {
-    if (!conversations.has(model)) conversations.set(model, new Conversation(model));
-    answer(conversations.get(model), [{ role: "user", content: text }], settings, columns[index]);
+  Promise.all(turn.columns.map((column) => answer(column, settings))).then(() => takeBackIfUnheard(turn));
+}
+
+/** A message that was stopped before any model began to answer goes back to where it was written. */
+function takeBackIfUnheard(turn) {
+  const isUnheard = ({ replies: [reply] }) => reply.finish === "stopped" && reply.firstAt === null;
+  if (turns.at(-1) !== turn || !turn.columns.every(isUnheard)) return;
+  elements.get(turns.pop()).remove();
+  prompt.value = [turn.text, prompt.value].filter(Boolean).join("\n\n");
+  keep();
+}
+
+function addTurn(turn) {
+  turns.push(turn);
+  for (const column of turn.columns) {
+    elements.set(column, html("div", { class: "column" }));
+    column.replies.forEach((reply) => addCard(column, reply));
+  }
+  const columns = html("div", { class: "columns" }, turn.columns.map((column) => elements.get(column)));
+  elements.set(turn, html("div", { class: "turn" }, html("p", { class: "prompt" }, turn.text), columns));
+  byId("turns").append(elements.get(turn));
+}
+
+/** The column is in the last turn. The card's controls are shown only for as long as that holds. */
+function addCard(column, reply) {
+  const askAgain = (prepare) => (value) => {
+    const settings = readSettings();
+    if (!settings) return;
+    prepare(value);
+    prompt.focus();
+    answer(column, settings);
+  };
+  const dropReplies = (count) => {
+    column.replies.splice(-count).forEach(() => elements.get(column).lastChild.remove());
+  };
+  const context = reply === column.replies[0] ? contextOf(turns, column) : {};
+  const card = new ReplyCard(column.model, reply, context, {
+    retry: askAgain(() => dropReplies(1)),
+    startOver: askAgain(() => {
+      column.startsOver = true;
+      dropReplies(column.replies.length);
+    }),
+    sendResults: askAgain((results) => {
+      reply.results = results;
+      card.refresh();
+    }),
   });
+  elements.get(column).append(card.element);
+  return card;
 }
 
-async function answer(conversation, messages, settings, column) {
-  const card = new ReplyCard(conversation.model);
-  column.append(card.element);
-  const reply = await stoppably((signal) => conversation.ask(messages, settings, signal, (soFar) => card.show(soFar)));
-  announce(`${conversation.model} ${reply.error ? "failed" : "has finished"}.`);
-  if (reply.finish !== "tool_calls") return;
-
-  const results = await askForResults(reply.calls, card.element);
-  prompt.focus();
-  await answer(conversation, results, settings, column);
-}
-
-async function stoppably(work) {
-  const controller = new AbortController();
+async function answer(column, { system, parameters }) {
+  const [reply, controller] = [emptyReply(), new AbortController()];
+  column.replies.push(reply);
+  const card = addCard(column, reply);
+  const messages = [...(system ? [{ role: "system", content: system }] : []), ...messagesFor(turns, column)];
   running.add(controller);
   showButtons();
-  try {
-    return await work(controller.signal);
-  } finally {
-    running.delete(controller);
-    showButtons();
-  }
+  await streamInto(reply, { model: column.model, messages, ...parameters }, controller.signal, () => card.refresh());
+  running.delete(controller);
+  showButtons();
+  card.refresh();
+  announce(`${column.model} ${reply.error ? "failed" : "has finished"}.`);
+  keep();
 }
 
 function showButtons() {
@@ -67,20 +112,50 @@ function showButtons() {
 
 const stopAll = () => running.forEach((controller) => controller.abort());
 
-byId("composer").addEventListener("submit", (event) => {
-  event.preventDefault();
-  startTurn();
-});
+function newChat() {
+  stopAll();
+  turns = [];
+  byId("turns").replaceChildren();
+  keep();
+}
+
+function keep() {
+  const rest = { draft: prompt.value, models: savedChoice(), settings: savedSettings() };
+  byId("unsaved").hidden = save({ turns, ...rest });
+  if (!byId("unsaved").hidden) save(rest);
+}
+
+function restore({ turns: saved = [], draft = "", models, settings }) {
+  prompt.value = draft;
+  restoreChoice(models);
+  restoreSettings(settings);
+  for (const turn of saved) {
+    for (const { replies } of turn.columns) replies.at(-1).finish ??= "stopped"; // by leaving the page
+    addTurn(turn);
+  }
+  if (turns.length > 0) takeBackIfUnheard(turns.at(-1));
+}
+
+/** Send and Stop take each other's place, so the second click of a double click would undo the first. */
+const onSingleClick = (button, action) =>
+  button.addEventListener("click", (event) => {
+    event.preventDefault();
+    if (event.detail < 2) action();
+  });
+
+onSingleClick(send, startTurn);
+onSingleClick(stop, stopAll);
 prompt.addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
   startTurn();
 });
 byId("chat").addEventListener("keydown", (event) => event.key === "Escape" && stopAll());
-stop.addEventListener("click", stopAll);
 byId("new-chat").addEventListener("click", () => {
-  stopAll();
-  conversations.clear();
-  turns.replaceChildren();
+  newChat();
   prompt.focus();
 });
+addEventListener("beforeunload", stopAll); // or the streams that the browser cuts would be kept as failures
+addEventListener("pagehide", keep);
+document.addEventListener("visibilitychange", keep); // a phone may discard a hidden tab without notice
+restore(load());

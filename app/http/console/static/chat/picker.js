@@ -11,6 +11,13 @@ let chosen = null; // a Set, once there has been something to choose
 /** In the order of choosing, less those that the server no longer has. */
 export const chosenModels = () => [...(chosen ?? [])].filter((name) => names.includes(name));
 
+/** What to keep over a reload, and give back to `restoreChoice`. */
+export const savedChoice = () => chosen && [...chosen];
+
+export function restoreChoice(saved) {
+  chosen = saved ? new Set(saved) : null;
+}
+
 export function offerModels(available) {
   names = available;
   if (names.length > 0) chosen ??= new Set([names[0]]);

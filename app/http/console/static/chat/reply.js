@@ -1,65 +1,67 @@
-// The card that shows one reply: who answered and why, what was thought, said and called, and how fast.
+// One reply of a model, and the request that streams it. A reply is plain data, so that it can be saved.
 
-import { html, update } from "../dom.js";
-import { counted, dotted, duration, figure, labelName, notice, percent } from "../widgets.js";
+import { events, post } from "../api.js";
+import { withConnection } from "./connections.js";
 
-const ENDINGS = { length: "cut at the token limit", stopped: "stopped" };
+/** Its times are those of `performance.now`. */
+export const emptyReply = () => ({
+  model: null, // the one that answers, which is never a router or an alias
+  route: null,
+  reasoning: "",
+  text: "",
+  calls: [],
+  results: null, // what the user gave for each call
+  usage: null,
+  finish: null, // the server's reason, or "stopped" or "error"
+  error: null,
+  sentAt: null,
+  firstAt: null,
+  lastAt: null,
+});
 
-export class ReplyCard {
-  #asked;
-  #header = html("header", { class: "row" });
-  #thought = html("p", { class: "prose" });
-  #reasoning = html("details", { open: true, hidden: true }, html("summary", {}, "Reasoning"), this.#thought);
-  #body = html("div", { class: "stack grow" });
-  #footer = html("footer", { class: "muted" });
-  #frame = null;
+/** Whether it is part of its model's history. */
+export const isKept = (reply) => !reply.error && reply.firstAt !== null;
 
-  constructor(asked) {
-    this.#asked = asked;
-    const parts = [this.#header, this.#reasoning, this.#body, this.#footer];
-    this.element = html("article", { class: "card reply", "aria-label": `Reply of ${asked}` }, parts);
-  }
-
-  /** Tokens may come faster than frames. */
-  show(reply) {
-    cancelAnimationFrame(this.#frame);
-    this.#frame = requestAnimationFrame(() => this.#draw(reply));
-  }
-
-  #draw(reply) {
-    this.element.ariaBusy = String(!reply.finish);
-    this.#reasoning.hidden = !reply.reasoning;
-    update(this.#header, html("h2", {}, this.#asked), decision(this.#asked, reply));
-    update(this.#thought, reply.reasoning.trim());
-    update(
-      this.#body,
-      reply.text.trim() !== "" && html("p", { class: "prose answer" }, reply.text.trim()),
-      reply.calls.map(({ function: call }) => html("p", { class: "call code" }, `${call.name}(${call.arguments})`)),
-      reply.error && notice("error", reply.error),
-    );
-    update(this.#footer, progress(reply));
+/** Fills in `reply`, and calls `onChange` whenever it grows. A failure becomes its `error`. */
+export async function streamInto(reply, request, signal, onChange) {
+  try {
+    await withConnection(async () => {
+      reply.sentAt = performance.now();
+      onChange();
+      const body = { ...request, stream: true, stream_options: { include_usage: true } };
+      const response = await post("v1/chat/completions", body, signal);
+      reply.route = routeIn(response.headers);
+      for await (const chunk of events(response)) {
+        addChunk(reply, chunk);
+        onChange();
+      }
+    });
+  } catch (error) {
+    Object.assign(reply, signal.aborted ? { finish: "stopped" } : { finish: "error", error: error.message });
   }
 }
 
-function decision(asked, { model, route }) {
-  if (!model || model === asked) return null;
-  const reasons = dotted(
-    route.label !== null && `${labelName(route.label)} ${percent(route.confidence)}`,
-    route.passedOver && `passed over ${route.passedOver}`,
-  );
-  return [
-    html("span", { class: "routed" }, `→ ${model}`),
-    reasons !== "" && html("span", { class: "tag" }, reasons),
-  ];
+function addChunk(reply, { model, usage, choices: [choice] }) {
+  reply.model = model;
+  reply.usage = usage ?? reply.usage;
+  if (!choice) return;
+  reply.lastAt = performance.now();
+  reply.firstAt ??= reply.lastAt; // the server holds back the first chunk until it has a token
+  reply.finish = choice.finish_reason;
+  reply.reasoning += choice.delta.reasoning_content ?? "";
+  reply.text += choice.delta.content ?? "";
+  for (const { index, id, function: piece } of choice.delta.tool_calls ?? []) {
+    reply.calls[index] ??= { id, type: "function", function: { name: piece.name, arguments: "" } };
+    reply.calls[index].function.arguments += piece.arguments;
+  }
 }
 
-function progress({ sentAt, firstAt, lastAt, usage, finish }) {
-  if (!firstAt && !finish) return sentAt ? "Waiting for the first token…" : "Waiting for a free connection…";
-  const tokens = usage?.completion_tokens;
-  return dotted(
-    tokens > 1 && lastAt > firstAt && `${figure((1000 * (tokens - 1)) / (lastAt - firstAt))} tokens/s`,
-    firstAt && `first token ${duration(firstAt - sentAt)}`,
-    usage && counted(tokens, "token"),
-    ENDINGS[finish],
-  );
+function routeIn(headers) {
+  const label = headers.get("X-Route-Label");
+  return {
+    label: label && decodeURIComponent(label),
+    confidence: Number(headers.get("X-Route-Confidence")),
+    missedThreshold: Number(headers.get("X-Route-Below-Threshold")),
+    passedOver: headers.get("X-Route-Fallback"),
+  };
 }

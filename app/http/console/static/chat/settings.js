@@ -17,6 +17,14 @@ export function readSettings() {
   return null;
 }
 
+/** The fields as they are typed, to keep over a reload and give back to `restoreSettings`. */
+export const savedSettings = () => ({ fields: Object.fromEntries(new FormData(form)), expanded: !form.hidden });
+
+export function restoreSettings({ fields = {}, expanded = false } = {}) {
+  for (const field of form.elements) field.value = fields[field.name] ?? "";
+  expand(expanded);
+}
+
 function parseTools(field) {
   field.setCustomValidity("");
   try {

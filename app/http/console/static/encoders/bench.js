@@ -17,6 +17,7 @@ export class Bench {
       event.preventDefault();
       this.#submit();
     });
+    form.addEventListener("input", () => this.#discardResult());
   }
 
   offer(names) {
@@ -27,13 +28,22 @@ export class Bench {
     this.#form.querySelector(".absent").hidden = fitting.length > 0;
   }
 
+  /** Scores that stayed would pass for those of the edited input. */
+  #discardResult() {
+    this.#pending?.abort();
+    const [result, button] = [".result", "button"].map((selector) => this.#form.querySelector(selector));
+    result.ariaBusy = "false";
+    if (!result.hasChildNodes()) return;
+    update(result, html("p", { class: "muted" }, `The input has changed. Press ${button.textContent} again.`));
+  }
+
   async #submit() {
     this.#pending?.abort();
     const { signal } = (this.#pending = new AbortController());
     const fields = Object.fromEntries(new FormData(this.#form));
     const result = this.#form.querySelector(".result");
     result.ariaBusy = "true";
-    if (!result.hasChildNodes()) update(result, html("p", { class: "muted" }, "Working…"));
+    if (!result.querySelector("ol")) update(result, html("p", { class: "muted" }, "Working…"));
 
     const outcome = this.#run(fields, this.#names.get(fields.model).kind, signal);
     const elements = await outcome.catch((error) => [notice("error", error.message)]);

@@ -15,6 +15,8 @@ export function show({ names }) {
 
 async function compare({ model, query, documents: lines }, kind, signal) {
   const documents = lines.split("\n").filter((line) => line.trim());
+  if (!query.trim()) throw new Error("Write a query.");
+  if (documents.length === 0) throw new Error("Write at least one document, each on a line of its own.");
   const path = kind === "reranker" ? "v1/rerank" : "similarity";
   const reply = await (await post(path, { model, query, documents }, signal)).json();
   const scores = reply.scores ?? reply.results.sort((a, b) => a.index - b.index).map((one) => one.relevance_score);
@@ -27,6 +29,7 @@ async function compare({ model, query, documents: lines }, kind, signal) {
 }
 
 async function classify({ model, input }, kind, signal) {
+  if (!input.trim()) throw new Error("Write a text to classify.");
   const { labels, data } = await (await post("classify", { model, input }, signal)).json();
   const [{ label, probs, confident, route }] = data;
   const summary = dotted(labelName(label), confident ? "confident" : "not confident", route && `goes to ${route}`);

@@ -4,7 +4,7 @@ import { byId, html, update } from "../dom.js";
 import { figure, stateBadge } from "../widgets.js";
 
 const PAGE = 25;
-const ORDER = ["failed", "loading", "loaded", "unloaded"]; // what needs attention comes first
+const ORDER = ["failed", "loading", "loaded", "available", "unloaded"]; // what needs attention comes first
 
 const filter = byId("adapter-filter");
 let adapters = [];
@@ -13,10 +13,19 @@ let limit = PAGE;
 
 export function showAdapters(snapshot) {
   adapters = Object.entries(snapshot.models)
-    .flatMap(([base, model]) => Object.entries(model.adapter_states).map(([name, rest]) => ({ name, base, ...rest })))
+    .flatMap(([base, model]) => adaptersOf(base, model))
     .sort((a, b) => ORDER.indexOf(a.state) - ORDER.indexOf(b.state));
   throughput = snapshot.throughput;
   draw();
+}
+
+/** An adapter that is not in memory is as good as one that is, unless its generator cannot answer. */
+function adaptersOf(base, model) {
+  const canLoad = !["failed", "unloading", "unloaded"].includes(model.state);
+  return Object.entries(model.adapter_states).map(([name, adapter]) => {
+    const onDemand = canLoad && adapter.state === "unloaded";
+    return { name, base, ...adapter, ...(onDemand && { state: "available", note: adapter.note ?? "Loads on first use." }) };
+  });
 }
 
 function draw() {

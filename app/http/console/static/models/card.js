@@ -4,7 +4,7 @@ import { html, svg } from "../dom.js";
 import { HISTORY } from "../throughput.js";
 import { counted, dotted, duration, figure, labelName, notice, percent, stateBadge } from "../widgets.js";
 
-export function modelCard(name, model, throughput) {
+export function modelCard(name, model, { throughput, stopping }) {
   const generates = ["generator", "remote"].includes(model.kind);
   const rates = throughput.history(generates ? "generated_tokens" : "requests", name);
   const statistics = {
@@ -18,10 +18,10 @@ export function modelCard(name, model, throughput) {
     { class: "card model", "aria-label": name },
     html(
       "header",
-      { class: "row" },
+      {},
       html("h2", {}, name),
-      html("span", { class: "muted grow" }, model.kind),
-      stateBadge(model.state),
+      html("span", { class: "muted kind" }, model.kind),
+      stateBadge(stopping ? "stopping" : model.state),
     ),
     html("p", { class: "source" }, model.source),
     html("p", { class: "muted" }, particulars(model)),

@@ -6,9 +6,9 @@ import { showAdapters } from "./adapters.js";
 import { modelCard } from "./card.js";
 
 export function show(snapshot) {
-  const { models, aliases, warnings, throughput } = snapshot;
+  const { models, aliases, warnings } = snapshot;
   update(byId("warnings"), warnings.map((warning) => notice("warning", warning)));
-  update(byId("model-cards"), Object.entries(models).map(([name, model]) => modelCard(name, model, throughput)));
+  update(byId("model-cards"), Object.entries(models).map(([name, model]) => modelCard(name, model, snapshot)));
   showAdapters(snapshot);
   byId("aliases").hidden = Object.keys(aliases).length === 0;
   update(byId("alias-rows"), Object.entries(aliases).map(aliasRow));

@@ -1,0 +1,93 @@
+"""The example request of each operation in `/docs`. `openapi` adds them to the document."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+NEW_ID = "NEW_ID"  # `/docs` replaces it with the `id` that the example's `setup` returned
+_NAME = "docs-example"  # of whatever the examples create
+
+
+class Slot(Enum):
+    """A value that is taken from the running server. Its text completes "This server has no"."""
+
+    CHAT_MODEL = "generator"  # which may be a remote one
+    GENERATOR = "local generator"
+    EMBEDDER = "embedder"
+    RERANKER = "reranker"
+    ROUTER = "router"
+    ROUTER_FEATURES = "features of a router"
+    ROUTER_THRESHOLD = "threshold of a router"
+    ANY_ENCODER = "embedder, reranker or router"
+    ANY_MODEL = "model"
+    LAST_MODEL = "model to unload"
+    ADAPTER_BASE = "generator with an adapter"
+    ADAPTER_SOURCE = "adapter to copy"
+
+
+@dataclass(frozen=True)
+class Example:
+    """A request that succeeds as it is. Any value in it may be a `Slot`."""
+
+    body: dict[str, Any] | None = None
+    parameters: dict[str, Any] = field(default_factory=dict)  # of the path and the query
+    setup: str | None = None  # the operation whose example creates what this one needs
+    note: str = ""
+
+
+_QUESTION = "What is a roundhouse?"
+_MESSAGES = [{"role": "user", "content": _QUESTION}]
+_TEXTS = ["A roundhouse is a shed for locomotives.", "Our office is closed on public holidays."]
+_RERANK = Example({"model": Slot.RERANKER, "query": _QUESTION, "documents": _TEXTS})
+_RESPONSE = Example(parameters={"response_id": NEW_ID}, setup="POST /v1/responses")
+
+# An operation without a body or a required parameter needs no entry. A test checks that all others have one.
+EXAMPLES = {
+    "POST /v1/chat/completions": Example({"model": Slot.CHAT_MODEL, "messages": _MESSAGES, "max_tokens": 32}),
+    "POST /v1/completions": Example(
+        {"model": Slot.CHAT_MODEL, "prompt": "A roundhouse is", "max_tokens": 32}
+    ),
+    "POST /v1/responses": Example({"model": Slot.CHAT_MODEL, "input": _QUESTION, "max_output_tokens": 32}),
+    "GET /v1/responses/{response_id}": _RESPONSE,
+    "DELETE /v1/responses/{response_id}": _RESPONSE,
+    "POST /v1/embeddings": Example({"model": Slot.EMBEDDER, "input": _TEXTS}),
+    "GET /v1/models/{name}": Example(parameters={"name": Slot.ANY_MODEL}),
+    "POST /v1/messages": Example({"model": Slot.CHAT_MODEL, "messages": _MESSAGES, "max_tokens": 32}),
+    "POST /v1/messages/count_tokens": Example({"model": Slot.GENERATOR, "messages": _MESSAGES}),
+    "POST /tokenize": Example({"model": Slot.GENERATOR, "prompt": _QUESTION}),
+    "POST /detokenize": Example({"model": Slot.GENERATOR, "tokens": [40, 41, 42]}),
+    "POST /embed": Example({"model": Slot.EMBEDDER, "texts": _TEXTS}),
+    "POST /similarity": Example({"model": Slot.EMBEDDER, "query": _QUESTION, "documents": _TEXTS}),
+    "POST /v2/embed": Example({"model": Slot.EMBEDDER, "texts": _TEXTS, "input_type": "search_document"}),
+    "POST /v1/rerank": _RERANK,
+    "POST /v2/rerank": _RERANK,
+    "POST /rerank": Example({"model": Slot.RERANKER, "query": _QUESTION, "texts": _TEXTS}),
+    "POST /predict": Example({"model": Slot.ROUTER, "inputs": _QUESTION}),
+    "GET /info": Example(parameters={"model": Slot.ANY_ENCODER}),
+    "POST /classify": Example({"model": Slot.ROUTER, "input": _QUESTION, "features": Slot.ROUTER_FEATURES}),
+    "POST /v1/load_lora_adapter": Example(
+        {
+            "lora_name": f"{_NAME}-adapter",
+            "lora_path": Slot.ADAPTER_SOURCE,
+            "base_model": Slot.ADAPTER_BASE,
+            "load_inplace": True,
+        },
+        note="The example serves one of this server's adapters under a second name.",
+    ),
+    "POST /v1/unload_lora_adapter": Example(
+        {"lora_name": f"{_NAME}-adapter"}, setup="POST /v1/load_lora_adapter"
+    ),
+    "PUT /v1/aliases/{name}": Example({"targets": {Slot.CHAT_MODEL: 1}}, {"name": f"{_NAME}-alias"}),
+    "DELETE /v1/aliases/{name}": Example(None, {"name": f"{_NAME}-alias"}, setup="PUT /v1/aliases/{name}"),
+    "PATCH /v1/routers/{name}": Example(
+        {"min_confidence": Slot.ROUTER_THRESHOLD},
+        {"name": Slot.ROUTER},
+        note="The example sets the threshold that the router has now.",
+    ),
+    "DELETE /v1/routers/{name}": Example(parameters={"name": Slot.ROUTER}),
+    "POST /v1/load_model": Example({"model": Slot.LAST_MODEL}),
+    "POST /v1/unload_model": Example(
+        {"model": Slot.LAST_MODEL},
+        note="**The example unloads a real model.** That of `/v1/load_model` loads it again.",
+    ),
+}
