@@ -1,4 +1,5 @@
 // Requests to the server. Every failure is an Error whose message can be shown as it is.
+// If the server refused the request, the error also has its `status`.
 
 import { askForKey, currentKey, isAskingForKey, keyAccepted, keyUnchecked } from "./key.js";
 
@@ -30,6 +31,45 @@ export async function post(path, body, signal) {
   return checked(await send(path, { method: "POST", headers, body: JSON.stringify(body), signal }));
 }
 
+/** The JSON at `path`. A wrong key is an error like any other. */
+export async function read(path, key = currentKey()) {
+  const response = await send(path, { signal: AbortSignal.timeout(TIMEOUT_MS), cache: "no-store" }, key);
+  return (await checked(response)).json();
+}
+
+/** Changes something on the server, and gives the JSON of its reply. */
+export async function change(method, path, body) {
+  const json = body && { headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
+  return (await checked(await send(path, { method, ...json }))).json();
+}
+
+/** Puts a FormData, and tells `onProgress` the share that has been sent. `fetch` cannot report that. */
+export async function upload(path, form, onProgress, signal) {
+  const request = new XMLHttpRequest();
+  request.open("PUT", new URL(path, ROOT));
+  if (currentKey()) request.setRequestHeader("Authorization", `Bearer ${currentKey()}`);
+  request.upload.addEventListener("progress", ({ loaded, total }) => onProgress(loaded / total));
+  signal.addEventListener("abort", () => request.abort());
+  request.send(form);
+  await new Promise((resolve) => request.addEventListener("loadend", resolve));
+  if (request.status === 0) throw new Error("The upload broke off. The connection was lost, or a file has changed.");
+  return (await checked(new Response(request.response, { status: request.status }))).json();
+}
+
+/** Saves what is at `path` as a file, and gives its size. A plain link would not carry the key. */
+export async function download(path, filename) {
+  const content = await (await checked(await send(path, { cache: "no-store" }))).blob();
+  if (content.size === 0) return 0;
+  const link = Object.assign(document.createElement("a"), { href: URL.createObjectURL(content), download: filename });
+  link.click();
+  URL.revokeObjectURL(link.href);
+  return content.size;
+}
+
+/** A path with a query, from which null, undefined and empty values are left out. */
+export const withQuery = (path, values) =>
+  `${path}?${new URLSearchParams(Object.entries(values).filter(([, value]) => (value ?? "") !== ""))}`;
+
 /** The objects of a stream of server-sent events. */
 export async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -49,8 +89,8 @@ export async function* events(response) {
   }
 }
 
-async function send(path, options) {
-  const authorization = currentKey() ? { Authorization: `Bearer ${currentKey()}` } : {};
+async function send(path, options, key = currentKey()) {
+  const authorization = key ? { Authorization: `Bearer ${key}` } : {};
   try {
     return await fetch(new URL(path, ROOT), { ...options, headers: { ...options.headers, ...authorization } });
   } catch (cause) {
@@ -61,5 +101,6 @@ async function send(path, options) {
 async function checked(response) {
   if (response.ok) return response;
   const { error } = await response.json().catch(() => ({})); // a proxy's error is no JSON
-  throw new Error(error?.message ?? error ?? `The server answered with status ${response.status}.`);
+  const message = error?.message ?? error ?? `The server answered with status ${response.status}.`;
+  throw Object.assign(new Error(message), { status: response.status });
 }

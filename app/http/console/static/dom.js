@@ -19,6 +19,14 @@ export function update(parent, ...children) {
   });
 }
 
+/** A click on a button inside `root` calls the handler that its `data-action` names, with its `dataset`. */
+export function onAction(root, handlers) {
+  root.addEventListener("click", ({ target }) => {
+    const button = target.closest("[data-action]");
+    if (button) handlers[button.dataset.action]?.({ ...button.dataset });
+  });
+}
+
 /** Tell a screen reader. */
 export function announce(text) {
   byId("announcer").replaceChildren(text);

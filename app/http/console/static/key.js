@@ -11,7 +11,7 @@ const form = html(
   "form",
   {},
   html("h2", { id: "key-title" }, "This server needs a key"),
-  html("p", {}, "Enter its ROUNDHOUSE_API_KEY. Only this tab keeps it."),
+  html("p", {}, "Enter your team's key, its ROUNDHOUSE_API_KEY or its admin key. Only this tab keeps it."),
   html("label", {}, "API key", field),
   complaint,
   html("button", {}, "Continue"),
@@ -20,13 +20,17 @@ const dialog = html("dialog", { id: "key", closedby: "none", "aria-labelledby": 
 form.addEventListener("submit", (event) => {
   event.preventDefault();
   complaint.textContent = "";
-  sessionStorage.setItem(SLOT, field.value.trim());
+  keepKey(field.value.trim());
 });
 dialog.addEventListener("cancel", (event) => event.preventDefault()); // nothing works without it
 document.body.append(dialog);
 
 /** A character for each of its UTF-8 bytes, which is the only way that a header can carry them. */
-export const currentKey = () => String.fromCharCode(...new TextEncoder().encode(sessionStorage.getItem(SLOT) ?? ""));
+export const forHeader = (key) => String.fromCharCode(...new TextEncoder().encode(key));
+
+export const currentKey = () => forHeader(sessionStorage.getItem(SLOT) ?? "");
+
+export const keepKey = (key) => sessionStorage.setItem(SLOT, key);
 
 export const forgetKey = () => sessionStorage.removeItem(SLOT);
 

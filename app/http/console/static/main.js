@@ -1,21 +1,27 @@
 // The frame around the pages: which one is shown, and whether the server is there.
 
+import * as admin from "./admin/page.js";
 import * as chat from "./chat/page.js";
 import { byId, update } from "./dom.js";
 import * as encoders from "./encoders/page.js";
 import { currentKey, forgetKey } from "./key.js";
 import * as models from "./models/page.js";
 import { watch } from "./monitor.js";
+import * as usage from "./usage/page.js";
 
-const links = [...document.querySelectorAll('nav a[href^="#"]')];
+const links = [...document.querySelectorAll('.masthead a[href^="#"]')];
+let latest = null; // snapshot
 
 function navigate() {
-  const current = links.find((link) => link.hash === location.hash) ?? links[0];
+  const current = links.find((link) => link.hash === location.hash.split("/")[0]) ?? links[0];
   for (const link of links) {
     link.ariaCurrent = link === current ? "page" : null;
     byId(link.hash.slice(1)).hidden = link !== current;
   }
   document.title = `${current.textContent} · Roundhouse`;
+  document.querySelector("main").scrollTop = 0;
+  admin.navigate();
+  if (latest) [usage, admin].forEach((page) => page.show(latest)); // they ask the server only while they are shown
 }
 
 function showConnection(error, stopping) {
@@ -37,5 +43,6 @@ navigate();
 
 for await (const { snapshot, error } of watch()) {
   showConnection(error, snapshot?.stopping);
-  if (snapshot) [models, chat, encoders].forEach((page) => page.show(snapshot));
+  latest = snapshot ?? latest;
+  if (snapshot) [models, chat, encoders, usage, admin].forEach((page) => page.show(snapshot));
 }

@@ -1,7 +1,7 @@
 // The card that shows one reply: who answered and why, what was thought, said and called, and how fast.
 
 import { html, update } from "../dom.js";
-import { counted, dotted, duration, figure, labelName, notice, percent } from "../widgets.js";
+import { counted, dotted, duration, figure, labelName, notice, percent, tag } from "../widgets.js";
 import { Answer } from "./markdown.js";
 import { isKept } from "./reply.js";
 import { resultsForm } from "./tool-results.js";
@@ -92,7 +92,7 @@ function decision(asked, { model, route }) {
   );
   return [
     html("span", { class: "routed" }, `→ ${model}`),
-    reasons !== "" && html("span", { class: shortfall ? "tag unsure" : "tag" }, reasons),
+    reasons !== "" && tag(reasons, shortfall && "warning"),
   ];
 }
 

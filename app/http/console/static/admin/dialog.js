@@ -1,0 +1,67 @@
+// The dialog in which every change to the server is confirmed, and the line that reports how it went.
+
+import { byId, html, update } from "../dom.js";
+import { notice } from "../widgets.js";
+
+const OUTCOME_MS = 6000;
+
+const changes = new EventTarget();
+let outcomeTimer;
+
+export const afterEachChange = (listener) => changes.addEventListener("change", listener);
+
+export function report(text, level = "") {
+  byId("outcome").className = level;
+  byId("outcome").replaceChildren(text);
+  clearTimeout(outcomeTimer);
+  outcomeTimer = setTimeout(() => byId("outcome").replaceChildren(), OUTCOME_MS);
+}
+
+/**
+ * Opens a form. `submit(elements, signal)` makes the change and gives a sentence to report. If it fails, the form
+ * stays open and shows why. `signal` is aborted when the dialog closes. Without `submit`, it only informs.
+ */
+export function ask({ title, content, verb, isDangerous = false, submit }) {
+  const closing = new AbortController();
+  const complaint = html("div", { class: "stack", role: "alert" });
+  const cancel = html("button", { type: "button" }, submit ? "Cancel" : "Done");
+  const confirm = submit && html("button", { class: isDangerous ? "primary danger" : "primary" }, verb);
+  const buttons = html("div", { class: "row buttons" }, cancel, confirm);
+  const form = html("form", { class: "stack" }, html("h2", {}, title), content, complaint, buttons);
+  const dialog = html("dialog", { class: "card change", "aria-label": title }, form);
+
+  cancel.addEventListener("click", () => dialog.close());
+  dialog.addEventListener("close", () => {
+    closing.abort();
+    dialog.remove();
+  });
+  form.addEventListener("submit", async (event) => {
+    event.preventDefault();
+    if (!submit || confirm.ariaDisabled) return;
+    confirm.ariaDisabled = "true"; // `disabled` would take its focus away
+    update(complaint);
+    try {
+      const outcome = await submit(form.elements, closing.signal);
+      dialog.close();
+      report(outcome);
+    } catch (error) {
+      if (dialog.open) update(complaint, notice("error", error.message));
+      else report(error.message, "error");
+    }
+    confirm.ariaDisabled = null;
+    changes.dispatchEvent(new Event("change"));
+  });
+  document.body.append(dialog);
+  dialog.showModal();
+}
+
+export const paragraph = (text) => html("p", {}, text);
+
+/** A text field that offers `suggestions`. */
+export function suggesting(attributes, suggestions) {
+  const list = `${attributes.name}-suggestions`;
+  return [
+    html("input", { autocomplete: "off", autocapitalize: "none", spellcheck: "false", list, ...attributes }),
+    html("datalist", { id: list }, suggestions.map((value) => html("option", { value }))),
+  ];
+}

@@ -1,0 +1,94 @@
+// The Keys page: the teams' keys, to create, revoke and delete.
+
+import { change, read, withQuery } from "../api.js";
+import { byId, html, onAction, update } from "../dom.js";
+import { actionButton, field, moment, table, tag, whole } from "../widgets.js";
+import { ask, paragraph } from "./dialog.js";
+
+let keys = [];
+
+export const load = () => read("v1/keys");
+
+export function draw({ data }) {
+  keys = data;
+  const headings = ["Name", "Key", "Models", "Requests/min", "Tokens/min", "Created", ""];
+  update(
+    byId("key-list"),
+    keys.length === 0
+      ? html("p", { class: "card empty" }, "There are no team keys yet.")
+      : html("div", { class: "card flush" }, table(headings, keys.map(row))),
+  );
+}
+
+function row({ name, hint, models, requests_per_minute: requests, tokens_per_minute: tokens, created, revoked }) {
+  const [text, action] = revoked ? ["Delete", "delete"] : ["Revoke", "revoke"];
+  return [
+    [name, revoked && tag("revoked", "plain")],
+    html("span", { class: "code" }, hint),
+    models ? models.join(", ") : "all",
+    requests ? whole(requests) : "no limit",
+    tokens ? whole(tokens) : "no limit",
+    moment(created),
+    actionButton(text, { action, name }, { style: revoked ? "quiet" : "danger", label: `${text} ${name}` }),
+  ];
+}
+
+function askForNewKey() {
+  const text = (name, attributes) => html("input", { name, autocomplete: "off", autocapitalize: "none", ...attributes });
+  const limit = (name) => html("input", { name, type: "number", min: 1, placeholder: "no limit" });
+  const content = [
+    field("Name", text("team", { required: true })),
+    field("Models, separated by commas", text("models", { placeholder: "all" })),
+    html("div", { class: "pairs" }, field("Requests per minute", limit("requests")), field("Tokens per minute", limit("tokens"))),
+    keys.length === 0 && html("p", { class: "muted" }, "Once a key exists, every request to this server needs one."),
+  ];
+  ask({ title: "New key", content, verb: "Create", submit: create });
+}
+
+async function create({ team, models, requests, tokens }) {
+  const { name, key } = await change("POST", "v1/keys", {
+    name: team.value.trim(),
+    models: models.value.match(/[^\s,]+/g),
+    requests_per_minute: requests.valueAsNumber || null,
+    tokens_per_minute: tokens.valueAsNumber || null,
+  });
+  setTimeout(() => showSecret(name, key)); // once this dialog has closed and given its focus back
+  return `Created the key ${name}.`;
+}
+
+function showSecret(name, secret) {
+  const shown = html("input", { class: "code", value: secret, readonly: true });
+  const copy = navigator.clipboard && html("button", { type: "button" }, "Copy"); // plain HTTP has it only on localhost
+  shown.addEventListener("focus", () => shown.select());
+  copy?.addEventListener("click", () =>
+    navigator.clipboard.writeText(secret).then(() => update(copy, "Copied"), () => shown.focus()),
+  );
+  const warning = paragraph("Copy it now. The server keeps only its hash, so it cannot be shown again.");
+  ask({ title: `The key of ${name}`, content: [warning, field("Secret", shown), copy] });
+}
+
+const pathOf = (name) => `v1/keys/${encodeURIComponent(name)}`;
+
+onAction(byId("admin-keys"), {
+  create: askForNewKey,
+  revoke: ({ name }) =>
+    ask({
+      title: `Revoke the key of ${name}?`,
+      content: paragraph("Its requests are refused at once. This cannot be undone."),
+      verb: "Revoke",
+      isDangerous: true,
+      submit: () => change("DELETE", pathOf(name)).then(() => `Revoked the key ${name}.`),
+    }),
+  delete: ({ name }) =>
+    ask({
+      title: `Delete the key of ${name}?`,
+      content: paragraph(
+        keys.length > 1
+          ? "It leaves this list. Its usage is kept."
+          : "It is the last key. Unless ROUNDHOUSE_API_KEY is set, the server will then answer requests without a key.",
+      ),
+      verb: "Delete",
+      isDangerous: true,
+      submit: () => change("DELETE", withQuery(pathOf(name), { purge: true })).then(() => `Deleted the key ${name}.`),
+    }),
+});
