@@ -35,7 +35,7 @@ const metrics = () =>
 function namesIn({ models, aliases }) {
   const names = new Map(Object.entries(models));
   for (const [alias, targets] of Object.entries(aliases)) {
-    const [target] = Object.keys(targets);
+    const [target] = Object.keys(targets)[0].split("@"); // without a version
     const isBase = (model) => Object.hasOwn(model.adapters, target);
     const model = names.get(target) ?? Object.values(models).find(isBase);
     if (model) names.set(alias, model);

@@ -5,7 +5,13 @@ import { html } from "./dom.js";
 const NBSP = "\u00a0";
 const THREE_DIGITS = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
 const DATE = new Intl.DateTimeFormat("en", { dateStyle: "medium" });
-const DAY_AND_TIME = new Intl.DateTimeFormat("en", { month: "short", day: "numeric", hour: "numeric", minute: "numeric", hourCycle: "h23" });
+const DAY_AND_TIME = new Intl.DateTimeFormat("en", {
+  month: "short",
+  day: "numeric",
+  hour: "numeric",
+  minute: "numeric",
+  hourCycle: "h23",
+});
 
 export const whole = (count) => count.toLocaleString("en");
 
@@ -54,7 +60,8 @@ export const swatch = (series) => html("span", { class: "swatch", "data-series":
 /** A table whose rows are headed by their first cell. On a phone, each row becomes a block of labelled values. */
 export function table(headings, rows, firstNumber = Infinity) {
   const style = (column) => (!headings[column] ? "actions" : column >= firstNumber && "number");
-  const heading = (text, column) => html("th", { class: style(column) }, text || html("span", { class: "unseen" }, "Actions"));
+  const heading = (text, column) =>
+    html("th", { class: style(column) }, text || html("span", { class: "unseen" }, "Actions"));
   const cell = (content, column) =>
     column === 0
       ? html("th", { scope: "row" }, content)
@@ -66,7 +73,11 @@ export function table(headings, rows, firstNumber = Infinity) {
       "table",
       {},
       html("thead", {}, html("tr", {}, headings.map(heading))),
-      html("tbody", {}, rows.map((row) => html("tr", {}, row.map(cell)))),
+      html(
+        "tbody",
+        {},
+        rows.map((row) => html("tr", {}, row.map(cell))),
+      ),
     ),
   );
 }

@@ -28,7 +28,8 @@ function card({ name, targets }) {
     html("span", { class: errors > 0 && "failing" }, countAndShare(errors, requests)),
     latency(mean),
     latency(p95),
-    targets.length > 1 && actionButton("Send all here", { action: "choose", name, model }, { label: `Send all here: ${model}` }),
+    targets.length > 1 &&
+      actionButton("Send all here", { action: "choose", name, model }, { label: `Send all here: ${model}` }),
   ];
   return html(
     "article",
@@ -50,7 +51,10 @@ function card({ name, targets }) {
   );
 }
 
-const countAndShare = (count, total) => [whole(count), count > 0 && html("span", { class: "muted" }, ` (${percent(count / total)})`)];
+const countAndShare = (count, total) => [
+  whole(count),
+  count > 0 && html("span", { class: "muted" }, ` (${percent(count / total)})`),
+];
 
 const latency = (seconds) => (seconds === null ? "–" : duration(1000 * seconds));
 
@@ -60,11 +64,26 @@ function splitBar(targets) {
     x += share;
     return svg("rect", { x: x - share, width: share, height: 1, "data-series": index % COLOURS });
   };
-  return svg("svg", { class: "split", viewBox: "0 0 1 1", preserveAspectRatio: "none", "aria-hidden": "true" }, targets.map(part));
+  return svg(
+    "svg",
+    { class: "split", viewBox: "0 0 1 1", preserveAspectRatio: "none", "aria-hidden": "true" },
+    targets.map(part),
+  );
 }
 
 onAction(byId("admin-aliases"), {
-  create: () => editSplit({ name: "", isNew: true, weights: [["", 90], ["", 10]] }, snapshot),
+  create: () =>
+    editSplit(
+      {
+        name: "",
+        isNew: true,
+        weights: [
+          ["", 90],
+          ["", 10],
+        ],
+      },
+      snapshot,
+    ),
   edit({ name }) {
     const { targets } = aliases.find((alias) => alias.name === name);
     editSplit({ name, isNew: false, weights: targets.map(({ model, weight }) => [model, weight]) }, snapshot);

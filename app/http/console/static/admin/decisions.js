@@ -14,7 +14,11 @@ const MAX_CHIPS = 6; // a router with more labels gets a search field for them
 
 const options = byId("decision-options");
 const { router, labelled } = options.elements;
-const feed = new Feed(() => fetchPage(), replaceList, ({ message }) => report(message, "error"));
+const feed = new Feed(
+  () => fetchPage(),
+  replaceList,
+  ({ message }) => report(message, "error"),
+);
 let decisions = [];
 let labels = [];
 
@@ -22,7 +26,10 @@ let labels = [];
 export async function load({ models }) {
   const chosen = router.value;
   const routers = Object.keys(models).filter((name) => models[name].logs_decisions);
-  update(router, routers.map((name) => html("option", {}, name)));
+  update(
+    router,
+    routers.map((name) => html("option", {}, name)),
+  );
   if (router.value !== chosen) decisions = [];
   return decisions.length > 0 ? null : fetchPage();
 }
@@ -54,13 +61,23 @@ function drawList() {
   const absence = router.value
     ? `${router.value} has no ${{ true: "labelled ", false: "unlabelled " }[labelled.value] ?? ""}decisions in its log.`
     : "No router logs its decisions. Set decision_log: true on one in the config.";
-  update(byId("decision-list"), decisions.map(item), decisions.length === 0 && html("li", { class: "card empty" }, absence));
+  update(
+    byId("decision-list"),
+    decisions.map(item),
+    decisions.length === 0 && html("li", { class: "card empty" }, absence),
+  );
 }
 
 function item({ id, created, text, label, confidence, model, fell_back: fellBack, feedback }) {
-  const offered = new Set([label, ...(labels.length <= MAX_CHIPS ? labels : []), OUT_OF_SCOPE, feedback].filter(Boolean));
+  const offered = new Set(
+    [label, ...(labels.length <= MAX_CHIPS ? labels : []), OUT_OF_SCOPE, feedback].filter(Boolean),
+  );
   const chip = (each) => {
-    const button = actionButton(each === OUT_OF_SCOPE ? "Out of scope" : each, { action: "toggle", id, label: each }, { style: "chip" });
+    const button = actionButton(
+      each === OUT_OF_SCOPE ? "Out of scope" : each,
+      { action: "toggle", id, label: each },
+      { style: "chip" },
+    );
     button.ariaPressed = String(each === feedback);
     return button;
   };
@@ -105,7 +122,10 @@ onAction(byId("admin-decisions"), {
     const input = suggesting({ name: "label", required: true }, [...known]);
     ask({
       title: "The right label",
-      content: [html("p", { class: "text" }, decision.text), html("label", {}, "One of the router's labels, or a new one", input)],
+      content: [
+        html("p", { class: "text" }, decision.text),
+        html("label", {}, "One of the router's labels, or a new one", input),
+      ],
       verb: "Save",
       submit: ({ label }) => setLabel(decision, label.value.trim()),
     });

@@ -62,6 +62,10 @@ export function suggesting(attributes, suggestions) {
   const list = `${attributes.name}-suggestions`;
   return [
     html("input", { autocomplete: "off", autocapitalize: "none", spellcheck: "false", list, ...attributes }),
-    html("datalist", { id: list }, suggestions.map((value) => html("option", { value }))),
+    html(
+      "datalist",
+      { id: list },
+      suggestions.map((value) => html("option", { value })),
+    ),
   ];
 }

@@ -34,12 +34,18 @@ function row({ name, hint, models, requests_per_minute: requests, tokens_per_min
 }
 
 function askForNewKey() {
-  const text = (name, attributes) => html("input", { name, autocomplete: "off", autocapitalize: "none", ...attributes });
+  const text = (name, attributes) =>
+    html("input", { name, autocomplete: "off", autocapitalize: "none", ...attributes });
   const limit = (name) => html("input", { name, type: "number", min: 1, placeholder: "no limit" });
   const content = [
     field("Name", text("team", { required: true })),
     field("Models, separated by commas", text("models", { placeholder: "all" })),
-    html("div", { class: "pairs" }, field("Requests per minute", limit("requests")), field("Tokens per minute", limit("tokens"))),
+    html(
+      "div",
+      { class: "pairs" },
+      field("Requests per minute", limit("requests")),
+      field("Tokens per minute", limit("tokens")),
+    ),
     keys.length === 0 && html("p", { class: "muted" }, "Once a key exists, every request to this server needs one."),
   ];
   ask({ title: "New key", content, verb: "Create", submit: create });
@@ -61,7 +67,10 @@ function showSecret(name, secret) {
   const copy = navigator.clipboard && html("button", { type: "button" }, "Copy"); // plain HTTP has it only on localhost
   shown.addEventListener("focus", () => shown.select());
   copy?.addEventListener("click", () =>
-    navigator.clipboard.writeText(secret).then(() => update(copy, "Copied"), () => shown.focus()),
+    navigator.clipboard.writeText(secret).then(
+      () => update(copy, "Copied"),
+      () => shown.focus(),
+    ),
   );
   const warning = paragraph("Copy it now. The server keeps only its hash, so it cannot be shown again.");
   ask({ title: `The key of ${name}`, content: [warning, field("Secret", shown), copy] });

@@ -14,7 +14,8 @@ import * as keys from "./keys.js";
 import * as versions from "./versions.js";
 
 const PAGES = { versions, aliases, keys, decisions };
-const NOT_PERSISTENT = "This server has no state_dir, so versions, aliases, keys, usage and labels last only until it ends.";
+const NOT_PERSISTENT =
+  "This server has no state_dir, so versions, aliases, keys, usage and labels last only until it ends.";
 
 const unlock = byId("unlock");
 const feed = new Feed(async () => PAGES[current].load(snapshot), draw, fail);

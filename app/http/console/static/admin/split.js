@@ -43,7 +43,11 @@ export function editSplit({ name, isNew, weights }, { names, aliases }) {
   const content = [
     isNew && [field("Name", nameField), taken],
     rows,
-    html("datalist", { id: "target-suggestions" }, models.map((value) => html("option", { value }))),
+    html(
+      "datalist",
+      { id: "target-suggestions" },
+      models.map((value) => html("option", { value })),
+    ),
     add,
     html("p", { class: "muted" }, "NAME@2 is version 2 of an adapter. A weight of 0 takes a model out."),
   ];
@@ -58,7 +62,10 @@ const targetRow = ([model, weight]) =>
   html(
     "div",
     { class: "target" },
-    field("Model", html("input", { value: model, list: "target-suggestions", autocomplete: "off", autocapitalize: "none" })),
+    field(
+      "Model",
+      html("input", { value: model, list: "target-suggestions", autocomplete: "off", autocapitalize: "none" }),
+    ),
     field("Weight", html("input", { type: "number", min: 0, step: "any", value: weight })),
     html("output", { class: "number" }),
   );

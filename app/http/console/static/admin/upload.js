@@ -13,8 +13,15 @@ const MODEL_CONFIG = /^(adapter_config|router|config)\.json$/;
 /** `entries` are the adapters and routers that exist. `entry` is the one to add a version to, if that is known. */
 export function askForUpload(entries, { models }, entry) {
   const generators = Object.keys(models).filter((name) => models[name].kind === "generator");
-  const [name, names] = suggesting({ name: "name", required: true, value: entry?.name }, entries.map((each) => each.name));
-  const base = html("select", {}, generators.map((generator) => html("option", {}, generator)));
+  const [name, names] = suggesting(
+    { name: "name", required: true, value: entry?.name },
+    entries.map((each) => each.name),
+  );
+  const base = html(
+    "select",
+    {},
+    generators.map((generator) => html("option", {}, generator)),
+  );
   const baseField = field("Base model", base);
   const promote = html("input", { type: "checkbox", checked: true });
   const progress = html("progress", { hidden: true, "aria-label": "Upload" });
@@ -28,7 +35,10 @@ export function askForUpload(entries, { models }, entry) {
     const bytes = [...files.values()].reduce((sum, file) => sum + file.size, 0);
     const origin = chosen[0].webkitRelativePath.split("/")[0] || (chosen.length === 1 && chosen[0].name);
     const skipped = chosen.length - files.size;
-    update(activity, dotted(origin, counted(files.size, "file"), size(bytes), skipped && `${skipped} not needed for serving`));
+    update(
+      activity,
+      dotted(origin, counted(files.size, "file"), size(bytes), skipped && `${skipped} not needed for serving`),
+    );
   };
   const onProgress = (share) => {
     if (share < 1) progress.value = share;
@@ -58,7 +68,10 @@ export function askForUpload(entries, { models }, entry) {
   name.addEventListener("input", showBase);
   showBase();
   update(activity, "A model's folder, its files, or a zip, tar or GGUF file.");
-  const choosers = [chooser("Choose a folder", { webkitdirectory: true }, onChoice), chooser("Choose files", { multiple: true }, onChoice)];
+  const choosers = [
+    chooser("Choose a folder", { webkitdirectory: true }, onChoice),
+    chooser("Choose files", { multiple: true }, onChoice),
+  ];
   const content = [
     field("Name of the adapter or router", [name, names]),
     baseField,

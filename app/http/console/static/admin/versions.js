@@ -29,9 +29,15 @@ function drawCards() {
   filter.hidden = entries.length <= 5;
   const sought = filter.hidden ? "" : filter.value.trim().toLowerCase();
   const found = entries.filter(({ name }) => name.toLowerCase().includes(sought));
-  const absence = sought ? "Nothing has such a name." : "There are no adapters or routers yet. Upload an adapter to begin.";
+  const absence = sought
+    ? "Nothing has such a name."
+    : "There are no adapters or routers yet. Upload an adapter to begin.";
   byId("more-versions").hidden = found.length <= limit;
-  update(byId("version-cards"), found.slice(0, limit).map(card), found.length === 0 && html("p", { class: "card empty" }, absence));
+  update(
+    byId("version-cards"),
+    found.slice(0, limit).map(card),
+    found.length === 0 && html("p", { class: "card empty" }, absence),
+  );
 }
 
 function card(entry) {
@@ -69,7 +75,7 @@ function row({ name, kind, current }, { version, created, bytes, digest }) {
     digest && html("span", { class: "code", title: digest }, digest.slice(0, 10)),
     version !== current && [
       button("Make current", "promote"),
-      kind === "adapter" && button("Canary", "canary"),
+      kind === "adapter" && current !== null && button("Canary", "canary"),
       version > 0 && button("Delete", "delete", "quiet"),
     ],
   ];
@@ -82,9 +88,11 @@ const entryOf = (name) => entries.find((entry) => entry.name === name);
 const pathOf = (name) => `v1/${entryOf(name).kind}s/${encodeURIComponent(name)}`;
 
 function askToSwitch(name, version, verb, request) {
+  const { current } = entryOf(name);
+  const replaced = current === null ? "" : ` in place of ${versionName(current)}, which is kept`;
   ask({
     title: `Serve ${versionName(version)} of ${name}?`,
-    content: paragraph(`New requests for ${name} will get it in place of ${versionName(entryOf(name).current)}, which is kept.`),
+    content: paragraph(`New requests for ${name} will get it${replaced}.`),
     verb,
     submit: async () => `${name} now serves ${versionName((await request()).current)}.`,
   });
@@ -100,11 +108,23 @@ onAction(byId("admin-versions"), {
   rollBack: ({ name }) =>
     askToSwitch(name, entryOf(name).previous, "Roll back", () => change("POST", `${pathOf(name)}/rollback`, {})),
   promote: ({ name, version }) =>
-    askToSwitch(name, version, "Make current", () => change("POST", `${pathOf(name)}/promote`, { version: Number(version) })),
+    askToSwitch(name, version, "Make current", () =>
+      change("POST", `${pathOf(name)}/promote`, { version: Number(version) }),
+    ),
   canary({ name, version }) {
     const { versions, current } = entryOf(name);
-    const modelOf = (number) => versions.find((each) => each.version === Number(number))?.model ?? name;
-    editSplit({ name: `${name}-canary`, isNew: true, weights: [[modelOf(current), 90], [modelOf(version), 10]] }, snapshot);
+    const modelOf = (number) => versions.find((each) => each.version === Number(number)).model;
+    editSplit(
+      {
+        name: `${name}-canary`,
+        isNew: true,
+        weights: [
+          [modelOf(current), 90],
+          [modelOf(version), 10],
+        ],
+      },
+      snapshot,
+    );
   },
   delete: ({ name, version }) =>
     ask({
@@ -118,7 +138,10 @@ onAction(byId("admin-versions"), {
     ask({
       title: `Delete the old versions of ${name}?`,
       content: [
-        field("Newest versions to keep", html("input", { name: "keep", type: "number", min: 0, value: 3, required: true })),
+        field(
+          "Newest versions to keep",
+          html("input", { name: "keep", type: "number", min: 0, value: 3, required: true }),
+        ),
         paragraph("The current version stays too, as does any that an alias or a route uses."),
       ],
       verb: "Prune",

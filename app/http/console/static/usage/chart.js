@@ -20,9 +20,17 @@ export function barChart(days, series) {
   return html(
     "div",
     { class: "chart muted", role: "img", "aria-label": "A bar for each day. The tables below have the figures." },
-    html("div", { class: "ticks" }, ticks.map((tick) => html("span", {}, COMPACT.format(tick)))),
+    html(
+      "div",
+      { class: "ticks" },
+      ticks.map((tick) => html("span", {}, COMPACT.format(tick))),
+    ),
     plot,
-    html("div", { class: "days" }, [days[0], days.at(-1)].map((day) => html("span", {}, dayName(day)))),
+    html(
+      "div",
+      { class: "days" },
+      [days[0], days.at(-1)].map((day) => html("span", {}, dayName(day))),
+    ),
   );
 }
 

@@ -8,10 +8,17 @@ import { barChart } from "./chart.js";
 
 const COLOURED = 5; // series. All others share the next colour
 const DAY_MS = 86_400_000;
-const COUNTS = { requests: "Requests", prompt_tokens: "Prompt tokens", cached_tokens: "Of those, cached", completion_tokens: "Completion tokens" };
+const COUNTS = {
+  requests: "Requests",
+  prompt_tokens: "Prompt tokens",
+  cached_tokens: "Of those, cached",
+  completion_tokens: "Completion tokens",
+};
 
 const options = byId("usage-options");
-const feed = new Feed(load, draw, ({ status, message }) => update(byId("usage-problem"), status && notice("error", message)));
+const feed = new Feed(load, draw, ({ status, message }) =>
+  update(byId("usage-problem"), status && notice("error", message)),
+);
 
 export function show() {
   if (!byId("usage").hidden) feed.poll();
@@ -19,7 +26,9 @@ export function show() {
 
 async function load() {
   const length = Number(options.elements.days.value);
-  const days = Array.from({ length }, (_, index) => new Date(Date.now() - (length - 1 - index) * DAY_MS).toISOString().slice(0, 10));
+  const days = Array.from({ length }, (_, index) =>
+    new Date(Date.now() - (length - 1 - index) * DAY_MS).toISOString().slice(0, 10),
+  );
   const { data } = await read(withQuery("v1/usage", { since: days[0], until: days.at(-1) }));
   return { days, rows: data.map((row) => ({ ...row, tokens: row.prompt_tokens + row.completion_tokens })) };
 }
@@ -53,6 +62,7 @@ const sum = (rows, count) => rows.reduce((total, row) => total + row[count], 0);
 
 const counts = (rows) => Object.keys(COUNTS).map((count) => whole(sum(rows, count)));
 
-const countsTable = (heading, rows) => html("div", { class: "card flush" }, table([heading, ...Object.values(COUNTS)], rows, 1));
+const countsTable = (heading, rows) =>
+  html("div", { class: "card flush" }, table([heading, ...Object.values(COUNTS)], rows, 1));
 
 options.addEventListener("change", () => feed.reload());
