@@ -31,7 +31,7 @@ class Connection:
         self.openai = openai.OpenAI(
             base_url=f"{self.url}/v1",
             api_key=first,
-            default_headers={"X-Api-Key": key for key in second},
+            default_headers={"X-Api-Key": second[0]} if second else None,
             max_retries=0,
             timeout=openai.Timeout(_READ_TIMEOUT_S, connect=_CONNECT_TIMEOUT_S),
             http_client=openai.DefaultHttpxClient(trust_env=not on_loopback),  # a proxy cannot reach loopback

@@ -34,13 +34,15 @@ class Conversation:
             if model.get("kind") in ("generator", "remote")
             for name in (base, *model.get("adapters", ()))
         ]
-        aliases = [name for name, targets in status.get("aliases", {}).items() if set(targets) <= set(names)]
-        return routers + names + aliases
+        encoders = models.keys() - set(names)
+        aliases = [name for name, targets in status.get("aliases", {}).items() if not encoders & set(targets)]
+        allowed = status.get("allowed_models")  # of a team's key
+        return [name for name in routers + names + aliases if allowed is None or name in allowed]
 
     def switch_model(self, model: str | None) -> None:
         if not (names := self.chat_models()):
             raise ModelNotFound(f"{self._server.url} has no model that chats. Add a generator to its config.")
-        if model and model not in names:
+        if model and model not in names and "@" not in model:  # the server knows the versions
             raise ModelNotFound(f"No model '{model}' chats here. Choose from {', '.join(names)}.")
         self.model = model or names[0]
 

@@ -47,14 +47,16 @@ async def ready(gateway: GatewayDep) -> Json:
 async def status(gateway: GatewayDep) -> Json:
     """Describe the models. A key that is limited to some sees those, and its adapters' generators."""
     view, catalog = gateway.view, gateway.view.catalog
-    names = set(view.names) if (caller := current_caller.get()).key else None
-    owners = {view.deployment_of(name) for name in (names or set()) - catalog.aliases.keys()}
-    described = {name: _describe(gateway, name) for name in view.states if names is None or name in owners}
+    caller, names = current_caller.get(), view.names
+    owners = {view.deployment_of(name) for name in names if name not in catalog.aliases}
+    described = {name: _describe(gateway, name) for name in view.states if name in owners}
     rest = {
         "aliases": {name: targets for name, targets in catalog.aliases.items() if caller.may_use(name)},
         "warnings": () if caller.key else catalog.warnings,
+        "allowed_models": names if caller.key and caller.key.models is not None else None,
         "persistent": bool(gateway.config.state_dir),
         "ingress_replicas": view.ingress_replicas,
+        "stopping": view.draining,
     }
     return Json({"models": described} | rest)
 
