@@ -166,5 +166,5 @@ class RegistryReplica:
     async def _scan_and_sleep(self) -> None:
         """Scan the watched folders, and then sleep long enough that scanning takes 2% of a core."""
         start = time.process_time()
-        await asyncio.to_thread(self._store.scan)
+        await asyncio.to_thread(self._stores.scan)
         await asyncio.sleep(min(50 * (time.process_time() - start), 30))

@@ -25,6 +25,11 @@ class Stores:
         stores = self.catalog, versions, versions.uploads, files, self.batches, *records
         self._by_class = {type(store).__name__: store for store in stores}
 
+    def scan(self) -> None:
+        """Take up whatever has changed on disk."""
+        self.catalog.scan()
+        self.batches.scan()
+
     def run(self, method: Callable[..., Result], *args: Any) -> Result:
         """Call a method, such as `UsageStore.query`, on the store of its class. It may block."""
         return method(self._by_class[method.__qualname__.partition(".")[0]], *args)

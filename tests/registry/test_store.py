@@ -1,5 +1,6 @@
 import json
 import shutil
+import sqlite3
 import subprocess
 import sys
 from dataclasses import replace
@@ -244,3 +245,30 @@ def test_two_registries_lose_none_of_each_others_changes(start):
         == set(start().catalog.aliases)
         >= {"first", "second"}
     )
+
+
+def test_the_first_change_moves_all_of_a_released_registry_json(start, tmp_path):
+    (tmp_path / "state").mkdir()
+    released = (ROOT / "tests/compat/86c3b40/registry.json").read_text()
+    (tmp_path / "state/registry.json").write_text(released)
+    start().apply(SetLoaded("chat", False))
+    assert (tmp_path / "state/registry.json").read_text() == released
+    (tmp_path / "state/registry.json").unlink()
+    with sqlite3.connect(tmp_path / "state/state.db") as connection:
+        [saved] = map(json.loads, connection.execute("SELECT state FROM catalog").fetchone())
+    saved["unloaded"].remove("chat")
+    assert {key: saved[key] for key in json.loads(released)} == json.loads(released)
+
+
+@pytest.mark.parametrize(("is_later", "cause"), [(True, "format 2, from a later"), (False, "not a database")])
+def test_a_database_that_cannot_be_read_is_left_alone(start, tmp_path, is_later, cause):
+    start().apply(SetLoaded("chat", False))
+    path = tmp_path / "state/state.db"
+    if is_later:
+        sqlite3.connect(path, isolation_level=None).execute("PRAGMA user_version = 2")
+    else:
+        path.write_text("damaged " * 999)
+    content = path.read_bytes()
+    with pytest.raises(LoadError, match=cause):
+        start()
+    assert path.read_bytes() == content

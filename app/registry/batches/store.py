@@ -6,9 +6,10 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import groupby, islice
 
-from app.errors import InvalidRequest, NotFound
+from app.errors import InvalidRequest, LoadError, NotFound
 from app.registry.batches.lifecycle import BatchLifecycle
 from app.registry.batches.records import Assignment, Batch, Line, LineId, LineResult
 from app.registry.database import Database
@@ -32,7 +33,13 @@ class BatchStore:
         self._lifecycle = BatchLifecycle(database, files, int(max_line_mib * 2**20))
         self._lock, self._advancing = threading.Lock(), threading.Lock()
         self._leases: dict[str, tuple[float, set[LineId]]] = {}  # their expiry and lines, by ingress replica
-        self.has_work = bool(self._open())
+        self.has_work = False
+        self.scan()
+
+    def scan(self) -> None:
+        """See whether any batch is open. Another cluster's registry may share the database for a while."""
+        with self._lock, suppress(LoadError):  # a request will report it
+            self.has_work = bool(self._open())
 
     def create(self, batch: Batch) -> None:
         self._files.get(batch.owner, batch.input_file_id)
@@ -76,8 +83,7 @@ class BatchStore:
             try:
                 for batch in self._open():
                     self._lifecycle.advance(batch)
-                with self._lock:
-                    self.has_work = bool(self._open())
+                self.scan()
             finally:
                 self._advancing.release()
 

@@ -1,0 +1,207 @@
+"""Files and batches: through OpenAI's SDK, and in the store under crashes."""
+
+import json
+import random
+import time
+
+import openai
+import pytest
+
+from app.config import parse_config
+from app.errors import ModelFault
+from app.registry.batches import lifecycle, store
+from app.registry.batches.records import Batch, LineResult, result_line
+from app.registry.files import FileStore
+from app.registry.stores import Stores
+from app.registry.uploads import UploadStore
+from tests.registry.in_process import MODELS, bearer, json_lines, serving
+from tests.servers import eventually
+
+CHAT = {"model": "chat", "messages": [{"role": "user", "content": "Hi"}]}
+
+
+def line(custom_id, body=CHAT, url="/v1/chat/completions", **fields):
+    return json.dumps({"custom_id": custom_id, "method": "POST", "url": url, "body": body} | fields).encode()
+
+
+def sdk(admin, key="admin"):
+    """It holds every reply to the SDK's own types."""
+    options = {"api_key": key, "max_retries": 0, "_strict_response_validation": True}
+    return openai.OpenAI(base_url=f"{admin.base_url}/v1", http_client=admin, **options)
+
+
+def start(client, content, endpoint="/v1/chat/completions", **options):
+    file = client.files.create(file=("in.jsonl", content), purpose="batch")
+    options = {"completion_window": "24h"} | options
+    return client.batches.create(input_file_id=file.id, endpoint=endpoint, **options)
+
+
+def finish(client, batch):
+    """Returns the ended batch, its results and its errors."""
+    ended = ("completed", "cancelled", "expired", "failed")
+    eventually(lambda: client.batches.retrieve(batch.id).status in ended, pause=0.02)
+    batch = client.batches.retrieve(batch.id)
+    files = batch.output_file_id, batch.error_file_id
+    return batch, *(json_lines(client.files.content(each).content) if each else [] for each in files)
+
+
+def test_files_are_listed_in_pages_read_back_whole_and_deleted(admin, tmp_path):
+    client, content = sdk(admin), random.Random(0).randbytes(3 * 2**20 + 1)
+    ids = [client.files.create(file=(f"数据 {n}.jsonl", content[n:]), purpose="batch").id for n in range(3)]
+    assert [file.id for file in client.files.list(limit=2, order="asc")] == ids
+    assert (client.files.retrieve(ids[1]).filename, client.files.content(ids[0]).content) == (
+        "数据 1.jsonl",
+        content,
+    )
+    assert all(client.files.delete(each).deleted for each in ids)
+    assert (list(client.files.list()), list(tmp_path.glob("state/[fu]*/*"))) == ([], [])
+
+
+def test_files_and_batches_belong_to_their_key(admin):
+    mine, theirs = (sdk(admin, admin.post("/v1/keys", json={"name": name}).json()["key"]) for name in "ab")
+    batch, _, _ = finish(mine, start(mine, line("1")))
+    assert (list(theirs.files.list()), list(theirs.batches.list())) == ([], [])
+    for call in (
+        lambda: theirs.files.content(batch.output_file_id),
+        lambda: theirs.files.delete(batch.input_file_id),
+        lambda: theirs.batches.cancel(batch.id),
+        lambda: theirs.batches.create(
+            input_file_id=batch.input_file_id, endpoint=batch.endpoint, completion_window="24h"
+        ),
+    ):
+        with pytest.raises(openai.NotFoundError):
+            call()
+    assert [row["key"] for row in admin.get("/v1/usage").json()["data"]] == ["a"]
+
+
+def test_a_keys_files_have_a_limit_and_another_site_cannot_fill_it(tmp_path):
+    with serving(tmp_path, max_files_mib=1) as admin:
+        upload = lambda **options: admin.post("/v1/files", files={"file": ("a", bytes(600_000))}, **options)  # noqa: E731
+        assert [upload().status_code for _ in range(2)] == [200, 413]
+        del admin.headers["Authorization"]
+        assert upload(headers={"Sec-Fetch-Site": "cross-site", "Origin": "https://a.test"}).status_code == 403
+        assert upload(headers=bearer("unused")).status_code == 200
+
+
+def test_a_bad_line_fails_alone(admin):
+    lines = {
+        b"\xef\xbb\xbf" + line("with a mark"): None,
+        b"{broken": "Line 2: It is not JSON",
+        b"   ": None,
+        line("streamed", CHAT | {"stream": True, "stream_options": {"include_usage": True}}): None,
+        b"[1]": "Line 5: It must be a JSON object",
+        line(None): "Line 6: It needs a 'custom_id'",
+        line("streamed"): "Line 7: Its 'custom_id' is also that of line 4",
+        line("elsewhere", url="/v1/keys"): "Line 8: Its 'url' must be",
+        line("get", method="GET"): "Line 9: Its 'method'",
+        line("no body", "text"): "Line 10: It needs a 'body'",
+        b'{"custom_id": "caf\xe9"}': "Line 11: It is not JSON in UTF-8",
+        line("no model", CHAT | {"model": "missing"}): "There is no model 'missing'",
+        line("hot", CHAT | {"temperature": 9}): "'temperature'",
+        line(7, url="/chat/completions"): None,
+    }
+    client = sdk(admin)
+    batch, results, errors = finish(client, start(client, b"\r\n".join(lines), metadata={"job": "nightly"}))
+    assert [result["custom_id"] for result in results] == ["with a mark", "streamed", 7]
+    assert {result["response"]["body"]["choices"][0]["message"]["content"] for result in results} == {"Hello"}
+    for error, cause in zip(errors, filter(None, lines.values()), strict=True):
+        assert (error["error"] or error["response"]["body"]["error"])["message"].startswith(cause)
+    assert batch.request_counts.to_dict() == {"total": 13, "completed": 3, "failed": 10}
+    assert (batch.status, batch.metadata) == ("completed", {"job": "nightly"})
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "body", "field"),
+    [
+        ("/v1/embeddings", {"model": "embed", "input": "Hi"}, "data"),
+        ("/v1/responses", {"model": "auto", "input": "Hi"}, "output"),
+        ("/v1/messages", CHAT | {"max_tokens": 5}, "content"),
+        ("/classify", {"model": "auto", "input": "Hi"}, "labels"),
+    ],
+)
+def test_other_endpoints(admin, endpoint, body, field):
+    _, [result], _ = finish(client := sdk(admin), start(client, line("1", body, endpoint), endpoint))
+    assert result["response"]["body"][field]
+
+
+def test_an_empty_file_fails_and_a_server_error_is_tried_again(admin):
+    batch, _, _ = finish(client := sdk(admin), start(client, b"\n"))
+    assert (batch.status, batch.errors.data[0].message) == ("failed", "The input file is empty.")
+    admin.backend.failures["chat"] = ModelFault("NaN")
+    _, _, [error] = finish(client, start(client, line("1")))
+    assert (error["response"]["status_code"], len(admin.backend.requests)) == (500, 3)
+
+
+@pytest.mark.parametrize("ending", ["cancel", "revoke", "expire"])
+def test_a_batch_that_ends_early_keeps_its_results_and_names_the_rest(admin, ending):
+    created = admin.post("/v1/keys", json={"name": "slow", "requests_per_minute": 4}).json()
+    client, owner = sdk(admin, created["key"]), next(iter(admin.registry.gateway.view.catalog.keys))
+    window = "2s" if ending == "expire" else "24h"
+    batch = start(client, b"\n".join(line(str(n)) for n in range(10)), completion_window=window)
+    eventually(lambda: client.batches.retrieve(batch.id).request_counts.completed == 2)  # half of its rate
+    if ending == "revoke":
+        admin.delete("/v1/keys/slow")
+        eventually(lambda: admin.registry.stores.batches.get(owner, batch.id).status == "cancelled")
+        return
+    if ending == "cancel":
+        assert client.batches.cancel(batch.id).status == "cancelling"
+    batch, results, errors = finish(client, batch)
+    assert (len(results), len(errors)) == (2, 8)
+    assert {error["error"]["code"] for error in errors} == {f"batch_{batch.status}"}
+
+
+def add_batch(stores, name, owner, count):
+    stores.run(UploadStore.write, name, 0, 0, b"\n".join(line(str(n)) for n in range(count)))
+    file = stores.run(FileStore.add_upload, owner, name, "in.jsonl", "batch", None)
+    fields = {"endpoint": "/v1/chat/completions", "completion_window": "24h", "created_at": 0}
+    expiry = int(time.time()) + 3600
+    stores.batches.create(
+        Batch(id=name, owner=owner, caller=owner, input_file_id=file.id, expires_at=expiry, **fields)
+    )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_line_is_lost_or_doubled_whatever_crashes(tmp_path, monkeypatch, seed):
+    rng, config = random.Random(seed), parse_config({"models": MODELS})
+    monkeypatch.setattr(lifecycle, "_PAGE_LINES", 7)
+    write = Batch.write
+
+    def write_or_crash(batch, connection):
+        write(batch, connection)
+        if rng.random() < 0.2:
+            raise KeyboardInterrupt
+
+    add_batch(stores := Stores(config, tmp_path, {}), "b", "api", 60)
+    monkeypatch.setattr(Batch, "write", write_or_crash)
+    running = {"one": {}, "two": {}}
+    while stores.batches.get("api", "b").status != "completed":
+        ingress, own = rng.choice(list(running.items()))
+        done = [key for key in own if rng.random() < 0.6]
+        results = [LineResult(key, "completed", result_line(own[key].custom_id, {})) for key in done]
+        try:
+            stores.batches.advance()
+            assignment = stores.batches.exchange(ingress, results, own.keys() - done, 5)
+        except KeyboardInterrupt:
+            stores = Stores(config, tmp_path, {})
+            continue
+        kept = {key: each for key, each in own.items() if key not in done}
+        running[ingress] = {} if rng.random() < 0.1 else kept | {each.id: each for each in assignment.lines}
+
+    batch = stores.batches.get("api", "b")
+    results = json_lines((tmp_path / "files" / batch.output_file_id).read_bytes())
+    assert [result["custom_id"] for result in results] == list(map(str, range(60)))
+    assert batch.counts["completed"] == 60
+
+
+def test_keys_share_the_lines_in_flight_and_a_silent_ingress_loses_its_own(tmp_path, monkeypatch):
+    stores = Stores(parse_config({"models": MODELS}), tmp_path, {})
+    for name, owner in (("a1", "a"), ("a2", "a"), ("a3", "a"), ("b1", "b")):
+        add_batch(stores, name, owner, 20)
+    stores.batches.advance()
+    taken = stores.batches.exchange("one", [], set(), 12).lines
+    assert [each.owner for each in taken].count("b") == 6
+    monkeypatch.setattr(store, "LEASE_S", 0)
+    held = {each.id for each in taken}
+    assert not held & {each.id for each in stores.batches.exchange("two", [], set(), 12).lines}
+    stores.batches.exchange("one", [], held, 0)
+    assert {each.id for each in stores.batches.exchange("two", [], set(), 12).lines} == held
