@@ -44,9 +44,10 @@ def completion(prompt: list[int] | str, tokens: int, **fields: Any) -> Body:
 
 
 class Client(AbstractAsyncContextManager["Client"]):
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, key: str | None = None) -> None:
         self._session = aiohttp.ClientSession(
             url.rstrip("/") + "/",
+            headers={"Authorization": f"Bearer {key}"} if key else None,
             timeout=aiohttp.ClientTimeout(total=900),
             connector=aiohttp.TCPConnector(limit=0),
         )

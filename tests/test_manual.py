@@ -31,6 +31,7 @@ HEADINGS = {
     types.EmbedderConfig: [*ENCODER, "`embedder` and `reranker`", CUSTOM_MODULE],
     types.RerankerConfig: [*ENCODER, "`embedder` and `reranker`"],
     types.RouterConfig: [*ENCODER, "`router`", CUSTOM_MODULE],
+    types.DecisionLogConfig: ["`decision_log`"],
     types.RouteConfig: ["A route"],
     types.RouteParams: ["`sampling`", "`params`"],
     types.RemoteConfig: ["Every model", "`remote`"],

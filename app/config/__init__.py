@@ -27,7 +27,14 @@ from app.config.generator import (
     StageConfig,
     name_layers,
 )
-from app.config.router import RouteConfig, RouteParams, RouterConfig, Routing, check_routers
+from app.config.router import (
+    DecisionLogConfig,
+    RouteConfig,
+    RouteParams,
+    RouterConfig,
+    Routing,
+    check_routers,
+)
 
 __all__ = [
     "INGRESS",
@@ -39,6 +46,7 @@ __all__ = [
     "BackendConfig",
     "Config",
     "CustomModuleConfig",
+    "DecisionLogConfig",
     "DiskCacheConfig",
     "EmbedderConfig",
     "EncoderConfig",

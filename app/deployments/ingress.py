@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import Context
 from typing import Any
 
 from fastapi import FastAPI
@@ -95,7 +96,9 @@ class Ingress:
         await self.refresh()
 
     async def run(self, method: Callable[[Any, *Arguments], Result], *args: *Arguments) -> Result:
-        result: Result = await self._registry.call("run", method, *args, timeout_s=None)  # files can be large
+        """Run a store's method to its end, in a context that Serve does not cancel with the request."""
+        call = self._registry.call("run", method, *args, timeout_s=None)  # files can be large
+        result: Result = await asyncio.shield(asyncio.create_task(call, context=Context()))
         return result
 
     async def metrics(self) -> MetricSamples:

@@ -77,7 +77,7 @@ class Rollout:
             raise InvalidRequest(without_folder(error.message, version.digest), "files") from None
         finally:
             with suppress(RoundhouseError):
-                await asyncio.shield(self._registry.run(VersionStore.release, version.digest))
+                await self._registry.run(VersionStore.release, version.digest)
 
     @asynccontextmanager
     async def _swapping(self) -> AsyncIterator[None]:

@@ -62,7 +62,7 @@ async def receive_upload(request: Request, gateway: Gateway, max_files: int) -> 
         yield upload
     finally:
         with suppress(RoundhouseError):  # the registry deletes it later, then
-            await asyncio.shield(gateway.registry.run(UploadStore.discard, upload.id))
+            await gateway.registry.run(UploadStore.discard, upload.id)
 
 
 async def _read(file: UploadFile) -> AsyncIterator[bytes]:

@@ -1,5 +1,6 @@
 """Holds the files of an upload on the registry's disk, while they arrive and until they are unpacked."""
 
+import os
 import shutil
 import time
 from contextlib import suppress
@@ -31,7 +32,7 @@ class UploadStore:
             with path.open("r+b" if offset else "wb") as file:
                 file.seek(offset)
                 file.write(chunk)
-            path.parent.touch()
+            os.utime(path.parent)
 
     def discard(self, upload: str) -> None:
         """Delete what is left of an upload, and of any that were abandoned."""

@@ -15,6 +15,7 @@ from typing import Any
 
 from benchmarks.cluster.promises import BrokenPromise, Figures, describe, judge
 from benchmarks.cluster.rig import autoscaled
+from benchmarks.hosts import push
 from benchmarks.hosts.cluster import HostCluster, write_files
 from benchmarks.hosts.faults import Faults
 from benchmarks.hosts.network import add_bridge, run_isolated
@@ -101,18 +102,19 @@ async def scenario(cluster: HostCluster, count: int, seed: int) -> Figures:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.hosts", description=__doc__)
     parser.add_argument("--faults", type=int, default=200, help="default: %(default)s")
+    parser.add_argument("--push", action="store_true", help="push adapters to hosts that share no state")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--folder", type=Path, help="a short path in which to keep the hosts' files and logs")
     parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.inside:
         add_bridge()
+        cluster = HostCluster(arguments.inside)
         try:
-            print(
-                describe(
-                    asyncio.run(scenario(HostCluster(arguments.inside), arguments.faults, arguments.seed))
-                )
-            )
+            if arguments.push:
+                print(describe(push.scenario(cluster)))
+            else:
+                print(describe(asyncio.run(scenario(cluster, arguments.faults, arguments.seed))))
         except BrokenPromise as broken:
             sys.exit(str(broken))
     else:

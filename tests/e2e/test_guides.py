@@ -1,6 +1,5 @@
-"""Runs the tutorial's commands as written, but on a free port, and checks the output that it shows."""
+"""Runs the guides' commands as written, but on a free port, and checks the output that they show."""
 
-import json
 import os
 import re
 import shlex
@@ -8,19 +7,20 @@ import subprocess
 
 import pytest
 
+from app.registry.database import Database
+from app.registry.saved_state import SavedState
 from tests.servers import BIN, ROOT, start_server
 
 pytestmark = pytest.mark.slow
 
 URL = "http://127.0.0.1:8000"
 SEPARATOR = "-- next step --"
-BLOCKS = re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / "docs/tutorial.md").read_text(), re.M | re.S)
 
 
-def read_steps():
+def read_steps(page):
     """Returns each block of code as a shell command, with the output that the page shows after it."""
-    steps = []
-    for (language, code), (next_language, shown) in zip(BLOCKS[::2], BLOCKS[1::2], strict=True):
+    steps, blocks = [], re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+    for (language, code), (next_language, shown) in zip(blocks[::2], blocks[1::2], strict=True):
         assert language in ("sh", "python") and next_language == "text", code
         steps.append((code if language == "sh" else f"python -c {shlex.quote(code)}\n", shown))
     return steps
@@ -39,10 +39,10 @@ def check_output(steps, output, url):
         assert re.search(r"^{}$".format(r"\n(?:.*\n)*?".join(lines)), printed, re.M), f"{shown}\n{printed}"
 
 
-def test_the_tutorial(tmp_path):
+def follow(page, tmp_path):
     (tmp_path / "demos").symlink_to(ROOT / "demos")
     path = f"{BIN}{os.pathsep}{os.environ['PATH']}"
-    steps = read_steps()
+    steps = read_steps(page)
     [serve] = [index for index, (command, _) in enumerate(steps) if "roundhouse serve" in command]
     first_terminal, second_terminal = steps[: serve + 1], steps[serve + 1 :]
 
@@ -61,8 +61,18 @@ def test_the_tutorial(tmp_path):
         check_output(first_terminal, server.output, server.url)
         check_output(second_terminal, result.stdout, server.url)
 
+
+def test_the_tutorial(tmp_path):
+    follow("docs/tutorial.md", tmp_path)
     folder = tmp_path / "build/tutorial"
     assert (folder / "router/report.txt").read_text()
-    saved = json.loads((folder / "state/registry.json").read_text())
-    assert saved["adapters"].keys() == {"json"}
-    assert saved["routing"]["auto"]["routes"].keys() == {"database", "extraction"}
+    with (database := Database(folder / "state")).read() as connection:
+        saved = SavedState.read(database, connection)
+    assert saved.adapters.keys() == {"json"}
+    assert saved.routing["auto"].routes.keys() == {"database", "extraction"}
+
+
+def test_the_guide_from_training_to_rollback(tmp_path):
+    follow("docs/releasing.md", tmp_path)
+    assert "select" in (tmp_path / "build/releasing/eval-report.html").read_text()
+    assert len(list(tmp_path.glob("build/releasing/state/versions/*"))) == 2
