@@ -3,7 +3,8 @@
 import { byId, html, update } from "../dom.js";
 import { notice } from "../widgets.js";
 
-const OUTCOME_MS = 6000;
+const OUTCOME_MS = 4000;
+const READING_MS = 50; // more, for each character
 
 const changes = new EventTarget();
 let outcomeTimer;
@@ -14,7 +15,7 @@ export function report(text, level = "") {
   byId("outcome").className = level;
   byId("outcome").replaceChildren(text);
   clearTimeout(outcomeTimer);
-  outcomeTimer = setTimeout(() => byId("outcome").replaceChildren(), OUTCOME_MS);
+  outcomeTimer = setTimeout(() => byId("outcome").replaceChildren(), OUTCOME_MS + READING_MS * text.length);
 }
 
 /**

@@ -2,7 +2,7 @@
 
 import { change, read, withQuery } from "../api.js";
 import { byId, html, onAction, update } from "../dom.js";
-import { actionButton, field, moment, table, tag, whole } from "../widgets.js";
+import { actionButton, field, moment, notice, table, tag, whole } from "../widgets.js";
 import { ask, paragraph } from "./dialog.js";
 
 let keys = [];
@@ -24,7 +24,7 @@ function row({ name, hint, models, requests_per_minute: requests, tokens_per_min
   const [text, action] = revoked ? ["Delete", "delete"] : ["Revoke", "revoke"];
   return [
     [name, revoked && tag("revoked", "plain")],
-    html("span", { class: "code" }, hint),
+    html("span", { class: "code" }, `…${hint}`),
     models ? models.join(", ") : "all",
     requests ? whole(requests) : "no limit",
     tokens ? whole(tokens) : "no limit",
@@ -52,17 +52,17 @@ function askForNewKey() {
 }
 
 async function create({ team, models, requests, tokens }) {
-  const { name, key } = await change("POST", "v1/keys", {
+  const { name, key, warning } = await change("POST", "v1/keys", {
     name: team.value.trim(),
     models: models.value.match(/[^\s,]+/g),
     requests_per_minute: requests.valueAsNumber || null,
     tokens_per_minute: tokens.valueAsNumber || null,
   });
-  setTimeout(() => showSecret(name, key)); // once this dialog has closed and given its focus back
+  setTimeout(() => showSecret(name, key, warning)); // once this dialog has closed and given its focus back
   return `Created the key ${name}.`;
 }
 
-function showSecret(name, secret) {
+function showSecret(name, secret, warning) {
   const shown = html("input", { class: "code", value: secret, readonly: true });
   const copy = navigator.clipboard && html("button", { type: "button" }, "Copy"); // plain HTTP has it only on localhost
   shown.addEventListener("focus", () => shown.select());
@@ -72,8 +72,8 @@ function showSecret(name, secret) {
       () => shown.focus(),
     ),
   );
-  const warning = paragraph("Copy it now. The server keeps only its hash, so it cannot be shown again.");
-  ask({ title: `The key of ${name}`, content: [warning, field("Secret", shown), copy] });
+  const advice = paragraph("Copy it now. The server keeps only its hash, so it cannot be shown again.");
+  ask({ title: `The key of ${name}`, content: [advice, field("Secret", shown), copy, warning && notice("warning", warning)] });
 }
 
 const pathOf = (name) => `v1/keys/${encodeURIComponent(name)}`;
@@ -83,7 +83,7 @@ onAction(byId("admin-keys"), {
   revoke: ({ name }) =>
     ask({
       title: `Revoke the key of ${name}?`,
-      content: paragraph("Its requests are refused at once. This cannot be undone."),
+      content: paragraph("Its requests are refused at once, and its open requests and batches end. This cannot be undone."),
       verb: "Revoke",
       isDangerous: true,
       submit: () => change("DELETE", pathOf(name)).then(() => `Revoked the key ${name}.`),

@@ -56,7 +56,8 @@ export function askForUpload(entries, { models }, entry) {
     progress.hidden = false;
     try {
       const reply = await upload(path, form, onProgress, signal);
-      return `Version ${reply.version} of ${reply.name} is ${reply.version === reply.current ? "now serving" : "stored"}.`;
+      const state = reply.version === reply.current ? "now serving" : "stored";
+      return `Version ${reply.version} of ${reply.name} is ${state}. ${reply.warning ?? ""}`;
     } catch (error) {
       throw signal.aborted ? new Error("The upload was cancelled.") : error;
     } finally {
