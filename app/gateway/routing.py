@@ -19,8 +19,8 @@ class RouteDecision:
     confident: bool
     route: RouteConfig | None  # None if the router only classifies
     skipped: tuple[str, ...] = ()  # the routers and models that were overloaded or down
-    threshold: float = 0  # the confidence that the label needed
     id: str | None = None  # in the router's `decision_log`, if it has one
+    threshold: float = 0  # the confidence that the label needed
 
 
 @dataclass(frozen=True)
