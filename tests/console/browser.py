@@ -85,12 +85,34 @@ def statistic(card, term):
     return card.locator("dl > div", has_text=term).locator("dd")
 
 
-def run_example(page, method, path):
-    """Press "Try it out" and "Execute" on an operation of `/docs`, and return the status and body shown."""
+def press(scope, name):
+    scope.get_by_role("button", name=name, exact=True).click()
+
+
+def confirm(page, verb):
+    """Press the button that makes an admin page's change, and wait until it is made."""
+    dialog = page.get_by_role("dialog").filter(has=page.get_by_role("button", name=verb, exact=True))
+    press(dialog, verb)
+    expect(dialog).to_have_count(0)
+
+
+def choose_upload(page, name, path):
+    """Fill in the open upload dialog with a folder or a file."""
+    page.get_by_label("Name of the adapter or router").fill(name)
+    with page.expect_file_chooser() as opened:
+        press(page, "Choose a folder" if path.is_dir() else "Choose files")
+    opened.value.set_files(path)
+
+
+def run_example(page, method, path, upload=None):
+    """Execute an operation of `/docs`, with the file `upload` if any. Returns the status and body shown."""
     operation = page.locator(f'.opblock-{method}:has([data-path="{path}"])')
     summary = operation.locator(".opblock-summary-control")
     summary.click()
     operation.get_by_role("button", name="Try it out").click()
+    if upload:
+        operation.get_by_role("button", name="Add string item").click()
+        operation.locator("input[type=file]").last.set_input_files(upload)
     operation.get_by_role("button", name="Execute").click()
     response = operation.locator(".live-responses-table .response")
     shown = response.locator(".response-col_status").inner_text(timeout=120_000), response.inner_text()

@@ -52,8 +52,8 @@ def last_history(backend, model):
 class Site:
     """The application on a port of its own, under a route prefix as Serve would put it."""
 
-    def __init__(self, gateway, api_key, prefix):
-        self._app, self._prefix, self._port = create_app(gateway, api_key), prefix, 0
+    def __init__(self, gateway, api_key, prefix, admin_key=None):
+        self._app, self._prefix, self._port = create_app(gateway, api_key, admin_key), prefix, 0
         self.start()
         self.url = f"http://127.0.0.1:{self._port}{prefix}"
 
@@ -97,8 +97,8 @@ def visit(browser, gateway):
     """Opens a page. Its `site` is the server."""
     with ExitStack() as stack:
 
-        def visit(path="/", api_key=None, prefix="", **options):
-            site = Site(gateway, api_key, prefix)
+        def visit(path="/", api_key=None, prefix="", admin_key=None, **options):
+            site = Site(gateway, api_key, prefix, admin_key)
             stack.callback(site.stop)
             page = stack.enter_context(watched_page(browser, site.url + path, **options))
             page.site = site

@@ -3,6 +3,8 @@ import asyncio
 import pytest
 
 from app.http.console.examples import EXAMPLES
+from app.registry.catalog import TeamKey
+from app.registry.keys import key_digest
 
 
 def status_of(app, method, path, root_path=""):
@@ -106,7 +108,6 @@ def test_every_operation_that_needs_input_has_an_example_with_this_servers_names
     assert (
         {name for name, each in operations.items() if needs_input(each)} <= EXAMPLES.keys() <= {*operations}
     )
-    assert [name for name, each in operations.items() if "x-unavailable" in each] == []
     assert (
         operations["POST /v1/rerank"]["requestBody"]["content"]["application/json"]["example"]["model"]
         == "rank"
@@ -119,3 +120,15 @@ def test_an_operation_without_a_model_to_run_on_says_so(connect):
 
     operation = client.get("/openapi.json").json()["paths"]["/v1/rerank"]["post"]
     assert "This server has no reranker, so there is no example." in operation["description"]
+
+
+def test_the_examples_name_only_the_models_of_the_callers_key(client):
+    key = TeamKey("search", key_digest(b"secret"), "cret", 0, models=("sql",))
+    client.app.state.gateway.view.catalog.keys[key.digest] = key
+
+    paths = client.get("/openapi.json", headers={"X-Api-Key": "secret"}).json()["paths"]
+    assert (
+        paths["/v1/completions"]["post"]["requestBody"]["content"]["application/json"]["example"]["model"]
+        == "sql"
+    )
+    assert paths["/v1/embeddings"]["post"]["x-unavailable"]

@@ -48,8 +48,11 @@ function fill(element, attributes, children) {
   return element;
 }
 
+/** A button is never reused for another action or row, or it could change its meaning while it has the focus. */
+const identity = (node) => (node.dataset?.action ? JSON.stringify(node.dataset) : node.nodeName);
+
 function reshape(present, wanted) {
-  if (present instanceof Text || present.nodeName !== wanted.nodeName) return present.replaceWith(wanted);
+  if (present instanceof Text || identity(present) !== identity(wanted)) return present.replaceWith(wanted);
   for (const name of present.getAttributeNames()) {
     if (!wanted.hasAttribute(name)) present.removeAttribute(name);
   }
