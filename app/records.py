@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -149,3 +150,8 @@ def _table_records(lines: list[str], schema: RecordSchema) -> Iterator[Record]:
             line = header.line + reader.line_num + 1
     except csv.Error as error:
         raise ValueError(f"line {line} is not valid CSV ({error}). Check its double quotes.") from None
+
+
+def normalize_label(label: str) -> str:
+    """Return what the spellings of one label have in common."""
+    return unicodedata.normalize("NFKC", label).casefold().rstrip(".")

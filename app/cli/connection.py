@@ -72,7 +72,8 @@ class Connection:
 
     def download(self, path: str, out: Path, **query: str) -> int:
         """Save a reply as the file `out` once all of it has arrived, and return its number of lines."""
-        lines, partial = 0, out.with_name(f".{out.name}.partial")
+        is_special = out.exists() and (out.is_symlink() or not out.is_file())  # such as /dev/stdout
+        lines, partial = 0, out if is_special else out.with_name(f".{out.name}.partial")
         options: Any = {"params": query, "headers": {"X-Stainless-Raw-Response": "stream"}}
         try:
             with self.translate_errors(), partial.open("wb") as file:
@@ -80,14 +81,16 @@ class Connection:
                 for chunk in reply.iter_bytes():
                     file.write(chunk)
                     lines += chunk.count(b"\n")
-            partial.replace(out)
+            if not is_special:
+                partial.replace(out)
         except httpx2.HTTPError as error:
             raise RemoteError(f"The download from {self.url} broke off: {error}.") from None
         except OSError as error:
             raise LoadError(f"Cannot write {out}: {error.strerror}.") from None
         finally:
-            with suppress(OSError):
-                partial.unlink()
+            if not is_special:
+                with suppress(OSError):
+                    partial.unlink()
         return lines
 
     @contextmanager

@@ -37,7 +37,8 @@ class Conversation:
         encoders = models.keys() - set(names)
         aliases = [name for name, targets in status.get("aliases", {}).items() if not encoders & set(targets)]
         allowed = status.get("allowed_models")  # of a team's key
-        return [name for name in routers + names + aliases if allowed is None or name in allowed]
+        versions = [name for name in allowed or () if "@" in name]
+        return [name for name in routers + names + aliases + versions if allowed is None or name in allowed]
 
     def switch_model(self, model: str | None) -> None:
         if not (names := self.chat_models()):

@@ -10,6 +10,7 @@ from tqdm.utils import CallbackIOWrapper
 
 from app.cli.connection import Connection
 from app.errors import LoadError
+from app.sources.adapter_files import WEIGHTS
 from app.sources.pushed import Kind, select_files
 
 
@@ -23,11 +24,17 @@ def model_files(kind: Kind, source: Path) -> dict[str, Path]:
         raise LoadError(f"There is no folder {folder}.")
     paths = {PurePosixPath(p.relative_to(folder).as_posix()): p for p in folder.rglob("*") if p.is_file()}
     try:
-        return {str(place): paths[path] for path, place in select_files(kind, paths).items()}
+        files = {str(place): paths[path] for path, place in select_files(kind, paths).items()}
     except LoadError as error:
         if len(converted := list(folder.glob("*.gguf"))) == 1:
             return {converted[0].name: converted[0]}
         raise LoadError(f"{folder}: {error.message}") from None
+    if source.is_file() and source not in files.values():  # mlx-lm keeps checkpoints beside the last weights
+        if kind != "adapter" or source.suffix != ".safetensors":
+            raise LoadError(f"{source} is not one of the files that are served. Name its folder.")
+        place = WEIGHTS[2] if source.name.endswith(WEIGHTS[2]) else WEIGHTS[0]
+        files = {name: path for name, path in files.items() if name not in WEIGHTS} | {place: source}
+    return files
 
 
 def upload(

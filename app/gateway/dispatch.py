@@ -32,6 +32,22 @@ class Ticket:
     dispatched: asyncio.Event = field(default_factory=asyncio.Event)  # set while it may be with Ray
 
 
+@dataclass
+class _Counts:
+    """The dispatched tickets of one kind: live requests, or batches' lines."""
+
+    by_key: Counter[str | None] = field(default_factory=Counter)
+    by_model: Counter[str | None] = field(default_factory=Counter)
+
+    @property
+    def total(self) -> int:
+        return self.by_model.total()
+
+    def add(self, ticket: Ticket, amount: int) -> None:
+        self.by_key += {ticket.key: amount}
+        self.by_model += {ticket.model: amount}
+
+
 class Dispatcher:
     """Holds one ingress replica's tickets for one deployment, and dispatches each when it has room.
 
@@ -46,14 +62,12 @@ class Dispatcher:
         self._held: set[Ticket] = set()
         self._unstarted: dict[Ticket, float] = {}  # the live ones in Ray's queue, and since when
         self._live_by_key = Counter[str | None]()  # held or dispatched
-        # The dispatched tickets, by whether they are of a batch and then by key or model.
-        self._by_key = {False: Counter[str | None](), True: Counter[str | None]()}
-        self._by_model = {False: Counter[str | None](), True: Counter[str | None]()}
+        self._live, self._batch = _Counts(), _Counts()
         self._prioritize_until = self._live_until = 0.0
 
     @property
     def live_dispatched(self) -> int:
-        return self._by_model[False].total()
+        return self._live.total
 
     def update(self, slots: int, ingress_replicas: int, live_elsewhere: int) -> None:
         """Take the deployment's number of slots, and what is known of the other ingress replicas."""
@@ -92,48 +106,49 @@ class Dispatcher:
     def _take_back(self, ticket: Ticket) -> None:
         if ticket.dispatched.is_set():
             ticket.dispatched.clear()
-            self._by_key[ticket.is_batch] -= {ticket.key: 1}
-            self._by_model[ticket.is_batch] -= {ticket.model: 1}
+            self._counts(ticket).add(ticket, -1)
             self._unstarted.pop(ticket, None)
             self._held.add(ticket)
 
     def _dispatch(self) -> None:
         while ticket := min(filter(self._has_room, self._held), key=self._order, default=None):
             self._held.remove(ticket)
-            self._by_key[ticket.is_batch][ticket.key] += 1
-            self._by_model[ticket.is_batch][ticket.model] += 1
+            self._counts(ticket).add(ticket, 1)
             if not ticket.is_batch:
                 self._unstarted[ticket] = time.monotonic()
             ticket.dispatched.set()
 
     def _order(self, ticket: Ticket) -> tuple[int, ...]:
         """Live requests come first, and among them the key and the model with the fewest slots."""
-        by_key, by_model = self._by_key[ticket.is_batch], self._by_model[ticket.is_batch]
-        return ticket.is_batch, by_key[ticket.key], ticket.priority, by_model[ticket.model], ticket.arrival
+        counts = self._counts(ticket)
+        of_key, of_model = counts.by_key[ticket.key], counts.by_model[ticket.model]
+        return ticket.is_batch, of_key, ticket.priority, of_model, ticket.arrival
+
+    def _counts(self, ticket: Ticket) -> _Counts:
+        return self._batch if ticket.is_batch else self._live
 
     def _has_room(self, ticket: Ticket) -> bool:
         if ticket.is_batch:
             return self._batch_room(ticket) > 0
-        of_model = self._by_model[False][ticket.model]
+        of_model = self._live.by_model[ticket.model]
         if of_model >= ticket.limit:
             return False
         if self.live_dispatched < self._slots:
             return True
         if ticket.key is not None:
-            return self._by_key[False][ticket.key] < self._key_share
+            return self._live.by_key[ticket.key] < self._slots / len(self._live_by_key)
         if time.monotonic() < self._prioritize_until:
             return False
         return ticket.model is None or of_model < math.ceil(FAIR_SHARE * self._slots)
 
-    @property
-    def _key_share(self) -> int:
-        return math.ceil(self._slots / len(self._live_by_key))
-
     def _is_starving_another(self, key: str) -> bool:
-        if self.live_dispatched <= math.ceil(self._slots) or self._by_key[False][key] <= self._key_share:
+        """Whether a request has waited long in Ray's queue, whose key has two fewer running than this one."""
+        if self._live.total <= math.ceil(self._slots):
             return False
+        running = self._live.by_key - Counter(ticket.key for ticket in self._unstarted)
         long_ago = time.monotonic() - PAUSE_AFTER_S
-        return any(ticket.key != key and since <= long_ago for ticket, since in self._unstarted.items())
+        waiting = (ticket.key for ticket, since in self._unstarted.items() if since <= long_ago)
+        return any(running[other] + 2 <= running[key] for other in waiting)
 
     def _batch_room(self, ticket: Ticket) -> float:
         """How many more lines like this one may run. It is negative if some must give up their slots."""
@@ -143,5 +158,5 @@ class Dispatcher:
             allowed = math.ceil(_BATCH_SHARE * max(0, free))
         else:
             allowed = max(1, math.ceil(self._slots) - 1)  # the next live request finds a slot free
-        of_model = sum(counts[ticket.model] for counts in self._by_model.values())
-        return min(allowed - self._by_model[True].total(), ticket.limit - of_model)
+        of_model = self._live.by_model[ticket.model] + self._batch.by_model[ticket.model]
+        return min(allowed - self._batch.total, ticket.limit - of_model)

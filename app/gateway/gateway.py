@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
 
-from app.config import Routing
+from app.config import Routing, unversioned
 from app.errors import InvalidRequest, ModelNotFound, ModelUnavailable, RoundhouseError, is_outage
 from app.gateway.admission import AdmissionController
 from app.gateway.backend import Backend, OnStart
@@ -96,8 +96,6 @@ class Gateway:
 
         Entering waits for the first token, so that an error up to then can still be an HTTP status.
         """
-        current_caller.get().check_may_use(request.target.model)
-        self._teams.admit(current_caller.get())
         candidates, generation = [Candidate(request)], None
         async with AsyncExitStack() as stack:
             while generation is None:
@@ -113,8 +111,10 @@ class Gateway:
     async def _generate_on(self, chosen: Candidate) -> AsyncIterator[Generation]:
         """Admit a request to one model, call that model with retries, and meter the result."""
         caller, name = current_caller.get(), chosen.request.target.model
-        request = replace(chosen.request, prompt=self.view.with_system_prompt(name, chosen.request.prompt))
-        request, retry = self._teams.isolate(caller, request), self._retry_policy(request.target)
+        request, retry = (
+            self._teams.isolate(caller, chosen.request),
+            self._retry_policy(chosen.request.target),
+        )
         admission, ticket = self.admission[retry.deployment], self._ticket(name, request.priority)
         with RequestMeter(self.meter, request.target) as meter:
             self._check_sizes(name, request.prompts)
@@ -132,10 +132,10 @@ class Gateway:
 
     async def call(self, request: UnaryRequest[Result]) -> Result:
         """Answer a request that has a single result, and charge it to the caller."""
-        self._teams.admit(caller := current_caller.get())
+        is_first = self._teams.admit(caller := current_caller.get())
         result = await self._call(request)
         if usage := usage_of(result):
-            self._teams.charge(caller, request.target.model, usage)
+            self._teams.charge(caller, request.target.model, replace(usage, requests=int(is_first)))
         return result
 
     async def _call(self, request: UnaryRequest[Result]) -> Result:
@@ -175,6 +175,7 @@ class Gateway:
         while True:  # routers form no cycles
             candidate = candidates.pop(0)
             target = await self.resolve(candidate.request.target, is_routed=bool(candidate.decision))
+            self._teams.admit(current_caller.get())
             request = replace(candidate.request, target=target)
             candidate, name = replace(candidate, request=request), request.target.model
             if candidate.has_fallback and not dry_run and self.view.is_down(name):
@@ -200,10 +201,8 @@ class Gateway:
         """Classify and decide, and log the decisions if the router does. A single text's result is cached."""
         caller, name = current_caller.get(), request.target.model
         fingerprint = self.view.fingerprint(name)
-        scope = (
-            self._teams.cache_scope(caller),
-            caller.is_batch,
-        )  # a live request must not wait with a batch's
+        # A live request must not wait for the result of a batch's line, which may have no slot for long.
+        scope = self._teams.cache_scope(caller), caller.is_batch
         classification = await self._classifications.get(
             key=hashlib.sha256(repr((fingerprint, scope, request)).encode()).digest(),
             compute=lambda: self._call(request),
@@ -253,7 +252,7 @@ class Gateway:
         has_adapters = adapter or any(entry.base == deployment for entry in catalog.adapters.values())
         limit = adapter and adapter.max_concurrent_requests
         own_limit = math.ceil(limit / self.view.ingress_replicas) if limit else math.inf
-        model = name if has_adapters else None
+        model = unversioned(name) if has_adapters else None
         return Ticket(model, own_limit, priority, self._teams.fair_share_key(caller), caller.is_batch)
 
     @asynccontextmanager

@@ -21,9 +21,8 @@ class RateLimiter:
 
     def __init__(self) -> None:
         self.spent = Counter[tuple[str, str]]()  # here, since the start
-        self._used: dict[
-            tuple[str, str], tuple[float, float]
-        ] = {}  # how far each bucket was from full, and when
+        # How far each bucket was from full, and when.
+        self._used: dict[tuple[str, str], tuple[float, float]] = {}
         self._peers: dict[str, Spending] | None = None
 
     def admit(self, key: TeamKey, is_batch: bool) -> None:

@@ -69,6 +69,10 @@ class RetryPolicy:
         has_retries_left = bool(self._backoff_s)
         return self._resume_target or self._view.with_weights(self._requested, has_retries_left)
 
+    def with_system_prompt(self, request: GenerateRequest) -> GenerateRequest:
+        """Add the system prompt of the adapter's version that `next_target` gives at this moment."""
+        return replace(request, prompt=self._view.with_system_prompt(self._requested.model, request.prompt))
+
     def pin(self, target: Target) -> None:
         """Record the weights that a stream has started on. It continues on those or not at all."""
         self._resume_target = target
@@ -136,8 +140,10 @@ async def generate_with_retry(
     may_pause = ticket.is_batch or ticket.key is not None  # that happens at a delta, so they must be frequent
     while True:
         await ticket.dispatched.wait()
+        if started is None:  # a resumed stream keeps its prompt, as it keeps its weights
+            prompted = retry.with_system_prompt(request)
         attempt = replace(
-            request,
+            prompted,
             stream=request.stream or may_pause,
             target=retry.next_target(),
             progress=dict(progress),

@@ -8,7 +8,7 @@ from dataclasses import replace
 from app.errors import InvalidRequest, LoadError, ModelIdentityMismatch, ModelUnavailable, RoundhouseError
 from app.gateway.gateway import Gateway
 from app.messages import AdapterFiles, DetokenizeRequest, Target, TrialLoadRequest
-from app.registry.catalog import ORIGINAL, Version
+from app.registry.catalog import ORIGINAL, History, Version
 from app.registry.changes import AddVersion, SetVersion
 from app.registry.histories import number_of
 from app.registry.versions import VersionStore, without_folder
@@ -45,12 +45,10 @@ class Rollout:
             return await self._add(AddVersion(self._name, base, version, promote))
 
     async def push_router(self, upload: str, parts: list[str], promote: bool) -> int:
-        name, routing = self._name, self._view.routing(self._name)
+        name = self._name
         async with self._stored("router", upload, parts) as (version, folder):
             info = await self._gateway.trial_load(name, TrialLoadRequest(Target(name), folder))
-            if routing and (missing := sorted(routing.routes.keys() - set(info.labels))):
-                raise LoadError(f"It has no label '{missing[0]}', which '{name}' has a route for.")
-            version = replace(version, fingerprint=info.fingerprint)
+            version = replace(version, fingerprint=info.fingerprint, labels=info.labels)
             async with self._swapping():
                 return await self._add(AddVersion(name, None, version, promote))
 
@@ -83,7 +81,10 @@ class Rollout:
     async def _swapping(self) -> AsyncIterator[None]:
         """Wait until a router has the version that the block sets, and undo that if it fails to load."""
         name, view = self._name, self._view
-        before, loads = view.catalog.histories.get(name), view.catalog.loads.get(name)
+        before, loads = (
+            view.catalog.histories.get(name) or History(None, ORIGINAL),
+            view.catalog.loads.get(name),
+        )
         yield
         if name not in view.config.routers or view.catalog.loads.get(name) == loads:
             return
@@ -91,5 +92,5 @@ class Rollout:
             await asyncio.sleep(_POLL_S)
             await self._registry.refresh()
         if error := view.states[name].error:
-            await self._registry.change(SetVersion(name, before.current if before else ORIGINAL))
+            await self._registry.change(SetVersion(name, before.current, tuple(before.previous)))
             raise ModelUnavailable(f"'{name}' keeps its version, because the other failed to load: {error}")

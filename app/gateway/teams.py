@@ -1,6 +1,7 @@
 """What a caller's key means for a request: its limits, its usage, and its separation from other teams."""
 
 import hashlib
+from contextvars import ContextVar
 from dataclasses import replace
 
 from app.config import RemoteConfig
@@ -12,6 +13,8 @@ from app.registry.usage import Usage
 from app.registry.view import RegistryView
 
 _BATCH_PRIORITY = 2**63 - 1  # the lowest that a request can have
+# A request can call several models, and counts once. Each has a `Caller` object of its own.
+_admitted: ContextVar[Caller | None] = ContextVar("admitted", default=None)
 
 
 class TeamPolicy:
@@ -21,11 +24,15 @@ class TeamPolicy:
         self.limiter = RateLimiter()
         self._view, self._records = view, records
 
-    def admit(self, caller: Caller) -> None:
-        """Count a request towards its key's rate, or raise."""
+    def admit(self, caller: Caller) -> bool:
+        """Count a request towards its key's rate, or raise. Returns False if it has been counted already."""
+        if _admitted.get() is caller:
+            return False
         if caller.key:
             self.check_not_revoked(caller)
             self.limiter.admit(caller.key, caller.is_batch)
+        _admitted.set(caller)
+        return True
 
     def check_not_revoked(self, caller: Caller) -> None:
         if caller.key:

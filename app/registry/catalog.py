@@ -40,6 +40,7 @@ class Version:
     system_prompt: str | None = None
     max_concurrent_requests: int | None = None
     fingerprint: str | None = field(default=None, compare=False)  # a router's, when it was pushed
+    labels: tuple[str, ...] = field(default=(), compare=False)  # a router's
 
 
 @dataclass

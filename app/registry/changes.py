@@ -17,9 +17,10 @@ class RegisterAdapter:
 
 @dataclass(frozen=True)
 class UnregisterAdapter:
-    """A change that removes an adapter, with all its versions."""
+    """A change that removes an adapter."""
 
     name: str
+    delete_versions: bool = False  # otherwise those that were pushed stay, and none is current
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class SetVersion:
 
     name: str
     number: int | None  # None: the one that was current before
+    previous: tuple[int, ...] | None = None  # what a rollback is then to go back through, to undo a change
 
 
 @dataclass(frozen=True)

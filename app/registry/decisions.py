@@ -67,7 +67,7 @@ class DecisionStore:
                 "SELECT count(*) FROM decisions WHERE router = ? AND (feedback IS NULL) = 0", (router,)
             ).fetchone()
             is_new = found["feedback"] is None and label is not None
-            if is_new and labelled >= self._max_rows.get(router, _LAST):
+            if owner and is_new and labelled >= self._max_rows.get(router, _LAST):
                 raise InvalidRequest(
                     f"The log of '{router}' has {labelled} labels, which is its `max_rows`. "
                     "Export it and clear it, or raise the limit.",

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from app.config import INGRESS, REGISTRY, Config, Routing, check_routers, unversioned
 from app.errors import InvalidRequest, ModelNotFound, NotFound
 from app.registry import histories
-from app.registry.catalog import ORIGINAL, AdapterEntry, AliasWeights, Catalog, History, TeamKey
+from app.registry.catalog import ORIGINAL, AdapterEntry, AliasWeights, Catalog, History, TeamKey, Version
 from app.registry.changes import (
     AddKey,
     AddVersion,
@@ -45,12 +45,12 @@ class StateEditor:
         match change:
             case RegisterAdapter():
                 self._register(change)
-            case UnregisterAdapter(name):
-                self._unregister(name)
+            case UnregisterAdapter(name, delete_versions):
+                self._unregister(name, delete_versions)
             case AddVersion():
                 self._add_version(change)
-            case SetVersion(name, number):
-                self._set_version(name, number)
+            case SetVersion():
+                self._set_version(change)
             case PruneVersions(name):
                 histories.prune(self._history(name), change, self._users())
             case SetAlias(name, targets):
@@ -78,15 +78,18 @@ class StateEditor:
         if name in self._catalog.histories:
             histories.promote(self._saved.histories[name], ORIGINAL)
 
-    def _unregister(self, name: str) -> None:
-        if name in self._saved.histories and name not in self._catalog.histories:  # they are not served
-            del self._saved.histories[name]
+    def _unregister(self, name: str, delete_versions: bool) -> None:
+        if delete_versions and name in self._saved.histories.keys() - self._catalog.histories.keys():
+            del self._saved.histories[name]  # they do not fit the config, and are not served
             return
-        if self._catalog.base_of(name) is None:
+        if not (self._catalog.base_of(name) if delete_versions else self._catalog.adapter(name)):
             raise ModelNotFound(f"There is no adapter '{name}'.", "lora_name")
         self._check_unused(name, "lora_name")
         self._saved.adapters.pop(name, None)
-        self._saved.histories.pop(name, None)
+        if delete_versions:
+            self._saved.histories.pop(name, None)
+        elif name in self._catalog.histories:
+            histories.withdraw(self._saved.histories[name])
         if discovered := self._discovered.get(name):
             self._saved.removed[name] = discovered.digest
 
@@ -94,6 +97,8 @@ class StateEditor:
         name, saved = change.name, self._saved
         if change.base:
             self._check_base(name, change.base, "name")
+        elif change.promote:
+            self._check_labels(name, change.version, "files")
         if name in saved.histories and name not in self._catalog.histories:
             raise InvalidRequest(
                 f"'{name}' has versions from when the config had other models. Remove it first.", "name"
@@ -106,18 +111,28 @@ class StateEditor:
         if change.promote:
             histories.promote(history, number)
 
-    def _set_version(self, name: str, number: int | None) -> None:
-        history = self._history(name)
+    def _set_version(self, change: SetVersion) -> None:
+        name, number, history = change.name, change.number, self._history(change.name)
         if number is None:
             histories.roll_back(name, history)
         else:
             if number != ORIGINAL:
                 histories.check_exists(name, history, number, "version")
             histories.promote(history, number)
+        if change.previous is not None:
+            history.previous = [each for each in change.previous if each in (ORIGINAL, *history.versions)]
+        elif not history.base and history.current:
+            self._check_labels(name, history.versions[history.current], "version")
         if history.base and history.current == ORIGINAL:
             original = self._catalog.adapter(f"{name}@{ORIGINAL}")
             if cause := original.error if original else "It has none but those that were pushed.":
                 raise InvalidRequest(f"Version {ORIGINAL} of '{name}' cannot be served. {cause}", "version")
+
+    def _check_labels(self, router: str, version: Version, param: str) -> None:
+        routes = self._catalog.routing.get(router, self._config.routers[router]).routes
+        if missing := sorted(routes.keys() - set(version.labels)):
+            message = f"That version has no label '{missing[0]}', which '{router}' has a route for."
+            raise InvalidRequest(f"{message} Change its routes first.", param)
 
     def _history(self, name: str) -> History:
         if name not in self._catalog.histories:

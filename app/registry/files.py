@@ -14,7 +14,7 @@ from app.registry.uploads import UploadStore
 
 CHUNK_BYTES = 2**20
 _COLUMNS = "id, filename, purpose, bytes, created_at, expires_at"
-_VISIBLE = "owner = :owner AND coalesce(expires_at > :now, 1)"
+_VISIBLE = "owner = coalesce(:owner, owner) AND (expires_at IS NULL OR expires_at > :now)"
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,10 @@ class StoredFile:
 
 
 class FileStore:
-    """Holds files for the caller who made them, which is their `owner`."""
+    """Holds files for the caller who made them, which is their `owner`. None stands for any owner."""
 
     def __init__(self, database: Database, uploads: UploadStore, max_mib: float) -> None:
-        self._database, self._uploads, self._max_mib = database, uploads, max_mib
+        self._database, self._uploads, self.max_mib = database, uploads, max_mib
         self.folder = database.folder / "files"
 
     def add_upload(
@@ -74,7 +74,7 @@ class FileStore:
         with self._database.read() as connection:
             self._check_room(connection, owner, 0)
 
-    def get(self, owner: str, file_id: str) -> StoredFile:
+    def get(self, owner: str | None, file_id: str) -> StoredFile:
         with self._database.read() as connection:
             row = connection.execute(
                 f"SELECT {_COLUMNS} FROM files WHERE id = :id AND {_VISIBLE}",
@@ -85,15 +85,18 @@ class FileStore:
         return StoredFile(**row)
 
     def page(
-        self, owner: str, purpose: str | None, after: str | None, limit: int, ascending: bool
+        self, owner: str | None, purpose: str | None, after: str | None, limit: int, ascending: bool
     ) -> list[StoredFile]:
         """Return the files that follow the one with the id `after`, by their age."""
         comparison, order = (">", "ASC") if ascending else ("<", "DESC")
+        # A client may delete a page's files before it asks for the next, which then starts at the first left.
+        start = 0 if ascending else 2**62
+        position = f"coalesce((SELECT position FROM files WHERE id = :after), {start})"
         with self._database.read() as connection:
             rows = connection.execute(
                 f"""SELECT {_COLUMNS} FROM files
                 WHERE {_VISIBLE} AND purpose = coalesce(:purpose, purpose)
-                    AND coalesce(position {comparison} (SELECT position FROM files WHERE id = :after), 1)
+                    AND position {comparison} {position}
                 ORDER BY position {order} LIMIT :limit""",
                 {"owner": owner, "now": time.time(), "purpose": purpose, "after": after, "limit": limit},
             )
@@ -107,7 +110,7 @@ class FileStore:
         except OSError as error:
             raise NotFound(f"The content of {file.id} cannot be read: {error.strerror}.") from error
 
-    def delete(self, owner: str, file_id: str) -> None:
+    def delete(self, owner: str | None, file_id: str) -> None:
         self._delete_where("id = ?", self.get(owner, file_id).id)
 
     def _delete_where(self, condition: str, value: object) -> None:
@@ -117,6 +120,18 @@ class FileStore:
             ]
             connection.execute(f"DELETE FROM files WHERE {condition}", (value,))
         for file_id in ids:
+            self.delete_content_if_unused(file_id)
+
+    def delete_content_if_unused(self, file_id: str) -> None:
+        """Free the space of a deleted file, unless a batch has yet to read it."""
+        with self._database.read() as connection:
+            is_used = connection.execute(
+                """SELECT 1 FROM files WHERE id = :id UNION SELECT 1 FROM batches
+                WHERE status IN ('validating', 'cancelling') AND json_extract(batch, '$.input_file_id') = :id
+                    AND json_extract(batch, '$.lines_read') IS NOT NULL""",
+                {"id": file_id},
+            ).fetchone()
+        if not is_used:
             with suppress(OSError):
                 (self.folder / file_id).unlink()
 
@@ -124,8 +139,8 @@ class FileStore:
         [used] = connection.execute(
             f"SELECT total(bytes) FROM files WHERE {_VISIBLE}", {"owner": owner, "now": time.time()}
         ).fetchone()
-        if used + size > self._max_mib * 2**20:
+        if used + size > self.max_mib * 2**20:
             raise RequestTooLarge(
-                f"This key's files would be over the limit of {self._max_mib:g} MiB (`max_files_mib`). "
+                f"This key's files would be over the limit of {self.max_mib:g} MiB (`max_files_mib`). "
                 "Delete some first."
             )

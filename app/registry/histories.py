@@ -22,6 +22,12 @@ def promote(history: History, number: int) -> None:
     history.current = number
 
 
+def withdraw(history: History) -> None:
+    """Leave no version current, and forget the original. A rollback returns to the last pushed one."""
+    history.previous = [number for number in (*history.previous, history.current) if number]
+    history.current = None
+
+
 def roll_back(name: str, history: History) -> None:
     """Return to the version before the current one. Doing so again goes further back."""
     if not history.previous:

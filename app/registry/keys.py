@@ -29,6 +29,11 @@ class Caller:
         return self.key.digest if self.key else ADMIN if self.is_admin else API
 
     @property
+    def visible_owner(self) -> str | None:
+        """Whose files, batches and decisions the caller may reach. For the admin it is None: everyone's."""
+        return None if self.is_admin else self.id
+
+    @property
     def is_admin(self) -> bool:
         return self.name == ADMIN
 

@@ -1,7 +1,7 @@
 """The stored responses of the Responses API. They are kept in memory, up to a size and an age."""
 
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from dataclasses import dataclass
 
 from app.config import ResponseStoreConfig
@@ -30,7 +30,7 @@ class ResponseStore:
     def __init__(self, config: ResponseStoreConfig | None) -> None:
         self._max_bytes = config.max_mib * 2**20 if config else 0
         self._ttl_s = config.ttl_s if config else 0
-        self._nbytes = 0
+        self._nbytes = Counter[str]()  # by owner
         self._responses: OrderedDict[tuple[str, str], tuple[float, StoredResponse]] = OrderedDict()
         self._items: dict[tuple[str, str], bytes] = {}
 
@@ -40,7 +40,7 @@ class ResponseStore:
             return False
         self._responses[owner, stored.id] = time.monotonic() + self._ttl_s, stored
         self._items |= {(owner, item_id): item for item_id, item in stored.output_items.items()}
-        self._nbytes += stored.nbytes
+        self._nbytes[owner] += stored.nbytes
         self.evict()
         return True
 
@@ -60,17 +60,20 @@ class ResponseStore:
         return self._remove(owner, response_id)
 
     def evict(self) -> None:
-        """Drop the responses that have expired, and the oldest ones beyond the size limit."""
+        """Drop the responses that have expired, and beyond the size limit the oldest of whoever has most."""
         while self._responses:
             key, (expiry, _) = next(iter(self._responses.items()))
-            if expiry > time.monotonic() and self._nbytes <= self._max_bytes:
-                return
+            if expiry > time.monotonic():
+                break
             self._remove(*key)
+        while self._nbytes.total() > self._max_bytes:
+            [(owner, _)] = self._nbytes.most_common(1)
+            self._remove(*next(key for key in self._responses if key[0] == owner))
 
     def _remove(self, owner: str, response_id: str) -> bool:
         _, stored = self._responses.pop((owner, response_id), (0, None))
         if stored:
-            self._nbytes -= stored.nbytes
+            self._nbytes -= {owner: stored.nbytes}
             for item_id in stored.output_items:
                 del self._items[owner, item_id]
         return stored is not None

@@ -145,21 +145,21 @@ class CatalogStore:
             routing = {}
             warnings.append(f"The saved routes are not used: with this config, {error}.")
         catalog = Catalog(
-            self.catalog.version,
-            served,
-            aliases,
-            saved.loads,
-            frozenset(saved.unloaded),
-            tuple(warnings),
-            routing,
-            histories,
-            versions,
-            {
+            version=self.catalog.version,
+            adapters=served,
+            aliases=aliases,
+            loads=saved.loads,
+            unloaded=frozenset(saved.unloaded),
+            warnings=tuple(warnings),
+            routing=routing,
+            histories=histories,
+            adapter_versions=versions,
+            router_folders={
                 name: str(self.versions.folder_of(history.versions[history.current].digest))
                 for name, history in histories.items()
                 if history.current and not history.base
             },
-            {key.digest: key for key in saved.keys.values()},
+            keys={key.digest: key for key in saved.keys.values()},
         )
         if catalog != self.catalog or not catalog.version:
             self.catalog = replace(catalog, version=uuid.uuid4().hex)

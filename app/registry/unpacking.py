@@ -19,7 +19,7 @@ from app.sources.pushed import Kind, select_files
 
 MAX_MEMBERS = 10_000
 _ARCHIVE_ERRORS = (
-    *(tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError),
+    *(tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, UnicodeDecodeError),
     *(EOFError, NotImplementedError, RuntimeError),  # zipfile's, for a cut, exotic or encrypted file
 )
 # sentence-transformers imports whatever `modules.json` and a dense layer's config name.
@@ -43,7 +43,9 @@ def unpack(kind: Kind, parts: list[tuple[str, Path]], folder: Path, max_bytes: f
                 _convert_gguf(parts[0][1], folder)
             else:
                 _copy(kind, _members(parts, stack), folder, max_bytes)
-        except _ARCHIVE_ERRORS as error:
+        except (*_ARCHIVE_ERRORS, OSError) as error:
+            if getattr(error, "errno", None):  # that is the disk's fault. gzip's and bz2's errors have none
+                raise
             raise LoadError(f"The archive cannot be read: {str(error).rstrip('.')}.") from error
     if kind == "adapter":
         adapter_digest(folder)  # this raises if a file is missing or cut short
@@ -84,8 +86,8 @@ def _copy(kind: Kind, members: Iterator[_Member], folder: Path, max_bytes: float
 
 
 def _relative_path(name: str) -> PurePosixPath:
-    path = PurePosixPath(name.replace("\\", "/").lstrip("/"))
-    if ".." in path.parts or not name.isprintable():
+    path = PurePosixPath(name.encode(errors="replace").decode().replace("\\", "/").lstrip("/"))
+    if ".." in path.parts or "\0" in name:
         raise LoadError(f"The name {name[:200]!a} is no path inside the upload.")
     return path
 

@@ -24,11 +24,8 @@ class VersionStore:
 
     def __init__(self, database: Database, max_mib: float) -> None:
         self.uploads = UploadStore(database)
-        self._database, self._folder, self._max_bytes = (
-            database,
-            database.folder / "versions",
-            max_mib * 2**20,
-        )
+        self._database, self._folder = database, database.folder / "versions"
+        self._max_bytes = max_mib * 2**20
         self.in_use: set[str] = set()  # the digests of the saved versions
         self._lock = threading.Lock()
         self._pushing = Counter[str]()  # the digests that are stored, and not yet in the catalog

@@ -63,8 +63,11 @@ class RegistryView:
         for name, adapter in self.catalog.adapters.items():
             if adapter.digest and adapter.base in groups:
                 groups[adapter.base].append(name)
+        caller = current_caller.get()
+        granted = caller.key.models or () if caller.key else ()
+        versions = [name for name in granted if name != unversioned(name) and self.is_servable(name)]
         names = (name for group in [*groups.values(), self.catalog.aliases] for name in group)
-        return list(filter(current_caller.get().may_use, names))
+        return [*filter(caller.may_use, names), *versions]
 
     def first_of_kind(self, kind: str) -> str | None:
         """The config's first model of a kind that the caller may use."""

@@ -48,7 +48,9 @@ def _reference(cluster: HostCluster, folder: Path) -> set[Answer]:
 def scenario(cluster: HostCluster) -> Figures:
     for host in cluster.hosts:
         cluster.start(host)
-    cluster.deploy({"num_replicas": 2, "max_replicas_per_node": 1}, shares_state=False)
+    # With few slots, an adapter's requests overflow from the replica that they prefer.
+    chat = {"num_replicas": 2, "max_replicas_per_node": 1, "max_ongoing_requests": 2}
+    cluster.deploy(chat, shares_state=False)
     cluster.wait_until_whole()
     seconds, answers = [], []
     for folder in cluster.adapters[:2]:

@@ -275,7 +275,7 @@ def test_endless_batch_lines_yield_to_live_requests(live, tmp_path):
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(lambda _: ask(live, "tiny", max_tokens=50).status_code, range(12))) == {200}
     result = command(live, "batch", tmp_path / "in.jsonl", "--cancel", batch.id, ROUNDHOUSE_ADMIN_KEY="old")
-    assert (result.returncode, "200 failed" in result.stdout) == (3, True)
+    assert (result.returncode, "200 failed" in result.stderr) == (3, True)
     eventually(lambda: not live.status("tiny")["engine"]["running"])
 
 

@@ -96,3 +96,10 @@ def test_every_request_is_dispatched_in_the_end(dispatcher, seed):
             break
         assert sum(each.model == "x" and not each.is_batch for each in dispatched(open_tickets)) <= 1
     assert (open_tickets, dispatcher.live_dispatched) == ([], 0)
+
+
+def test_a_key_gets_a_slot_when_the_shares_do_not_divide(dispatcher):
+    dispatcher.update(4, 1, 0)
+    running = add(dispatcher, 2, key="a") + add(dispatcher, 2, key="b")
+    add(dispatcher, 1, started=False, key="c")
+    assert pauses(dispatcher, running) == 1

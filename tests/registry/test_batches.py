@@ -3,12 +3,13 @@
 import json
 import random
 import time
+from collections import Counter
 
 import openai
 import pytest
 
 from app.config import parse_config
-from app.errors import ModelFault
+from app.errors import InvalidRequest, ModelFault
 from app.registry.batches import lifecycle, store
 from app.registry.batches.records import Batch, LineResult, result_line
 from app.registry.files import FileStore
@@ -164,6 +165,7 @@ def add_batch(stores, name, owner, count):
 def test_no_line_is_lost_or_doubled_whatever_crashes(tmp_path, monkeypatch, seed):
     rng, config = random.Random(seed), parse_config({"models": MODELS})
     monkeypatch.setattr(lifecycle, "_PAGE_LINES", 7)
+    monkeypatch.setattr(store, "_LINES_PER_KEY", 5)
     write = Batch.write
 
     def write_or_crash(batch, connection):
@@ -180,7 +182,7 @@ def test_no_line_is_lost_or_doubled_whatever_crashes(tmp_path, monkeypatch, seed
         results = [LineResult(key, "completed", result_line(own[key].custom_id, {})) for key in done]
         try:
             stores.batches.advance()
-            assignment = stores.batches.exchange(ingress, results, own.keys() - done, 5)
+            assignment = stores.batches.exchange(ingress, results, dict.fromkeys(own.keys() - done, 1))
         except KeyboardInterrupt:
             stores = Stores(config, tmp_path, {})
             continue
@@ -193,15 +195,43 @@ def test_no_line_is_lost_or_doubled_whatever_crashes(tmp_path, monkeypatch, seed
     assert batch.counts["completed"] == 60
 
 
-def test_keys_share_the_lines_in_flight_and_a_silent_ingress_loses_its_own(tmp_path, monkeypatch):
+def test_each_key_has_its_own_lines_in_flight_and_a_silent_ingress_loses_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "_LINES_PER_KEY", 6)
     stores = Stores(parse_config({"models": MODELS}), tmp_path, {})
     for name, owner in (("a1", "a"), ("a2", "a"), ("a3", "a"), ("b1", "b")):
         add_batch(stores, name, owner, 20)
     stores.batches.advance()
-    taken = stores.batches.exchange("one", [], set(), 12).lines
-    assert [each.owner for each in taken].count("b") == 6
+
+    def take(ingress, running=()):
+        return {each.id for each in stores.batches.exchange(ingress, [], dict.fromkeys(running, 1)).lines}
+
+    held = take("one")
+    assert Counter(batch for batch, _ in held) == {"a1": 2, "a2": 2, "a3": 2, "b1": 6}
     monkeypatch.setattr(store, "LEASE_S", 0)
-    held = {each.id for each in taken}
-    assert not held & {each.id for each in stores.batches.exchange("two", [], set(), 12).lines}
-    stores.batches.exchange("one", [], held, 0)
-    assert {each.id for each in stores.batches.exchange("two", [], set(), 12).lines} == held
+    assert not held & take("two")
+    assert not take("one", held)
+    assert take("two") == held
+
+
+def test_a_batch_names_every_line_though_its_file_is_deleted_and_it_is_cancelled_at_once(tmp_path):
+    add_batch(stores := Stores(parse_config({"models": MODELS}), tmp_path, {}), "b", "api", 5)
+    stores.run(FileStore.delete, "api", stores.batches.cancel("api", "b").input_file_id)
+    while stores.batches.has_work:
+        stores.batches.advance()
+    [errors] = (tmp_path / "files").iterdir()
+    assert [row["error"]["code"] for row in json_lines(errors.read_bytes())] == ["batch_cancelled"] * 5
+
+
+def test_unfinished_batches_count_towards_a_keys_space(tmp_path):
+    stores = Stores(parse_config({"models": MODELS, "max_files_mib": 1}), tmp_path, {})
+    add_batch(stores, "first", "api", 4000)
+    with pytest.raises(InvalidRequest, match="max_files_mib"):
+        stores.batches.create(stores.batches.get("api", "first").model_copy(update={"id": "second"}))
+
+
+def test_the_admin_can_clear_up_after_a_revoked_key(admin):
+    sdk(admin, admin.post("/v1/keys", json={"name": "gone"}).json()["key"]).files.create(
+        file=b"x", purpose="batch"
+    )
+    admin.delete("/v1/keys/gone")
+    assert [sdk(admin).files.delete(file.id).deleted for file in sdk(admin).files.list()] == [True]

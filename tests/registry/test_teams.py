@@ -7,7 +7,7 @@ from app.errors import RateLimited
 from app.gateway.rate_limits import RateLimiter
 from app.registry.catalog import TeamKey
 from app.registry.usage import Usage, UsageStore
-from tests.registry.in_process import MODELS, bearer, serving
+from tests.registry.in_process import MODELS, adapter_files, bearer, json_lines, serving, zipped
 
 CHAT = {"model": "chat", "messages": [{"role": "user", "content": "Hi"}]}
 
@@ -158,13 +158,15 @@ def test_labelled_decisions_outlast_the_bound_and_export_as_examples(admin, tmp_
     routed = chat(admin, None, model="auto").headers["X-Decision-Id"]
     for decision, name in ((routed, "OTHER "), (decide(admin, 'A "b"\nc'), "new"), (decide(admin, "?"), "")):
         label(admin, decision, name).raise_for_status()
-    first, *_, last = (decide(admin, f"Text {n}") for n in range(10))
+    first, *_, last = (decide(admin, f"Text {n}", bearer("x")) for n in range(10))
     assert len(admin.get("/v1/decisions").json()["data"]) == 6
-    assert [label(admin, each, "other").status_code for each in (first, last)] == [404, 400]
+    assert [label(admin, each, "other", bearer("x")).status_code for each in (first, last)] == [404, 400]
 
     (tmp_path / "feedback.jsonl").write_bytes(admin.get("/v1/decisions/export").content)
     examples = [Example("Hi", "other"), Example('A "b"\nc', "new"), Example("?", "")]
     assert read_examples(tmp_path / "feedback.jsonl") == examples
+    label(admin, last, "New").raise_for_status()
+    assert json_lines(admin.get("/v1/decisions/export").content)[-1]["label"] == "new"
     assert admin.delete("/v1/decisions").json()["deleted"] == 6
 
 
@@ -181,3 +183,35 @@ def test_a_router_logs_nothing_unless_it_is_told_to(tmp_path):
     with serving(tmp_path, models=MODELS | {"auto": MODELS["auto"] | {"decision_log": False}}) as admin:
         assert "X-Decision-Id" not in chat(admin, None, model="auto").headers
         assert admin.get("/v1/decisions").json()["data"] == []
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "counted"),
+    [
+        ("/similarity", {"query": "a", "documents": ["b"]}, [1]),
+        ("/v1/messages/count_tokens", CHAT | {"model": "auto"}, []),
+    ],
+)
+def test_a_route_that_calls_two_models_counts_once_and_before_the_first(admin, path, body, counted):
+    key = new_key(admin, requests_per_minute=1)
+    assert [admin.post(path, json=body, headers=key).status_code for _ in range(3)] == [200, 429, 429]
+    assert len(admin.backend.requests) == 2
+    assert [row["requests"] for row in admin.get("/v1/usage").json()["data"]] == counted
+
+
+def test_a_key_for_one_version_lists_it(admin):
+    admin.put("/v1/adapters/sql", content=zipped(adapter_files(1)))
+    key = new_key(admin, models=["sql@1"])
+    assert [model["id"] for model in admin.get("/v1/models", headers=key).json()["data"]] == ["sql@1"]
+    assert [chat(admin, key, model=name).status_code for name in ("sql@1", "sql")] == [200, 403]
+
+
+def test_one_keys_stored_responses_do_not_evict_anothers(tmp_path):
+    with serving(tmp_path, response_store={"max_mib": 0.05}) as admin:
+        quiet, busy = new_key(admin, "quiet"), new_key(admin, "busy")
+        body = {"model": "chat", "input": "Hi"}
+        ids = [
+            admin.post("/v1/responses", json=body, headers=key).json()["id"] for key in [quiet] + [busy] * 40
+        ]
+        found = [admin.get(f"/v1/responses/{ids[n]}", headers=key) for n, key in enumerate((quiet, busy))]
+        assert [reply.status_code for reply in found] == [200, 404]

@@ -4,14 +4,18 @@ import io
 import json
 import tarfile
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from app.cli.uploading import model_files
+from app.gateway.dispatch import Ticket
 from app.registry import adapter_folders
 from app.registry.view import choose_target
 from app.sources import pushed
 from app.sources.adapter_files import adapter_digest
 from tests.registry.in_process import MODELS, adapter_files, serving, zipped
+from tests.servers import eventually
 
 ROUTER = {"router.json": b"{}", "head.safetensors": b"x", "encoder/config.json": b"{}"}
 
@@ -116,7 +120,7 @@ CLUTTER = {"evil.py": b"1/0", "optimizer.pt": b"x", "adapter_model.bin": b"x", "
     [
         zipped(FILES),
         zipped(under("run/", FILES | CLUTTER | under("checkpoint-5/", adapter_files(2)))),
-        zipped(under("my run/", FILES) | under("__MACOSX/my run/", FILES)),
+        zipped(under("my\u3000run/", FILES | {"Icon\r": b""}) | under("__MACOSX/my run/", FILES)),
         zipped(under("run\\", FILES)),
         tarred(under("./", FILES), ("tokenizer.json", "/etc/passwd")),
         tarred(under("/home/trainer/run/", FILES)),
@@ -141,6 +145,7 @@ def test_an_archive_gives_the_same_version_as_its_files(admin, tmp_path, body):
         (zipped(FILES | {"adapter_config.json": b"{"}), 400, "adapter_config.json is damaged"),
         (zipped(under("checkpoint-1/", FILES) | under("checkpoint-2/", FILES)), 400, "checkpoint-1, check"),
         (tarred(FILES | {"x": bytes(range(256)) * 999})[:-400], 400, "The archive cannot be read"),
+        (zipped({"\xe9": b""}).replace(b"\xc3\xa9", b"\xff\xff"), 400, "The archive cannot be read"),
         (b"GGUF" + bytes(100), 400, "no LoRA adapter"),
         (zipped(FILES | {"tokenizer.model": bytes(2**21)}), 413, "Unpacked, the upload is over"),
         (bytes(2**21), 413, "max_upload_mib"),
@@ -184,8 +189,10 @@ def test_a_router_is_reloaded_for_each_change_of_version(admin):
     assert desired() == (1, True)
     admin.post("/v1/routers/auto/rollback").raise_for_status()
     assert desired() == (2, False)
-    admin.backend.labels = ("a", "b")
-    assert "no label 'other'" in admin.put("/v1/routers/auto", content=zipped(ROUTER)).text
+    admin.backend.labels, other = ("a", "b"), zipped(ROUTER | {"head.safetensors": b"y"})
+    assert "no label 'other'" in admin.put("/v1/routers/auto", content=other).text
+    admin.put("/v1/routers/auto?promote=false", content=other).raise_for_status()
+    assert "no label 'other'" in admin.post("/v1/routers/auto/promote", json={"version": 2}).text
 
 
 @pytest.mark.parametrize(
@@ -243,3 +250,36 @@ def test_sessions_follow_the_weights_and_move_only_to_a_growing_canary():
     moves = Counter(zip(before, after, strict=True))
     assert moves.keys() == {("old", "old"), ("old", "new"), ("new", "new")}
     assert 340 < before.count("new") < 460 and 1900 < after.count("new") < 2100
+
+
+def test_a_waiting_request_gets_the_system_prompt_of_the_weights_that_answer_it(admin):
+    push(admin, 1, system_prompt="One", max_concurrent_requests=1)
+    admission, occupant = admin.registry.gateway.admission["chat"], Ticket("sql")
+    admin.portal.call(admission.dispatcher.add, occupant)
+    with ThreadPoolExecutor() as pool:
+        waiting = [pool.submit(served, admin, name) for name in ("sql", "sql@1")]
+        eventually(lambda: admission.queued == 1, pause=0.01)  # the occupant counts as the other
+        digests = [each["digest"] for each in push(admin, 2, system_prompt="Two").json()["versions"]]
+        admin.portal.call(admission.dispatcher.remove, occupant)
+        assert all(each.result() for each in waiting)
+    sent = {
+        (each.target.adapter.digest, each.prompt.messages[0]["content"]) for each in admin.backend.requests
+    }
+    assert sent == {(digests[0], "One"), (digests[1], "Two")}
+
+
+def test_vllms_unload_keeps_the_pushed_versions(admin):
+    push(admin, 1)
+    admin.post("/v1/unload_lora_adapter", json={"lora_name": "sql"}).raise_for_status()
+    assert admin.get("/v1/models/sql").status_code == 404
+    assert admin.post("/v1/adapters/sql/rollback").json()["current"] == 1
+    assert served(admin, "sql").target.adapter.is_pushed
+
+
+def test_the_command_sends_the_checkpoint_that_is_named(tmp_path):
+    for name in ("adapter_config.json", "adapters.safetensors", "0000100_adapters.safetensors", "train.py"):
+        (tmp_path / name).touch()
+    for source in (tmp_path, tmp_path / "0000100_adapters.safetensors"):
+        weights = source if source.is_file() else tmp_path / "adapters.safetensors"
+        expected = {"adapter_config.json": tmp_path / "adapter_config.json", "adapters.safetensors": weights}
+        assert model_files("adapter", source) == expected

@@ -38,6 +38,7 @@ class Flaky:
 
 async def events_of(backend, asked, turn, timeout=None):
     view = Mock(deployment_of=lambda name: "base", with_weights=lambda target, check_fingerprint: target)
+    view.with_system_prompt = lambda name, prompt: prompt
     retry = RetryPolicy(asked.target, {"base": backend}, view, AsyncMock(), Meter(), {"base": turn})
     admission = Mock(max_queue_wait_s=timeout, missing_layers_note=str, queued=0)
     (ticket := Ticket()).dispatched.set()

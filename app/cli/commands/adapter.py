@@ -20,7 +20,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     push = versions.configure(commands := Subcommands(parser))
     push.add_argument("--base-model", metavar="NAME", help="the generator, if the server has several")
     push.add_argument("--system-prompt", metavar="TEXT", help="default: that of the current version")
-    push.add_argument("--max-concurrent-requests", type=between(1, 10**6, int), metavar="N")
+    push.add_argument(
+        "--max-concurrent-requests", type=between(0, 10**6, int), metavar="N", help="0 for no limit"
+    )
     commands.add("remove", _remove).add_argument("name", metavar="NAME")
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from app.cli.arguments import add_url, connect
-from app.cli.terminal import print_line, print_note, print_warning
+from app.cli.terminal import print_note, print_warning
 from app.errors import ConfigError, LoadError, RemoteError
 
 if TYPE_CHECKING:
@@ -35,8 +35,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Run a file of requests on a server's spare capacity. Exits with 3 if any of them failed."""
+    if not (arguments.resume or arguments.cancel or arguments.file.is_file()) or not arguments.file.name:
+        raise LoadError(f"There is no file {arguments.file}.")
     out = arguments.out or arguments.file.with_name(f"{arguments.file.stem}.results.jsonl")
-    if out.resolve() == arguments.file.resolve() or not out.resolve().parent.is_dir():
+    if out.resolve() == arguments.file.resolve() or out.is_dir() or not out.absolute().parent.is_dir():
         raise ConfigError(
             f"The results cannot go to {out}. Give --out another file, in a folder that exists."
         )
@@ -48,7 +50,9 @@ def run(arguments: argparse.Namespace) -> None:
     except KeyboardInterrupt:
         print_note(f"The batch goes on. Add --resume {batch['id']} to wait for it, or --cancel with that id.")
         raise
-    _fetch_results(server, batch, out, arguments.keep)
+    beside = arguments.file if out.exists() and not out.is_file() else out  # it may be /dev/stdout
+    errors = beside.with_name(f"{beside.stem.removesuffix('.results')}.errors.jsonl")
+    _fetch_results(server, batch, out, errors, arguments.keep)
     if batch["errors"]:
         raise LoadError(f"{arguments.file}: {batch['errors']['data'][0]['message']}")
     if batch["request_counts"]["failed"]:
@@ -79,7 +83,8 @@ def _endpoint(path: Path) -> str:
     with path.open("rb") as file:
         for line in islice(file, 1000):
             with suppress(KeyError, RecursionError, TypeError, ValueError):
-                return str(json.loads(line)["url"])
+                if isinstance(url := json.loads(line)["url"], str):
+                    return url
     return "/v1/chat/completions"
 
 
@@ -110,14 +115,13 @@ def _wait(server: "Connection", path: str, batch: dict[str, Any]) -> dict[str, A
                 was_reachable = False
 
 
-def _fetch_results(server: "Connection", batch: dict[str, Any], out: Path, keep: bool) -> None:
-    errors = out.with_name(f"{out.stem.removesuffix('.results')}.errors.jsonl")
+def _fetch_results(server: "Connection", batch: dict[str, Any], out: Path, errors: Path, keep: bool) -> None:
     for file_id, path, what in (
         (batch["output_file_id"], out, "answered"),
         (batch["error_file_id"], errors, "failed"),
     ):
         if file_id:
-            print_line(f"{server.download(f'/v1/files/{file_id}/content', path):,} {what}: {path}")
+            print_note(f"{server.download(f'/v1/files/{file_id}/content', path):,} {what}: {path}")
         elif path.is_file():
             print_note(f"None {what}, so {path} is still that of an earlier run.")
     for file_id in (

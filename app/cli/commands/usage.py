@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
             key: sum(row[key] for row in rows) for key in _COUNTS
         }
         cells = [
-            [row[key] for key in _NAMES] + [f"{row[key]:,}" for key in _COUNTS] for row in [*rows, total]
+            [str(row[key]) for key in _NAMES] + [f"{row[key]:,}" for key in _COUNTS] for row in [*rows, total]
         ]
         print(format_table([[key.upper().replace("_", " ") for key in _NAMES + _COUNTS], *cells]))
     print_warning(reply)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from app.records import Record, RecordSchema, on_line, open_records
+from app.records import Record, RecordSchema, normalize_label, on_line, open_records
 
 MAX_FEATURE = 1e30  # leaves room for arithmetic in float32
 
@@ -51,7 +51,7 @@ def _parse_examples(records: Iterable[Record]) -> list[Example]:
     for line, fields in records:
         with on_line(line):
             example = _parse_example(fields)
-            normalized = unicodedata.normalize("NFKC", example.label).casefold().rstrip(".")
+            normalized = normalize_label(example.label)
             usual = spellings.setdefault(normalized, example.label)
             if unicodedata.normalize("NFC", usual) != unicodedata.normalize("NFC", example.label):
                 raise ValueError(f"spells the label '{usual}' as '{example.label}'. Use one spelling.")

@@ -15,6 +15,7 @@ from app.http.admin.replies import changed
 from app.http.guard import require_admin
 from app.http.inputs import GatewayDep, RequestBody
 from app.http.replies import Json
+from app.records import normalize_label
 from app.registry.decisions import DecisionStore
 from app.registry.keys import current_caller
 
@@ -36,8 +37,7 @@ class FeedbackRequest(RequestBody):
 @router.post("/v1/feedback")
 async def give_feedback(body: FeedbackRequest, gateway: GatewayDep) -> Json:
     """Label the decision that a reply's `X-Decision-Id` names. A key can label only its own decisions."""
-    caller = current_caller.get()
-    owner, label = None if caller.is_admin else caller.id, _usual_spelling(gateway, body.label)
+    owner, label = current_caller.get().visible_owner, OUT_OF_SCOPE if body.label == "" else body.label
     await gateway.records.save()
     for wait_s in _ARRIVAL_WAITS_S if gateway.view.ingress_replicas > 1 else (0,):
         await asyncio.sleep(wait_s)
@@ -66,14 +66,12 @@ async def list_decisions(
 async def export_decisions(gateway: GatewayDep, name: RouterQuery = None) -> Response:
     """Return a router's labelled decisions as JSON Lines, which `roundhouse train-router` reads."""
     name = _choose_router(gateway, name)
-    first, labels = (
-        await gateway.registry.run(DecisionStore.labelled, name, 0, _EXPORT_PAGE),
-        _labels(gateway, name),
-    )
+    first = await gateway.registry.run(DecisionStore.labelled, name, 0, _EXPORT_PAGE)
+    spellings = {OUT_OF_SCOPE: ""} | {normalize_label(label): label for label in _labels(gateway, name)}
 
     async def lines(rows: list[dict[str, Any]]) -> AsyncIterator[bytes]:
         while rows:
-            yield b"".join(_example(row, labels) for row in rows if row["text"].strip())
+            yield b"".join(_example(row, spellings) for row in rows if row["text"].strip())
             rows = await gateway.registry.run(
                 DecisionStore.labelled, name, rows[-1]["position"], _EXPORT_PAGE
             )
@@ -106,17 +104,8 @@ def _labels(gateway: Gateway, name: str) -> tuple[str, ...]:
     return info.labels if (info := gateway.view.info(name)) else ()
 
 
-def _usual_spelling(gateway: Gateway, label: str | None) -> str | None:
-    """Spell a label as the routers do, since an examples file may not have it in two spellings."""
-    if label is None:
-        return None
-    known = [each for name in gateway.config.routers for each in _labels(gateway, name)] + [OUT_OF_SCOPE]
-    if label in known:
-        return label or OUT_OF_SCOPE
-    return next((each for each in known if each.casefold() == label.casefold()), label) or OUT_OF_SCOPE
-
-
-def _example(row: dict[str, Any], labels: tuple[str, ...]) -> bytes:
-    label = "" if row["feedback"] == OUT_OF_SCOPE and OUT_OF_SCOPE not in labels else row["feedback"]
+def _example(row: dict[str, Any], spellings: dict[str, str]) -> bytes:
+    """Return a line of an examples file, which may not have a label in two spellings."""
+    label = spellings.setdefault(normalize_label(row["feedback"]), row["feedback"])
     context = {key: row[key] for key in ("history", "features") if row[key]}
     return pydantic_core.to_json({"text": row["text"], "label": label} | context) + b"\n"

@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Query, Request
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt
 
 from app.config import INGRESS, REGISTRY, Name, SystemPrompt
 from app.errors import InvalidRequest, ModelNotFound
@@ -83,7 +83,7 @@ async def push_adapter(
     promote: PromoteQuery = True,
     base_model: Name | None = None,
     system_prompt: Annotated[SystemPrompt | None, Query(description="Empty for none.")] = None,
-    max_concurrent_requests: PositiveInt | None = None,
+    max_concurrent_requests: Annotated[NonNegativeInt | None, Query(description="0 for no limit.")] = None,
 ) -> Json:
     """Upload a version of an adapter: its files, a zip or tar archive of them, or a GGUF file.
 
@@ -96,10 +96,11 @@ async def push_adapter(
     base, current = choose_base(gateway, name, base_model), catalog.adapter(name)
     if current:
         system_prompt = current.system_prompt if system_prompt is None else system_prompt
-        max_concurrent_requests = max_concurrent_requests or current.max_concurrent_requests
+        if max_concurrent_requests is None:
+            max_concurrent_requests = current.max_concurrent_requests
     async with receive_upload(request, gateway, _MAX_FILES) as upload:
         number = await Rollout(gateway, name).push_adapter(
-            upload.id, upload.names, base, promote, system_prompt or None, max_concurrent_requests
+            upload.id, upload.names, base, promote, system_prompt or None, max_concurrent_requests or None
         )
     return _pushed(gateway, name, number)
 
@@ -144,7 +145,7 @@ async def prune(name: ExistingName, gateway: GatewayDep, body: PruneRequest | No
 @router.delete("/v1/adapters/{name:path}")
 async def remove_adapter(name: PathName, gateway: GatewayDep) -> Json:
     """Remove an adapter, and delete all its pushed versions."""
-    await gateway.registry.change(UnregisterAdapter(name))
+    await gateway.registry.change(UnregisterAdapter(name, delete_versions=True))
     return changed(gateway, {"name": name, "deleted": True})
 
 

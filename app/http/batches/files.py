@@ -1,4 +1,4 @@
-"""The routes of OpenAI's Files API. A file is visible only to the key that made it."""
+"""The routes of OpenAI's Files API. A file is visible only to its own key and the admin."""
 
 from collections.abc import AsyncIterator
 from dataclasses import asdict
@@ -54,7 +54,7 @@ async def list_files(
     order: Literal["asc", "desc"] = "desc",
 ) -> Json:
     """List the caller's files."""
-    owner = current_caller.get().id
+    owner = current_caller.get().visible_owner
     files = await gateway.registry.run(FileStore.page, owner, purpose, after, limit + 1, order == "asc")
     return page(list(map(_describe, files)), limit)
 
@@ -62,13 +62,15 @@ async def list_files(
 @router.get("/v1/files/{file_id}")
 async def retrieve_file(file_id: str, gateway: GatewayDep) -> Json:
     """Describe a file."""
-    return Json(_describe(await gateway.registry.run(FileStore.get, current_caller.get().id, file_id)))
+    return Json(
+        _describe(await gateway.registry.run(FileStore.get, current_caller.get().visible_owner, file_id))
+    )
 
 
 @router.get("/v1/files/{file_id}/content")
 async def download_file(file_id: str, gateway: GatewayDep) -> Response:
     """Return a file's content."""
-    file = await gateway.registry.run(FileStore.get, current_caller.get().id, file_id)
+    file = await gateway.registry.run(FileStore.get, current_caller.get().visible_owner, file_id)
     first = await gateway.registry.run(FileStore.read, file, 0)  # so that a missing file is still a 404
 
     async def chunks() -> AsyncIterator[bytes]:
@@ -83,7 +85,7 @@ async def download_file(file_id: str, gateway: GatewayDep) -> Response:
 @router.delete("/v1/files/{file_id}")
 async def delete_file(file_id: str, gateway: GatewayDep) -> Json:
     """Delete a file."""
-    await gateway.registry.run(FileStore.delete, current_caller.get().id, file_id)
+    await gateway.registry.run(FileStore.delete, current_caller.get().visible_owner, file_id)
     return Json({"id": file_id, "object": "file", "deleted": True})
 
 

@@ -1,4 +1,4 @@
-"""The routes of OpenAI's Batch API. A batch is visible only to the key that made it."""
+"""The routes of OpenAI's Batch API. A batch is visible only to its own key and the admin."""
 
 import time
 import uuid
@@ -72,24 +72,39 @@ async def list_batches(
     gateway: GatewayDep, after: str | None = None, limit: Annotated[int, Query(ge=1, le=1000)] = 20
 ) -> Json:
     """List the caller's batches, newest first."""
-    batches = await gateway.registry.run(BatchStore.page, current_caller.get().id, after, limit + 1)
+    batches = await gateway.registry.run(
+        BatchStore.page, current_caller.get().visible_owner, after, limit + 1
+    )
     return page(list(map(_describe, batches)), limit)
 
 
 @router.get("/v1/batches/{batch_id}")
 async def retrieve_batch(batch_id: str, gateway: GatewayDep) -> Json:
     """Return a batch's status and progress."""
-    return Json(_describe(await gateway.registry.run(BatchStore.get, current_caller.get().id, batch_id)))
+    return Json(
+        _describe(await gateway.registry.run(BatchStore.get, current_caller.get().visible_owner, batch_id))
+    )
 
 
 @router.post("/v1/batches/{batch_id}/cancel")
 async def cancel_batch(batch_id: str, gateway: GatewayDep) -> Json:
     """Stop a batch. Its output file has the results so far."""
-    return Json(_describe(await gateway.registry.run(BatchStore.cancel, current_caller.get().id, batch_id)))
+    return Json(
+        _describe(await gateway.registry.run(BatchStore.cancel, current_caller.get().visible_owner, batch_id))
+    )
 
 
 def _describe(batch: Batch) -> dict[str, Any]:
-    private = {"owner", "caller", "output_ttl_s", "entered_at", "counts", "lines_read", "error"}
+    private = {
+        "owner",
+        "caller",
+        "output_ttl_s",
+        "entered_at",
+        "counts",
+        "input_bytes",
+        "lines_read",
+        "error",
+    }
     counts = {"completed": batch.counts.get("completed", 0), "failed": batch.counts.get("failed", 0)}
     errors = [{"code": "invalid_file", "message": batch.error, "param": "input_file_id", "line": None}]
     return batch.model_dump(exclude=private) | {

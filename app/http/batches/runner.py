@@ -18,8 +18,6 @@ from app.registry.batches.store import BatchStore
 from app.registry.keys import RESERVED_NAMES, Caller
 
 logger = logging.getLogger("ray.serve")
-MAX_LINES_IN_FLIGHT = 64  # most of them wait for a slot
-_MAX_BYTES_IN_FLIGHT = 32 * 2**20
 _PERIOD_S = 0.5
 _MIN_EXCHANGE_PERIOD_S = 0.05  # so that one transaction saves several results
 _RETRY_WAITS_S = (1, 4, 15)  # after a server error, which is then the line's result
@@ -70,10 +68,8 @@ class BatchRunner:
 
     async def _exchange(self) -> None:
         results = [task.result() for _, task in self._running.values() if task.done()]
-        unfinished = {key: line for key, (line, task) in self._running.items() if not task.done()}
-        is_full = sum(len(line.body) for line in unfinished.values()) > _MAX_BYTES_IN_FLIGHT
-        wanted = 0 if is_full else MAX_LINES_IN_FLIGHT - len(unfinished)
-        assignment = await self._registry.run(BatchStore.exchange, self._id, results, set(unfinished), wanted)
+        unfinished = {key: len(line.body) for key, (line, task) in self._running.items() if not task.done()}
+        assignment = await self._registry.run(BatchStore.exchange, self._id, results, unfinished)
         for result in results:
             del self._running[result.id]
         for line in assignment.lines:

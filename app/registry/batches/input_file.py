@@ -61,7 +61,8 @@ def _parse(number: int, text: bytes, endpoint: str) -> InputLine:
     if not isinstance(body, dict):
         return InputLine(number, custom_id, problem="It needs a 'body', which is a JSON object.")
     whole = {key: value for key, value in body.items() if key not in ("stream", "stream_options")}
-    return InputLine(number, custom_id, pydantic_core.to_json(whole))
+    defaults = {"store": False} if endpoint == "/v1/responses" else {}  # or they would fill the store
+    return InputLine(number, custom_id, pydantic_core.to_json(defaults | whole))
 
 
 def route_of(url: str) -> str:

@@ -5,6 +5,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from app.registry.batches.input_file import MAX_LINES, InputLine, read_lines
@@ -27,48 +28,53 @@ class BatchLifecycle:
         self._database, self._files, self._max_line_bytes = database, files, max_line_bytes
 
     def advance(self, batch: Batch) -> None:
-        if batch.status == "validating":
+        if batch.lines_read is not None:  # also if it was cancelled meanwhile, so that no line goes unnamed
             self._validate(batch)
+            self._files.delete_content_if_unused(batch.input_file_id)
         elif batch.status == "cancelling":
             self._finish(batch, "cancelled")
         elif batch.status == "finalizing":
             self._finish(batch, "expired" if batch.counts.get("pending") else "completed")
         elif time.time() > batch.expires_at:
-            self._move(batch.id, "in_progress", "finalizing")
+            with self._editing(batch.id) as (_, batch):
+                if batch.status == "in_progress":
+                    batch.enter("finalizing")
+
+    @contextmanager
+    def _editing(self, batch_id: str) -> Iterator[tuple[sqlite3.Connection, Batch]]:
+        with self._database.write() as connection:
+            yield connection, (batch := Batch.read(connection, batch_id))
+            batch.write(connection)
 
     def _validate(self, batch: Batch) -> None:
         """Copy the input's lines into the database, after which the file may be deleted."""
-        path = self._files.folder / batch.input_file_id
+        path, skip = self._files.folder / batch.input_file_id, batch.lines_read or 0
         try:
-            for page in _pages(read_lines(path, batch.endpoint, self._max_line_bytes, batch.lines_read)):
+            for page in _pages(read_lines(path, batch.endpoint, self._max_line_bytes, skip)):
                 if page[-1].number > MAX_LINES:
-                    return self._fail(batch.id, f"The input file is over the limit of {MAX_LINES:,} lines.")
-                with self._database.write() as connection:
-                    batch = Batch.read(connection, batch.id)
-                    if batch.status != "validating" or batch.lines_read >= page[0].number:
-                        return None  # it was cancelled, or another registry is at work on it
+                    self._fail(batch.id, f"The input file is over the limit of {MAX_LINES:,} lines.")
+                    return
+                with self._editing(batch.id) as (connection, batch):
+                    if batch.lines_read is None or batch.lines_read >= page[0].number:
+                        return  # another registry is at work on it
                     for line in page:
                         _insert(connection, batch, line)
-                    batch.write(connection)
         except OSError as error:
-            return self._fail(batch.id, f"The input file cannot be read: {error.strerror}.")
+            self._fail(batch.id, f"The input file cannot be read: {error.strerror}.")
+            return
         if not batch.counts:
-            return self._fail(batch.id, "The input file is empty.")
-        return self._move(
-            batch.id, "validating", "in_progress" if batch.counts.get("pending") else "finalizing"
-        )
-
-    def _move(self, batch_id: str, old: Status, new: Status) -> None:
-        with self._database.write() as connection:
-            if (batch := Batch.read(connection, batch_id)).status == old:
-                batch.enter(new)
-                batch.write(connection)
+            self._fail(batch.id, "The input file is empty.")
+            return
+        with self._editing(batch.id) as (_, batch):
+            batch.lines_read = None
+            if batch.status == "validating":
+                batch.enter("in_progress" if batch.counts.get("pending") else "finalizing")
 
     def _fail(self, batch_id: str, cause: str) -> None:
-        with self._database.write() as connection:
-            batch = Batch.read(connection, batch_id)
-            batch.error, batch.counts = cause, {}
-            _close(connection, batch, "failed")
+        with self._editing(batch_id) as (connection, batch):
+            if batch.lines_read is not None:
+                batch.error, batch.counts, batch.lines_read = cause, {}, None
+                _close(connection, batch, "failed")
 
     def _finish(self, batch: Batch, status: Status) -> None:
         """Write the output file and the error file, each in the order of the input."""

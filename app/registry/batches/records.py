@@ -32,7 +32,8 @@ class Batch(BaseModel):
     status: Status = "validating"
     entered_at: dict[Status, int] = {}  # when it got each later status
     counts: dict[Outcome, int] = {}  # of its lines
-    lines_read: int = 0  # of the input file, while it is validating
+    input_bytes: int = 0
+    lines_read: int | None = 0  # of the input file; None once all are in the database
     output_file_id: str | None = None
     error_file_id: str | None = None
     error: str | None = None  # why the whole batch failed

@@ -4,10 +4,10 @@ import json
 import sqlite3
 import threading
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import groupby, islice
+from itertools import groupby
 
 from app.errors import InvalidRequest, LoadError, NotFound
 from app.registry.batches.lifecycle import BatchLifecycle
@@ -17,7 +17,9 @@ from app.registry.files import FileStore
 
 LEASE_S = 10.0  # an ingress replica that is silent for so long loses its lines to the others
 MAX_OPEN_BATCHES = 1000  # of one key
-_MAX_ASSIGNED_BYTES = 4 * 2**20  # in one answer
+# One ingress replica runs so many of one key's lines at once, and most of those wait for a slot.
+_LINES_PER_KEY, _BATCHES_PER_KEY = 64, 16
+_BYTES_PER_BATCH = 4 * 2**20
 _OPEN = "status IN ('validating', 'in_progress', 'finalizing', 'cancelling')"
 
 
@@ -42,33 +44,35 @@ class BatchStore:
             self.has_work = bool(self._open())
 
     def create(self, batch: Batch) -> None:
-        self._files.get(batch.owner, batch.input_file_id)
         self._files.check_room(batch.owner)
         with self._lock, self._database.write() as connection:
-            query = f"SELECT count(*) FROM batches WHERE {_OPEN} AND owner = ?"
-            if connection.execute(query, (batch.owner,)).fetchone()[0] >= MAX_OPEN_BATCHES:
-                raise InvalidRequest(
-                    f"This key has {MAX_OPEN_BATCHES} unfinished batches, which is the limit."
-                )
+            batch.input_bytes = self._files.get(batch.owner, batch.input_file_id).bytes
+            own = [each for each in _open(connection) if each.owner == batch.owner] + [batch]
+            max_mib = self._files.max_mib  # the database has a copy of each one's input
+            if len(own) > MAX_OPEN_BATCHES or sum(each.input_bytes for each in own) > max_mib * 2**20:
+                limits = f"{MAX_OPEN_BATCHES:,} batches or {max_mib:g} MiB (`max_files_mib`)"
+                raise InvalidRequest(f"This key's unfinished batches would be over the limit of {limits}.")
             batch.write(connection)
             self.has_work = True
 
-    def get(self, owner: str, batch_id: str) -> Batch:
+    def get(self, owner: str | None, batch_id: str) -> Batch:
+        """Return a batch of `owner`'s. Here and below, None stands for any owner."""
         with self._database.read() as connection:
             return _owned(connection, owner, batch_id)
 
-    def page(self, owner: str, after: str | None, limit: int) -> list[Batch]:
+    def page(self, owner: str | None, after: str | None, limit: int) -> list[Batch]:
         """Return the batches that are older than the one with the id `after`, newest first."""
         with self._database.read() as connection:
             rows = connection.execute(
                 """SELECT batch FROM batches
-                WHERE owner = ? AND coalesce(position < (SELECT position FROM batches WHERE id = ?), 1)
-                ORDER BY position DESC LIMIT ?""",
-                (owner, after, limit),
+                WHERE owner = coalesce(:owner, owner)
+                    AND (:after IS NULL OR position < (SELECT position FROM batches WHERE id = :after))
+                ORDER BY position DESC LIMIT :limit""",
+                {"owner": owner, "after": after, "limit": limit},
             )
             return [Batch.model_validate_json(row["batch"]) for row in rows]
 
-    def cancel(self, owner: str, batch_id: str) -> Batch:
+    def cancel(self, owner: str | None, batch_id: str) -> Batch:
         """Stop a batch, unless it has ended. The results so far are kept."""
         with self._database.write() as connection:
             batch = _owned(connection, owner, batch_id)
@@ -87,10 +91,11 @@ class BatchStore:
             finally:
                 self._advancing.release()
 
-    def exchange(
-        self, ingress: str, results: list[LineResult], running: set[LineId], wanted: int
-    ) -> Assignment:
-        """Save an ingress replica's results, renew its lease on the `running` lines, and give it more."""
+    def exchange(self, ingress: str, results: list[LineResult], running: dict[LineId, int]) -> Assignment:
+        """Save an ingress replica's results, renew its lease on the running lines, and give it more.
+
+        `running` has the size of each line that it is still at work on.
+        """
         with self._lock:
             if results:
                 with self._database.write() as connection:
@@ -99,22 +104,29 @@ class BatchStore:
             self._leases = {key: lease for key, lease in self._leases.items() if lease[0] > now}
             self._leases[ingress] = now + LEASE_S, (own := set(running))
             leased = {line for _, lines in self._leases.values() for line in lines}
-            batches = [batch for batch in self._open() if batch.status == "in_progress"]
             with self._database.read() as connection:
-                lines = list(islice(_next_lines(connection, batches, leased), wanted))
+                batches = [batch for batch in _open(connection) if batch.status == "in_progress"]
+                lines = [
+                    line
+                    for batch, share in _shares(batches)
+                    for line in _next_lines(connection, batch, share, running, leased)
+                ]
             own.update(line.id for line in lines)
         return Assignment(lines, frozenset({batch for batch, _ in running} - {batch.id for batch in batches}))
 
     def _open(self) -> list[Batch]:
         with self._database.read() as connection:
-            rows = connection.execute(f"SELECT batch FROM batches WHERE {_OPEN} ORDER BY position")
-            return [Batch.model_validate_json(row["batch"]) for row in rows]
+            return _open(connection)
 
 
-def _owned(connection: sqlite3.Connection, owner: str, batch_id: str) -> Batch:
-    if not connection.execute(
-        "SELECT 1 FROM batches WHERE id = ? AND owner = ?", (batch_id, owner)
-    ).fetchone():
+def _open(connection: sqlite3.Connection) -> list[Batch]:
+    rows = connection.execute(f"SELECT batch FROM batches WHERE {_OPEN} ORDER BY position")
+    return [Batch.model_validate_json(row["batch"]) for row in rows]
+
+
+def _owned(connection: sqlite3.Connection, owner: str | None, batch_id: str) -> Batch:
+    query = "SELECT 1 FROM batches WHERE id = ? AND owner = coalesce(?, owner)"
+    if not connection.execute(query, (batch_id, owner)).fetchone():
         raise NotFound(f"There is no batch {batch_id[:100]!r}.")
     return Batch.read(connection, batch_id)
 
@@ -136,28 +148,27 @@ def _save(connection: sqlite3.Connection, results: list[LineResult]) -> None:
         batch.write(connection)
 
 
-def _next_lines(connection: sqlite3.Connection, batches: list[Batch], leased: set[LineId]) -> Iterator[Line]:
-    """Yield lines that nobody runs, each from the key and then the batch that has the fewest running."""
-    by_batch = Counter(batch_id for batch_id, _ in leased)
-    by_owner = Counter[str]()
+def _shares(batches: list[Batch]) -> Iterator[tuple[Batch, int]]:
+    """Yield each key's oldest batches, with how many lines of each may run. None waits for another key's."""
+    by_owner = defaultdict[str, list[Batch]](list)
     for batch in batches:
-        by_owner[batch.owner] += by_batch[batch.id]
-    pending, size = {batch.id: _pending(connection, batch, leased) for batch in batches}, 0
-    while size < _MAX_ASSIGNED_BYTES and (left := [batch for batch in batches if batch.id in pending]):
-        batch = min(left, key=lambda batch: (by_owner[batch.owner], by_batch[batch.id]))
-        if line := next(pending[batch.id], None):
-            by_owner[batch.owner] += 1
-            by_batch[batch.id] += 1
-            size += len(line.body)
-            yield line
-        else:
-            del pending[batch.id]
+        by_owner[batch.owner].append(batch)
+    for own in by_owner.values():
+        oldest = own[:_BATCHES_PER_KEY]
+        yield from ((batch, _LINES_PER_KEY // len(oldest)) for batch in oldest)
 
 
-def _pending(connection: sqlite3.Connection, batch: Batch, leased: set[LineId]) -> Iterator[Line]:
+def _next_lines(
+    connection: sqlite3.Connection, batch: Batch, share: int, running: dict[LineId, int], leased: set[LineId]
+) -> Iterator[Line]:
+    """Yield a batch's first lines that nobody runs, until the replica has its share."""
+    sizes = [size for (batch_id, _), size in running.items() if batch_id == batch.id]
     query = "SELECT line FROM batch_lines WHERE batch = ? AND outcome = 'pending' ORDER BY line LIMIT ?"
-    for [number] in connection.execute(query, (batch.id, len(leased) + 1000)).fetchall():
+    for [number] in connection.execute(query, (batch.id, len(leased) + share)).fetchall():
+        if len(sizes) >= share or sum(sizes) > _BYTES_PER_BATCH:
+            return
         if (line_id := (batch.id, number)) not in leased:
             query = "SELECT custom_id, content FROM batch_lines WHERE batch = ? AND line = ?"
             if row := connection.execute(f"{query} AND outcome = 'pending'", line_id).fetchone():
+                sizes.append(len(row["content"]))
                 yield Line(line_id, batch.owner, batch.caller, batch.endpoint, json.loads(row[0]), row[1])
