@@ -13,11 +13,13 @@ from playwright.sync_api import expect
 from app.config import parse_config
 from app.errors import ModelUnavailable
 from app.gateway.gateway import Gateway
+from app.registry.catalog import TeamKey
+from app.registry.keys import key_digest
 from app.registry.state import RegistrySnapshot
 from app.registry.stores import Stores
 from app.registry.usage import Usage, UsageStore
 from app.registry.view import RegistryView
-from tests.console.browser import card_of, choose_upload, confirm, enter_key, press
+from tests.console.browser import card_of, choose_upload, confirm, enter_key, press, say
 from tests.console.test_pages import HOSTILE
 from tests.http.conftest import READY, ROUTER
 from tests.registry.test_store import save
@@ -122,6 +124,11 @@ def test_a_trainers_folder_is_uploaded_after_a_damaged_one_and_rolled_back(admin
     expect(versions_of(page, "sql")).to_have_text(["Version 1current", "Original"])
     assert gateway.view.fingerprint("sql") != original
 
+    press(page, "Compare: the original")
+    say(page, "Hi")
+    expect(page.locator(".reply h2")).to_have_text(["sql@1", "sql@0"])
+    expect(page.locator(".answer")).to_have_text(["Hello", "Hello"])
+    page.go_back()
     press(page, "Roll back to the original")
     confirm(page, "Roll back")
     assert gateway.view.fingerprint("sql") == original
@@ -198,6 +205,16 @@ def test_a_key_is_shown_once_has_its_limits_and_is_revoked(admin):
     assert complete(page, "sql", key=secret).status_code == 401
     page.get_by_role("link", name="Usage").click()
     expect(page.locator("#usage tbody").first).to_contain_text("search")
+
+
+def test_a_teams_key_is_offered_only_what_it_may_use(visit, gateway):
+    catalog = gateway.view.catalog
+    key = TeamKey("search", key_digest(b"secret"), "cret", 0, models=("sql", "prod"))
+    gateway.view.catalog = replace(catalog, keys={key.digest: key}, aliases={"prod": {"chat": 1}})
+    page = visit("/#chat")
+    enter_key(page, "secret")
+
+    expect(page.locator("#picker button")).to_have_text(["prod", "sql"])
 
 
 def test_usage_is_plotted_by_key_or_model_for_the_chosen_period(visit, gateway):

@@ -40,3 +40,15 @@ def test_json_keeps_its_layout_and_a_failed_rendering_leaves_the_text(visit, bac
         say(page, "Hi")
         expect(reply_of(page, "chat").locator(".answer p")).to_have_class(style)
         assert reply_of(page, "chat").locator(".answer").text_content() == text
+
+
+def test_code_without_a_fence_keeps_its_stars_comments_and_indentation(visit, backend):
+    page, requested = visit("/#chat"), []
+    page.on("request", lambda request: requested.append(request.url))
+    for text in ("SELECT COUNT(*) FROM t HAVING COUNT(*) > 1", "def f(s):\n    return s\n\n# Use it\nf(1)"):
+        backend.events = [Started("abc", 5, 2), Delta(text, [1], "stop")]
+        say(page, "Hi")
+        expect(reply_of(page, "chat").locator(".answer .prose")).to_have_text(text)
+
+    expect(reply_of(page, "chat").locator(".prose")).to_have_class("prose code")
+    assert not any(url.endswith("/markdown") for url in requested)

@@ -32,16 +32,16 @@ const metrics = () =>
     .catch(() => null);
 
 /** Every name that a request may give, with the model behind it: for an alias, its first target's. */
-function namesIn({ models, aliases }) {
+function namesIn({ models, aliases, allowed_models: allowed }) {
   const names = new Map(Object.entries(models));
   for (const [alias, targets] of Object.entries(aliases)) {
     const [target] = Object.keys(targets)[0].split("@"); // without a version
     const isBase = (model) => Object.hasOwn(model.adapters, target);
     const model = names.get(target) ?? Object.values(models).find(isBase);
-    if (model) names.set(alias, model);
+    names.set(alias, model ?? { kind: "generator" }); // a team's key may not see what is behind its alias
   }
   for (const model of Object.values(models)) {
     for (const adapter of Object.keys(model.adapters)) names.set(adapter, model);
   }
-  return names;
+  return allowed ? new Map([...names].filter(([name]) => allowed.includes(name))) : names;
 }

@@ -70,7 +70,7 @@ function drawList() {
 
 function item({ id, created, text, label, confidence, model, fell_back: fellBack, feedback }) {
   const offered = new Set(
-    [label, ...(labels.length <= MAX_CHIPS ? labels : []), OUT_OF_SCOPE, feedback].filter(Boolean),
+    [...(labels.length <= MAX_CHIPS ? labels : []), label, OUT_OF_SCOPE, feedback].filter(Boolean),
   );
   const chip = (each) => {
     const button = actionButton(

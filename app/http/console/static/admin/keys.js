@@ -73,7 +73,10 @@ function showSecret(name, secret, warning) {
     ),
   );
   const advice = paragraph("Copy it now. The server keeps only its hash, so it cannot be shown again.");
-  ask({ title: `The key of ${name}`, content: [advice, field("Secret", shown), copy, warning && notice("warning", warning)] });
+  ask({
+    title: `The key of ${name}`,
+    content: [advice, field("Secret", shown), copy, warning && notice("warning", warning)],
+  });
 }
 
 const pathOf = (name) => `v1/keys/${encodeURIComponent(name)}`;
@@ -83,7 +86,9 @@ onAction(byId("admin-keys"), {
   revoke: ({ name }) =>
     ask({
       title: `Revoke the key of ${name}?`,
-      content: paragraph("Its requests are refused at once, and its open requests and batches end. This cannot be undone."),
+      content: paragraph(
+        "Its requests are refused at once, and its open requests and batches end. This cannot be undone.",
+      ),
       verb: "Revoke",
       isDangerous: true,
       submit: () => change("DELETE", pathOf(name)).then(() => `Revoked the key ${name}.`),

@@ -27,6 +27,7 @@ export function askForUpload(entries, { models }, entry) {
   const progress = html("progress", { hidden: true, "aria-label": "Upload" });
   const activity = html("p", { class: "muted" });
   let files = new Map(); // by path
+  let isSent = false;
 
   const existing = () => entries.find((each) => each.name === name.value.trim());
   const showBase = () => (baseField.hidden = Boolean(existing()) || generators.length === 0);
@@ -41,9 +42,10 @@ export function askForUpload(entries, { models }, entry) {
     );
   };
   const onProgress = (share) => {
-    if (share < 1) progress.value = share;
-    else progress.removeAttribute("value");
-    update(activity, share < 1 ? `Uploading, ${percent(share)}` : "Loading it on a replica…");
+    isSent = share === 1;
+    if (isSent) progress.removeAttribute("value");
+    else progress.value = share;
+    update(activity, isSent ? "Loading it on a replica…" : `Uploading, ${percent(share)}`);
   };
 
   async function submit(_, signal) {
@@ -53,13 +55,17 @@ export function askForUpload(entries, { models }, entry) {
     const route = `v1/${existing()?.kind ?? "adapter"}s/${encodeURIComponent(name.value.trim())}`;
     const path = withQuery(route, { promote: promote.checked, base_model: baseField.hidden ? null : base.value });
     const choice = activity.textContent;
+    onProgress(0);
     progress.hidden = false;
     try {
       const reply = await upload(path, form, onProgress, signal);
       const state = reply.version === reply.current ? "now serving" : "stored";
       return `Version ${reply.version} of ${reply.name} is ${state}. ${reply.warning ?? ""}`;
     } catch (error) {
-      throw signal.aborted ? new Error("The upload was cancelled.") : error;
+      if (!signal.aborted) throw error;
+      throw new Error(
+        isSent ? "The files were sent already, so the version may still appear." : "The upload was cancelled.",
+      );
     } finally {
       progress.hidden = true;
       update(activity, choice);

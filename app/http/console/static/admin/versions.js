@@ -1,6 +1,7 @@
 // The Versions page: each adapter's and router's versions, to promote, roll back, try as a canary and delete.
 
 import { change, read } from "../api.js";
+import { chooseModels } from "../chat/picker.js";
 import { byId, html, onAction, update } from "../dom.js";
 import { actionButton, counted, field, moment, size, table, tag } from "../widgets.js";
 import { ask, paragraph } from "./dialog.js";
@@ -8,6 +9,7 @@ import { editSplit } from "./split.js";
 import { askForUpload } from "./upload.js";
 
 const PAGE = 20;
+const CANARY_WEIGHTS = [90, 10];
 
 const filter = byId("version-filter");
 let entries = []; // each with its `kind`
@@ -75,7 +77,7 @@ function row({ name, kind, current }, { version, created, bytes, digest }) {
     digest && html("span", { class: "code", title: digest }, digest.slice(0, 10)),
     version !== current && [
       button("Make current", "promote"),
-      kind === "adapter" && current !== null && button("Canary", "canary"),
+      kind === "adapter" && current !== null && [button("Compare", "compare"), button("Canary", "canary")],
       version > 0 && button("Delete", "delete", "quiet"),
     ],
   ];
@@ -86,6 +88,9 @@ const versionName = (version) => (Number(version) === 0 ? "the original" : `vers
 const entryOf = (name) => entries.find((entry) => entry.name === name);
 
 const pathOf = (name) => `v1/${entryOf(name).kind}s/${encodeURIComponent(name)}`;
+
+/** The model names of an adapter's current version and of another. */
+const rivals = (name, version) => [entryOf(name).current, version].map((number) => `${name}@${number}`);
 
 function askToSwitch(name, version, verb, request) {
   const { current } = entryOf(name);
@@ -111,20 +116,13 @@ onAction(byId("admin-versions"), {
     askToSwitch(name, version, "Make current", () =>
       change("POST", `${pathOf(name)}/promote`, { version: Number(version) }),
     ),
+  compare({ name, version }) {
+    chooseModels(rivals(name, version));
+    location.hash = "chat";
+  },
   canary({ name, version }) {
-    const { versions, current } = entryOf(name);
-    const modelOf = (number) => versions.find((each) => each.version === Number(number)).model;
-    editSplit(
-      {
-        name: `${name}-canary`,
-        isNew: true,
-        weights: [
-          [modelOf(current), 90],
-          [modelOf(version), 10],
-        ],
-      },
-      snapshot,
-    );
+    const weights = rivals(name, version).map((model, index) => [model, CANARY_WEIGHTS[index]]);
+    editSplit({ name: `${name}-canary`, isNew: true, weights }, snapshot);
   },
   delete: ({ name, version }) =>
     ask({

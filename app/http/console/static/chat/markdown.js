@@ -6,7 +6,8 @@ import { html, update } from "../dom.js";
 const MAX_CHARACTERS = 32_000; // the server's limit
 const PAUSE_MS = 200; // between two renderings of a growing answer
 const TIMEOUT_MS = 8000;
-const MARKUP = /[`*_|~]|\]\(|<https?:|^\s*([#>+=-]|\d+[.)]\s)/m;
+// A lone * or _ is no sign of Markdown, which would take the stars out of "COUNT(*), COUNT(*)".
+const MARKUP = /`|\*\*\p{L}|\]\(|<https?:|^ *(\||(#+|[>*+-]|\d+[.)]) )/mu;
 
 // The Content-Security-Policy allows this one policy, and only this module can use it.
 const rules = { createHTML: (sanitised) => sanitised };
@@ -47,17 +48,23 @@ export class Answer {
 
   #draw() {
     const isPlain = !this.#rendered || this.toggle.ariaPressed === "true";
-    const plain = html("p", { class: isJson(this.#text) ? "prose code" : "prose" }, this.#text);
+    const plain = html("p", { class: isBareCode(this.#text) ? "prose code" : "prose" }, this.#text);
     this.element.hidden = this.#text === "";
     this.toggle.hidden = !this.#rendered;
     update(this.element, isPlain ? plain : this.#rendered.cloneNode(true));
   }
 }
 
-/** Markdown would drop its indentation and its escapes. It is judged by its start, as it may be unfinished. */
+/** It is judged by its start, as it may be unfinished. */
 const isJson = (text) => /^(\[\s*)*(\{\s*"|\[\s*["{])/.test(text.slice(0, 100));
 
-const isMarkdown = (text) => text.length <= MAX_CHARACTERS && MARKUP.test(text) && !isJson(text);
+/** A line that opens a block, and under it an indented one that is no item of a list. */
+const hasIndentedBlock = (text) => /[:{]\n(\t| {2})[ \t]*(?![*+-] |\d+[.)] )\S/.test(text);
+
+/** Code without a fence. Markdown would drop its indentation and escapes, and make headings of its comments. */
+const isBareCode = (text) => isJson(text) || (hasIndentedBlock(text) && !text.includes("```"));
+
+const isMarkdown = (text) => text.length <= MAX_CHARACTERS && MARKUP.test(text) && !isBareCode(text);
 
 function rendered(text) {
   queue = queue

@@ -9,13 +9,19 @@ let names = [];
 let chosen = null; // a Set, once there has been something to choose
 
 /** In the order of choosing, less those that the server no longer has. */
-export const chosenModels = () => [...(chosen ?? [])].filter((name) => names.includes(name));
+export const chosenModels = () => [...(chosen ?? [])].filter((name) => names.includes(name.split("@")[0]));
 
 /** What to keep over a reload, and give back to `restoreChoice`. */
 export const savedChoice = () => chosen && [...chosen];
 
 export function restoreChoice(saved) {
   chosen = saved ? new Set(saved) : null;
+}
+
+/** These may name versions, as in `sql@2`, which are on offer only for as long as they are chosen. */
+export function chooseModels(models) {
+  chosen = new Set(models);
+  draw();
 }
 
 export function offerModels(available) {
@@ -33,6 +39,7 @@ function draw() {
   update(
     byId("picker"),
     names.filter((name) => offered.has(name) || chosen.has(name)).map(chip),
+    chosenModels().filter((name) => !names.includes(name)).map(chip),
     more > 0 && remark(`and ${more.toLocaleString("en")} more`),
     found.length === 0 && remark(sought ? "No model has such a name." : "This server has no model that chats."),
   );
