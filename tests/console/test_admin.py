@@ -99,6 +99,7 @@ def test_the_pages_need_the_admin_key_and_a_wrong_one_replaces_nothing(visit):
     expect(page.locator("#admin-problem")).to_contain_text("This server has no state_dir")
 
 
+@pytest.mark.slow
 def test_a_server_without_an_admin_key_says_how_to_set_one(visit):
     page = visit("/#admin")
 
@@ -207,6 +208,7 @@ def test_a_key_is_shown_once_has_its_limits_and_is_revoked(admin):
     expect(page.locator("#usage tbody").first).to_contain_text("search")
 
 
+@pytest.mark.slow
 def test_a_teams_key_is_offered_only_what_it_may_use(visit, gateway):
     catalog = gateway.view.catalog
     key = TeamKey("search", key_digest(b"secret"), "cret", 0, models=("sql", "prod"))

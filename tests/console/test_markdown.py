@@ -50,5 +50,5 @@ def test_code_without_a_fence_keeps_its_stars_comments_and_indentation(visit, ba
         say(page, "Hi")
         expect(reply_of(page, "chat").locator(".answer .prose")).to_have_text(text)
 
-    expect(reply_of(page, "chat").locator(".prose")).to_have_class("prose code")
+    expect(reply_of(page, "chat").locator(".answer p")).to_have_class("prose code")
     assert not any(url.endswith("/markdown") for url in requested)
