@@ -1,6 +1,6 @@
 """Trains a router with `roundhouse train-router`, and scores a real server's `/classify` on other rows.
 
-python -m benchmarks.router train.csv val.csv [--fine-tune]
+python -m benchmarks.router train.csv val.csv [--source MODEL] [--fine-tune]
 """
 
 import argparse
@@ -16,7 +16,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from app.encoders.router.examples import Example, read_examples
+from app.encoders.router.examples import Example
+from app.encoders.training.example_files import read_example_files
 from benchmarks.servers import application, roundhouse
 
 SOURCE = "sentence-transformers/all-MiniLM-L6-v2"
@@ -30,7 +31,7 @@ def main() -> None:
     parser.add_argument("--source", default=SOURCE)
     parser.add_argument("--out", type=Path, help="keep the router here")
     arguments, options = parser.parse_known_args()
-    examples = read_examples(arguments.validation)
+    examples = read_example_files([arguments.validation]).training
     with tempfile.TemporaryDirectory() as scratch:
         out = (arguments.out or Path(scratch)).absolute()
         train([str(arguments.train), "--source", arguments.source, "--out", str(out), *options])

@@ -1,20 +1,17 @@
 """`roundhouse train-router`, and serving what it writes. The examples are model-labelled."""
 
-import argparse
 import json
 import shutil
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+import torch
 from safetensors.torch import load_file
 
-from app.cli.commands import train_router
-from app.config import RouterConfig
 from app.encoders.router import storage
-from app.encoders.router.classifier import Classifier
 from app.errors import LoadError, RoundhouseError
-from app.messages import ClassifyRequest, Target
+from tests.encoders.training import decide, load, probs, train, write
 
 pytestmark = pytest.mark.slow
 
@@ -36,30 +33,6 @@ def conversations():
             yield {"text": text, "label": label, "history": history}
         yield {"text": "So...", "label": "quick", "features": [pause, 1]}
         yield {"text": "So...", "label": "deep", "features": [pause + 1500, 1]}
-
-
-def write(path, rows):
-    path.write_text("\n".join(map(json.dumps, rows)))
-    return path
-
-
-def train(examples, source, out, *options):
-    parser = argparse.ArgumentParser()
-    train_router.configure(parser)
-    train_router.run(parser.parse_args([str(examples), "--source", str(source), "--out", str(out), *options]))
-
-
-def load(folder, **options):
-    config = RouterConfig(source=str(folder), device="cpu", **{"runtime": "eager", "buckets": [16]} | options)
-    return Classifier("auto", config, folder, threads=1)
-
-
-def probs(router, text, **context):
-    return router.classify(ClassifyRequest(Target("auto"), [text], **context)).probs[0]
-
-
-def decide(router, text, **context):
-    return router.info.labels[probs(router, text, **context).argmax()]
 
 
 @pytest.fixture(scope="module")
@@ -105,6 +78,7 @@ def test_absent_features_are_the_training_mean(router):
 def test_the_router_says_what_it_learnt(trained, fitted_at_load, folder):
     manifest = json.loads((folder / "router.json").read_text())
     assert (trained.info.uses_history, trained.info.features) == (True, 2)
+    assert manifest["roundhouse_router"] == 1  # it has no distance score, so earlier versions can serve it
     assert 0.5 < trained.info.min_confidence == manifest["min_confidence"] < 1
     assert fitted_at_load.info.min_confidence is None
 
@@ -130,6 +104,28 @@ def test_a_fine_tuned_router_stands_alone_and_reports(tiny, tmp_path, capsys):
     assert "Too few rows to hold any out: (none of these)" in printed.out
     assert repr(ODD_LABEL) in printed.out
     assert repr(ODD_LABEL) in "".join(ElementTree.parse(tmp_path / "moved/report.svg").getroot().itertext())
+
+
+@pytest.mark.parametrize("precision", [[], ["--bf16"]])
+def test_only_the_last_layers_are_fine_tuned(tiny, examples, tmp_path, precision):
+    source, out = tiny(), tmp_path / "router"
+    train(examples, source, out, "--fine-tune", "--layers", "1", *precision)
+    before, after = (load_file(place / "model.safetensors") for place in (source, out / "encoder"))
+    changed = {name for name, weight in before.items() if not weight.equal(after[name])}
+    assert changed
+    assert all(name.startswith("encoder.layer.1.") for name in changed)
+    assert {weight.dtype for weight in after.values()} == {torch.float32}
+
+
+def test_after_fine_tuning_the_head_learns_the_held_out_rows_too(tiny, tmp_path):
+    rows = [{"text": f"{verb} {topic}", "label": verb} for topic in TOPICS for verb in ("sell", "study")]
+    path, out = write(tmp_path / "rows.jsonl", rows), tmp_path / "router"
+    train(path, tiny(), out, "--fine-tune")
+    on_all_rows = load_file(out / "head.safetensors")["paths.0.weight"]
+    train(path, out, tmp_path / "head only")
+    torch.testing.assert_close(
+        on_all_rows, load_file(tmp_path / "head only/head.safetensors")["paths.0.weight"]
+    )
 
 
 @pytest.mark.parametrize("name", ["notes.txt", "router.json", "encoder"])
@@ -159,14 +155,18 @@ def test_a_router_is_replaced_whole_or_not_at_all(folder, tmp_path):
 
 
 def test_a_later_format_is_refused(tmp_path):
-    (tmp_path / "router.json").write_text('{"roundhouse_router": 2}')
-    with pytest.raises(LoadError, match="has format 2, and this version reads format 1"):
+    (tmp_path / "router.json").write_text('{"roundhouse_router": 3}')
+    with pytest.raises(LoadError, match="has format 3, and this version reads formats up to 2"):
         load(tmp_path)
 
 
 def test_user_errors_give_the_cause(examples, tiny, tmp_path):
     with pytest.raises(RoundhouseError, match="need --fine-tune"):
         train(examples, "./unread", tmp_path / "out", "--epochs", "3")
+    with pytest.raises(RoundhouseError, match="--layers is 3, and the encoder has only 2"):
+        train(examples, tiny(), tmp_path / "out", "--fine-tune", "--layers", "3")
+    with pytest.raises(RoundhouseError, match="cannot find separate layers in AlbertModel"):
+        train(examples, tiny("albert"), tmp_path / "out", "--fine-tune", "--layers", "1")
     with pytest.raises(RoundhouseError, match="Not a directory"):
         train(examples, "./unread", examples)
     few = write(tmp_path / "few.jsonl", [{"text": label, "label": label} for label in "ab"])

@@ -4,7 +4,7 @@ import json
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,11 +25,14 @@ class Example(NamedTuple):
     features: tuple[float, ...] = ()
 
 
-def read_examples(path: str | Path) -> list[Example]:
-    """Return the file's examples in order, or raise a LoadError that names the line and the cause."""
+def read_examples(path: str | Path, earlier: Sequence[Example] = (), min_labels: int = 2) -> list[Example]:
+    """Return the file's examples in order, or raise a LoadError that names the line and the cause.
+
+    They must agree with the `earlier` examples on the spelling of labels and on the number of features.
+    """
     schema = RecordSchema("examples", _are_valid_fields, "'text' and 'label'", ("text", "label"))
     with open_records(path, schema) as records:
-        return _parse_examples(records)
+        return _parse_examples(records, earlier, min_labels)
 
 
 def conflict_warnings(examples: Iterable[Example]) -> tuple[str, ...]:
@@ -44,15 +47,19 @@ def conflict_warnings(examples: Iterable[Example]) -> tuple[str, ...]:
     return (f"The example {text[:80]!r} has the labels {own}{others}. Give each one label.",)
 
 
-def _parse_examples(records: Iterable[Record]) -> list[Example]:
+def normalize_label(label: str) -> str:
+    """Return the form that all spellings of a label share."""
+    return unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+
+
+def _parse_examples(records: Iterable[Record], earlier: Sequence[Example], min_labels: int) -> list[Example]:
     examples = []
-    spellings: dict[str, str] = {}
-    num_features = 0
+    spellings = {normalize_label(example.label): example.label for example in earlier}
+    num_features = max((len(example.features) for example in earlier), default=0)
     for line, fields in records:
         with on_line(line):
             example = _parse_example(fields)
-            normalized = unicodedata.normalize("NFKC", example.label).casefold().rstrip(".")
-            usual = spellings.setdefault(normalized, example.label)
+            usual = spellings.setdefault(normalize_label(example.label), example.label)
             if unicodedata.normalize("NFC", usual) != unicodedata.normalize("NFC", example.label):
                 raise ValueError(f"spells the label '{usual}' as '{example.label}'. Use one spelling.")
             num_features = num_features or len(example.features)
@@ -61,7 +68,7 @@ def _parse_examples(records: Iterable[Record]) -> list[Example]:
                     f"has {len(example.features)} features, and earlier lines have {num_features}."
                 )
         examples.append(example._replace(label=usual))
-    if len(spellings) < 2:
+    if len(spellings) < min_labels:
         raise ValueError(f"a router needs examples of two labels or more, and there are {len(spellings)}.")
     return examples
 

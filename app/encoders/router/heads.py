@@ -24,6 +24,7 @@ class TrainedHead(nn.Module):
     feature_mean: torch.Tensor
     feature_scale: torch.Tensor
     temperature: torch.Tensor
+    centroids: torch.Tensor | None  # [in-scope labels, dim], if the head has a distance score
 
     def __init__(self, labels: tuple[str, ...], spec: RouterInputSpec, dim: int) -> None:
         super().__init__()
@@ -36,12 +37,22 @@ class TrainedHead(nn.Module):
         self.register_buffer("feature_mean", torch.tensor(spec.default_features))
         self.register_buffer("feature_scale", torch.ones(num_features))
         self.register_buffer("temperature", torch.tensor(1.0))
+        self.register_buffer("centroids", None)
 
         input_size = spec.num_sequences * dim + num_features
         self.paths = nn.ModuleList([nn.Linear(input_size, len(labels))])
         if input_size > dim:
             layers = nn.Linear(input_size, HIDDEN_SIZE), nn.GELU(), nn.Linear(HIDDEN_SIZE, len(labels))
             self.paths.append(nn.Sequential(*layers))
+
+    def add_distance_score(self, centroids: torch.Tensor, weight: float, bias: float) -> None:
+        """Make the served head treat a text that is far from every centroid as out of scope.
+
+        The log-odds of that are `weight * distance + bias`. The logits of `forward` do not include them.
+        """
+        self.centroids = centroids
+        self.register_buffer("distance_weight", torch.tensor(weight))
+        self.register_buffer("distance_bias", torch.tensor(bias))
 
     def unit_vectors(self, embeddings: torch.Tensor) -> torch.Tensor:
         """Return the L2-normalised embeddings as [batch_size, num_sequences, dim]."""

@@ -9,6 +9,7 @@ from app.encoders.micro_batches import FloatArray, normalize
 from app.errors import LoadError
 
 MAX_Z_SCORE = 5  # features are clamped to this, so that one outlier cannot outweigh every other input
+OUT_OF_SCOPE = ""  # the label of "none of these"
 
 
 class LogitHead(NamedTuple):
@@ -27,7 +28,7 @@ class LogitHead(NamedTuple):
 
     def probabilities(self, outputs: FloatArray, features: FloatArray) -> FloatArray:
         if self.multi_label or len(self.labels) == 1:
-            return np.asarray(np.exp(-np.logaddexp(0, -outputs)))
+            return _sigmoid(outputs)
         return _softmax(outputs)
 
 
@@ -39,7 +40,8 @@ class FittedHead(NamedTuple):
 
     def probabilities(self, outputs: FloatArray, features: FloatArray) -> FloatArray:
         state = self.state
-        centred = normalize(outputs.reshape(-1, *state["centre"].shape)) - state["centre"]
+        vectors = normalize(outputs.reshape(-1, *state["centre"].shape))
+        centred = vectors - state["centre"]
         whitened = normalize((centred[:, :, None] @ state["whitening"])[:, :, 0])
         with np.errstate(over="ignore"):
             z_scores = (features - state["feature_mean"]) / state["feature_scale"]
@@ -48,10 +50,32 @@ class FittedHead(NamedTuple):
         logits = self._linear("paths.0", inputs)
         if "paths.1.0.weight" in state:
             logits += self._linear("paths.1.2", _gelu(self._linear("paths.1.0", inputs)))
-        return _softmax(logits / state["temperature"])
+        probabilities = _softmax(logits / state["temperature"])
+        if "centroids" not in state:
+            return probabilities
+        distances = centroid_distances(vectors[:, 0], state["centroids"])
+        log_odds = state["distance_weight"] * distances + state["distance_bias"]
+        return mix_out_of_scope(probabilities, log_odds, self.labels)
 
     def _linear(self, name: str, inputs: FloatArray) -> FloatArray:
         return inputs @ self.state[f"{name}.weight"].T + self.state[f"{name}.bias"]
+
+
+def centroid_distances(vectors: FloatArray, centroids: FloatArray) -> FloatArray:
+    """Return the cosine distance from each unit vector to the nearest of the unit centroids."""
+    return np.asarray(1 - (vectors @ centroids.T).max(axis=1))
+
+
+def mix_out_of_scope(probabilities: FloatArray, log_odds: FloatArray, labels: tuple[str, ...]) -> FloatArray:
+    """Move a share of each row's probability to OUT_OF_SCOPE. The share is the sigmoid of its log-odds."""
+    shares = _sigmoid(log_odds)
+    mixed = probabilities * (1 - shares[:, None])
+    mixed[:, labels.index(OUT_OF_SCOPE)] += shares
+    return np.asarray(mixed)
+
+
+def _sigmoid(x: FloatArray) -> FloatArray:
+    return np.asarray(np.exp(-np.logaddexp(0, -x)))
 
 
 def _gelu(x: FloatArray) -> FloatArray:

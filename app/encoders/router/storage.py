@@ -12,9 +12,11 @@ from app.encoders.router.heads import TrainedHead
 from app.encoders.router.inputs import RouterInputSpec
 from app.errors import LoadError
 
-FORMAT = 1
+# Format 2 adds a distance score to the head. A router without one is written as format 1.
+PLAIN_FORMAT, DISTANCE_FORMAT = FORMATS = 1, 2
 MANIFEST, HEAD, ENCODER = "router.json", "head.safetensors", "encoder"
 REPORT, PLOT = "report.txt", "report.svg"
+MISTAKES, TEST_MISTAKES = "mistakes.csv", "test_mistakes.csv"
 
 
 class Versioned(BaseModel):
@@ -46,19 +48,25 @@ def encoder_folder(folder: Path) -> Path:
 def read_head(folder: Path) -> tuple[TrainedHead, float]:
     """Return the head and its calibrated confidence threshold."""
     content = (folder / MANIFEST).read_bytes()
-    if (found := Versioned.model_validate_json(content).roundhouse_router) != FORMAT:
-        raise LoadError(f"The router in {folder} has format {found}, and this version reads format {FORMAT}.")
+    if (found := Versioned.model_validate_json(content).roundhouse_router) not in FORMATS:
+        raise LoadError(
+            f"The router in {folder} has format {found}, and this version reads formats up to {max(FORMATS)}."
+        )
     manifest = Manifest.model_validate_json(content)
     state = safetensors.torch.load((folder / HEAD).read_bytes())
     spec = RouterInputSpec(manifest.uses_history, manifest.feature_means)
     head = TrainedHead(manifest.labels, spec, dim=state["centre"].shape[1])
+    if found == DISTANCE_FORMAT:
+        head.add_distance_score(
+            state["centroids"], float(state["distance_weight"]), float(state["distance_bias"])
+        )
     head.load_state_dict(state)
     return head, manifest.min_confidence
 
 
 def write_head(folder: Path, head: TrainedHead, min_confidence: float, source: str, fine_tuned: bool) -> None:
     manifest = Manifest(
-        roundhouse_router=FORMAT,
+        roundhouse_router=PLAIN_FORMAT if head.centroids is None else DISTANCE_FORMAT,
         labels=head.labels,
         uses_history=head.spec.uses_history,
         feature_means=head.spec.default_features,
@@ -90,7 +98,7 @@ def staging_folder(out: Path) -> Iterator[Path]:
 def _check_no_other_files(out: Path) -> None:
     names = {entry.name for entry in out.iterdir()} if out.exists() else set()
     if names and _has_manifest(out):
-        names -= {MANIFEST, HEAD, ENCODER, REPORT, PLOT}
+        names -= {MANIFEST, HEAD, ENCODER, REPORT, PLOT, MISTAKES, TEST_MISTAKES}
     if names:
         raise LoadError(
             f"{out} holds '{min(names)}', which is no part of a trained router and would be lost. "

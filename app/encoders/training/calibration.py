@@ -1,6 +1,7 @@
 """Calibrates a head on held-out examples: its temperature, its confidence threshold and its accuracy."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,7 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.functional import cross_entropy
 
-OUT_OF_SCOPE = ""  # the label of "none of these"
+from app.encoders.micro_batches import FloatArray
+from app.encoders.router.served_heads import OUT_OF_SCOPE
+
 TEMPERATURES = np.geomspace(0.1, 10, 81).tolist()
 
 
@@ -26,36 +29,45 @@ def best_temperature(logits: torch.Tensor, targets: torch.Tensor) -> float:
 
 @dataclass(frozen=True)
 class Predictions:
-    """A head's predictions for held-out examples. One is in scope unless its true label is OUT_OF_SCOPE."""
+    """A router's predictions for examples. One is in scope unless its true label is OUT_OF_SCOPE."""
 
     truth: NDArray[np.str_]
     predicted: NDArray[np.str_]
     confidence: NDArray[np.float32]
 
     @classmethod
-    def from_logits(cls, logits: torch.Tensor, targets: torch.Tensor, labels: tuple[str, ...]) -> Self:
-        names, (confidence, predicted) = np.array(labels), logits.softmax(dim=1).max(dim=1)
-        return cls(names[targets.numpy()], names[predicted.numpy()], confidence.numpy())
+    def from_probabilities(cls, probabilities: FloatArray, truth: list[str], labels: Sequence[str]) -> Self:
+        return cls(np.array(truth), np.array(labels)[probabilities.argmax(axis=1)], probabilities.max(axis=1))
 
     @property
     def in_scope(self) -> NDArray[np.bool_]:
         return np.asarray(self.truth != OUT_OF_SCOPE)
+
+    @property
+    def correct(self) -> NDArray[np.bool_]:
+        """Whether each example is in scope and has the right label, however low its confidence."""
+        return np.asarray((self.predicted == self.truth) & self.in_scope)
 
     def threshold(self, reject_rate: float) -> float:
         """Return the highest threshold that rejects at most that share of correct in-scope predictions.
 
         It is rounded down to three decimal places.
         """
-        scores = self.confidence[(self.predicted == self.truth) & self.in_scope]
+        scores = self.confidence[self.correct]
         quantile = np.quantile(scores, reject_rate, method="lower") if len(scores) else 0.0
         return int(1000 * quantile) / 1000
 
     def rejected(self, threshold: float) -> NDArray[np.bool_]:
         return np.asarray((self.predicted == OUT_OF_SCOPE) | (self.confidence < threshold))
 
+    def wrong(self, threshold: float) -> NDArray[np.bool_]:
+        """Return which examples are mistakes. Out of scope, those are the ones that are not rejected."""
+        rejected = self.rejected(threshold)
+        return np.where(self.in_scope, rejected | ~self.correct, ~rejected)
+
     def accuracy(self, threshold: float) -> float | None:
         """Return the accuracy on in-scope examples. A rejected one counts as wrong."""
-        return _mean(((self.predicted == self.truth) & ~self.rejected(threshold))[self.in_scope])
+        return _mean(~self.wrong(threshold)[self.in_scope])
 
     def rejection_rate(self, threshold: float) -> float | None:
         """Return the share of in-scope examples that are rejected."""

@@ -12,7 +12,7 @@ from app.encoders.micro_batches import group_by_length, token_budget
 from app.encoders.models.encoder import Encoder
 from app.encoders.router.dataset import RouterDataset
 from app.encoders.router.heads import TrainedHead
-from app.errors import ModelFault
+from app.errors import ConfigError, ModelFault
 
 BATCH_SIZE = 64
 HEAD_LR_MULTIPLIER = 30  # the head's weights are that much larger than the encoder's
@@ -24,25 +24,49 @@ class FineTuningArgs(NamedTuple):
 
     epochs: int
     learning_rate: float
+    layers: int | None = None  # how many of the encoder's last layers to train, or None for all
 
 
-def fine_tune(encoder: Encoder, head: TrainedHead, data: RouterDataset, args: FineTuningArgs) -> None:
+def mixed_precision(encoder: Encoder, bf16: bool) -> torch.autocast:
+    """Return a context in which matrix products are in bfloat16 if `bf16`. The weights stay in float32."""
+    return torch.autocast(encoder.transformer.device.type, torch.bfloat16, enabled=bf16)
+
+
+def freeze(encoder: Encoder, layers: int | None) -> torch.nn.Module:
+    """Freeze the weights that fine-tuning leaves alone, and return the module that holds the others."""
+    transformer = encoder.transformer
+    # The examples hold few of the words, and updating only those would move them away from their synonyms.
+    transformer.get_input_embeddings().requires_grad_(False)
+    if layers is None:
+        return encoder
+    depth = getattr(transformer.config, "num_hidden_layers", None)
+    lists = (module for module in transformer.modules() if isinstance(module, torch.nn.ModuleList))
+    if (stack := next((module for module in lists if len(module) == depth), None)) is None:
+        raise ConfigError(f"--layers cannot find separate layers in {type(transformer).__name__}. Omit it.")
+    if layers > len(stack):
+        raise ConfigError(f"--layers is {layers}, and the encoder has only {len(stack)}.")
+    transformer.requires_grad_(False)
+    return stack[-layers:].requires_grad_(True)
+
+
+def fine_tune(
+    encoder: Encoder, head: TrainedHead, data: RouterDataset, args: FineTuningArgs, bf16: bool
+) -> None:
     """Train both in place. The head must be fitted first, as a random one's gradients harm the encoder."""
     torch.manual_seed(0)
     batches = [
         b.tolist() for _ in range(args.epochs) for b in torch.randperm(len(data.inputs)).split(BATCH_SIZE)
     ]
-    # The examples hold few of the words, and updating only those would move them away from their synonyms.
-    encoder.transformer.get_input_embeddings().requires_grad_(False)
+    trained_part = freeze(encoder, args.layers)
     trainable = [weight for weight in encoder.transformer.parameters() if weight.requires_grad]
     optimiser = torch.optim.AdamW(trainable, lr=args.learning_rate, fused=True)
     optimiser.add_param_group({"params": head.parameters(), "lr": args.learning_rate * HEAD_LR_MULTIPLIER})
     lr_scheduler = get_linear_schedule_with_warmup(optimiser, len(batches) // 10, len(batches))
 
-    encoder.train()
+    trained_part.train()  # frozen layers get no dropout
     for batch in (progress := tqdm(batches, "Fine-tuning", unit="step")):
         total = 0.0
-        for loss in _losses(encoder, head, data, batch):
+        for loss in _losses(encoder, head, data, batch, bf16):
             loss.backward()
             total += loss.item()
         if not torch.nn.utils.clip_grad_norm_(trainable, 1.0).isfinite():
@@ -55,15 +79,18 @@ def fine_tune(encoder: Encoder, head: TrainedHead, data: RouterDataset, args: Fi
 
 
 def _losses(
-    encoder: Encoder, head: TrainedHead, data: RouterDataset, batch: list[int]
+    encoder: Encoder, head: TrainedHead, data: RouterDataset, batch: list[int], bf16: bool
 ) -> Iterator[torch.Tensor]:
     """Yield a batch's loss in micro-batches of similar lengths, which saves padding and bounds memory."""
     lengths = [len(data.inputs[index]) * data.tokenizer.spec.num_sequences for index in batch]
     sample_weights = data.sample_weights
-    for group in group_by_length(lengths, token_budget(encoder.transformer.device.type) // 2):
+    # Activations take half the memory in bfloat16, and the weights are cast again for every micro-batch.
+    budget = token_budget(encoder.transformer.device.type) // (1 if bf16 else 2)
+    for group in group_by_length(lengths, budget):
         indices = [batch[position] for position in group]
         ids, mask, features = data.tokenizer.collate([data.inputs[index] for index in indices])
-        embeddings = encoder(encoder.to_tensor(ids), encoder.to_tensor(mask)).cpu()
+        with mixed_precision(encoder, bf16):
+            embeddings = encoder(encoder.to_tensor(ids), encoder.to_tensor(mask)).float().cpu()
         logits, targets = head(embeddings, torch.from_numpy(features)), data.targets[indices]
         losses = cross_entropy(logits, targets, reduction="none", label_smoothing=LABEL_SMOOTHING)
         yield losses @ sample_weights[indices] / BATCH_SIZE
