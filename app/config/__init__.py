@@ -6,13 +6,16 @@ from app.config.base import (
     NAME_PATTERN,
     NAME_RULE,
     REGISTRY,
+    TARGET_PATTERN,
     BackendConfig,
     Name,
     QueueConfig,
     SamplingConfig,
     Section,
     SystemPrompt,
+    TargetName,
     nearest,
+    unversioned,
 )
 from app.config.encoders import CustomModuleConfig, EmbedderConfig, EncoderConfig, RerankerConfig
 from app.config.generator import (
@@ -24,17 +27,26 @@ from app.config.generator import (
     StageConfig,
     name_layers,
 )
-from app.config.router import RouteConfig, RouteParams, RouterConfig, Routing, check_routers
+from app.config.router import (
+    DecisionLogConfig,
+    RouteConfig,
+    RouteParams,
+    RouterConfig,
+    Routing,
+    check_routers,
+)
 
 __all__ = [
     "INGRESS",
     "NAME_PATTERN",
     "NAME_RULE",
     "REGISTRY",
+    "TARGET_PATTERN",
     "AdapterConfig",
     "BackendConfig",
     "Config",
     "CustomModuleConfig",
+    "DecisionLogConfig",
     "DiskCacheConfig",
     "EmbedderConfig",
     "EncoderConfig",
@@ -54,9 +66,11 @@ __all__ = [
     "SpeculationConfig",
     "StageConfig",
     "SystemPrompt",
+    "TargetName",
     "Weights",
     "check_routers",
     "name_layers",
     "nearest",
     "parse_config",
+    "unversioned",
 ]

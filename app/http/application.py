@@ -10,10 +10,14 @@ from starlette.types import ASGIApp
 
 from app.errors import RoundhouseError
 from app.gateway.gateway import Gateway
+from app.http.admin import aliases, decisions, status, teams, versions
 from app.http.admin import routes as admin
-from app.http.admin import status
 from app.http.anthropic import routes as anthropic
+from app.http.batches import files
+from app.http.batches import routes as batches
+from app.http.console import markdown
 from app.http.console.middleware import ConsoleMiddleware
+from app.http.console.openapi import with_examples
 from app.http.embeddings import classify, cohere, rerank, tei, vectors
 from app.http.embeddings import openai as openai_embeddings
 from app.http.errors import error_response
@@ -35,15 +39,24 @@ _ROUTES = (
     cohere,
     tei,
     classify,
+    decisions,
     tokenize,
+    files,
+    batches,
     status,
+    teams,
+    versions,
+    aliases,
     admin,
+    markdown,
 )
 _EXPOSED_HEADERS = (
     "Retry-After",
+    "X-Decision-Id",
     "X-Ignored",
     "X-Model-Fingerprint",
     "X-Request-Id",
+    "X-Route-Below-Threshold",
     "X-Route-Confidence",
     "X-Route-Fallback",
     "X-Route-Label",
@@ -61,17 +74,18 @@ class _Application(FastAPI):
         )
 
     def openapi(self) -> dict[str, Any]:
-        """Add the API key to the document, as FastAPI cannot see that the guard checks one."""
+        """Add examples to the document, and the API key, as FastAPI cannot see that the guard checks one."""
         document, keys = super().openapi(), self.state.keys
-        if keys.api or keys.admin:
+        if keys.are_required or keys.admin:
             document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
             document["security"] = [{"key": []}]
-        return document
+        return with_examples(document, self.state.gateway.view)
 
 
 def create_app(gateway: Gateway, api_key: str | None, admin_key: str | None = None) -> FastAPI:
     app = _Application(title="Roundhouse", docs_url=None, redoc_url=None)
-    app.state.gateway, app.state.keys = gateway, ApiKeys(api_key, admin_key)
+    app.state.gateway = gateway
+    app.state.keys = ApiKeys(api_key, admin_key, lambda: app.state.gateway.view.catalog.keys)
     for routes in _ROUTES:
         app.include_router(routes.router)
     for error in (RoundhouseError, RequestValidationError, HTTPException, Exception):

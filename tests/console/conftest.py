@@ -9,6 +9,7 @@ import pytest
 import uvicorn
 
 from app.http.application import create_app
+from app.messages import Delta, Started
 from tests.console.browser import chromium, watched_page
 from tests.http.conftest import ScriptedBackend, make_gateway
 from tests.servers import eventually
@@ -34,11 +35,25 @@ class PausingBackend(ScriptedBackend):
             self.open_streams -= 1
 
 
+def halting(backend, after=1):
+    """Have replies stop after this many of their two deltas, until the result is set."""
+    go_on = threading.Event()
+    backend.events = [Started("abc", 5, 2), Delta("Hel", [1]), Delta("lo", [2, 3], "stop")]
+    backend.events.insert(1 + after, go_on)
+    return go_on
+
+
+def last_history(backend, model):
+    """The texts of the messages that `model` was last sent."""
+    request = [request for request in backend.requests if request.target.model == model][-1]
+    return [message["content"] for message in request.prompt.messages]
+
+
 class Site:
     """The application on a port of its own, under a route prefix as Serve would put it."""
 
-    def __init__(self, gateway, api_key, prefix):
-        self._app, self._prefix, self._port = create_app(gateway, api_key), prefix, 0
+    def __init__(self, gateway, api_key, prefix, admin_key=None):
+        self._app, self._prefix, self._port = create_app(gateway, api_key, admin_key), prefix, 0
         self.start()
         self.url = f"http://127.0.0.1:{self._port}{prefix}"
 
@@ -82,8 +97,8 @@ def visit(browser, gateway):
     """Opens a page. Its `site` is the server."""
     with ExitStack() as stack:
 
-        def visit(path="/", api_key=None, prefix="", **options):
-            site = Site(gateway, api_key, prefix)
+        def visit(path="/", api_key=None, prefix="", admin_key=None, **options):
+            site = Site(gateway, api_key, prefix, admin_key)
             stack.callback(site.stop)
             page = stack.enter_context(watched_page(browser, site.url + path, **options))
             page.site = site

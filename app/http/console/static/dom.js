@@ -19,6 +19,14 @@ export function update(parent, ...children) {
   });
 }
 
+/** A click on a button inside `root` calls the handler that its `data-action` names, with its `dataset`. */
+export function onAction(root, handlers) {
+  root.addEventListener("click", ({ target }) => {
+    const button = target.closest("[data-action]");
+    if (button) handlers[button.dataset.action]?.({ ...button.dataset });
+  });
+}
+
 /** Tell a screen reader. */
 export function announce(text) {
   byId("announcer").replaceChildren(text);
@@ -40,8 +48,11 @@ function fill(element, attributes, children) {
   return element;
 }
 
+/** A button is never reused for another action or row, or it could change its meaning while it has the focus. */
+const identity = (node) => (node.dataset?.action ? JSON.stringify(node.dataset) : node.nodeName);
+
 function reshape(present, wanted) {
-  if (present instanceof Text || present.nodeName !== wanted.nodeName) return present.replaceWith(wanted);
+  if (present instanceof Text || identity(present) !== identity(wanted)) return present.replaceWith(wanted);
   for (const name of present.getAttributeNames()) {
     if (!wanted.hasAttribute(name)) present.removeAttribute(name);
   }
