@@ -1,20 +1,24 @@
 """Calls the Hugging Face Hub, and turns each failure into a one-line LoadError with a cause and a remedy."""
 
 import errno
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import httpx2
 import huggingface_hub
 from huggingface_hub import constants, errors
+from huggingface_hub.utils import filter_repo_objects
 
 from app.errors import LoadError
 
 # Enough to load any model that we serve, and none of the ONNX, TensorFlow or training copies beside it.
 _ALLOW_PATTERNS = ["*.safetensors", "*.json", "*.jinja", "*.txt", "*.model", "*.py", "adapter_model.bin"]
 _IGNORE_PATTERNS = ["onnx/*", "openvino/*", "original/*", "checkpoint-*", "consolidated*"]
+_WEIGHT_SUFFIXES = (".safetensors", ".bin")
 
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
@@ -40,24 +44,71 @@ def download(repo: str, file: str, revision: str | None, cached_only: bool = Fal
     with _hub_errors(repo, revision, file):
         if file:
             return Path(huggingface_hub.hf_hub_download(repo, file, revision=revision, **options))
-        snapshot = partial(
-            huggingface_hub.snapshot_download,
-            repo,
-            revision=revision,
-            ignore_patterns=_IGNORE_PATTERNS,
-            **options,
-        )
-        folder = Path(snapshot(allow_patterns=_ALLOW_PATTERNS))
+        snapshot = partial(_snapshot, repo, revision, cached_only)
+        folder = snapshot(_ALLOW_PATTERNS, is_whole=_has_weights)
         if pickles := _pickle_patterns(folder):
-            snapshot(allow_patterns=pickles)
+            snapshot(pickles, is_whole=_has_weights)
         return folder
+
+
+def _snapshot(
+    repo: str, revision: str | None, cached_only: bool, patterns: list[str], is_whole: Callable[[Path], bool]
+) -> Path:
+    """Download the files that match `patterns`.
+
+    Some mirrors cannot list a commit's tree. The library then fails, or returns whatever it has
+    cached, however little that is.
+    """
+    filters: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": _IGNORE_PATTERNS}
+    try:
+        folder = Path(
+            huggingface_hub.snapshot_download(
+                repo, revision=revision, local_files_only=cached_only, **filters
+            )
+        )
+    except errors.LocalEntryNotFoundError as error:
+        if isinstance(error.__cause__, errors.HfHubHTTPError) and (
+            found := _file_by_file(repo, revision, filters)
+        ):
+            return found
+        raise
+    if not (cached_only or constants.HF_HUB_OFFLINE or is_whole(folder)):
+        with suppress(errors.HfHubHTTPError, httpx2.HTTPError):  # loading it will name what is missing
+            _file_by_file(repo, revision, filters)
+    return folder
+
+
+def _file_by_file(repo: str, revision: str | None, filters: dict[str, Any]) -> Path | None:
+    """Download the files that the model's description lists. None if the hub describes no such revision."""
+    info, folder = _describe(repo, revision or "main"), None
+    if info:
+        names = filter_repo_objects((each.rfilename for each in info.siblings or ()), **filters)
+        for name in sorted(names, key=lambda name: (name.endswith(_WEIGHT_SUFFIXES), name)):  # weights last
+            path = Path(huggingface_hub.hf_hub_download(repo, name, revision=info.sha))
+            folder = path.parents[name.count("/")]
+    return folder
+
+
+def _describe(repo: str, revision: str) -> Any:
+    """Return the description of a revision. A mirror may have a commit's only as that of the newest."""
+    for asked in (revision, None, "main"):
+        with suppress(errors.HfHubHTTPError):
+            if revision in (asked, (info := _HubApi().repo_info(repo, revision=asked)).sha):
+                return info
+    return None
+
+
+def _has_weights(folder: Path) -> bool:
+    """Whether a folder has a weights file, and the last of any numbered ones."""
+    names = [path.name for path in folder.rglob("*") if path.suffix in _WEIGHT_SUFFIXES]
+    shards = [found for name in names if (found := re.search(r"-(\d+)-of-(\d+)\.", name))]
+    return any(found[1] == found[2] for found in shards) if shards else bool(names)
 
 
 def download_config(repo: str, revision: str | None) -> Path:
     """Download `config.json` alone. As a part of a snapshot, it does not pass for the whole model later."""
     with _hub_errors(repo, revision):
-        folder = huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=["config.json"])
-    return Path(folder) / "config.json"
+        return _snapshot(repo, revision, False, ["config.json"], is_whole=lambda _: True) / "config.json"
 
 
 def _pickle_patterns(folder: Path) -> list[str]:

@@ -22,6 +22,7 @@ FILES = {
         "pytorch_model.bin": b"old",
         "model.safetensors": b"new",
     },
+    "org/mirrored": {"config.json": b"{}", "model.safetensors": b"weights", "training_args.bin": b"other"},
     "org/t5": {"config.json": b'{"is_encoder_decoder": true}', "model.safetensors": b"t5"},
     "org/jamba": {"config.json": b'{"model_type": "jamba"}', "model.safetensors": b"jamba"},
     "org/v4": {"config.json": b'{"model_type": "deepseek_v4"}', "model.safetensors": b"v4"},
@@ -30,6 +31,13 @@ FILES = {
 
 def serve_files(path, repo):
     files = {name: (data, hashlib.sha1(data).hexdigest()) for name, data in FILES[repo].items()}
+    if repo == "org/mirrored" and path.startswith("/api/models/"):  # it describes only the newest commit
+        description = {"id": repo, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+        return (
+            (404, {}, b"")
+            if COMMIT in path or "2" * 40 in path
+            else (200, {}, json.dumps(description).encode())
+        )
     if "/tree/" in path:
         tree = [
             {"type": "file", "path": name, "size": len(data), "oid": oid}
@@ -140,3 +148,12 @@ def test_a_model_is_refused_by_its_config_before_its_weights_are_downloaded(hub,
 
     check_before_download("org/both", COMMIT)
     assert not sources.is_downloaded("org/both", COMMIT)
+
+
+@pytest.mark.parametrize("revision", [None, COMMIT])
+def test_a_mirror_that_lists_no_trees_serves_its_newest_commit_and_no_other(hub, revision):
+    assert sources.fetch_config("org/mirrored", revision)  # which leaves a snapshot without weights
+    folder = sources.fetch("org/mirrored", revision)
+    assert sorted(path.name for path in folder.iterdir()) == ["config.json", "model.safetensors"]
+    with pytest.raises(LoadError, match="answered 404"):
+        sources.fetch("org/mirrored", "2" * 40)
