@@ -20,6 +20,7 @@ from benchmarks.architectures import expert_adapters, expert_cache, granite_agai
 from benchmarks.disk_cache import after_restart
 from benchmarks.inputs import ENCODER, LARGE, SMALL, Words, random_adapters
 from benchmarks.load import Body, Client, closed_loop, completion
+from benchmarks.power import power_limit
 from benchmarks.servers import CORES, application, generator, roundhouse
 from benchmarks.streaming import many_streams, smoothness, under_overload
 from benchmarks.workloads import TOKENS_OUT, Embed, Figures, Generate
@@ -244,4 +245,5 @@ EXPERIMENTS: dict[str, Experiment] = {
     "Routing": routing,
     "Sharing the cores": sharing,
     "HTTP and Ray": overhead,
+    "Power limit": power_limit,
 }

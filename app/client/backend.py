@@ -108,6 +108,7 @@ class LocalBackend:
     # RegistryClient
 
     async def refresh(self) -> None:
+        self.generator.set_power(self._store.catalog.power_percents[self._name])
         self.gateway.update(
             RegistrySnapshot({}, self._store.catalog, has_batches=self._stores.batches.has_work)
         )

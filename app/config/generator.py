@@ -28,6 +28,7 @@ from app.config.base import (
 )
 
 MAX_STAGES = 64
+PowerPercent = Annotated[int, Field(ge=1, le=100)]
 ToolFormat = Literal[
     "deepseek_dsml",
     "deepseek_v3",
@@ -149,6 +150,7 @@ class GeneratorConfig(BackendConfig):
     kv_cache_dtype: Literal["auto", "float16", "int8"] = "auto"
     expert_cache_gb: PositiveFloat | None = None  # None: all experts are in memory
     max_batch_tokens: PositiveInt | None = None
+    power_percent: PowerPercent = 100  # the share of time that the engine may compute
     disk_cache: DiskCacheConfig | None = None
     runtime: Literal["auto", "torch", "triton"] = "auto"
     quantization: Literal["int8", "int4"] | None = None  # None: as the source has its weights

@@ -91,8 +91,13 @@ class GeneratorReplica(GeneratingReplica[GeneratorConfig, "AsyncEngine"]):
     async def close(self, engine: "AsyncEngine") -> None:
         await self.in_thread(engine.close)
 
+    def set_power(self, engine: "AsyncEngine", percent: int) -> None:
+        engine.set_power(percent)
+
     def describe(self, engine: "AsyncEngine", report: ReplicaReport) -> ReplicaReport:
-        return replace(report, stats=engine.stats(), adapters=engine.adapter_states())
+        return replace(
+            report, stats=engine.stats(), adapters=engine.adapter_states(), power_percent=engine.power_percent
+        )
 
     async def check_health(self) -> None:
         await super().check_health()

@@ -13,13 +13,13 @@ from ray import serve
 from app.config import INGRESS, Config
 from app.deployments.loopback import confine_to_loopback
 from app.deployments.polls import PollTracker
-from app.deployments.reports import ReplicaReport, ReportTracker
+from app.deployments.reports import ReplicaReport, ReportReply, ReportTracker
 from app.deployments.watcher import ReplicaWatcher
 from app.errors import RoundhouseError, as_value
 from app.messages import Result
 from app.metrics import Meter, MetricSamples
 from app.registry.catalog import AdapterEntry
-from app.registry.changes import Change, SetAlias, SetLoaded, VersionChange
+from app.registry.changes import Change, SetAlias, SetLoaded, SetPower, VersionChange
 from app.registry.responses import ResponseStore
 from app.registry.state import DesiredState, IngressReport, RegistrySnapshot
 from app.registry.stores import Stores
@@ -71,14 +71,13 @@ class RegistryReplica:
             catalog.desired_load_id(deployment), preload, catalog.router_folders.get(deployment)
         )
 
-    async def report(self, deployment: str, replica: str, report: ReplicaReport) -> tuple[int | None, bool]:
-        """Take a replica's report. Returns the desired load's id, and whether any replica serves it."""
+    async def report(self, deployment: str, replica: str, report: ReplicaReport) -> ReportReply:
         self._reports.add(deployment, replica, report)
         self._watcher.heard_from(replica)
-        desired = self._store.catalog.desired_load_id(deployment)
-        return desired, any(
-            each.is_ready(desired) and not each.error for each in self._reports.of(deployment)
-        )
+        catalog = self._store.catalog
+        desired = catalog.desired_load_id(deployment)
+        is_served = any(each.is_ready(desired) and not each.error for each in self._reports.of(deployment))
+        return ReportReply(desired, is_served, catalog.power_percents.get(deployment))
 
     async def report_failure(self, deployment: str, cause: str) -> None:
         self._reports.errors[deployment] = cause
@@ -161,6 +160,9 @@ class RegistryReplica:
             model = change.model if isinstance(change, SetLoaded) else change.name
             desired = catalog.desired_load_id(model)
             return all(report.load_id == desired for report in self._reports.of(model))
+        if isinstance(change, SetPower):
+            percent = catalog.power_percents[change.generator]
+            return all(each.power_percent in (None, percent) for each in self._reports.of(change.generator))
         return True
 
     async def _scan_and_sleep(self) -> None:

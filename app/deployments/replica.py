@@ -21,7 +21,7 @@ from app.config import BackendConfig, QueueConfig
 from app.deployments.downloads import download_from_registry
 from app.deployments.loopback import confine_to_loopback
 from app.deployments.registry import POLL_TIMEOUT_S, poll_registry
-from app.deployments.reports import ReplicaReport
+from app.deployments.reports import ReplicaReport, ReportReply
 from app.deployments.resources import check_gpu, claim_resources, node_suffix
 from app.errors import LoadError, ModelUnavailable, RoundhouseError
 from app.memory import return_memory, trim_heap
@@ -88,6 +88,9 @@ class ModelReplica(ABC, Generic[ConfigT, EngineT]):
     async def close(self, engine: EngineT) -> None:
         """Release what dropping the engine would not."""
 
+    def set_power(self, engine: EngineT, percent: int) -> None:
+        """Limit the share of time that the engine computes. Only generators have such a limit."""
+
     def describe(self, engine: EngineT, report: ReplicaReport) -> ReplicaReport:
         """Add the engine's statistics to a report."""
         return report
@@ -145,7 +148,10 @@ class ModelReplica(ABC, Generic[ConfigT, EngineT]):
         report = self.describe(self.engine, self._report) if self.engine else self._report
         report = replace(report, serves_while_loading=bool(self.engine) and self.serves_while_loading)
         async with asyncio.timeout(POLL_TIMEOUT_S):
-            desired, self._peer_is_ready = await self._registry.report.remote(self.name, self._id, report)
+            reply: ReportReply = await self._registry.report.remote(self.name, self._id, report)
+        desired, self._peer_is_ready = reply.load_id, reply.is_served
+        if self.engine and reply.power_percent:
+            self.set_power(self.engine, reply.power_percent)
         if desired != self._report.load_id and not self._reloads:
             self._report = ReplicaReport(desired, "unloading" if desired is None else "loading")
             swaps = desired is not None and report.serves_while_loading

@@ -26,9 +26,19 @@ class ReplicaReport:
     adapters: dict[str, AdapterState] = field(default_factory=dict)  # by digest
     missing_layers: tuple[str, ...] = ()  # of the stages that a pipeline still waits for
     serves_while_loading: bool = False
+    power_percent: int | None = None  # of a loaded generator
 
     def is_ready(self, desired: int | None) -> bool:
         return self.phase == "ready" and self.load_id == desired
+
+
+@dataclass(frozen=True)
+class ReportReply:
+    """The registry's answer to a replica's report."""
+
+    load_id: int | None  # the load that the replica should serve
+    is_served: bool  # whether any replica serves that load
+    power_percent: int | None  # of a generator
 
 
 class ReportTracker:

@@ -81,7 +81,7 @@ class AsyncEngine:
         )
         self._outputs = StepOutputs()
         self._grammar_threads = ThreadPoolExecutor(64)  # so that slow grammars cannot hold up tokenization
-        self._core = base.start_engine(after_step=self._outputs.flush)
+        self._core = base.start_engine(self._outputs.flush, config.power_percent)
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Started | Delta, None]:
         """Yield `Started` once the request is scheduled, and then the deltas of all its choices.
@@ -116,6 +116,14 @@ class AsyncEngine:
     def adapter_states(self) -> dict[str, AdapterState]:
         """Return the state of each adapter that is loading, loaded or failed, by its digest."""
         return self._adapters.states()
+
+    @property
+    def power_percent(self) -> int:
+        return self._core.power_percent
+
+    def set_power(self, percent: int) -> None:
+        """Change the share of time that the engine may compute."""
+        self._core.set_power(percent)
 
     def check_health(self) -> None:
         """Raise `ReplicaLost` if the engine core has stopped or is stuck."""

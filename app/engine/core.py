@@ -1,12 +1,10 @@
-"""The engine's step (schedule, run, sample, process outputs), and the thread that repeats it."""
+"""The engine's step: schedule, run, sample, process outputs."""
 
 import logging
 import threading
-import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 
 import torch
 
@@ -20,7 +18,6 @@ from app.engine.speculation.speculator import Speculator
 from app.errors import ModelFault, OutOfMemory, ReplicaLost, RoundhouseError
 
 logger = logging.getLogger(__name__)
-STEP_TIMEOUT_S = 120.0  # after so long on one batch, the engine is reported as unhealthy
 
 
 class EngineCore:
@@ -45,12 +42,13 @@ class EngineCore:
         self._disk_cache = DiskCache(disk, self._kv_cache, self.wakeup) if disk else None
         self._requests: dict[Sequence, EngineRequest] = {}
 
-    def step(self) -> bool:
+    def step(self, start_batches: bool = True) -> bool:
         """Start as many batches as the model runner takes, then finish the oldest. False if none finished.
 
         A local model takes one batch and runs it at once. A pipeline keeps one in flight for each stage.
         """
-        while len(self.batches) < self._runner.max_in_flight and (schedule := self._schedule()):
+        max_in_flight = self._runner.max_in_flight if start_batches else 0
+        while len(self.batches) < max_in_flight and (schedule := self._schedule()):
             self._run(schedule)
         if not self.batches or not self.batches[0].logits.done():
             return False
@@ -85,6 +83,10 @@ class EngineCore:
             **self._kv_cache.group.stats(),
             **self._runner.stats(),
         } | (self._disk_cache.stats() if self._disk_cache else {})
+
+    def rest(self) -> None:
+        """Put the model's threads to sleep until the next step."""
+        self._runner.rest()
 
     def fail_requests(self) -> None:
         while self._requests:
@@ -199,68 +201,3 @@ class EngineCore:
             logger.error("A generation failed", exc_info=error)
             error = ModelFault(f"Generation failed: {error!r}")
         request.listener.on_error(error)
-
-
-class EngineThread:
-    """A thread that steps an `EngineCore`. Other threads queue commands for it, which run between steps."""
-
-    def __init__(self, core: EngineCore, after_step: Callable[[], None]) -> None:
-        self._core, self._after_step = core, after_step
-        self._has_stopped = False
-        self._stop_lock = threading.Lock()  # so that a request is either refused or seen by the last step
-        self._commands: deque[Callable[[], None]] = deque()
-        self._closing = False
-        self._busy_since: float | None = None  # when it began to run, or to wait for, the oldest batch
-        self._thread = threading.Thread(target=self._loop, name="engine", daemon=True)
-        self._thread.start()
-
-    def submit(self, request: EngineRequest) -> None:
-        with self._stop_lock:
-            self.check_health()
-            self._commands.append(partial(self._core.add_request, request))
-        self._core.wakeup.set()
-
-    def cancel(self, request: EngineRequest) -> None:
-        self._commands.append(partial(self._core.remove_request, request))
-        self._core.wakeup.set()
-
-    def stats(self) -> dict[str, int]:
-        return self._core.stats()
-
-    def check_health(self) -> None:
-        """Raise `ReplicaLost` if the thread has stopped or is stuck."""
-        if self._has_stopped:
-            raise ReplicaLost("The engine has stopped.")
-        if (since := self._busy_since) is not None and time.monotonic() - since > STEP_TIMEOUT_S:
-            raise ReplicaLost(f"The engine has been stuck in one step for {STEP_TIMEOUT_S:g} s.")
-
-    def close(self) -> None:
-        """Close the core, and wait for the thread to end."""
-        self._closing = True
-        self._core.wakeup.set()
-        self._thread.join()
-
-    def _loop(self) -> None:
-        try:
-            self._core.wakeup.wait()
-            while not self._closing:
-                self._run_commands()
-                self._busy_since = self._busy_since or time.monotonic()
-                progressed = self._core.step()
-                self._after_step()
-                if progressed or not self._core.batches:
-                    self._busy_since = None
-                if not progressed:
-                    self._core.wakeup.wait()
-                    self._core.wakeup.clear()
-        finally:
-            with self._stop_lock:
-                self._has_stopped = True
-            self._run_commands()  # so that the requests still queued are failed too
-            self._core.fail_requests()
-            self._after_step()
-            self._core.close()
-
-    def _run_commands(self) -> None:
-        while self._commands:
-            self._commands.popleft()()

@@ -9,7 +9,8 @@ from transformers import AutoTokenizer
 
 from app import sources
 from app.config import GeneratorConfig
-from app.engine.core import EngineCore, EngineThread
+from app.engine.core import EngineCore
+from app.engine.engine_thread import EngineThread
 from app.engine.kv_cache.disk import DiskStorage
 from app.engine.kv_cache.sizing import plan_cache
 from app.engine.model_runner import LocalModelRunner, ModelRunner
@@ -49,8 +50,11 @@ class LoadedBaseModel:
     warnings: list[str]
     disk: DiskStorage | None = None
 
-    def start_engine(self, after_step: Callable[[], None] = lambda: None) -> EngineThread:
-        return EngineThread(EngineCore(self.runner, self.scheduler, self.speculator, self.disk), after_step)
+    def start_engine(
+        self, after_step: Callable[[], None] = lambda: None, power_percent: int = 100
+    ) -> EngineThread:
+        core = EngineCore(self.runner, self.scheduler, self.speculator, self.disk)
+        return EngineThread(core, after_step, power_percent)
 
 
 def load_base_model(

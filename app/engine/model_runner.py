@@ -70,6 +70,9 @@ class ModelRunner(Protocol):
     def load_adapter(self, folder: Path, files: AdapterFiles) -> LoRAAdapter:
         """Load an adapter, on any thread. Its memory is freed once nothing refers to its `lora`."""
 
+    def rest(self) -> None:
+        """Put the threads that compute to sleep until the next forward pass."""
+
     def stats(self) -> dict[str, int]: ...
 
     def close(self) -> None: ...
@@ -102,6 +105,9 @@ class LocalModelRunner:
 
     def load_adapter(self, folder: Path, files: AdapterFiles) -> LoRAAdapter:
         return load_adapter(folder, self._decoder)
+
+    def rest(self) -> None:
+        self._decoder.kernels.rest()
 
     def stats(self) -> dict[str, int]:
         return self._decoder.kernels.stats()

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from app.engine.core import EngineThread
+from app.engine.engine_thread import EngineThread
 from app.engine.input_processor import TokenizedPrompt, make_engine_request, prompt_outputs
 from app.engine.request import EngineRequest
 from app.engine.served_model import ServedModel

@@ -293,6 +293,9 @@ class Kernels(Protocol):
     def to_torch(self, x: Activations) -> torch.Tensor:
         """Return activations as a tensor that shares their memory."""
 
+    def rest(self) -> None:
+        """Put the kernels' threads to sleep now. Otherwise they poll for work for a few milliseconds."""
+
     def stats(self) -> dict[str, int]:
         """Return the counters of the expert cache, if there is one."""
 

@@ -131,6 +131,9 @@ class TorchStorage:
     def to_torch(self, x: Tensor) -> Tensor:
         return x
 
+    def rest(self) -> None:
+        pass
+
     def stats(self) -> dict[str, int]:
         return {}
 

@@ -82,6 +82,7 @@ class Catalog:
     adapter_versions: dict[str, AdapterEntry] = field(default_factory=dict)  # of those, by `name@number`
     router_folders: dict[str, str] = field(default_factory=dict)  # of each whose current version was pushed
     keys: dict[str, TeamKey] = field(default_factory=dict)  # by digest
+    power_percents: dict[str, int] = field(default_factory=dict)  # of every generator
 
     def adapter(self, target: str) -> AdapterEntry | None:
         """The adapter that a name stands for, with or without a version."""

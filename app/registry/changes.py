@@ -76,6 +76,14 @@ class SetRouting:
 
 
 @dataclass(frozen=True)
+class SetPower:
+    """A change to the share of time that a generator may compute."""
+
+    generator: str
+    percent: int | None  # None goes back to the config
+
+
+@dataclass(frozen=True)
 class AddKey:
     """A change that adds a team's key."""
 
@@ -98,6 +106,7 @@ Change = (
     | SetAlias
     | SetLoaded
     | SetRouting
+    | SetPower
     | AddKey
     | RevokeKey
 )

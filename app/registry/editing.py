@@ -20,6 +20,7 @@ from app.registry.changes import (
     RevokeKey,
     SetAlias,
     SetLoaded,
+    SetPower,
     SetRouting,
     SetVersion,
     UnregisterAdapter,
@@ -59,6 +60,8 @@ class StateEditor:
                 self._set_loaded(model, loaded)
             case SetRouting(router, keys):
                 self._set_routing(router, keys)
+            case SetPower(generator, percent):
+                self._set_power(generator, percent)
             case AddKey(key):
                 self._add_key(key)
             case RevokeKey(name, purge):
@@ -205,6 +208,15 @@ class StateEditor:
             ) from None
         except ValueError as error:
             raise InvalidRequest(f"{error}.", "routes") from None
+
+    def _set_power(self, generator: str, percent: int | None) -> None:
+        if generator not in self._config.generators:
+            generators = list(self._config.generators)
+            raise ModelNotFound(f"'{generator}' is none of the generators: {generators}.", "name")
+        if percent is None:
+            self._saved.power_percents.pop(generator, None)
+        else:
+            self._saved.power_percents[generator] = percent
 
     def _kind_behind(self, name: str) -> str:
         return self._kind(next(iter(self._catalog.aliases.get(name, [name]))))

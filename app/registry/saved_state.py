@@ -38,6 +38,7 @@ class SavedState(BaseModel):
     histories: dict[str, History] = {}  # by adapter or router
     last_versions: dict[str, int] = {}  # kept after a removal, so that no number names two sets of weights
     keys: dict[str, TeamKey] = {}  # by name
+    power_percents: dict[str, int] = {}
 
     @classmethod
     def read(cls, database: Database, connection: sqlite3.Connection) -> Self:

@@ -160,6 +160,10 @@ class CatalogStore:
                 if history.current and not history.base
             },
             keys={key.digest: key for key in saved.keys.values()},
+            power_percents={
+                name: saved.power_percents.get(name, generator.power_percent)
+                for name, generator in config.generators.items()
+            },
         )
         if catalog != self.catalog or not catalog.version:
             self.catalog = replace(catalog, version=uuid.uuid4().hex)

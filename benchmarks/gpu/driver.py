@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from app.config import GeneratorConfig
-from app.engine.core import STEP_TIMEOUT_S
+from app.engine.engine_thread import STEP_TIMEOUT_S
 from app.engine.loading import load_base_model
 from app.engine.request import EngineRequest
 from app.engine.sampler import LogitsRow, Sampler, TokenMask

@@ -69,6 +69,19 @@ def test_a_bad_adapter_fails_alone_and_replaces_nothing(live, home):
     assert said(ask(live, "kept"))[0] == fingerprint
 
 
+def test_the_power_limit_changes_without_a_restart(live):
+    def limit(percent, name="chat", headers=ADMIN):
+        return live.http.put(f"/v1/generators/{name}/power", json={"power_percent": percent}, headers=headers)
+
+    expected = said(ask(live, "chat"))
+    assert limit(20).json()["power_percent"] == live.status("chat")["power_percent"] == 20
+    assert said(ask(live, "chat")) == expected
+    refused = [limit(0), limit(101), limit(50, "broken"), limit(50, headers={})]
+    assert [reply.status_code for reply in refused] == [400, 400, 404, 401]
+    reset = live.http.delete("/v1/generators/chat/power", headers=ADMIN)
+    assert reset.json()["power_percent"] == live.status("chat")["power_percent"] == 100
+
+
 def test_changes_need_the_admin_key_and_a_configured_folder(live, tiny):
     assert live.http.post("/v1/unload_lora_adapter", json={"lora_name": "broken"}).status_code == 401
     assert load(live, "x", tiny[1][0]).status_code == 400

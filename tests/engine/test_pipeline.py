@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from app.config import GeneratorConfig
-from app.engine import core as engine_module
+from app.engine import engine_thread
 from app.engine.kv_cache.manager import KVCacheManager
 from app.engine.loading import load_base_model
 from app.engine.pipeline.executor import ThreadStageExecutor
@@ -273,7 +273,7 @@ def test_decoding_sequences_are_spread_over_the_batches_in_flight():
 
 def test_an_engine_that_is_stuck_or_stopped_is_unhealthy_and_loses_its_requests(serve, monkeypatch):
     served, entered, go_on = serve(), threading.Event(), threading.Event()
-    monkeypatch.setattr(engine_module, "STEP_TIMEOUT_S", -1)
+    monkeypatch.setattr(engine_thread, "STEP_TIMEOUT_S", -1)
     served.engine.check_health()  # however long it is idle
 
     forward = NativeDecoder.forward

@@ -17,6 +17,7 @@ from app.registry.changes import (
     RegisterAdapter,
     SetAlias,
     SetLoaded,
+    SetPower,
     SetRouting,
     UnregisterAdapter,
 )
@@ -56,12 +57,14 @@ def test_every_change_survives_a_restart(start, tmp_path):
         SetAlias("prod", {"new": 1, "chat": 9}),
         UnregisterAdapter("own"),
         SetLoaded("embed", False),
+        SetPower("chat", 40),
         SetRouting("auto", {"routes": {"x": {"model": "new", "params": {"top_k": 1}}}}),
     ):
         store.apply(change)
     catalog = start().catalog
     assert replace(catalog, version="") == replace(store.catalog, version="")
     assert (set(catalog.adapters), catalog.desired_load_id("embed")) == ({"found", "new"}, None)
+    assert catalog.power_percents == {"chat": 40}
 
 
 def test_format_1_opens(start, tmp_path):
@@ -124,6 +127,7 @@ def test_a_route_reads_only_from_configured_folders(start, tmp_path, path):
         (SetAlias("a", {"chat": 1, "embed": 1}), InvalidRequest, "one kind"),
         (SetAlias("prod", {"embed": 1}), InvalidRequest, "one kind"),
         (SetAlias("a", None), ModelNotFound, "no alias"),
+        (SetPower("embed", 50), ModelNotFound, "none of the generators"),
         (SetRouting("chat", {}), ModelNotFound, "no router"),
         (SetRouting("auto", {"default": "auto"}), InvalidRequest, "cycle"),
         (SetRouting("auto", {"default": "embed"}), InvalidRequest, "cannot generate"),

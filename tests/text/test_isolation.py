@@ -6,7 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from app.engine.core import EngineThread
+from app.engine.engine_thread import EngineThread
 from app.errors import ContextLengthExceeded, InvalidRequest, ReplicaLost
 from app.messages import ChatPrompt, TextPrompt, Tool
 from app.text import tokenizer

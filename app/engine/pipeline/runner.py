@@ -81,6 +81,9 @@ class PipelineModelRunner:
             raise
         return replace(shards[-1], lora=reference, nbytes=sum(shard.nbytes for shard in shards))
 
+    def rest(self) -> None:
+        pass  # a stage's threads fall asleep by themselves, sooner than a call would reach them
+
     def stats(self) -> dict[str, int]:
         return {}
 

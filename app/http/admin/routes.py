@@ -1,20 +1,20 @@
-"""The routes that load adapters and models, and change routes. Each answers once every replica has it."""
+"""The routes that load adapters and models, and change settings. Each answers once every replica has it."""
 
 from typing import Annotated, Any, ClassVar
 
 from fastapi import APIRouter, Depends
 from pydantic import Field, PositiveInt
 
-from app.config import Name, SystemPrompt, nearest
+from app.config import Name, PowerPercent, SystemPrompt, nearest
 from app.errors import InvalidRequest, LoadError, ModelIdentityMismatch
 from app.gateway.gateway import Gateway
 from app.gateway.rollout import Rollout
-from app.http.admin.replies import PathName
+from app.http.admin.replies import PathName, changed
 from app.http.guard import require_admin
 from app.http.inputs import GatewayDep, RequestBody
 from app.http.replies import Json
 from app.registry.catalog import AdapterEntry
-from app.registry.changes import RegisterAdapter, SetLoaded, SetRouting, UnregisterAdapter
+from app.registry.changes import RegisterAdapter, SetLoaded, SetPower, SetRouting, UnregisterAdapter
 
 router = APIRouter(tags=["Admin"], dependencies=[Depends(require_admin)])
 
@@ -44,6 +44,12 @@ class UpdateRouterRequest(RequestBody):
     routes: dict[str, Any] | None = None
     default: str | dict[str, Any] | None = None
     min_confidence: float | None = None
+
+
+class SetPowerRequest(RequestBody):
+    """The share of time that a generator may compute."""
+
+    power_percent: PowerPercent
 
 
 class LoadModelRequest(RequestBody):
@@ -101,6 +107,20 @@ async def reset_routing(name: PathName, gateway: GatewayDep) -> Json:
     """Go back to the config's routes and threshold."""
     await gateway.registry.change(SetRouting(name, None))
     return Json({"name": name})
+
+
+@router.put("/v1/generators/{name:path}/power")
+async def set_power(name: PathName, body: SetPowerRequest, gateway: GatewayDep) -> Json:
+    """Change the share of time that a generator may compute. Running requests go on at the new pace."""
+    await gateway.registry.change(SetPower(name, body.power_percent))
+    return changed(gateway, {"name": name, "power_percent": body.power_percent})
+
+
+@router.delete("/v1/generators/{name:path}/power")
+async def reset_power(name: PathName, gateway: GatewayDep) -> Json:
+    """Go back to the config's `power_percent`."""
+    await gateway.registry.change(SetPower(name, None))
+    return Json({"name": name, "power_percent": gateway.config.generators[name].power_percent})
 
 
 @router.post("/v1/load_model")

@@ -107,6 +107,7 @@ def _describe(gateway: Gateway, name: str) -> dict[str, Any]:
         "adapter_states": {key: _describe_adapter(adapter, state) for key, adapter in adapters.items()},
         "routing": routing and routing.model_dump(include=set(Routing.model_fields), exclude_defaults=True),
         "logs_decisions": bool(getattr(config, "decision_log", None)),
+        "power_percent": view.catalog.power_percents.get(name),
         "engine": state.stats | _expert_hit_rate(state.stats),
     }
 

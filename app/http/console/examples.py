@@ -147,6 +147,12 @@ EXAMPLES = {
     "DELETE /v1/routers/{name}": Example(
         parameters={"name": Slot.ROUTER}, note="**The example resets a real router.**"
     ),
+    "PUT /v1/generators/{name}/power": Example(
+        {"power_percent": 90}, {"name": Slot.GENERATOR}, note="**The example limits a real generator.**"
+    ),
+    "DELETE /v1/generators/{name}/power": Example(
+        parameters={"name": Slot.GENERATOR}, note="**The example resets a real generator's limit.**"
+    ),
     "POST /v1/load_model": Example({"model": Slot.LAST_MODEL}),
     "POST /v1/unload_model": Example(
         {"model": Slot.LAST_MODEL},

@@ -291,6 +291,9 @@ class CpuKernels:
     def to_torch(self, x: Floats) -> torch.Tensor:
         return torch.from_numpy(x)
 
+    def rest(self) -> None:
+        self._pool.rest()
+
     def stats(self) -> dict[str, int]:
         return self._expert_cache.stats() if self._expert_cache else {}
 

@@ -21,7 +21,7 @@ from app.kernels.cpu.jit import I64, Ints, call_function, kernel, llvm_intrinsic
 
 # `state` has a row for each thread, and a last row for the job. Rows lie on separate cache lines.
 UNCLAIMED, RANGE_END = range(2)  # the columns of a thread's row
-ENTRY, ARGUMENTS, UNFINISHED, SLEEPERS, WAKE_FD, PIPE_BYTE = range(6)  # and of the job's
+ENTRY, ARGUMENTS, UNFINISHED, SLEEPERS, WAKE_FD, PIPE_BYTE, RESTING = range(7)  # and of the job's
 
 SPIN_COUNT = 4000  # how often an idle worker yields the CPU before it sleeps: a few milliseconds
 
@@ -44,6 +44,10 @@ class ThreadPool:
             args = self.state, worker_id, os.dup(sleep_fd)
             threading.Thread(target=_worker_main, args=args, daemon=True).start()
         os.close(sleep_fd)
+
+    def rest(self) -> None:
+        """Make the workers sleep until the next job, without spinning first."""
+        self.state[-1, RESTING] = 1
 
 
 def _worker_main(state: Ints, worker_id: int, sleep_fd: int) -> None:
@@ -123,6 +127,7 @@ def _run_job(state: Ints, count: int, entry: int, arguments: int) -> None:
         return
     job = threads = len(state) - 1
     state[job, ENTRY], state[job, ARGUMENTS], state[job, UNFINISHED] = entry, arguments, count
+    state[job, RESTING] = 0
     for worker_id in range(threads):
         state[worker_id, RANGE_END] = end = count * (worker_id + 1) // threads
         _atomic_store(_address(state, worker_id, UNCLAIMED), end - count * worker_id // threads)
@@ -140,7 +145,7 @@ def _worker_loop(state: Ints, worker_id: int, sleep_fd: int) -> None:
     job = len(state) - 1
     while True:
         idle = 0
-        while idle < SPIN_COUNT:
+        while idle < SPIN_COUNT and not _atomic_load(_address(state, job, RESTING)):
             idle = 0 if _run_tasks(state, worker_id) else idle + 1
             _yield()
         _atomic_add(_address(state, job, SLEEPERS), 1)
