@@ -20,6 +20,8 @@ KINDS = {
     "/rerank": "reranker",
     "/predict": "router",
 }
+ADMIN_TAGS = {"Admin", "Versions", "Teams"}
+NEED_AN_ID = ("/v1/batches", "/v1/feedback")  # of something that exists, so no generated request is valid
 LENGTHS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 CONSTRAINTS = (
     "response_format",
@@ -78,11 +80,13 @@ def fuzz(target, headers, models, examples, seed=0):
                 statuses[path][_send(http, path, _reconciled(path, body))] += 1
             for body in _bodies(api[path]["POST"], "NEGATIVE", names, examples // 4 + 1, seed):
                 _send(http, path, body)
-    return dict(statuses)
+    return {path: counts for path, counts in statuses.items() if path not in NEED_AN_ID}
 
 
 def _is_for_clients(methods):
-    return "post" in methods and "Admin" not in methods["post"]["tags"]
+    operation = methods.get("post", {})
+    takes_json = "application/json" in operation.get("requestBody", {}).get("content", {})
+    return takes_json and not ADMIN_TAGS.intersection(operation["tags"])
 
 
 def _narrow(component):

@@ -139,6 +139,7 @@ def test_alerts_and_panels_use_only_metrics_that_the_server_gives():
 def test_alerts_watch_every_outcome_that_is_not_the_clients_fault():
     patterns = re.findall(r'outcome=~"(.+?)"', " ".join(alert["expr"] for alert in ALERTS))
     outages = {code for status, code in HTTP_STATUS.values() if status == 429 or status >= 500}
+    outages.remove("rate_limit_exceeded")  # a key that is over its own rate says nothing about the server
     assert set("|".join(patterns).split("|")) == outages | {"internal_error", "remote_error"}
 
 

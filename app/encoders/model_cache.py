@@ -77,7 +77,7 @@ class ModelCache:
         """Return the entry's file, or None if there can be no cache."""
         config, folder, package = self._config, self._folder, Path(__file__).parent
         examples = [Path(path).expanduser()] if (path := getattr(config, "examples", None)) else []
-        code = [*package.rglob("*.py"), package.with_name("messages.py")]
+        code = [*package.rglob("*.py"), *package.with_name("messages").glob("*.py")]
         with suppress(OSError, PackageNotFoundError):
             files = map(fingerprint, [model_files(folder), model_files(folder / "encoder"), examples, code])
             versions = map(version, [*LIBRARIES, "tokenizers", "numpy"])
