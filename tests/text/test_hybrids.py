@@ -6,6 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from app.errors import LoadError
+from app.kernels.cpu.backend import CpuKernels
 from app.messages import Progress
 from tests.checkpoints import SMOLLM, save_adapter
 from tests.models.families import RECURRENT, save_family
@@ -15,6 +16,8 @@ from tests.text.asking import PROMPT, alone, request, together
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 FAMILIES = [*RECURRENT, "gemma4", "gpt-oss", "mixtral"]  # the last has a window in every layer
 NEW_TOKENS = 40
+# Room for two prompts, but not for both outputs. The block size is 16 with AVX2, and 32 with AVX-512.
+TIGHT_CACHE_BYTES = {"qwen3.5": {16: 140_000, 32: 150_000}, "gpt-oss": {16: 56_000, 32: 76_000}}
 
 
 class Model:
@@ -62,9 +65,9 @@ def test_in_chunks_from_the_prefix_cache_with_drafts_and_from_disk(start, models
     model.check(cold + warm + restored, ["base", "a"] * 3)
 
 
-@pytest.mark.parametrize(("family", "cache_bytes"), [("qwen3.5", 140_000), ("gpt-oss", 56_000)])
-def test_after_preemption_and_after_a_failover(start, models, family, cache_bytes):
-    model = models(family)
+@pytest.mark.parametrize("family", TIGHT_CACHE_BYTES)
+def test_after_preemption_and_after_a_failover(start, models, family):
+    model, cache_bytes = models(family), TIGHT_CACHE_BYTES[family][CpuKernels.block_size]
     generator = start(model.base, model.adapters, kv_cache_gb=cache_bytes / 2**30, max_batch_tokens=13)
     alone(generator, request("a", [1], max_tokens=1))  # so that the two need not wait for it to load
     model.check(answers := both(generator))
