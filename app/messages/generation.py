@@ -114,6 +114,7 @@ class GenerateRequest:
     thinking_budget: int | None = None  # in tokens
     cache_salt: str | None = None  # only requests with the same one share KV
     router_features: tuple[float, ...] = ()
+    steering: dict[str, float] | None = None  # the scale of each direction, by name; None: the defaults
     # These are vLLM's parameters of the same names.
     priority: int = 0  # lower is sooner
     min_tokens: int = 0
@@ -150,6 +151,7 @@ class Started:
     cached_tokens: int
     sampling: SamplingParams | None = None  # with the model's defaults filled in, where they are known
     ignored: tuple[str, ...] = ()  # the schema keywords that are not enforced
+    steering: str = ""  # the reply's `X-Steering` header: the directions, their hashes and their scales
 
 
 @dataclass(frozen=True)
