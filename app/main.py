@@ -100,7 +100,9 @@ def wanted_revisions(model: ModelConfig) -> dict[str, str | None]:
 def _pin_revisions(model: ModelConfig) -> dict[str, str | None]:
     """The hub's commit for each source, so that a replica started next week loads the same weights."""
     pinned: dict[str, str | None] = {}
-    for source, revision in wanted_revisions(model).items():
+    steering = model.steering.values() if isinstance(model, GeneratorConfig) else ()
+    files = dict.fromkeys(each.source for each in steering if sources.is_hub_file(each.source))
+    for source, revision in (files | wanted_revisions(model)).items():
         with suppress(LoadError):  # the replica meets the same error, and fails only its own model
             pinned[source] = sources.resolve_revision(source, revision)
     return pinned

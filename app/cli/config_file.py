@@ -168,6 +168,12 @@ def _folder_problems(model: GeneratorConfig) -> Iterator[str]:
     for key, folder in {"adapter_dir": model.adapter_dir, **roots}.items():
         if folder and not Path(folder).expanduser().is_dir():
             yield f"{key}: There is no folder {Path(folder).absolute()}."
+    for name, steering in model.steering.items():
+        try:
+            if not sources.is_hub_file(steering.source):
+                sources.fetch_file(steering.source)
+        except LoadError as error:
+            yield f"steering.{name}: {error.message}"
     for name in [] if isinstance(model.preload, bool) else model.preload:
         if name not in model.adapters and not _is_in_adapter_dir(name, model):
             yield f"preload: the generator has no adapter '{name}'"

@@ -20,6 +20,7 @@ from app.cli.commands import (
     serve,
     status,
     train_router,
+    train_steering,
     usage,
     write_checkpoint,
 )
@@ -29,7 +30,7 @@ from app.errors import RoundhouseError
 _COMMANDS = (
     *(serve, init, check, pull, status, chat),
     *(adapter, router, alias, eval, batch, key, usage),
-    *(train_router, write_checkpoint),
+    *(train_router, train_steering, write_checkpoint),
 )
 
 

@@ -128,7 +128,10 @@ def _with_default_model(method: Callable[..., Any], default: str) -> Callable[..
 def _with_absolute_paths(value: Any, key: str = "") -> Any:
     """Make the settings' paths absolute, as the working folder may have changed by the time of the load."""
     if isinstance(value, Mapping):
-        return {k: _with_absolute_paths(v, "source" if key == "adapters" else k) for k, v in value.items()}
+        return {
+            k: _with_absolute_paths(v, "source" if key in ("adapters", "steering") else k)
+            for k, v in value.items()
+        }
     if key in ("adapter_dir", "path") and isinstance(value, str):
         return _absolute(Path(value))
     if key == "mtp" and str(value).endswith(".safetensors"):

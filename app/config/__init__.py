@@ -3,6 +3,7 @@
 from app.config.application import Config, ModelConfig, ResponseStoreConfig, Weights, parse_config
 from app.config.base import (
     INGRESS,
+    MAX_STEERING_SCALE,
     NAME_PATTERN,
     NAME_RULE,
     REGISTRY,
@@ -12,6 +13,7 @@ from app.config.base import (
     QueueConfig,
     SamplingConfig,
     Section,
+    SteeringScales,
     SystemPrompt,
     TargetName,
     nearest,
@@ -25,6 +27,7 @@ from app.config.generator import (
     RemoteConfig,
     SpeculationConfig,
     StageConfig,
+    SteeringConfig,
     name_layers,
 )
 from app.config.router import (
@@ -38,6 +41,7 @@ from app.config.router import (
 
 __all__ = [
     "INGRESS",
+    "MAX_STEERING_SCALE",
     "NAME_PATTERN",
     "NAME_RULE",
     "REGISTRY",
@@ -65,6 +69,8 @@ __all__ = [
     "Section",
     "SpeculationConfig",
     "StageConfig",
+    "SteeringConfig",
+    "SteeringScales",
     "SystemPrompt",
     "TargetName",
     "Weights",

@@ -8,10 +8,20 @@ from typing import Annotated, Any, Self, get_args
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
-from app.config.base import INGRESS, REGISTRY, Name, Section, Source, TargetName, expand_switch, nearest
+from app.config.base import (
+    INGRESS,
+    REGISTRY,
+    Name,
+    Section,
+    Source,
+    TargetName,
+    expand_switch,
+    nearest,
+    unversioned,
+)
 from app.config.encoders import EmbedderConfig, RerankerConfig
 from app.config.generator import GeneratorConfig, RemoteConfig
-from app.config.router import RouterConfig, check_routers
+from app.config.router import RouterConfig, Routing, check_routers
 from app.errors import ConfigError
 
 
@@ -136,6 +146,33 @@ class Config(Section):
                 raise ValueError(f"the targets of '{alias}' must be of one kind, and no routers or aliases")
         check_routers(routers, kinds)
         return self
+
+    @model_validator(mode="after")
+    def _check_steering(self) -> Self:
+        for generator in self.generators.values():
+            for name, adapter in generator.adapters.items():
+                self._check_directions(name, name, adapter.steering)
+        for name, router in self.routers.items():
+            self.check_route_steering(name, router)
+        return self
+
+    def check_route_steering(self, router: str, routing: Routing) -> None:
+        """Raise a ValueError if a route gives a direction to one of the config's models that lacks it."""
+        for route in routing.all_routes:
+            for model in route.models:
+                for target in self.aliases.get(model, [model]):
+                    self._check_directions(router, target, route.params.steering)
+
+    def _check_directions(self, user: str, target: str, directions: Iterable[str]) -> None:
+        owner = self.owners.get(unversioned(target), "")
+        if (generator := self.generators.get(owner)) is None:
+            return  # only a request can show what a remote model or a later adapter has
+        for name in directions:
+            if name not in generator.steering:
+                known = ", ".join(generator.steering) or "none"
+                raise ValueError(
+                    f"'{user}' steers with '{name}', but the directions of '{owner}' are: {known}"
+                )
 
 
 def parse_config(args: Any) -> Config:

@@ -40,6 +40,10 @@ Source = Annotated[str, StringConstraints(min_length=1), AfterValidator(_check_h
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Dtype = Literal["auto", "float32", "float16", "bfloat16"]
 SystemPrompt = Annotated[str, StringConstraints(max_length=2**16)]
+MAX_STEERING_SCALE = 1000
+SteeringScales = Annotated[
+    dict[Name, Annotated[float, Field(ge=-MAX_STEERING_SCALE, le=MAX_STEERING_SCALE)]], Field(max_length=1024)
+]
 
 
 def unversioned(target: str) -> str:

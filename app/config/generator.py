@@ -23,8 +23,10 @@ from app.config.base import (
     SamplingConfig,
     Section,
     Source,
+    SteeringScales,
     SystemPrompt,
     expand_switch,
+    unversioned,
 )
 
 MAX_STAGES = 64
@@ -121,28 +123,37 @@ class DiskCacheConfig(Section):
     max_gb: PositiveFloat = 10
 
 
+class SteeringConfig(Section):
+    """A steering file of a generator, and the outputs that it is applied to if it is a flat matrix."""
+
+    source: Source
+    sites: Annotated[list[Literal["ffn", "attention"]], Field(min_length=1)] = ["ffn"]
+
+
 class AdapterConfig(Section):
     """A LoRA adapter of a generator."""
 
     source: Source
     system_prompt: SystemPrompt | None = None
     max_concurrent_requests: PositiveInt | None = None
+    steering: SteeringScales = {}
 
 
-def _expand_adapter_shorthand(value: Any) -> Any:
-    """Accept a bare source in place of an adapter's section."""
-    return value if isinstance(value, dict | AdapterConfig) else {"source": value}
+def _expand_source(value: Any) -> Any:
+    """Accept a bare source in place of the section of an adapter or a steering file."""
+    return value if isinstance(value, dict | Section) else {"source": value}
 
 
 class GeneratorConfig(BackendConfig):
     """A causal language model that we run ourselves, with its LoRA adapters."""
 
     kind: Literal["generator"] = "generator"
-    adapters: dict[Name, Annotated[AdapterConfig, BeforeValidator(_expand_adapter_shorthand)]] = {}
+    adapters: dict[Name, Annotated[AdapterConfig, BeforeValidator(_expand_source)]] = {}
     adapter_dir: Source | None = None
     adapter_roots: list[Source] = []  # more folders that adapters may be loaded from at run time
     adapter_cache_gb: PositiveFloat = 2.0
     preload: bool | list[Name] = False
+    steering: dict[Name, Annotated[SteeringConfig, BeforeValidator(_expand_source)]] = {}
     context_length: PositiveInt | None = None
     max_tokens: PositiveInt = 4096
     kv_cache_gb: PositiveFloat | None = None  # None: the rest of its share of a GPU, or else 1
@@ -169,6 +180,11 @@ class GeneratorConfig(BackendConfig):
             if used and self.pipeline_stages:
                 raise ValueError(f"'pipeline_stages' cannot be combined with '{key}'")
         return self
+
+    def default_steering(self, target: str) -> dict[str, float]:
+        """Return the scales that the config gives to every version of the adapter `target`, if it is one."""
+        adapter = self.adapters.get(unversioned(target))
+        return adapter.steering if adapter else {}
 
     def on_stage(self, index: int) -> Self:
         """Return this config with the device, dtype and threads of one pipeline stage."""

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from app.config.base import SamplingConfig, Section, TargetName, expand_switch
+from app.config.base import SamplingConfig, Section, SteeringScales, TargetName, expand_switch
 from app.config.encoders import CustomModuleConfig
 
 
@@ -17,6 +17,7 @@ class RouteParams(SamplingConfig):
     enable_thinking: bool | None = None
     thinking_token_budget: NonNegativeInt | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    steering: SteeringScales = {}
 
 
 class RouteConfig(Section):
@@ -53,9 +54,14 @@ class Routing(Section):
         return self
 
     @property
+    def all_routes(self) -> list[RouteConfig]:
+        """The default route, if there is one, and those of the labels."""
+        return [route for route in (self.default, *self.routes.values()) if route]
+
+    @property
     def targets(self) -> set[str]:
         """Every model that a route or a fallback names."""
-        return {name for route in (self.default, *self.routes.values()) if route for name in route.models}
+        return {name for route in self.all_routes for name in route.models}
 
 
 class DecisionLogConfig(Section):

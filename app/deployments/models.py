@@ -29,6 +29,7 @@ from app.messages import (
 )
 from app.models.preflight import check_before_download
 from app.remote.model import RemoteModel
+from app.sources import fetch_file
 from app.sources.pushed import fetch_pushed
 
 if TYPE_CHECKING:
@@ -83,7 +84,15 @@ class GeneratorReplica(GeneratingReplica[GeneratorConfig, "AsyncEngine"]):
 
         from app.engine.async_engine import AsyncEngine
 
-        return AsyncEngine(self.name, self.config, folder, self.cores, draft)
+        return AsyncEngine(self.name, self.fetch_steering(), folder, self.cores, draft)
+
+    def fetch_steering(self) -> GeneratorConfig:
+        """Return the config with the hub's steering files replaced by their copies at the pinned commits."""
+        steering = dict(self.config.steering)
+        for name, entry in self.config.steering.items():
+            if commit := self._revisions.get(entry.source):
+                steering[name] = entry.model_copy(update={"source": str(fetch_file(entry.source, commit))})
+        return self.config.model_copy(update={"steering": steering})
 
     async def warm_up(self, engine: "AsyncEngine", adapters: list[AdapterFiles]) -> None:
         await engine.preload(adapters)

@@ -29,7 +29,7 @@ class PipelineReplica(GeneratorReplica):
 
         from app.engine.async_engine import AsyncEngine
 
-        return AsyncEngine(self.name, self.config, folder, self.cores, executor=self._actors)
+        return AsyncEngine(self.name, self.fetch_steering(), folder, self.cores, executor=self._actors)
 
     async def _load(self, report: ReplicaReport, adapters: list[AdapterFiles]) -> ReplicaReport:
         self._actors = RayStageActors(

@@ -32,6 +32,7 @@ from app.messages import (
 )
 from app.sources import fingerprint
 from app.sources.adapter_files import adapter_fingerprint, tokenizer_files
+from app.sources.steering_files import steered_fingerprint
 from app.text.chat_template import ChatTemplateConfig
 from app.text.tokenizer import Tokenizer
 
@@ -64,6 +65,7 @@ class AsyncEngine:
             tokenizer.eos_tokens(),
             read_sampling_defaults(folder),
             chat_template_config=ChatTemplateConfig(tool_format=config.tool_format),
+            directions=base.directions,
         )
         profile = self._base_model.profile
         loader = AdapterLoader(self._base_model, folder, base.runner)
@@ -77,6 +79,7 @@ class AsyncEngine:
             runtime=spec.runtime,
             max_length=base.context_length,
             tool_format=profile.tool_format,
+            steering=base.directions,
             warnings=tuple(filter(None, [*base.warnings, *tokenizer.warnings, profile.warning])),
         )
         self._outputs = StepOutputs()
@@ -138,7 +141,11 @@ class AsyncEngine:
             target.check(self._base_model.fingerprint)
             yield self._base_model
             return
-        target.check(adapter_fingerprint(self._base_model.fingerprint, target.adapter.digest))
+        base = self._base_model
+        weights = adapter_fingerprint(base.fingerprint, target.adapter.digest)
+        target.check(
+            steered_fingerprint(weights, base.directions, base.config.default_steering(target.model))
+        )
         try:
             async with self._adapters.use(target.adapter) as model:
                 yield model

@@ -57,7 +57,8 @@ class ScheduledBatch:
             sequence, draft = request.sequence, drafts.get(request.sequence, [])
             num_tokens, first_row = schedule[sequence], len(tokens)
             num_samples = 1 + len(draft) if num_tokens == sequence.num_pending_tokens else 0
-            spans.append(span := kv_cache.next_span(sequence, num_tokens, len(draft), request.lora))
+            span = kv_cache.next_span(sequence, num_tokens, len(draft), request.lora, request.steering)
+            spans.append(span)
             tokens += sequence.tokens[span.start : span.start + num_tokens] + draft
 
             num_logits = span.length if sequence.needs_prompt_logits else num_samples

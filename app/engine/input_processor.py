@@ -9,6 +9,7 @@ from app.engine.request import EngineRequest
 from app.engine.sampler import Sampler
 from app.engine.sequence import PrefixCacheKey, Sequence
 from app.engine.served_model import ServedModel
+from app.engine.steering import RequestSteering, resolve_steering
 from app.errors import ContextLengthExceeded, InvalidRequest
 from app.messages import ChatPrompt, GenerateRequest, Prompt, SamplingParams, TextPrompt
 from app.prompts import prompt_param
@@ -43,6 +44,7 @@ class TokenizedPrompt:
     grammars: CompiledGrammars  # each choice copies the matchers
     bans: TokenBans | None  # and this
     echo_text: str | None
+    steering: RequestSteering
 
 
 def process_inputs(model: ServedModel, request: GenerateRequest) -> list[TokenizedPrompt]:
@@ -50,7 +52,7 @@ def process_inputs(model: ServedModel, request: GenerateRequest) -> list[Tokeniz
 
     This is all that is slow or can refuse the request. It runs on a thread, before any choice starts.
     """
-    tokenizer = model.tokenizer
+    tokenizer, steering = model.tokenizer, resolve_steering(model, request)
     tokenizer.check_token_ids(list(request.sampling.logit_bias), "logit_bias")
     if request.logprobs is not None or request.prompt_logprobs is not None:
         model.byte_vocabulary()  # refuses the request if there is none
@@ -77,7 +79,7 @@ def process_inputs(model: ServedModel, request: GenerateRequest) -> list[Tokeniz
                 prompt.text if isinstance(prompt, TextPrompt) and is_whole else tokenizer.decode(token_ids)
             )
         params = _resolve_sampling_params(model, request, spec)
-        prompts.append(TokenizedPrompt(token_ids, max_tokens, params, grammars, bans, echo_text))
+        prompts.append(TokenizedPrompt(token_ids, max_tokens, params, grammars, bans, echo_text, steering))
     _check_prompt_logprobs(request, sum(len(prompt.token_ids) for prompt in prompts))
     return prompts
 
@@ -132,14 +134,21 @@ def make_engine_request(
         params = replace(params, seed=params.seed + choice % request.n)
     sequence = Sequence(
         prompt.token_ids + output_ids,
-        PrefixCacheKey(model.fingerprint, request.cache_salt),
+        PrefixCacheKey(prompt.steering.cache_fingerprint, request.cache_salt),
         max_length=prompt_length + prompt.max_tokens,
         num_scored_tokens=prompt_length if processor.prompt.scorers else 0,
         priority=request.priority,
     )
     sampler, needs_logits = Sampler(params, prompt_length), request.logprobs is not None
     return EngineRequest(
-        sequence, model.fingerprint, model.lora, sampler, processor, tokenizer.vocab_size, needs_logits
+        sequence,
+        model.fingerprint,
+        model.lora,
+        sampler,
+        processor,
+        tokenizer.vocab_size,
+        needs_logits,
+        prompt.steering.scales,
     )
 
 

@@ -20,6 +20,7 @@ from app.engine.speculation.draft_model import NUM_DRAFT_STATES, ModelDrafter
 from app.engine.speculation.drafter import Drafter, NgramDrafter
 from app.engine.speculation.mtp import MtpDrafter
 from app.engine.speculation.speculator import Speculator
+from app.engine.steering import load_directions
 from app.errors import LoadError
 from app.kernels import kernels_for
 from app.kernels.interface import NO_STATE, Kernels, Span
@@ -28,6 +29,7 @@ from app.models.interface import Decoder, LoadOptions
 from app.models.native import NativeDecoder
 from app.models.registry import load_decoder
 from app.quantization.gguf_index import widening_notes
+from app.sources.steering_files import Direction
 
 # Prompt tokens in a batch. Running streams pause while they are computed, and a GPU gets through more.
 PREFILL_BUDGET = {"cpu": 128, "mps": 512, "cuda": 4096}
@@ -47,6 +49,7 @@ class LoadedBaseModel:
     context_length: int
     fingerprint: str
     warnings: list[str]
+    directions: dict[str, str]  # see `ServedModel.directions`
     disk: DiskStorage | None = None
 
     def start_engine(self, after_step: Callable[[], None] = lambda: None) -> EngineThread:
@@ -61,15 +64,16 @@ def load_base_model(
     executor: StageExecutor | None = None,
 ) -> LoadedBaseModel:
     """Load a base model and any draft model. Pipeline stages run on `executor`, or else in this process."""
+    directions = load_directions(config, folder)  # first, as the weights take long
     if config.pipeline_stages:
         executor = executor or ThreadStageExecutor(config, folder, threads)
-        return _initialize(config, folder, PipelineModelRunner(config, folder, executor))
+        return _initialize(config, folder, PipelineModelRunner(config, folder, executor), directions)
     kernels = kernels_for(config, threads, attention_spec(read_config(folder)))
     options = LoadOptions.from_config(config)
     decoder = load_decoder(folder, kernels, options._replace(mtp=_mtp_source(config.mtp, folder)))
     draft = _load_draft_model(draft_folder, folder, kernels, options) if draft_folder else None
     mtp = MtpDrafter(decoder, decoder.mtp) if isinstance(decoder, NativeDecoder) and decoder.mtp else None
-    base = _initialize(config, folder, LocalModelRunner(decoder), draft, mtp)
+    base = _initialize(config, folder, LocalModelRunner(decoder), directions, draft, mtp)
     base.warnings.extend(_expert_warnings(decoder, options))
     # A draft model's KV is not saved: it prefills for itself, and only if its draft tokens will pay for that.
     disk = DiskStorage.from_config(config.disk_cache, decoder) if config.disk_cache else None
@@ -108,6 +112,7 @@ def _initialize(
     config: GeneratorConfig,
     folder: Path,
     runner: ModelRunner,
+    directions: dict[str, Direction],
     draft: Decoder | None = None,
     mtp: MtpDrafter | None = None,
 ) -> LoadedBaseModel:
@@ -130,10 +135,10 @@ def _initialize(
         raise LoadError(
             f"The draft model has {draft.max_model_len} positions. Set `context_length` to no more than that."
         )
-    warnings += [
-        *notes,
-        *_warm_up(runner, context_length, kv_cache.num_blocks, num_window_blocks, num_states),
-    ]
+    if directions:
+        runner.add_steering(list(directions.values()))
+    pool_sizes = kv_cache.num_blocks, num_window_blocks, num_states
+    warnings += [*notes, *_warm_up(runner, context_length, *pool_sizes, num_directions=len(directions))]
     if draft_runner:
         warnings += _warm_up(draft_runner, context_length, kv_cache.num_blocks, 0, NUM_DRAFT_STATES)
 
@@ -149,14 +154,19 @@ def _initialize(
 
     fingerprint = checkpoint_fingerprint(folder, spec.dtype, *config.rounding)
     warnings = list(dict.fromkeys(warnings + widening_notes(folder)))
-    return LoadedBaseModel(runner, scheduler, speculator, context_length, fingerprint, warnings)
+    digests = {name: direction.digest for name, direction in directions.items()}
+    return LoadedBaseModel(runner, scheduler, speculator, context_length, fingerprint, warnings, digests)
 
 
-def _warm_up(runner: ModelRunner, context_length: int, *pool_sizes: int) -> list[str]:
+def _warm_up(
+    runner: ModelRunner, context_length: int, *pool_sizes: int, num_directions: int = 0
+) -> list[str]:
     """Allocate the caches and run one token, which compiles the kernels. Return their warnings."""
     warnings = runner.allocate_kv_cache(context_length, *pool_sizes)
     span = Span(0, 1, [0], state_slots=[NO_STATE, 0] if runner.spec.state_bytes else [])
     runner.execute_model([0], [span], [0]).result()
+    if num_directions:
+        runner.execute_model([0], [replace(span, steering=[0.0] * num_directions)], [0]).result()
     return warnings
 
 

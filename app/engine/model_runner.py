@@ -13,6 +13,8 @@ from app.lora.loading import LoRAAdapter, load_adapter
 from app.memory import available_gpu_bytes
 from app.messages import AdapterFiles
 from app.models.interface import Decoder, Logits
+from app.models.steering import steering_hooks
+from app.sources.steering_files import Direction
 
 LogitsFuture = Future[Logits] | Future[Tensor]  # a batch's logits, on the host or still on the GPU
 
@@ -53,11 +55,19 @@ class ModelSpec:
         )
 
 
+def add_steering(decoder: Decoder, directions: list[Direction]) -> None:
+    """Hook directions into the layers that a decoder holds."""
+    decoder.add_hooks(steering_hooks(directions, decoder.kernels, decoder.layer_indices), len(directions))
+
+
 class ModelRunner(Protocol):
     """A model that runs batches, and holds their KV tensors and LoRA weights."""
 
     spec: ModelSpec
     max_in_flight: int  # how many batches it can work on at once
+
+    def add_steering(self, directions: list[Direction]) -> None:
+        """Give the model the directions that `Span.steering` scales. Call it before `allocate_kv_cache`."""
 
     def allocate_kv_cache(
         self, max_model_len: int, num_blocks: int, num_window_blocks: int = 0, num_states: int = 0
@@ -83,6 +93,9 @@ class LocalModelRunner:
     def __init__(self, decoder: Decoder) -> None:
         self.spec = ModelSpec.from_decoder(decoder)
         self._decoder = decoder
+
+    def add_steering(self, directions: list[Direction]) -> None:
+        add_steering(self._decoder, directions)
 
     def allocate_kv_cache(
         self, max_model_len: int, num_blocks: int, num_window_blocks: int = 0, num_states: int = 0

@@ -104,7 +104,11 @@ class ParentRequest:
                 first = self._prompts[0]
                 counts = num_prompt_tokens, event.cached_tokens
                 return Started(
-                    self._model.fingerprint, *counts, first.sampling_params, first.grammars.ignored
+                    first.steering.model_fingerprint,
+                    *counts,
+                    first.sampling_params,
+                    first.grammars.ignored,
+                    first.steering.header,
                 )
             # Usage counts each prompt's cache hit once: for its first choice, and not again after a failover.
             if event.choice % self._request.n == 0 and event.choice not in self._request.progress:

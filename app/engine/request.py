@@ -42,4 +42,5 @@ class EngineRequest:
     listener: RequestListener
     vocab_size: int | None = None  # an adapter may have resized the vocabulary
     needs_logits: bool = True  # if not, its listener gets None, which saves copying them from the GPU
+    steering: tuple[float, ...] = ()  # see `Span.steering`
     started: bool = False

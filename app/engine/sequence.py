@@ -7,7 +7,7 @@ from typing import NamedTuple
 class PrefixCacheKey(NamedTuple):
     """What, besides their tokens, two sequences must have in common to share KV."""
 
-    fingerprint: str  # of the weights that compute the KV
+    fingerprint: str  # of the weights and the steering that compute the KV
     salt: str | None = None  # keeps tenants apart
 
 

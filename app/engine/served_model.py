@@ -25,7 +25,7 @@ class ServedModel:
     An adapter may have its own tokenizer, chat template, EOS tokens and sampling defaults.
     """
 
-    fingerprint: str
+    fingerprint: str  # of the weights, without any steering
     config: GeneratorConfig
     context_length: int
     tokenizer: Tokenizer
@@ -33,6 +33,7 @@ class ServedModel:
     sampling_defaults: dict[str, Any]  # from `generation_config.json`
     lora: LoRAHandle | None = None
     chat_template_config: ChatTemplateConfig = NO_OVERRIDES
+    directions: dict[str, str] = field(default_factory=dict)  # the hash of each, in the order of applying
     profile: TemplateProfile = field(init=False)
     marker_tokens: frozenset[int] = field(init=False)
 

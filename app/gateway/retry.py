@@ -74,7 +74,7 @@ class RetryPolicy:
         return replace(request, prompt=self._view.with_system_prompt(self._requested.model, request.prompt))
 
     def pin(self, target: Target) -> None:
-        """Record the weights that a stream has started on. It continues on those or not at all."""
+        """Record the weights and steering that a stream has started on. It goes on with those, or ends."""
         self._resume_target = target
 
     @asynccontextmanager
@@ -117,7 +117,8 @@ class RetryPolicy:
         elif self._resume_target:
             self._resume_mismatches += 1
             if self._resume_mismatches == _MAX_RESUME_MISMATCHES:
-                raise ModelUnavailable("The replica was lost, and no other has the same weights.") from None
+                same = "weights and steering" if self._resume_target.steering else "weights"
+                raise ModelUnavailable(f"The replica was lost, and no other has the same {same}.") from None
             await asyncio.sleep(_RESUME_BACKOFF_S)
         elif self._backoff_s:  # our view may be stale
             self.backend.reconnect()
@@ -157,7 +158,11 @@ async def generate_with_retry(
                 admission.dispatcher.mark_started(ticket)
                 if started is None:
                     assert isinstance(first, Started)
-                    retry.pin(replace(attempt.target, fingerprint=first.fingerprint or None))
+                    retry.pin(
+                        replace(
+                            attempt.target, fingerprint=first.fingerprint or None, steering=first.steering
+                        )
+                    )
                     yield (started := first)
                 received = Counter[int]()  # deltas of this attempt, by choice
                 async for delta in events:

@@ -103,6 +103,7 @@ def _with_route_params(request: GenerateRequest, params: RouteParams) -> Generat
         prompt=prompt,
         sampling=replace(request.sampling, **sampling),
         unset=request.unset - sampling.keys(),
+        steering=params.steering | (request.steering or {}) or None,
         max_tokens=params.max_tokens if request.max_tokens is None else request.max_tokens,
         thinking_budget=params.thinking_token_budget
         if request.thinking_budget is None

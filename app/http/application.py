@@ -60,6 +60,7 @@ _EXPOSED_HEADERS = (
     "X-Route-Confidence",
     "X-Route-Fallback",
     "X-Route-Label",
+    "X-Steering",
 )
 
 

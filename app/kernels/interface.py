@@ -22,7 +22,7 @@ PackedWeight: TypeAlias = Any  # with its bias, and with `linear_id` as an attri
 GroupedWeight: TypeAlias = Any  # matrices of one shape, such as one projection of all of a layer's experts
 LoRAHandle: TypeAlias = Any  # one adapter's weights
 KVCache: TypeAlias = Any  # of one layer
-BatchMetadata: TypeAlias = Any
+BatchMetadata: TypeAlias = Any  # with `steering` as an attribute, which is None if no row is steered
 LayerStack: TypeAlias = Callable[[Activations, BatchMetadata], Activations]  # it updates its input in place
 
 
@@ -131,11 +131,20 @@ class Span:
     window_table: Sequence[int] = ()  # the block table of sliding-window layers, if they have their own
     # The slot of the recurrent state before the first token, and then the slot to leave it in after each.
     state_slots: Sequence[int] = ()
+    steering: Sequence[float] = ()  # its scale for each of the model's directions; empty if it is not steered
 
 
 def window_spans(spans: Sequence[Span]) -> list[Span]:
     """Return the spans as sliding-window layers see them, or none if those have no tables of their own."""
     return [Span(span.start, span.length, span.window_table) for span in spans if span.window_table]
+
+
+def steering_scales(spans: Sequence[Span]) -> NDArray[np.float32] | None:
+    """Return each row's scales as `[num_tokens, num_directions]`, or None if no span is steered."""
+    if not (count := max((len(span.steering) for span in spans), default=0)):
+        return None
+    scales = np.array([span.steering or [0.0] * count for span in spans], np.float32)
+    return scales.repeat([span.length for span in spans], axis=0)
 
 
 def rounding_eps(*dtypes: torch.dtype) -> float:
@@ -206,11 +215,13 @@ class Kernels(Protocol):
     def kv_block_views(self, cache: KVCache) -> list[torch.Tensor]:
         """Return views of everything in a KV cache, each with the block id as its first dimension."""
 
-    def capture_graphs(self, layers: LayerStack, hidden_size: int, max_model_len: int) -> LayerStack:
+    def capture_graphs(
+        self, layers: LayerStack, hidden_size: int, max_model_len: int, num_directions: int = 0
+    ) -> LayerStack:
         """Return `layers`, as CUDA graphs if the backend has them. They must only call these kernels."""
 
     def build_metadata(self, spans: Sequence[Span]) -> BatchMetadata:
-        """Compute once per step what every layer needs: positions, block tables and LoRA segments."""
+        """Compute once per step what every layer needs: positions, block tables, LoRA segments and scales."""
 
     def embed(self, weight: PackedWeight, token_ids: Sequence[int]) -> Activations:
         """Look up rows of any weight, with the rounding of its format and without its bias."""
@@ -235,6 +246,12 @@ class Kernels(Protocol):
 
     def glu(self, gate_up: Activations, activation: Activation = SILU) -> Activations:
         """Apply a gated linear unit, whose `gate` and `up` are the two halves of each row."""
+
+    def steer(self, y: Activations, directions: Activations, metadata: BatchMetadata, project: bool) -> None:
+        """Apply float32 `[num_directions, features]` to `y` in place and in order, at each row's scales.
+
+        With `project`, that is `y -= scale * d * dot(d, y)`, and otherwise `y += scale * d`.
+        """
 
     def select_experts(
         self, logits: Activations, spec: RoutingSpec, bias: Activations | None = None

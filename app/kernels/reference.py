@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from app.devices import upload
 from app.kernels.interface import (
     SILU,
     Activation,
@@ -15,6 +16,7 @@ from app.kernels.interface import (
     LoRALayers,
     Span,
     lora_segments,
+    steering_scales,
     window_spans,
 )
 from app.kernels.torch_layers import TorchLayers
@@ -26,6 +28,7 @@ class ReferenceMetadata(NamedTuple):
 
     spans: Sequence[Span]
     segments: list[tuple[LoRALayers, int, int]]
+    steering: Tensor | None  # see `steering_scales`
 
 
 class ReferenceKernels(TorchLayers):
@@ -37,11 +40,15 @@ class ReferenceKernels(TorchLayers):
     def pack_lora(self, layers: LoRALayers, num_linear_ids: int) -> LoRALayers:
         return self._upload_lora(layers)
 
-    def capture_graphs(self, layers: LayerStack, hidden_size: int, max_model_len: int) -> LayerStack:
+    def capture_graphs(
+        self, layers: LayerStack, hidden_size: int, max_model_len: int, num_directions: int = 0
+    ) -> LayerStack:
         return layers
 
     def build_metadata(self, spans: Sequence[Span]) -> ReferenceMetadata:
-        return ReferenceMetadata(spans, list(lora_segments(spans)))
+        scales = steering_scales(spans)
+        steering = None if scales is None else upload(scales, torch.float32, self.device)
+        return ReferenceMetadata(spans, list(lora_segments(spans)), steering)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return _rms_norm(x, weight, eps)
@@ -64,6 +71,16 @@ class ReferenceKernels(TorchLayers):
         gate, up = gate.float().clamp(max=limit), up.float().clamp(-limit, limit)
         gated = torch.sigmoid(gate * (slope + cubic * gate * gate)) * (up + shift)
         return (gated if sigmoid_only else gate * gated).to(gate_up.dtype)
+
+    def steer(self, y: Tensor, directions: Tensor, metadata: ReferenceMetadata, project: bool) -> None:
+        assert metadata.steering is not None
+        if not project:
+            y += metadata.steering @ directions
+            return
+        rows = y.float()
+        for direction, scales in zip(directions, metadata.steering.T, strict=True):
+            rows = rows.addr(scales * (rows @ direction), direction, alpha=-1)
+        y.copy_(rows)
 
     def attention(
         self, qkv: Tensor, cache: TorchKVCache, metadata: ReferenceMetadata, qk_norm: Tensor | None = None

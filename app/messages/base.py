@@ -38,6 +38,7 @@ class Target:
     adapter: AdapterFiles | None = None
     request_id: str = field(default="", compare=False, repr=False)  # for the replica's log
     alias: str | None = field(default=None, compare=False, repr=False)  # the one that chose this model
+    steering: str | None = field(default=None, compare=False, repr=False)  # a resumed stream's `Started` one
 
     def check_name(self, deployment: str) -> None:
         """Raise unless `deployment` is the one that serves this target."""
@@ -49,6 +50,13 @@ class Target:
         if self.fingerprint not in (None, loaded):
             raise ModelIdentityMismatch(
                 f"Model '{self.model}' has loaded the weights {loaded}, not the requested {self.fingerprint}."
+            )
+
+    def check_steering(self, steering: str) -> None:
+        """Raise if the target is that of a resumed stream, which began with other directions than these."""
+        if self.steering not in (None, steering):
+            raise ModelIdentityMismatch(
+                f"Model '{self.model}' would steer with '{steering}', not the earlier '{self.steering}'."
             )
 
 
@@ -64,6 +72,7 @@ class ModelInfo:
     dim: int | None = None
     pooling: str | None = None  # of an embedder
     tool_format: str | None = None  # of a generator
+    steering: dict[str, str] | None = None  # of a generator: the hash of each direction, by name
     labels: tuple[str, ...] = ()
     uses_history: bool = False  # this and the next two fields are for routers
     features: int = 0

@@ -136,6 +136,11 @@ class GenerateRequest:
     def prompts(self) -> tuple[Prompt, ...]:
         return self.prompt if isinstance(self.prompt, tuple) else (self.prompt,)
 
+    @property
+    def asks_for_steering(self) -> bool:
+        """Whether it gives any direction a scale other than 0."""
+        return any((self.steering or {}).values())
+
 
 EFFORT_BUDGETS = {"minimal": 128, "low": 512, "medium": 2048, "high": 8192}  # in reasoning tokens
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from app.config import GeneratorConfig
 from app.errors import ModelFault
 from app.kernels.interface import Activations, AttentionSpec, Kernels, KVCache, PackedWeight, Span
+from app.models.steering import Hooks
 from app.quantization.quantizers import Quantizer
 
 Logits = NDArray[np.float32]  # [rows, vocab_size]
@@ -126,6 +127,13 @@ class Decoder(Protocol):
     kv_caches: list[KVCache]  # once allocated, for each of `attention_specs`
     states: list[Tensor]  # once allocated, each with the slot as its first dimension
     modules: NamedModules
+    layer_indices: range  # of the layers that it holds
+
+    def add_hooks(self, hooks: Hooks, num_directions: int) -> None:
+        """Have every steered batch run through `hooks`. Call it at most once, before `allocate_kv_cache`.
+
+        `num_directions` is the length of a steered span's `steering`, or 0 to keep them out of CUDA graphs.
+        """
 
     def allocate_kv_cache(
         self, max_model_len: int, num_blocks: int, num_window_blocks: int = 0, num_states: int = 0

@@ -16,10 +16,11 @@ from app.models.checkpoint import max_model_len, text_config
 from app.models.interface import Decoder, LoadOptions, NamedModules, Projection
 from app.models.layers import rope
 from app.models.layers.batch import ForwardBatch
-from app.models.layers.block import Residual, Sublayer
+from app.models.layers.block import Residual, Sublayer, with_hooks
 from app.models.layers.mlp import MixtureOfExperts
 from app.models.loader import Inventory, ModuleLoader
 from app.models.mtp import MtpLayer, mtp_modules
+from app.models.steering import Hooks
 from app.models.tensors import CheckpointTensors, Renames
 from app.quantization.formats import Matrix, dense
 
@@ -57,7 +58,8 @@ class NativeDecoder(Decoder):
         load = ModuleLoader(
             tensors, kernels, inventory, self.config.hidden_size, float(eps), self.norm_offset
         )
-        self._sublayers = self.layers(load / "model", layers)
+        self.layer_indices, self._layers = layers, self.layers(load / "model", layers)
+        self.add_hooks({}, num_directions=0)
         self._norm = (load / "model").norm(self.final_norm) if self.is_last else None
         ties = getattr(config, "tie_word_embeddings", False) or self.config.tie_word_embeddings
         self.modules = self._named_modules(self._load_embeddings(tensors, ties), layers)
@@ -73,10 +75,13 @@ class NativeDecoder(Decoder):
 
     @abstractmethod
     def layer(self, load: ModuleLoader, index: int) -> list[Sublayer]:
-        """Load one layer. The index after the last is that of the multi-token-prediction layer."""
+        """Load one layer: a `Branch` that mixes tokens, another for the FFN, and then any further sublayers.
 
-    def layers(self, load: ModuleLoader, indices: range) -> list[Sublayer]:
-        return [sublayer for index in indices for sublayer in self.layer(load / f"layers.{index}", index)]
+        The index after the last is that of the multi-token-prediction layer.
+        """
+
+    def layers(self, load: ModuleLoader, indices: range) -> dict[int, list[Sublayer]]:
+        return {index: self.layer(load / f"layers.{index}", index) for index in indices}
 
     def layer_type(self, index: int) -> str:
         types = getattr(self.config, "layer_types", None) or ()
@@ -98,6 +103,12 @@ class NativeDecoder(Decoder):
     def logits(self, hidden_states: Activations, batch: ForwardBatch) -> Activations:
         return batch.logits(hidden_states, self.modules.lm_head)
 
+    def add_hooks(self, hooks: Hooks, num_directions: int) -> None:
+        self._sublayers = [
+            sublayer for index, layer in self._layers.items() for sublayer in with_hooks(layer, index, hooks)
+        ]
+        self._num_directions = num_directions
+
     def allocate_kv_cache(
         self, max_model_len: int, num_blocks: int, num_window_blocks: int = 0, num_states: int = 0
     ) -> None:
@@ -114,9 +125,8 @@ class NativeDecoder(Decoder):
         self.states = [k.to_torch(state.slots) for state in self._inventory.states]
         # A bound method would form a reference cycle, which keeps a dropped model's weights in memory.
         run = partial(_run_plain_lora, k, self._sublayers)
-        self._graphs = (
-            k.capture_graphs(run, self.config.hidden_size, max_model_len) if self.fits_cuda_graphs else None
-        )
+        sizes = self.config.hidden_size, max_model_len, self._num_directions
+        self._graphs = k.capture_graphs(run, *sizes) if self.fits_cuda_graphs else None
 
     def forward_on_device(
         self,

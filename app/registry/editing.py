@@ -194,6 +194,7 @@ class StateEditor:
             if keys is not None:
                 kept = {key: getattr(previous, key) for key in Routing.model_fields}
                 self._saved.routing[router] = Routing.model_validate(kept | keys)
+                self._config.check_route_steering(router, self._saved.routing[router])
             routers = self._saved.route_targets(self._config)
             roles = as_generators(routers) | dict.fromkeys(routers, "router")
             check_routers(routers, roles | {name: self._kind_behind(name) for name in routers[router]})

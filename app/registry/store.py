@@ -37,7 +37,14 @@ class CatalogStore:
             self._saved = SavedState.read(self.database, connection)
         self._configured = {
             name: read_digest(
-                AdapterEntry(base, origin="config", revision=revisions.get(entry.source), **dict(entry))
+                AdapterEntry(
+                    base,
+                    origin="config",
+                    revision=revisions.get(entry.source),
+                    **entry.model_dump(
+                        exclude={"steering"}
+                    ),  # that stays with the name, whatever its version
+                )
             )
             for base, generator in config.generators.items()
             for name, entry in generator.adapters.items()

@@ -15,6 +15,7 @@ from app.registry.catalog import AliasWeights, Catalog
 from app.registry.keys import current_caller
 from app.registry.state import ModelState, RegistrySnapshot, RequestCounts
 from app.sources.adapter_files import adapter_fingerprint
+from app.sources.steering_files import steered_fingerprint
 
 PromptT = TypeVar("PromptT")
 _MAX_NAMES_IN_ERROR = 50
@@ -100,9 +101,14 @@ class RegistryView:
     def fingerprint(self, name: str) -> str | None:
         """The fingerprint of a model or an adapter, from what its replicas last reported."""
         info, adapter = self.info(name), self.catalog.adapter(name)
-        if info and adapter:
-            return adapter.digest and adapter_fingerprint(info.fingerprint, adapter.digest)
-        return (info and info.fingerprint) or None
+        if not (info and adapter):
+            return (info and info.fingerprint) or None
+        if not adapter.digest:
+            return None
+        weights = adapter_fingerprint(info.fingerprint, adapter.digest)
+        generator = self.config.generators.get(adapter.base)  # the catalog may be that of a newer config
+        defaults = generator.default_steering(name) if generator else {}
+        return steered_fingerprint(weights, info.steering or {}, defaults)
 
     def routing(self, name: str) -> Routing | None:
         """A router's routes and threshold, or None if `name` is not a router."""

@@ -30,6 +30,10 @@ def translate(request: GenerateRequest, config: RemoteConfig) -> tuple[str, Body
     body = {key: value for key, value in asdict(request.sampling).items() if key not in request.unset}
     body |= {"model": config.model, "stream": True, "stream_options": {"include_usage": True}}
     body |= _non_empty(stop=request.stop, ignore_eos=request.ignore_eos, cache_salt=request.cache_salt)
+    if config.dialect == "vllm":
+        body |= _non_empty(steering=request.steering)
+    elif request.asks_for_steering:
+        raise InvalidRequest("This model's server takes no 'steering'. Ask a local model.", "steering")
     body |= {
         name: value
         for name in _VLLM_PARAMETERS

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
@@ -13,7 +13,7 @@ from urllib.request import getproxies, proxy_bypass
 import aiohttp
 
 from app.config import RemoteConfig
-from app.errors import LoadError, ModelIdentityMismatch, ModelUnavailable, RemoteError
+from app.errors import InvalidRequest, LoadError, ModelIdentityMismatch, ModelUnavailable, RemoteError
 from app.messages import Delta, GenerateRequest, ModelInfo, Started
 from app.remote import chunks
 from app.remote.bodies import translate
@@ -42,9 +42,12 @@ class RemoteModel:
         if request.target.fingerprint:
             raise ModelIdentityMismatch(f"Model '{self._name}' is remote, so its weights cannot be pinned.")
         route, body = translate(request, self._config)
-        yield Started("", 0, 0)
+        if not request.asks_for_steering:  # otherwise `Started` needs the other server's header
+            yield Started("", 0, 0)
         try:
-            async with aclosing(self._stream_chunks(route, body)) as received:
+            async with self._post(route, body) as response, aclosing(self._chunks(response)) as received:
+                if request.asks_for_steering:
+                    yield Started("", 0, 0, steering=self._confirmed_steering(request, response))
                 async for delta in self._deltas(received, len(request.prompts) * request.n):
                     yield delta
         except TimeoutError:
@@ -79,9 +82,19 @@ class RemoteModel:
             )
         yield replace(last, totals=totals)
 
-    async def _stream_chunks(
-        self, route: str, body: dict[str, Any]
-    ) -> AsyncGenerator[chunks.JsonObject, None]:
+    def _confirmed_steering(self, request: GenerateRequest, response: aiohttp.ClientResponse) -> str:
+        """Return the reply's `X-Steering`. A server that sends none has passed over the parameter."""
+        steering = response.headers.get("X-Steering", "")
+        if not re.fullmatch(r"[ -~]+", steering):
+            message = (
+                f"The server of '{self._name}' does not steer. Leave out 'steering', or ask a local model."
+            )
+            raise InvalidRequest(message, "steering")
+        request.target.check_steering(steering)
+        return steering
+
+    @asynccontextmanager
+    async def _post(self, route: str, body: dict[str, Any]) -> AsyncIterator[aiohttp.ClientResponse]:
         timeout = self._config.timeout_s
         self._session = self._session or aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
@@ -99,11 +112,14 @@ class RemoteModel:
                 if re.fullmatch(r"[\w ,:]{1,40}", retry_after, re.ASCII):
                     error.retry_after = retry_after
                 raise error
-            async for line in response.content:
-                if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
-                    if (chunk := json.loads(data)).get("error"):
-                        raise self._remote_error(data.decode(), 502)
-                    yield chunk
+            yield response
+
+    async def _chunks(self, response: aiohttp.ClientResponse) -> AsyncGenerator[chunks.JsonObject, None]:
+        async for line in response.content:
+            if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+                if (chunk := json.loads(data)).get("error"):
+                    raise self._remote_error(data.decode(), 502)
+                yield chunk
 
     def _remote_error(self, text: str, status: int) -> RemoteError:
         """Return the other server's error as ours, with the API key redacted."""

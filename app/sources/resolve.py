@@ -21,6 +21,11 @@ def is_gguf(source: str) -> bool:
     return source.endswith(".gguf")
 
 
+def is_hub_file(source: str) -> bool:
+    """Return whether `source` is one file of a repository, as in `org/repo:x.gguf` or `org/repo:x.f32`."""
+    return _is_file(source) and not is_local(source)
+
+
 def is_local(source: str) -> bool:
     """Return whether `source` is a path, existing or not, rather than `org/repo` or `org/repo:x.gguf`.
 
@@ -28,7 +33,7 @@ def is_local(source: str) -> bool:
     typing mistake cannot fetch a stranger's weights.
     """
     repo, file = _split(source)
-    if is_gguf(source) and not (repo and file):
+    if _is_file(source) and not (repo and file):
         return True
     parts = Path(repo).parts
     return source.startswith((".", "~", "/")) or len(parts) > 2 or os.path.exists(parts[0])  # noqa: PTH110
@@ -64,6 +69,15 @@ def fetch(source: str, revision: str | None = None) -> Path:
     return _convert_gguf(paths) if is_gguf(source) else paths[0]
 
 
+def fetch_file(source: str, revision: str | None = None) -> Path:
+    """Return the path of a single file, unconverted. It first downloads one that is on the hub."""
+    if is_hub_file(source):
+        return hub.download(*_split(source), revision)
+    if not os.path.isfile(path := Path(source).expanduser().absolute()):  # noqa: PTH113
+        raise LoadError(f"There is no file {path}. One on the hub is written `org/repo:x.gguf` or `:x.f32`.")
+    return path
+
+
 def fetch_adapter(files: AdapterFiles) -> Path:
     """Return a folder on this node that holds an adapter."""
     return fetch_pushed(files.source) if files.is_pushed else fetch(files.source, files.revision)
@@ -77,9 +91,13 @@ def fetch_config(source: str, revision: str | None) -> Path | None:
     return path.parent if path.is_file() else None
 
 
+def _is_file(source: str) -> bool:
+    return is_gguf(source) or (":" in source and source.endswith(".f32"))
+
+
 def _split(source: str) -> tuple[str, str]:
     """Return the repository, and the file in it if one is named."""
-    repo, _, file = source.partition(":") if is_gguf(source) else (source, "", "")
+    repo, _, file = source.partition(":") if _is_file(source) else (source, "", "")
     return repo, file
 
 

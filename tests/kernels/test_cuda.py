@@ -201,7 +201,7 @@ def test_they_compile_for_real_gpus(capability, shared_kb, tmp_path, monkeypatch
     run = subprocess.run(command, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     compiled = [line.split() for line in run.stdout.splitlines()]
-    names = {"_rms_norm", "_glu", "_rotate_and_store", "_attend", "_merge", "_shrink", "_expand"}
+    names = {"_rms_norm", "_glu", "_rotate_and_store", "_attend", "_merge", "_shrink", "_expand", "_steer"}
     assert {name for name, *_ in compiled} == names | {"_multiply"}
     assert max(int(shared) for _, shared, *_ in compiled) <= shared_kb * 1024
 

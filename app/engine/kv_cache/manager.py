@@ -62,13 +62,18 @@ class KVCacheManager:
         return blocks is not None and self.group.allocate(sequence, lookahead)
 
     def next_span(
-        self, sequence: Sequence, num_tokens: int, num_drafts: int, lora: LoRAHandle | None
+        self,
+        sequence: Sequence,
+        num_tokens: int,
+        num_drafts: int,
+        lora: LoRAHandle | None,
+        steering: tuple[float, ...] = (),
     ) -> Span:
         """Return the span of a sequence's next tokens and draft tokens, and count them as in flight."""
         start, length = sequence.num_computed_tokens + sequence.num_in_flight_tokens, num_tokens + num_drafts
         state_slots = self.group.state_slots(sequence, num_tokens, num_drafts)
         sequence.num_in_flight_tokens += length
-        return Span(start, length, sequence.block_table, lora, sequence.window_table, state_slots)
+        return Span(start, length, sequence.block_table, lora, sequence.window_table, state_slots, steering)
 
     def commit(self, sequence: Sequence, num_tokens: int) -> None:
         """Count a sequence's next tokens as computed, and add the blocks they fill to the prefix cache."""

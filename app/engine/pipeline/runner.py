@@ -23,6 +23,7 @@ from app.lora.loading import LoRAAdapter
 from app.messages import AdapterFiles
 from app.models.checkpoint import checkpoint_fingerprint, read_config, text_config
 from app.models.registry import NATIVE_MODELS, native_class
+from app.sources.steering_files import Direction
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,9 @@ class PipelineModelRunner:
         self._executor = executor
         self._batch_ids, self._adapter_ids = count(), count()
         self._released_ids = SimpleQueue[int]()  # a finalizer may run on any thread, so it only queues the id
+
+    def add_steering(self, directions: list[Direction]) -> None:
+        self._call_all(PipelineStage.add_steering, directions)
 
     def allocate_kv_cache(
         self, max_model_len: int, num_blocks: int, num_window_blocks: int = 0, num_states: int = 0

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from app import sources
 from app.config import GeneratorConfig
-from app.engine.model_runner import ModelSpec
+from app.engine.model_runner import ModelSpec, add_steering
 from app.errors import ModelFault, OutOfMemory, RoundhouseError
 from app.kernels import kernels_for
 from app.kernels.interface import Span
@@ -23,6 +23,7 @@ from app.models.interface import LoadOptions
 from app.models.lora_weights import LoRAWeights
 from app.models.registry import load_native_decoder
 from app.sources.adapter_files import check_content
+from app.sources.steering_files import Direction
 
 logger = logging.getLogger(__name__)
 
@@ -62,6 +63,9 @@ class PipelineStage:
         self.adapters: dict[int, LoRAWeights] = {}  # by adapter id
         self._block_ratio = 1  # this stage's KV blocks in one of the pipeline's, which may be larger
         self._batch_order, self._next_batch_id = threading.Condition(), 0
+
+    def add_steering(self, directions: list[Direction]) -> None:
+        add_steering(self._decoder, directions)
 
     def allocate_kv_cache(
         self, max_model_len: int, num_blocks: int, num_window_blocks: int, num_states: int, block_size: int

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, field_validator
 
+from app.config import SteeringScales
 from app.http.generation.fields import TokenBudget
 from app.http.inputs import FailFastList, RequestBody, RouterFeatures, TokenIds, TruncationLength
 from app.messages import GenerateRequest, Prompt, SamplingParams, Target
@@ -45,6 +46,9 @@ class BaseGenerationRequest(RequestBody):
     ignore_eos: bool = False
     router_features: RouterFeatures = Field(default=[])
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+    steering: Annotated[SteeringScales, Field(description="The scale of each direction, by name.")] | None = (
+        None
+    )
     priority: Annotated[int, Field(ge=-(2**63), lt=2**63, description="Lower is sooner.")] = 0
     min_tokens: TokenBudget = 0
     stop_token_ids: Annotated[FailFastList[NonNegativeInt], Field(max_length=1024)] = Field(default=[])
@@ -86,6 +90,7 @@ class BaseGenerationRequest(RequestBody):
             ignore_eos=self.ignore_eos,
             router_features=tuple(self.router_features),
             cache_salt=self.cache_salt,
+            steering=self.steering,
             stream=self.stream,
             priority=self.priority,
             min_tokens=self.min_tokens,

@@ -91,6 +91,8 @@ class ResponseWriter(ABC):
         """Return a streaming response, or wait for the whole generation and return it as JSON."""
         generation = self.generation
         headers = model_headers(generation.started.fingerprint, generation.decision)
+        if generation.started.steering:
+            headers["X-Steering"] = generation.started.steering
         if generation.request.stream:
             headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             return StreamingResponse(self._stream(), headers=headers, media_type="text/event-stream")

@@ -33,6 +33,7 @@ from app.kernels.interface import (
     Span,
     lora_segments,
     rounding_eps,
+    steering_scales,
     window_spans,
 )
 from app.quantization.formats import Matrix, QuantizedTensor, StoredMatrix, WeightFormat, fuse
@@ -62,6 +63,7 @@ class CpuMetadata:
     lora_table: NDArray[Any]  # [adapters, num_linear_ids, MAX_FUSED_PARTS] of LORA_ENTRY
     windowed: "CpuMetadata | None"  # for sliding-window layers, if they have their own block tables
     recurrence: tuple[Ints, Ints] | None  # see `recurrent.build_metadata`
+    steering: Floats | None  # see `steering_scales`
 
 
 class CpuKernels:
@@ -181,7 +183,9 @@ class CpuKernels:
     def kv_block_views(self, cache: CpuKVCache) -> list[torch.Tensor]:
         return cache.tensors
 
-    def capture_graphs(self, layers: LayerStack, hidden_size: int, max_model_len: int) -> LayerStack:
+    def capture_graphs(
+        self, layers: LayerStack, hidden_size: int, max_model_len: int, num_directions: int = 0
+    ) -> LayerStack:
         return layers
 
     def build_metadata(self, spans: Sequence[Span]) -> CpuMetadata:
@@ -202,7 +206,8 @@ class CpuKernels:
         bounds = np.array(segments, np.int64).reshape(-1, 3)
         windowed = self.build_metadata(own) if (own := window_spans(spans)) else None
         recurrence = recurrent.build_metadata(spans) if spans[0].state_slots else None
-        return CpuMetadata(np.array(token_info), np.array(block_tables), bounds, table, windowed, recurrence)
+        tables = np.array(token_info), np.array(block_tables)
+        return CpuMetadata(*tables, bounds, table, windowed, recurrence, steering_scales(spans))
 
     def embed(self, weight: CpuWeight, token_ids: Sequence[int]) -> Floats:
         outputs = np.array(token_ids, np.int64)
@@ -236,6 +241,12 @@ class CpuKernels:
         out = np.empty((len(gate_up), gate_up.shape[1] // 2), np.float32)
         elementwise.glu(self._pool_state, gate_up, *activation, out)
         return out
+
+    def steer(self, y: Floats, directions: Floats, metadata: CpuMetadata, project: bool) -> None:
+        assert metadata.steering is not None
+        if directions.shape != (metadata.steering.shape[1], y.shape[1]):  # the kernel checks no bounds
+            raise ValueError(f"Directions of {directions.shape} do not fit this batch.")
+        elementwise.steer(y, directions, metadata.steering, project)
 
     def select_experts(
         self, logits: Floats, spec: RoutingSpec, bias: Floats | None = None

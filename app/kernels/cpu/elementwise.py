@@ -1,4 +1,4 @@
-"""RMS norm and the gated linear unit, written as loops that LLVM vectorises."""
+"""RMS norm, the gated linear unit and steering, written as loops that LLVM vectorises."""
 
 import math
 from typing import Any
@@ -90,3 +90,20 @@ def glu(
     out: Floats,
 ) -> None:
     _glu(state, len(out), (gate_up, (slope, cubic, shift, limit), sigmoid_only, out))
+
+
+@kernel
+def steer(y: Floats, directions: Floats, scales: Floats, project: bool) -> None:
+    """Compute `Kernels.steer`. It is too little work to share among threads."""
+    for row in range(len(y)):
+        for direction in range(len(directions)):
+            step = scales[row, direction]
+            if step == 0:
+                continue
+            if project:
+                dot = np.float32(0)
+                for index in range(y.shape[1]):
+                    dot += y[row, index] * directions[direction, index]
+                step *= -dot
+            for index in range(y.shape[1]):
+                y[row, index] += step * directions[direction, index]

@@ -97,9 +97,13 @@ class CudaKernels(TorchLayers):
             plain, self._upload_lora(grouped), num_linear_ids, self.device, self.activation_dtype
         )
 
-    def capture_graphs(self, layers: LayerStack, hidden_size: int, max_model_len: int) -> LayerStack:
+    def capture_graphs(
+        self, layers: LayerStack, hidden_size: int, max_model_len: int, num_directions: int = 0
+    ) -> LayerStack:
         try:
-            return CudaGraphRunner(layers, hidden_size, max_model_len, self.device, self.activation_dtype)
+            return CudaGraphRunner(
+                layers, hidden_size, max_model_len, num_directions, self.device, self.activation_dtype
+            )
         except RuntimeError as error:
             self.warnings.append(f"Decoding is slow, as its CUDA graphs could not be captured: {error!r}")
             return layers
@@ -145,6 +149,10 @@ class CudaKernels(TorchLayers):
 
     def glu(self, gate_up: Tensor, activation: Activation = SILU) -> Tensor:
         return elementwise.glu(gate_up, activation)
+
+    def steer(self, y: Tensor, directions: Tensor, metadata: CudaMetadata, project: bool) -> None:
+        assert metadata.steering is not None
+        elementwise.steer(y, directions, metadata.steering, project)
 
     def attention(
         self, qkv: Tensor, cache: TorchKVCache, metadata: CudaMetadata, qk_norm: Tensor | None = None

@@ -1,4 +1,4 @@
-"""RMS norm and the gated linear unit, each in one pass over its rows."""
+"""RMS norm, the gated linear unit and steering, each in one pass over its rows."""
 
 import math
 
@@ -26,6 +26,13 @@ def glu(gate_up: Tensor, activation: Activation) -> Tensor:
     settings = activation.slope, activation.cubic, activation.shift, limit, activation.sigmoid_only
     _glu[rows, triton.cdiv(width, GLU_COLUMNS)](gate_up, y, *settings, width, GLU_COLUMNS)
     return y
+
+
+def steer(y: Tensor, directions: Tensor, scales: Tensor, project: bool) -> None:
+    count, width = directions.shape
+    padded = triton.next_power_of_2(width)
+    warps = 8 if padded > 2048 else 4
+    _steer[(len(y),)](y, y.stride(0), directions, scales, project, count, width, padded, num_warps=warps)
 
 
 @triton.jit
@@ -60,3 +67,28 @@ def _glu(
         up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
     gated = tl.sigmoid(gate * (slope + cubic * gate * gate)) * (up + shift)
     tl.store(y + row * WIDTH + columns, gated if SIGMOID_ONLY else gate * gated, mask)
+
+
+@triton.jit
+def _steer(
+    y: tl.tensor,
+    stride: int,
+    directions: tl.tensor,
+    scales: tl.tensor,
+    PROJECT: tl.constexpr,
+    COUNT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    mask = columns < WIDTH
+    values = tl.load(y + row * stride + columns, mask, 0.0).to(tl.float32)
+    for index in range(COUNT):
+        scale = tl.load(scales + row * COUNT + index)
+        if scale != 0:
+            direction = tl.load(directions + index * WIDTH + columns, mask, 0.0)
+            if PROJECT:
+                values -= scale * tl.sum(values * direction) * direction
+            else:
+                values += scale * direction
+    tl.store(y + row * stride + columns, values, mask)

@@ -1,9 +1,10 @@
-"""Captures a decoder's layers as CUDA graphs: for each batch size bucket, one with LoRA and one without."""
+"""Captures a decoder's layers as CUDA graphs: for each bucket, with and without LoRA and steering."""
 
 import threading
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ class CudaGraphRunner:
         layers: LayerStack,
         hidden_size: int,
         max_model_len: int,
+        num_directions: int,
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
@@ -36,24 +38,33 @@ class CudaGraphRunner:
         self._x = torch.zeros(BUCKETS[-1], hidden_size, device=device, dtype=dtype)
         self._table = torch.zeros(max_table_size(max_model_len), device=device, dtype=torch.long)
         self._window_table = torch.zeros_like(self._table)
-        self._replays: dict[tuple[int, bool], Launch] = {}
+        self._scales = torch.zeros(BUCKETS[-1], num_directions, device=device, dtype=torch.float32)
+        self._replays: dict[tuple[int | None, bool, bool], Launch] = {}  # by bucket, LoRA and steering
 
         layers(self._x[:1], CudaMetadata.dummy(None, MAX_RANK, device))  # compiles the kernels of prefill
         capture = graph_capturer(device)
         for bucket in reversed(BUCKETS):  # the smaller ones then fit the memory that the largest took
-            for rank in (MAX_RANK, 0):
+            for rank, is_steered in product((MAX_RANK, 0), (True, False) if num_directions else (False,)):
                 dummy = CudaMetadata.dummy(bucket, rank, device)
-                metadata = replace(dummy.copy_to(self._table), windowed=dummy.copy_to(self._window_table))
-                self._replays[bucket, bool(rank)] = capture(partial(layers, self._x[:bucket], metadata))
+                metadata = replace(
+                    dummy.copy_to(self._table),
+                    windowed=dummy.copy_to(self._window_table),
+                    steering=self._scales[:bucket] if is_steered else None,
+                )
+                launch = partial(layers, self._x[:bucket], metadata)
+                self._replays[bucket, bool(rank), is_steered] = capture(launch)
 
     def __call__(self, x: Activations, metadata: CudaMetadata) -> Activations:
-        if metadata.bucket is None or metadata.rank > MAX_RANK:
+        replay = self._replays.get((metadata.bucket, bool(metadata.rank), metadata.steering is not None))
+        if replay is None or metadata.rank > MAX_RANK:
             return self._layers(x, metadata)
         self._x[: len(x)] = x
         self._table[: len(metadata.table)] = metadata.table
         window_table = (metadata.windowed or metadata).table
         self._window_table[: len(window_table)] = window_table
-        self._replays[metadata.bucket, bool(metadata.rank)]()
+        if metadata.steering is not None:
+            self._scales[: len(x)] = metadata.steering
+        replay()
         return x.copy_(self._x[: len(x)])
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from app.devices import upload
-from app.kernels.interface import Span, lora_segments, window_spans
+from app.kernels.interface import Span, lora_segments, steering_scales, window_spans
 from app.kernels.torch_storage import BLOCK_SIZE
 
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)  # the rows that a decode step is padded to
@@ -38,6 +38,7 @@ class CudaMetadata:
     bucket: int | None  # if set, `rows`, `decode_tiles` and `segments` are padded to it
     spans: Sequence[Span] = ()  # for the layers that run in torch, which no CUDA graph captures
     windowed: "CudaMetadata | None" = None  # for sliding-window layers, if they have their own block tables
+    steering: Tensor | None = None  # see `steering_scales`; it is not part of `table`
 
     @classmethod
     def from_spans(cls, spans: Sequence[Span], device: torch.device) -> Self:
@@ -69,8 +70,13 @@ class CudaMetadata:
         packed = cls._packed(
             [rows, decode_tiles, prefill_tiles, segments], block_tables, rank, bucket, device
         )
-        windowed = window_spans(spans)
-        return replace(packed, spans=spans, windowed=cls.from_spans(windowed, device) if windowed else None)
+        windowed, scales = window_spans(spans), steering_scales(spans)
+        return replace(
+            packed,
+            spans=spans,
+            windowed=cls.from_spans(windowed, device) if windowed else None,
+            steering=None if scales is None else upload(scales, torch.float32, device),
+        )
 
     @classmethod
     def dummy(cls, bucket: int | None, rank: int, device: torch.device) -> Self:

@@ -25,6 +25,7 @@ STEPS = (((0, 70), (0, 1), (0, 18)), ((70, 1), (1, 1), (18, 1)))  # the start an
 MAX_MODEL_LEN = 80
 NUM_EXPERTS = 3
 BLOCK_TABLES = ([7, 2, 5, 0, 3], [1], [6, 4])
+STEERING = ((0.5, -2.0), (), (0.0, 1.0))  # each span's scales for two directions
 
 
 def tolerance(*dtypes: torch.dtype) -> float:
@@ -98,6 +99,7 @@ def _outputs(
     ]
     steps = [zip(step, BLOCK_TABLES, loras, strict=True) for step in STEPS]
     prefill, decode = (k.build_metadata([Span(*s, table, lora) for s, table, lora in step]) for step in steps)
+    steered = k.build_metadata([Span(0, 1, [0], steering=scales) for scales in STEERING])
     prompt_rows, rows = (sum(length for _, length in step) for step in STEPS)
 
     def layer(x: Tensor, metadata: BatchMetadata) -> Tensor:
@@ -125,6 +127,15 @@ def _outputs(
         for phase, count, metadata in ("prefill", prompt_rows, prefill), ("decode", rows, decode):
             qkv = k.pack_vector(random(count, qkv_width))
             outputs[f"{name} in {phase}"] = k.attention(qkv, kv_cache, metadata)
+    directions = (x[:2].float() + x[2].float()) / width**0.5  # they overlap `x`, so that projecting shows
+
+    def steer(y: Tensor, metadata: BatchMetadata) -> Tensor:
+        if metadata.steering is not None:
+            k.steer(y, directions, metadata, project=True)
+            k.steer(y, directions, metadata, project=False)
+        return y
+
+    outputs["steering"] = k.capture_graphs(steer, width, MAX_MODEL_LEN, len(directions))(x.clone(), steered)
     return outputs
 
 

@@ -68,6 +68,10 @@ class MLPWithExperts:
     post_norm: RMSNorm
 
     def __call__(self, x: Activations, batch: ForwardBatch) -> Activations:
+        x += self.output(x, batch)
+        return x
+
+    def output(self, x: Activations, batch: ForwardBatch) -> Activations:
         ids, weights = self.router(batch.rms_norm(x, self.router_norm) * x.shape[1] ** -0.5, batch)
         self.experts.prefetch(ids, batch)
         dense = self.mlp(batch.rms_norm(x, self.mlp_norms[0]), batch)
@@ -75,8 +79,7 @@ class MLPWithExperts:
             batch.rms_norm(x, self.expert_norms[0]), ids, weights * self.expert_scales[ids], batch
         )
         both = batch.rms_norm(dense, self.mlp_norms[1]) + batch.rms_norm(sparse, self.expert_norms[1])
-        x += batch.rms_norm(both, self.post_norm)
-        return x
+        return batch.rms_norm(both, self.post_norm)
 
 
 @dataclass(frozen=True)
@@ -111,7 +114,7 @@ class Gemma4Model(Gemma3Model):
     norm_offset = 0.0
     fits_cuda_graphs = False
 
-    def layers(self, load: ModuleLoader, indices: range) -> list[Sublayer]:
+    def layers(self, load: ModuleLoader, indices: range) -> dict[int, list[Sublayer]]:
         config = self.config
         self._kv_sources: dict[str, Gemma4Attention] = {}  # by layer type
         if size := config.hidden_size_per_layer_input:

@@ -89,6 +89,11 @@ class ForwardBatch:
                 self._by_linear_id.setdefault(linear_id, []).append((corrections, rows))
 
     @property
+    def is_steered(self) -> bool:
+        """Whether any row is steered. Only then do a decoder's hooks run."""
+        return self.metadata.steering is not None
+
+    @property
     def positions(self) -> Tensor:
         """Each row's position in its sequence."""
         ranges = [torch.arange(span.start, span.start + span.length) for span in self._spans]

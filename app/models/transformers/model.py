@@ -14,10 +14,12 @@ from app.errors import LoadError
 from app.kernels.interface import Activations, Kernels, Span
 from app.models.checkpoint import max_model_len
 from app.models.interface import Decoder, LoadOptions, NamedModules
+from app.models.steering import Hooks
 from app.models.tensors import CheckpointTensors
 from app.models.transformers.attention import trace_attention
 from app.models.transformers.layers import PAGED_ATTENTION, ForwardContext, UnsupportedModel, replace_layers
 from app.models.transformers.parameters import TorchParameters
+from app.models.transformers.steering import attach_hooks
 from app.models.transformers.weights import load_weights
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
@@ -48,6 +50,11 @@ class TransformersModel(Decoder):
             reason = error if is_known else f"its code fails on our kernels with {error!r}"
             raise LoadError(f"Cannot serve the architecture '{config.model_type}': {reason}.") from error
 
+    def add_hooks(self, hooks: Hooks, num_directions: int) -> None:
+        self._model.set_attn_implementation("eager")  # finding the sites must need no KV cache
+        attach_hooks(self._model, self._context, hooks)
+        self._model.set_attn_implementation(PAGED_ATTENTION)
+
     def allocate_kv_cache(
         self, max_model_len: int, num_blocks: int, num_window_blocks: int = 0, num_states: int = 0
     ) -> None:
@@ -77,6 +84,7 @@ class TransformersModel(Decoder):
     def _load(self, config: PreTrainedConfig, tensors: CheckpointTensors) -> None:
         self._model = model = _build_model(config, self.kernels.activation_dtype)
         self.max_model_len = max_model_len(config.get_text_config())
+        self.layer_indices = range(config.get_text_config().num_hidden_layers)
         embedding, lm_head, projections = replace_layers(
             model, load_weights(model, tensors), tensors.matrices, self._context
         )
