@@ -14,6 +14,8 @@ applications:
           adapters: # two small demos
             sql: ./demos/sql
             json: ./demos/json
+          steering: # a request's `steering: {verbosity: -1}` shortens its answer
+            verbosity: ./demos/verbosity.gguf
         embed:
           kind: embedder
           source: sentence-transformers/all-MiniLM-L6-v2

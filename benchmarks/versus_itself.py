@@ -21,6 +21,7 @@ from benchmarks.disk_cache import after_restart
 from benchmarks.inputs import ENCODER, LARGE, SMALL, Words, random_adapters
 from benchmarks.load import Body, Client, closed_loop, completion
 from benchmarks.servers import CORES, application, generator, roundhouse
+from benchmarks.steering import steering_cost
 from benchmarks.streaming import many_streams, smoothness, under_overload
 from benchmarks.workloads import TOKENS_OUT, Embed, Figures, Generate
 from tests.servers import replicas_among
@@ -232,6 +233,7 @@ EXPERIMENTS: dict[str, Experiment] = {
     "Prefix reuse": prefix_reuse,
     "Disk cache after a restart": after_restart,
     "Constrained decoding": constrained,
+    "Steering": steering_cost,
     "A long prompt among streams": long_prompt,
     "Speculation by lookup, 135M: speed-up": _speculation(SMALL, True),
     "Speculation by 135M for 360M: speed-up": _speculation(LARGE, {"draft_model": SMALL}),

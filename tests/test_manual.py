@@ -24,6 +24,7 @@ HEADINGS = {
     types.ResponseStoreConfig: ["`response_store`"],
     types.GeneratorConfig: [*LOCAL, "`generator`"],
     types.AdapterConfig: ["An adapter"],
+    types.SteeringConfig: ["A steering file"],
     types.DiskCacheConfig: ["`disk_cache`"],
     types.SpeculationConfig: ["`speculation`"],
     types.StageConfig: ["A stage"],

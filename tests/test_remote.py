@@ -10,7 +10,7 @@ from aiohttp.test_utils import TestServer as Upstream
 from fastapi import Request
 
 from app.config import RemoteConfig
-from app.errors import LoadError, RemoteError
+from app.errors import InvalidRequest, LoadError, RemoteError
 from app.http.errors import error_response
 from app.messages import ChatPrompt, Constraint, GenerateRequest, SamplingParams, Target, Tool
 from app.remote.bodies import translate
@@ -20,9 +20,10 @@ CHAT = ChatPrompt([{"role": "user", "content": "Hi"}], {"enable_thinking": True}
 HELLO = b'data: {"choices": [{"delta": {"content": "Hel"}}]}\n\n'
 
 
-def ask(status, content, pause=0):
+def ask(status, content, pause=0, headers=(), **options):
     async def handle(request):
         response = web.StreamResponse(status=status, headers={"Location": "/elsewhere", "Retry-After": "7"})
+        response.headers.update(headers)
         await response.prepare(request)
         await response.write(content)
         await asyncio.sleep(pause)
@@ -37,7 +38,9 @@ def ask(status, content, pause=0):
                 "far", RemoteConfig(base_url=url, model="m", api_key_env="KEY", timeout_s=0.5)
             )
             try:
-                return [event async for event in model.generate(GenerateRequest(Target("far"), CHAT))]
+                return [
+                    event async for event in model.generate(GenerateRequest(Target("far"), CHAT, **options))
+                ]
             finally:
                 await model.close()
 
@@ -62,6 +65,20 @@ def test_its_failures_are_passed_on(monkeypatch, status, content, pause, wanted,
     with pytest.raises(RemoteError, match=message) as caught:
         ask(status, content, pause)
     assert caught.value.status == wanted
+
+
+def test_steering_is_forwarded_and_its_server_must_confirm_it(monkeypatch):
+    monkeypatch.setenv("KEY", "sk-1")
+    whole, header = HELLO + b'data: {"choices": [{"finish_reason": "stop"}]}\n\n', "long;hash=1;scale=2.0"
+    assert ask(200, whole, headers={"X-Steering": header}, steering={"long": 2})[0].steering == header
+    assert ask(200, whole, steering={"long": 0})[0].steering == ""
+    with pytest.raises(InvalidRequest, match="does not steer"):
+        ask(200, whole, steering={"long": 2})
+
+    request = GenerateRequest(Target("far"), CHAT, steering={"long": 2})
+    assert translate(request, RemoteConfig(base_url="http://far", model="m"))[1]["steering"] == {"long": 2}
+    with pytest.raises(InvalidRequest, match="takes no 'steering'"):
+        translate(request, RemoteConfig(base_url="http://far", model="m", dialect="openai"))
 
 
 def test_its_retry_after_is_passed_on(monkeypatch):

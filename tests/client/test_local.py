@@ -19,6 +19,7 @@ from app.engine import loading
 from app.errors import ConfigError, ModelUnavailable
 from tests.checkpoints import save_adapter, save_decoder
 from tests.servers import ROOT, eventually
+from tests.steering import save_directions
 
 HELLO = [{"role": "user", "content": "Hello"}]
 ENDLESS = {"messages": HELLO, "max_tokens": 30000, "extra_body": {"ignore_eos": True}}
@@ -308,3 +309,23 @@ def test_a_script_needs_no_ray_and_no_port_and_ends_without_closing(folder):
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert (run.returncode, run.stderr) == (0, "")
     assert "loaded before a fork" in run.stdout and "Join your threads" in run.stdout
+
+
+def test_steering_from_a_relative_path_with_an_adapters_default(
+    make, folder, expected, tmp_path, monkeypatch
+):
+    save_directions(tmp_path, folder / "base")
+    monkeypatch.chdir(tmp_path)
+    adapters = {"a": {"source": folder / "a", "steering": {"added": 5}}}
+    client = make(adapters=adapters, steering={"added": "added.gguf"})
+    monkeypatch.chdir(folder)
+    reply = client.chat.completions.with_raw_response.create(
+        model="a", messages=HELLO, temperature=0, max_tokens=8
+    )
+    assert reply.headers["X-Steering"].endswith(";scale=5.0")
+    assert reply.headers["X-Model-Fingerprint"] == client.models.retrieve("a").fingerprint
+    assert (
+        text(reply.parse())
+        != text(ask(client, model="a", extra_body={"steering": {"added": 0}}))
+        == expected["a"]
+    )

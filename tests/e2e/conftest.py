@@ -3,6 +3,7 @@ import pytest
 from tests.checkpoints import save_adapter, save_decoder
 from tests.e2e.lessons import teach
 from tests.servers import MINILM, serve_file, start_server
+from tests.steering import save_directions
 
 
 @pytest.fixture(scope="session")
@@ -15,14 +16,20 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def server(tiny, tmp_path_factory):
+def steering(tiny, tmp_path_factory):
+    return save_directions(tmp_path_factory.mktemp("steering"), tiny[0])
+
+
+@pytest.fixture(scope="session")
+def server(tiny, steering, tmp_path_factory):
     """One server for every test that leaves it as it was. `tiny` has two slots and a queue of two."""
     base, adapters = tiny
     taught = str(teach(tmp_path_factory.mktemp("taught"), base))
     generator = {"kind": "generator", "source": base, "max_tokens": 30000, "kv_cache_gb": 0.1, "threads": 1}
     models = {
         "tiny": generator
-        | {"adapters": {"a": adapters[0], "b": adapters[1], "taught": taught}, "max_queue_wait_s": 8},
+        | {"adapters": {"a": adapters[0], "b": adapters[1], "taught": taught}, "max_queue_wait_s": 8}
+        | {"steering": steering},
         "embed": {"kind": "embedder", "source": MINILM, "max_inputs": 4096, "max_queue_wait_s": 0},
         "narrow": {"kind": "embedder", "source": MINILM, "threads": 1, "max_queue_wait_s": 0.5},
         "sleepy": generator | {"queue": False},

@@ -6,6 +6,8 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.steering import greedy_tokens, hooked_model
+
 HELLO = [{"role": "user", "content": "Hello 世界"}]
 
 
@@ -81,3 +83,28 @@ def test_a_pinned_fingerprint_is_answered_by_those_weights_or_refused(server):
     with pytest.raises(openai.NotFoundError, match=f"{fingerprints['b']}.*{fingerprints['a']}") as caught:
         chat(server, "b", extra_headers=pin, stream=True)
     assert caught.value.code == "model_identity_mismatch"
+
+
+def test_steered_and_plain_requests_share_a_batch(server, tiny, steering):
+    base, adapters = tiny
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    prompt = tokenizer.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
+    mix = [{}, {"added": 3, "both": -1}]
+
+    def steer(scales):
+        body = {"model": "a", "messages": HELLO, "temperature": 0, "max_tokens": 12, "steering": scales}
+        return server.http.post("/v1/chat/completions", json=body)
+
+    with ThreadPoolExecutor() as pool:
+        plain, steered = replies = list(pool.map(steer, mix))
+    texts = [reply.json()["choices"][0]["message"]["content"] for reply in replies]
+    tokens = [greedy_tokens(hooked_model(base, steering, scales, adapters[0]), prompt, 12) for scales in mix]
+    assert texts == tokenizer.batch_decode(tokens, skip_special_tokens=True)
+    assert texts[0] != texts[1]
+    added, both = (server.status("tiny")["steering"][name] for name in mix[1])
+    assert steered.headers["X-Steering"] == f"added;hash={added};scale=3.0, both;hash={both};scale=-1.0"
+    assert steered.headers["X-Model-Fingerprint"] == plain.headers["X-Model-Fingerprint"]
+
+    unknown = steer({"addde": 1})
+    assert unknown.status_code == 400
+    assert "added, both, ffn, heads" in unknown.json()["error"]["message"]

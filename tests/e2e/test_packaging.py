@@ -70,6 +70,7 @@ def test_the_wheel_and_a_git_url_install_all_of_the_package_and_nothing_else(sou
     pip("install", "--no-compile", "--target", tmp_path / "git", f"git+{source.as_uri()}")
 
     assert {"py.typed", "defaults/serve_config.yaml", "defaults/demos/routes.csv"} < expected.keys()
+    assert "defaults/demos/verbosity.gguf" in expected
     packages = {path.name for path in (tmp_path / "wheel").iterdir() if path.suffix != ".dist-info"}
     assert packages == {"app", "roundhouse"}
     for way in ("wheel", "git"):

@@ -166,6 +166,22 @@ def test_graphs_serve_later_adapters_and_their_padding_touches_nothing(cuda, ref
     assert sorted(filter(None, captures)) == [1, 2]
 
 
+def test_a_graph_reads_each_steps_scales_and_another_serves_unsteered_steps(cuda, reference, captures):
+    directions = torch.randn(2, 32) / 6
+
+    def steer(k, x, metadata):
+        if metadata.steering is not None:
+            k.steer(x, directions.to(k.device), metadata, project=True)
+        return x
+
+    layers = {k: k.capture_graphs(partial(steer, k), 32, 16, num_directions=2) for k in (cuda, reference)}
+    for steering in [(1, 0), (), (-2, 0.5)], [(), (0, 3), ()], [(), (), ()]:
+        x, spans = torch.randn(3, 32), [Span(0, 1, [0], steering=scales) for scales in steering]
+        assert_close(*(layers[k](k.pack_vector(x), k.build_metadata(spans)) for k in (cuda, reference)))
+    assert len(captures) == 4 * len(BUCKETS)
+    assert sorted(filter(None, captures)) == [1, 2]
+
+
 def test_a_failed_capture_leaves_the_kernels_and_a_warning(cuda, monkeypatch):
     def refuse(work):
         raise RuntimeError("operation not permitted when stream is capturing")

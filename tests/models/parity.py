@@ -33,7 +33,7 @@ def expected(base, adapter, tokens=TOKENS, vocab_size=None):
         return model(torch.tensor([tokens])).logits[0]
 
 
-def run_together(decoder, loras, texts, cuts=(0, 20, 44, 45)):
+def run_together(decoder, loras, texts, cuts=(0, 20, 44, 45), steering=None):
     """The logits of each text of 45 tokens, from one batch: two prefill chunks, then a decode step."""
     pieces = []
     for start, end in pairwise(cuts):
@@ -45,6 +45,7 @@ def run_together(decoder, loras, texts, cuts=(0, 20, 44, 45)):
                 lora,
                 (),
                 [i if p else NO_STATE for p in range(start, end + 1)],
+                steering[i] if steering else (),
             )
             for i, lora in enumerate(loras)
         ]

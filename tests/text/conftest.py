@@ -33,9 +33,9 @@ def folder(tmp_path_factory):
 def start(folder):
     started = []
 
-    def start(base=folder / "base", adapters=None, **config):
+    def start(base=folder / "base", adapters=None, configured=None, **config):
         adapters = {name: folder / name for name in ("a", "b", "nan")} if adapters is None else adapters
-        config = GeneratorConfig(source=str(base), **config)
+        config = GeneratorConfig(source=str(base), adapters=configured or {}, **config)
         draft = config.draft_model and fetch(config.draft_model)
         started.append(EngineWithAdapters(config, base, adapters, 2, draft))
         return started[-1]

@@ -43,7 +43,8 @@ export class ReplyCard {
     const reply = this.#reply;
     this.element.ariaBusy = String(!reply.finish);
     this.#reasoning.hidden = !reply.reasoning;
-    update(this.#header, html("h2", {}, this.#asked), decision(this.#asked, reply));
+    const steering = reply.steering?.map(([name, scale]) => tag(`${name} ${scale}`));
+    update(this.#header, html("h2", {}, this.#asked), decision(this.#asked, reply), steering);
     update(this.#hints, hints(reply, this.#context));
     update(this.#thought, reply.reasoning.trim());
     this.#answer.show(reply.text.trim());

@@ -6,6 +6,7 @@ import { contextOf, messagesFor } from "./history.js";
 import { chosenModels, offerModels, restoreChoice, savedChoice } from "./picker.js";
 import { emptyReply, streamInto } from "./reply.js";
 import { readSettings, restoreSettings, savedSettings } from "./settings.js";
+import { offerSteering, restoreSteering, savedSteering, steeringFor } from "./steering.js";
 import { load, save } from "./storage.js";
 
 const [prompt, send, stop] = ["prompt", "send", "stop"].map(byId);
@@ -16,6 +17,7 @@ let turns = []; // `history.js` has their shape
 export function show({ names }) {
   const canChat = (model) => ["generator", "remote"].includes(model.kind) || model.routing?.default;
   offerModels([...names.keys()].filter((name) => canChat(names.get(name))));
+  offerSteering(names);
 }
 
 /** Leaves nothing of this user's for the next. */
@@ -23,6 +25,7 @@ export function forget() {
   newChat();
   prompt.value = "";
   restoreSettings();
+  restoreSteering();
   keep();
 }
 
@@ -95,7 +98,8 @@ async function answer(column, { system, parameters }) {
   const messages = [...(system ? [{ role: "system", content: system }] : []), ...messagesFor(turns, column)];
   running.add(controller);
   showButtons();
-  await streamInto(reply, { model: column.model, messages, ...parameters }, controller.signal, () => card.refresh());
+  const request = { model: column.model, messages, ...parameters, steering: steeringFor(column.model) };
+  await streamInto(reply, request, controller.signal, () => card.refresh());
   running.delete(controller);
   showButtons();
   card.refresh();
@@ -120,15 +124,16 @@ function newChat() {
 }
 
 function keep() {
-  const rest = { draft: prompt.value, models: savedChoice(), settings: savedSettings() };
+  const rest = { draft: prompt.value, models: savedChoice(), settings: savedSettings(), steering: savedSteering() };
   byId("unsaved").hidden = save({ turns, ...rest });
   if (!byId("unsaved").hidden) save(rest);
 }
 
-function restore({ turns: saved = [], draft = "", models, settings }) {
+function restore({ turns: saved = [], draft = "", models, settings, steering }) {
   prompt.value = draft;
   restoreChoice(models);
   restoreSettings(settings);
+  restoreSteering(steering);
   for (const turn of saved) {
     for (const { replies } of turn.columns) replies.at(-1).finish ??= "stopped"; // by leaving the page
     addTurn(turn);

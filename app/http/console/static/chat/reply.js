@@ -7,6 +7,7 @@ import { withConnection } from "./connections.js";
 export const emptyReply = () => ({
   model: null, // the one that answers, which is never a router or an alias
   route: null,
+  steering: [], // the name and scale of each direction that the server applied
   reasoning: "",
   text: "",
   calls: [],
@@ -31,6 +32,7 @@ export async function streamInto(reply, request, signal, onChange) {
       const body = { ...request, stream: true, stream_options: { include_usage: true } };
       const response = await post("v1/chat/completions", body, signal);
       reply.route = routeIn(response.headers);
+      reply.steering = steeringIn(response.headers);
       for await (const chunk of events(response)) {
         addChunk(reply, chunk);
         onChange();
@@ -54,6 +56,11 @@ function addChunk(reply, { model, usage, choices: [choice] }) {
     reply.calls[index] ??= { id, type: "function", function: { name: piece.name, arguments: "" } };
     reply.calls[index].function.arguments += piece.arguments;
   }
+}
+
+function steeringIn(headers) {
+  const directions = (headers.get("X-Steering") ?? "").matchAll(/([^ ,;]+);hash=\w+;scale=([^,]+)/g);
+  return [...directions].map(([, name, scale]) => [name, Number(scale)]);
 }
 
 function routeIn(headers) {
