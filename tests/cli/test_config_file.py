@@ -49,6 +49,7 @@ def test_the_shipped_configs_are_valid(path, text, names):
         ("./demos/sql", "./demos/slq", "args.models.chat.adapters.sql: There is no folder"),
         ("sentence-transformers/all-MiniLM-L6-v2", "org/it:f16.gguf", "embed.source: only a generator and"),
         ("HuggingFaceTB/SmolLM2-360M-Instruct", "smol.gguf", "chat.source: There is no file"),
+        ("verbosity.gguf", "verbose.f32", "args.models.chat.steering.verbosity: There is no file"),
         ("routes.csv", "route.csv", "args.models.auto.examples: "),
         (
             "database: sql",
@@ -83,6 +84,7 @@ def test_without_a_path_the_working_folders_file_comes_before_the_default(tmp_pa
     monkeypatch.chdir(tmp_path)
     chat = read_config_file(None).models["roundhouse"].generators["chat"]
     assert Path(chat.adapters["sql"].source).samefile(ROOT / "demos/sql")
+    assert Path(chat.steering["verbosity"].source).samefile(ROOT / "demos/verbosity.gguf")
 
     (tmp_path / "serve_config.yaml").symlink_to("gone.yaml")
     with pytest.raises(ConfigError, match=r"Cannot read serve_config\.yaml"):

@@ -3,6 +3,7 @@ from fastapi.testclient import TestClient
 
 from app.config import parse_config
 from app.errors import ConfigError, Overloaded
+from app.messages import Started
 from app.http.application import create_app
 from tests.http.conftest import MODELS, make_gateway
 from tests.http.scripts import QUESTION
@@ -33,6 +34,7 @@ def test_a_preflight_needs_a_listed_origin_and_no_key(allowing, origins, status,
 
 def test_replies_and_errors_can_be_read_with_all_our_headers(allowing, backend):
     client, key = allowing(FRIEND), {"X-Api-Key": "secret"}
+    backend.events[0] = Started("abc", 5, 2, steering="long;hash=1;scale=1.0")
     responses = [client.post(CHAT, json=QUESTION | {"model": "auto"}, headers=key), client.post(CHAT)]
     for failure in (Overloaded("Full.", 1, 1), KeyError()):
         backend.events = [failure]

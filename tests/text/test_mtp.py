@@ -14,6 +14,7 @@ from app.engine.speculation import mtp
 from app.errors import LoadError
 from tests.checkpoints import SMOLLM, save_adapter
 from tests.models.families import save_family
+from tests.steering import save_directions
 from tests.text.asking import request, together
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -115,6 +116,18 @@ def test_the_drafts_are_those_of_transformers_and_the_text_is_unchanged(start, m
         assert max(len(draft) for _, draft in own) > 2
         for tokens, draft in own[1::3]:
             assert draft == model.drafts(name, tokens, len(draft))
+
+
+@pytest.mark.slow
+def test_steered_text_is_unchanged(start, model, monkeypatch, tmp_path):
+    monkeypatch.setattr(mtp, "MIN_PROBABILITY", 0)
+    steering = save_directions(tmp_path, model.base)
+    requests = [request(max_tokens=12, steering=scales) for scales in ({}, {"both": 1, "added": 2})]
+    drafting = start(model.whole, {}, steering=steering, speculation={"mtp": True})
+    wanted = [one.tokens for one in together(start(model.base, {}, steering=steering), requests)]
+    assert [one.tokens for one in together(drafting, requests)] == wanted
+    assert wanted[0] != wanted[1]
+    assert drafting.stats()["drafted_tokens"] > 0
 
 
 def test_it_drafts_nothing_when_it_is_unsure(start, model, monkeypatch):

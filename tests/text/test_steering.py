@@ -76,6 +76,7 @@ def test_speculation(start, folder, steering, expected, monkeypatch):
     assert 0 < generator.stats()["accepted_tokens"] < generator.stats()["drafted_tokens"]
 
 
+@pytest.mark.slow
 def test_the_disk_cache_follows_a_directions_content(start, folder, steering, tmp_path):
     def cached(config, scales):
         generator = start(steering=config, disk_cache={"path": str(tmp_path / "kv")})
