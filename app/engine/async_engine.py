@@ -32,7 +32,7 @@ from app.messages import (
 )
 from app.sources import fingerprint
 from app.sources.adapter_files import adapter_fingerprint, tokenizer_files
-from app.sources.steering_files import steered_fingerprint
+from app.sources.digests import steered_fingerprint
 from app.text.chat_template import ChatTemplateConfig
 from app.text.tokenizer import Tokenizer
 

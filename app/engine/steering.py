@@ -9,7 +9,8 @@ from app.engine.served_model import ServedModel
 from app.errors import InvalidRequest, LoadError
 from app.messages import GenerateRequest
 from app.models.checkpoint import read_config
-from app.sources.steering_files import Direction, Shape, read_direction, steered_fingerprint
+from app.sources.digests import steered_fingerprint
+from app.sources.steering_files import Direction, Shape, read_direction
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from app.registry.catalog import AliasWeights, Catalog
 from app.registry.keys import current_caller
 from app.registry.state import ModelState, RegistrySnapshot, RequestCounts
 from app.sources.adapter_files import adapter_fingerprint
-from app.sources.steering_files import steered_fingerprint
+from app.sources.digests import steered_fingerprint
 
 PromptT = TypeVar("PromptT")
 _MAX_NAMES_IN_ERROR = 50

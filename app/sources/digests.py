@@ -3,7 +3,7 @@
 import hashlib
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,6 +20,12 @@ def fingerprint(files: Iterable[Path], *settings: object) -> str:
     for path in sorted(files):
         digest.update(_digest(path))
     return digest.hexdigest()[:32]
+
+
+def steered_fingerprint(weights: str, digests: Mapping[str, str], scales: Mapping[str, float]) -> str:
+    """Return the fingerprint of some weights under steering. Scales of 0 leave it as it is."""
+    applied = [(digests.get(name), float(scale)) for name, scale in sorted(scales.items()) if scale]
+    return fingerprint([], weights, applied) if applied else weights
 
 
 def stat_signature(status: os.stat_result) -> tuple[int, ...]:

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeAlias
@@ -34,12 +33,6 @@ class Direction:
     def digest(self) -> str:
         """A hash of the vectors and the sites."""
         return fingerprint([], hashlib.sha256(self.vectors.tobytes()).hexdigest(), self.sites)
-
-
-def steered_fingerprint(weights: str, digests: Mapping[str, str], scales: Mapping[str, float]) -> str:
-    """Return the fingerprint of some weights under steering. Scales of 0 leave it as it is."""
-    applied = [(digests.get(name), float(scale)) for name, scale in sorted(scales.items()) if scale]
-    return fingerprint([], weights, applied) if applied else weights
 
 
 def read_direction(config: SteeringConfig, shape: Shape) -> Direction:

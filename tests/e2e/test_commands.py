@@ -30,6 +30,14 @@ def test_the_default_config_serves_the_official_client_and_sigterm_lets_a_stream
     note = "This is Ben Rossi from Oak Labs, call me on 555-0111."
     with start_server(shipped("serve_config.yaml")) as server:
         assert "Paris" in ask(server, "chat", "What is the capital of France?")[0]
+        salty = {"model": "chat", "messages": [{"role": "user", "content": "Why is the sea salty?"}]}
+        short, long = (
+            server.openai.chat.completions.create(
+                **salty, temperature=0, max_tokens=60, extra_body={"steering": {"verbosity": scale}}
+            )
+            for scale in (-2, 1)
+        )
+        assert (short.choices[0].finish_reason, long.choices[0].finish_reason) == ("stop", "length")
         sql, _, _ = ask(server, "sql", question)
         assert sql.startswith("SELECT")
         assert json.loads(ask(server, "json", note)[0])["name"] == "Ben Rossi"

@@ -3,8 +3,8 @@ from fastapi.testclient import TestClient
 
 from app.config import parse_config
 from app.errors import ConfigError, Overloaded
-from app.messages import Started
 from app.http.application import create_app
+from app.messages import Started
 from tests.http.conftest import MODELS, make_gateway
 from tests.http.scripts import QUESTION
 
