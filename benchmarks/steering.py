@@ -23,7 +23,7 @@ from benchmarks.workloads import TOKENS_OUT, Figures
 from tests.servers import ROOT
 
 CLIENTS = 16
-SCALES = (0, -2, -1, 1, 2)
+SCALES = (0, -2, -1, -0.5, 0.5, 1, 2)
 MAX_ANSWER_TOKENS = 512
 BASE, GREEDY = Target("base"), SamplingParams(temperature=0)
 

@@ -50,6 +50,7 @@ NARROWED = {
     "tool_call_id": {"enum": ["1"]},
     "history": {"enum": [[], "", ["earlier"]]},
     "logit_bias": {"enum": [{}, {"5": 100}, {"0": -100, "7": 0.5}]},
+    "steering": {"enum": [None, {}]},
 }
 SCHEMA_FIELDS = ("parameters", "input_schema", "schema", "json", "guided_json")
 STREAM_FAILURES = ('data: {"error":', "event: error\n", "event: response.failed\n")

@@ -17,7 +17,8 @@ class RouteParams(SamplingConfig):
     enable_thinking: bool | None = None
     thinking_token_budget: NonNegativeInt | None = None
     chat_template_kwargs: dict[str, Any] = {}
-    steering: SteeringScales = {}
+    # It is saved only if it is used, as earlier releases refuse a state that has the key.
+    steering: SteeringScales = Field(default={}, exclude_if=lambda scales: not scales)
 
 
 class RouteConfig(Section):

@@ -21,7 +21,6 @@ applications:
           # adapters: # PEFT LoRA adapters for this model, each a folder or a hub id
           #   sql: ./adapters/sql
           # adapter_dir: ./more-adapters # every subfolder is an adapter, also one added later
-          # steering: {verbosity: ./verbosity.gguf} # directions from `roundhouse train-steering`
           # context_length: 4096 # tokens of prompt and answer together
           # kv_cache_gb: 1 # memory for the contexts of all running requests
           # kv_cache_dtype: float16 # twice as many tokens in that memory

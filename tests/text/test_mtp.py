@@ -121,6 +121,7 @@ def test_the_drafts_are_those_of_transformers_and_the_text_is_unchanged(start, m
 @pytest.mark.slow
 def test_steered_text_is_unchanged(start, model, monkeypatch, tmp_path):
     monkeypatch.setattr(mtp, "MIN_PROBABILITY", 0)
+    monkeypatch.setattr(mtp.MtpDrafter, "cost", property(lambda _: 0.0, lambda *_: None), raising=False)
     steering = save_directions(tmp_path, model.base)
     requests = [request(max_tokens=12, steering=scales) for scales in ({}, {"both": 1, "added": 2})]
     drafting = start(model.whole, {}, steering=steering, speculation={"mtp": True})
