@@ -21,19 +21,22 @@ def stages(server):
     return found
 
 
-def test_a_split_model_writes_what_the_whole_does_and_recovers_from_the_loss_of_a_stage(tiny):
+def test_a_split_model_writes_what_the_whole_does_and_recovers_from_the_loss_of_a_stage(tiny, steering):
     base, [adapter, *_] = tiny
-    settings = {"kind": "generator", "source": base, "kv_cache_gb": 0.01, "threads": 1}
+    settings = {"kind": "generator", "source": base, "kv_cache_gb": 0.01, "threads": 1, "steering": steering}
+    scales = {"base": None, "a": {"both": 1, "added": 2}}
     whole = EngineWithAdapters(GeneratorConfig(**settings), Path(base), {"a": Path(adapter)}, 1)
     with closing(whole):
-        expected = {name: alone(whole, request(name, max_tokens=20)).text for name in ("base", "a")}
+        expected = {
+            name: alone(whole, request(name, max_tokens=20, steering=scales[name])).text for name in scales
+        }
 
     split = {"pipeline_stages": [{"layers": [0, 0]}, {"layers": [1, 1]}], "cold_start_timeout_s": 0.5}
     with start_server(serve_file({"base": settings | split | {"adapters": {"a": adapter}}})) as server:
 
         def ask(model):
             body = {"model": model, "prompt": PROMPT, "max_tokens": 20, "temperature": 0}
-            return server.http.post("/v1/completions", json=body)
+            return server.http.post("/v1/completions", json=body | {"steering": scales[model]})
 
         def texts():
             return {name: ask(name).json()["choices"][0]["text"] for name in expected}
