@@ -75,7 +75,7 @@ async def steering_cost(repeats: int) -> AsyncIterator[Figures]:
             yield {
                 "cost if all use it": 1 - rates["used"] / rates["without"],
                 "cost if none does": 1 - rates["unused"] / rates["without"],
-                "without directions, tokens/s": rates["without"],
+                "without, tokens/s": rates["without"],
             }
 
 
