@@ -22,6 +22,7 @@ from benchmarks.inputs import ENCODER, LARGE, SMALL, Words, random_adapters
 from benchmarks.load import Body, Client, closed_loop, completion
 from benchmarks.power import power_limit
 from benchmarks.servers import CORES, application, generator, roundhouse
+from benchmarks.steering import steering_cost
 from benchmarks.streaming import many_streams, smoothness, under_overload
 from benchmarks.workloads import TOKENS_OUT, Embed, Figures, Generate
 from tests.servers import replicas_among
@@ -233,6 +234,7 @@ EXPERIMENTS: dict[str, Experiment] = {
     "Prefix reuse": prefix_reuse,
     "Disk cache after a restart": after_restart,
     "Constrained decoding": constrained,
+    "Steering": steering_cost,
     "A long prompt among streams": long_prompt,
     "Speculation by lookup, 135M: speed-up": _speculation(SMALL, True),
     "Speculation by 135M for 360M: speed-up": _speculation(LARGE, {"draft_model": SMALL}),
