@@ -8,32 +8,11 @@ from dataclasses import dataclass
 from fastapi import Request
 
 from app.errors import Overloaded, RequestTimeout, RequestTooLarge
+from app.protocol.headers import CLIENT_TIMEOUT_S
+from app.protocol.json_counter import JsonCounter
 
-CLIENT_TIMEOUT_S = 60.0  # for a client that neither sends nor reads
-# Parsing JSON cannot be interrupted. These keep it under about 0.2 s, whatever the body's size.
-MAX_VALUES = 2**21
-MAX_KEYS_AND_CONTAINERS = 2**18
 BODIES_IN_MEMORY = 4  # of the largest size, over all connections
 _SMALL_BYTES = 2**16  # such a body is always taken. The HTTP server buffers as much for each connection.
-
-
-class JsonCounter:
-    """Counts the values in a JSON text as its pieces arrive, without parsing it."""
-
-    def __init__(self) -> None:
-        self.values = self.keys_and_containers = 0
-        self._in_string = False
-        self._backslash = b""  # if the last piece ended in the middle of an escape
-
-    def add(self, piece: bytes) -> None:
-        text = (self._backslash + piece).replace(b"\\\\", b"").replace(b'\\"', b"")
-        self._backslash = b"\\" * text.endswith(b"\\")
-        parts = text.split(b'"')
-        structure = b"".join(parts[self._in_string :: 2])
-        self._in_string ^= len(parts) % 2 == 0
-        containers = structure.count(b"[") + structure.count(b"{")
-        self.values += containers + structure.count(b",")
-        self.keys_and_containers += containers + structure.count(b":")
 
 
 @dataclass(eq=False)
@@ -75,7 +54,7 @@ class BodyReader:
                     body += chunk
                     self._check_size(len(body))
                     counter.add(chunk)
-                    _check_counts(counter)
+                    counter.check()
                     self._make_room(upload, len(body))
                     if upload.is_evicted:
                         raise TimeoutError
@@ -102,12 +81,3 @@ class BodyReader:
             largest.is_evicted = True
             if largest.timeout and not largest.timeout.expired():
                 largest.timeout.reschedule(0)
-
-
-def _check_counts(counter: JsonCounter) -> None:
-    if counter.values > MAX_VALUES:
-        raise RequestTooLarge(f"The request body has over {MAX_VALUES:,} JSON values.")
-    if counter.keys_and_containers > MAX_KEYS_AND_CONTAINERS:
-        raise RequestTooLarge(
-            f"The request body has over {MAX_KEYS_AND_CONTAINERS:,} JSON keys, arrays and objects."
-        )

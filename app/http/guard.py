@@ -3,7 +3,6 @@
 import asyncio
 from contextlib import AsyncExitStack, suppress
 from fnmatch import fnmatchcase
-from urllib.parse import quote
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
@@ -11,17 +10,15 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.config.application import host_name
 from app.errors import InvalidRequest, RoundhouseError
-from app.http.bodies import CLIENT_TIMEOUT_S, BodyReader
+from app.http.bodies import BodyReader
 from app.http.errors import error_response, route_path
-from app.http.ignored import IgnoredInputs, current_ignored
 from app.http.uploads import is_upload
-from app.messages import current_request_id
+from app.protocol.headers import CLIENT_TIMEOUT_S, offered_keys, set_request_context
+from app.protocol.ignored import IgnoredInputs, current_ignored
 from app.registry.keys import ApiKeys, current_caller
-from app.registry.view import current_session
 
 _OPEN_ROUTES = ("/health", "/ready")  # probes carry no key
 BATCH_CALLER = "roundhouse.batch_caller"  # in the ASGI scope of a batch's line, which has no host and no key
-_SESSION_HEADERS = ("X-Session-Id", "Session-Id", "Session_Id", "X-Claude-Code-Session-Id")
 
 
 class HostMiddleware:
@@ -59,15 +56,15 @@ class GuardMiddleware:
             await self._app(scope, receive, send)
             return
         request = Request(scope, receive)
-        # Serve adds this header if the client did not, and repeats it in the reply.
-        current_request_id.set(quote(request.headers.get("X-Request-Id", "")[:128], safe=":"))
-        current_session.set(next(filter(None, map(request.headers.get, _SESSION_HEADERS)), None))
+        # Serve adds `X-Request-Id` if the client did not, and repeats it in the reply.
+        set_request_context(request.headers)
         if route_path(scope) in _OPEN_ROUTES:  # they answer at once, and read no body
             await self._app(scope, receive, send)
             return
         async with AsyncExitStack() as stack:
             try:
-                current_caller.set(scope.get(BATCH_CALLER) or self._keys.authenticate(_offered_keys(request)))
+                offered = offered_keys(request.headers)
+                current_caller.set(scope.get(BATCH_CALLER) or self._keys.authenticate(offered))
                 if is_upload(scope):  # its route reads the body, within limits of its own
                     await self._app(scope, receive, send)
                     return
@@ -118,9 +115,3 @@ async def _cancel_and_wait(handler: asyncio.Future[None]) -> None:
 async def require_admin(request: Request) -> None:
     """A FastAPI dependency that raises unless the request has the admin key."""
     request.app.state.keys.check_admin(current_caller.get())
-
-
-def _offered_keys(request: Request) -> list[bytes]:
-    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-    offered = (token if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", ""))
-    return [key.strip().encode("latin-1") for key in offered]

@@ -14,8 +14,8 @@ from starlette.types import Message, Receive, Scope
 
 from app.errors import Forbidden, InvalidRequest, RequestTimeout, RequestTooLarge, RoundhouseError
 from app.gateway.gateway import Gateway
-from app.http.bodies import CLIENT_TIMEOUT_S
 from app.http.errors import route_path
+from app.protocol.headers import CLIENT_TIMEOUT_S
 from app.registry.uploads import UploadStore
 
 _CHUNK_BYTES = 2**20

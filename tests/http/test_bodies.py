@@ -9,8 +9,8 @@ from fastapi.testclient import TestClient
 
 from app.http import bodies
 from app.http.application import create_app
-from app.http.bodies import JsonCounter
 from app.http.guard import GuardMiddleware
+from app.protocol.json_counter import JsonCounter
 from app.registry.keys import ApiKeys
 from tests.http.conftest import make_gateway
 

@@ -7,8 +7,8 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from pydantic import ValidationError
 
 from app.errors import ModelFault
-from app.http.openai.request import CompletionRequest
 from app.messages import ChatPrompt, Delta, GenerateRequest, Logprob, SamplingParams, Tool
+from app.protocol.openai.request import CompletionRequest
 from tests.http.conftest import SQL
 from tests.http.scripts import QUESTION
 

@@ -7,9 +7,10 @@ from fastapi import APIRouter, Depends
 from app.config import Weights
 from app.http.admin.replies import PathName, changed
 from app.http.guard import require_admin
-from app.http.inputs import GatewayDep, RequestBody
+from app.http.inputs import GatewayDep
 from app.http.replies import Json
 from app.metrics import MetricSamples, select, summarize
+from app.protocol.objects import RequestBody
 from app.registry.changes import SetAlias
 
 router = APIRouter(tags=["Admin"], dependencies=[Depends(require_admin)])

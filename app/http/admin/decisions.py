@@ -13,8 +13,9 @@ from app.errors import InvalidRequest, ModelNotFound, NotFound
 from app.gateway.gateway import Gateway
 from app.http.admin.replies import changed
 from app.http.guard import require_admin
-from app.http.inputs import GatewayDep, RequestBody
+from app.http.inputs import GatewayDep
 from app.http.replies import Json
+from app.protocol.objects import RequestBody
 from app.records import normalize_label
 from app.registry.decisions import DecisionStore
 from app.registry.keys import current_caller

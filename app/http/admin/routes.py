@@ -11,8 +11,9 @@ from app.gateway.gateway import Gateway
 from app.gateway.rollout import Rollout
 from app.http.admin.replies import PathName
 from app.http.guard import require_admin
-from app.http.inputs import GatewayDep, RequestBody
+from app.http.inputs import GatewayDep
 from app.http.replies import Json
+from app.protocol.objects import RequestBody
 from app.registry.catalog import AdapterEntry
 from app.registry.changes import RegisterAdapter, SetLoaded, SetRouting, UnregisterAdapter
 

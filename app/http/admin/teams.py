@@ -12,8 +12,9 @@ from app.config import Name, TargetName
 from app.errors import Forbidden, InvalidRequest
 from app.http.admin.replies import PathName, changed
 from app.http.guard import require_admin
-from app.http.inputs import FailFastList, GatewayDep, RequestBody
+from app.http.inputs import GatewayDep
 from app.http.replies import Json
+from app.protocol.objects import FailFastList, RequestBody
 from app.registry.catalog import TeamKey
 from app.registry.changes import AddKey, RevokeKey
 from app.registry.keys import RESERVED_NAMES, current_caller, key_digest, new_secret

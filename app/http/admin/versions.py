@@ -13,9 +13,10 @@ from app.http.admin.replies import PathName, changed
 from app.http.admin.routes import choose_base
 from app.http.errors import route_path
 from app.http.guard import require_admin
-from app.http.inputs import FailFastList, GatewayDep, RequestBody
+from app.http.inputs import GatewayDep
 from app.http.replies import Json
 from app.http.uploads import multipart_schema, receive_upload
+from app.protocol.objects import FailFastList, RequestBody
 from app.registry.catalog import ORIGINAL, History, Version
 from app.registry.changes import PruneVersions, UnregisterAdapter
 from app.registry.view import RegistryView

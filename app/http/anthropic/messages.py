@@ -4,9 +4,9 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from app.http.generation.conversation import Message, join_text, tool_call
-from app.http.generation.fields import ContentParts, JsonObject, ShortString, ToolName, drop_hosted_items
-from app.http.inputs import RequestObject
+from app.protocol.conversation import Message, join_text, tool_call
+from app.protocol.fields import ContentParts, JsonObject, ShortString, ToolName, drop_hosted_items
+from app.protocol.objects import RequestObject
 
 
 class ContentBlock(RequestObject):

@@ -7,8 +7,9 @@ from pydantic import Field, PositiveInt, model_validator
 
 from app.errors import InvalidRequest
 from app.http.anthropic.messages import AnthropicMessage, TextBlock, split_message
-from app.http.generation.conversation import Message, join_text, merge_consecutive
-from app.http.generation.fields import (
+from app.messages import ChatPrompt, Constraint, GenerateRequest, Tool, ToolChoice
+from app.protocol.conversation import Message, join_text, merge_consecutive
+from app.protocol.fields import (
     ContentParts,
     JsonObject,
     JsonSchemaFormat,
@@ -20,12 +21,11 @@ from app.http.generation.fields import (
     ToolName,
     drop_hosted_tools,
 )
-from app.http.generation.reasoning import ReasoningEffort, ReasoningParams, TemplateKwargs
-from app.http.generation.request import BaseGenerationRequest
-from app.http.generation.tools import resolve_tool_choice, unique_tools
-from app.http.ignored import ignore
-from app.http.inputs import FailFastList, RequestBody, RequestObject
-from app.messages import ChatPrompt, Constraint, GenerateRequest, Tool, ToolChoice
+from app.protocol.generation import BaseGenerationRequest
+from app.protocol.ignored import ignore
+from app.protocol.objects import FailFastList, RequestBody, RequestObject
+from app.protocol.reasoning import ReasoningEffort, ReasoningParams, TemplateKwargs
+from app.protocol.tools import resolve_tool_choice, unique_tools
 
 # Claude Code starts its system prompt with this block, which changes with each request and would defeat the
 # prefix cache. It is meant for Anthropic's servers and not for the model.

@@ -6,7 +6,8 @@ from app.errors import ModelFault, RoundhouseError
 from app.gateway.gateway import Generation
 from app.http.errors import describe_as_anthropic
 from app.http.generation.blocks import BlockWriter, OutputBlock
-from app.http.generation.response import Events, JsonDict, random_id, server_sent_event
+from app.http.generation.response import Events, JsonDict, server_sent_event
+from app.protocol.outputs import random_id
 
 _STOP_REASONS = {None: None, "stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 # For each kind of block: the type of its deltas, and the key that holds their text.

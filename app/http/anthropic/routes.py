@@ -6,8 +6,9 @@ from app.gateway.routing import Candidate
 from app.http.anthropic.request import CountTokensRequest, MessagesRequest
 from app.http.anthropic.response import MessagesWriter
 from app.http.inputs import ExitStackDep, FingerprintHeader, GatewayDep
-from app.http.replies import Json, model_headers
+from app.http.replies import Json
 from app.messages import GenerateRequest, Target
+from app.protocol.headers import model_headers
 
 router = APIRouter(tags=["Anthropic"])
 

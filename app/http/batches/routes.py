@@ -10,8 +10,9 @@ from pydantic import Field, StringConstraints
 from app.errors import InvalidRequest
 from app.http.admin.replies import changed
 from app.http.batches.files import page
-from app.http.inputs import GatewayDep, RequestBody, RequestObject
+from app.http.inputs import GatewayDep
 from app.http.replies import Json
+from app.protocol.objects import RequestBody, RequestObject
 from app.registry.batches.input_file import route_of
 from app.registry.batches.records import Batch, Status
 from app.registry.batches.store import BatchStore

@@ -9,8 +9,8 @@ from fastapi import APIRouter
 from markdown_it import MarkdownIt
 from pydantic import Field
 
-from app.http.inputs import RequestBody
 from app.http.replies import Json
+from app.protocol.objects import RequestBody
 
 router = APIRouter(include_in_schema=False)
 MAX_CHARACTERS = 32_000  # the console shows a longer answer as plain text

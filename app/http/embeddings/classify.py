@@ -7,18 +7,18 @@ from pydantic import Field
 
 from app.errors import InvalidRequest
 from app.gateway.routing import joined_history
-from app.http.inputs import (
+from app.http.inputs import FingerprintHeader, GatewayDep
+from app.http.replies import Json
+from app.messages import ClassifyRequest, Target
+from app.protocol.headers import model_headers
+from app.protocol.objects import (
     FailFastList,
-    FingerprintHeader,
-    GatewayDep,
     NonEmptyList,
     RequestBody,
     RequestObject,
     RouterFeatures,
     as_batch,
 )
-from app.http.replies import Json, model_headers
-from app.messages import ClassifyRequest, Target
 
 router = APIRouter(tags=["Routing"])
 

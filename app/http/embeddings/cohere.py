@@ -8,9 +8,11 @@ from fastapi import APIRouter
 from pydantic import PositiveInt
 
 from app.http.embeddings.models import resolve_or_first
-from app.http.inputs import FingerprintHeader, GatewayDep, NonEmptyList, RequestBody
-from app.http.replies import Json, model_headers
+from app.http.inputs import FingerprintHeader, GatewayDep
+from app.http.replies import Json
 from app.messages import EmbedRequest
+from app.protocol.headers import model_headers
+from app.protocol.objects import NonEmptyList, RequestBody
 
 router = APIRouter(tags=["Vectors"])
 _PROMPT_NAMES = {"search_query": "query", "search_document": "document"}

@@ -7,17 +7,11 @@ from fastapi import APIRouter
 from pydantic import Field, PositiveInt
 
 from app.http.embeddings.models import resolve_or_first
-from app.http.inputs import (
-    FingerprintHeader,
-    GatewayDep,
-    NonEmptyList,
-    RequestBody,
-    TokenIds,
-    TruncationLength,
-    as_batch,
-)
-from app.http.replies import Json, model_headers
+from app.http.inputs import FingerprintHeader, GatewayDep
+from app.http.replies import Json
 from app.messages import EmbedRequest, Target
+from app.protocol.headers import model_headers
+from app.protocol.objects import NonEmptyList, RequestBody, TokenIds, TruncationLength, as_batch
 
 router = APIRouter(tags=["OpenAI"])
 

@@ -8,16 +8,11 @@ from pydantic import PositiveInt
 
 from app.gateway.gateway import Gateway
 from app.http.embeddings.models import resolve_or_first
-from app.http.inputs import (
-    FingerprintHeader,
-    GatewayDep,
-    NonEmptyList,
-    RequestBody,
-    RequestObject,
-    TruncationLength,
-)
-from app.http.replies import Json, model_headers
+from app.http.inputs import FingerprintHeader, GatewayDep
+from app.http.replies import Json
 from app.messages import RerankRequest
+from app.protocol.headers import model_headers
+from app.protocol.objects import NonEmptyList, RequestBody, RequestObject, TruncationLength
 
 router = APIRouter(tags=["Vectors"])
 

@@ -12,10 +12,12 @@ from app.errors import InvalidRequest, ModelNotFound, ModelUnavailable
 from app.gateway.gateway import Gateway
 from app.http.embeddings.models import resolve_or_first
 from app.http.embeddings.rerank import RerankingRequest, rerank
-from app.http.ignored import ignore
-from app.http.inputs import (
-    FingerprintHeader,
-    GatewayDep,
+from app.http.inputs import FingerprintHeader, GatewayDep
+from app.http.replies import Json
+from app.messages import ClassifyRequest, EmbedRequest, RerankRequest, Target
+from app.protocol.headers import model_headers
+from app.protocol.ignored import ignore
+from app.protocol.objects import (
     NonEmptyList,
     RequestBody,
     RequestObject,
@@ -25,8 +27,6 @@ from app.http.inputs import (
     as_batch,
     by_key,
 )
-from app.http.replies import Json, model_headers
-from app.messages import ClassifyRequest, EmbedRequest, RerankRequest, Target
 
 router = APIRouter(tags=["text-embeddings-inference"])
 _MAX_PREDICT_INPUTS = 2048

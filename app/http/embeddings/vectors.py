@@ -8,17 +8,11 @@ from fastapi import APIRouter
 
 from app.http.embeddings import tei
 from app.http.embeddings.models import resolve_or_first
-from app.http.inputs import (
-    FingerprintHeader,
-    GatewayDep,
-    NonEmptyList,
-    RequestBody,
-    WithKey,
-    WithoutKey,
-    by_key,
-)
-from app.http.replies import Json, model_headers
+from app.http.inputs import FingerprintHeader, GatewayDep
+from app.http.replies import Json
 from app.messages import Embeddings, EmbedRequest
+from app.protocol.headers import model_headers
+from app.protocol.objects import NonEmptyList, RequestBody, WithKey, WithoutKey, by_key
 
 router = APIRouter(tags=["Vectors"])
 

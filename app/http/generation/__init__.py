@@ -1,1 +1,1 @@
-"""What the text generation protocols share: request fields, messages, tools and response writers."""
+"""The response writers that the text generation protocols share."""

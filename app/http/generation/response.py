@@ -1,10 +1,8 @@
 """Writes a generation as an HTTP response: one JSON object, or a stream of server-sent events."""
 
 import asyncio
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import astuple, dataclass
 from typing import Any
 
 import pydantic_core
@@ -13,46 +11,20 @@ from fastapi.responses import StreamingResponse
 
 from app.errors import RoundhouseError
 from app.gateway.gateway import Generation
-from app.http.ignored import ignore
-from app.http.replies import Json, model_headers
+from app.http.replies import Json
 from app.messages import Delta
+from app.protocol.headers import model_headers
+from app.protocol.ignored import ignore
+from app.protocol.outputs import UsageCounter, is_large
 
 JsonDict = dict[str, Any]
 Events = Iterator[bytes]
-
-
-def random_id(prefix: str) -> str:
-    return prefix + uuid.uuid4().hex
 
 
 def server_sent_event(content: JsonDict, name: str | None = None) -> bytes:
     """Encode one event of a `text/event-stream`."""
     head = f"event: {name}\n".encode() if name else b""
     return head + b"data: " + pydantic_core.to_json(content) + b"\n\n"
-
-
-def is_large(*deltas: Delta) -> bool:
-    """Whether these have so many logprobs that formatting them must not hold up the event loop."""
-    return sum(len(delta.logprobs) + len(delta.prompt_logprobs) for delta in deltas) > 128
-
-
-@dataclass
-class UsageCounter:
-    """A response's token counts so far. `cached` is a part of `prompt`, and `reasoning` of `generated`."""
-
-    prompt: int
-    cached: int
-    generated: int = 0
-    reasoning: int = 0
-
-    def add(self, delta: Delta) -> Delta:
-        """Count the tokens of a delta, and return the delta."""
-        self.cached += delta.cached_tokens
-        self.generated += len(delta.token_ids)
-        self.reasoning += delta.reasoning_tokens
-        if delta.totals:
-            self.prompt, self.cached, self.generated, self.reasoning = astuple(delta.totals)
-        return delta
 
 
 class ResponseWriter(ABC):

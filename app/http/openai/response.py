@@ -4,25 +4,16 @@ import asyncio
 import time
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import replace
 from itertools import groupby
 
 from app.errors import RoundhouseError
 from app.gateway.gateway import Generation
 from app.http.errors import describe
-from app.http.generation.conversation import tool_call
-from app.http.generation.response import (
-    Events,
-    JsonDict,
-    ResponseWriter,
-    is_large,
-    random_id,
-    server_sent_event,
-)
-from app.http.openai.logprobs import CompletionLogprobs, chat_logprobs, prompt_logprobs
-from app.http.openai.request import BaseCompletionRequest, ChatCompletionRequest, CompletionRequest
-from app.messages import Delta, ToolCallDelta
+from app.http.generation.response import Events, JsonDict, ResponseWriter, server_sent_event
+from app.messages import Delta
+from app.protocol.openai.logprobs import CompletionLogprobs, chat_logprobs, prompt_logprobs
+from app.protocol.openai.request import BaseCompletionRequest, ChatCompletionRequest, CompletionRequest
+from app.protocol.outputs import is_large, join_tool_calls, merge_deltas, random_id
 
 
 class BaseCompletionWriter(ResponseWriter):
@@ -57,7 +48,7 @@ class BaseCompletionWriter(ResponseWriter):
 
     def _join(self, deltas: list[Delta]) -> JsonDict:
         by_choice = groupby(sorted(deltas, key=lambda delta: delta.choice), key=lambda delta: delta.choice)
-        merged = [_merge_deltas(list(group)) for _, group in by_choice]
+        merged = [merge_deltas(list(group)) for _, group in by_choice]
         return self._envelope(self.response_object, merged) | {"usage": self._usage()}
 
     def on_start(self) -> Events:
@@ -141,7 +132,7 @@ class ChatCompletionWriter(BaseCompletionWriter):
             )
 
     def content(self, delta: Delta) -> JsonDict:
-        calls = _tool_calls(delta.calls)
+        calls = join_tool_calls(delta.calls)
         is_stream = self.generation.request.stream
         if self._uses_functions:
             call_fields = _non_empty(function_call=calls.get(0, {}).get("function"))
@@ -170,33 +161,6 @@ def _prompt_fields(delta: Delta) -> JsonDict:
     return _non_empty(
         prompt_token_ids=delta.prompt_token_ids, prompt_logprobs=prompt_logprobs(delta.prompt_logprobs)
     )
-
-
-def _merge_deltas(deltas: list[Delta]) -> Delta:
-    """Merge all the deltas of one choice into one."""
-    return replace(
-        deltas[-1],
-        token_ids=[token for delta in deltas for token in delta.token_ids],
-        prompt_token_ids=deltas[0].prompt_token_ids,
-        prompt_logprobs=deltas[0].prompt_logprobs,
-        text="".join(delta.text for delta in deltas),
-        reasoning="".join(delta.reasoning for delta in deltas),
-        calls=tuple(call for delta in deltas for call in delta.calls),
-        logprobs=tuple(entry for delta in deltas for entry in delta.logprobs),
-    )
-
-
-def _tool_calls(pieces: Iterable[ToolCallDelta]) -> dict[int, JsonDict]:
-    """Join the pieces of each tool call, by index. Only a call that begins here gets an id and a name."""
-    calls: dict[int, JsonDict] = {}
-    for index, group in groupby(pieces, key=lambda piece: piece.index):
-        first, *rest = group
-        arguments = first.arguments + "".join(piece.arguments for piece in rest)
-        if first.name is None:
-            calls[index] = {"function": {"arguments": arguments}}
-        else:
-            calls[index] = tool_call(random_id("call_"), first.name, arguments)
-    return calls
 
 
 def _non_empty(**fields: object) -> JsonDict:

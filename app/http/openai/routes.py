@@ -3,8 +3,8 @@
 from fastapi import APIRouter, Response
 
 from app.http.inputs import ExitStackDep, FingerprintHeader, GatewayDep
-from app.http.openai.request import ChatCompletionRequest, CompletionRequest
 from app.http.openai.response import ChatCompletionWriter, CompletionWriter
+from app.protocol.openai.request import ChatCompletionRequest, CompletionRequest
 
 router = APIRouter(tags=["OpenAI"])
 

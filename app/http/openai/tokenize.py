@@ -6,12 +6,14 @@ from fastapi import APIRouter
 from pydantic import NonNegativeInt
 
 from app.errors import InvalidRequest
-from app.http.generation.fields import MessageList
-from app.http.inputs import FailFastList, FingerprintHeader, GatewayDep, RequestBody
-from app.http.openai.messages import ChatMessage
-from app.http.openai.request import ChatTemplateFields
-from app.http.replies import Json, model_headers
+from app.http.inputs import FingerprintHeader, GatewayDep
+from app.http.replies import Json
 from app.messages import DetokenizeRequest, Prompt, Target, TextPrompt
+from app.protocol.fields import MessageList
+from app.protocol.headers import model_headers
+from app.protocol.objects import FailFastList, RequestBody
+from app.protocol.openai.messages import ChatMessage
+from app.protocol.openai.request import ChatTemplateFields
 
 router = APIRouter(tags=["Tokens"])
 

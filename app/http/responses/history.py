@@ -9,11 +9,11 @@ from fastapi import Depends
 from pydantic import TypeAdapter
 
 from app.errors import InvalidRequest, ModelUnavailable, NotFound
-from app.http.generation.fields import MAX_MESSAGES
 from app.http.generation.response import JsonDict
 from app.http.inputs import GatewayDep
 from app.http.responses.items import ConversationItem, ItemReference
 from app.http.responses.request import ResponsesRequest
+from app.protocol.fields import MAX_MESSAGES
 from app.registry.keys import current_caller
 from app.registry.responses import StoredResponse
 from app.registry.state import ResponseStoreClient

@@ -4,8 +4,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from app.http.generation.conversation import Message, RefusalPart, join_text, tool_call
-from app.http.generation.fields import (
+from app.http.responses.tools import CUSTOM_INPUT, function_name
+from app.protocol.conversation import Message, RefusalPart, join_text, tool_call
+from app.protocol.fields import (
     CallArguments,
     ContentParts,
     MessageList,
@@ -13,8 +14,7 @@ from app.http.generation.fields import (
     ToolName,
     drop_hosted_items,
 )
-from app.http.inputs import RequestObject
-from app.http.responses.tools import CUSTOM_INPUT, function_name
+from app.protocol.objects import RequestObject
 
 
 class ResponseTextPart(RequestObject):

@@ -5,18 +5,6 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PositiveInt
 
-from app.http.generation.conversation import Message, merge_consecutive
-from app.http.generation.fields import (
-    JsonObject,
-    JsonSchemaFormat,
-    ShortString,
-    TextOrJsonFormat,
-    reject_forced_hosted_tool,
-)
-from app.http.generation.reasoning import ReasoningEffort, ReasoningParams, TemplateKwargs
-from app.http.generation.request import OPENAI_NO_OP_KEYS, BaseGenerationRequest
-from app.http.generation.tools import ToolChoiceMode, resolve_tool_choice, unique_tools
-from app.http.inputs import RequestObject
 from app.http.responses.items import ConversationItem, ItemReference, ResponseInput, ResponseMessage
 from app.http.responses.tools import (
     OfferedTool,
@@ -26,6 +14,18 @@ from app.http.responses.tools import (
     flatten_tools,
 )
 from app.messages import ChatPrompt, GenerateRequest
+from app.protocol.conversation import Message, merge_consecutive
+from app.protocol.fields import (
+    JsonObject,
+    JsonSchemaFormat,
+    ShortString,
+    TextOrJsonFormat,
+    reject_forced_hosted_tool,
+)
+from app.protocol.generation import OPENAI_NO_OP_KEYS, BaseGenerationRequest
+from app.protocol.objects import RequestObject
+from app.protocol.reasoning import ReasoningEffort, ReasoningParams, TemplateKwargs
+from app.protocol.tools import ToolChoiceMode, resolve_tool_choice, unique_tools
 
 _ECHOED_FIELDS = {
     "instructions",

@@ -9,9 +9,10 @@ import pydantic_core
 from app.errors import RoundhouseError
 from app.gateway.gateway import Generation
 from app.http.generation.blocks import BlockWriter, OutputBlock
-from app.http.generation.response import Events, JsonDict, random_id, server_sent_event
+from app.http.generation.response import Events, JsonDict, server_sent_event
 from app.http.responses.request import ResponsesRequest
 from app.http.responses.tools import CUSTOM_INPUT
+from app.protocol.outputs import random_id
 
 _ID_PREFIXES = {"reasoning": "rs_", "text": "msg_", "call": "fc_"}
 _CONTENT_TYPES = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}

@@ -4,12 +4,12 @@ from functools import partial
 
 from fastapi import APIRouter, Response
 
-from app.http.ignored import ignore
 from app.http.inputs import ExitStackDep, FingerprintHeader, GatewayDep
 from app.http.replies import Json
 from app.http.responses.history import HistoryDep
 from app.http.responses.request import ResponsesRequest
 from app.http.responses.response import ResponsesWriter
+from app.protocol.ignored import ignore
 
 router = APIRouter(tags=["OpenAI"])
 

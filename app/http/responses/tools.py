@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from app.http.generation.fields import MAX_TOOLS, ToolList, ToolName, drop_hosted_tools
-from app.http.generation.tools import FunctionDefinition
-from app.http.ignored import ignore
-from app.http.inputs import NonEmptyList, RequestObject
 from app.messages import Tool, ToolChoice
+from app.protocol.fields import MAX_TOOLS, ToolList, ToolName, drop_hosted_tools
+from app.protocol.ignored import ignore
+from app.protocol.objects import NonEmptyList, RequestObject
+from app.protocol.tools import FunctionDefinition
 
 CUSTOM_INPUT = "input"  # the one argument of the function that stands for a custom tool
 

@@ -6,8 +6,8 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from app.errors import InvalidRequest
-from app.http.generation.conversation import Message, RefusalPart, join_text, tool_call
-from app.http.generation.fields import (
+from app.protocol.conversation import Message, RefusalPart, join_text, tool_call
+from app.protocol.fields import (
     MAX_TOOLS,
     TEXT_ONLY,
     CallArguments,
@@ -15,7 +15,7 @@ from app.http.generation.fields import (
     ShortString,
     ToolName,
 )
-from app.http.inputs import FailFastList, RequestObject
+from app.protocol.objects import FailFastList, RequestObject
 
 
 class ChatTextPart(RequestObject):

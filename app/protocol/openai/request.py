@@ -5,15 +5,15 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from app.errors import InvalidRequest
-from app.http.generation.fields import TEXT_ONLY, MessageList, StopString, StopStrings, TokenBudget, ToolList
-from app.http.generation.reasoning import ReasoningEffort, ReasoningParams, TemplateKwargs
-from app.http.generation.request import OPENAI_NO_OP_KEYS, BaseGenerationRequest
-from app.http.generation.tools import FunctionDefinition, resolve_tool_choice, unique_tools
-from app.http.inputs import NonEmptyList, RequestObject, T, TokenIds, as_batch
-from app.http.openai.messages import ChatAssistantMessage, ChatMessage, to_messages
-from app.http.openai.structured_outputs import StructuredOutputFields
-from app.http.openai.tools import ChatNamedFunction, ChatToolChoice, ChatTools
 from app.messages import ChatPrompt, GenerateRequest, Prompt, TextPrompt
+from app.protocol.fields import TEXT_ONLY, MessageList, StopString, StopStrings, TokenBudget, ToolList
+from app.protocol.generation import OPENAI_NO_OP_KEYS, BaseGenerationRequest
+from app.protocol.objects import NonEmptyList, RequestObject, T, TokenIds, as_batch
+from app.protocol.openai.messages import ChatAssistantMessage, ChatMessage, to_messages
+from app.protocol.openai.structured_outputs import StructuredOutputFields
+from app.protocol.openai.tools import ChatNamedFunction, ChatToolChoice, ChatTools
+from app.protocol.reasoning import ReasoningEffort, ReasoningParams, TemplateKwargs
+from app.protocol.tools import FunctionDefinition, resolve_tool_choice, unique_tools
 
 MAX_CHOICES = 128
 

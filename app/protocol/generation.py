@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, field_validator
 
-from app.http.generation.fields import TokenBudget
-from app.http.inputs import FailFastList, RequestBody, RouterFeatures, TokenIds, TruncationLength
 from app.messages import GenerateRequest, Prompt, SamplingParams, Target
+from app.protocol.fields import TokenBudget
+from app.protocol.objects import FailFastList, RequestBody, RouterFeatures, TokenIds, TruncationLength
 
 MAX_BIASES = 4096
 # These concern billing, tracing and caching elsewhere, and cannot change the output.

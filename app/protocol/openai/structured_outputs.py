@@ -6,15 +6,15 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from app.errors import InvalidRequest
-from app.http.generation.fields import (
+from app.messages import Constraint
+from app.protocol.fields import (
     ANY_OBJECT_SCHEMA,
     JsonLimits,
     JsonObjectOrString,
     NamedJsonSchema,
     TextOrJsonFormat,
 )
-from app.http.inputs import NonEmptyList, RequestObject
-from app.messages import Constraint
+from app.protocol.objects import NonEmptyList, RequestObject
 
 Regex = Annotated[str, Field(max_length=2**16)]
 Grammar = Annotated[str, Field(min_length=1, max_length=2**16, description="In GBNF or in Lark.")]

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from typing import ClassVar, Literal, Protocol
 
 from app.errors import InvalidRequest
-from app.http.generation.fields import JsonObject, ToolName
-from app.http.inputs import RequestObject
 from app.messages import Tool, ToolChoice
+from app.protocol.fields import JsonObject, ToolName
+from app.protocol.objects import RequestObject
 
 ToolChoiceMode = Literal["auto", "none", "required"]
 

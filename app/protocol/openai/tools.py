@@ -4,16 +4,16 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from app.http.generation.fields import (
+from app.messages import ToolChoice
+from app.protocol.fields import (
     MAX_TOOLS,
     ToolList,
     ToolName,
     drop_hosted_tools,
     reject_forced_hosted_tool,
 )
-from app.http.generation.tools import FunctionDefinition, ToolChoiceMode
-from app.http.inputs import NonEmptyList, RequestObject
-from app.messages import ToolChoice
+from app.protocol.objects import NonEmptyList, RequestObject
+from app.protocol.tools import FunctionDefinition, ToolChoiceMode
 
 
 class ChatFunctionTool(RequestObject):

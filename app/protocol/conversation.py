@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol
 
 from pydantic import Field
 
-from app.http.inputs import RequestObject
+from app.protocol.objects import RequestObject
 
 
 class HasText(Protocol):

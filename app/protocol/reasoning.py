@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator
 
-from app.http.generation.fields import JsonObject
 from app.messages import EFFORT_BUDGETS
+from app.protocol.fields import JsonObject
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 

@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal
 import pydantic_core
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from app.http.bodies import JsonCounter
-from app.http.ignored import ignore
-from app.http.inputs import FailFastList, NonEmptyList, RequestObject, T
 from app.messages import Constraint
+from app.protocol.ignored import ignore
+from app.protocol.json_counter import JsonCounter
+from app.protocol.objects import FailFastList, NonEmptyList, RequestObject, T
 
 MAX_DEPTH = 64
 MAX_MESSAGES = 4096

@@ -1,0 +1,1 @@
+"""What HTTP and gRPC share: request objects and their limits, headers, and token counts."""

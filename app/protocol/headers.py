@@ -1,0 +1,49 @@
+"""The headers of a call and of its reply. gRPC has the same ones, as metadata."""
+
+from collections.abc import Mapping
+from urllib.parse import quote
+
+from app.errors import RateLimited, RemoteError, RoundhouseError, http_status
+from app.gateway.routing import RouteDecision
+from app.messages import current_request_id
+from app.registry.view import current_session
+
+CLIENT_TIMEOUT_S = 60.0  # for a client that neither sends nor reads
+_SESSION_HEADERS = ("x-session-id", "session-id", "session_id", "x-claude-code-session-id")
+
+
+def set_request_context(headers: Mapping[str, str]) -> None:
+    """Set the current request's id and session from its headers."""
+    current_request_id.set(quote(headers.get("x-request-id", "")[:128], safe=":"))
+    current_session.set(next(filter(None, map(headers.get, _SESSION_HEADERS)), None))
+
+
+def offered_keys(headers: Mapping[str, str]) -> list[bytes]:
+    """Return the API keys in a request's headers."""
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    offered = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    return [key.strip().encode("latin-1") for key in offered]
+
+
+def retry_after(error: RoundhouseError) -> str | None:
+    """Return the `Retry-After` header for an error, if it has one."""
+    if isinstance(error, RateLimited):
+        return f"{error.retry_after_s:g}"
+    if isinstance(error, RemoteError) and error.retry_after:
+        return error.retry_after
+    return "1" if http_status(error)[0] == 429 else None
+
+
+def model_headers(fingerprint: str | None, decision: RouteDecision | None = None) -> dict[str, str]:
+    """Return the headers that give the model's fingerprint and, if it was routed to, the reason."""
+    headers = {"X-Model-Fingerprint": fingerprint} if fingerprint else {}
+    if decision and decision.id:
+        headers["X-Decision-Id"] = decision.id
+    if decision and decision.skipped:
+        headers["X-Route-Fallback"] = ", ".join(decision.skipped)
+    if decision and decision.label is not None:
+        headers["X-Route-Label"] = quote(decision.label, safe=" /:")  # a label may not be ASCII
+        headers["X-Route-Confidence"] = f"{decision.confidence:.4f}"
+        if decision.confidence < decision.threshold:
+            headers["X-Route-Below-Threshold"] = f"{decision.threshold:.4f}"
+    return headers

@@ -1,0 +1,126 @@
+"""The base classes of request objects, and the types of their lists."""
+
+from functools import cache
+from itertools import islice
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+import pydantic_core
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, NonNegativeInt, Tag, model_validator
+
+from app.errors import InvalidRequest
+from app.protocol.ignored import ignore, ignore_unknown_key
+from app.registry.view import current_session
+
+T = TypeVar("T")
+_MAX_UNKNOWN_KEYS = 64  # in one object
+_MAX_KEYS = 1024  # with those that are null
+# Validation runs on the event loop, which an error for each of a million items would block for seconds.
+FailFastList = Annotated[list[T], Field(fail_fast=True)]
+NonEmptyList = Annotated[FailFastList[T], Field(min_length=1)]
+TokenIds = NonEmptyList[NonNegativeInt]
+TruncationLength = Annotated[int, Field(ge=1, lt=2**31)] | Literal[-1]  # -1: as many tokens as fit
+RouterFeatures = Annotated[FailFastList[Annotated[float, Field(ge=-1e30, le=1e30)]], Field(max_length=1024)]
+
+
+class RequestObject(BaseModel):
+    """A JSON object in a request, which follows the rule in `app.protocol.ignored`. Null counts as absent."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    # Keys that cannot change the answer.
+    no_op_keys: ClassVar[frozenset[str]] = frozenset()
+    # These two list the keys of features that we lack, each with the values that leave the feature off.
+    hint_keys: ClassVar[dict[str, list[Any]]] = {}
+    unsupported_keys: ClassVar[dict[str, list[Any]]] = {}
+    # For an unsupported key, what the error suggests in place of "leave it out".
+    remedies: ClassVar[dict[str, str]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, data: Any) -> Any:
+        """Apply the rule to each key that is no field, and return the fields that are not null."""
+        if not isinstance(data, dict):
+            return data
+        if len(data) > _MAX_KEYS:
+            raise ValueError(f"It has over {_MAX_UNKNOWN_KEYS} unknown keys")
+        given = {key: item for key, item in data.items() if item is not None and key not in cls.no_op_keys}
+        fields = _field_names(cls)
+        others = [key for key in given if key not in fields]
+        if len(others) > _MAX_UNKNOWN_KEYS:
+            raise ValueError(f"It has over {_MAX_UNKNOWN_KEYS} unknown keys")
+        for key in others:
+            cls._check_other_key(key, given.pop(key))
+        return given
+
+    @classmethod
+    def _check_other_key(cls, key: str, value: Any) -> None:
+        off_values = cls.unsupported_keys.get(key, cls.hint_keys.get(key))
+        if off_values is None:
+            ignore_unknown_key(key, _field_names(cls))
+        elif any(_json_equal(value, off) for off in off_values):
+            pass
+        elif key in cls.unsupported_keys:
+            remedy = cls.remedies.get(key, "leave it out")
+            raise InvalidRequest(f"This server does not support '{key}'; {remedy}.", key)
+        else:
+            ignore(key)
+
+
+@cache
+def _field_names(model: type[RequestObject]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in model.model_fields.items())
+
+
+def _json_equal(value: Any, other: Any) -> bool:
+    """Compare two values as JSON does, where `true` is not 1."""
+    return bool(value == other) and isinstance(value, bool) == isinstance(other, bool)
+
+
+class RequestBody(RequestObject):
+    """The top-level JSON object of a request."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_unicode(cls, data: Any) -> Any:
+        """Reject lone surrogates, which JSON can encode but no tokenizer accepts."""
+        for key, value in islice(data.items(), _MAX_KEYS) if isinstance(data, dict) else ():
+            try:
+                pydantic_core.to_json([key, value])
+            except pydantic_core.PydanticSerializationError:
+                name = ascii(key[:100])[1:-1]
+                message = f"'{name}' holds a lone surrogate, which is not text, or is nested too deeply."
+                raise InvalidRequest(message, name) from None
+        return data
+
+    @model_validator(mode="before")
+    @classmethod
+    def _note_session(cls, data: Any) -> Any:
+        """Take the session that an alias sticks to from the body, if no header has named one."""
+        if isinstance(data, dict) and current_session.get() is None:
+            metadata = data.get("metadata")
+            anthropic_user = metadata.get("user_id") if isinstance(metadata, dict) else None
+            names = [*map(data.get, ("user", "safety_identifier", "prompt_cache_key")), anthropic_user]
+            current_session.set(
+                next((str(name) for name in names if name and isinstance(name, str | int)), None)
+            )
+        return data
+
+
+WithKey = Annotated[T, Tag("with")]
+WithoutKey = Annotated[T, Tag("without")]
+
+
+def by_key(*path: str) -> Discriminator:
+    """Return what chooses between the `WithKey` and the `WithoutKey` form of a route's body."""
+
+    def choose(body: Any) -> str:
+        for key in path:
+            body = body.get(key) if isinstance(body, dict) else None
+        return "without" if body is None else "with"
+
+    return Discriminator(choose)
+
+
+def as_batch(value: str | list[Any]) -> list[Any]:
+    """Wrap a single text or a single list of token ids in a list. A batch of either is returned as it is."""
+    return [value] if isinstance(value, str) or isinstance(value[0], int) else value
