@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 LOG := .venv/install.log
 NODE_MODULES := tests/clients/node_modules
 
-.PHONY: serve test test-slow lint install scenarios browser
+.PHONY: serve test test-slow lint install scenarios browser proto
 
 serve: $(INSTALLED)
 	@exec $(BIN)/roundhouse serve $(CONFIG)
@@ -28,6 +28,9 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 install: $(INSTALLED)
+
+proto: $(INSTALLED)
+	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. app/grpc/backend.proto
 
 # The console's tests need a Chromium. Playwright's own is the last resort, as it brings no system libraries.
 browser: $(INSTALLED)

@@ -59,6 +59,10 @@ class ModelNotFound(RoundhouseError):
     """No model has the requested name."""
 
 
+class ModelNotLoaded(RoundhouseError):
+    """A gRPC call names no model, and its caller has not selected exactly one."""
+
+
 class ModelIdentityMismatch(RoundhouseError):
     """The request expects other weights than those that would answer it."""
 
@@ -151,6 +155,7 @@ HTTP_STATUS: dict[type[RoundhouseError], tuple[int, str]] = {
     ModelNotFound: (404, "model_not_found"),
     ModelIdentityMismatch: (404, "model_identity_mismatch"),
     RequestTimeout: (408, "request_timeout"),
+    ModelNotLoaded: (412, "model_not_loaded"),
     RequestTooLarge: (413, "request_too_large"),
     Overloaded: (429, "overloaded"),
     RateLimited: (429, "rate_limit_exceeded"),

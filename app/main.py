@@ -12,7 +12,7 @@ from ray import serve
 
 from app import sources
 from app.config import INGRESS, REGISTRY, Config, GeneratorConfig, ModelConfig, RemoteConfig, parse_config
-from app.deployments.ingress import Ingress
+from app.deployments.ingress import DRAIN_S, Ingress
 from app.deployments.models import EncoderReplica, GeneratorReplica, RemoteReplica
 from app.deployments.pipeline import PipelineReplica
 from app.deployments.registry import RegistryReplica
@@ -28,7 +28,6 @@ DEFAULTS: dict[str, tuple[type[Any], int, int, float]] = {
     "remote": (RemoteReplica, 128, 256, 0),
     "router": (EncoderReplica, 16, 256, 0.1),
 }
-_DRAIN_S = 3600  # for a replica that is scaled away to finish its streams; Ray would give it 20
 _AFFINITY: dict[str, Any] = {"request_router_class": "app.deployments.placement:AffinityRouter"}
 # Three failures in a row make a replica unhealthy, so a hang is noticed in about 12 s. Ray would take 90.
 _HEALTH_CHECKS: dict[str, Any] = {"health_check_period_s": 2, "health_check_timeout_s": 3}
@@ -56,7 +55,7 @@ def build(args: dict[str, Any]) -> serve.Application:
         name=INGRESS,
         max_ongoing_requests=10_000,  # this caps the whole application; each model has limits of its own
         ray_actor_options={"num_cpus": 0},
-        graceful_shutdown_timeout_s=_DRAIN_S,
+        graceful_shutdown_timeout_s=DRAIN_S,
         **_HEALTH_CHECKS,
     ).bind(config, models, registry)
 
@@ -84,7 +83,7 @@ def _bind_model(
         request_router_config={"initial_backoff_s": 0.01, "max_backoff_s": 0.1}
         | (_AFFINITY if model.kind == "generator" else {}),
         max_constructor_retry_count=2,
-        graceful_shutdown_timeout_s=_DRAIN_S,
+        graceful_shutdown_timeout_s=DRAIN_S,
         logging_config=_NO_ACCESS_LOG,
         **(_HEALTH_CHECKS | pipeline_options),
     ).bind(model, revisions, registry)

@@ -44,6 +44,14 @@ class ConfigFile:
         """Each Roundhouse application in the file, with its parsed `args`."""
         return [(app, self.models[app.name]) for app in self.serve.applications if app.name in self.models]
 
+    def set_grpc_port(self, port: int) -> None:
+        """Serve the file's application over gRPC on this port, whatever its `args` say."""
+        (app, config), *others = self.applications
+        if others:
+            raise ConfigError(f"{self.title} has several applications. Give each its own `args.grpc_port`.")
+        app.args["grpc_port"] = port
+        self.models[app.name] = config.model_copy(update={"grpc_port": port})
+
 
 def read_config_file(path: Path | None) -> ConfigFile:
     """Read and validate a config file. Without a path, read the working folder's or else the default."""
@@ -68,6 +76,9 @@ def check_document(document: dict[str, Any], title: str) -> ConfigFile:
         except ConfigError as error:
             found = error.message.splitlines()
         problems += [f"applications.{index}.{problem}" for problem in found]
+    ports = [serve.http_options.port, *(config.grpc_port for config in models.values() if config.grpc_port)]
+    for port in {port for port in ports if ports.count(port) > 1}:
+        problems.append(f"grpc_port: {port} is also the port of HTTP or of another application")
     if problems:
         raise invalid(title, problems)
     warnings = [line for app in our_apps.values() for line in scaling_warnings(app, models[app.name])]

@@ -26,6 +26,7 @@ from app.errors import ConfigError, LoadError
 
 _POLL_S = 0.25
 _OTHER_PORT = "choose another with --port or `http_options.port`"
+_OTHER_GRPC_PORT = "choose another with --grpc-port or `args.grpc_port`"
 
 
 def run_server(file: ConfigFile) -> None:
@@ -97,6 +98,8 @@ def _has_one_ingress_replica(file: ConfigFile) -> bool:
 
 def _print_urls(file: ConfigFile) -> None:
     for app, config in file.applications:
+        if config.grpc_port:
+            print(f"gRPC is at {_local_address(file.serve.http_options.host, config.grpc_port)}", flush=True)
         if app.route_prefix:
             url = server_url(file.serve.http_options) + app.route_prefix.rstrip("/")
             print(f"Ready at {url}/v1 with {', '.join(config.owners)}. Console: {url}/", flush=True)
@@ -134,29 +137,42 @@ def _progress(file: ConfigFile, applications: dict[str, controller.ApplicationSt
 
 def server_url(http: HTTPOptionsSchema) -> str:
     """Return a URL that reaches the server from this machine."""
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(http.host, http.host)
-    return f"{'https' if http.ssl_certfile else 'http'}://{_host_and_port(host, http.port)}"
+    return f"{'https' if http.ssl_certfile else 'http'}://{_local_address(http.host, http.port)}"
 
 
-def check_address(http: HTTPOptionsSchema) -> None:
+def _local_address(host: str, port: int) -> str:
+    return _host_and_port({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
+
+
+def check_addresses(file: ConfigFile) -> None:
+    """Raise a ConfigError if we cannot listen on HTTP's port and gRPC's. Ray would retry forever."""
+    http = file.serve.http_options
+    check_address(http)
+    for port in filter(None, (config.grpc_port for config in file.models.values())):
+        if port == http.port:
+            raise ConfigError(f"HTTP has port {port}, so for gRPC {_OTHER_GRPC_PORT}.")
+        check_address(http.model_copy(update={"port": port}), _OTHER_GRPC_PORT)
+
+
+def check_address(http: HTTPOptionsSchema, remedy: str = _OTHER_PORT) -> None:
     """Raise a ConfigError if we cannot listen on the address. Ray would find out later, and retry forever."""
     family = socket.AF_INET6 if ":" in http.host else socket.AF_INET
     try:
         socket.create_server((http.host, http.port), family=family).close()
     except (OSError, OverflowError, TypeError) as error:
         address = _host_and_port(http.host, http.port)
-        raise ConfigError(f"Cannot listen on {address}: {_listen_failure(error)}.") from None
+        raise ConfigError(f"Cannot listen on {address}: {_listen_failure(error, remedy)}.") from None
 
 
-def _listen_failure(error: Exception) -> str:
+def _listen_failure(error: Exception, remedy: str) -> str:
     """Explain why the address cannot be used, and what to do about it."""
     match error:
         case OSError(errno=errno.EADDRINUSE):
-            return f"the port is in use. Stop the program that has it, or {_OTHER_PORT}"
+            return f"the port is in use. Stop the program that has it, or {remedy}"
         case PermissionError():
-            return f"you may not use that port. Ports below 1024 need root, so {_OTHER_PORT}"
+            return f"you may not use that port. Ports below 1024 need root, so {remedy}"
         case OverflowError():
-            return f"ports end at 65535, so {_OTHER_PORT}"
+            return f"ports end at 65535, so {remedy}"
     return "that is no address of this machine. Give --host or `http_options.host` 127.0.0.1 or 0.0.0.0"
 
 

@@ -71,6 +71,7 @@ class Config(Section):
     models: Annotated[dict[Name, Annotated[ModelConfig, Field(discriminator="kind")]], Field(min_length=1)]
     aliases: dict[Name, Weights] = {}
     state_dir: Source | None = None
+    grpc_port: Annotated[int, Field(ge=1, le=65535)] | None = None  # None: no gRPC
     max_request_mib: PositiveFloat = 64
     max_upload_mib: PositiveFloat = 4096  # of one pushed version or one file
     max_files_mib: PositiveFloat = 4096  # of all the files of one key

@@ -7,6 +7,7 @@ from typing import Any
 import ray
 from ray.serve._private.client import ServeControllerClient
 from ray.serve._private.constants import SERVE_NAMESPACE
+from ray.serve.config import HTTPOptions
 from ray.serve.context import _get_global_client
 from ray.serve.schema import ServeDeploySchema
 
@@ -58,6 +59,12 @@ def applications() -> dict[str, ApplicationStatus]:
         )
         for name, app in _client().get_serve_details()["applications"].items()
     }
+
+
+def http_options() -> HTTPOptions:
+    """Return the cluster's HTTP settings. The first call asks the controller, and so can block."""
+    options: HTTPOptions = _client().http_config
+    return options
 
 
 def replica_actor(name: str) -> Any:

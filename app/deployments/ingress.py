@@ -1,4 +1,4 @@
-"""The ingress deployment, which runs the HTTP application and the gateway."""
+"""The ingress deployment, which runs the HTTP application, the gRPC server and the gateway."""
 
 import asyncio
 import gc
@@ -32,6 +32,7 @@ from app.registry.state import Arguments, IngressReport, RegistrySnapshot
 from app.registry.view import RegistryView
 
 logger = logging.getLogger("ray.serve")
+DRAIN_S = 3600  # for a replica that is scaled away to finish its streams; Ray would give it 20
 _MAX_CONCURRENT_LOOK_UPS = 8  # so that a flood of wrong names cannot keep the registry busy
 _LOOK_UP_TIMEOUT_S = 5  # after which a request continues with the view that we have
 
@@ -56,6 +57,11 @@ class Ingress:
         self._look_ups: dict[str, asyncio.Task[None]] = {}
         keys = os.environ.get("ROUNDHOUSE_API_KEY"), os.environ.get("ROUNDHOUSE_ADMIN_KEY")
         self._app = create_app(self._gateway, *keys)
+        self._grpc = None
+        if config.grpc_port:
+            from app.deployments.grpc_server import start_grpc_server  # without gRPC, it is never imported
+
+            self._grpc = await start_grpc_server(self._gateway, self._app.state.keys, config.grpc_port)
         gc.freeze()  # a full collection of all that has been imported would pause every stream
         loops = poll_registry(self.refresh), poll_registry(self._gateway.records.save)
         self._tasks = [
@@ -66,8 +72,10 @@ class Ingress:
         return self._app
 
     async def __del__(self) -> None:
-        """Save the last usage figures. Serve awaits this when it has drained the replica."""
+        """Finish gRPC's calls and save the last usage figures. Serve awaits this once it has drained HTTP."""
         with suppress(AttributeError, RoundhouseError, TimeoutError):  # the constructor may have failed
+            if self._grpc:
+                await self._grpc.stop(DRAIN_S)
             async with asyncio.timeout(POLL_TIMEOUT_S):
                 await self._gateway.records.save()
 

@@ -43,8 +43,8 @@ async def poll_registry(call: Callable[[], Awaitable[None]]) -> None:
 class RegistryReplica:
     """The registry's only replica. Model replicas report to it and ingress replicas poll it, every second.
 
-    Only stored responses put it on a request's path. A restart loses those. It then reads the catalog from
-    disk, and the next polls and reports restore the rest.
+    Only stored responses and gRPC's selections put it on a request's path. A restart loses the responses. It
+    then reads the catalog from disk, and the next polls and reports restore the rest.
     """
 
     def __init__(self, config: Config, state_dir: Path, revisions: dict[str, str | None]) -> None:

@@ -37,6 +37,7 @@ _TABLES = (
     )""",
     "CREATE INDEX batch_lines_by_id ON batch_lines (batch, custom_id)",
     "CREATE INDEX batch_lines_by_outcome ON batch_lines (batch, outcome, line)",
+    "CREATE TABLE selections (owner TEXT PRIMARY KEY, selection BLOB NOT NULL)",
 )
 
 

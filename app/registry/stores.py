@@ -9,6 +9,7 @@ from app.messages import Result
 from app.registry.batches.store import BatchStore
 from app.registry.decisions import DecisionStore
 from app.registry.files import FileStore
+from app.registry.selections import SelectionStore
 from app.registry.store import CatalogStore
 from app.registry.usage import UsageStore
 
@@ -21,7 +22,7 @@ class Stores:
         database, versions = self.catalog.database, self.catalog.versions
         files = FileStore(database, versions.uploads, config.max_files_mib)
         self.batches = BatchStore(database, files, config.max_request_mib)
-        records = UsageStore(database), DecisionStore(database, config)
+        records = UsageStore(database), DecisionStore(database, config), SelectionStore(database)
         stores = self.catalog, versions, versions.uploads, files, self.batches, *records
         self._by_class = {type(store).__name__: store for store in stores}
 

@@ -43,6 +43,12 @@ class RegistryView:
     def ingress_replicas(self) -> int:
         return 1 + len(self._peer_counts)
 
+    @property
+    def is_ready(self) -> bool:
+        """Whether the server is not stopping, and no model is without replicas for a failure or a load."""
+        unserved = {state.phase for state in self.states.values() if not state.replicas}
+        return not (self.draining or {"loading", "failed"} & unserved)
+
     def requests_elsewhere(self, name: str) -> int:
         """How many requests the other ingress replicas have open with a deployment."""
         return sum(sum(counts.get(name, ())) for counts in self._peer_counts)

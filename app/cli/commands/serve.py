@@ -10,6 +10,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     parser.add_argument("--host", type=_parse_host, help="default: the config's, else 127.0.0.1")
     parser.add_argument("--port", type=between(1, 65535, int), help="default: the config's, else 8000")
+    parser.add_argument(
+        "--grpc-port", type=between(1, 65535, int), help="also serve gRPC; default: the config's, else off"
+    )
     add = parser.add_argument_group("without a config").add_argument
     add("--model", metavar="ID", help="a generator: a hub id, a folder or a GGUF file")
     add("--name", help="what clients call it; default: the last part of ID")
@@ -41,7 +44,7 @@ def _serve(arguments: argparse.Namespace) -> None:
     from app.cli.config_file import read_config_file
     from app.cli.downloads import download_for_startup
     from app.cli.resources import check_resources, local_resources
-    from app.cli.server import check_address, run_server
+    from app.cli.server import check_addresses, run_server
     from app.cli.single_model import single_model_config
 
     available = local_resources()
@@ -53,11 +56,13 @@ def _serve(arguments: argparse.Namespace) -> None:
     # Default to loopback, where Ray would listen on every interface.
     http.host = arguments.host or (http.host if "host" in http.model_fields_set else "127.0.0.1")
     http.port = arguments.port or http.port
-    check_address(http)
+    if arguments.grpc_port:
+        file.set_grpc_port(arguments.grpc_port)
+    check_addresses(file)
     for warning in file.warnings + check_resources(file, available):
         print(warning)
     download_for_startup(file)
-    check_address(http)  # the port may have been taken during a long download
+    check_addresses(file)  # a port may have been taken during a long download
     run_server(file)
 
 

@@ -38,8 +38,7 @@ async def health(gateway: GatewayDep) -> Json:
 @router.get("/ready")
 async def ready(gateway: GatewayDep) -> Json:
     phases = {name: state.phase for name, state in gateway.view.states.items()}
-    unserved = {state.phase for state in gateway.view.states.values() if not state.replicas}
-    is_ready = not (gateway.view.draining or {"loading", "failed"} & unserved)
+    is_ready = gateway.view.is_ready
     return Json({"ready": is_ready, "models": phases}, 200 if is_ready else 503)
 
 

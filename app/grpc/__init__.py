@@ -1,0 +1,1 @@
+"""LocalAI's backend protocol over gRPC. It translates calls into calls of the gateway."""

@@ -1,0 +1,125 @@
+"""What every call goes through: its key is checked, its request read, and its outcome sent as a status."""
+
+import asyncio
+import logging
+import time
+import uuid
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+
+from app.errors import InvalidRequest, RequestTimeout, RoundhouseError
+from app.grpc.errors import grpc_status
+from app.grpc.wire import parse
+from app.messages import current_request_id
+from app.protocol.headers import CLIENT_TIMEOUT_S, offered_keys, set_request_context
+from app.protocol.ignored import IgnoredInputs, current_ignored
+from app.registry.keys import ApiKeys, current_caller
+
+logger = logging.getLogger("ray.serve")
+Context = grpc.aio.ServicerContext[bytes, bytes]
+
+
+class Call:
+    """One call in progress: its metadata, and the way to answer it."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        pairs: Any = context.invocation_metadata() or ()
+        self.metadata = {key: value for key, value in pairs if isinstance(value, str) and value.isascii()}
+        self.trailers: dict[str, str] = {}
+
+    @property
+    def fingerprint(self) -> str | None:
+        """The weights that the client has pinned the call to."""
+        return self.metadata.get("x-model-fingerprint") or None
+
+    def identify(self, request_id: str = "") -> None:
+        """Set the call's session and its id, which is the metadata's, or else this one, or else random."""
+        set_request_context({"x-request-id": request_id or uuid.uuid4().hex} | self.metadata)
+
+    async def receive(self, request_type: type[Message]) -> Message:
+        try:
+            async with asyncio.timeout(CLIENT_TIMEOUT_S):
+                data = await self._context.read()
+        except TimeoutError:
+            raise RequestTimeout(f"The request did not arrive within {CLIENT_TIMEOUT_S:g} s.") from None
+        if not isinstance(data, bytes):
+            raise InvalidRequest("The call has no request message.")
+        return parse(request_type, data)
+
+    async def send_headers(self, headers: dict[str, str]) -> None:
+        """Send the reply's headers as metadata, with the request's id and what has been ignored."""
+        pairs = [(key.lower(), value) for key, value in headers.items() if value]
+        pairs += [(key.decode(), value.decode()) for key, value in current_ignored.get().headers()]
+        await self._context.send_initial_metadata((*pairs, ("x-request-id", current_request_id.get())))
+
+    async def send(self, reply: Message) -> None:
+        try:
+            async with asyncio.timeout(CLIENT_TIMEOUT_S):
+                await self._context.write(reply.SerializeToString())
+        except TimeoutError:
+            raise RequestTimeout(f"The client read nothing for {CLIENT_TIMEOUT_S:g} s.") from None
+        except grpc.aio.BaseError:  # the client has gone, and gRPC is about to cancel this task
+            raise asyncio.CancelledError from None
+
+
+# A method returns its reply. One that streams sends its replies itself, and returns None.
+Method = Callable[[Any, Call], Awaitable[Message | None]]
+
+
+class CallRunner:
+    """Runs each call as its caller. gRPC cancels a call's task at its deadline, or when its client leaves."""
+
+    def __init__(self, keys: ApiKeys, strict: bool) -> None:
+        self._keys, self._strict = keys, strict
+        self._open: set[asyncio.Future[None]] = set()
+
+    def handler(
+        self, name: str, method: Method, request_type: type[Message], needs_key: bool
+    ) -> "grpc.RpcMethodHandler[bytes, bytes]":
+        """Return gRPC's handler for a method.
+
+        Every method is registered as a stream, which is the same on the wire. Otherwise gRPC would take in
+        a whole request before its key could be checked.
+        """
+
+        async def answer(call: Call) -> None:
+            call.identify()
+            current_ignored.set(IgnoredInputs(self._strict))
+            if needs_key:
+                current_caller.set(self._keys.authenticate(offered_keys(call.metadata)))
+            if (reply := await method(await call.receive(request_type), call)) is not None:
+                await call.send(reply)
+
+        async def handle(_requests: object, context: Context) -> None:
+            await self._run(name, answer, context)
+
+        return grpc.stream_stream_rpc_method_handler(handle)
+
+    async def drain(self) -> None:
+        """Wait until no call is open."""
+        while self._open:
+            await asyncio.wait(self._open)
+
+    async def _run(self, name: str, answer: Callable[[Call], Awaitable[None]], context: Context) -> None:
+        call, code, arrival = Call(context), grpc.StatusCode.CANCELLED, time.monotonic()
+        self._open.add(ended := asyncio.get_running_loop().create_future())
+        try:
+            await answer(call)
+            code = grpc.StatusCode.OK
+        except Exception as error:
+            if not isinstance(error, RoundhouseError):
+                logger.exception("gRPC %s failed.", name)
+                error = RoundhouseError("The server failed. Its log has the cause.")
+            code, details, call.trailers = grpc_status(error)
+            context.set_code(code)
+            context.set_details(details)
+        finally:
+            self._open.remove(ended)
+            ended.set_result(None)
+            milliseconds = 1000 * (time.monotonic() - arrival)
+            logger.info("%s -- gRPC %s %s %.1fms", current_request_id.get(), name, code.name, milliseconds)
+        context.set_trailing_metadata(tuple(call.trailers.items()))

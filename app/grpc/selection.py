@@ -1,0 +1,72 @@
+"""Decides which model a call is for, from what it names and what its caller has loaded."""
+
+from app.errors import InvalidRequest, ModelIdentityMismatch, ModelNotLoaded, ModelUnavailable
+from app.gateway.gateway import Gateway
+from app.messages import Target
+from app.registry.keys import ANONYMOUS, current_caller
+from app.registry.selections import LoadedModel, Selection, SelectionStore
+
+_MAX_NAMES_IN_ERROR = 8
+
+
+class ModelSelector:
+    """Keeps `current_caller`'s loads in the registry, as its next call may reach another ingress replica."""
+
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+
+    async def load(self, name: str, by_localai: bool) -> None:
+        """Select a name, or raise if the caller cannot be served by it."""
+        view, caller = self._gateway.view, current_caller.get()
+        target = view.with_weights(await self._gateway.resolve(Target(name)))  # a broken adapter raises
+        deployment = view.deployment_of(target.model)
+        if (state := view.states[deployment]).phase == "failed" and not state.replicas:
+            raise ModelUnavailable(f"Model '{deployment}' failed to load: {state.error}")
+        role = view.config.models[deployment].role
+        is_shared = by_localai or caller.name == ANONYMOUS  # one caller, but several models or clients
+        model = LoadedModel(name, "generator" if role == "router" else role, by_localai, int(is_shared))
+        await self._gateway.registry.run(SelectionStore.add, caller.id, model)
+
+    async def free(self, name: str | None) -> Selection:
+        """Undo one load, and return what is left."""
+        return await self._gateway.registry.run(SelectionStore.free, current_caller.get().id, name)
+
+    async def selection(self) -> Selection:
+        return await self._gateway.registry.run(SelectionStore.get, current_caller.get().id)
+
+    async def choose(self, kind: str, named: str | None, identity: str) -> str:
+        """Return the name that a call for a model of this kind goes to. It is never other than `identity`."""
+        if named:
+            if identity not in ("", named):
+                raise ModelIdentityMismatch(f"The call names {named[:200]!r}, not {identity[:200]!r}.")
+            return named
+        try:
+            selection = await self.selection()
+        except ModelUnavailable:
+            if identity:  # it says which weights to use, so the call need not wait for the registry
+                return identity
+            raise
+        if not selection.models:
+            raise ModelNotLoaded("Model not loaded. Call LoadModel, or name one in the metadata key 'model'.")
+        if not identity:
+            return _latest(selection.models, kind)
+        if not selection.find(identity):
+            raise ModelIdentityMismatch(f"Loaded {names(selection.models)}, requested {identity[:200]!r}.")
+        return identity
+
+
+def _latest(models: list[LoadedModel], kind: str) -> str:
+    """Return the last model of a kind to be loaded, unless the call could be LocalAI's for an earlier one."""
+    if not (fitting := [model for model in models if model.kind == kind]):
+        raise InvalidRequest(f"This method needs a model of kind '{kind}'. Loaded: {names(models)}.")
+    if any(model.by_localai for model in fitting[:-1]):
+        raise ModelNotLoaded(
+            f"The call does not say which of {names(fitting)} it is for. Set ModelIdentity or the "
+            "metadata key 'model', or call Free until they are gone and load one."
+        )
+    return fitting[-1].name
+
+
+def names(models: list[LoadedModel]) -> str:
+    """List the latest models for a message."""
+    return ", ".join(repr(model.name) for model in models[-_MAX_NAMES_IN_ERROR:])
