@@ -14,6 +14,7 @@ spec:
         import_path: app.main:build
         args:
           state_dir: /shared/state
+          grpc_port: 50051 # grpc.yaml is its service
           models:
             chat:
               kind: generator
@@ -114,6 +115,8 @@ spec:
         minReplicas: 2
         maxReplicas: 5
         template:
+          metadata:
+            labels: {app: roundhouse-cpu}
           spec:
             terminationGracePeriodSeconds: *grace
             securityContext: *user

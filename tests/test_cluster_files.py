@@ -171,3 +171,12 @@ def test_the_head_keeps_its_state_in_the_redis_that_we_ship():
     assert options["redisAddress"] == f"{service['metadata']['name']}:{service['spec']['ports'][0]['port']}"
     assert options["redisPassword"]["valueFrom"] == redis["env"][0]["valueFrom"]
     assert service["spec"]["selector"] == store["spec"]["template"]["metadata"]["labels"]
+
+
+def test_the_grpc_service_has_the_configs_port_and_the_pods_of_the_ingress():
+    service = shipped("cluster/grpc.yaml")["spec"]
+    [application] = yaml.safe_load(SERVICE["serveConfigV2"])["applications"]
+    [ingress] = [each for each in application["deployments"] if each["name"] == "ingress"]
+    group = GROUPS[ingress["ray_actor_options"]["label_selector"]["pool"]]
+    assert [port["port"] for port in service["ports"]] == [application["args"]["grpc_port"]]
+    assert service["selector"] == group["template"]["metadata"]["labels"]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, TypeVar, get_args
+from typing import Annotated, Any, TypeVar, get_args
 
 import numpy as np
 import pydantic_core
@@ -61,7 +61,7 @@ _OWN_METADATA = ("model", "steering", "reasoning_effort")
 class SteeringMetadata(RequestObject):
     """The steering directions in `Metadata`."""
 
-    steering: dict[str, float] | None = Field(default=None, max_length=64)
+    steering: dict[str, Annotated[float, Field(ge=-1000, le=1000)]] | None = Field(None, max_length=1024)
 
 
 def generate_request(

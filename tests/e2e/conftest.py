@@ -2,7 +2,7 @@ import pytest
 
 from tests.checkpoints import save_adapter, save_decoder
 from tests.e2e.lessons import teach
-from tests.servers import MINILM, serve_file, start_server
+from tests.servers import MINILM, free_port, serve_file, start_server
 
 
 @pytest.fixture(scope="session")
@@ -37,5 +37,6 @@ def server(tiny, tmp_path_factory):
             "autoscaling_config": {"min_replicas": 0, "max_replicas": 1, "target_ongoing_requests": 2},
         },
     ]
-    with start_server(serve_file(models, deployments, max_request_mib=8), api_key="secret") as server:
+    document = serve_file(models, deployments, max_request_mib=8, grpc_port=free_port())
+    with start_server(document, api_key="secret") as server:
         yield server

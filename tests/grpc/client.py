@@ -36,9 +36,11 @@ class Client:
         with self.channel() as channel:
             path, parse = f"/backend.Backend/{name}", GetMessageClass(method.output_type).FromString
             if method.server_streaming:
-                yield channel.unary_stream(path, None, parse)(request, timeout, metadata)
+                call = channel.unary_stream(path, None, parse)(request, timeout, metadata)
             else:
-                yield channel.unary_unary(path, None, parse).future(request, timeout, metadata)
+                call = channel.unary_unary(path, None, parse).future(request, timeout, metadata)
+            yield call
+            call.cancel()
 
     def __getattr__(self, name):
         if name not in METHODS:

@@ -150,6 +150,7 @@ def test_a_client_that_stops_reading_loses_its_slot(client, chat, monkeypatch):
     with chat.open("PredictStream", Prompt="Hi"):
         assert closed.wait(30)
         eventually(lambda: client.http.registry.gateway.request_counts()["chat"] == (0, 0))
+        assert outcomes(client) == {"request_timeout": 1}
 
 
 def test_large_and_malformed_requests_are_refused(connect):
