@@ -7,7 +7,7 @@ from ray.serve.schema import HTTPOptionsSchema
 
 from app.cli.config_file import check_document
 from app.cli.resources import check_resources, deployment_requirements
-from app.cli.server import server_url
+from app.cli.server import check_addresses, server_url
 from app.cli.single_model import single_model_config
 from app.errors import ConfigError
 from tests.cli.running import refusal, roundhouse
@@ -64,6 +64,32 @@ def test_the_command_refuses_a_port_in_use_and_too_few_cpus():
 
     line = refusal(roundhouse("serve", "--port", free_port(), RAY_OVERRIDE_RESOURCES='{"CPU": 1}'))
     assert line.startswith("The config needs 1.5 CPUs (chat 1, embed 0.25, auto 0.25)")
+
+
+def test_the_grpc_port_must_be_free_and_not_that_of_http():
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:  # as another server's gRPC has it
+        port = taken.getsockname()[1]
+        line = refusal(roundhouse("serve", "--port", free_port(), "--grpc-port", port))
+    assert line.startswith(f"Cannot listen on 127.0.0.1:{port}: the port is in use.")
+    assert "--grpc-port" in line
+
+    file = config({})
+    file.serve.http_options = HTTPOptionsSchema(host="127.0.0.1", port=port)
+    file.set_grpc_port(port)
+    assert file.serve.applications[0].args["grpc_port"] == port
+    with pytest.raises(ConfigError, match=f"HTTP has port {port}"):
+        check_addresses(file)
+
+
+def test_two_applications_cannot_share_a_grpc_port():
+    document = serve_file({"chat": {"kind": "generator", "source": "org/model"}})
+    [first] = document["applications"]
+    document["applications"].append(first | {"name": "second", "route_prefix": "/second"})
+    with pytest.raises(ConfigError, match="several applications"):
+        check_document(document, "The file").set_grpc_port(50051)
+    first["args"]["grpc_port"] = 50051
+    with pytest.raises(ConfigError, match="50051 is also the port of HTTP or of another application"):
+        check_document(document, "The file")
 
 
 @pytest.mark.parametrize(
