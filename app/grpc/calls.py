@@ -28,7 +28,8 @@ class Call:
     def __init__(self, context: Context) -> None:
         self._context = context
         pairs: Any = context.invocation_metadata() or ()
-        self.metadata = {key: value for key, value in pairs if isinstance(value, str) and value.isascii()}
+        # The values are in Latin-1, as HTTP's headers are. Binary ones are left out.
+        self.metadata = {key: text.encode().decode("latin-1") for key, text in pairs if isinstance(text, str)}
         self.trailers: dict[str, str] = {}
 
     @property

@@ -1,5 +1,6 @@
 """gRPC under Ray's own `serve run`, with two ingress replicas and processes that die."""
 
+import signal
 from contextlib import suppress
 
 import grpc
@@ -31,10 +32,9 @@ def client(live):
 
 
 def listeners(server):
-    connections = [each for replica in server.replicas("ingress") for each in replica.net_connections()]
-    return [
-        c.laddr.ip for c in connections if c.status == psutil.CONN_LISTEN and c.laddr.port == server.grpc_port
-    ]
+    """The hosts that the gRPC port is open on, once for each socket."""
+    sockets = [each for each in psutil.net_connections("tcp") if each.status == psutil.CONN_LISTEN]
+    return [each.laddr.ip for each in sockets if each.laddr.port == server.grpc_port]
 
 
 def test_both_replicas_answer_on_the_http_host_with_the_latest_selection(live, client):
@@ -85,3 +85,17 @@ def test_a_stream_outlives_its_generator(live, client):
     assert replies[-1].tokens == 2000
     assert b"".join(reply.message for reply in replies) == chat.Predict(**options).message
     eventually(lambda: 'roundhouse_failovers_total{model="chat"}' in live.http.get("/metrics").text)
+
+
+def test_a_replica_that_serve_stops_finishes_its_stream(live, client):
+    options = {"Prompt": "Hi", "Tokens": 1500, "IgnoreEOS": True}
+    with client.using(model="chat").open("PredictStream", **options) as stream:
+        next(stream)
+        [generator] = live.replicas("chat")
+        generator.suspend()  # so that the stream is still open when the ingress is told to stop
+        try:
+            live.process.send_signal(signal.SIGINT)
+            eventually(lambda: not listeners(live), timeout=30)
+        finally:
+            generator.resume()
+        assert list(stream)[-1].tokens == 1500
