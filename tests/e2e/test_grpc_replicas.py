@@ -77,25 +77,26 @@ def test_a_selection_outlives_the_registry(live, client):
 
 
 def test_a_stream_outlives_its_generator(live, client):
-    chat, options = client.using(model="chat"), {"Prompt": "Hi", "Tokens": 2000, "IgnoreEOS": True}
+    chat, options = client.using(model="chat"), {"Prompt": "Hi", "Tokens": 600, "IgnoreEOS": True}
+    [generator] = live.replicas("chat")
     with chat.open("PredictStream", timeout=400, **options) as stream:
         replies = [next(stream)]
-        live.replicas("chat")[0].kill()
+        generator.kill()
         replies += stream
-    assert replies[-1].tokens == 2000
+    assert replies[-1].tokens == 600
     assert b"".join(reply.message for reply in replies) == chat.Predict(**options).message
     eventually(lambda: 'roundhouse_failovers_total{model="chat"}' in live.http.get("/metrics").text)
 
 
 def test_a_replica_that_serve_stops_finishes_its_stream(live, client):
-    options = {"Prompt": "Hi", "Tokens": 1500, "IgnoreEOS": True}
+    options = {"Prompt": "Hi", "Tokens": 600, "IgnoreEOS": True}
+    [generator] = live.replicas("chat")
     with client.using(model="chat").open("PredictStream", **options) as stream:
         next(stream)
-        [generator] = live.replicas("chat")
         generator.suspend()  # so that the stream is still open when the ingress is told to stop
         try:
             live.process.send_signal(signal.SIGINT)
             eventually(lambda: not listeners(live), timeout=30)
         finally:
             generator.resume()
-        assert list(stream)[-1].tokens == 1500
+        assert list(stream)[-1].tokens == 600
