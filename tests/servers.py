@@ -123,7 +123,7 @@ def start_server(document, command=ROUNDHOUSE, api_key=None, wait_for="/ready", 
                 start_new_session=True,
             )
         server = Server(process, port, folder, api_key)
-        server.grpc_port = document["applications"][0].get("args", {}).get("grpc_port")
+        server.grpc_port = document.get("applications", [{}])[0].get("args", {}).get("grpc_port")
         try:
             if wait_for:
                 server.wait_for(wait_for)
