@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Any, TypeVar, get_args
 
 import numpy as np
 import pydantic_core
-from pydantic import Field, ValidationError
+from pydantic import ValidationError
 
 from app.errors import InvalidRequest
 from app.grpc.backend_pb2 import Message, PredictOptions
@@ -58,12 +58,6 @@ _HINTS = {
 _OWN_METADATA = ("model", "steering", "reasoning_effort")
 
 
-class SteeringMetadata(RequestObject):
-    """The steering directions in `Metadata`."""
-
-    steering: dict[str, Annotated[float, Field(ge=-1000, le=1000)]] | None = Field(None, max_length=1024)
-
-
 def generate_request(
     options: PredictOptions, model: str, fingerprint: str | None, stream: bool
 ) -> GenerateRequest:
@@ -72,6 +66,7 @@ def generate_request(
     reader = _JsonReader()
     fields: dict[str, Any] = _sampling_fields(options) | {"model": model, "stream": stream}
     fields["logit_bias"] = reader.read("LogitBias", options.LogitBias)
+    fields["steering"] = reader.read("steering", options.Metadata.get("steering", ""))
     wants_logprobs = bool(options.Logprobs > 0 or options.TopLogprobs)
     if _is_chat(options):
         fields |= _chat_fields(options, reader)
@@ -81,9 +76,7 @@ def generate_request(
         _check_prompt(options)
         fields |= {"prompt": options.Prompt, "logprobs": options.TopLogprobs if wants_logprobs else None}
         request = _validate(CompletionRequest, fields).to_request(fingerprint)
-    metadata = {"steering": reader.read("steering", options.Metadata.get("steering", ""))}
-    steering = _validate(SteeringMetadata, metadata).steering
-    return replace(request, max_tokens=fields["max_tokens"], steering=steering)  # a completion's would be 16
+    return replace(request, max_tokens=fields["max_tokens"])  # a completion's would be 16
 
 
 def prompt_of(options: PredictOptions, model: str) -> Prompt:

@@ -93,3 +93,14 @@ def test_a_deadline_frees_the_slot(server, client):
         with fails("DEADLINE_EXCEEDED"):
             call.result()
         eventually(lambda: load(server) == (0, 0, 0), timeout=20)
+
+
+def test_steering_in_the_metadata_answers_as_it_does_over_http(server, client):
+    scales, client = {"added": 3, "both": -1}, client.using(model="a")
+    body = {"model": "a", "prompt": "Hi", "max_tokens": 12, "temperature": 0, "steering": scales}
+    expected, plain = server.http.post("/v1/completions", json=body), client.Predict(Prompt="Hi", Tokens=12)
+    reply = client.Predict(Prompt="Hi", Tokens=12, Metadata={"steering": json.dumps(scales)})
+    assert reply.message.decode() == expected.json()["choices"][0]["text"] != plain.message.decode()
+    assert client.headers["x-steering"] == expected.headers["X-Steering"]
+    with fails("INVALID_ARGUMENT", "no steering direction 'addde'"):
+        client.Predict(Prompt="Hi", Metadata={"steering": '{"addde": 1}'})
