@@ -249,6 +249,6 @@ class StateEditor:
                 raise InvalidRequest(f"'{target}' is a target of '{user}'. Change that first.", param)
 
     def _users(self) -> dict[str, str]:
-        """A router or an alias for each name that one of them sends requests to."""
+        """The first router or alias that sends requests to each name."""
         referrers = self._saved.route_targets(self._config) | self._catalog.aliases
-        return {target: user for user, targets in referrers.items() for target in targets}
+        return {target: user for user, targets in reversed(referrers.items()) for target in targets}
