@@ -5,7 +5,8 @@ import statistics
 import tempfile
 import time
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, closing
+from contextlib import closing
+from itertools import cycle, permutations
 from pathlib import Path
 
 import numpy as np
@@ -13,24 +14,32 @@ import numpy as np
 from app.cli.commands.train_steering import read_prompts
 from app.config import GeneratorConfig
 from app.engine.async_engine import AsyncEngine
+from app.engine.loading import load_base_model
+from app.engine.model_runner import ModelRunner
 from app.engine.steering import direction_shape
+from app.kernels.interface import Span
 from app.messages import ChatPrompt, Delta, GenerateRequest, SamplingParams, Target
 from app.sources import fetch
 from app.sources.steering_files import Direction, write_direction
-from benchmarks.inputs import LARGE, SMALL, Words
+from benchmarks.inputs import LARGE, SMALL
 from benchmarks.servers import CORES
-from benchmarks.workloads import TOKENS_OUT, Figures
+from benchmarks.workloads import Figures
 from tests.servers import ROOT
 
-CLIENTS = 16
+CLIENTS, TOKENS_IN, TURNS = 16, 128, 60
+# The number of sequences, the first position, and each one's tokens.
+STEPS = {
+    "decode of 16": (CLIENTS, TOKENS_IN, 1),
+    "decode of 1": (1, TOKENS_IN, 1),
+    "prefill": (1, 0, TOKENS_IN),
+}
 SCALES = (0, -2, -1, -0.5, 0.5, 1, 2)
 MAX_ANSWER_TOKENS = 512
 BASE, GREEDY = Target("base"), SamplingParams(temperature=0)
 
 
-def _start(source: str, **steering: object) -> closing[AsyncEngine]:
-    config = GeneratorConfig.model_validate({"source": source, "steering": steering})
-    return closing(AsyncEngine("base", config, fetch(source), CORES))
+def _config(source: str, **steering: object) -> GeneratorConfig:
+    return GeneratorConfig.model_validate({"source": source, "steering": steering})
 
 
 async def _lengths(engine: AsyncEngine, requests: list[GenerateRequest]) -> list[int]:
@@ -43,40 +52,55 @@ async def _lengths(engine: AsyncEngine, requests: list[GenerateRequest]) -> list
     return await asyncio.gather(*map(count, requests))
 
 
-async def steering_cost(repeats: int) -> AsyncIterator[Figures]:
-    """What steering at every site of every layer costs, as a share of the bare engine's throughput"""
-    words, vectors = Words(SMALL, 0), np.random.default_rng(0).normal(0, 0.02, direction_shape(fetch(SMALL)))
+def _load_with_every_site() -> ModelRunner:
+    """Load the small model with a matrix at both sites, and a control vector."""
+    vectors = np.random.default_rng(0).normal(0, 0.02, direction_shape(fetch(SMALL))).astype(np.float32)
     vectors[0] = 0  # a control vector has no first layer
+    with tempfile.TemporaryDirectory() as folder:
+        matrix, vector = Path(folder, "a.f32"), Path(folder, "a.gguf")
+        write_direction(matrix, Direction(vectors, ("ffn",)), "llama")
+        write_direction(vector, Direction(vectors, ("residual",)), "llama")
+        both_sites = {"source": str(matrix), "sites": ["attention", "ffn"]}
+        config = _config(SMALL, matrix=both_sites, vector=str(vector))
+        return load_base_model(config, fetch(SMALL), CORES).runner
 
-    async def throughput(engine: AsyncEngine, is_steered: bool) -> float:
-        scales = [
-            {"matrix": 1 / (1 + index), "vector": -1.0} if is_steered else None for index in range(CLIENTS)
-        ]
-        requests = [
-            GenerateRequest(BASE, words.tokens(128), GREEDY, TOKENS_OUT, ignore_eos=True, steering=own)
-            for own in scales
-        ]
-        began = time.perf_counter()
-        return sum(await _lengths(engine, requests)) / (time.perf_counter() - began)
 
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        for name, site in ("a.f32", "ffn"), ("a.gguf", "residual"):
-            write_direction(folder / name, Direction(vectors.astype(np.float32), (site,)), "llama")
-        matrix = {"source": str(folder / "a.f32"), "sites": ["attention", "ffn"]}
-        plain = stack.enter_context(_start(SMALL))
-        configured = stack.enter_context(_start(SMALL, matrix=matrix, vector=str(folder / "a.gguf")))
-        runs = [("without", plain, False), ("unused", configured, False), ("used", configured, True)]
-        for _, engine, is_steered in runs[::2]:
-            await throughput(engine, is_steered)  # a warm-up
-        for repeat in range(repeats):
-            order = runs[repeat % 3 :] + runs[: repeat % 3]
-            rates = {name: await throughput(engine, is_steered) for name, engine, is_steered in order}
-            yield {
-                "cost if all use it": 1 - rates["used"] / rates["without"],
-                "cost if none does": 1 - rates["unused"] / rates["without"],
-                "without, tokens/s": rates["without"],
-            }
+def _time_step(runner: ModelRunner, is_steered: bool, sequences: int, start: int, length: int) -> float:
+    """Return the seconds of one forward pass, in which each sequence has scales of its own."""
+    blocks = -(-(start + length) // runner.spec.block_size)
+    spans = [
+        Span(
+            start,
+            length,
+            range(index * blocks, (index + 1) * blocks),
+            steering=(1 / (1 + index), -1.0) if is_steered else (),
+        )
+        for index in range(sequences)
+    ]
+    tokens = list(range(100, 100 + sequences * length))
+    began = time.perf_counter()
+    runner.execute_model(tokens, spans, list(range(length - 1, len(tokens), length))).result()
+    seconds = time.perf_counter() - began
+    runner.rest()  # or its threads would spin during the other model's turn
+    return seconds
+
+
+async def steering_cost(repeats: int) -> AsyncIterator[Figures]:
+    """What steering at every site of every layer adds to a step. Whole runs are too noisy to show it."""
+    plain, configured = load_base_model(_config(SMALL), fetch(SMALL), CORES).runner, _load_with_every_site()
+    runs = [(plain, False), (configured, False), (configured, True)]
+    _time_step(plain, False, CLIENTS, 0, TOKENS_IN + 1)  # fills the KV that the decode steps read
+    _time_step(configured, False, CLIENTS, 0, TOKENS_IN + 1)
+    for _ in range(repeats):
+        figures = {}
+        for name, shape in STEPS.items():
+            seconds = np.zeros((TURNS, len(runs)))
+            for turn, order in zip(range(TURNS), cycle(permutations(range(len(runs))))):
+                for index in order:
+                    seconds[turn, index] = _time_step(*runs[index], *shape)
+            _, unused, used = np.median(seconds / seconds[:, :1], axis=0) - 1
+            figures |= {f"{name}, steered": float(used), f"{name}, not steered": float(unused)}
+        yield figures
 
 
 async def print_answer_lengths() -> None:
@@ -86,7 +110,8 @@ async def print_answer_lengths() -> None:
     lengths = {}
     print("| Scale | Median tokens | Range | Shorter than at 0 | Longer than at 0 | Cut at the limit |")
     print("|---|---|---|---|---|---|")
-    with _start(LARGE, verbosity=str(ROOT / "demos/verbosity.gguf")) as engine:
+    config = _config(LARGE, verbosity=str(ROOT / "demos/verbosity.gguf"))
+    with closing(AsyncEngine("base", config, fetch(LARGE), CORES)) as engine:
         for scale in SCALES:
             steering = {"verbosity": float(scale)}
             requests = [

@@ -11,7 +11,9 @@ from app.engine.request import EngineRequest
 from app.errors import ReplicaLost
 
 STEP_TIMEOUT_S = 120.0  # after so long on one batch, the engine is reported as unhealthy
-MIN_REST_S = 0.02  # shorter rests are saved up, because waking the threads again has a cost
+# Shorter rests are saved up. A rest after every step would give the ingress its own time to send that step's
+# tokens, and the engine would then use more than its share of a machine that they both run on.
+MIN_REST_S = 0.2
 
 
 class DutyCycle:

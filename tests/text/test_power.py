@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from app.engine import engine_thread
 from app.engine.engine_thread import MIN_REST_S, DutyCycle
 from app.kernels.cpu.thread_pool import ThreadPool
 from tests.text.asking import NAMES, alone, request, together
@@ -31,7 +32,8 @@ def test_idle_time_counts_as_rest_only_for_earlier_work():
 
 
 @pytest.mark.parametrize("settings", [{}, {"speculation": True}, {"pipeline_stages": 2}], ids=str)
-def test_a_limit_changes_neither_the_text_nor_the_fingerprint(start, settings):
+def test_a_limit_changes_neither_the_text_nor_the_fingerprint(start, monkeypatch, settings):
+    monkeypatch.setattr(engine_thread, "MIN_REST_S", 0.001)  # these models finish before the usual first rest
     full, limited = start(**settings), start(power_percent=30, **settings)
     requests = [request(name) for name in NAMES]
     assert limited.info.fingerprint == full.info.fingerprint
