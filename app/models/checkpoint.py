@@ -9,8 +9,8 @@ from app.errors import LoadError
 from app.kernels.interface import DEFAULT_ATTENTION_SPEC, AttentionSpec
 from app.models.layers.rope import rope_settings
 from app.sources import fingerprint
-from app.sources.gguf_file import INDEX
 from app.sources.model_config import check_generator_config, check_not_trainer_output
+from app.sources.resolve import GGUF_INDEX
 
 _MULTIMODAL = ("gemma3", "gemma4", "lfm2_vl", "llava", "mistral3", "qwen3_5", "qwen3_5_moe")
 
@@ -50,8 +50,8 @@ def attention_spec(config: PreTrainedConfig) -> AttentionSpec:
 
 def weight_files(folder: Path) -> list[Path]:
     """Return the files that transformers would load, and the files that a converted GGUF model links to."""
-    if (folder / INDEX).is_file():
-        return [folder / "model.safetensors", folder / INDEX, *folder.glob("*.gguf")]
+    if (folder / GGUF_INDEX).is_file():
+        return [folder / "model.safetensors", folder / GGUF_INDEX, *folder.glob("*.gguf")]
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).is_file():
             return [folder / name]

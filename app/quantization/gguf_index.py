@@ -12,7 +12,7 @@ import torch
 
 from app.quantization.formats import Matrix, QuantizedTensor, dense, fuse
 from app.quantization.gguf_blocks import DECODERS, read_blocks
-from app.sources.gguf_file import INDEX
+from app.sources.resolve import GGUF_INDEX
 
 
 class GgufRows(NamedTuple):
@@ -58,7 +58,7 @@ class GgufTensor(NamedTuple):
 
 
 def read_index(folder: Path) -> dict[str, GgufTensor]:
-    entries = json.loads((folder / INDEX).read_bytes()).items()
+    entries = json.loads((folder / GGUF_INDEX).read_bytes()).items()
     return {
         name: GgufTensor(**each | {"pieces": list(starmap(GgufRows, each["pieces"]))})
         for name, each in entries
@@ -67,7 +67,7 @@ def read_index(folder: Path) -> dict[str, GgufTensor]:
 
 def widening_notes(folder: Path) -> list[str]:
     """Return a note about any tensors that take more memory than they do in their file."""
-    tensors = read_index(folder).values() if (folder / INDEX).is_file() else ()
+    tensors = read_index(folder).values() if (folder / GGUF_INDEX).is_file() else ()
     counts = Counter(tensor.widened for tensor in tensors if tensor.widened)
     return [
         f"{count} {name} tensors are held in float16, as the kernels lack that type."

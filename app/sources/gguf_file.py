@@ -19,8 +19,7 @@ from app.sources.gguf_config import model_config
 from app.sources.gguf_header import ROPE_TENSORS, GgufHeader
 from app.sources.gguf_tensors import GgufMatrix, transformers_tensors, undo_rope_order
 from app.sources.gguf_tokenizer import model_tokenizer
-
-INDEX = "gguf_index.json"
+from app.sources.resolve import GGUF_INDEX
 
 # A model of these types, which transformers may have to run, is checked against transformers' own modules.
 _NAMED_BY_TRANSFORMERS = ("gemma2", "gemma3_text", "gpt2", "llama", "phi3", "qwen2", "qwen3")
@@ -66,7 +65,7 @@ def convert(files: list[Path], folder: Path) -> None:
     model_tokenizer(header).save_pretrained(folder)
     save_file(floats, folder / "model.safetensors", {"format": "pt"})
     if index:
-        (folder / INDEX).write_text(json.dumps(index))
+        (folder / GGUF_INDEX).write_text(json.dumps(index))
         for number, file in enumerate(files):
             (folder / _link_name(number)).symlink_to(file.resolve())
 

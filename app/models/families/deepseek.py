@@ -1,10 +1,10 @@
 """DeepSeek-V3, with models that share its `model_type` such as DeepSeek-R1."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers.modeling_rope_utils import yarn_apply_mscale
 
 from app.kernels.interface import Activations, AttentionSpec, GroupedWeight, PackedWeight, RoutingSpec
 from app.models.families.llama import LlamaModel
@@ -75,7 +75,7 @@ class DeepseekV3Model(LlamaModel):
                 load.norm("q_a_layernorm", q_rank, _LATENT_NORM_EPS),
                 load.linear(q_rank, {"q_b_proj": q_size}),
             )
-        scale = yarn_apply_mscale(config.rope_parameters, config.qk_head_dim**-0.5)
+        scale = config.qk_head_dim**-0.5 * _yarn_mscale(config.rope_parameters) ** 2
         return LatentAttention(
             load.linear(hidden, queries | {"kv_a_proj_with_mqa": rank + rope_dim}, self.has_bias),
             q_expansion,
@@ -112,3 +112,10 @@ def _routing(config: Any) -> RoutingSpec:
         num_groups=config.n_group,
         top_groups=config.topk_group,
     )
+
+
+def _yarn_mscale(rope: dict[str, Any]) -> float:
+    """Return the factor by which YaRN scales all of a query and a key, and not only their rotary part."""
+    if rope.get("rope_type", "default") == "default" or not (mscale := rope.get("mscale_all_dim")):
+        return 1.0
+    return float(1 + 0.1 * mscale * math.log(max(1, rope["factor"])))
