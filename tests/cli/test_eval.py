@@ -27,6 +27,7 @@ class FakeServer:
         self.chats, self.waits, self.now = [], [], 0
         self.kinds = {"good": "generator", "bad": "generator", "far": "remote"}
         self.answers = {"good": ROWS, "far": ROWS, "bad": ROWS | WRONG}
+        self.allowed_models = None
         self.failures = {}  # by model and prompt: the status and headers of each attempt in turn
 
     def sleep(self, seconds):
@@ -37,6 +38,8 @@ class FakeServer:
         body = json.loads(content or "{}")
         if path == "/v1/models":
             reply = {"data": [{"id": name, "kind": kind} for name, kind in self.kinds.items()]}
+        elif path == "/status":
+            reply = {"models": {}, "allowed_models": self.allowed_models}
         elif path == "/tokenize":
             reply = {"tokens": [1, 2, 3, 4, 5] if "add_generation_prompt" in body else [1, 2]}
         elif path == "/v1/completions":
@@ -126,6 +129,19 @@ def test_models_are_warmed_up_take_turns_and_share_no_prefix_cache(evaluate, fak
     salts = {chat["model"]: chat.get("cache_salt") for chat in fake.chats}
     assert len(set(salts.values())) == 3
     assert salts["far"] is None
+
+
+@pytest.mark.parametrize("kind", ["alias", "router"])
+@pytest.mark.parametrize(
+    ("others", "allowed_models", "is_salted"),
+    [({}, None, True), ({"far": "remote"}, None, False), ({}, ["good"], False)],
+)
+def test_no_salt_is_sent_where_a_remote_model_might_get_it(
+    evaluate, fake, kind, others, allowed_models, is_salted
+):
+    fake.kinds, fake.allowed_models = {"good": kind} | others, allowed_models
+    evaluate("good --limit 1")
+    assert ["cache_salt" in chat for chat in fake.chats] == [is_salted] * 2
 
 
 def test_a_busy_server_is_retried_and_the_waits_are_not_latency(evaluate, fake):

@@ -207,6 +207,22 @@ def test_a_key_is_limited_counted_and_revoked_on_every_ingress(live):
     assert row["completion_tokens"] > 0
 
 
+def test_eval_with_a_limited_key_has_a_loss_if_the_key_covers_the_aliases_target(live, tmp_path):
+    run(live, "alias", "set", "front", "own")
+    (rows := tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "Hello", "expected": "Hi"}))
+
+    def evaluate(name, models):
+        keys = {"ROUNDHOUSE_ADMIN_KEY": "", "ROUNDHOUSE_API_KEY": new_key(live, name, models=models)}
+        flags = ["--max-tokens", 4, "--json", "--report", tmp_path / "report.html"]
+        return json.loads(run(live, "eval", rows, "front", *flags, **keys))
+
+    narrow, wide = evaluate("narrow", ["front"]), evaluate("wide", ["front", "own"])
+    run(live, "alias", "remove", "front")
+    summaries = [*narrow["models"], *wide["models"]]
+    assert [(each["failed"], each["loss_rows"]) for each in summaries] == [(0, 0), (0, 1)]
+    assert any("'own'" in warning for warning in narrow["warnings"])
+
+
 def test_a_rate_limit_spans_the_ingress_replicas(live):
     key = new_key(live, "slow", tokens_per_minute=10)
     assert ask(live, "own", key, max_tokens=100).status_code == 200

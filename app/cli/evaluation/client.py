@@ -67,7 +67,7 @@ class ModelClient:
         kinds = {card["id"]: card.get("kind") for card in listing["data"]}
         # A salt keeps this model from reusing the prefix cache of another name or an earlier run.
         # Other providers reject the parameter, so it is left out if a remote model might get it.
-        if "remote" not in kinds.values() or kinds.get(self.name) not in ("remote", "alias", "router"):
+        if not self._may_reach_remote_model(kinds):
             self._cache_salt = uuid.uuid4().hex
         greeting = Example(0, [{"role": "user", "content": "Hello"}], None)
         if error := self._generate(greeting, self._sampling | {"max_tokens": 16}).error:
@@ -84,6 +84,12 @@ class ModelClient:
             return self._with_loss(answer, example, [*example.messages, example.expected])
         except openai.APIError as error:
             return replace(answer, loss_error=self._describe(error), is_outage=_is_retried(error))
+
+    def _may_reach_remote_model(self, kinds: dict[str, str | None]) -> bool:
+        if kinds.get(self.name) not in ("alias", "router"):
+            return kinds.get(self.name) == "remote"
+        # A key that is limited to some models is not shown the others.
+        return "remote" in kinds.values() or self._server.status().get("allowed_models") is not None
 
     def _generate(self, example: Example, sampling: dict[str, Any]) -> Answer:
         body = {"model": self.name, "messages": example.messages, "tools": example.tools}
