@@ -1,4 +1,5 @@
 import os
+import signal
 
 # The tests run in two processes. OpenMP's idle threads would spin on the core that the other one needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -9,6 +10,9 @@ import torch
 # Triton reads this as it is imported, which transformers already does.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+# A shell's background job ignores SIGINT, and the processes that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _uses_shared_server(item):

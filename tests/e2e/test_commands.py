@@ -137,11 +137,8 @@ def test_ctrl_c_ends_an_answer_and_the_conversation_goes_on(server):
             screen.extend(os.read(terminal, 2**16))
         return screen.count(b"tiny> ")
 
-    def heed_ctrl_c():  # a shell starts its background jobs deaf to it
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
     environment = os.environ | {"ROUNDHOUSE_API_KEY": "secret"}
-    with subprocess.Popen(command, env=environment, preexec_fn=heed_ctrl_c, **streams) as chat:
+    with subprocess.Popen(command, env=environment, **streams) as chat:
         try:
             eventually(prompts)
             os.write(terminal, b"Hello\n")
