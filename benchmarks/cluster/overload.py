@@ -17,12 +17,15 @@ async def overload(
     seconds: float = 60,
     requests: int = 96,
     tokens: int = 256,
+    overload_tokens: int | None = None,
     least_share: float = 0.9,
     refusal_s: float = 1,
 ) -> Figures:
     """It times `requests` at capacity, and then offers multiples of that rate. The last runs for `seconds`.
 
     `max_queue_wait_s` is half of what a full queue takes to drain, so both a 429 and a 504 can happen.
+    No 504 does if the machine then runs twice as fast as it was timed. Longer answers under overload
+    (`overload_tokens`) allow for that, but their goodput cannot be compared with the capacity.
     """
     limits = {"max_ongoing_requests": _SLOTS, "max_queued_requests": 2 * _SLOTS}
     rig.serve(1, **limits)
@@ -34,6 +37,7 @@ async def overload(
     rig.models["chat"] = usual  # for whatever is deployed next
 
     goodputs, outcomes = {"capacity": await _capacity(rig, [*itertools.islice(bodies, requests)])}, []
+    bodies = (body | {"max_tokens": overload_tokens or tokens} for body in bodies)
     async with rig.caller() as caller:
         for multiple in multiples:
             duration = seconds if multiple == multiples[-1] else seconds / 4

@@ -80,7 +80,9 @@ def test_every_node_listens_on_loopback_only(rig):
 
 def test_overload_is_answered_or_refused(rig):
     untimed = {"least_share": 0, "refusal_s": math.inf}
-    figures = asyncio.run(overload(rig, multiples=[10], seconds=4, requests=24, **untimed))
+    # The other tests change the machine's speed. This much load is refused in both ways all the same.
+    load = {"multiples": [20], "overload_tokens": 2 * TOKENS}
+    figures = asyncio.run(overload(rig, seconds=4, requests=24, **load, **untimed))
     assert figures["answers"] and figures["refused with 429"] and figures["refused with 504"]
 
 
