@@ -138,6 +138,7 @@ class AdapterConfig(Section):
     system_prompt: SystemPrompt | None = None
     max_concurrent_requests: PositiveInt | None = None
     steering: SteeringScales = {}
+    ignore_base_mismatch: bool = False  # serves it although its config names another base model
 
 
 def _expand_source(value: Any) -> Any:
