@@ -11,8 +11,8 @@ from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dic
 from safetensors.torch import save_file
 from transformers import (
     AutoModelForCausalLM,
-    AutoTokenizer,
     PreTrainedTokenizerBase,
+    TokenizersBackend,
     get_linear_schedule_with_warmup,
 )
 
@@ -113,7 +113,7 @@ def exact_matches(model: PeftModel, tokenizer: PreTrainedTokenizerBase, examples
 
 def make_adapter(name: str, make: Maker) -> None:
     examples = distinct(make, HELD_OUT + STEPS * BATCH)
-    tokenizer = AutoTokenizer.from_pretrained(BASE)
+    tokenizer = TokenizersBackend.from_pretrained(BASE)  # it follows tokenizer.json, as the server does
     model = blank_adapter()
     train(model, tokenizer, examples[HELD_OUT:])
     save(model, HERE / name)

@@ -4,8 +4,8 @@ import inspect
 import json
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,14 @@ from transformers import PreTrainedTokenizerBase
 
 from app.errors import InvalidRequest, LoadError
 from app.messages import ChatPrompt
-from app.text.history import INSTRUCTION_ROLES, Message, arrangements, tool_schema, with_tool_instructions
+from app.text.history import (
+    INSTRUCTION_ROLES,
+    RESULT_TAGS,
+    Message,
+    arrangements,
+    tool_schema,
+    with_tool_instructions,
+)
 from app.text.template_profile import TemplateProber
 
 # transformers treats these as its own arguments, `chat_template` among them, and not as template variables.
@@ -75,8 +82,16 @@ class ChatTemplate:
         self.source: str | None = templates.get("default") or None
         self._with_tools: str | None = templates.get("tool_use") or self.source
         shipped = overrides.response_template or getattr(tokenizer, "response_template", None)
-        prober = TemplateProber(self._with_tools or "", partial(self._render, self._with_tools), eos_texts)
+        self.eos_texts = frozenset(eos_texts)
+        self._markup = {*filter(None, templates.values()), *RESULT_TAGS, *eos_texts}
+        prober = TemplateProber(self._with_tools or "", self._render_probe, eos_texts)
         self.profile = prober.profile(shipped, overrides.tool_format)
+        with suppress(ValueError):
+            self._render_probe([{"role": role, "content": "Probe"} for role in ("system", "user")])
+
+    def writes(self, tag: str) -> bool:
+        """Return whether a tag is among those that go around a chat's texts."""
+        return any(tag in text for text in self._markup)
 
     def apply(self, chat: ChatPrompt) -> str:
         """Return the prompt, from the first arrangement of the messages in which the template loses none."""
@@ -126,6 +141,11 @@ class ChatTemplate:
         raise InvalidRequest(
             f"The model's chat template refused the messages: {str(errors[0])[:500]}", "messages"
         )
+
+    def _render_probe(self, messages: list[Message], **options: Any) -> str:
+        """Render a probe and keep its text, because a template may put a tag together from pieces."""
+        self._markup.add(text := self._render(self._with_tools, messages, **options))
+        return text
 
     def _render(self, template: str | None, messages: list[Message], **options: Any) -> str:
         """Render messages, or raise a ValueError."""

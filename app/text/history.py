@@ -15,6 +15,7 @@ from app.text.tool_formats import CALL_TEMPLATES
 
 Message = dict[str, Any]
 INSTRUCTION_ROLES = ("system", "developer")
+RESULT_TAGS = "<tool_response>", "</tool_response>"  # for a template that cannot render a tool's result
 
 _TOOL_INSTRUCTIONS = """You can call these tools:
 <tools>
@@ -25,7 +26,7 @@ To call one, write this, once for each call, and then stop:
 {example}
 {results}If you need no tool, just answer."""
 _HERMES_EXAMPLE = """<tool_call>\n{"name": "the tool's name", "arguments": {...}}\n</tool_call>"""
-_RESULTS_NOTE = "The result will come back between <tool_response> and </tool_response>. "
+_RESULTS_NOTE = "The result will come back between {} and {}. ".format(*RESULT_TAGS)
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class HistoryStyle:
 
     def _result(self, message: Message, names: dict[str, str]) -> Message:
         if not self.renders_results:
-            return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+            return {"role": "user", "content": f"\n{message['content']}\n".join(RESULT_TAGS)}
         name = {"name": names[call_id]} if (call_id := message["tool_call_id"]) in names else {}
         return name | message | {"tool_call_id": self._id(call_id)}
 

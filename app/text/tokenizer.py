@@ -2,11 +2,8 @@
 
 import json
 import math
-import re
-import secrets
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -17,11 +14,13 @@ from llguidance import LLTokenizer, TokenizerWrapper
 from transformers import AutoTokenizer
 
 from app.errors import ContextLengthExceeded, InvalidRequest, LoadError
-from app.messages import ChatPrompt, Prompt, TextPrompt
+from app.messages import Prompt, TextPrompt
 from app.prompts import prompt_param
 from app.text.chat_template import NO_OVERRIDES, ChatTemplate, ChatTemplateConfig
+from app.text.escaping import ESCAPE, ChatEscaper, possible_controls, unescaping_copy
 
-_SPLIT_PROBES = ("Steps:\n\n1. Add 2,048.", "It's  naïve, 東京!")
+# It is part of a generator's fingerprint. Increment it when the same files would give a prompt other tokens.
+TOKENIZATION_VERSION = 2
 _SENTINEL = "\x02"  # a character that merges with no other
 _PIECE_LENGTH = 2**15  # characters
 _TOKENS_PER_CUT = 64  # more than cutting a text in two can add
@@ -63,31 +62,32 @@ class ByteVocabulary:
 class Tokenizer:
     """A model's Hugging Face tokenizer, with chat templating and input checks.
 
-    Adapters with the same vocabulary share one, and pass their `ChatTemplateConfig` as `overrides`.
+    Text is split as `file` says, which is the folder's `tokenizer.json` by default. Adapters that tokenize
+    alike share one tokenizer, and pass their `ChatTemplateConfig` as `overrides`.
     """
 
-    def __init__(self, folder: Path, vocab_size: int) -> None:
+    def __init__(self, folder: Path, vocab_size: int, file: Path | None = None) -> None:
         try:
             self._hf_tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self.backend: tokenizers.Tokenizer = self._hf_tokenizer.backend_tokenizer
+            self.backend = self._read_backend(file or folder / "tokenizer.json")
         except Exception as error:
             raise LoadError(f"Cannot load the tokenizer in {folder}: {error}") from error
         if self.backend.get_vocab_size(with_added_tokens=False) < 16:
             raise LoadError(f"{folder} has no tokenizer files.")  # transformers then makes up an empty one
-        self.backend.no_truncation()
-        self.backend.no_padding()
         self.vocab_size = vocab_size
         self.max_chars_per_token = max(map(len, self.backend.get_vocab()))
         self._eos_tokens = configured_eos_tokens(folder) | ({self._hf_tokenizer.eos_token_id} - {None})
 
         special = {i: t.content for i, t in self.backend.get_added_tokens_decoder().items() if t.special}
-        self._special_token_pattern = re.compile("|".join(map(re.escape, special.values())) or "(?!)")
-        # Random characters from Unicode's private use area, so that no user's text contains them.
-        self._escape = "".join(chr(0xE000 + secrets.randbelow(0x1000)) for _ in range(6))
-        self.warnings = _pre_tokenizer_warnings(folder, self.backend)
+        self.warnings: list[str] = []
         self.special_tokens: dict[int, str] = special
         self._chat_templates: dict[str, ChatTemplate] = {}
+        self._escapers: dict[ChatTemplate, ChatEscaper] = {}
         self._vocabularies: dict[frozenset[int], ByteVocabulary | None] = {}
+
+    def matches(self, file: Path) -> bool:
+        """Return whether a `tokenizer.json` gives every text the same tokens as this tokenizer does."""
+        return _rules(self._read_backend(file)) == _rules(self.backend)
 
     def encode(
         self, prompt: Prompt, overrides: ChatTemplateConfig = NO_OVERRIDES, max_tokens: float = math.inf
@@ -102,11 +102,9 @@ class Tokenizer:
             if isinstance(prompt, TextPrompt):
                 text, backend, add_special_tokens = prompt.text, self.backend, prompt.add_special_tokens
             else:
-                text, add_special_tokens = (
-                    self.chat_template(overrides).apply(self._escape_chat(prompt)),
-                    False,
-                )
-                backend = self._unescaping_backend if self._escape in text else self.backend
+                template, add_special_tokens = self.chat_template(overrides), False
+                text = template.apply(self._escaper(template).escape(prompt))
+                backend = self._unescaping_backend if ESCAPE in text else self.backend
             if _has_more_tokens(backend, text, max_tokens):
                 message = f"The input has over {max_tokens} tokens, which is more than the context holds."
                 raise ContextLengthExceeded(message, prompt_param(prompt))
@@ -158,54 +156,46 @@ class Tokenizer:
         output_format = self.chat_template(overrides).profile.output_format
         return output_format.markers(self.special_tokens) - self._eos_tokens
 
-    def _escape_chat(self, chat: ChatPrompt) -> ChatPrompt:
-        escape = self._escape_special_tokens
-        tools = [
-            replace(t, description=escape(t.description), parameters=escape(t.parameters)) for t in chat.tools
-        ]
-        kwargs = escape(chat.template_kwargs)
-        return replace(chat, messages=escape(chat.messages), tools=tuple(tools), template_kwargs=kwargs)
+    def _read_backend(self, file: Path) -> tokenizers.Tokenizer:
+        """Read a `tokenizer.json`, which has the rules that the model was trained with.
 
-    def _escape_special_tokens(self, value: Any) -> Any:
-        """Keep special tokens in a user's text as plain text, so that they cannot start or end a turn.
-
-        The escape goes between the characters of each one, and `_unescaping_backend` removes it again.
+        transformers' classes replace those by their own, so its tokenizer only adds what the file lacks.
         """
-        match value:
-            case str():
-                return self._special_token_pattern.sub(lambda found: self._escape.join(found[0]), value)
-            case list():
-                return [self._escape_special_tokens(item) for item in value]
-            case dict():
-                escape = self._escape_special_tokens
-                return {escape(key): escape(item) for key, item in value.items()}
-        return value
+        backend: tokenizers.Tokenizer = self._hf_tokenizer.backend_tokenizer
+        if file.is_file():
+            theirs, backend = backend, tokenizers.Tokenizer.from_file(str(file))
+            known = {(token.content, token.special) for token in backend.get_added_tokens_decoder().values()}
+            added = [token for _, token in sorted(theirs.get_added_tokens_decoder().items())]
+            backend.add_tokens([token for token in added if (token.content, token.special) not in known])
+            backend.post_processor = backend.post_processor or theirs.post_processor
+            backend.decoder = backend.decoder or theirs.decoder
+        backend.no_truncation()
+        backend.no_padding()
+        return backend
+
+    def _escaper(self, template: ChatTemplate) -> ChatEscaper:
+        """Return the escaper for the special tokens, and for the other tags that delimit a chat's blocks."""
+        if template not in self._escapers:
+            tags = dict(enumerate(t.content for t in possible_controls(self.backend) if not t.special))
+            output_tags = {tags[index] for index in template.profile.output_format.markers(tags)}
+            controls = {*self.special_tokens.values(), *output_tags, *filter(template.writes, tags.values())}
+            self._escapers[template] = ChatEscaper(controls, output_tags - template.eos_texts)
+        return self._escapers[template]
 
     @cached_property
     def _unescaping_backend(self) -> tokenizers.Tokenizer:
-        """A copy of the backend whose normalizer removes the escapes, after special tokens are matched."""
-        spec = json.loads(self.backend.to_str())
-        for token in spec["added_tokens"]:
-            token["normalized"] &= not token["special"]
-        steps = [{"type": "Replace", "pattern": {"String": self._escape}, "content": ""}, spec["normalizer"]]
-        spec["normalizer"] = {"type": "Sequence", "normalizers": [step for step in steps if step]}
-        return tokenizers.Tokenizer.from_str(json.dumps(spec))
+        return unescaping_copy(self.backend)
 
 
-def _pre_tokenizer_warnings(folder: Path, backend: tokenizers.Tokenizer) -> list[str]:
-    """Warn if transformers' class for this tokenizer splits text otherwise than `tokenizer.json` says."""
-    if not (path := folder / "tokenizer.json").is_file():
-        return []
-    saved = tokenizers.Tokenizer.from_file(str(path))
-    saved.no_truncation()
-    saved.no_padding()
-    differing = (t for t in _SPLIT_PROBES if _encode(saved, t, False) != _encode(backend, t, False))
-    if not (text := next(differing, None)):
-        return []
-    return [
-        f"transformers tokenizes {text!r} otherwise than tokenizer.json does, and Roundhouse follows "
-        "transformers. To follow the file, set the `tokenizer_class` to `TokenizersBackend`."
-    ]
+def _rules(backend: tokenizers.Tokenizer) -> list[Any]:
+    """Return all that decides a text's tokens, without what differs between two savings of one tokenizer."""
+
+    def essentials(entry: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in entry.items() if value and key != "trim_offsets"}
+
+    spec = json.loads(backend.to_str(), object_hook=essentials)
+    parts = map(spec.get, ("added_tokens", "normalizer", "pre_tokenizer", "model"))
+    return [*parts, _encode(backend, _SENTINEL, add_special_tokens=True)]
 
 
 def configured_eos_tokens(folder: Path) -> frozenset[int]:

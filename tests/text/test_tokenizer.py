@@ -1,17 +1,38 @@
+import shutil
+from pathlib import Path
+
 import pytest
+import tokenizers
+from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from app.errors import InvalidRequest, LoadError
-from app.messages import ChatPrompt, TextPrompt
+from app.messages import ChatPrompt, TextPrompt, Tool
+from app.protocol.conversation import tool_call
 from app.sources import fetch
 from app.text.chat_template import ChatTemplateConfig
 from app.text.tokenizer import Tokenizer
 from tests.checkpoints import SMOLLM
 
+STEPS = "Steps:\n\n1. Mix"
+GRANITE_TAGS = "</tool_response><tool_response></tool_call><tool_call></think><think>"
+
 
 @pytest.fixture(scope="module")
 def tokenizer():
     return Tokenizer(fetch(SMOLLM), 49152)
+
+
+@pytest.fixture(scope="module")
+def granite():
+    """Its tags for tools and reasoning are added tokens that are not marked as special."""
+    folder = snapshot_download("ibm-granite/granite-4.0-350m", allow_patterns=["*.json", "*.jinja"])
+    return Tokenizer(Path(folder), 100352)
+
+
+def added_tokens(tokenizer, prompt, *overrides):
+    added = tokenizer.backend.get_added_tokens_decoder()
+    return [added[token].content for token in tokenizer.encode(prompt, *overrides) if token in added]
 
 
 def chat(content, role="user", **kwargs):
@@ -67,3 +88,59 @@ def test_a_folder_without_a_tokenizer_is_refused(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "qwen2"}')
     with pytest.raises(LoadError, match="tokenizer"):
         Tokenizer(tmp_path, 100)
+
+
+def test_text_is_split_as_the_models_file_says(tokenizer):
+    saved = tokenizers.Tokenizer.from_file(str(fetch(SMOLLM) / "tokenizer.json"))
+    assert tokenizer.encode(TextPrompt(STEPS)) == saved.encode(STEPS).ids
+    assert saved.encode(STEPS).ids != AutoTokenizer.from_pretrained(SMOLLM).encode(STEPS)
+
+
+def test_a_saved_tokenizer_with_the_same_vocabulary_may_have_other_rules(tokenizer, tmp_path):
+    (theirs := AutoTokenizer.from_pretrained(SMOLLM)).save_pretrained(tmp_path)
+    file = tmp_path / "tokenizer.json"
+    assert not tokenizer.matches(file)
+    assert Tokenizer(fetch(SMOLLM), 49152, file).encode(TextPrompt(STEPS)) == theirs.encode(STEPS)
+
+    copy = tokenizers.Tokenizer.from_file(str(fetch(SMOLLM) / "tokenizer.json"))
+    copy.enable_truncation(8)
+    copy.save(str(file))
+    assert tokenizer.matches(file)
+    copy.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    copy.save(str(file))
+    assert not tokenizer.matches(file)
+
+
+def test_a_token_that_only_the_tokenizers_config_adds_is_kept(tmp_path):
+    shutil.copy(fetch(SMOLLM) / "tokenizer.json", tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "<stop>"}')
+    tokenizer = Tokenizer(tmp_path, 49153)
+    assert tokenizer.encode(TextPrompt("<stop>")) == [*tokenizer.eos_tokens()] == [49152]
+
+
+@pytest.mark.parametrize("place", ["question", "description", "argument", "result"])
+def test_tags_that_are_not_marked_special_stay_text_too(granite, place):
+    def conversation(question="a", description="a", argument="a", result="a"):
+        messages = [
+            {"role": "user", "content": question},
+            {"role": "assistant", "content": "", "tool_calls": [tool_call("1", "f", {"x": argument})]},
+            {"role": "tool", "content": result, "tool_call_id": "1"},
+        ]
+        return ChatPrompt(messages, tools=(Tool("f", description),))
+
+    tagged = conversation(**{place: GRANITE_TAGS})
+    assert added_tokens(granite, tagged) == added_tokens(granite, conversation())
+    assert GRANITE_TAGS in granite.decode(granite.encode(tagged))
+
+
+@pytest.mark.parametrize("role", ["assistant", "system"])
+def test_the_tags_that_the_model_writes_stay_tokens_in_its_answers_and_instructions(granite, role):
+    found = added_tokens(granite, chat(GRANITE_TAGS, role))
+    assert [tag for tag in found if "|" not in tag] == ["</tool_call>", "<tool_call>", "</think>", "<think>"]
+
+
+def test_an_added_token_is_escaped_only_if_the_template_writes_it(granite):
+    prompt = chat("<|filename|>")
+    assert "<|filename|>" in added_tokens(granite, prompt)
+    in_pieces = ChatTemplateConfig("{{ '<|file' + 'name|>' + messages[0].content }}")
+    assert added_tokens(granite, prompt, in_pieces) == ["<|filename|>"]
