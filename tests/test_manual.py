@@ -1,6 +1,5 @@
 """Checks the manual against the code. The examples of the README and the tutorial run in `e2e/`."""
 
-import importlib.util
 import pkgutil
 import re
 from typing import Literal, get_args, get_origin
@@ -123,10 +122,8 @@ def test_every_path_in_the_repository_exists(page):
 def test_every_public_name_exists():
     first_cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/python-api.md").read_text(), re.M)
     names = re.findall("`(.+?)`", " ".join(first_cells))
-    assert {"roundhouse.LocalClient", "app.client.LocalClient", "app.main:build"} <= set(names)
-    for name in names:
-        is_program = name.startswith(("benchmarks", "demos"))  # importing these takes seconds
-        assert importlib.util.find_spec(name) if is_program else pkgutil.resolve_name(name), name
+    assert {"roundhouse.LocalClient", "app.main:build"} <= set(names)
+    assert all(map(pkgutil.resolve_name, names))
 
 
 def test_the_readme_lists_every_page():

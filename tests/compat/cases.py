@@ -1,6 +1,6 @@
 """The requests that a generator is sent, by name, each as a method and path with a body.
 
-A recording holds the replies under these names. Add requests at will, but never change one.
+`fields.json` holds the fields of the replies under these names.
 """
 
 CHAT, TEXT = "POST /v1/chat/completions", "POST /v1/completions"
@@ -41,7 +41,7 @@ def with_streams(requests):
 
 
 def texts_of(*models):
-    """What shows that a model computes the same: its fingerprint, texts and log probabilities."""
+    """A greedy and a seeded request for each model."""
     kinds = {"greedy": {"logprobs": True}, "seeded": SEEDED}
     return {f"{model}, {kind}": chat(model, **fields) for model in models for kind, fields in kinds.items()}
 

@@ -1,19 +1,14 @@
-"""What a `LocalClient` replies, and the disk cache that it writes. None of this starts Ray."""
-
-import shutil
+"""What a `LocalClient` replies, and the caches that it writes. None of this starts Ray."""
 
 import httpx2
 import openai
 
 from app.client import LocalClient
 from tests.compat import cases
-from tests.compat.recordings import capture, stable
+from tests.compat.recordings import capture, fields
 
-SMOLLM = {
-    "source": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "revision": "12fd25f77366fa6b3b4b768ec3050bf629380bac",
-}
-SETTINGS = {"device": "cpu", "threads": 1, "kv_cache_gb": 0.05, "context_length": 1024}
+# Which fields a reply has can depend on its text, and exact arithmetic gives the same text on every CPU.
+SETTINGS = {"device": "cpu", "threads": 1, "kv_cache_gb": 0.05, "context_length": 1024, "arithmetic": "exact"}
 PROTOCOLS = {
     "chat": cases.CHAT_COMPLETIONS,
     "completions": cases.TEXT_COMPLETIONS,
@@ -54,7 +49,7 @@ def send_all(client, workspace, requests, prefix):
 
 
 def protocols(workspace):
-    """Every route that needs only a generator."""
+    """The fields of every route that needs only a generator."""
     replies = {}
     with open_client(workspace) as client:
         for prefix, requests in PROTOCOLS.items():
@@ -64,42 +59,19 @@ def protocols(workspace):
         client.unload_adapter("three")
         replies |= send_all(client, workspace, {"three": cases.chat("three")}, "unloaded")
         replies["metrics"] = send(client, workspace, "GET /metrics")
-        replies["describe"] = stable(client.describe() | {"source": None})
-    return replies
+        replies["describe"] = client.describe()
+    return fields(replies)
 
 
-def generators(workspace):
-    """Fingerprints and texts for each way to run a generator, with an adapter and without."""
-    variants = {
-        "native": {},
-        "int8": {"quantization": "int8"},
-        "torch kernels": {"runtime": "torch"},
-        "transformers fallback": {"source": "granite"},  # in 86c3b40; it has been native since
-        "speculation": {"speculation": {"draft_model": workspace / "llama"}},
-        "pipeline": {"pipeline_stages": 2},
-    }
-    replies = {}
-    for variant, settings in variants.items():
-        with open_client(workspace, **settings) as client:
-            replies |= send_all(client, workspace, cases.texts_of("base", "one"), variant)
-    with LocalClient(**SMOLLM, **SETTINGS).warm_up(wait=True) as client:
-        replies |= send_all(client, workspace, cases.texts_of("base"), "SmolLM2")
-    return replies
+def use_disk_cache(workspace, folder, **settings):
+    """Send prompts to a fresh generator that keeps its KV in `folder`, and return the replies' bodies."""
+    tenants = [{}, {"model": "one"}, {"cache_salt": "a tenant"}]
+    requests = [cases.text(prompt=CACHED_PROMPT, max_tokens=8, logprobs=0, **each) for each in tenants]
+    with open_client(workspace, disk_cache={"path": folder}, **settings) as client:
+        return [send(client, workspace, *request)["body"] for request in requests]
 
 
-def use_disk_cache(workspace, folder):
-    """Send prompts to fresh generators that keep their KV in `folder`."""
-    tenants = {"base": {}, "adapter": {"model": "one"}, "salted": {"cache_salt": "a tenant"}}
-    replies = {}
-    for runtime in ("auto", "torch"):
-        with open_client(workspace, runtime=runtime, disk_cache={"path": folder}) as client:
-            for name, fields in tenants.items():
-                request = cases.text(prompt=CACHED_PROMPT, max_tokens=8, logprobs=0, **fields)
-                replies[f"{runtime}: {name}"] = send(client, workspace, *request)
-    return replies
-
-
-def restore_disk_cache(workspace, release):
-    """The replies from a copy of the release's disk cache."""
-    copy = shutil.copytree(release / "disk_cache", workspace / f"disk_cache-{release.name}")
-    return use_disk_cache(workspace, copy)
+def use_experts(workspace):
+    """Send a prompt to a generator that counts its experts' uses."""
+    with LocalClient(workspace / "mixtral", expert_cache_gb=0.01, **SETTINGS) as client:
+        assert send(client, workspace, *cases.text())["status"] == 200

@@ -1,6 +1,6 @@
 """Tiny random models whose files are the same, byte for byte, on any machine and with any library version.
 
-Recorded fingerprints are hashes of these files. Add models here, but never change one.
+The recorded state refers to these files by their hashes. Add models here, but never change one.
 """
 
 import hashlib
@@ -32,7 +32,7 @@ PROJECTIONS = {
 
 def save_all(folder):
     save_decoder(folder / "llama", "llama")
-    save_decoder(folder / "granite", "granite")  # which runs through transformers' own code
+    save_decoder(folder / "mixtral", "mixtral", experts=4)
     save_encoder(folder / "bert")
     save_encoder(folder / "cross_encoder", scores=True)
     for name in ("adapters/one", "adapters/two", "adapters/three", "watched/found", "watched/hidden"):
@@ -40,7 +40,7 @@ def save_all(folder):
     return folder
 
 
-def save_decoder(folder, model_type):
+def save_decoder(folder, model_type, experts=0):
     config = {
         "model_type": model_type,
         "vocab_size": VOCABULARY_SIZE,
@@ -68,6 +68,16 @@ def save_decoder(folder, model_type):
         for part in ("input_layernorm", "post_attention_layernorm"):
             name = f"model.layers.{layer}.{part}.weight"
             tensors[name] = 1 + noise(name, HIDDEN) / 4
+    if experts:
+        config |= {"num_local_experts": experts, "num_experts_per_tok": 2}
+        tensors = {name: tensor for name, tensor in tensors.items() if ".mlp." not in name}
+        for block in (f"model.layers.{layer}.block_sparse_moe" for layer in range(LAYERS)):
+            shapes = {f"{block}.gate": (experts, HIDDEN)} | {
+                f"{block}.experts.{expert}.{part}": shape
+                for expert in range(experts)
+                for part, shape in {"w1": (64, 32), "w3": (64, 32), "w2": (32, 64)}.items()
+            }
+            tensors |= {f"{name}.weight": noise(name, *shape) / 2 for name, shape in shapes.items()}
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False) | {"special": True}
     tokenizer = {

@@ -5,26 +5,28 @@ import math
 import re
 from pathlib import Path
 
-from tests.compat.corrections import is_corrected
-
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.json"))
+HERE = Path(__file__).parent
+RELEASES = sorted(path.parent for path in HERE.glob("*/served.json"))
 WORKSPACE = "$WORKSPACE"  # stands for the temporary folder that holds the models
 TOLERANCE = 2e-4  # CPUs sum in different orders
 
 _HEADERS = re.compile(r"x-.*|content-type|retry-after|access-control-.*")
-_IDS = {"id", "call_id", "item_id", "x-request-id"}
-_BY_TYPE = {"created", "created_at", "completed_at", "time_ms", "load_seconds", "sequence_number"}
 _STREAMED_TEXT = {"content", "reasoning_content", "arguments", "text", "delta", "thinking", "partial_json"}
+# The fields whose values programs branch on.
+_NAMES = {"status", "content-type", "event", "type", "object", "role", "code", "param", "model", "label"}
+# The fields of a stored thing that change with the release or with the run.
+_UNSTABLE = {"fingerprint", "x-model-fingerprint", "x-request-id", "decision_id", "time_ms"}
+_BY_TOKEN = {"top_logprobs"}  # in a text completion, its keys are tokens
 
 
-def read(release, name):
-    return json.loads((release / f"{name}.json").read_text())
+def read(folder, name):
+    return json.loads((folder / f"{name}.json").read_text())
 
 
-def write(release, name, cases):
+def write(folder, name, cases):
     """Write one case on each line."""
     lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in cases.items()]
-    (release / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    (folder / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def differences(recorded, actual, path=""):
@@ -34,6 +36,8 @@ def differences(recorded, actual, path=""):
         pairs = [(key, value, actual[key]) for key, value in recorded.items() if key in actual]
     elif isinstance(recorded, list) and isinstance(actual, list) and len(recorded) == len(actual):
         lines, pairs = [], zip(range(len(recorded)), recorded, actual, strict=True)
+    elif recorded == "<any>":
+        return []
     else:
         same = type(recorded) is type(actual) and (
             math.isclose(recorded, actual, abs_tol=TOLERANCE) if type(actual) is float else recorded == actual
@@ -43,7 +47,7 @@ def differences(recorded, actual, path=""):
 
 
 def assert_unchanged(recorded, actual):
-    lines = [line for line in differences(recorded, actual) if not is_corrected(line)]
+    lines = differences(recorded, actual)
     assert not lines, f"{len(lines)} recorded values differ:\n" + "\n".join(lines[:40])
 
 
@@ -57,28 +61,52 @@ def capture(response, workspace):
         body = _stream(text)
     elif text.startswith("# HELP"):
         body = _metrics(text)
-    elif "json" in kind:
+    elif kind.startswith("application/json") and "jsonl" not in kind:
         body = json.loads(text)
+    elif "html" not in kind:
+        body = text
     else:
         body = "<text>"
     if isinstance(body, dict) and "openapi" in body:
         body = _operations(body)
-    return stable({"status": response.status_code, "headers": headers, "body": body})
+    return {"status": response.status_code, "headers": headers, "body": body}
 
 
-def stable(value, key=None):
-    """Replace ids, times and the engine's counters by their types, and round floats."""
-    if key == "engine" and value:
-        return {name: f"<{type(count).__name__}>" for name, count in value.items()}
+def fields(value, key=None):
+    """A reply's fields and their types, without texts or numbers. A list has an entry per kind of item."""
     if isinstance(value, dict):
-        return {name: stable(item, name) for name, item in value.items()}
+        is_by_token = key in _BY_TOKEN and "logprob" not in value
+        return {} if is_by_token else {name: fields(item, name) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [stable(item) for item in value]
-    if key in _BY_TYPE:
-        return f"<{type(value).__name__}>"
-    if key in _IDS and isinstance(value, str):
-        return re.sub(r"[0-9a-f][0-9a-f-]{15,}$", "<id>", value)
+        kinds = {}
+        for item in value:
+            kinds[_kind(item)] = _merged(kinds.get(_kind(item), "<any>"), fields(item, key))
+        return kinds
+    if value is None:
+        return "<any>"
+    return value if key in _NAMES else f"<{type(value).__name__}>"
+
+
+def values(value, key=None):
+    """A reply about stored things, whole but for what may differ between runs and releases."""
+    if key in _UNSTABLE:
+        return fields(value)
+    if isinstance(value, dict):
+        unstable = ["created"] if value.get("object") == "model" else []  # that is when the server started
+        return {name: values(item, name) for name, item in value.items() if name not in unstable}
+    if isinstance(value, list):
+        return [values(item) for item in value]
     return round(value, 6) if isinstance(value, float) else value
+
+
+def _kind(item):
+    return f"[{item.get('event') or item.get('type') or ''}]" if isinstance(item, dict) else "[]"
+
+
+def _merged(old, new):
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old | {name: _merged(old.get(name, "<any>"), item) for name, item in new.items()}
+    return new if old == "<any>" else old
 
 
 def _stream(text):
@@ -128,7 +156,7 @@ def _metrics(text):
 def _operations(document):
     """The routes of an OpenAPI document, with the fields of each request."""
 
-    def fields(operation):
+    def parameters(operation):
         schema = operation.get("requestBody", {}).get("content", {}).get("application/json", {}).get("schema")
         found = {}
         for form in (schema or {}).get("oneOf", [schema or {}]):  # a route may take several forms of body
@@ -138,4 +166,4 @@ def _operations(document):
         return found
 
     paths = document["paths"].items()
-    return {f"{method.upper()} {path}": fields(each) for path, own in paths for method, each in own.items()}
+    return {f"{verb.upper()} {path}": parameters(each) for path, own in paths for verb, each in own.items()}

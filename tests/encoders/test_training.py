@@ -78,7 +78,7 @@ def test_absent_features_are_the_training_mean(router):
 def test_the_router_says_what_it_learnt(trained, fitted_at_load, folder):
     manifest = json.loads((folder / "router.json").read_text())
     assert (trained.info.uses_history, trained.info.features) == (True, 2)
-    assert manifest["roundhouse_router"] == 1  # it has no distance score, so earlier versions can serve it
+    assert manifest["roundhouse_router"] == 2
     assert 0.5 < trained.info.min_confidence == manifest["min_confidence"] < 1
     assert fitted_at_load.info.min_confidence is None
 

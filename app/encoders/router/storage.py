@@ -12,8 +12,7 @@ from app.encoders.router.heads import TrainedHead
 from app.encoders.router.inputs import RouterInputSpec
 from app.errors import LoadError
 
-# Format 2 adds a distance score to the head. A router without one is written as format 1.
-PLAIN_FORMAT, DISTANCE_FORMAT = FORMATS = 1, 2
+FORMAT = 2  # format 1 is the same, but never has a distance score
 MANIFEST, HEAD, ENCODER = "router.json", "head.safetensors", "encoder"
 REPORT, PLOT = "report.txt", "report.svg"
 MISTAKES, TEST_MISTAKES = "mistakes.csv", "test_mistakes.csv"
@@ -48,15 +47,15 @@ def encoder_folder(folder: Path) -> Path:
 def read_head(folder: Path) -> tuple[TrainedHead, float]:
     """Return the head and its calibrated confidence threshold."""
     content = (folder / MANIFEST).read_bytes()
-    if (found := Versioned.model_validate_json(content).roundhouse_router) not in FORMATS:
+    if (found := Versioned.model_validate_json(content).roundhouse_router) not in (1, FORMAT):
         raise LoadError(
-            f"The router in {folder} has format {found}, and this version reads formats up to {max(FORMATS)}."
+            f"The router in {folder} has format {found}, and this version reads formats up to {FORMAT}."
         )
     manifest = Manifest.model_validate_json(content)
     state = safetensors.torch.load((folder / HEAD).read_bytes())
     spec = RouterInputSpec(manifest.uses_history, manifest.feature_means)
     head = TrainedHead(manifest.labels, spec, dim=state["centre"].shape[1])
-    if found == DISTANCE_FORMAT:
+    if "centroids" in state:
         head.add_distance_score(
             state["centroids"], float(state["distance_weight"]), float(state["distance_bias"])
         )
@@ -66,7 +65,7 @@ def read_head(folder: Path) -> tuple[TrainedHead, float]:
 
 def write_head(folder: Path, head: TrainedHead, min_confidence: float, source: str, fine_tuned: bool) -> None:
     manifest = Manifest(
-        roundhouse_router=PLAIN_FORMAT if head.centroids is None else DISTANCE_FORMAT,
+        roundhouse_router=FORMAT,
         labels=head.labels,
         uses_history=head.spec.uses_history,
         feature_means=head.spec.default_features,
