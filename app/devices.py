@@ -27,7 +27,7 @@ def pick_dtype(config: BackendConfig, device: torch.device) -> torch.dtype:
     """Return the dtype of activations. Most CPUs only emulate half precision, so they default to float32."""
     if config.dtype != "auto":
         return {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}[config.dtype]
-    if device.type == "cpu":
+    if device.type == "cpu" or config.arithmetic == "exact":
         return torch.float32
     native_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if native_bf16 else torch.float16

@@ -4,10 +4,15 @@ import ctypes
 import gc
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import is_dataclass
+from pathlib import Path
 from typing import Any
 
+import psutil
+
 CUDA_CONTEXT_BYTES = 3 * 2**28  # the GPU memory that a process takes besides what torch allocates
+CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def limit_gpu_memory(share: float) -> None:
@@ -28,6 +33,19 @@ def available_gpu_bytes() -> int | None:
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     return min(free, int(fraction * total) - torch.cuda.memory_reserved())
+
+
+def device_memory_bytes(device: str) -> int:
+    """Return the memory that a CUDA device has free, or else all that this machine or container has."""
+    if device == "cuda":
+        import torch
+
+        return torch.cuda.mem_get_info()[0]
+    limits = [psutil.virtual_memory().total]
+    for path in CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # without a limit, it says "max"
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
 
 
 def trim_heap() -> None:

@@ -15,7 +15,7 @@ from app.kernels.cpu.expert_files import SUFFIX
 from app.sources import cache_folder
 from benchmarks.inputs import GRANITE, GRANITE_MOE, Words, random_expert_adapters
 from benchmarks.load import Body, Client
-from benchmarks.servers import FAST_INT8, application, generator, roundhouse
+from benchmarks.servers import application, generator, roundhouse
 from benchmarks.workloads import TOKENS_OUT, Figures, Generate
 from tests.servers import replicas_among
 
@@ -38,7 +38,7 @@ async def expert_adapters(repeats: int) -> AsyncIterator[Figures]:
     """16 clients over 8 adapters on attention and experts, as a share of the base model's throughput"""
     words, model = (
         Words(GRANITE_MOE, 0),
-        generator(GRANITE_MOE, random_expert_adapters(GRANITE_MOE, 8), **FAST_INT8),
+        generator(GRANITE_MOE, random_expert_adapters(GRANITE_MOE, 8), quantization="int8"),
     )
     with roundhouse(application({"base": model})) as server:
         async with Client(server.url) as client:
@@ -86,7 +86,7 @@ def expert_cache(share: float) -> Callable[[int], AsyncIterator[Figures]]:
     """One client's speed with a share of the experts cached, and none in the page cache."""
 
     async def experiment(repeats: int) -> AsyncIterator[Figures]:
-        model = generator(GRANITE_MOE, expert_cache_gb=share * EXPERTS_GB, **FAST_INT8)
+        model = generator(GRANITE_MOE, expert_cache_gb=share * EXPERTS_GB, quantization="int8")
         with roundhouse(application({"base": model})) as server, _without_page_cache():
             [replica] = replicas_among(server.processes, "base")
             with httpx.Client(base_url=server.url.removesuffix("/v1"), timeout=600, trust_env=False) as http:

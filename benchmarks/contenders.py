@@ -5,10 +5,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import torch
-from transformers import AutoConfig
-
-from app.models.checkpoint import attention_spec
 from benchmarks import servers
 from benchmarks.inputs import ENCODER, random_adapters
 from benchmarks.llama_cpp import LlamaCpp
@@ -21,7 +17,6 @@ class Setup:
     model: str
     adapters: int = 0
     int8: bool = False
-    fast: bool = False  # whether int8 has fast arithmetic and a 16-bit KV cache
     gguf: str | None = None  # the type of a file that both servers read
     slots: int = 16  # for a server that must set them aside beforehand,
     context: int = 256  # each with room for so many tokens
@@ -52,21 +47,12 @@ class Roundhouse:
             yield Endpoint(server.url, _by_name("base"), server.memory, server.suspended)
 
     def _model(self, setup: Setup) -> dict[str, Any]:
-        int8 = servers.FAST_INT8 if setup.fast else {"quantization": "int8"} if setup.int8 else {}
+        int8 = {"quantization": "int8"} if setup.int8 else {}
         if setup.model == ENCODER:
             return {"kind": "embedder", "source": setup.model} | int8
         adapters = random_adapters(setup.model, setup.adapters) if setup.adapters else {}
-        if not (setup.gguf and self.llama_cpp):
-            return servers.generator(setup.model, adapters, **int8)
-        # The KV cache has the type and the number of tokens that llama-server's has.
-        config = AutoConfig.from_pretrained(setup.model)
-        token_bytes = config.num_hidden_layers * attention_spec(config).kv_bytes_per_token(torch.float16)
-        kv_cache = {
-            "kv_cache_dtype": "float16",
-            "kv_cache_gb": setup.slots * setup.context * token_bytes / 2**30,
-        }
-        source = str(self.llama_cpp.model(setup.model, setup.gguf))
-        return servers.generator(source, adapters, arithmetic="fast", **kv_cache)
+        file = self.llama_cpp.model(setup.model, setup.gguf) if setup.gguf and self.llama_cpp else None
+        return servers.generator(str(file or setup.model), adapters, **int8)
 
 
 @dataclass(frozen=True)

@@ -26,15 +26,11 @@ Settings = dict[str, Any]
 
 def comparisons(model: str, files: list[str]) -> Iterator[tuple[str, Settings, list[Settings]]]:
     """Yield each reference with its title, and the changes to its settings that are measured against it."""
-    kv_caches = [{"kv_cache_dtype": dtype} for dtype in ("float16", "int8")]
+    kv_caches, exact = [{"kv_cache_dtype": dtype} for dtype in ("float16", "int8")], {"arithmetic": "exact"}
     weights = [{"quantization": kind} for kind in ("int8", "int4")] + [{"source": file} for file in files]
-    yield "its 16-bit weights", {"source": model}, kv_caches + weights
-    for settings in weights:
-        yield (
-            f"the same weights under `exact`, {settings}",
-            {"source": model} | settings,
-            [{"arithmetic": "fast"}],
-        )
+    yield "its 16-bit weights under `exact`", {"source": model} | exact, kv_caches + weights
+    for settings in [{}, *weights]:
+        yield f"{settings} under `exact`", {"source": model} | exact | settings, [{"arithmetic": "fast"}]
 
 
 def log_probabilities(settings: Settings, windows: list[list[int]]) -> tuple[torch.Tensor, int]:

@@ -137,7 +137,9 @@ async def long_prompt(repeats: int) -> AsyncIterator[Figures]:
 def _speculation(model: str, setting: Any) -> Experiment:
     async def experiment(repeats: int) -> AsyncIterator[Figures]:
         tokenizer = AutoTokenizer.from_pretrained(model)
-        async with _serving(off=generator(model), on=generator(model, speculation=setting)) as client:
+        async with _serving(
+            off=generator(model, speculation=False), on=generator(model, speculation=setting)
+        ) as client:
 
             async def speedup(questions: list[str], repeat: int) -> float:
                 seconds = {"off": 0.0, "on": 0.0}

@@ -106,7 +106,7 @@ class BackendConfig(QueueConfig):
     revision: str | None = None
     device: Device = "auto"
     dtype: Dtype = "auto"
-    arithmetic: Literal["exact", "fast"] = "exact"
+    arithmetic: Literal["exact", "fast"] = "fast"
     threads: PositiveInt | None = None
     trust_remote_code: bool = False
 

@@ -13,11 +13,6 @@ class EncoderConfig(BackendConfig):
     quantization: Literal["int8"] | None = None
     runtime: Literal["auto", "eager", "onnx"] = "auto"
 
-    @property
-    def rounding(self) -> list[str]:
-        """The setting that rounds the model's numbers, if any. Int8 has integer products in any case."""
-        return ["int8"] if self.quantization else ["fast"] * (self.arithmetic == "fast")
-
 
 class CustomModuleConfig(EncoderConfig):
     """The keys that load a user's own torch module. With a `factory`, `source` gives only the tokenizer."""

@@ -108,13 +108,17 @@ class SpeculationConfig(Section):
 
     draft_model: Source | None = None  # None: draft by n-gram lookup in the sequence itself
     mtp: bool | Source = False  # draft with the model's multi-token-prediction layer, or with one from there
-    max_draft_tokens: Annotated[int, Field(ge=1, le=15)] = 7
+    max_draft_tokens: Annotated[int, Field(ge=0, le=15)] = 7  # 0 turns speculation off
 
     @model_validator(mode="after")
     def _check_one_drafter(self) -> Self:
         if self.mtp and self.draft_model:
             raise ValueError("give 'mtp' or 'draft_model', not both")
         return self
+
+
+def _expand_speculation(value: Any) -> Any:
+    return {"max_draft_tokens": 0} if value is False else expand_switch(value)
 
 
 class DiskCacheConfig(Section):
@@ -158,7 +162,7 @@ class GeneratorConfig(BackendConfig):
     steering: dict[Name, Annotated[SteeringConfig, BeforeValidator(_expand_source)]] = {}
     context_length: PositiveInt | None = None
     max_tokens: PositiveInt = 4096
-    kv_cache_gb: PositiveFloat | None = None  # None: the rest of its share of a GPU, or else 1
+    kv_cache_gb: PositiveFloat | None = None  # None: sized for the device and the context
     kv_cache_dtype: Literal["auto", "float16", "int8"] = "auto"
     expert_cache_gb: PositiveFloat | None = None  # None: all experts are in memory
     max_batch_tokens: PositiveInt | None = None
@@ -166,7 +170,8 @@ class GeneratorConfig(BackendConfig):
     disk_cache: DiskCacheConfig | None = None
     runtime: Literal["auto", "torch", "triton"] = "auto"
     quantization: Literal["int8", "int4"] | None = None  # None: as the source has its weights
-    speculation: Annotated[SpeculationConfig | None, BeforeValidator(expand_switch)] = None
+    # None: prompt lookup, where it costs next to nothing.
+    speculation: Annotated[SpeculationConfig | None, BeforeValidator(_expand_speculation)] = None
     pipeline_stages: Stages = []
     tool_format: ToolFormat | None = None  # None: as the chat template writes calls
     sampling: SamplingConfig = SamplingConfig()
@@ -195,12 +200,6 @@ class GeneratorConfig(BackendConfig):
             include={"device", "dtype", "threads"}, exclude_none=True
         )
         return self.model_copy(update=overrides)
-
-    @property
-    def rounding(self) -> list[str]:
-        """The settings that round the model's numbers. At their defaults they stay out of its fingerprint."""
-        kv_cache = self.kv_cache_dtype != "auto" and f"kv_cache_dtype={self.kv_cache_dtype}"
-        return [each for each in (self.quantization, self.arithmetic == "fast" and "fast", kv_cache) if each]
 
     @property
     def draft_model(self) -> str | None:

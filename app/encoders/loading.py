@@ -17,7 +17,7 @@ from app.encoders.models.cross_encoder import TEST_QUERY, PairEncoder
 from app.encoders.models.embedding import CustomEmbeddingModel, PretrainedEmbeddingModel
 from app.encoders.models.exported import OnnxEmbeddings, OnnxScores, padded_pairs, padded_sequences
 from app.encoders.models.files import describe_error, model_files
-from app.encoders.models.quantized import pack_linear_layers
+from app.encoders.models.quantized import quantize_linear_layers
 from app.encoders.models.sentence_encoder import TEST_TEXTS
 from app.encoders.models.tokenizer import PairTokenizer
 from app.encoders.onnx_graph import Inputs, OnnxGraph, load_graph
@@ -75,10 +75,10 @@ def load_reranker(config: RerankerConfig, folder: Path, threads: int) -> Reranke
     dtype = pick_dtype(config, device)
     encoder = PairEncoder.load(folder, device, dtype, config.trust_remote_code)
     copy_mapped_weights(encoder)
-    rounding = pack_linear_layers(encoder.transformer, config, device)
+    quantize_linear_layers(encoder.transformer, config, device)
     max_length = encoder.resolve_max_length(config.max_length)
     info = ModelInfo(
-        fingerprint=fingerprint(model_files(folder), dtype_name(dtype), max_length, *rounding),
+        fingerprint=fingerprint(model_files(folder), dtype_name(dtype), max_length, config.quantization),
         device=device.type,
         dtype=dtype_name(dtype),
         runtime="packed" if encoder.packed else "padded",
@@ -97,11 +97,11 @@ def load_reranker(config: RerankerConfig, folder: Path, threads: int) -> Reranke
 def _should_export(
     config: EmbedderConfig | RerankerConfig, info: ModelInfo, has_one_pooling: bool = True
 ) -> bool:
-    is_possible = can_use_onnx(config) and not config.rounding and has_one_pooling
+    is_possible = can_use_onnx(config) and has_one_pooling
     if config.runtime == "onnx" and not is_possible:
         raise LoadError(
-            "`runtime: onnx` needs a CPU, float32, `arithmetic: exact`, and a model without `quantization`, "
-            "code of its own, or prompts that change its pooling."
+            "`runtime: onnx` needs a CPU, float32, and a model without `quantization`, code of its own, "
+            "or prompts that change its pooling."
         )
     return is_possible and (
         config.runtime == "onnx" or (info.runtime == "packed" and info.max_length <= _MAX_ONNX_LENGTH)

@@ -34,7 +34,7 @@ from app.sources import fingerprint
 from app.sources.adapter_files import adapter_fingerprint, tokenizer_files
 from app.sources.digests import steered_fingerprint
 from app.text.chat_template import ChatTemplateConfig
-from app.text.tokenizer import Tokenizer
+from app.text.tokenizer import TOKENIZATION_VERSION, Tokenizer
 
 
 class AsyncEngine:
@@ -58,7 +58,7 @@ class AsyncEngine:
         spec = base.runner.spec
         tokenizer = Tokenizer(folder, spec.vocab_size)
         self._base_model = ServedModel(
-            fingerprint(tokenizer_files(folder), base.fingerprint, *filter(None, [config.tool_format])),
+            fingerprint(tokenizer_files(folder), base.fingerprint, config.tool_format, TOKENIZATION_VERSION),
             config,
             base.context_length,
             tokenizer,
@@ -80,7 +80,7 @@ class AsyncEngine:
             max_length=base.context_length,
             tool_format=profile.tool_format,
             steering=base.directions,
-            warnings=tuple(filter(None, [*base.warnings, *tokenizer.warnings, profile.warning])),
+            warnings=tuple(filter(None, [*base.warnings, profile.warning])),
         )
         self._outputs = StepOutputs()
         self._grammar_threads = ThreadPoolExecutor(64)  # so that slow grammars cannot hold up tokenization

@@ -8,12 +8,12 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 from app import sources
-from app.config import GeneratorConfig
+from app.config import GeneratorConfig, SpeculationConfig
 from app.engine.core import EngineCore
 from app.engine.engine_thread import EngineThread
 from app.engine.kv_cache.disk import DiskStorage
-from app.engine.kv_cache.sizing import plan_cache
-from app.engine.model_runner import LocalModelRunner, ModelRunner
+from app.engine.kv_cache.sizing import kv_cache_gb, plan_cache
+from app.engine.model_runner import LocalModelRunner, ModelRunner, ModelSpec
 from app.engine.pipeline.executor import StageExecutor, ThreadStageExecutor
 from app.engine.pipeline.runner import PipelineModelRunner
 from app.engine.scheduler import Scheduler
@@ -36,8 +36,6 @@ from app.sources.steering_files import Direction
 PREFILL_BUDGET = {"cpu": 128, "mps": 512, "cuda": 4096}
 # A batch of this many tokens is bound by compute and no longer by memory, so draft tokens would slow it.
 FULL_BATCH = {"cpu": 16, "mps": 32, "cuda": 128}
-DEFAULT_KV_CACHE_GB = 1.0  # where the replica has no share of a GPU to fill
-WORKSPACE_FRACTION, MIN_WORKSPACE_GB = 0.1, 0.5  # of free GPU memory, kept for activations and CUDA graphs
 
 
 @dataclass(frozen=True)
@@ -84,22 +82,6 @@ def load_base_model(
     return replace(base, disk=disk)
 
 
-def kv_cache_gb(config: GeneratorConfig, available_bytes: int | None, num_gpus: int = 1) -> float:
-    """Return the size of the KV cache: as configured, or else all that a GPU has room for."""
-    if available_bytes is None:
-        return config.kv_cache_gb or DEFAULT_KV_CACHE_GB
-    free, min_workspace = available_bytes / 2**30, num_gpus * MIN_WORKSPACE_GB
-    workspace = max(min_workspace, WORKSPACE_FRACTION * free)
-    size = config.kv_cache_gb or free - workspace - config.adapter_cache_gb
-    if not 0 < size <= free - min_workspace - config.adapter_cache_gb:
-        asked = f"`kv_cache_gb: {config.kv_cache_gb}`" if config.kv_cache_gb else "a KV cache"
-        raise LoadError(
-            f"The weights leave {free:.1f} GB of this replica's share of its GPU: too little for {asked}, "
-            f"`adapter_cache_gb: {config.adapter_cache_gb}` and activations. Lower those or raise `num_gpus`."
-        )
-    return size
-
-
 def _fit_context(configured: int | None, max_len: int, gb: float, capacity: int) -> tuple[int, list[str]]:
     """Return the context length and any warning. A sequence that outgrew the KV cache would never finish."""
     length = configured or min(max_len, capacity)
@@ -127,8 +109,8 @@ def _initialize(
         limit or PREFILL_BUDGET[slowest],
         draft_runner.spec.kv_bytes_per_token if draft_runner else 0,
     )
-    cache_gb = kv_cache_gb(config, spec.available_bytes, num_gpus=len(config.pipeline_stages) or 1)
     max_len = config.context_length or spec.max_model_len
+    cache_gb = kv_cache_gb(config, spec, max_len * (spec.kv_bytes_per_token + draft_bytes))
     kv_cache, num_window_blocks, num_states, notes = plan_cache(
         spec, cache_gb, draft_bytes, budget, runner.max_in_flight, max_len
     )
@@ -148,18 +130,26 @@ def _initialize(
 
     scheduler = Scheduler(kv_cache, budget, runner.max_in_flight, limit)
     speculator = None
-    if config.speculation:
+    if (speculation := config.speculation or _default_speculation(config, spec)).max_draft_tokens:
         drafter: Drafter = mtp or NgramDrafter()
         if draft:
             cost = draft.num_parameters / spec.num_parameters
             drafter = ModelDrafter(draft, cost, spec.vocab_size, scheduler.prefill_budget)
         full_batch = min(FULL_BATCH[slowest], scheduler.prefill_budget)
-        speculator = Speculator(drafter, kv_cache, config.speculation.max_draft_tokens, full_batch)
+        speculator = Speculator(drafter, kv_cache, speculation.max_draft_tokens, full_batch)
 
-    fingerprint = checkpoint_fingerprint(folder, spec.dtype, *config.rounding)
+    fingerprint = checkpoint_fingerprint(
+        folder, spec.dtype, spec.kv_dtype, config.arithmetic, config.quantization
+    )
     warnings = list(dict.fromkeys(warnings + widening_notes(folder)))
     digests = {name: direction.digest for name, direction in directions.items()}
     return LoadedBaseModel(runner, scheduler, speculator, context_length, fingerprint, warnings, digests)
+
+
+def _default_speculation(config: GeneratorConfig, spec: ModelSpec) -> SpeculationConfig:
+    """Turn prompt lookup on where it was measured to cost under 2% on text that copies nothing."""
+    is_cheap = spec.runtime == "numba" and not config.pipeline_stages
+    return SpeculationConfig() if is_cheap else SpeculationConfig(max_draft_tokens=0)
 
 
 def _warm_up(
@@ -188,8 +178,6 @@ def _mtp_source(setting: bool | str, folder: Path) -> Path | None:
 def _expert_warnings(decoder: Decoder, options: LoadOptions) -> list[str]:
     if options.streams_experts and not decoder.modules.experts:
         return ["`expert_cache_gb` has no effect, because this is no native model with experts."]
-    if decoder.modules.experts and options.quantization == "int8" and not options.fast:
-        return ["`quantization: int8` applies to the experts only with `arithmetic: fast`."]
     return []
 
 

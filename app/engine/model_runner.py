@@ -10,7 +10,7 @@ from torch import Tensor
 from app.devices import dtype_name
 from app.kernels.interface import Span
 from app.lora.loading import LoRAAdapter, load_adapter
-from app.memory import available_gpu_bytes
+from app.memory import available_gpu_bytes, device_memory_bytes
 from app.messages import AdapterFiles
 from app.models.interface import Decoder, Logits
 from app.models.steering import steering_hooks
@@ -33,7 +33,9 @@ class ModelSpec:
     state_bytes: int  # of one sequence's recurrent state
     devices: tuple[str, ...]
     dtype: str
+    kv_dtype: str
     runtime: str
+    memory_bytes: int  # of the device; of a GPU, only what the weights leave free
     available_bytes: int | None = None  # what the weights leave of the replica's share of a GPU
 
     @classmethod
@@ -50,7 +52,9 @@ class ModelSpec:
             decoder.state_bytes,
             (kernels.device.type,),
             dtype_name(kernels.activation_dtype),
+            dtype_name(kernels.kv_dtype),
             kernels.name,
+            device_memory_bytes(kernels.device.type),
             available_gpu_bytes() if kernels.device.type == "cuda" else None,
         )
 

@@ -22,7 +22,8 @@ def kernels_for(
 
         set_torch_threads(1)  # two pools of spinning threads would fight over the cores
         expert_cache_bytes = int(config.expert_cache_gb * 2**30) if config.expert_cache_gb else None
-        return CpuKernels(threads, is_fast, kv_dtype or torch.float32, expert_cache_bytes)
+        kv_dtype = kv_dtype or (torch.float16 if is_fast else torch.float32)
+        return CpuKernels(threads, is_fast, kv_dtype, expert_cache_bytes)
     if config.expert_cache_gb:
         raise LoadError(
             "`expert_cache_gb` needs the compiled CPU kernels: `device: cpu`, `runtime: auto`, and either "
@@ -32,8 +33,8 @@ def kernels_for(
     reference = ReferenceKernels(device, dtype, kv_dtype)
     if is_cpu:
         reference.warnings.append(
-            f"With `dtype: {config.dtype}`, a CPU runs the much slower torch kernels. Remove `dtype`, which "
-            "keeps 16-bit weights in 16 bits too, or set `arithmetic: fast`."
+            f"With `dtype: {config.dtype}` and `arithmetic: exact`, a CPU runs the much slower torch "
+            "kernels. Remove either."
         )
     if runtime == "triton" or (runtime == "auto" and device.type == "cuda"):
         try:

@@ -1,6 +1,5 @@
 """Finds a layer's experts in a checkpoint, which has either a module for each or one stack of all."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -41,7 +40,7 @@ def _take_modules(
     names = [[f"{info.name}.{expert}.{module}" for module in modules] for expert in range(info.num_experts)]
     matrices = [
         [
-            _stored(tensors, name, inputs, tensors.take_matrix(f"{name}.weight", outputs, inputs))
+            tensors.matrices.stored(name, inputs, tensors.take_matrix(f"{name}.weight", outputs, inputs))
             for name in own
         ]
         for own in names
@@ -70,8 +69,5 @@ def _take_stack(
         return read_expert(expert)[rows]
 
     names = (f"{info.name}.{expert}.{module}" for expert in range(info.num_experts))
-    return [[_stored(tensors, own, inputs, partial(read, expert))] for expert, own in enumerate(names)], bias
-
-
-def _stored(tensors: CheckpointTensors, name: str, inputs: int, read: Callable[[], Matrix]) -> StoredMatrix:
-    return tensors.matrices.stored(name, inputs, read, tensors.matrices.quantizes_experts)
+    stored = tensors.matrices.stored
+    return [[stored(own, inputs, partial(read, expert))] for expert, own in enumerate(names)], bias

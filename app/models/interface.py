@@ -28,14 +28,13 @@ class LoadOptions(NamedTuple):
     """The settings of a generator that decide how its weights are loaded."""
 
     quantization: str | None = None
-    fast: bool = False  # whether its `arithmetic` is `fast`
     streams_experts: bool = False
     mtp: Path | None = None  # the folder or file with its multi-token-prediction layer
 
     @classmethod
     def from_config(cls, config: GeneratorConfig) -> Self:
         """Return a generator's options, apart from `mtp`."""
-        return cls(config.quantization, config.arithmetic == "fast", config.expert_cache_gb is not None)
+        return cls(config.quantization, config.expert_cache_gb is not None)
 
 
 @dataclass(frozen=True)

@@ -92,8 +92,6 @@ class MatrixSource:
     def __init__(self, folder: Path, files: list[Path], options: LoadOptions) -> None:
         config, quantization = json.loads((folder / "config.json").read_bytes()), options.quantization
         self.saved_as: dict[str, object] = config.get("quantization_config") or {}
-        # `int8` alone has always left experts as they are, and a config keeps its numbers.
-        self.quantizes_experts = options.fast or quantization != "int8"
         self._quantization = quantization
         self._num_layers = (config.get("text_config") or config).get("num_hidden_layers", 0)
         is_cached = quantization or self.saved_as or options.streams_experts

@@ -79,7 +79,6 @@ class Tokenizer:
         self._eos_tokens = configured_eos_tokens(folder) | ({self._hf_tokenizer.eos_token_id} - {None})
 
         special = {i: t.content for i, t in self.backend.get_added_tokens_decoder().items() if t.special}
-        self.warnings: list[str] = []
         self.special_tokens: dict[int, str] = special
         self._chat_templates: dict[str, ChatTemplate] = {}
         self._escapers: dict[ChatTemplate, ChatEscaper] = {}

@@ -103,18 +103,15 @@ def test_an_older_pefts_stack_whose_a_spans_the_outputs(tmp_path, family, versio
     assert_close(logits(load(base, CpuKernels(1)), adapter), exact)
 
 
-@pytest.mark.parametrize("fast", [False, True])
-def test_int8_rounds_the_experts_only_with_fast_arithmetic_and_never_the_router(tmp_path, fast):
+def test_int8_rounds_the_experts_and_never_the_router(tmp_path):
     base = save_family(tmp_path / "base", "mixtral")
     tensors = load_file(base / WEIGHTS)
     for name, tensor in tensors.items():
-        if tensor.ndim == 2 and ".gate." not in name and (fast or ".experts." not in name):
+        if tensor.ndim == 2 and ".gate." not in name:
             tensor.copy_(round_to_int8(tensor, 64).dequantize())
     save_file(tensors, shutil.copytree(base, tmp_path / "rounded") / WEIGHTS)
     for _ in ("packed", "from the cache"):
-        assert_close(
-            logits(load(base, CpuKernels(2), "int8", fast=fast)), expected(tmp_path / "rounded", None)
-        )
+        assert_close(logits(load(base, CpuKernels(2), "int8")), expected(tmp_path / "rounded", None))
 
 
 def test_gpt_oss_in_mxfp4_equals_transformers_dequantisation(tmp_path, kernels):

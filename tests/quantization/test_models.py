@@ -136,14 +136,15 @@ def test_each_setting_that_rounds_has_its_own_fingerprint_and_a_slow_path_says_s
         return load_base_model(GeneratorConfig(source="unused", kv_cache_gb=0.01, **settings), llama[1], 1)
 
     rounding = [
-        {"arithmetic": "fast"},
+        {"arithmetic": "exact"},
+        {"arithmetic": "exact", "kv_cache_dtype": "float16"},
+        {"kv_cache_dtype": "int8"},
         {"quantization": "int8"},
-        *({"kv_cache_dtype": t} for t in ("float16", "int8")),
     ]
     models = [start(**settings) for settings in [{}, *rounding]]
     assert len({model.fingerprint for model in models}) == len(models)
-    assert start(max_batch_tokens=8, arithmetic="exact").fingerprint == models[0].fingerprint
-    assert [model.runner.spec.kv_bytes_per_token for model in models[2:]] == [512, 256, 160]
+    assert start(max_batch_tokens=8, kv_cache_dtype="float16").fingerprint == models[0].fingerprint
+    assert [model.runner.spec.kv_bytes_per_token for model in models] == [256, 512, 256, 160, 256]
 
-    assert "much slower torch" in start(dtype="bfloat16").warnings[-1]
-    assert start(dtype="bfloat16", arithmetic="fast").runner.spec.runtime == "numba"
+    assert "much slower torch" in start(dtype="bfloat16", arithmetic="exact").warnings[-1]
+    assert start(dtype="bfloat16").runner.spec.runtime == "numba"

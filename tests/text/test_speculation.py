@@ -81,7 +81,7 @@ def test_it_backs_off_when_drafts_are_wrong_or_the_batch_is_full(start, own_draf
 def test_lookup_speeds_through_a_copy_and_still_stops_on_time(start):
     text = "The night train leaves platform four at ten, and reaches the coast before dawn."
     chat = ChatPrompt([{"role": "user", "content": f"Repeat this sentence exactly: {text}"}])
-    plain, speculating = start(fetch(SMOLLM), {}), start(fetch(SMOLLM), {}, speculation=True)
+    plain, speculating = start(fetch(SMOLLM), {}, speculation=False), start(fetch(SMOLLM), {})
     for options in ({}, {"stop": ("reaches",)}, {"max_tokens": 9}):
         ours, wanted = (
             alone(generator, request(prompt=chat, **options)) for generator in (speculating, plain)

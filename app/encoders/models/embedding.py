@@ -12,7 +12,7 @@ from app.encoders.models.checkpoint import copy_mapped_weights, load_tokenizer
 from app.encoders.models.custom_module import build_module
 from app.encoders.models.files import describe_error, model_files
 from app.encoders.models.prompts import NO_PROMPTS, PoolingParams
-from app.encoders.models.quantized import pack_linear_layers
+from app.encoders.models.quantized import quantize_linear_layers
 from app.encoders.models.sentence_encoder import TEST_TEXTS, SentenceEncoder, same_direction
 from app.encoders.models.tokenizer import EncoderTokenizer
 from app.errors import LoadError, ModelFault
@@ -35,8 +35,10 @@ class PretrainedEmbeddingModel:
         self.max_length = encoder.resolve_max_length(config.max_length)
         self.runtime = "packed" if encoder.enable_packing() else "padded"
         self.warnings = encoder.warnings
-        rounding = pack_linear_layers(encoder.transformer, config, device)
-        self.fingerprint = fingerprint(model_files(folder), dtype_name(dtype), self.max_length, *rounding)
+        quantize_linear_layers(encoder.transformer, config, device)
+        self.fingerprint = fingerprint(
+            model_files(folder), dtype_name(dtype), self.max_length, config.quantization
+        )
 
     def run(self, sequences: list[list[int]], pooling: PoolingParams) -> FloatArray:
         if self.runtime == "packed":

@@ -11,7 +11,7 @@ from app.encoders.models.checkpoint import load_tokenizer
 from app.encoders.models.custom_module import build_module
 from app.encoders.models.encoder import Encoder, LogitEncoder
 from app.encoders.models.files import model_files, module_folders
-from app.encoders.models.quantized import pack_linear_layers
+from app.encoders.models.quantized import quantize_linear_layers
 from app.encoders.models.sentence_encoder import SentenceEncoder
 from app.encoders.router import storage
 from app.encoders.router.dataset import RouterDataset
@@ -45,9 +45,8 @@ def load_router_model(
 
     def load(encoder_class: type[SentenceEncoder | LogitEncoder]) -> tuple[Encoder, EagerRunner]:
         encoder = encoder_class.load(source, device, dtype, config.trust_remote_code)
-        # In float32, ONNX Runtime is a router's fast arithmetic.
-        rounding = pack_linear_layers(encoder.transformer, config, device) if config.quantization else []
-        weights_key = fingerprint(model_files(source), dtype_name(dtype), *rounding)
+        quantize_linear_layers(encoder.transformer, config, device)
+        weights_key = fingerprint(model_files(source), dtype_name(dtype), config.quantization)
         return encoder, EagerRunner(encoder, weights_key, device, dtype)
 
     if config.examples:

@@ -1,13 +1,18 @@
-"""Divides the KV cache's memory between full attention, sliding windows and recurrent states."""
+"""Sizes the KV cache, and divides it between full attention, sliding windows and recurrent states."""
 
 from typing import NamedTuple
 
+from app.config import GeneratorConfig
 from app.engine.kv_cache.manager import KVCacheManager
 from app.engine.kv_cache.recurrent import RecurrentStates
 from app.engine.kv_cache.sliding_window import SlidingWindowBlocks
 from app.engine.model_runner import ModelSpec
 from app.errors import LoadError
 
+WORKSPACE_FRACTION, MIN_WORKSPACE_GB = 0.1, 0.5  # of free GPU memory, kept for activations and CUDA graphs
+# Where memory is shared with other programs, the cache takes a part of it: more only to hold one context.
+USUAL_SHARE, MAX_SHARE = 1 / 8, 1 / 4
+USUAL_CONTEXTS, MIN_USUAL_GB = 4, 1.0
 MAX_STATES = 1024  # enough for a GPU's largest batch, and snapshots
 _MIN_STATES = 2  # a sequence's own, and the snapshot that it starts from
 _FEW_STATES = 8
@@ -21,6 +26,32 @@ class CachePlan(NamedTuple):
     num_window_blocks: int = 0
     num_states: int = 0
     warnings: tuple[str, ...] = ()
+
+
+def kv_cache_gb(config: GeneratorConfig, spec: ModelSpec, context_bytes: int) -> float:
+    """Return the size of the KV cache, given the size of one whole context.
+
+    Unless it is configured, it takes all that a share of a GPU has room for, or else a part of the device.
+    """
+    if spec.available_bytes is None:
+        return config.kv_cache_gb or _shared_memory_gb(spec, context_bytes)
+    free, min_workspace = spec.available_bytes / 2**30, (len(config.pipeline_stages) or 1) * MIN_WORKSPACE_GB
+    workspace = max(min_workspace, WORKSPACE_FRACTION * free)
+    size = config.kv_cache_gb or free - workspace - config.adapter_cache_gb
+    if not 0 < size <= free - min_workspace - config.adapter_cache_gb:
+        asked = f"`kv_cache_gb: {config.kv_cache_gb}`" if config.kv_cache_gb else "a KV cache"
+        raise LoadError(
+            f"The weights leave {free:.1f} GB of this replica's share of its GPU: too little for {asked}, "
+            f"`adapter_cache_gb: {config.adapter_cache_gb}` and activations. Lower those or raise `num_gpus`."
+        )
+    return size
+
+
+def _shared_memory_gb(spec: ModelSpec, context_bytes: int) -> float:
+    context = context_bytes * (2 if spec.state_bytes else 1) / 2**30  # recurrent states take up to half
+    memory = spec.memory_bytes / 2**30
+    usual = min(max(USUAL_CONTEXTS * context, MIN_USUAL_GB), USUAL_SHARE * memory)
+    return max(usual, min(1.01 * context, MAX_SHARE * memory))  # the last block may be partly used
 
 
 def plan_cache(

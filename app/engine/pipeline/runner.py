@@ -148,8 +148,10 @@ def _merge_specs(by_layers: dict[str, ModelSpec]) -> ModelSpec:
         window_bytes_per_token=sum(spec.window_bytes_per_token for spec in specs),
         sliding_window=max(spec.sliding_window for spec in specs),
         state_bytes=sum(spec.state_bytes for spec in specs),
+        memory_bytes=min(spec.memory_bytes for spec in specs),
         available_bytes=min(capacities) * kv_bytes if len(capacities) == len(specs) else None,
         devices=tuple(dict.fromkeys(device for spec in specs for device in spec.devices)),
         dtype=specs[0].dtype if len({spec.dtype for spec in specs}) == 1 else mixed_dtype,
+        kv_dtype="+".join(dict.fromkeys(spec.kv_dtype for spec in specs)),
         runtime="+".join(dict.fromkeys(spec.runtime for spec in specs)),
     )
