@@ -124,8 +124,6 @@ class LocalBackend:
         adapter = await asyncio.to_thread(self._store.inspect, adapter)
         if not sources.is_local(adapter.source):
             return adapter
-        if sources.is_gguf(adapter.source):  # its conversion is a private copy already
-            return replace(adapter, source=str(await asyncio.to_thread(sources.fetch, adapter.source)))
         return await asyncio.to_thread(self._copy, adapter)
 
     async def change(self, change: Change) -> None:
@@ -147,7 +145,7 @@ class LocalBackend:
         in_use = {Path(each.source).parent for each in (catalog.adapters | catalog.adapter_versions).values()}
         for unused in set(self._copies.iterdir()) - in_use:
             shutil.rmtree(unused)
-        original = Path(adapter.source)
+        original = sources.fetch(adapter.source)  # a GGUF file is converted
         try:
             copy = Path(tempfile.mkdtemp(dir=self._copies), original.name)  # errors then give the user's name
             copy.mkdir()

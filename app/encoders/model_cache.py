@@ -17,7 +17,7 @@ from typing import Any
 from app.config import EncoderConfig, QueueConfig, Routing
 from app.encoders.models.files import model_files
 from app.encoders.onnx_graph import LIBRARIES, OnnxGraph
-from app.sources import cache_folder, fingerprint
+from app.sources import cache_entry, fingerprint
 from app.sources.folders import write_atomically
 
 # The config's keys that do not change the model.
@@ -52,7 +52,7 @@ class ModelCache:
         class Unpickler(pickle.Unpickler):
             def persistent_load(self, graph: tuple[str, str]) -> OnnxGraph:
                 name, digest = graph
-                if _digest(folder := cache_folder("onnx") / name) != digest:
+                if _digest(folder := cache_entry("onnx", name)) != digest:
                     raise ValueError("the graph has changed")
                 return OnnxGraph(folder, threads)
 
@@ -82,7 +82,7 @@ class ModelCache:
             files = map(fingerprint, [model_files(folder), model_files(folder / "encoder"), examples, code])
             versions = map(version, [*LIBRARIES, "tokenizers", "numpy"])
             key = fingerprint([], *files, *versions, config.model_dump_json(exclude=_OTHER_KEYS))
-            return cache_folder("encoders") / key
+            return cache_entry("encoders", key)
         return None
 
 

@@ -1,5 +1,6 @@
 """Finds, downloads and fingerprints a model's files."""
 
+from app.sources.caches import cache_entry, hold
 from app.sources.digests import fingerprint
 from app.sources.folders import cache_folder
 from app.sources.resolve import (
@@ -16,12 +17,14 @@ from app.sources.resolve import (
 )
 
 __all__ = [
+    "cache_entry",
     "cache_folder",
     "fetch",
     "fetch_adapter",
     "fetch_config",
     "fetch_file",
     "fingerprint",
+    "hold",
     "is_downloaded",
     "is_gguf",
     "is_hub_file",

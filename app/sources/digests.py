@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from app.sources.folders import cache_folder, write_atomically
+from app.sources.caches import cache_entry
+from app.sources.folders import write_atomically
 
 _MIN_CACHED_SIZE = 2**20  # bytes
 # File times are coarse, so a file younger than this could change again and keep its signature.
@@ -41,10 +42,10 @@ def _digest(path: Path) -> bytes:
         name = hashlib.sha256(bytes(path.resolve())).hexdigest()
         header = f"1 {stat_signature(status)} ".encode()
         with suppress(OSError):
-            entry = (cache_folder("digests") / name).read_bytes()
+            entry = cache_entry("digests", name).read_bytes()
             if entry[:-32] == header:
                 return entry[-32:]
         digest = hashlib.file_digest(file, "sha256").digest()
     with suppress(OSError):  # a cache that cannot be written only costs time
-        write_atomically(cache_folder("digests") / name, header + digest)
+        write_atomically(cache_entry("digests", name), header + digest)
     return digest

@@ -9,8 +9,9 @@ import platformdirs
 
 def cache_folder(purpose: str) -> Path:
     """Return a folder for files that are slow to make and safe to delete."""
-    folder = Path(os.environ.get("ROUNDHOUSE_CACHE") or platformdirs.user_cache_dir("roundhouse")) / purpose
-    folder.mkdir(parents=True, exist_ok=True)
+    root = Path(os.environ.get("ROUNDHOUSE_CACHE") or platformdirs.user_cache_dir("roundhouse"))
+    for folder in (root, root / purpose):  # they hold users' weights, and pickles that the server loads
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     return folder
 
 

@@ -8,6 +8,7 @@ from typing import Literal
 
 from app.errors import LoadError
 from app.sources.adapter_files import CONFIG, TOKENIZER_FILES, WEIGHTS
+from app.sources.caches import cache_entry, delete_entry
 from app.sources.digests import fingerprint
 from app.sources.folders import cache_folder
 
@@ -73,10 +74,11 @@ def fetch_pushed(source: str) -> Path:
     if download is None:
         raise LoadError(f"There is no folder {stored}.")
     try:
-        copy = cache_folder("pushed") / stored.name
+        copy = cache_entry("pushed", f"{_server_id(str(stored.parent))}-{stored.name}")
         if not copy.is_dir():
             with tempfile.TemporaryDirectory(prefix="unfinished-", dir=copy.parent) as scratch:
-                download(stored.name, staging := Path(scratch, "files"))
+                (staging := Path(scratch, "files")).mkdir(mode=0o700)
+                download(stored.name, staging)
                 if folder_digest(staging) != stored.name:
                     raise LoadError(f"The files in the registry's {stored} are not those that were pushed.")
                 with suppress(OSError):  # another replica got there first
@@ -84,3 +86,18 @@ def fetch_pushed(source: str) -> Path:
     except OSError as error:
         raise LoadError(f"Cannot copy {stored} to this node's cache: {error.strerror}.") from error
     return copy
+
+
+def delete_pruned_copies(stored: Callable[[], tuple[str, set[str]]]) -> None:
+    """Delete this node's copies of versions that are gone. `stored` calls `VersionStore.stored`."""
+    if copies := list(cache_folder("pushed").glob("*-*")):
+        folder, digests = stored()
+        for copy in copies:
+            server, _, digest = copy.name.partition("-")
+            if server == _server_id(folder) and digest not in digests:
+                delete_entry(copy)
+
+
+def _server_id(versions_folder: str) -> str:
+    """Tell apart the copies of servers that share a node."""
+    return fingerprint([], versions_folder)

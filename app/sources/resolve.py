@@ -9,12 +9,12 @@ from pathlib import Path
 from app.errors import LoadError
 from app.messages import AdapterFiles
 from app.sources import hub
+from app.sources.caches import cache_entry, hold
 from app.sources.digests import fingerprint
-from app.sources.folders import cache_folder
 from app.sources.pushed import fetch_pushed
 
 GGUF_INDEX = "gguf_index.json"  # in a converted folder, it says where the quantised tensors are
-_GGUF_CACHE_VERSION = 5  # increment it when the same file would be converted differently
+_GGUF_CACHE_VERSION = 6  # increment it when the same file would be converted differently
 _GGUF_PART = re.compile(r"(.*)-\d{5}-of-(00(?!000)\d{3})\.gguf")
 
 
@@ -64,10 +64,22 @@ def is_downloaded(source: str, revision: str | None) -> bool:
         return False
 
 
+def find_on_node(source: str, revision: str | None) -> Path | None:
+    """Return the folder that `fetch` would, or None if it would first have to download or convert."""
+    try:
+        paths = _paths(source, revision, cached_only=True)
+    except LoadError:
+        return None
+    return next(filter(Path.is_dir, _converted_folders(paths) if is_gguf(source) else paths), None)
+
+
 def fetch(source: str, revision: str | None = None) -> Path:
     """Return the folder that holds `source`. It first downloads a hub model, and converts a GGUF file."""
     paths = _paths(source, revision)
-    return _convert_gguf(paths) if is_gguf(source) else paths[0]
+    if not is_gguf(source):
+        return paths[0]
+    folder = _convert_gguf(paths)
+    return hold(folder) if (folder / "config.json").is_file() else folder  # an adapter is read only once
 
 
 def fetch_file(source: str, revision: str | None = None) -> Path:
@@ -112,13 +124,19 @@ def _paths(source: str, revision: str | None, cached_only: bool = False) -> list
     return [hub.download(*_split(part), revision, cached_only) for part in parts]
 
 
-def _convert_gguf(files: list[Path]) -> Path:
-    """Return a GGUF model or adapter as a folder, which is cached by the content.
+def _converted_folders(files: list[Path]) -> tuple[Path, Path]:
+    """Return where a GGUF file's conversion is cached: if it stands alone, and if it links to the files.
 
-    A quantised model's folder links to its files, so it is cached by their location too.
+    The first depends only on their content, and the second on their location too.
     """
-    standalone = cache_folder("gguf") / fingerprint(files, _GGUF_CACHE_VERSION)
-    linked = standalone.with_name(fingerprint([], standalone.name, *(str(file.resolve()) for file in files)))
+    standalone = cache_entry("gguf", fingerprint(files, _GGUF_CACHE_VERSION))
+    locations = (str(file.resolve()) for file in files)
+    return standalone, cache_entry("gguf", fingerprint([], standalone.name, *locations))
+
+
+def _convert_gguf(files: list[Path]) -> Path:
+    """Return a GGUF model or adapter as a folder. A quantised model's folder links to its files."""
+    standalone, linked = _converted_folders(files)
     if folder := next(filter(Path.is_dir, [standalone, linked]), None):
         return folder
 

@@ -5,10 +5,13 @@ An entry is a `.npy` file for each part of a weight, and a manifest, which is wr
 
 import json
 import logging
+import os
 import tempfile
+import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -21,7 +24,8 @@ from app.kernels.cpu.panels import Panels
 from app.kernels.cpu.quantized.product import Program, QuantizedPanels
 from app.kernels.cpu.tiles import LAYOUTS
 from app.quantization.formats import WeightFormat
-from app.sources import cache_folder, fingerprint
+from app.sources import cache_entry, fingerprint, hold
+from app.sources.caches import MAX_IDLE_S, delete_entry
 from app.sources.folders import write_atomically
 
 logger = logging.getLogger(__name__)
@@ -50,8 +54,27 @@ def load_or_pack(
 
 
 def entry_path(model: str, key: Sequence[object]) -> Path:
-    """Return the path of an entry's files, without their suffixes."""
-    return cache_folder("weights") / model / fingerprint([], VERSION, *key)
+    """Return the path of an entry's files, without their suffixes, and mark it as used."""
+    _drop_stale_entries(folder := hold(cache_entry("weights", model)))
+    entry = folder / fingerprint([], VERSION, *key)
+    with suppress(OSError):
+        os.utime(entry.with_suffix(".json"))
+    return entry
+
+
+@cache
+def _drop_stale_entries(folder: Path) -> None:
+    """Delete, once in a process, what a model has long been loaded without: other releases' or settings'."""
+    with suppress(OSError):
+        files, used = list(folder.iterdir()), dict[str, float]()
+        for file in files:
+            name = file.name.partition(".")[0]
+            used[name] = max(used.get(name, 0), file.stat().st_mtime)
+        # Another replica may be in the middle of its load, so the last hour does not count.
+        last_load = max((each for each in used.values() if each < time.time() - 3600), default=0)
+        for file in files:
+            if used[file.name.partition(".")[0]] < last_load - MAX_IDLE_S:
+                delete_entry(file)
 
 
 def serialize(part: Part) -> tuple[Bytes, PartInfo]:

@@ -1,0 +1,103 @@
+"""Keeps each cache within its size, by deleting the entries that have been unused for longest."""
+
+import fcntl
+import os
+import re
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from app.errors import ConfigError
+from app.sources.folders import cache_folder
+
+LIMITS_GB = {"weights": 50, "gguf": 20, "pushed": 10, "onnx": 5, "encoders": 1, "kernels": 1, "digests": 0.02}
+MAX_IDLE_S = 30 * 86400
+_RECENT_S = 600  # an entry that was used since then may still be being read or written
+_ABANDONED_AFTER_S = 86400
+_TRIM_PERIOD_S = 60
+# Whatever has another name is the user's, and is left alone.
+_ENTRY = re.compile(r"[0-9a-f]{32}(-?[0-9a-f]{32})?")
+_UNFINISHED = re.compile(r"(unfinished-|\.export-|\.[0-9a-f]{32,64}\.)\w{8}")
+
+_locks: dict[Path, int] = {}  # the descriptors that hold entries for as long as this process runs
+_next_trims: dict[Path, float] = {}
+
+
+def cache_entry(purpose: str, name: str) -> Path:
+    """Return the path of an entry, which is named by a hash, and mark it as used. A new one makes room."""
+    path = cache_folder(purpose) / name
+    with suppress(OSError):
+        os.utime(path)
+    if not path.exists() and time.monotonic() >= _next_trims.get(path.parent, 0):
+        _next_trims[path.parent] = time.monotonic() + _TRIM_PERIOD_S
+        trim(purpose)
+    return path
+
+
+def hold(folder: Path) -> Path:
+    """Create an entry's folder if need be, and keep it from being deleted until this process ends."""
+    with suppress(OSError):  # where a cache cannot be written or locked, nothing is deleted from it either
+        folder.mkdir(exist_ok=True)
+        if folder not in _locks:
+            _locks[folder] = os.open(folder, os.O_RDONLY)
+            fcntl.flock(_locks[folder], fcntl.LOCK_SH)
+    return folder
+
+
+def trim(purpose: str) -> None:
+    """Delete the entries of one cache that are too old, or beyond its size. The newest may be of any size."""
+    room, entries = _limit_gb(purpose) * 2**30, []
+    with suppress(OSError):
+        for path in list(cache_folder(purpose).iterdir()):
+            with suppress(OSError):  # another process may be trimming too
+                if _UNFINISHED.fullmatch(path.name) and _idle_s(path) > _ABANDONED_AFTER_S:
+                    _remove(path)
+                elif _ENTRY.fullmatch(path.name):
+                    if _is_held(path):
+                        os.utime(path)
+                    entries.append((_idle_s(path), _size(path), path))
+    for place, (idle_s, size, path) in enumerate(sorted(entries)):
+        if idle_s > MAX_IDLE_S or (size > room and place and idle_s > _RECENT_S):
+            delete_entry(path)
+        else:
+            room -= size
+
+
+def delete_entry(path: Path) -> None:
+    """Delete a file or a folder. It is renamed first, so that no reader finds a part of it."""
+    with suppress(OSError):
+        _remove(path.rename(path.with_name(f"unfinished-{os.urandom(4).hex()}")))
+
+
+def _limit_gb(purpose: str) -> float:
+    try:
+        return float(os.environ.get("ROUNDHOUSE_CACHE_GB") or LIMITS_GB[purpose])
+    except ValueError:
+        raise ConfigError("ROUNDHOUSE_CACHE_GB must be a number.") from None
+
+
+def _is_held(path: Path) -> bool:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return path.is_dir()  # also where the file system cannot tell
+    finally:
+        os.close(descriptor)
+    return False
+
+
+def _idle_s(path: Path) -> float:
+    return time.time() - path.lstat().st_mtime
+
+
+def _size(path: Path) -> int:
+    return sum(512 * each.lstat().st_blocks for each in (path, *path.rglob("*")))
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink()
