@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 _version = between(0, 10**9, int)
 
 
-def configure(commands: Subcommands) -> argparse.ArgumentParser:
-    """Add the shared subcommands, and return the parser of `push`."""
+def configure(commands: Subcommands) -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
+    """Add the shared subcommands, and return the parsers of `push` and `promote`."""
     pushing = commands.add("push", push)
     pushing.add_argument("name", metavar="NAME")
     pushing.add_argument("source", type=Path, metavar="FOLDER", help="or a zip, tar or GGUF file")
@@ -27,15 +27,16 @@ def configure(commands: Subcommands) -> argparse.ArgumentParser:
     listing = commands.add("list", list_versions)
     listing.add_argument("name", nargs="?", metavar="NAME")
     listing.add_argument("--json", action="store_true", help="print all that the server says")
-    for name, run, nargs in (("promote", promote, None), ("rollback", rollback, "?")):
-        parser = commands.add(name, run)
+    promoting = commands.add("promote", promote)
+    promoting.set_defaults(ignore_base_mismatch=False)
+    for parser, nargs in ((promoting, None), (commands.add("rollback", rollback), "?")):
         parser.add_argument("name", metavar="NAME")
         parser.add_argument("version", nargs=nargs, type=_version, metavar="VERSION")
     pruning = commands.add("prune", prune)
     pruning.add_argument("name", metavar="NAME")
     pruning.add_argument("versions", nargs="*", type=_version, metavar="VERSION")
     pruning.add_argument("--keep", type=_version, default=3, help="how many of the newest stay; default: 3")
-    return pushing
+    return pushing, promoting
 
 
 def push(arguments: argparse.Namespace) -> None:
@@ -71,7 +72,7 @@ def list_versions(arguments: argparse.Namespace) -> None:
 
 def promote(arguments: argparse.Namespace) -> None:
     """Make a version the current one."""
-    body = {"version": arguments.version}
+    body = {"version": arguments.version, "ignore_base_mismatch": arguments.ignore_base_mismatch}
     _print_current(connect(arguments).request("POST", f"{_path(arguments)}/promote", body=body))
 
 
@@ -82,7 +83,7 @@ def rollback(arguments: argparse.Namespace) -> None:
 
 
 def prune(arguments: argparse.Namespace) -> None:
-    """Delete the named versions, or else the old ones that nothing uses."""
+    """Delete the named versions, or else the old ones that nothing uses and no rollback goes to."""
     body = {"keep": arguments.keep, "versions": arguments.versions or None}
     entry = connect(arguments).request("POST", f"{_path(arguments)}/prune", body=body)
     print_line(f"Deleted versions of {entry['name']}: {', '.join(map(str, entry['pruned'])) or 'none'}.")

@@ -1,7 +1,10 @@
-"""Copies pushed versions from the registry to a node that does not share its disk."""
+"""Copies pushed versions from the registry to a node that does not share its disk, and sweeps its caches."""
 
 import asyncio
+import itertools
+import logging
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,13 +13,17 @@ from ray.serve.handle import DeploymentHandle
 
 from app.deployments.registry_client import RegistryConnection
 from app.registry.versions import CHUNK_BYTES, VersionStore
-from app.sources import pushed
+from app.sources import caches, pushed
+
+logger = logging.getLogger("ray.serve")
+SWEEP_PERIOD_S = 30.0
+_SWEEPS_PER_TRIM = 20
 
 
 def download_from_registry(
     find_registry: Callable[[], DeploymentHandle[Any]], loop: asyncio.AbstractEventLoop
 ) -> None:
-    """Let this process's threads fetch pushed versions. The calls to the registry run on `loop`."""
+    """Let this process fetch pushed versions, and start its sweeps. Calls to the registry run on `loop`."""
 
     async def send(*args: Any) -> Any:
         return await RegistryConnection(find_registry()).call("run", *args)
@@ -32,6 +39,19 @@ def download_from_registry(
                     file.write(call(VersionStore.read, digest, name, offset))
 
     pushed.download = download
+    threading.Thread(target=_sweep, args=[lambda: call(VersionStore.stored)], daemon=True).start()
+
+
+def _sweep(stored: Callable[[], tuple[str, set[str]]]) -> None:
+    """Keep this node's caches free of pruned versions, and within their limits."""
+    for count in itertools.count():
+        time.sleep(SWEEP_PERIOD_S)
+        try:
+            for purpose in caches.LIMITS_GB if count % _SWEEPS_PER_TRIM == 0 else ():
+                caches.trim(purpose)
+            pushed.delete_pruned_copies(stored)
+        except Exception as error:  # the registry may be restarting
+            logger.warning("The caches were not swept: %r", error)
 
 
 def start_loop() -> asyncio.AbstractEventLoop:

@@ -1,7 +1,9 @@
 """Loads a LoRA adapter's folder: its weights, and any tokenizer, chat template and sampling defaults."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -13,8 +15,9 @@ from app.engine.served_model import ServedModel, read_sampling_defaults
 from app.errors import LoadError, RoundhouseError
 from app.lora.cache import LoadResult
 from app.memory import trim_heap
-from app.messages import AdapterFiles
+from app.messages import AdapterFiles, BaseIdentity
 from app.sources.adapter_files import adapter_fingerprint, check_content, tokenizer_files, weights_file
+from app.sources.base_identity import describe_change, identify, is_named_base, is_recorded_base
 from app.text.chat_template import ChatTemplateConfig
 from app.text.tokenizer import Tokenizer, configured_eos_tokens
 
@@ -28,6 +31,8 @@ class AdapterLoader:
     def __init__(self, base_model: ServedModel, base_folder: Path, runner: ModelRunner) -> None:
         self._base_model, self._base_folder, self._runner = base_model, base_folder, runner
         self._tokenizers: WeakValueDictionary[str, Tokenizer] = WeakValueDictionary()
+        self._identity = identify(base_model.config.source, base_model.config.revision, base_folder)
+        self._is_recorded_base = cache(partial(is_recorded_base, base=self._identity))
 
     def estimate_bytes(self, files: AdapterFiles) -> int:
         """Estimate an adapter's memory as the size of its weights file."""
@@ -53,6 +58,12 @@ class AdapterLoader:
 
     def _read(self, folder: Path, files: AdapterFiles) -> LoadResult[ServedModel]:
         base, adapter = self._base_model, self._runner.load_adapter(folder, files)
+        named = adapter.base_model_name
+        is_named = is_named_base(named, self._identity) if named else True
+        check = partial(
+            _check_base, self._identity, self._is_recorded_base, named if is_named is False else None
+        )
+        check(files)
         overrides = ChatTemplateConfig.from_folder(folder, base.config.tool_format)
         tokenizer, nbytes = self._tokenizer_for(folder, adapter.vocab_size), adapter.nbytes
         if tokenizer is not base.tokenizer:
@@ -70,11 +81,11 @@ class AdapterLoader:
             chat_template_config=overrides,
         )
         warnings = list(adapter.warnings)
-        if adapter.base_model_name and Path(adapter.base_model_name).name != Path(base.config.source).name:
-            warnings.append(f"It fits, but was trained on '{adapter.base_model_name}'.")
+        if not is_named:
+            warnings.append(f"It fits, but was trained on '{named}'.")
         if model.profile.warning and not base.profile.warning:
             warnings.append(model.profile.warning)
-        return LoadResult(model, nbytes, " ".join(warnings) or None)
+        return LoadResult(model, nbytes, " ".join(warnings) or None, check)
 
     def _tokenizer_for(self, folder: Path, vocab_size: int) -> Tokenizer:
         """Return an adapter's tokenizer. Most ship a copy of the base's, which is not loaded again."""
@@ -93,3 +104,20 @@ class AdapterLoader:
             return (folder / "added_tokens.json").is_file()
         own = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         return bool(own.get_vocab() != self._base_model.tokenizer.backend.get_vocab())
+
+
+def _check_base(
+    base: BaseIdentity,
+    is_recorded: Callable[[BaseIdentity], bool | None],
+    other_base: str | None,
+    files: AdapterFiles,
+) -> None:
+    """Raise if an adapter belongs to another model. `other_base` is one that its config names."""
+    if files.recorded_base and not is_recorded(files.recorded_base):
+        raise LoadError(describe_change(files.base, files.recorded_base, base, files.is_pushed))
+    if other_base and not files.ignore_base_mismatch:
+        option = "--ignore-base-mismatch" if files.is_pushed else "ignore_base_mismatch: true"
+        raise LoadError(
+            f"It was trained on '{other_base}', but '{files.base}' is '{base.source}'. "
+            f"Add it to a generator of that model or, to serve it here anyway, give it `{option}`."
+        )

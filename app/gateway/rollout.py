@@ -37,11 +37,19 @@ class Rollout:
         promote: bool,
         system_prompt: str | None,
         limit: int | None,
+        ignore_base_mismatch: bool,
     ) -> int:
         """Add an upload as a version, and return its number. `limit` is its `max_concurrent_requests`."""
         async with self._stored("adapter", upload, parts) as (version, folder):
-            await self.try_adapter(AdapterFiles(base, folder, None, version.digest, is_pushed=True))
-            version = replace(version, system_prompt=system_prompt, max_concurrent_requests=limit)
+            await self.try_adapter(
+                AdapterFiles(base, folder, None, version.digest, True, ignore_base_mismatch)
+            )
+            version = replace(
+                version,
+                system_prompt=system_prompt,
+                max_concurrent_requests=limit,
+                ignore_base_mismatch=ignore_base_mismatch,
+            )
             return await self._add(AddVersion(self._name, base, version, promote))
 
     async def push_router(self, upload: str, parts: list[str], promote: bool) -> int:

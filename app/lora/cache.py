@@ -22,6 +22,8 @@ class LoadResult(Generic[ModelT]):
     model: ModelT
     nbytes: int
     warning: str | None = None
+    # Adapters with equal content share a load, but not their settings. This raises for one that is refused.
+    check: Callable[[AdapterFiles], None] = lambda files: None
 
 
 @dataclass(eq=False)
@@ -95,6 +97,7 @@ class AdapterCache(Generic[ModelT]):
                     if entry.files == files:
                         raise
                 else:
+                    result.check(files)
                     yield result.model
                     return
 

@@ -11,6 +11,15 @@ current_request_id: ContextVar[str] = ContextVar("request_id", default="")  # se
 
 
 @dataclass(frozen=True)
+class BaseIdentity:
+    """Which model a generator serves, whatever its file format and settings."""
+
+    source: str
+    revision: str | None = None
+    samples: tuple[tuple[str, str], ...] = ()  # the first values of a few tensors, as float32 in base64
+
+
+@dataclass(frozen=True)
 class AdapterFiles:
     """Where an adapter's files are. Each request carries this, so replicas keep no list of adapters."""
 
@@ -19,6 +28,8 @@ class AdapterFiles:
     revision: str | None
     digest: str  # of the content that the request expects
     is_pushed: bool = False  # if so, a node that cannot see `source` downloads it from the registry
+    ignore_base_mismatch: bool = False  # whether its config may name another base model
+    recorded_base: BaseIdentity | None = None  # what the generator served when the adapter was added to it
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from app.config import Routing, unversioned
-from app.messages import AdapterFiles
+from app.messages import AdapterFiles, BaseIdentity
 
 AliasWeights = dict[str, float]  # each target's share of an alias's requests
 ORIGINAL = 0  # the number of the version that was not pushed: the config's, a folder's or a route's
@@ -22,12 +22,15 @@ class AdapterEntry:
     error: str | None = None  # why the files cannot be read at present
     system_prompt: str | None = None
     max_concurrent_requests: int | None = None
+    ignore_base_mismatch: bool = False
+    recorded_base: BaseIdentity | None = None  # of one that a route added, as it outlasts the config
 
     @property
     def files(self) -> AdapterFiles | None:
         if not self.digest:
             return None
-        return AdapterFiles(self.base, self.source, self.revision, self.digest, self.origin == "push")
+        location = self.base, self.source, self.revision, self.digest, self.origin == "push"
+        return AdapterFiles(*location, self.ignore_base_mismatch, self.recorded_base)
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,10 @@ class Version:
     max_concurrent_requests: int | None = None
     fingerprint: str | None = field(default=None, compare=False)  # a router's, when it was pushed
     labels: tuple[str, ...] = field(default=(), compare=False)  # a router's
+    ignore_base_mismatch: bool = field(default=False, compare=False)  # an adapter's
+    recorded_base: BaseIdentity | None = field(
+        default=None, compare=False
+    )  # an adapter's, set when it is saved
 
 
 @dataclass

@@ -43,6 +43,14 @@ class SetVersion:
 
 
 @dataclass(frozen=True)
+class IgnoreBaseMismatch:
+    """A change that lets a version be served on its generator's present model, whatever it was made for."""
+
+    name: str
+    number: int
+
+
+@dataclass(frozen=True)
 class PruneVersions:
     """A change that deletes the versions in `numbers`, or else the unused ones but for the newest `keep`."""
 
@@ -98,7 +106,7 @@ class RevokeKey:
     purge: bool = False
 
 
-VersionChange = AddVersion | SetVersion | PruneVersions
+VersionChange = AddVersion | SetVersion | IgnoreBaseMismatch | PruneVersions
 Change = (
     RegisterAdapter
     | UnregisterAdapter

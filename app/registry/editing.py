@@ -15,6 +15,7 @@ from app.registry.changes import (
     AddKey,
     AddVersion,
     Change,
+    IgnoreBaseMismatch,
     PruneVersions,
     RegisterAdapter,
     RevokeKey,
@@ -52,8 +53,10 @@ class StateEditor:
                 self._add_version(change)
             case SetVersion():
                 self._set_version(change)
+            case IgnoreBaseMismatch(name, number):
+                histories.ignore_base_mismatch(name, self._history(name), number)
             case PruneVersions(name):
-                histories.prune(self._history(name), change, self._users())
+                histories.prune(self._history(name), change, self._users(), self._key_holders())
             case SetAlias(name, targets):
                 self._set_alias(name, targets)
             case SetLoaded(model, loaded):
@@ -110,7 +113,9 @@ class StateEditor:
         history = saved.histories.setdefault(name, History(change.base, ORIGINAL if has_original else None))
         if (number := histories.number_of(history, change.version)) is None:
             number = saved.last_versions[name] = saved.last_versions.get(name, 0) + 1
-            history.versions[number] = change.version
+        # Pushing the same files again renews what is recorded about their base model and their fingerprint.
+        created = history.versions.get(number, change.version).created
+        history.versions[number] = replace(change.version, created=created)
         if change.promote:
             histories.promote(history, number)
 
@@ -252,3 +257,8 @@ class StateEditor:
         """The first router or alias that sends requests to each name."""
         referrers = self._saved.route_targets(self._config) | self._catalog.aliases
         return {target: user for user, targets in reversed(referrers.items()) for target in targets}
+
+    def _key_holders(self) -> dict[str, str]:
+        """A key that is not revoked, for each name that such a key lists."""
+        keys = [key for key in self._saved.keys.values() if not key.revoked]
+        return {model: key.name for key in keys for model in key.models or ()}

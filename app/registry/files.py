@@ -43,7 +43,6 @@ class FileStore:
         with self._database.write_errors():
             with content.open("rb") as file:
                 os.fsync(file.fileno())
-            self._delete_where("expires_at <= ?", time.time())
             with self._database.write() as connection:
                 self._check_room(connection, owner, content.stat().st_size)
                 return self.add(connection, owner, content, filename, purpose, ttl_s)
@@ -112,6 +111,14 @@ class FileStore:
 
     def delete(self, owner: str | None, file_id: str) -> None:
         self._delete_where("id = ?", self.get(owner, file_id).id)
+
+    def sweep(self) -> None:
+        """Delete the files that have expired."""
+        condition, now = "expires_at <= ?", time.time()
+        with self._database.read() as connection:  # a write would create the database
+            is_due = connection.execute(f"SELECT 1 FROM files WHERE {condition}", (now,)).fetchone()
+        if is_due:
+            self._delete_where(condition, now)
 
     def _delete_where(self, condition: str, value: object) -> None:
         with self._database.write() as connection:

@@ -1,6 +1,7 @@
 """The rules for one name's versions: how they are numbered, promoted, rolled back and pruned."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from app.errors import InvalidRequest, NotFound
 from app.registry.catalog import History, Version
@@ -42,17 +43,31 @@ def check_exists(name: str, history: History, number: int, param: str) -> None:
         raise NotFound(f"'{name}' has no pushed version {number}. It has: {numbers}.", param)
 
 
-def prune(history: History, change: PruneVersions, users: Mapping[str, str]) -> None:
-    """Delete versions. `users` gives an alias or a router for each name that one of them targets."""
-    name = change.name
-    reasons = {n: f"a target of '{users[f'{name}@{n}']}'" for n in history.versions if f"{name}@{n}" in users}
-    if history.current is not None:
-        reasons[history.current] = "the current version"
+def ignore_base_mismatch(name: str, history: History, number: int) -> None:
+    """Forget a version's base model. The generator's present one is recorded when the state is saved."""
+    check_exists(name, history, number, "version")
+    history.versions[number] = replace(
+        history.versions[number], ignore_base_mismatch=True, recorded_base=None
+    )
+
+
+def prune(history: History, change: PruneVersions, users: Mapping[str, str], keys: Mapping[str, str]) -> None:
+    """Delete versions. `users` gives an alias or a router, and `keys` a key, for each name that one lists.
+
+    The version that a rollback goes to is deleted only if the change names it.
+    """
+    name, reasons = change.name, dict[int | None, str]()
+    for number in history.versions:
+        if key := keys.get(f"{name}@{number}"):
+            reasons[number] = f"a model of the key '{key}'"
+        if user := users.get(f"{name}@{number}"):
+            reasons[number] = f"a target of '{user}'"
+    reasons[history.current] = "the current version"
     for number in change.numbers:
         check_exists(name, history, number, "versions")
         if number in reasons:
             raise InvalidRequest(f"'{name}@{number}' is {reasons[number]}. Change that first.", "versions")
-    older = sorted(history.versions, reverse=True)[change.keep :]
+    older = set(sorted(history.versions, reverse=True)[change.keep :]) - set(history.previous[-1:])
     pruned = set(change.numbers or older) - reasons.keys()
     history.versions = {number: each for number, each in history.versions.items() if number not in pruned}
     history.previous = [number for number in history.previous if number not in pruned]

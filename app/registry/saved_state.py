@@ -27,7 +27,8 @@ class SavedState(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    format: Literal[1] = 1
+    # Format 2 records the base model of each adapter and version. The registry adds those to format 1.
+    format: Literal[1, 2] = 2
     adapters: dict[str, AdapterEntry] = {}
     # Adapters of the config or a folder, hidden while they have this digest.
     removed: dict[str, str | None] = {}
@@ -54,9 +55,14 @@ class SavedState(BaseModel):
 
     def write(self, connection: sqlite3.Connection) -> str:
         """Replace the saved state, and return its new revision."""
-        revision = uuid.uuid4().hex
+        self.format, revision = 2, uuid.uuid4().hex
         connection.execute("REPLACE INTO catalog VALUES (0, ?, ?)", (revision, self.model_dump_json()))
         return revision
+
+    @property
+    def digests(self) -> set[str]:
+        """The digests of all pushed versions, which are the names of their folders."""
+        return {version.digest for each in self.histories.values() for version in each.versions.values()}
 
     def route_targets(self, config: Config) -> dict[str, set[str]]:
         return {name: self.routing.get(name, router).targets for name, router in config.routers.items()}

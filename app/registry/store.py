@@ -10,10 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from app.config import INGRESS, REGISTRY, Config, check_routers
-from app.errors import InvalidRequest, LoadError
+from app.errors import InvalidRequest, LoadError, ModelUnavailable
 from app.registry.adapter_folders import WatchedFolder, check_source, read_digest, read_if_stable
+from app.registry.bases import BaseModels
 from app.registry.catalog import ORIGINAL, AdapterEntry, Catalog, History
-from app.registry.changes import AddVersion, Change
+from app.registry.changes import AddVersion, Change, RegisterAdapter, SetLoaded, SetVersion, VersionChange
 from app.registry.database import Database
 from app.registry.editing import StateEditor, as_generators
 from app.registry.saved_state import SavedState, saved_revision
@@ -30,11 +31,13 @@ class CatalogStore:
         self.catalog = Catalog()
         self.database = Database(state_dir.absolute())
         self.versions = VersionStore(self.database, config.max_upload_mib)
-        self._config = config
+        self._config, self._bases = config, BaseModels(config, revisions)
         self._lock = threading.Lock()
         with self.database.read() as connection:
             self._revision = saved_revision(connection)
             self._saved = SavedState.read(self.database, connection)
+        if self._bases.record(self._saved):
+            self._save_migrated()
         self._configured = {
             name: read_digest(
                 AdapterEntry(
@@ -86,12 +89,28 @@ class CatalogStore:
                 if self._read_saved_if_changed(connection):
                     self._publish()
                 saved = StateEditor(self._config, self.catalog, self._discovered(), self._saved).apply(change)
+                if isinstance(change, RegisterAdapter | VersionChange | SetLoaded):
+                    self._bases.forget()
+                self._bases.record(saved)
                 if isinstance(change, AddVersion):
                     self.versions.check_present(change.version.digest)
+                elif isinstance(change, SetVersion):
+                    self._check_base(f"{change.name}@{saved.histories[change.name].current}")
                 revision = saved.write(connection)
+            dropped = self._saved.digests - saved.digests
             self._revision, self._saved = revision, saved
             self._publish()
-            self.versions.delete_unused()
+            self.versions.delete(dropped)
+
+    def _save_migrated(self) -> None:
+        """Save what was added to an earlier format now, before the config can change."""
+        with suppress(ModelUnavailable), self.database.write() as connection:
+            if saved_revision(connection) == self._revision:
+                self._saved.write(connection)
+
+    def _check_base(self, version: str) -> None:
+        if cause := self._bases.mismatch(self.catalog.adapter(version)):
+            raise InvalidRequest(f"'{version}' cannot be served. {cause}", "version")
 
     def _read_saved_if_changed(self, connection: sqlite3.Connection) -> bool:
         if (revision := saved_revision(connection)) in (None, self._revision):
@@ -119,7 +138,7 @@ class CatalogStore:
 
     def _publish(self) -> None:
         saved, config, discovered = self._saved, self._config, self._discovered()
-        self.versions.in_use = {v.digest for each in saved.histories.values() for v in each.versions.values()}
+        self.versions.in_use = saved.digests
         taken = {INGRESS, REGISTRY, *config.models}
         aliases = {n: to for n, to in (config.aliases | saved.aliases).items() if to and n not in taken}
         taken |= aliases.keys()
@@ -131,7 +150,11 @@ class CatalogStore:
         warnings = [warning for folder in self._folders for warning in folder.warnings]
         unserved = [adapter for name, adapter in adapters.items() if name not in served]
         unserved += [
-            a for folder in self._folders for n, a in folder.adapters.items() if discovered[n] is not a
+            watched
+            for folder in self._folders
+            for name, watched in folder.adapters.items()
+            if Path(discovered[name].source).expanduser().absolute() != Path(watched.source)
+            or discovered[name].base != watched.base
         ]
         warnings += [
             f"{a.source} is not served: its name is taken, or its generator is gone." for a in unserved
@@ -144,6 +167,11 @@ class CatalogStore:
         versions = self._adapter_versions(histories, served)
         served = {name: adapter for name, adapter in served.items() if name not in histories}
         served |= {n: versions[key] for n, h in histories.items() if (key := f"{n}@{h.current}") in versions}
+        warnings += [
+            f"'{name}' cannot be served. {cause}"
+            for name, adapter in served.items()
+            if (cause := self._bases.mismatch(adapter))
+        ]
         routing = {name: entry for name, entry in saved.routing.items() if name in config.routers}
         routers = saved.route_targets(config)
         try:

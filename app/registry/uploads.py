@@ -9,6 +9,7 @@ from pathlib import Path
 from app.registry.database import Database
 
 _ABANDONED_AFTER_S = 3600  # an ingress replica that died never discards its upload
+_SUFFIX = ".roundhouse-upload"  # it tells an upload's folder from one of the user's
 
 
 class UploadStore:
@@ -18,7 +19,7 @@ class UploadStore:
         self._database, self._folder = database, database.folder / "uploads"
 
     def folder_of(self, upload: str) -> Path:
-        return self._folder / upload
+        return self._folder / f"{upload}{_SUFFIX}"
 
     def path_of(self, upload: str, part: int) -> Path:
         return self.folder_of(upload) / str(part)
@@ -35,9 +36,12 @@ class UploadStore:
             os.utime(path.parent)
 
     def discard(self, upload: str) -> None:
-        """Delete what is left of an upload, and of any that were abandoned."""
+        """Delete what is left of an upload."""
         shutil.rmtree(self.folder_of(upload), ignore_errors=True)
+
+    def sweep(self) -> None:
+        """Delete the uploads that were abandoned."""
         with suppress(OSError):
-            for folder in self._folder.iterdir():
+            for folder in list(self._folder.glob(f"*{_SUFFIX}")):
                 if time.time() - folder.stat().st_mtime > _ABANDONED_AFTER_S:
                     shutil.rmtree(folder)

@@ -6,6 +6,7 @@ import shutil
 import threading
 import time
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,10 +18,16 @@ from app.registry.uploads import UploadStore
 from app.sources.pushed import Kind, folder_digest, list_files
 
 CHUNK_BYTES = 4 * 2**20
+_UNUSED = ".roundhouse-unused"  # the suffix of an empty file beside a folder that may be deleted
+_PUSH_TIMEOUT_S = 3600  # after which another registry's push is taken to have been abandoned
 
 
 class VersionStore:
-    """Adds, reads and deletes the folders of versions. A folder is whole before it gets its name."""
+    """Adds, reads and deletes the folders of versions. A folder is whole before it gets its name.
+
+    Only a folder that was marked as unused is ever deleted. Any other may be the user's, or belong to a newer
+    `state.db` than the one that has been restored.
+    """
 
     def __init__(self, database: Database, max_mib: float) -> None:
         self.uploads = UploadStore(database)
@@ -41,6 +48,8 @@ class VersionStore:
             digest=version.digest,
             system_prompt=version.system_prompt,
             max_concurrent_requests=version.max_concurrent_requests,
+            ignore_base_mismatch=version.ignore_base_mismatch,
+            recorded_base=version.recorded_base,
         )
 
     def add(self, kind: Kind, upload: str, names: list[str]) -> tuple[Version, str]:
@@ -70,19 +79,43 @@ class VersionStore:
             raise ModelUnavailable("The registry restarted during the push. Send it again.")
 
     def release(self, digest: str) -> None:
-        """End the push that stored a folder, which is deleted unless a version has it."""
+        """End the push that stored a folder, which is deleted if it is new and no version has it."""
         with self._lock:
             self._pushing -= {digest: 1}
             self._delete_if_unused(digest)
 
-    def delete_unused(self) -> None:
+    def delete(self, digests: Iterable[str]) -> None:
+        """Delete the folders of versions that have just been removed from the catalog."""
+        with self._lock:
+            for digest in digests:
+                try:
+                    self._marker(digest).touch()
+                except OSError:  # the disk is full, and deleting is what frees it
+                    if digest not in self._pushing:
+                        shutil.rmtree(self.folder_of(digest), ignore_errors=True)
+                self._delete_if_unused(digest)
+
+    def sweep(self) -> None:
+        """Finish the deletions and the failed pushes that a crash cut short."""
         with self._lock, suppress(OSError):
-            for folder in list(self._folder.iterdir()):
-                self._delete_if_unused(folder.name)
+            for marker in list(self._folder.glob(f"*{_UNUSED}")):
+                if time.time() - marker.stat().st_mtime > _PUSH_TIMEOUT_S:
+                    self._delete_if_unused(marker.stem)
+
+    def stored(self) -> tuple[str, set[str]]:
+        """Return the folder of all versions, and the digests of those of which a node may keep a copy."""
+        with self._lock:
+            return str(self._folder), self.in_use | self._pushing.keys()
+
+    def _marker(self, digest: str) -> Path:
+        return self._folder / f"{digest}{_UNUSED}"
 
     def _delete_if_unused(self, digest: str) -> None:
-        if digest not in self.in_use and digest not in self._pushing:
-            shutil.rmtree(self.folder_of(digest), ignore_errors=True)
+        with suppress(OSError):
+            if digest not in self._pushing and self._marker(digest).exists():
+                if digest not in self.in_use and self.folder_of(digest).exists():
+                    shutil.rmtree(self.folder_of(digest))
+                self._marker(digest).unlink()
 
     def sizes(self, digest: str) -> dict[str, int]:
         """Return the size of each of a version's files, by its path in the folder."""
@@ -101,10 +134,12 @@ class VersionStore:
 
     def _move_into_place(self, staging: Path, digest: str) -> None:
         folder = self.folder_of(digest)
-        if folder.is_dir() and folder_digest(folder) == digest:
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        if not folder.exists():
+            self._marker(digest).touch()
+        elif folder_digest(folder) == digest:
             return
         shutil.rmtree(folder, ignore_errors=True)  # pushing again repairs a damaged folder
-        self._folder.mkdir(exist_ok=True)
         staging.rename(folder)
         _sync(self._folder)
 

@@ -66,6 +66,8 @@ def convert(file: Path, folder: Path) -> None:
         INTERLEAVED_ROPE: _INTERLEAVES_ROPE[architecture],
     }
     config |= {"lora_alpha": alpha} if alpha else {"alpha_pattern": ranks}  # without one, the scale is 1
+    if repository := metadata.get("general.base_model.0.repo_url"):
+        config["base_model_name_or_path"] = "/".join(repository.rstrip("/").split("/")[-2:])
     folder.mkdir()
     (folder / CONFIG).write_text(json.dumps(config))
     save_file(tensors, folder / WEIGHTS[0])

@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 
 from app.config import parse_config
 from app.errors import InvalidRequest, LoadError, ModelNotFound, ModelUnavailable
+from app.messages import BaseIdentity
 from app.registry import adapter_folders
 from app.registry.catalog import AdapterEntry
 from app.registry.changes import (
@@ -22,6 +23,7 @@ from app.registry.changes import (
     UnregisterAdapter,
 )
 from app.registry.store import CatalogStore
+from tests.compat.recordings import differences
 from tests.servers import ROOT
 
 
@@ -74,13 +76,13 @@ def test_format_1_opens(start, tmp_path):
     (tmp_path / "state/registry.json").write_text(json.dumps(saved | {"removed": {}, "unloaded": ["embed"]}))
     catalog = start().catalog
     assert (catalog.adapters["x"], catalog.aliases, catalog.desired_load_id("chat")) == (
-        AdapterEntry(**adapter),
+        AdapterEntry(**adapter, recorded_base=BaseIdentity("org/base")),
         {},
         2,
     )
 
 
-@pytest.mark.parametrize("content", ['{"format": 2}', '{"format": 1, "adap', ""])
+@pytest.mark.parametrize("content", ['{"format": 3}', '{"format": 1, "adap', ""])
 def test_a_state_file_that_cannot_be_read_is_left_alone(start, tmp_path, content):
     (tmp_path / "state").mkdir()
     (tmp_path / "state/registry.json").write_text(content)
@@ -261,7 +263,8 @@ def test_the_first_change_moves_all_of_a_released_registry_json(start, tmp_path)
     with sqlite3.connect(tmp_path / "state/state.db") as connection:
         [saved] = map(json.loads, connection.execute("SELECT state FROM catalog").fetchone())
     saved["unloaded"].remove("chat")
-    assert {key: saved[key] for key in json.loads(released)} == json.loads(released)
+    assert saved["format"] == 2
+    assert differences(json.loads(released), saved | {"format": 1}) == []
 
 
 @pytest.mark.parametrize(("is_later", "cause"), [(True, "format 2, from a later"), (False, "not a database")])

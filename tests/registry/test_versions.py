@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import tarfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -9,13 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from app.cli.uploading import model_files
+from app.config import parse_config
 from app.gateway.dispatch import Ticket
 from app.registry import adapter_folders
+from app.registry.store import CatalogStore
 from app.registry.view import choose_target
 from app.sources import pushed
 from app.sources.adapter_files import adapter_digest
 from tests.registry.in_process import MODELS, adapter_files, serving, zipped
-from tests.servers import eventually
+from tests.servers import ROOT, eventually
 
 ROUTER = {"router.json": b"{}", "head.safetensors": b"x", "encoder/config.json": b"{}"}
 
@@ -109,6 +112,54 @@ def test_pruning_keeps_what_is_in_use_and_files_that_another_name_has(admin, tmp
     for number, cause in ((1, "a target of 'prod'"), (2, "the current version"), (3, "no pushed version 3")):
         assert cause in admin.post("/v1/adapters/sql/prune", json={"versions": [number]}).text
     assert admin.post("/v1/adapters/sql/rollback").json()["current"] == 6
+
+
+def test_pruning_keeps_the_rollback_target_and_what_a_key_names(admin):
+    for value in range(1, 8):
+        push(admin, value, promote=value <= 2)
+    for name, model in {"team": "sql@3", "gone": "sql@4"}.items():
+        admin.post("/v1/keys", json={"name": name, "models": [model]}).raise_for_status()
+    admin.delete("/v1/keys/gone").raise_for_status()
+    assert admin.post("/v1/adapters/sql/prune").json()["pruned"] == [4]
+    assert admin.post("/v1/adapters/sql/prune", json={"keep": 0}).json()["pruned"] == [5, 6, 7]
+    assert "a model of the key 'team'" in admin.post("/v1/adapters/sql/prune", json={"versions": [3]}).text
+    assert admin.post("/v1/adapters/sql/rollback").json()["current"] == 1
+
+
+def on(source):
+    return MODELS | {"chat": MODELS["chat"] | {"source": source}}
+
+
+def test_a_version_keeps_its_base_when_the_generators_source_changes(tmp_path):
+    with serving(tmp_path, models=on("org/tiny-1b")) as admin:
+        push(admin, 1), push(admin, 2, ignore_base_mismatch=True)
+        assert [served(admin, f"sql@{n}").target.adapter.ignore_base_mismatch for n in (1, 2)] == [
+            False,
+            True,
+        ]
+    with serving(tmp_path, models=on("other/tiny-1b-AWQ")) as admin:
+        assert not admin.registry.stores.catalog.catalog.warnings
+    with serving(tmp_path, models=on("org/tiny-1b-chat")) as admin:
+        admin.post("/v1/keys", json={"name": "team"}).raise_for_status()
+        [warning] = admin.registry.stores.catalog.catalog.warnings
+        assert "'chat' was 'org/tiny-1b', and 'chat' is now 'org/tiny-1b-chat'" in warning
+        assert (
+            served(admin, "sql").target.adapter.recorded_base.source == "org/tiny-1b"
+        )  # a replica refuses it
+        assert "'sql@1' cannot be served" in admin.post("/v1/adapters/sql/rollback").text
+        assert push(admin, 2).json()["version"] == 2
+        reply = admin.post("/v1/adapters/sql/promote", json={"version": 1, "ignore_base_mismatch": True})
+        assert [each["base_source"] for each in reply.json()["versions"]] == ["org/tiny-1b-chat"] * 2
+
+
+def test_released_versions_get_their_base_at_the_first_start(tmp_path):
+    state = shutil.copytree(ROOT / "tests/compat/610e037/state", tmp_path / "state")
+    for source in ("org/tiny-1b", "org/tiny-1b-chat"):
+        config = parse_config({"models": {"base": {"kind": "generator", "source": source}}})
+        catalog = CatalogStore(config, state, {}).catalog
+        adapters = [catalog.adapter(name) for name in ("sql@1", "sql@2", "sql@3", "three")]
+        assert {adapter.recorded_base.source for adapter in adapters} == {"org/tiny-1b"}
+    assert sum("is now 'org/tiny-1b-chat'" in warning for warning in catalog.warnings) == 2
 
 
 FILES = adapter_files(1)
@@ -208,7 +259,6 @@ def test_a_node_without_the_folder_downloads_it_once_and_checks_it(admin, tmp_pa
     digest, calls = push(admin, 1).json()["versions"][0]["digest"], []
 
     def download(_, folder):
-        folder.mkdir()
         for name, content in adapter_files(len(calls)).items():
             (folder / name).write_bytes(content)
         calls.append(folder)

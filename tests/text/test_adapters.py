@@ -19,11 +19,14 @@ from app.messages import (
     TokenizeRequest,
 )
 from app.sources.adapter_files import adapter_digest
+from app.sources.base_identity import identify
+from tests.checkpoints import save_decoder
 from tests.text.asking import alone, answer, request, together
 
 
-def at(folder, **options):
-    files = AdapterFiles("base", str(folder), None, adapter_digest(folder))
+def at(folder, ignore_base_mismatch=False, recorded_base=None, **options):
+    digest = adapter_digest(folder)
+    files = AdapterFiles("base", str(folder), None, digest, False, ignore_base_mismatch, recorded_base)
     return replace(request(**options), target=Target("mine", adapter=files))
 
 
@@ -63,11 +66,30 @@ def test_wrong_files_are_refused_and_the_generator_goes_on(start, folder, tmp_pa
     assert generator.stats()["adapter_evictions"] > 0
 
 
-def test_an_adapter_of_a_copy_of_the_base_is_served_with_a_warning(start, folder, tmp_path):
+def test_an_adapter_is_served_on_a_copy_of_its_base(start, folder, tmp_path):
     generator = start(shutil.copytree(folder / "base", tmp_path / "copy"))
     assert len(alone(generator, request("a")).tokens) == 40
+    assert [state.note for state in generator.adapter_states().values()] == [None]
+
+
+def test_an_adapter_whose_base_cannot_be_told_is_served_with_a_note(start, folder, tmp_path):
+    config = shutil.copytree(folder / "a", tmp_path / "mine") / "adapter_config.json"
+    config.write_text(config.read_text().replace(str(folder / "base"), "/opt/training/model"))
+    generator = start()
+    assert len(alone(generator, at(config.parent)).tokens) == 40
     [state] = generator.adapter_states().values()
-    assert "was trained on" in state.note
+    assert "was trained on '/opt/training/model'" in state.note
+
+
+def test_an_adapter_of_another_base_is_refused_also_once_its_weights_are_loaded(start, folder, tmp_path):
+    generator = start(save_decoder(tmp_path / "other", seed=5))
+    before, original = (identify(str(each), None) for each in (tmp_path / "other", folder / "base"))
+    for _ in range(2):
+        with pytest.raises(LoadError, match=r"It was trained on .*ignore_base_mismatch"):
+            alone(generator, at(folder / "a"))
+        with pytest.raises(LoadError, match="It was added when 'base' was"):
+            alone(generator, at(folder / "a", ignore_base_mismatch=True, recorded_base=original))
+        assert alone(generator, at(folder / "a", ignore_base_mismatch=True, recorded_base=before)).tokens
 
 
 def test_added_tokens_belong_to_their_adapter_alone(start, folder, tmp_path):

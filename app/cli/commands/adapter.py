@@ -10,6 +10,7 @@ from urllib.parse import quote
 from app.cli import versions
 from app.cli.arguments import Subcommands, between, connect
 from app.cli.terminal import print_line, print_warning
+from app.sources.model_names import ModelName
 
 if TYPE_CHECKING:
     from app.cli.connection import Connection
@@ -17,12 +18,18 @@ if TYPE_CHECKING:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(kind="adapter", settings=_settings)
-    push = versions.configure(commands := Subcommands(parser))
+    push, promote = versions.configure(commands := Subcommands(parser))
     push.add_argument("--base-model", metavar="NAME", help="the generator, if the server has several")
     push.add_argument("--system-prompt", metavar="TEXT", help="default: that of the current version")
     push.add_argument(
         "--max-concurrent-requests", type=between(0, 10**6, int), metavar="N", help="0 for no limit"
     )
+    for command in (push, promote):
+        command.add_argument(
+            "--ignore-base-mismatch",
+            action="store_true",
+            help="serve it although it was made for another model",
+        )
     commands.add("remove", _remove).add_argument("name", metavar="NAME")
 
 
@@ -42,21 +49,21 @@ def _settings(
     arguments: argparse.Namespace, server: "Connection", files: dict[str, Path], entries: list[dict[str, Any]]
 ) -> dict[str, Any]:
     """The query parameters of a push that only an adapter has."""
-    settings = {
-        key: getattr(arguments, key) for key in ("base_model", "system_prompt", "max_concurrent_requests")
-    }
+    keys = "base_model", "system_prompt", "max_concurrent_requests", "ignore_base_mismatch"
+    settings = {key: getattr(arguments, key) for key in keys}
     if not (arguments.base_model or any(entry["name"] == arguments.name for entry in entries)):
         settings["base_model"] = _trained_on(server, files)
     return {key: value for key, value in settings.items() if value is not None}
 
 
 def _trained_on(server: "Connection", files: dict[str, Path]) -> str | None:
-    """The one generator whose source has the name that the adapter's config gives for its base."""
-    with suppress(KeyError, OSError, TypeError, ValueError):
-        base = Path(json.loads(files["adapter_config.json"].read_bytes())["base_model_name_or_path"]).name
-        generators = {
-            name: model for name, model in server.status()["models"].items() if model["kind"] == "generator"
-        }
-        [name] = [name for name, model in generators.items() if Path(model["source"]).name == base]
+    """The one generator whose source is named like the base in the adapter's config, or like a copy of it."""
+    with suppress(AttributeError, KeyError, OSError, TypeError, ValueError):
+        base = json.loads(files["adapter_config.json"].read_bytes())["base_model_name_or_path"]
+        models = server.status()["models"]
+        sources = {name: model["source"] for name, model in models.items() if model["kind"] == "generator"}
+        alike = [name for name, source in sources.items() if Path(source).name == Path(base).name]
+        copies = [name for name in sources if ModelName.parse(sources[name]).matches(ModelName.parse(base))]
+        [name] = alike or copies
         return str(name)
     return None

@@ -18,7 +18,7 @@ from app.http.replies import Json
 from app.http.uploads import multipart_schema, receive_upload
 from app.protocol.objects import FailFastList, RequestBody
 from app.registry.catalog import ORIGINAL, History, Version
-from app.registry.changes import PruneVersions, UnregisterAdapter
+from app.registry.changes import IgnoreBaseMismatch, PruneVersions, UnregisterAdapter
 from app.registry.view import RegistryView
 
 router = APIRouter(tags=["Versions"], dependencies=[Depends(require_admin)])
@@ -37,6 +37,7 @@ class PromoteRequest(RequestBody):
     """The version that is to be current."""
 
     version: NonNegativeInt
+    ignore_base_mismatch: bool = False  # serves an adapter's version on another model than it was made for
 
 
 class PruneRequest(RequestBody):
@@ -85,6 +86,7 @@ async def push_adapter(
     base_model: Name | None = None,
     system_prompt: Annotated[SystemPrompt | None, Query(description="Empty for none.")] = None,
     max_concurrent_requests: Annotated[NonNegativeInt | None, Query(description="0 for no limit.")] = None,
+    ignore_base_mismatch: Annotated[bool, Query(description="Accepts one made for another model.")] = False,
 ) -> Json:
     """Upload a version of an adapter: its files, a zip or tar archive of them, or a GGUF file.
 
@@ -101,7 +103,13 @@ async def push_adapter(
             max_concurrent_requests = current.max_concurrent_requests
     async with receive_upload(request, gateway, _MAX_FILES) as upload:
         number = await Rollout(gateway, name).push_adapter(
-            upload.id, upload.names, base, promote, system_prompt or None, max_concurrent_requests or None
+            upload.id,
+            upload.names,
+            base,
+            promote,
+            system_prompt or None,
+            max_concurrent_requests or None,
+            ignore_base_mismatch,
         )
     return _pushed(gateway, name, number)
 
@@ -128,6 +136,8 @@ async def roll_back(name: ExistingName, gateway: GatewayDep, body: RollbackReque
 @router.post("/v1/routers/{name:path}/promote")
 async def promote_version(name: ExistingName, body: PromoteRequest, gateway: GatewayDep) -> Json:
     """Make a version the current one."""
+    if body.ignore_base_mismatch:
+        await gateway.registry.change(IgnoreBaseMismatch(name, body.version))
     await Rollout(gateway, name).set_version(body.version)
     return changed(gateway, _describe(gateway.view, name))
 
@@ -135,7 +145,7 @@ async def promote_version(name: ExistingName, body: PromoteRequest, gateway: Gat
 @router.post("/v1/adapters/{name:path}/prune")
 @router.post("/v1/routers/{name:path}/prune")
 async def prune(name: ExistingName, gateway: GatewayDep, body: PruneRequest | None = None) -> Json:
-    """Delete old versions. The current one stays, and so does any that an alias or a route names."""
+    """Delete old versions. The current one stays, as do the previous one and any that is named elsewhere."""
     body, before = body or PruneRequest(), _history(gateway.view, name).versions
     if before or body.versions:
         await gateway.registry.change(PruneVersions(name, body.keep, tuple(body.versions or ())))
@@ -183,7 +193,8 @@ def _describe_version(view: RegistryView, name: str, number: int, version: Versi
         key: getattr(version, key, None) for key in ("digest", "created", "bytes")
     }
     if adapter := view.catalog.adapter(model := f"{name}@{number}"):
-        own = {"digest": adapter.digest, "system_prompt": adapter.system_prompt}
+        base = adapter.recorded_base and adapter.recorded_base.source
+        own = {"digest": adapter.digest, "system_prompt": adapter.system_prompt, "base_source": base}
         return described | own | {"model": model, "fingerprint": view.fingerprint(model)}
     is_current = number == _history(view, name).current
     fingerprint = view.fingerprint(name) if is_current else getattr(version, "fingerprint", None)

@@ -20,6 +20,7 @@ MAX_OPEN_BATCHES = 1000  # of one key
 # One ingress replica runs so many of one key's lines at once, and most of those wait for a slot.
 _LINES_PER_KEY, _BATCHES_PER_KEY = 64, 16
 _BYTES_PER_BATCH = 4 * 2**20
+KEEP_ENDED_S = 30 * 86400
 _OPEN = "status IN ('validating', 'in_progress', 'finalizing', 'cancelling')"
 
 
@@ -90,6 +91,18 @@ class BatchStore:
                 self.scan()
             finally:
                 self._advancing.release()
+
+    def sweep(self) -> None:
+        """Forget the batches that ended long ago, unless a file with their results is still there."""
+        query = f"""FROM batches WHERE NOT {_OPEN} AND json_extract(batch, '$.entered_at.' || status) < ?
+            AND NOT EXISTS (SELECT 1 FROM files WHERE files.id IN (
+                json_extract(batch, '$.output_file_id'), json_extract(batch, '$.error_file_id')))"""
+        before = (time.time() - KEEP_ENDED_S,)
+        with self._database.read() as connection:  # a write would create the database
+            is_due = connection.execute(f"SELECT 1 {query}", before).fetchone()
+        if is_due:
+            with self._database.write() as connection:
+                connection.execute(f"DELETE {query}", before)
 
     def exchange(self, ingress: str, results: list[LineResult], running: dict[LineId, int]) -> Assignment:
         """Save an ingress replica's results, renew its lease on the running lines, and give it more.

@@ -1,0 +1,57 @@
+"""Records which base model each pushed or loaded adapter was added to, and notices when that changes."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from app.config import Config
+from app.messages import BaseIdentity
+from app.registry.catalog import AdapterEntry
+from app.registry.saved_state import SavedState
+from app.sources.base_identity import describe_change, identify, is_recorded_base
+
+
+class BaseModels:
+    """The generators' models, as far as the registry's node can see them. Replicas make the final check."""
+
+    def __init__(self, config: Config, revisions: Mapping[str, str | None]) -> None:
+        self._sources = {
+            name: (generator.source, revisions.get(generator.source, generator.revision))
+            for name, generator in config.generators.items()
+        }
+        self._identities: dict[str, BaseIdentity] = {}
+        self._mismatches: dict[tuple[str, BaseIdentity], bool] = {}
+
+    def forget(self) -> None:
+        """Read the models' files again when they are next needed. They may have been downloaded since."""
+        self._identities.clear()
+        self._mismatches.clear()
+
+    def record(self, saved: SavedState) -> bool:
+        """Give its generator's model to each adapter and version without one. Returns whether any was."""
+        is_changed = False
+        for name, adapter in saved.adapters.items():
+            if not adapter.recorded_base and adapter.base in self._sources:
+                saved.adapters[name] = replace(adapter, recorded_base=self._identity(adapter.base))
+                is_changed = True
+        for history in saved.histories.values():
+            for number, version in history.versions.items():
+                if not version.recorded_base and history.base and history.base in self._sources:
+                    history.versions[number] = replace(version, recorded_base=self._identity(history.base))
+                    is_changed = True
+        return is_changed
+
+    def mismatch(self, adapter: AdapterEntry | None) -> str | None:
+        """Return why an adapter cannot be served, if its generator is known to have another model now."""
+        if not (adapter and (recorded := adapter.recorded_base)):
+            return None
+        present = self._identity(adapter.base)
+        if (key := (adapter.base, recorded)) not in self._mismatches:
+            self._mismatches[key] = is_recorded_base(recorded, present) is False
+        if not self._mismatches[key]:
+            return None
+        return describe_change(adapter.base, recorded, present, adapter.origin == "push")
+
+    def _identity(self, generator: str) -> BaseIdentity:
+        if generator not in self._identities:
+            self._identities[generator] = identify(*self._sources[generator])
+        return self._identities[generator]
