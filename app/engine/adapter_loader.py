@@ -1,7 +1,6 @@
 """Loads a LoRA adapter's folder: its weights, and any tokenizer, chat template and sampling defaults."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -15,7 +14,7 @@ from app.engine.served_model import ServedModel, read_sampling_defaults
 from app.errors import LoadError, RoundhouseError
 from app.lora.cache import LoadResult
 from app.memory import trim_heap
-from app.messages import AdapterFiles, BaseIdentity
+from app.messages import AdapterFiles
 from app.sources.adapter_files import adapter_fingerprint, check_content, tokenizer_files, weights_file
 from app.sources.base_identity import describe_change, identify, is_named_base, is_recorded_base
 from app.text.chat_template import ChatTemplateConfig
@@ -60,17 +59,12 @@ class AdapterLoader:
         base, adapter = self._base_model, self._runner.load_adapter(folder, files)
         named = adapter.base_model_name
         is_named = is_named_base(named, self._identity) if named else True
-        check = partial(
-            _check_base, self._identity, self._is_recorded_base, named if is_named is False else None
-        )
+        check = partial(self._check_base, named if is_named is False else None)
         check(files)
         overrides = ChatTemplateConfig.from_folder(folder, base.config.tool_format)
-        tokenizer, nbytes = self._tokenizer_for(folder, adapter.vocab_size), adapter.nbytes
-        if tokenizer is not base.tokenizer:
-            overrides = replace(
-                overrides, template=overrides.template or base.tokenizer.chat_template().source
-            )
-            nbytes += adapter.vocab_size * _TOKENIZER_BYTES_PER_TOKEN
+        tokenizer, nbytes = self._tokenizer_for(folder, adapter.vocab_size)
+        if not (overrides.template or tokenizer.chat_template().source):
+            overrides = replace(overrides, template=base.tokenizer.chat_template().source)
         model = replace(
             base,
             fingerprint=adapter_fingerprint(base.fingerprint, files.digest),
@@ -85,39 +79,42 @@ class AdapterLoader:
             warnings.append(f"It fits, but was trained on '{named}'.")
         if model.profile.warning and not base.profile.warning:
             warnings.append(model.profile.warning)
-        return LoadResult(model, nbytes, " ".join(warnings) or None, check)
+        return LoadResult(model, adapter.nbytes + nbytes, " ".join(warnings) or None, check)
 
-    def _tokenizer_for(self, folder: Path, vocab_size: int) -> Tokenizer:
-        """Return an adapter's tokenizer. Most ship a copy of the base's, which is not loaded again."""
+    def _check_base(self, other_base: str | None, files: AdapterFiles) -> None:
+        """Raise if an adapter belongs to another model. `other_base` is one that its config names."""
+        if files.recorded_base and not self._is_recorded_base(files.recorded_base):
+            raise LoadError(describe_change(files.base, files.recorded_base, self._identity, files.is_pushed))
+        if other_base and not files.ignore_base_mismatch:
+            option = "--ignore-base-mismatch" if files.is_pushed else "ignore_base_mismatch: true"
+            raise LoadError(
+                f"It was trained on '{other_base}', but '{files.base}' is '{self._identity.source}'. "
+                f"Add it to a generator of that model or, to serve it here anyway, give it `{option}`."
+            )
+
+    def _tokenizer_for(self, folder: Path, vocab_size: int) -> tuple[Tokenizer, int]:
+        """Return an adapter's tokenizer and the memory that it adds, which is none if it is loaded already.
+
+        A tokenizer that was saved with the adapter is the one that it was trained with, so it comes first.
+        """
         key = sources.fingerprint(tokenizer_files(folder), vocab_size)
-        if (tokenizer := self._tokenizers.get(key)) is None:
-            tokenizer = self._base_model.tokenizer
-            if self._has_own_vocabulary(folder):
-                tokenizer = Tokenizer(folder, vocab_size)
-            elif vocab_size != tokenizer.vocab_size:
-                tokenizer = Tokenizer(self._base_folder, vocab_size)
-            self._tokenizers[key] = tokenizer
-        return tokenizer
+        if tokenizer := self._tokenizers.get(key):
+            return tokenizer, 0
+        tokenizer = base = self._base_model.tokenizer
+        if self._has_own_vocabulary(folder):
+            tokenizer = Tokenizer(folder, vocab_size)
+        elif (file := folder / "tokenizer.json").is_file() and not base.matches(file):
+            tokenizer = Tokenizer(self._base_folder, vocab_size, file)
+        elif vocab_size != base.vocab_size:
+            tokenizer = Tokenizer(self._base_folder, vocab_size)
+        self._tokenizers[key] = tokenizer
+        return tokenizer, 0 if tokenizer is base else vocab_size * _TOKENIZER_BYTES_PER_TOKEN
 
     def _has_own_vocabulary(self, folder: Path) -> bool:
         if not (folder / "tokenizer.json").is_file():
-            return (folder / "added_tokens.json").is_file()
+            has_config = (folder / "tokenizer_config.json").is_file()
+            return has_config and any(
+                (folder / name).is_file() for name in ("vocab.json", "added_tokens.json")
+            )
         own = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         return bool(own.get_vocab() != self._base_model.tokenizer.backend.get_vocab())
-
-
-def _check_base(
-    base: BaseIdentity,
-    is_recorded: Callable[[BaseIdentity], bool | None],
-    other_base: str | None,
-    files: AdapterFiles,
-) -> None:
-    """Raise if an adapter belongs to another model. `other_base` is one that its config names."""
-    if files.recorded_base and not is_recorded(files.recorded_base):
-        raise LoadError(describe_change(files.base, files.recorded_base, base, files.is_pushed))
-    if other_base and not files.ignore_base_mismatch:
-        option = "--ignore-base-mismatch" if files.is_pushed else "ignore_base_mismatch: true"
-        raise LoadError(
-            f"It was trained on '{other_base}', but '{files.base}' is '{base.source}'. "
-            f"Add it to a generator of that model or, to serve it here anyway, give it `{option}`."
-        )

@@ -5,6 +5,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
+import tokenizers
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -18,9 +19,10 @@ from app.messages import (
     TextPrompt,
     TokenizeRequest,
 )
+from app.sources import fetch
 from app.sources.adapter_files import adapter_digest
 from app.sources.base_identity import identify
-from tests.checkpoints import save_decoder
+from tests.checkpoints import SMOLLM, save_decoder
 from tests.text.asking import alone, answer, request, together
 
 
@@ -90,6 +92,18 @@ def test_an_adapter_of_another_base_is_refused_also_once_its_weights_are_loaded(
         with pytest.raises(LoadError, match="It was added when 'base' was"):
             alone(generator, at(folder / "a", ignore_base_mismatch=True, recorded_base=original))
         assert alone(generator, at(folder / "a", ignore_base_mismatch=True, recorded_base=before)).tokens
+
+
+def test_an_adapters_saved_tokenizer_comes_before_the_bases(start, folder, tmp_path):
+    mine, text = shutil.copytree(folder / "a", tmp_path / "mine"), "Steps:\n\n1. Mix"
+    saved = tokenizers.Tokenizer.from_file(str(fetch(SMOLLM) / "tokenizer.json"))
+    saved.save(str(mine / "tokenizer.json"))  # the base's vocabulary, with other rules for splitting
+    generator = start(adapters={"mine": mine, "a": folder / "a"})
+    own, plain, base = (
+        asyncio.run(generator.call(TokenizeRequest(Target(name), TextPrompt(text))))
+        for name in ("mine", "a", "base")
+    )
+    assert saved.encode(text).ids == own != plain == base
 
 
 def test_added_tokens_belong_to_their_adapter_alone(start, folder, tmp_path):
