@@ -1,6 +1,7 @@
 """`roundhouse train-router`, and serving what it writes. The examples are model-labelled."""
 
 import json
+import re
 import shutil
 from xml.etree import ElementTree
 
@@ -115,6 +116,16 @@ def test_only_the_last_layers_are_fine_tuned(tiny, examples, tmp_path, precision
     assert changed
     assert all(name.startswith("encoder.layer.1.") for name in changed)
     assert {weight.dtype for weight in after.values()} == {torch.float32}
+
+
+def test_what_an_encoder_was_fine_tuned_on_is_never_held_out_later(tiny, examples, tmp_path, capsys):
+    def held_out(source, out, *options):
+        train(examples, source, tmp_path / out, *options)
+        return int(re.search(r"Held-out rows +(\d+)", capsys.readouterr().out)[1])
+
+    unseen = held_out(tiny(), "tuned", "--fine-tune")
+    assert held_out(tmp_path / "tuned", "again") == held_out(tmp_path / "again", "third") == unseen
+    assert held_out(tiny(), "plain") > unseen
 
 
 def test_after_fine_tuning_the_head_learns_the_held_out_rows_too(tiny, tmp_path):

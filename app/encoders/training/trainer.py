@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ from app.encoders.training.distance import fit_distance_score, label_centroids, 
 from app.encoders.training.evaluation import Comparison, Evaluation, evaluate
 from app.encoders.training.fine_tuning import FineTuningArgs, fine_tune, freeze, mixed_precision
 from app.encoders.training.report import TrainingReport
+from app.encoders.training.seen_texts import read_seen, text_hash, write_seen
 from app.errors import LoadError
 from app.sources import fetch
 
@@ -100,11 +102,20 @@ def _train(examples: list[Example], config: RouterConfig, folder: Path, args: Tr
     with load_errors(source):
         encoder = SentenceEncoder.load(source, pick_device(config), torch.float32, config.trust_remote_code)
     data = RouterDataset.from_examples(examples, encoder, config)
-    if not (folds := data.folds(NUM_FOLDS)):
+    hashes, seen = list(map(text_hash, examples)), read_seen(source)
+    is_new = torch.tensor([each not in seen for each in hashes])
+    count = min(max(len(examples) // CALIBRATION_SIZE, NUM_FOLDS), 10) if args.fine_tuning else NUM_FOLDS
+    if not (folds := data.folds(count)):
         raise LoadError("Every label has only one example, so none can be held out. Add more.")
+    if not (folds := [fold & is_new for fold in folds if (fold & is_new).any()]):
+        raise LoadError(
+            f"The encoder of {config.source} was fine-tuned on all these examples, so none can be held out. "
+            "Train from the original encoder, or add new examples."
+        )
 
     if args.fine_tuning:  # it is too slow to repeat for each fold
-        folds = data.folds(min(max(len(examples) // CALIBRATION_SIZE, NUM_FOLDS), 10))[:1]
+        folds = [max(folds, key=lambda fold: int(fold.sum()))]
+        seen.update(compress(hashes, ~folds[0]))
         training = data.subset(~folds[0])
         freeze(encoder, args.fine_tuning.layers)  # here too, so that a wrong number fails at once
         first_head = fit_head(training, _embed(encoder, training, args.bf16))
@@ -116,6 +127,7 @@ def _train(examples: list[Example], config: RouterConfig, folder: Path, args: Tr
     held_out = _calibrate(head, label_centroids(data, embeddings), scores, args.reject_rate)
 
     _save_encoder(encoder, source, config, folder / storage.ENCODER)
+    write_seen(folder / storage.ENCODER, seen)
     storage.write_head(folder, head, held_out.threshold, config.source, fine_tuned=bool(args.fine_tuning))
     return TrainingReport(data, held_out, uses_distance=head.centroids is not None)
 
