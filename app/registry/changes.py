@@ -57,6 +57,9 @@ class PruneVersions:
     name: str
     keep: int
     numbers: tuple[int, ...] = ()
+    in_batches: frozenset[str] = (
+        frozenset()
+    )  # the versions that batches' lines wait for; the registry adds them
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ class StateEditor:
             case IgnoreBaseMismatch(name, number):
                 histories.ignore_base_mismatch(name, self._history(name), number)
             case PruneVersions(name):
-                histories.prune(self._history(name), change, self._users(), self._key_holders())
+                histories.prune(self._history(name), change, self._uses(change))
             case SetAlias(name, targets):
                 self._set_alias(name, targets)
             case SetLoaded(model, loaded):
@@ -258,7 +258,11 @@ class StateEditor:
         referrers = self._saved.route_targets(self._config) | self._catalog.aliases
         return {target: user for user, targets in reversed(referrers.items()) for target in targets}
 
-    def _key_holders(self) -> dict[str, str]:
-        """A key that is not revoked, for each name that such a key lists."""
+    def _uses(self, change: PruneVersions) -> dict[str, str]:
+        """What needs each name: a batch, a key, an alias or a route."""
         keys = [key for key in self._saved.keys.values() if not key.revoked]
-        return {model: key.name for key in keys for model in key.models or ()}
+        return (
+            dict.fromkeys(change.in_batches, "the model of an unfinished batch")
+            | {model: f"a model of the key '{key.name}'" for key in keys for model in key.models or ()}
+            | {target: f"a target of '{user}'" for target, user in self._users().items()}
+        )

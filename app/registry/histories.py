@@ -51,17 +51,13 @@ def ignore_base_mismatch(name: str, history: History, number: int) -> None:
     )
 
 
-def prune(history: History, change: PruneVersions, users: Mapping[str, str], keys: Mapping[str, str]) -> None:
-    """Delete versions. `users` gives an alias or a router, and `keys` a key, for each name that one lists.
+def prune(history: History, change: PruneVersions, uses: Mapping[str, str]) -> None:
+    """Delete versions. `uses` says what needs a name, such as "a target of 'prod'".
 
     The version that a rollback goes to is deleted only if the change names it.
     """
-    name, reasons = change.name, dict[int | None, str]()
-    for number in history.versions:
-        if key := keys.get(f"{name}@{number}"):
-            reasons[number] = f"a model of the key '{key}'"
-        if user := users.get(f"{name}@{number}"):
-            reasons[number] = f"a target of '{user}'"
+    name = change.name
+    reasons: dict[int | None, str] = {n: use for n in history.versions if (use := uses.get(f"{name}@{n}"))}
     reasons[history.current] = "the current version"
     for number in change.numbers:
         check_exists(name, history, number, "versions")

@@ -13,8 +13,17 @@ from app.config import INGRESS, REGISTRY, Config, check_routers
 from app.errors import InvalidRequest, LoadError, ModelUnavailable
 from app.registry.adapter_folders import WatchedFolder, check_source, read_digest, read_if_stable
 from app.registry.bases import BaseModels
+from app.registry.batches.records import pending_versions
 from app.registry.catalog import ORIGINAL, AdapterEntry, Catalog, History
-from app.registry.changes import AddVersion, Change, RegisterAdapter, SetLoaded, SetVersion, VersionChange
+from app.registry.changes import (
+    AddVersion,
+    Change,
+    PruneVersions,
+    RegisterAdapter,
+    SetLoaded,
+    SetVersion,
+    VersionChange,
+)
 from app.registry.database import Database
 from app.registry.editing import StateEditor, as_generators
 from app.registry.saved_state import SavedState, saved_revision
@@ -88,6 +97,8 @@ class CatalogStore:
             with self.database.write() as connection:
                 if self._read_saved_if_changed(connection):
                     self._publish()
+                if isinstance(change, PruneVersions):
+                    change = replace(change, in_batches=pending_versions(connection, change.name))
                 saved = StateEditor(self._config, self.catalog, self._discovered(), self._saved).apply(change)
                 if isinstance(change, RegisterAdapter | VersionChange | SetLoaded):
                     self._bases.forget()

@@ -11,8 +11,10 @@ import pytest
 
 from app.cli.uploading import model_files
 from app.config import parse_config
+from app.errors import InvalidRequest
 from app.gateway.dispatch import Ticket
 from app.registry import adapter_folders
+from app.registry.changes import PruneVersions, RevokeKey
 from app.registry.store import CatalogStore
 from app.registry.view import choose_target
 from app.sources import pushed
@@ -124,6 +126,15 @@ def test_pruning_keeps_the_rollback_target_and_what_a_key_names(admin):
     assert admin.post("/v1/adapters/sql/prune", json={"keep": 0}).json()["pruned"] == [5, 6, 7]
     assert "a model of the key 'team'" in admin.post("/v1/adapters/sql/prune", json={"versions": [3]}).text
     assert admin.post("/v1/adapters/sql/rollback").json()["current"] == 1
+
+
+def test_pruning_keeps_what_a_batch_waits_for(tmp_path):
+    state = shutil.copytree(ROOT / "tests/compat/610e037/state", tmp_path / "state")  # a line waits for sql@1
+    config = parse_config({"models": {"base": {"kind": "generator", "source": "org/base"}}})
+    store = CatalogStore(config, state, {})
+    store.apply(RevokeKey("team"))
+    with pytest.raises(InvalidRequest, match="the model of an unfinished batch"):
+        store.apply(PruneVersions("sql", 0, (1,)))
 
 
 def on(source):

@@ -86,6 +86,16 @@ class Assignment:
     stopped: frozenset[str] = frozenset()  # the batches whose lines it must stop running
 
 
+def pending_versions(connection: sqlite3.Connection, name: str) -> frozenset[str]:
+    """Return the versions of `name` that unanswered lines ask for, such as `sql@2`."""
+    rows = connection.execute(
+        """SELECT DISTINCT json_extract(CAST(content AS TEXT), '$.model') FROM batch_lines
+        WHERE outcome = 'pending' AND instr(content, ?)""",
+        (f'"{name}@'.encode(),),
+    )
+    return frozenset(row[0] for row in rows)
+
+
 def result_line(custom_id: Any, response: Any = None, error: tuple[str, str] | None = None) -> bytes:
     """Return a line of an output file or an error file. `error` is a code and a message."""
     details = error and {"code": error[0], "message": error[1]}
