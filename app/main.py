@@ -1,22 +1,19 @@
 """The application builder, which turns a config into a Ray Serve application."""
 
-import os
-import tempfile
-import uuid
 from collections import ChainMap
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from ray import serve
 
 from app import sources
-from app.config import INGRESS, REGISTRY, Config, GeneratorConfig, ModelConfig, RemoteConfig, parse_config
+from app.config import INGRESS, REGISTRY, GeneratorConfig, ModelConfig, RemoteConfig, parse_config
 from app.deployments.ingress import DRAIN_S, Ingress
 from app.deployments.models import EncoderReplica, GeneratorReplica, RemoteReplica
 from app.deployments.pipeline import PipelineReplica
 from app.deployments.registry import RegistryReplica
 from app.deployments.stages import placement
+from app.deployments.state_dir import serve_run_origin
 from app.errors import LoadError
 
 # Each kind's replica class, and its default max_ongoing_requests, max_queued_requests and num_cpus.
@@ -31,6 +28,7 @@ DEFAULTS: dict[str, tuple[type[Any], int, int, float]] = {
 _AFFINITY: dict[str, Any] = {"request_router_class": "app.deployments.placement:AffinityRouter"}
 # Three failures in a row make a replica unhealthy, so a hang is noticed in about 12 s. Ray would take 90.
 _HEALTH_CHECKS: dict[str, Any] = {"health_check_period_s": 2, "health_check_timeout_s": 3}
+_ON_THE_HEAD: dict[str, Any] = {"resources": {"node:__internal_head__": 0.001}}
 _NO_ACCESS_LOG = {"enable_access_log": False}  # the ingress logs each request already
 
 
@@ -42,10 +40,11 @@ def build(args: dict[str, Any]) -> serve.Application:
         RegistryReplica,
         name=REGISTRY,
         max_ongoing_requests=1000,
-        ray_actor_options={"num_cpus": 0},
+        # The default `state_dir` is on one node, so the registry stays there if others join.
+        ray_actor_options={"num_cpus": 0} | ({} if config.state_dir else _ON_THE_HEAD),
         logging_config=_NO_ACCESS_LOG,
         **_HEALTH_CHECKS,
-    ).bind(config, _state_dir(config), dict(ChainMap(*revisions.values())))
+    ).bind(config, serve_run_origin(), dict(ChainMap(*revisions.values())))
     models = {
         name: _bind_model(name, model, revisions[name], registry) for name, model in config.models.items()
     }
@@ -58,12 +57,6 @@ def build(args: dict[str, Any]) -> serve.Application:
         graceful_shutdown_timeout_s=DRAIN_S,
         **_HEALTH_CHECKS,
     ).bind(config, models, registry)
-
-
-def _state_dir(config: Config) -> Path:
-    """The config's `state_dir`, or a temporary folder in which changes survive only a registry restart."""
-    temporary = os.environ.get("ROUNDHOUSE_TMPDIR") or tempfile.gettempdir()
-    return Path(config.state_dir or f"{temporary}/roundhouse-{uuid.uuid4().hex}").expanduser()
 
 
 def _bind_model(

@@ -1,5 +1,6 @@
 """Starting and stopping the servers under test, on loopback."""
 
+import os
 import signal
 import subprocess
 import tempfile
@@ -18,7 +19,6 @@ from cluster.local import signal_all
 from tests.servers import ROUNDHOUSE, free_port, serve_file
 
 CORES = psutil.cpu_count(logical=False) or 1
-FAST_INT8 = {"quantization": "int8", "arithmetic": "fast", "kv_cache_dtype": "float16"}
 
 
 @dataclass(frozen=True)
@@ -57,9 +57,11 @@ class Server:
 
 @contextmanager
 def running(command: list[str], port: int, ready_route: str) -> Iterator[Server]:
-    with tempfile.NamedTemporaryFile() as log:
+    with tempfile.NamedTemporaryFile() as log, tempfile.TemporaryDirectory() as data:
         began = time.perf_counter()
-        process = subprocess.Popen(command, stdout=log, stderr=log)
+        process = subprocess.Popen(
+            command, stdout=log, stderr=log, env=os.environ | {"ROUNDHOUSE_DATA": data}
+        )
         try:
             while not _answers(f"http://127.0.0.1:{port}{ready_route}"):
                 if process.poll() is not None or time.perf_counter() - began > 600:

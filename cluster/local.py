@@ -20,7 +20,6 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import yaml
 
 from app.cli.environment import local_ray_environment
 
@@ -132,6 +131,7 @@ def _drive(folder: Path, pipe: Connection) -> None:
     """`ray start` joins no cluster while nodes are kept on loopback. `cluster_utils` is made for this."""
     os.setsid()
     os.environ["RAY_TMPDIR"] = tempfile.tempdir = str(folder)
+    os.environ["ROUNDHOUSE_DATA"] = str(folder / "data")
     with local_ray_environment(), suppress(EOFError):
         from ray import cluster_utils
 
@@ -179,9 +179,19 @@ def _obey(line: str, cluster: Cluster, config: Path) -> str:
             cluster.kill(name)
             return f"{name} is gone."
         case ["deploy"] if _is_valid(config):
-            origin = cluster.deploy(yaml.safe_load(config.read_text()))
+            origin = cluster.deploy(_with_state_dirs(config))
             return f"Deployed. {origin}/ready answers 200 once the models have loaded."
     return f"Commands: add, deploy, kill {' | '.join(workers)}"
+
+
+def _with_state_dirs(config: Path) -> dict[str, Any]:
+    """Read a config, with the `state_dir` that `roundhouse serve` would use. All nodes share this disk."""
+    from app.cli.config_file import read_config_file
+    from app.cli.state_dirs import origin_of, settle_folders
+
+    file, home = read_config_file(config), Path.home()
+    settle_folders(file, origin_of(config, None, home), home)
+    return file.serve.model_dump(mode="json", exclude_unset=True)
 
 
 def _is_valid(config: Path) -> bool:

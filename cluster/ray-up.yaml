@@ -13,7 +13,7 @@ auth:
   ssh_private_key: ~/.ssh/roundhouse # it is copied to the head, which starts the workers
 
 docker:
-  image: roundhouse:0.1.0
+  image: roundhouse:0.2.0
   container_name: roundhouse
   pull_before_run: false # an image that is missing is still pulled
   run_options:
@@ -34,11 +34,11 @@ file_mounts:
   /tmp/roundhouse: cluster # a folder, as a container would not see changes to a single mounted file
 
 setup_commands:
-  # Without a key, the server would answer anyone who reaches its port.
+  # Without a key, the server would refuse to start. This finds that out sooner.
   - test -n "$ROUNDHOUSE_API_KEY"
 
 head_setup_commands:
-  - mkdir -p /shared/adapters /shared/state
+  - mkdir -p /shared/adapters
   - roundhouse check /tmp/roundhouse/serve_config.yaml
 
 # These run inside the container, where the only Ray is ours.

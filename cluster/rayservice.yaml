@@ -81,8 +81,8 @@ spec:
               persistentVolumeClaim: {claimName: roundhouse}
           initContainers:
             - name: folders
-              image: &image roundhouse:0.1.0
-              command: [mkdir, -p, /shared/adapters, /shared/state]
+              image: &image roundhouse:0.2.0
+              command: [mkdir, -p, /shared/adapters]
               volumeMounts: &mounts
                 - {name: shared, mountPath: /shared}
           containers:
@@ -94,6 +94,8 @@ spec:
                   valueFrom: {secretKeyRef: {name: roundhouse, key: api-key}}
                 - name: ROUNDHOUSE_ADMIN_KEY
                   valueFrom: {secretKeyRef: {name: roundhouse, key: admin-key}}
+                # In an upgrade, the old cluster and the new one use `state_dir` together, as one server.
+                - {name: ROUNDHOUSE_SERVER_ID, value: kubernetes-roundhouse}
                 - {name: HF_HOME, value: /shared/hub}
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                 # On SIGTERM a node drains for up to this long. Keep it under the pod's grace period.
@@ -142,7 +144,7 @@ spec:
               - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
             containers:
               - name: ray
-                image: roundhouse:0.1.0-cuda
+                image: roundhouse:0.2.0-cuda
                 volumeMounts: *mounts
                 env: *env
                 resources:

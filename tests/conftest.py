@@ -1,11 +1,14 @@
 import os
 import signal
+import tempfile
+from functools import partialmethod
 
 # The tests run in two processes. OpenMP's idle threads would spin on the core that the other one needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest
 import torch
+from fastapi.testclient import TestClient
 
 # Triton reads this as it is imported, which transformers already does.
 if not torch.cuda.is_available():
@@ -13,6 +16,13 @@ if not torch.cuda.is_available():
 
 # A shell's background job ignores SIGINT, and the processes that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# No server of a test may use the real user's default `state_dir`. This folder is deleted at exit.
+_DATA = tempfile.TemporaryDirectory(prefix="roundhouse-data-")
+os.environ["ROUNDHOUSE_DATA"] = _DATA.name
+
+# A server without keys does not answer the client's default host, `testserver`.
+TestClient.__init__ = partialmethod(TestClient.__init__, base_url="http://localhost")
 
 
 def _uses_shared_server(item):

@@ -107,12 +107,14 @@ def start_server(document, command=ROUNDHOUSE, api_key=None, wait_for="/ready", 
     with tempfile.TemporaryDirectory(prefix="rh", dir="/tmp") as name:
         folder = Path(name)
         config = folder / "config.yaml"
-        http_options = document.get("http_options", {}) | {"port": port}
+        http_options = {"host": "127.0.0.1"} | document.get("http_options", {}) | {"port": port}
         config.write_text(yaml.safe_dump(document | {"http_options": http_options}, sort_keys=False))
-        environment = os.environ | {"RAY_TMPDIR": name, "ROUNDHOUSE_API_KEY": api_key or ""} | variables
+        environment = dict(os.environ)
         if command != ROUNDHOUSE:  # which makes its own
             (folder / "home").mkdir()
             environment |= private_home(folder / "home")
+        environment |= {"RAY_TMPDIR": name, "ROUNDHOUSE_DATA": str(folder / "data")}
+        environment |= {"ROUNDHOUSE_API_KEY": api_key or ""} | variables
         with (folder / "output").open("w") as output:
             process = subprocess.Popen(
                 [*command, config],

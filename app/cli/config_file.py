@@ -44,13 +44,17 @@ class ConfigFile:
         """Each Roundhouse application in the file, with its parsed `args`."""
         return [(app, self.models[app.name]) for app in self.serve.applications if app.name in self.models]
 
-    def set_grpc_port(self, port: int) -> None:
-        """Serve the file's application over gRPC on this port, whatever its `args` say."""
-        (app, config), *others = self.applications
+    def update_args(self, app: ServeApplicationSchema, **args: Any) -> None:
+        """Replace some of an application's `args`."""
+        app.args.update(args)
+        self.models[app.name] = parse_config(app.args)
+
+    def override(self, key: str, value: Any) -> None:
+        """Apply a flag that no two applications could share, whatever the `args` of the only one say."""
+        (app, _), *others = self.applications
         if others:
-            raise ConfigError(f"{self.title} has several applications. Give each its own `args.grpc_port`.")
-        app.args["grpc_port"] = port
-        self.models[app.name] = config.model_copy(update={"grpc_port": port})
+            raise ConfigError(f"{self.title} has several applications. Give each its own `args.{key}`.")
+        self.update_args(app, **{key: value})
 
 
 def read_config_file(path: Path | None) -> ConfigFile:

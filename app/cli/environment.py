@@ -9,6 +9,7 @@ from pathlib import Path
 
 from huggingface_hub import constants as hub
 
+from app.registry.state_dir import data_folder
 from app.sources import cache_folder
 
 _PRELOAD = "RAY_preload_python_modules"
@@ -80,16 +81,14 @@ def private_home(folder: Path) -> dict[str, str]:
     token = folder / ".ray/auth_token"  # Ray would make one too, but announce it at every start
     token.touch(mode=0o600)
     token.write_text(secrets.token_hex(32))
-    caches = {"HF_HOME": hub.HF_HOME, "ROUNDHOUSE_CACHE": str(cache_folder(""))}  # they may not exist yet
-    return _PRIVACY | caches | {"HOME": str(folder)}
+    # These may not exist yet, and would then be created in `folder`.
+    lasting = {"HF_HOME": hub.HF_HOME, "ROUNDHOUSE_CACHE": cache_folder(""), "ROUNDHOUSE_DATA": data_folder()}
+    return _PRIVACY | {name: str(path) for name, path in (lasting | {"HOME": folder}).items()}
 
 
 @contextmanager
 def local_ray_environment() -> Iterator[None]:
     """Set this process's environment for a local Ray. Enter it before importing Ray."""
     with tempfile.TemporaryDirectory(prefix="roundhouse-") as home:
-        defaults = _TUNING | {
-            "ROUNDHOUSE_TMPDIR": home
-        }  # so that a temporary `state_dir` ends with the server
-        os.environ.update(defaults | dict(os.environ) | private_home(Path(home)))
+        os.environ.update(_TUNING | dict(os.environ) | private_home(Path(home)))
         yield

@@ -8,6 +8,7 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from ray import serve
@@ -19,10 +20,14 @@ from app.cli.config_file import ConfigFile
 from app.cli.environment import direct_ingress_variables
 from app.cli.local_ray import LocalRay, local_ray
 from app.cli.ray_processes import RayNeeds
+from app.cli.resources import deployment_requirements
 from app.config import INGRESS, REGISTRY
 from app.deployments import controller
 from app.deployments.registry import REPORT_PERIOD_S
 from app.errors import ConfigError, LoadError
+from app.registry.database import Database
+from app.registry.keys import check_exposure, environment_keys
+from app.registry.saved_state import SavedState
 
 _POLL_S = 0.25
 _OTHER_PORT = "choose another with --port or `http_options.port`"
@@ -102,7 +107,8 @@ def _print_urls(file: ConfigFile) -> None:
             print(f"gRPC is at {_local_address(file.serve.http_options.host, config.grpc_port)}", flush=True)
         if app.route_prefix:
             url = server_url(file.serve.http_options) + app.route_prefix.rstrip("/")
-            print(f"Ready at {url}/v1 with {', '.join(config.owners)}. Console: {url}/", flush=True)
+            models, state = ", ".join(config.owners), config.state_dir
+            print(f"Ready at {url}/v1 with {models}. Console: {url}/ (state in {state})", flush=True)
 
 
 def deploy(config: ServeDeploySchema) -> None:
@@ -142,6 +148,16 @@ def server_url(http: HTTPOptionsSchema) -> str:
 
 def _local_address(host: str, port: int) -> str:
     return _host_and_port({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
+
+
+def check_keys(file: ConfigFile) -> None:
+    """Raise if an application would be open to the network. Its ingress would refuse too, but later."""
+    for app, config in file.applications:
+        assert config.state_dir
+        variables = os.environ | deployment_requirements(app, config)[INGRESS].runtime_env["env_vars"]
+        with (database := Database(Path(config.state_dir))).read() as connection:
+            keys = [*environment_keys(variables), SavedState.read(database, connection).keys]
+        check_exposure(config, file.serve.http_options.host, has_key=any(keys))
 
 
 def check_addresses(file: ConfigFile) -> None:

@@ -80,14 +80,15 @@ class Config(Section):
 
     models: Annotated[dict[Name, Annotated[ModelConfig, Field(discriminator="kind")]], Field(min_length=1)]
     aliases: dict[Name, Weights] = {}
-    state_dir: Source | None = None
+    state_dir: Source | None = None  # None: see `default_state_dir`
+    allow_anonymous: bool = False  # lets a server that has no key listen beyond loopback
     grpc_port: Annotated[int, Field(ge=1, le=65535)] | None = None  # None: no gRPC
     max_request_mib: PositiveFloat = 64
     max_upload_mib: PositiveFloat = 4096  # of one pushed version or one file
     max_files_mib: PositiveFloat = 4096  # of all the files of one key
     share_prefix_cache: bool = False  # among team keys
     cors_origins: list[Annotated[str, AfterValidator(_check_origin)]] = []
-    allowed_hosts: list[Annotated[str, AfterValidator(host_name)]] = []  # empty: all
+    allowed_hosts: list[Annotated[str, AfterValidator(host_name)]] = []  # empty: see `SiteMiddleware`
     strict_requests: bool = False
     response_store: Annotated[ResponseStoreConfig | None, BeforeValidator(expand_switch)] = (
         ResponseStoreConfig()

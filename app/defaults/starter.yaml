@@ -2,7 +2,7 @@
 # `roundhouse check` validates it, `roundhouse pull` prepares it for offline use, `roundhouse serve` runs it.
 # Relative paths start from the folder that the server runs in.
 
-# Before you open it to the network with 0.0.0.0, set ROUNDHOUSE_API_KEY.
+# On 0.0.0.0, other machines can reach it. It then needs ROUNDHOUSE_API_KEY.
 http_options: {host: 127.0.0.1, port: 8000}
 
 applications:
@@ -11,19 +11,16 @@ applications:
 
     # What each model is. Every name here, an adapter's too, is a `model` to clients.
     args:
-      # allowed_hosts: [localhost, 127.0.0.1] # recommended without a key, against DNS rebinding
-      # state_dir: ./state # keeps what the admin routes change across restarts
+      # state_dir: ./state # for pushed versions, keys and usage; by default, this file has a folder for them
       models:
         chat:
           kind: generator
           source: HuggingFaceTB/SmolLM2-360M-Instruct # a hub id, a folder or a GGUF file
-          arithmetic: fast # integer or bfloat16 products, where the weights and the CPU allow them
           # adapters: # PEFT LoRA adapters for this model, each a folder or a hub id
           #   sql: ./adapters/sql
           # adapter_dir: ./more-adapters # every subfolder is an adapter, also one added later
           # context_length: 4096 # tokens of prompt and answer together
           # kv_cache_gb: 1 # memory for the contexts of all running requests
-          # kv_cache_dtype: float16 # twice as many tokens in that memory
           # quantization: int8 # or int4: smaller and faster weights, at a cost in accuracy
 
         embed:

@@ -4,15 +4,15 @@ import asyncio
 from pathlib import Path
 
 from ray.serve._private.utils import asyncio_grpc_exception_handler
+from ray.serve.config import HTTPOptions
 
-from app.deployments import controller
 from app.gateway.gateway import Gateway
 from app.grpc.server import GrpcServer
 from app.registry.keys import ApiKeys
 
 
-async def start_grpc_server(gateway: Gateway, keys: ApiKeys, port: int) -> GrpcServer:
-    http, tls = await asyncio.to_thread(controller.http_options), None
+async def start_grpc_server(gateway: Gateway, keys: ApiKeys, http: HTTPOptions, port: int) -> GrpcServer:
+    tls = None
     if http.ssl_keyfile and http.ssl_certfile:
         tls = Path(http.ssl_keyfile).read_bytes(), Path(http.ssl_certfile).read_bytes()
     # Serve may use gRPC on another event loop, and the two then log errors that mean nothing.

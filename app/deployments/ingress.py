@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import os
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import Context
@@ -14,6 +15,7 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from app.config import Config
+from app.deployments import controller
 from app.deployments.backend import RayBackend
 from app.deployments.http_server import limit_http_server
 from app.deployments.loopback import confine_to_loopback
@@ -28,6 +30,7 @@ from app.messages import Result
 from app.metrics import MetricSamples
 from app.registry.catalog import AdapterEntry
 from app.registry.changes import Change
+from app.registry.keys import STALE_AFTER_S, check_exposure, environment_keys
 from app.registry.state import Arguments, IngressReport, RegistrySnapshot
 from app.registry.view import RegistryView
 
@@ -49,19 +52,21 @@ class Ingress:
         snapshot: RegistrySnapshot = await registry.snapshot.remote(self._id, IngressReport(), {})
         assert snapshot.catalog
         self._view = RegistryView(config, snapshot.states, snapshot.catalog)
+        self._view.fresh_until = time.monotonic() + STALE_AFTER_S
         inbox, states = Inbox(), self._view.states
         self._backends = {name: RayBackend(name, each, inbox, states[name]) for name, each in handles.items()}
         self.responses = RegistryResponses(self._registry)
         self._gateway = Gateway(self._view, self._backends, self)
         self._refresh_lock = asyncio.Lock()  # or an older snapshot could arrive after a newer one
         self._look_ups: dict[str, asyncio.Task[None]] = {}
-        keys = os.environ.get("ROUNDHOUSE_API_KEY"), os.environ.get("ROUNDHOUSE_ADMIN_KEY")
-        self._app = create_app(self._gateway, *keys)
+        keys, http = environment_keys(os.environ), await asyncio.to_thread(controller.http_options)
+        is_exposed = check_exposure(config, http.host, has_key=any([*keys, snapshot.catalog.keys]))
+        self._app = create_app(self._gateway, *keys, is_exposed=is_exposed)
         self._grpc = None
         if config.grpc_port:
             from app.deployments.grpc_server import start_grpc_server  # without gRPC, it is never imported
 
-            self._grpc = await start_grpc_server(self._gateway, self._app.state.keys, config.grpc_port)
+            self._grpc = await start_grpc_server(self._gateway, self._app.state.keys, http, config.grpc_port)
         gc.freeze()  # a full collection of all that has been imported would pause every stream
         loops = poll_registry(self.refresh), poll_registry(self._gateway.records.save)
         self._tasks = [
@@ -78,11 +83,17 @@ class Ingress:
                 await self._grpc.stop(DRAIN_S)
             async with asyncio.timeout(POLL_TIMEOUT_S):
                 await self._gateway.records.save()
+                async with self._refresh_lock:
+                    for task in self._tasks:
+                        task.cancel()
+                await self._registry.call("sign_off", self._id)
 
     async def refresh(self) -> None:
         async with self._refresh_lock:
             report, samples = self._gateway.report(), self._gateway.meter.flush()
+            asked_at = time.monotonic()
             self._gateway.update(await self._registry.poll("snapshot", self._id, report, samples))
+            self._view.fresh_until = asked_at + STALE_AFTER_S
         for name, backend in self._backends.items():
             backend.update(self._view.states[name])
 

@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass
 
+from app.registry.keys import STALE_AFTER_S
 from app.registry.state import IngressReport
 
 
@@ -15,7 +16,7 @@ class IngressPoll:
 
 
 class PollTracker:
-    """Keeps each ingress replica's latest poll for `timeout_s`."""
+    """Keeps each ingress replica's latest poll. One counts as recent for `timeout_s`."""
 
     def __init__(self, timeout_s: float) -> None:
         self.running: set[str] | None = None  # according to Serve, once it has answered
@@ -24,11 +25,13 @@ class PollTracker:
 
     def add(self, ingress: str, report: IngressReport) -> None:
         self._polls[ingress] = IngressPoll(report, time.monotonic())
+        self._polls = self._since(STALE_AFTER_S)
+
+    def forget(self, ingress: str) -> None:
+        self._polls.pop(ingress, None)
 
     def recent(self) -> dict[str, IngressPoll]:
-        oldest = time.monotonic() - self._timeout_s
-        self._polls = {key: poll for key, poll in self._polls.items() if poll.time > oldest}
-        return self._polls
+        return self._since(self._timeout_s)
 
     def peers_of(self, caller: str) -> dict[str, IngressReport]:
         """Return the reports of the other ingress replicas that take requests."""
@@ -40,7 +43,19 @@ class PollTracker:
 
         A running replica may not have polled, because this registry has just started or has been replaced.
         """
-        if self.running is None:
-            return False
-        versions = dict.fromkeys(self.running) | {key: p.report.version for key, p in self.recent().items()}
-        return all(theirs == version for key, theirs in versions.items() if key != caller)
+        return self.running is not None and not self._count_without(version, caller, self.recent())
+
+    def count_unconfirmed(self, version: str, caller: str) -> int:
+        """Count the other ingress replicas that may lack a version, and may still accept teams' keys.
+
+        That includes one that is cut off, even once Serve has given it up, as clients may still reach it.
+        """
+        return self._count_without(version, caller, self._since(STALE_AFTER_S))
+
+    def _count_without(self, version: str, caller: str, polls: dict[str, IngressPoll]) -> int:
+        versions = dict.fromkeys(self.running or ()) | {key: p.report.version for key, p in polls.items()}
+        return sum(theirs != version for key, theirs in versions.items() if key != caller)
+
+    def _since(self, seconds_ago: float) -> dict[str, IngressPoll]:
+        oldest = time.monotonic() - seconds_ago
+        return {key: poll for key, poll in self._polls.items() if poll.time > oldest}

@@ -5,7 +5,6 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 from ray import serve
@@ -14,20 +13,25 @@ from app.config import INGRESS, Config
 from app.deployments.loopback import confine_to_loopback
 from app.deployments.polls import PollTracker
 from app.deployments.reports import ReplicaReport, ReportReply, ReportTracker
+from app.deployments.state_dir import RegistryFolder
 from app.deployments.watcher import ReplicaWatcher
-from app.errors import RoundhouseError, as_value
+from app.errors import Forbidden, RoundhouseError, as_value
 from app.messages import Result
 from app.metrics import Meter, MetricSamples
 from app.registry.catalog import AdapterEntry
-from app.registry.changes import Change, SetAlias, SetLoaded, SetPower, VersionChange
+from app.registry.changes import Change, RevokeKey, SetAlias, SetLoaded, SetPower, VersionChange
+from app.registry.decisions import DecisionStore
 from app.registry.responses import ResponseStore
 from app.registry.state import DesiredState, IngressReport, RegistrySnapshot
 from app.registry.stores import Stores
+from app.registry.uploads import UploadStore
 
 logger = logging.getLogger("ray.serve")
 REPORT_PERIOD_S = 1.0
 POLL_TIMEOUT_S = 3.0
 _REPLICA_TIMEOUT_S = 5 * REPORT_PERIOD_S  # after which a change no longer waits for a replica
+# Beside changes to the catalog, these save what users give us. Every version, file and batch is an upload.
+_MUST_LAST = {method.__qualname__ for method in (UploadStore.write, DecisionStore.set_feedback)}
 
 
 async def poll_registry(call: Callable[[], Awaitable[None]]) -> None:
@@ -47,10 +51,12 @@ class RegistryReplica:
     then reads the catalog from disk, and the next polls and reports restore the rest.
     """
 
-    def __init__(self, config: Config, state_dir: Path, revisions: dict[str, str | None]) -> None:
+    def __init__(self, config: Config, origin: str, revisions: dict[str, str | None]) -> None:
         confine_to_loopback()
         self._app, self._config = serve.get_replica_context().app_name, config
-        self._stores = Stores(config, state_dir, revisions)
+        self._folder = RegistryFolder(config, origin, self._app)
+        self._not_lasting = self._folder.why_not_lasting()
+        self._stores = Stores(config, self._folder.path, revisions)
         self._store = self._stores.catalog
         self._responses = ResponseStore(config.response_store)
         self._meter = Meter()
@@ -101,7 +107,13 @@ class RegistryReplica:
             self._polls.peers_of(ingress),
             draining=self._draining_since is not None,
             has_batches=self._stores.batches.has_work,
+            unconfirmed_replicas=self._polls.count_unconfirmed(catalog.version, ingress),
+            not_lasting=self._not_lasting,
         )
+
+    async def sign_off(self, ingress: str) -> None:
+        """Forget an ingress replica that has finished its last request."""
+        self._polls.forget(ingress)
 
     async def metrics(self, samples: MetricSamples) -> MetricSamples:
         self._meter.merge(samples)
@@ -116,6 +128,8 @@ class RegistryReplica:
 
     async def change(self, ingress: str, change: Change) -> RoundhouseError | None:
         """Apply a change, and wait until the replicas that it affects have it. The caller polls next."""
+        if self._not_lasting and not isinstance(change, RevokeKey):  # a key from before can always be revoked
+            return Forbidden(self._not_lasting)
         if error := await as_value(asyncio.to_thread(self._store.apply, change)):
             return error
         deadline = time.monotonic() + _REPLICA_TIMEOUT_S
@@ -127,6 +141,8 @@ class RegistryReplica:
 
     async def run(self, method: Callable[..., Result], *args: Any) -> Result | RoundhouseError:
         """Call a method of one of the `Stores`. Model replicas download pushed versions this way too."""
+        if self._not_lasting and method.__qualname__ in _MUST_LAST:
+            return Forbidden(self._not_lasting)
         return await as_value(self._read_files(self._stores.run, method, *args))
 
     async def responses(self, method: str, *args: Any) -> Any:
@@ -169,4 +185,5 @@ class RegistryReplica:
         """Scan the watched folders, and then sleep long enough that scanning takes 2% of a core."""
         start = time.process_time()
         await asyncio.to_thread(self._stores.scan)
+        self._not_lasting = await asyncio.to_thread(self._folder.why_not_lasting)  # a node may have joined
         await asyncio.sleep(min(50 * (time.process_time() - start), 30))

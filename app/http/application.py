@@ -21,11 +21,12 @@ from app.http.console.openapi import with_examples
 from app.http.embeddings import classify, cohere, rerank, tei, vectors
 from app.http.embeddings import openai as openai_embeddings
 from app.http.errors import error_response
-from app.http.guard import GuardMiddleware, HostMiddleware
+from app.http.guard import GuardMiddleware
 from app.http.openai import models as openai_models
 from app.http.openai import routes as openai
 from app.http.openai import tokenize
 from app.http.responses import routes as responses
+from app.http.sites import SiteMiddleware
 from app.registry.keys import ApiKeys
 
 _ROUTES = (
@@ -61,6 +62,7 @@ _EXPOSED_HEADERS = (
     "X-Route-Fallback",
     "X-Route-Label",
     "X-Steering",
+    "X-Truncated",
 )
 
 
@@ -83,10 +85,18 @@ class _Application(FastAPI):
         return with_examples(document, self.state.gateway.view)
 
 
-def create_app(gateway: Gateway, api_key: str | None, admin_key: str | None = None) -> FastAPI:
+def create_app(
+    gateway: Gateway, api_key: str | None, admin_key: str | None = None, is_exposed: bool = False
+) -> FastAPI:
     app = _Application(title="Roundhouse", docs_url=None, redoc_url=None)
     app.state.gateway = gateway
-    app.state.keys = ApiKeys(api_key, admin_key, lambda: app.state.gateway.view.catalog.keys)
+    app.state.keys = ApiKeys(
+        api_key,
+        admin_key,
+        lambda: app.state.gateway.view.catalog.keys,
+        lambda: app.state.gateway.view.is_stale,
+        is_exposed,
+    )
     for routes in _ROUTES:
         app.include_router(routes.router)
     for error in (RoundhouseError, RequestValidationError, HTTPException, Exception):
@@ -96,6 +106,5 @@ def create_app(gateway: Gateway, api_key: str | None, admin_key: str | None = No
         GuardMiddleware, keys=app.state.keys, max_mib=config.max_request_mib, strict=config.strict_requests
     )
     app.add_middleware(ConsoleMiddleware)
-    if config.allowed_hosts:
-        app.add_middleware(HostMiddleware, patterns=config.allowed_hosts)
+    app.add_middleware(SiteMiddleware, config=config, keys=app.state.keys)
     return app

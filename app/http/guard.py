@@ -2,14 +2,13 @@
 
 import asyncio
 from contextlib import AsyncExitStack, suppress
-from fnmatch import fnmatchcase
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from app.config.application import host_name
-from app.errors import InvalidRequest, RoundhouseError
+from app.errors import RoundhouseError
+from app.http.admin.unknown_input import refuse_unknown_input
 from app.http.bodies import BodyReader
 from app.http.errors import error_response, route_path
 from app.http.uploads import is_upload
@@ -17,26 +16,8 @@ from app.protocol.headers import CLIENT_TIMEOUT_S, offered_keys, set_request_con
 from app.protocol.ignored import IgnoredInputs, current_ignored
 from app.registry.keys import ApiKeys, current_caller
 
-_OPEN_ROUTES = ("/health", "/ready")  # probes carry no key
+OPEN_ROUTES = ("/health", "/ready")  # probes carry no key
 BATCH_CALLER = "roundhouse.batch_caller"  # in the ASGI scope of a batch's line, which has no host and no key
-
-
-class HostMiddleware:
-    """Answers only the `allowed_hosts`, so that a web page cannot reach the server by DNS rebinding."""
-
-    def __init__(self, app: ASGIApp, patterns: list[str]) -> None:
-        self._app, self._patterns = app, patterns
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        is_remote = scope["type"] == "http" and BATCH_CALLER not in scope
-        if is_remote and route_path(scope) not in _OPEN_ROUTES:  # a probe names an address
-            request = Request(scope)
-            host = host_name(request.headers.get("Host", ""))
-            if not any(fnmatchcase(host, pattern) for pattern in self._patterns):
-                error = InvalidRequest(f"The host {host[:255]!r} is not in the server's `allowed_hosts`.")
-                app = await error_response(request, error)
-        await app(scope, receive, send)
 
 
 class GuardMiddleware:
@@ -58,7 +39,7 @@ class GuardMiddleware:
         request = Request(scope, receive)
         # Serve adds `X-Request-Id` if the client did not, and repeats it in the reply.
         set_request_context(request.headers)
-        if route_path(scope) in _OPEN_ROUTES:  # they answer at once, and read no body
+        if route_path(scope) in OPEN_ROUTES:  # they answer at once, and read no body
             await self._app(scope, receive, send)
             return
         async with AsyncExitStack() as stack:
@@ -113,5 +94,6 @@ async def _cancel_and_wait(handler: asyncio.Future[None]) -> None:
 
 
 async def require_admin(request: Request) -> None:
-    """A FastAPI dependency that raises unless the request has the admin key."""
+    """A FastAPI dependency that raises unless the request has the admin key, and only input that is known."""
     request.app.state.keys.check_admin(current_caller.get())
+    await refuse_unknown_input(request)

@@ -1,17 +1,22 @@
 """API keys: who is calling, what they may use, and who may change the server."""
 
 import hashlib
+import ipaddress
 import secrets
+import socket
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from app.config import unversioned
-from app.errors import InvalidApiKey, ModelNotAllowed
+from app.config import Config, unversioned
+from app.errors import InvalidApiKey, LoadError, ModelNotAllowed, ModelUnavailable
 from app.registry.catalog import TeamKey
 
 # The names in the usage figures of callers who have no team key.
 ADMIN, API, ANONYMOUS = RESERVED_NAMES = ("admin", "api", "anonymous")
+# An ingress replica that has not heard from the registry for this long may have missed a revocation.
+# Replacing a registry, or its node, takes less.
+STALE_AFTER_S = 60
 _MAX_NAMES_IN_ERROR = 50
 
 
@@ -69,10 +74,12 @@ class ApiKeys:
     api: str | None = None
     admin: str | None = None  # it also allows everything that the API key does
     team_keys: Callable[[], Mapping[str, TeamKey]] = dict  # by digest
+    is_stale: Callable[[], bool] = bool  # whether `team_keys` may lack a revocation
+    is_exposed: bool = False  # if so, a key is required even while there is no team's key
 
     @property
     def are_required(self) -> bool:
-        return bool(self.api or self.team_keys())
+        return bool(self.api or self.is_exposed or self.team_keys())
 
     def authenticate(self, offered: Sequence[bytes]) -> Caller:
         """Return the caller that one of a request's keys stands for, or raise if a key is needed."""
@@ -84,6 +91,11 @@ class ApiKeys:
             return Caller()
         for key in filter(None, map(self.team_keys().get, map(key_digest, offered))):
             check_not_revoked(key, self.team_keys())
+            if self.is_stale():
+                raise ModelUnavailable(
+                    f"The key '{key.name}' cannot be checked, because this replica has not heard from the "
+                    f"registry for over {STALE_AFTER_S} s. Send the request again."
+                )
             return Caller(key.name, key)
         raise InvalidApiKey(
             "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'X-Api-Key: KEY'."
@@ -96,6 +108,32 @@ class ApiKeys:
             )
         if not caller.is_admin:
             raise InvalidApiKey("This route needs the admin key. Send it as 'Authorization: Bearer KEY'.")
+
+
+def environment_keys(variables: Mapping[str, str]) -> tuple[str | None, str | None]:
+    """Return the API key and the admin key. A blank variable is no key."""
+    api, admin = (variables.get(name, "").strip() for name in ("ROUNDHOUSE_API_KEY", "ROUNDHOUSE_ADMIN_KEY"))
+    return api or None, admin or None
+
+
+def check_exposure(config: Config, host: str | None, has_key: bool) -> bool:
+    """Return whether a server on `host` must always require a key. Raise if it must, and has none."""
+    is_exposed = not (config.allow_anonymous or _is_loopback(host))
+    if is_exposed and not has_key:
+        raise LoadError(
+            f"The server has no key, so on {host or 'every interface'} anyone could use it. "
+            "Set ROUNDHOUSE_API_KEY to a secret that is not empty, or listen on 127.0.0.1 with --host or "
+            "`http_options.host`. To open it to all, give --allow-anonymous or `args.allow_anonymous: true`."
+        )
+    return is_exposed
+
+
+def _is_loopback(host: str | None) -> bool:
+    try:
+        addresses = socket.getaddrinfo(host or "0.0.0.0", None)
+    except (OSError, UnicodeError):
+        return False
+    return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in addresses)
 
 
 def check_not_revoked(key: TeamKey, keys: Mapping[str, TeamKey]) -> None:

@@ -62,6 +62,8 @@ class RegistrySnapshot:
     peers: dict[str, IngressReport] = field(default_factory=dict)  # the other ingress replicas
     draining: bool = False  # the server is about to stop
     has_batches: bool = False  # some batch has not ended
+    unconfirmed_replicas: int = 0  # the other ingress replicas that may be serving from an older catalog
+    not_lasting: str | None = None  # why changes would be lost, and so are refused
 
 
 class ResponseStoreClient(Protocol):

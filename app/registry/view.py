@@ -3,6 +3,7 @@
 import hashlib
 import math
 import random
+import time
 from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import replace
@@ -31,14 +32,23 @@ class RegistryView:
         self.catalog = catalog
         self.states = {name: states[name] for name in config.models}
         self.draining = self.has_batches = False
+        self.unconfirmed_replicas = 0
+        self.not_lasting: str | None = None
+        self.fresh_until = math.inf  # on the monotonic clock. An ingress replica sets it after each poll
         self._peer_counts: list[RequestCounts] = []
 
     def update(self, snapshot: RegistrySnapshot) -> None:
         self.catalog = snapshot.catalog or self.catalog
         self.draining, self.has_batches = snapshot.draining, snapshot.has_batches
+        self.unconfirmed_replicas, self.not_lasting = snapshot.unconfirmed_replicas, snapshot.not_lasting
         self._peer_counts = [peer.counts for peer in snapshot.peers.values()]
         for name in self.states.keys() & snapshot.states.keys():  # they differ during a redeploy
             self.states[name] = snapshot.states[name]
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether the registry has been out of reach for so long that teams' keys are not accepted."""
+        return time.monotonic() > self.fresh_until
 
     @property
     def ingress_replicas(self) -> int:

@@ -105,7 +105,7 @@ class HostCluster:
         stages = [{"num_cpus": 0.1, "resources": {host.name: 1}} for host in self.workers]
         models = {"chat": model} | ({} if shares_state else {"split": model | {"pipeline_stages": stages}})
         state_dir = (self.shared if shares_state else self._base.parent) / "state"
-        document = serve_file(models, deployments, state_dir=str(state_dir))
+        document = serve_file(models, deployments, state_dir=str(state_dir), allow_anonymous=True)
         document |= {"http_options": {"host": "0.0.0.0", "port": PORT}}
         arguments = f"{self.head.address}:6379", json.dumps(document)
         self.head.run(sys.executable, "-c", _DEPLOY, *arguments, variables=self._variables)

@@ -75,7 +75,7 @@ def test_the_grpc_port_must_be_free_and_not_that_of_http():
 
     file = config({})
     file.serve.http_options = HTTPOptionsSchema(host="127.0.0.1", port=port)
-    file.set_grpc_port(port)
+    file.override("grpc_port", port)
     assert file.serve.applications[0].args["grpc_port"] == port
     with pytest.raises(ConfigError, match=f"HTTP has port {port}"):
         check_addresses(file)
@@ -86,7 +86,7 @@ def test_two_applications_cannot_share_a_grpc_port():
     [first] = document["applications"]
     document["applications"].append(first | {"name": "second", "route_prefix": "/second"})
     with pytest.raises(ConfigError, match="several applications"):
-        check_document(document, "The file").set_grpc_port(50051)
+        check_document(document, "The file").override("grpc_port", 50051)
     first["args"]["grpc_port"] = 50051
     with pytest.raises(ConfigError, match="50051 is also the port of HTTP or of another application"):
         check_document(document, "The file")

@@ -96,7 +96,7 @@ def test_the_pages_need_the_admin_key_and_a_wrong_one_replaces_nothing(visit):
     press(page, "Unlock")
 
     expect(page.get_by_text("There are no team keys yet.")).to_be_visible()
-    expect(page.locator("#admin-problem")).to_contain_text("This server has no state_dir")
+    expect(page.locator("#admin-problem")).to_be_empty()
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """When a change may be acknowledged."""
 
 from app.deployments.polls import PollTracker
+from app.registry.keys import STALE_AFTER_S
 from app.registry.state import IngressReport
 
 
@@ -22,3 +23,19 @@ def test_a_draining_ingress_is_waited_for_only_while_it_polls():
         polls.running = {"caller"}
         polls.add("draining", IngressReport("old"))
         assert polls.others_have("new", "caller") == is_forgotten
+
+
+def test_an_ingress_that_serve_has_given_up_is_unconfirmed_until_it_signs_off_or_is_stale(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("app.deployments.polls.time.monotonic", lambda: now[0])
+    polls = PollTracker(timeout_s=5)
+    polls.running = {"caller"}
+    for ingress in ("caller", "cut off", "ended"):
+        polls.add(ingress, IngressReport("old"))
+    now[0] = STALE_AFTER_S - 1
+    assert polls.others_have("new", "caller")  # so a change does not wait for them
+    assert [polls.count_unconfirmed(version, "caller") for version in ("old", "new")] == [0, 2]
+    polls.forget("ended")
+    assert polls.count_unconfirmed("new", "caller") == 1
+    now[0] += 2
+    assert polls.count_unconfirmed("new", "caller") == 0

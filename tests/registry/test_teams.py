@@ -1,11 +1,15 @@
 """Keys, usage and the decision log, through the routes."""
 
+import time
+from dataclasses import replace
+
 import pytest
 
 from app.encoders.router.examples import Example, read_examples
 from app.errors import RateLimited
 from app.gateway.rate_limits import RateLimiter
 from app.registry.catalog import TeamKey
+from app.registry.keys import STALE_AFTER_S
 from app.registry.usage import Usage, UsageStore
 from tests.registry.in_process import MODELS, adapter_files, bearer, json_lines, serving, zipped
 
@@ -138,11 +142,29 @@ def test_usage_that_is_saved_twice_or_out_of_order_counts_once(admin):
     assert [row["requests"] for row in admin.get("/v1/usage").json()["data"]] == [7]
 
 
-def test_without_a_state_dir_changes_say_that_they_will_not_last(admin):
-    assert admin.post("/v1/keys", json={"name": "one"}).json()["warning"] is None
+def test_a_revocation_says_what_is_unconfirmed(admin):
+    new_key(admin, "one"), new_key(admin, "two")
+    confirmed = {"name": "one", "revoked": True, "unconfirmed_replicas": 0, "warning": None}
+    assert admin.delete("/v1/keys/one").json() == confirmed
+
     gateway = admin.registry.gateway
-    gateway.config = gateway.config.model_copy(update={"state_dir": None})
-    assert "until the server ends" in admin.post("/v1/keys", json={"name": "two"}).json()["warning"]
+    update = gateway.update
+    gateway.update = lambda snapshot: update(replace(snapshot, unconfirmed_replicas=1))
+    reply = admin.delete("/v1/keys/two").json()
+    assert reply["unconfirmed_replicas"] == 1
+    assert "stops accepting teams' keys within 60 s" in reply["warning"]
+
+
+def test_an_ingress_that_is_cut_off_for_long_accepts_only_the_keys_of_its_environment(tmp_path):
+    with serving(tmp_path, api_key="old") as admin:
+        keys, view = (
+            (new_key(admin), bearer("old"), bearer("admin"), bearer("x")),
+            admin.registry.gateway.view,
+        )
+        view.fresh_until = time.monotonic()
+        assert [chat(admin, key).status_code for key in keys] == [503, 200, 200, 401]
+        view.fresh_until += STALE_AFTER_S
+        assert [chat(admin, key).status_code for key in keys] == [200, 200, 200, 401]
 
 
 def decide(admin, text, key=None):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from app.cli.arguments import add_url, connect
-from app.cli.terminal import print_note, print_warning
+from app.cli.terminal import print_note
 from app.errors import ConfigError, LoadError, RemoteError
 
 if TYPE_CHECKING:
@@ -74,7 +74,6 @@ def _start(server: "Connection", arguments: argparse.Namespace) -> str:
         server.request("DELETE", f"/v1/files/{file['id']}")
         raise
     print_note(f"Started {batch['id']}.")
-    print_warning(batch)
     return str(batch["id"])
 
 

@@ -23,9 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     revoke = commands.add("revoke", _revoke)
     revoke.add_argument("name", metavar="NAME")
-    revoke.add_argument(
-        "--purge", action="store_true", help="forget it too. With no key left, none is required"
-    )
+    revoke.add_argument("--purge", action="store_true", help="also remove it from the list")
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -1,6 +1,7 @@
 """`roundhouse serve`: runs the server on a local Ray."""
 
 import argparse
+from pathlib import Path
 
 from app.cli.arguments import add_config, between
 from app.errors import ConfigError
@@ -12,6 +13,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--port", type=between(1, 65535, int), help="default: the config's, else 8000")
     parser.add_argument(
         "--grpc-port", type=between(1, 65535, int), help="also serve gRPC; default: the config's, else off"
+    )
+    parser.add_argument(
+        "--state-dir", metavar="FOLDER", help="default: the config's, else a folder for this config or model"
+    )
+    parser.add_argument(
+        "--allow-anonymous", action="store_true", help="let a server with no key listen beyond loopback"
     )
     add = parser.add_argument_group("without a config").add_argument
     add("--model", metavar="ID", help="a generator: a hub id, a folder or a GGUF file")
@@ -35,17 +42,19 @@ def run(arguments: argparse.Namespace) -> None:
 
     from app.cli.environment import local_ray_environment
 
+    home = Path.home()
     with local_ray_environment():
-        _serve(arguments)
+        _serve(arguments, home)
 
 
-def _serve(arguments: argparse.Namespace) -> None:
+def _serve(arguments: argparse.Namespace, home: Path) -> None:
     # Ray reads its environment variables on import, so these imports must wait until they are set.
     from app.cli.config_file import read_config_file
     from app.cli.downloads import download_for_startup
     from app.cli.resources import check_resources, local_resources
-    from app.cli.server import check_addresses, run_server
+    from app.cli.server import check_addresses, check_keys, run_server
     from app.cli.single_model import single_model_config
+    from app.cli.state_dirs import holding_state_dirs, origin_of, settle_folders
 
     available = local_resources()
     if arguments.model is None:
@@ -56,14 +65,20 @@ def _serve(arguments: argparse.Namespace) -> None:
     # Default to loopback, where Ray would listen on every interface.
     http.host = arguments.host or (http.host if "host" in http.model_fields_set else "127.0.0.1")
     http.port = arguments.port or http.port
-    if arguments.grpc_port:
-        file.set_grpc_port(arguments.grpc_port)
+    for key in ("grpc_port", "state_dir"):
+        if (value := getattr(arguments, key)) is not None:
+            file.override(key, value)
+    for app, _ in file.applications if arguments.allow_anonymous else ():
+        file.update_args(app, allow_anonymous=True)
+    settle_folders(file, origin_of(arguments.config, arguments.model, home), home)
     check_addresses(file)
+    check_keys(file)
     for warning in file.warnings + check_resources(file, available):
         print(warning)
-    download_for_startup(file)
-    check_addresses(file)  # a port may have been taken during a long download
-    run_server(file)
+    with holding_state_dirs(file):
+        download_for_startup(file)
+        check_addresses(file)  # a port may have been taken during a long download
+        run_server(file)
 
 
 def _parse_adapter(text: str) -> tuple[str, str]:

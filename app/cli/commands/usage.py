@@ -6,7 +6,7 @@ import json
 import sys
 
 from app.cli.arguments import add_url, connect
-from app.cli.terminal import format_table, print_warning
+from app.cli.terminal import format_table
 
 _NAMES = ["day", "key", "model"]
 _COUNTS = ["requests", "prompt_tokens", "cached_tokens", "completion_tokens"]
@@ -42,4 +42,3 @@ def run(arguments: argparse.Namespace) -> None:
             [str(row[key]) for key in _NAMES] + [f"{row[key]:,}" for key in _COUNTS] for row in [*rows, total]
         ]
         print(format_table([[key.upper().replace("_", " ") for key in _NAMES + _COUNTS], *cells]))
-    print_warning(reply)

@@ -11,7 +11,7 @@ from pydantic import StringConstraints
 
 from app.errors import InvalidRequest, ModelNotFound, NotFound
 from app.gateway.gateway import Gateway
-from app.http.admin.replies import changed
+from app.http.admin.unknown_input import refuse_unknown_input
 from app.http.guard import require_admin
 from app.http.inputs import GatewayDep
 from app.http.replies import Json
@@ -35,7 +35,7 @@ class FeedbackRequest(RequestBody):
     label: Annotated[str, StringConstraints(strip_whitespace=True, max_length=256)] | None = None
 
 
-@router.post("/v1/feedback")
+@router.post("/v1/feedback", dependencies=[Depends(refuse_unknown_input)])
 async def give_feedback(body: FeedbackRequest, gateway: GatewayDep) -> Json:
     """Label the decision that a reply's `X-Decision-Id` names. A key can label only its own decisions."""
     owner, label = current_caller.get().visible_owner, OUT_OF_SCOPE if body.label == "" else body.label
@@ -43,7 +43,7 @@ async def give_feedback(body: FeedbackRequest, gateway: GatewayDep) -> Json:
     for wait_s in _ARRIVAL_WAITS_S if gateway.view.ingress_replicas > 1 else (0,):
         await asyncio.sleep(wait_s)
         if await gateway.registry.run(DecisionStore.set_feedback, owner, body.decision_id, label):
-            return changed(gateway, {"decision_id": body.decision_id, "label": label})
+            return Json({"decision_id": body.decision_id, "label": label})
     message = f"There is no decision {body.decision_id!r}. It has left the log, or belongs to another key."
     raise NotFound(message, "decision_id")
 
@@ -85,9 +85,7 @@ async def clear_decisions(gateway: GatewayDep, name: RouterQuery = None) -> Json
     """Delete a router's logged decisions, with their labels."""
     name = _choose_router(gateway, name)
     await gateway.records.save()
-    return changed(
-        gateway, {"router": name, "deleted": await gateway.registry.run(DecisionStore.clear, name)}
-    )
+    return Json({"router": name, "deleted": await gateway.registry.run(DecisionStore.clear, name)})
 
 
 def _choose_router(gateway: Gateway, name: str | None) -> str:

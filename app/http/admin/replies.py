@@ -1,4 +1,4 @@
-"""What the admin routes share: a name in the path, and a reply that warns if its change will not last."""
+"""What the admin routes share: a name in the path, and the reply to a change."""
 
 from typing import Annotated, Any
 
@@ -7,12 +7,17 @@ from fastapi import Path
 from app.config import NAME_PATTERN
 from app.gateway.gateway import Gateway
 from app.http.replies import Json
+from app.registry.keys import STALE_AFTER_S
 
 PathName = Annotated[str, Path(pattern=NAME_PATTERN)]
-NOT_PERSISTENT = "The config has no `state_dir`, so this lasts only until the server ends."
 
 
 def changed(gateway: Gateway, content: dict[str, Any], *warnings: str | None) -> Json:
-    """Return the reply to a change, with any warnings as one `warning`."""
-    sentences = [*warnings, None if gateway.config.state_dir else NOT_PERSISTENT]
-    return Json(content | {"warning": " ".join(filter(None, sentences)) or None})
+    """Return the reply to a change of the catalog. It says how many ingress replicas may not have it yet."""
+    if unconfirmed := gateway.view.unconfirmed_replicas:
+        warnings += (
+            f"The change is saved, but {unconfirmed} of the ingress replicas did not confirm it. One that "
+            f"is cut off goes on as before, and stops accepting teams' keys within {STALE_AFTER_S} s.",
+        )
+    warning = " ".join(filter(None, warnings)) or None
+    return Json(content | {"unconfirmed_replicas": unconfirmed, "warning": warning})

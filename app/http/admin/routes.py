@@ -83,13 +83,15 @@ async def load_adapter(body: LoadLoRAAdapterRequest, gateway: GatewayDep) -> Jso
     except (LoadError, ModelIdentityMismatch) as error:
         raise InvalidRequest(error.message, "lora_path") from None
     await gateway.registry.change(RegisterAdapter(name, adapter, body.load_inplace))
-    return Json({"lora_name": name, "base_model": base, "fingerprint": gateway.view.fingerprint(name)})
+    return changed(
+        gateway, {"lora_name": name, "base_model": base, "fingerprint": gateway.view.fingerprint(name)}
+    )
 
 
 @router.post("/v1/unload_lora_adapter")
 async def unload_adapter(body: UnloadLoRAAdapterRequest, gateway: GatewayDep) -> Json:
     await gateway.registry.change(UnregisterAdapter(body.lora_name))
-    return Json({"lora_name": body.lora_name})
+    return changed(gateway, {"lora_name": body.lora_name})
 
 
 @router.patch("/v1/routers/{name:path}")
@@ -100,14 +102,14 @@ async def change_routing(name: PathName, body: UpdateRouterRequest, gateway: Gat
         label = unknown[0][:100]
         raise InvalidRequest(f"{label!r} is no label (did you mean {nearest(label, labels)!r}?).", "routes")
     await gateway.registry.change(SetRouting(name, body.model_dump(exclude_unset=True)))
-    return Json(gateway.view.routing(name))
+    return changed(gateway, dict(gateway.view.routing(name) or {}))
 
 
 @router.delete("/v1/routers/{name:path}")
 async def reset_routing(name: PathName, gateway: GatewayDep) -> Json:
     """Go back to the config's routes and threshold."""
     await gateway.registry.change(SetRouting(name, None))
-    return Json({"name": name})
+    return changed(gateway, {"name": name})
 
 
 @router.put("/v1/generators/{name:path}/power")
@@ -121,7 +123,7 @@ async def set_power(name: PathName, body: SetPowerRequest, gateway: GatewayDep) 
 async def reset_power(name: PathName, gateway: GatewayDep) -> Json:
     """Go back to the config's `power_percent`."""
     await gateway.registry.change(SetPower(name, None))
-    return Json({"name": name, "power_percent": gateway.config.generators[name].power_percent})
+    return changed(gateway, {"name": name, "power_percent": gateway.config.generators[name].power_percent})
 
 
 @router.post("/v1/load_model")
@@ -138,4 +140,4 @@ async def unload_model(body: LoadModelRequest, gateway: GatewayDep) -> Json:
 
 async def _set_loaded(gateway: GatewayDep, model: str, loaded: bool) -> Json:
     await gateway.registry.change(SetLoaded(model, loaded))
-    return Json({"model": model, "state": gateway.view.states[model].phase})
+    return changed(gateway, {"model": model, "state": gateway.view.states[model].phase})

@@ -51,9 +51,9 @@ async def status(gateway: GatewayDep) -> Json:
     described = {name: _describe(gateway, name) for name in view.states if name in owners}
     rest = {
         "aliases": {name: targets for name, targets in catalog.aliases.items() if caller.may_use(name)},
-        "warnings": () if caller.key else catalog.warnings,
+        "warnings": () if caller.key else list(filter(None, [*catalog.warnings, view.not_lasting])),
         "allowed_models": names if caller.key and caller.key.models is not None else None,
-        "persistent": bool(gateway.config.state_dir),
+        "persistent": not view.not_lasting,
         "ingress_replicas": view.ingress_replicas,
         "stopping": view.draining,
     }

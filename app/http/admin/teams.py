@@ -11,6 +11,7 @@ from pydantic import Field
 from app.config import Name, TargetName
 from app.errors import Forbidden, InvalidRequest
 from app.http.admin.replies import PathName, changed
+from app.http.admin.unknown_input import refuse_unknown_input
 from app.http.guard import require_admin
 from app.http.inputs import GatewayDep
 from app.http.replies import Json
@@ -58,14 +59,14 @@ async def list_keys(gateway: GatewayDep) -> Json:
 async def revoke_key(
     name: PathName,
     gateway: GatewayDep,
-    purge: Annotated[bool, Query(description="Forget the key. With none left, none is required.")] = False,
+    purge: Annotated[bool, Query(description="Also remove the key from the list.")] = False,
 ) -> Json:
     """Revoke a key. Its open requests and its batches end too."""
     await gateway.registry.change(RevokeKey(name, purge))
     return changed(gateway, {"name": name, "revoked": True})
 
 
-@router.get("/v1/usage")
+@router.get("/v1/usage", dependencies=[Depends(refuse_unknown_input)])
 async def usage(
     gateway: GatewayDep,
     since: date | None = None,
@@ -81,9 +82,7 @@ async def usage(
         key = caller.name
     await gateway.records.save()
     days = str(since or date.min), str(until or date.max)
-    return changed(
-        gateway, {"object": "list", "data": await gateway.registry.run(UsageStore.query, *days, key, model)}
-    )
+    return Json({"object": "list", "data": await gateway.registry.run(UsageStore.query, *days, key, model)})
 
 
 def _describe(key: TeamKey) -> dict[str, Any]:

@@ -52,9 +52,11 @@ function askForNewKey() {
 }
 
 async function create({ team, models, requests, tokens }) {
+  const names = models.value.match(/[^\s,]+/g);
+  if (models.value.trim() && !names) throw new Error("Name the key's models, or leave the field empty for all.");
   const { name, key, warning } = await change("POST", "v1/keys", {
     name: team.value.trim(),
-    models: models.value.match(/[^\s,]+/g),
+    models: names,
     requests_per_minute: requests.valueAsNumber || null,
     tokens_per_minute: tokens.valueAsNumber || null,
   });
@@ -91,7 +93,7 @@ onAction(byId("admin-keys"), {
       ),
       verb: "Revoke",
       isDangerous: true,
-      submit: () => change("DELETE", pathOf(name)).then(() => `Revoked the key ${name}.`),
+      submit: () => change("DELETE", pathOf(name)).then(({ warning }) => `Revoked the key ${name}. ${warning ?? ""}`.trim()),
     }),
   delete: ({ name }) =>
     ask({
@@ -99,7 +101,7 @@ onAction(byId("admin-keys"), {
       content: paragraph(
         keys.length > 1
           ? "It leaves this list. Its usage is kept."
-          : "It is the last key. Unless ROUNDHOUSE_API_KEY is set, the server will then answer requests without a key.",
+          : "It is the last key. Unless ROUNDHOUSE_API_KEY is set, a server on loopback or with allow_anonymous will then answer requests without a key.",
       ),
       verb: "Delete",
       isDangerous: true,

@@ -14,8 +14,6 @@ import * as keys from "./keys.js";
 import * as versions from "./versions.js";
 
 const PAGES = { versions, aliases, keys, decisions };
-const NOT_PERSISTENT =
-  "This server has no state_dir, so versions, aliases, keys, usage and labels last only until it ends.";
 
 const unlock = byId("unlock");
 const feed = new Feed(async () => PAGES[current].load(snapshot), draw, fail);
@@ -42,7 +40,7 @@ function showOnly(shown) {
 
 function draw(data) {
   if (!current) return;
-  update(byId("admin-problem"), !snapshot.persistent && notice("warning", NOT_PERSISTENT));
+  update(byId("admin-problem"));
   unlock.hidden = true;
   PAGES[current].draw(data, snapshot);
   showOnly(current);
