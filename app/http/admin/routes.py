@@ -29,6 +29,7 @@ class LoadLoRAAdapterRequest(RequestBody):
     base_model: Name | None = None
     system_prompt: SystemPrompt | None = None
     max_concurrent_requests: PositiveInt | None = None
+    ignore_base_mismatch: bool = False
 
 
 class UnloadLoRAAdapterRequest(RequestBody):
@@ -77,6 +78,7 @@ async def load_adapter(body: LoadLoRAAdapterRequest, gateway: GatewayDep) -> Jso
     base = choose_base(gateway, name, body.base_model)
     kept = {key: getattr(previous, key, None) for key in ("system_prompt", "max_concurrent_requests")}
     settings = kept | body.model_dump(include=set(kept), exclude_unset=True)
+    settings["ignore_base_mismatch"] = body.ignore_base_mismatch
     adapter = await gateway.registry.inspect(AdapterEntry(base, body.lora_path, "route", **settings))
     try:
         await Rollout(gateway, name).try_adapter(adapter.files)

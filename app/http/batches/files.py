@@ -8,7 +8,6 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
 from app.errors import InvalidRequest
-from app.http.admin.replies import changed
 from app.http.inputs import GatewayDep
 from app.http.replies import Json
 from app.http.uploads import multipart_schema, receive_upload
@@ -42,7 +41,7 @@ async def create_file(request: Request, gateway: GatewayDep) -> Json:
             raise InvalidRequest(f"'{_TTL_FIELD}' must be a whole number above 0.", "expires_after")
         owner, ttl_s = current_caller.get().id, int(ttl) if ttl else None
         file = await gateway.registry.run(FileStore.add_upload, owner, upload.id, filename, purpose, ttl_s)
-    return changed(gateway, _describe(file))
+    return Json(_describe(file))
 
 
 @router.get("/v1/files")

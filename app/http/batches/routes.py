@@ -8,7 +8,6 @@ from fastapi import APIRouter, Query
 from pydantic import Field, StringConstraints
 
 from app.errors import InvalidRequest
-from app.http.admin.replies import changed
 from app.http.batches.files import page
 from app.http.inputs import GatewayDep
 from app.http.replies import Json
@@ -65,7 +64,7 @@ async def create_batch(body: CreateBatchRequest, gateway: GatewayDep) -> Json:
     )
     await gateway.registry.run(BatchStore.create, batch)
     await gateway.registry.refresh()  # which wakes this replica's runner
-    return changed(gateway, _describe(batch))
+    return Json(_describe(batch))
 
 
 @router.get("/v1/batches")
