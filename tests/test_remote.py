@@ -149,3 +149,57 @@ def test_openais_dialect_gets_none_of_vllms_parameters():
         "stream": True,
         "stream_options": {"include_usage": True},
     }
+
+
+def test_a_clients_cache_salt_never_leaves_the_server():
+    def body(salt, dialect):
+        config = RemoteConfig(base_url="http://127.0.0.1/v1", model="m", dialect=dialect)
+        return translate(GenerateRequest(Target("far"), CHAT, cache_salt=salt, priority=1), config)[1]
+
+    assert not body("secret", "openai").keys() & {"cache_salt", "priority"}
+    assert "secret" not in json.dumps(body("secret", "vllm"))
+    assert body("secret", "vllm") == body("secret", "vllm") != body("other", "vllm")
+    assert "cache_salt" not in body(None, "vllm")
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"bad_words": ("a",)}, "bad_words"),
+        ({"ignore_eos": True}, "ignore_eos"),
+        ({"constraint": Constraint("grammar", 'root ::= "a"', "grammar")}, "grammar"),
+        ({"prompt": replace(CHAT, continue_final_message=True)}, "continue_final_message"),
+    ],
+)
+def test_what_openais_dialect_lacks_is_refused(options, name):
+    config = RemoteConfig(base_url="http://127.0.0.1/v1", model="m", dialect="openai")
+    with pytest.raises(InvalidRequest, match=f"takes no '{name}'"):
+        translate(replace(GenerateRequest(Target("far"), CHAT), **options), config)
+
+
+def test_old_turns_are_dropped_until_its_server_takes_the_chat():
+    rules, sent = {"role": "system", "content": "Be brief."}, []
+    turns = [{"role": ("user", "assistant")[n % 2], "content": str(n)} for n in range(41)]
+
+    async def handle(request):
+        sent.append((await request.json())["messages"])
+        if len(sent[-1]) > 8:
+            return web.json_response({"error": {"code": "context_length_exceeded"}}, status=400)
+        return web.Response(body=b'data: {"choices": [{"finish_reason": "stop"}]}\n\n')
+
+    async def run(drops_old_turns):
+        app = web.Application()
+        app.router.add_post("/v1/chat/completions", handle)
+        async with Upstream(app, host="127.0.0.1") as server:
+            model = RemoteModel("far", RemoteConfig(base_url=str(server.make_url("/v1")), model="m"))
+            request = GenerateRequest(
+                Target("far"), ChatPrompt([rules, *turns]), drops_old_turns=drops_old_turns
+            )
+            try:
+                return [event async for event in model.generate(request)]
+            finally:
+                await model.close()
+
+    with pytest.raises(RemoteError):
+        asyncio.run(run(False))
+    assert (asyncio.run(run(True))[0].truncated, sent[-1]) == (1, [rules, *turns[-7:]])

@@ -17,8 +17,7 @@ class RouteParams(SamplingConfig):
     enable_thinking: bool | None = None
     thinking_token_budget: NonNegativeInt | None = None
     chat_template_kwargs: dict[str, Any] = {}
-    # It is saved only if it is used, as earlier releases refuse a state that has the key.
-    steering: SteeringScales = Field(default={}, exclude_if=lambda scales: not scales)
+    steering: SteeringScales = {}
 
 
 class RouteConfig(Section):
@@ -81,6 +80,7 @@ class RouterConfig(CustomModuleConfig, Routing):
     runtime: Literal["auto", "eager", "onnx", "compiled"] = "auto"  # type: ignore[assignment]
     buckets: Annotated[list[PositiveInt], Field(min_length=1)] = [16, 32, 64, 128, 256]
     decision_log: Annotated[DecisionLogConfig | None, BeforeValidator(expand_switch)] = None
+    when_unavailable: Literal["wait", "default"] = "wait"  # `default`: skip the router, and take that route
 
     def for_pushed(self, folder: str) -> Self:
         """Return this config for a pushed version, which is a whole router and may run no code."""

@@ -1,5 +1,6 @@
 """Validates and tokenizes the prompts of a request, and builds the engine core's request for each choice."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -26,6 +27,7 @@ from app.text.output_processor import (
     StopConditions,
 )
 from app.text.token_masker import TokenBans, TokenMasker
+from app.text.turns import cut_points, keep_ends, resume_at
 
 _PROMPT_END_TOKENS = 16  # enough to hold a reasoning tag
 STREAM_INTERVAL_S = 0.005  # so a stream gets a delta at every step, unless steps are shorter than this
@@ -45,6 +47,7 @@ class TokenizedPrompt:
     bans: TokenBans | None  # and this
     echo_text: str | None
     steering: RequestSteering
+    truncated: bool
 
 
 def process_inputs(model: ServedModel, request: GenerateRequest) -> list[TokenizedPrompt]:
@@ -62,9 +65,7 @@ def process_inputs(model: ServedModel, request: GenerateRequest) -> list[Tokeniz
     for prompt in request.prompts:
         if isinstance(prompt, ChatPrompt) and request.tool_choice.mode == "none":
             prompt = replace(prompt, tools=())
-        token_ids = _truncate(
-            model, request, model.encode(prompt, must_fit=not request.truncate_prompt_tokens)
-        )
+        token_ids, truncated = _tokenize(model, request, prompt)
         max_tokens = _resolve_max_tokens(model, request, prompt, len(token_ids))
         prompt_end = tokenizer.decode(token_ids[-_PROMPT_END_TOKENS:])
         spec = OutputSpec.for_prompt(request, prompt, model.profile.output_format, prompt_end)
@@ -74,12 +75,15 @@ def process_inputs(model: ServedModel, request: GenerateRequest) -> list[Tokeniz
                 grammars = compile_grammars(spec, model.byte_vocabulary().ll_tokenizer)
         echo_text = None
         if request.echo:
-            is_whole = not request.truncate_prompt_tokens
             echo_text = (
-                prompt.text if isinstance(prompt, TextPrompt) and is_whole else tokenizer.decode(token_ids)
+                prompt.text
+                if isinstance(prompt, TextPrompt) and not truncated
+                else tokenizer.decode(token_ids)
             )
         params = _resolve_sampling_params(model, request, spec)
-        prompts.append(TokenizedPrompt(token_ids, max_tokens, params, grammars, bans, echo_text, steering))
+        prompts.append(
+            TokenizedPrompt(token_ids, max_tokens, params, grammars, bans, echo_text, steering, truncated)
+        )
     _check_prompt_logprobs(request, sum(len(prompt.token_ids) for prompt in prompts))
     return prompts
 
@@ -219,17 +223,49 @@ def _calculator(
     )
 
 
-def _truncate(model: ServedModel, request: GenerateRequest, token_ids: list[int]) -> list[int]:
-    """Cut a prompt to `truncate_prompt_tokens`. At -1, it may fill what the output leaves."""
-    if (limit := request.truncate_prompt_tokens) is None:
-        return token_ids
-    if limit == -1:
-        output_limit = min(
-            model.config.max_tokens,
-            model.context_length // 4 if request.max_tokens is None else request.max_tokens,
+def _tokenize(model: ServedModel, request: GenerateRequest, prompt: Prompt) -> tuple[list[int], bool]:
+    """Return a prompt's token ids, cut if the request allows that, and whether they were."""
+    if not (request.truncate_prompt_tokens or request.drops_old_turns):
+        return model.encode(prompt), False
+    token_ids, limit = model.encode(prompt, must_fit=False), _prompt_limit(model, request)
+    if len(token_ids) <= limit:
+        return token_ids, False
+    if request.drops_old_turns and isinstance(prompt, ChatPrompt):
+        shorter = model.encode(_shorten_chat(model, request, prompt, limit), must_fit=False)
+        return shorter, len(shorter) < len(token_ids)
+    return token_ids[-limit:] if request.truncation_side == "left" else token_ids[:limit], True
+
+
+def _prompt_limit(model: ServedModel, request: GenerateRequest) -> int:
+    """Return `truncate_prompt_tokens` if it is a number of tokens, or else what the output leaves."""
+    if (limit := request.truncate_prompt_tokens or -1) != -1:
+        return limit
+    wanted = model.context_length // 4 if request.max_tokens is None else request.max_tokens
+    return max(1, model.context_length - min(model.config.max_tokens, wanted))
+
+
+def _shorten_chat(model: ServedModel, request: GenerateRequest, chat: ChatPrompt, limit: int) -> ChatPrompt:
+    """Drop the fewest old turns that make a chat fit. If the last alone is too long, cut its texts too."""
+
+    def length(shorter: ChatPrompt) -> int:
+        return len(model.encode(shorter, must_fit=False))
+
+    starts = [0, *cut_points(chat)]
+    fewest = bisect_left(starts, True, key=lambda start: length(resume_at(chat, start)) <= limit)
+    if fewest < len(starts):
+        return resume_at(chat, starts[fewest])
+    last = resume_at(chat, starts[-1])
+    has_own_limit = request.max_tokens is not None or (request.truncate_prompt_tokens or -1) != -1
+    if not has_own_limit and length(last) < model.context_length:  # the answer makes do with less room
+        return last
+    sizes = range(1, max(len(message["content"]) for message in last.messages))
+    most = bisect_left(sizes, True, key=lambda size: length(keep_ends(last, size)) > limit)
+    if not most:
+        message = (
+            f"The instructions and the tools alone are over the {limit} tokens that the prompt may have."
         )
-        limit = max(1, model.context_length - output_limit)
-    return token_ids[-limit:] if request.truncation_side == "left" else token_ids[:limit]
+        raise ContextLengthExceeded(message, prompt_param(chat))
+    return keep_ends(last, most)
 
 
 def _resolve_sampling_params(

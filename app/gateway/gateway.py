@@ -228,20 +228,21 @@ class Gateway:
             return await self._backends[deployment].call(request, on_start)
 
     async def _ask_router(self, request: GenerateRequest, routing: Routing, dry_run: bool) -> RouteDecision:
-        """Classify a request's prompts. If the router is down or overloaded, take its default route."""
+        """Classify a request's prompts. Only `when_unavailable: default` lets them pass unclassified."""
         name = request.target.model
         if routing.default is None:
             raise InvalidRequest(f"Router '{name}' only classifies: it has no routes.", "model")
         turns, histories = zip(*map(turn_and_history, request.prompts), strict=True)
         info = self.view.info(name)
         history = "" if info and not info.uses_history else histories[0]  # unused, it would spoil the cache
+        may_skip = self.config.routers[name].when_unavailable == "default"
         try:
-            if not self.view.is_down(name):
+            if not (may_skip and self.view.is_down(name)):
                 query = ClassifyRequest(Target(name), list(turns), True, history, request.router_features)
                 _, decisions = await self._classify(query, dry_run)
                 return common_decision(decisions)
         except RoundhouseError as error:
-            if not is_outage(error):
+            if not (may_skip and is_outage(error)):
                 raise
         return RouteDecision(None, 0, False, routing.default, skipped=(name,))
 

@@ -28,7 +28,9 @@ class ReplyWriter:
         for name in started.ignored:
             ignore(name, "the model's grammar cannot enforce it")
         headers = {"X-Model": generation.request.target.model, "X-Steering": started.steering}
-        await self._call.send_headers(headers | model_headers(started.fingerprint, generation.decision))
+        await self._call.send_headers(
+            headers | model_headers(started.fingerprint, generation.decision, started.truncated)
+        )
         if not generation.request.stream:
             await self._send(merge_deltas([self._usage.add(delta) async for delta in generation.deltas]))
             return

@@ -12,7 +12,7 @@ from app.grpc.requests import embedding_inputs, generate_request, prompt_of, pro
 from app.grpc.selection import ModelSelector, names
 from app.grpc.wire import unknown_fields
 from app.messages import EmbedRequest, RerankRequest, Target
-from app.protocol.headers import model_headers
+from app.protocol.headers import encoder_headers, model_headers
 
 _MAX_OPTIONS_IN_RESULT = 128
 
@@ -86,13 +86,14 @@ class BackendService:
         target = await self._resolve("generator", options, call)
         with proto_field_names():
             tokens = await self._gateway.tokenize(target, prompt_of(options, target.model))
-        await _send_headers(call, target, call.fingerprint or self._gateway.view.fingerprint(target.model))
+        fingerprint = call.fingerprint or self._gateway.view.fingerprint(target.model)
+        await _send_headers(call, target, model_headers(fingerprint))
         return pb.TokenizationResponse(length=len(tokens), tokens=tokens)
 
     async def embed(self, options: pb.PredictOptions, call: Call) -> pb.EmbeddingResult:
         target = await self._resolve("embedder", options, call)
         result = await self._gateway.call(EmbedRequest(target, embedding_inputs(options)))
-        await _send_headers(call, target, result.fingerprint)
+        await _send_headers(call, target, encoder_headers(result))
         [vector] = result.vectors.tolist()
         return pb.EmbeddingResult(
             embeddings=vector,
@@ -109,7 +110,7 @@ class BackendService:
         if request.top_n < 0:
             raise InvalidRequest("'top_n' cannot be negative. 0 returns all documents.")
         result = await self._gateway.call(RerankRequest(target, request.query, texts))
-        await _send_headers(call, target, result.fingerprint)
+        await _send_headers(call, target, encoder_headers(result))
         best = (-result.scores).argsort(kind="stable")[: request.top_n or None].tolist()
         return pb.RerankResult(
             usage=pb.Usage(total_tokens=result.tokens, prompt_tokens=result.tokens),
@@ -134,5 +135,5 @@ class BackendService:
         return await self._selector.choose(kind, named, request.ModelIdentity)
 
 
-async def _send_headers(call: Call, target: Target, fingerprint: str | None) -> None:
-    await call.send_headers({"X-Model": target.model} | model_headers(fingerprint))
+async def _send_headers(call: Call, target: Target, headers: dict[str, str]) -> None:
+    await call.send_headers({"X-Model": target.model} | headers)

@@ -81,6 +81,7 @@ class Classification:
     labels: tuple[str, ...]
     probs: NDArray[np.float32]  # [texts, labels]
     tokens: int = 0
+    truncated: int = 0  # how many texts were cut
 
 
 @dataclass(frozen=True)

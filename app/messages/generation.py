@@ -113,6 +113,7 @@ class GenerateRequest:
     constraint: Constraint | None = None
     thinking_budget: int | None = None  # in tokens
     cache_salt: str | None = None  # only requests with the same one share KV
+    drops_old_turns: bool = False  # whether a chat that is too long is shortened rather than refused
     router_features: tuple[float, ...] = ()
     steering: dict[str, float] | None = None  # the scale of each direction, by name; None: the defaults
     # These are vLLM's parameters of the same names.
@@ -157,6 +158,7 @@ class Started:
     sampling: SamplingParams | None = None  # with the model's defaults filled in, where they are known
     ignored: tuple[str, ...] = ()  # the schema keywords that are not enforced
     steering: str = ""  # the reply's `X-Steering` header: the directions, their hashes and their scales
+    truncated: int = 0  # how many of its prompts were cut
 
 
 @dataclass(frozen=True)

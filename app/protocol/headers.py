@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 from app.errors import RateLimited, RemoteError, RoundhouseError, http_status
 from app.gateway.routing import RouteDecision
-from app.messages import current_request_id
+from app.messages import Classification, Embeddings, Scores, current_request_id
 from app.registry.view import current_session
 
 CLIENT_TIMEOUT_S = 60.0  # for a client that neither sends nor reads
@@ -34,9 +34,13 @@ def retry_after(error: RoundhouseError) -> str | None:
     return "1" if http_status(error)[0] == 429 else None
 
 
-def model_headers(fingerprint: str | None, decision: RouteDecision | None = None) -> dict[str, str]:
-    """Return the headers that give the model's fingerprint and, if it was routed to, the reason."""
+def model_headers(
+    fingerprint: str | None, decision: RouteDecision | None = None, truncated: int = 0
+) -> dict[str, str]:
+    """Return the headers that give the model's fingerprint, why it was routed to, and the inputs it cut."""
     headers = {"X-Model-Fingerprint": fingerprint} if fingerprint else {}
+    if truncated:
+        headers["X-Truncated"] = str(truncated)
     if decision and decision.id:
         headers["X-Decision-Id"] = decision.id
     if decision and decision.skipped:
@@ -47,3 +51,8 @@ def model_headers(fingerprint: str | None, decision: RouteDecision | None = None
         if decision.confidence < decision.threshold:
             headers["X-Route-Below-Threshold"] = f"{decision.threshold:.4f}"
     return headers
+
+
+def encoder_headers(*results: Embeddings | Scores | Classification) -> dict[str, str]:
+    """Return the headers of a reply that is made of these results, all from one model."""
+    return model_headers(results[0].fingerprint, truncated=sum(result.truncated for result in results))

@@ -1,11 +1,12 @@
 """The rule for input that we did not expect. Every protocol's request objects follow it.
 
-| The input                                             | What happens                          |
-|-------------------------------------------------------|---------------------------------------|
-| cannot change the answer (`no_op_keys`)               | It is accepted.                       |
-| is a hint that a server may pass over (`hint_keys`)   | It is named in `X-Ignored`.           |
-| demands what we cannot do (`unsupported_keys`)        | It is refused, with the way round.    |
-| is an unknown key                                     | As a hint, unless it is misspelt.     |
+| The input                                                   | What happens                        |
+|-------------------------------------------------------------|-------------------------------------|
+| cannot change the answer (`no_op_keys`)                     | It is accepted.                     |
+| asks for what we can do, in any dialect (a field)           | It is done.                         |
+| is a hint that a server may pass over (`hint_keys`)         | It is named in `X-Ignored`.         |
+| would change the answer, and we cannot (`unsupported_keys`) | It is refused, with the way round.  |
+| is an unknown key                                           | As a hint, unless it is misspelt.   |
 
 With `strict_requests`, whatever would be named in `X-Ignored` is refused instead.
 """

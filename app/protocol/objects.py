@@ -2,10 +2,19 @@
 
 from functools import cache
 from itertools import islice
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import pydantic_core
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, NonNegativeInt, Tag, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    NonNegativeInt,
+    Tag,
+    model_validator,
+)
 
 from app.errors import InvalidRequest
 from app.protocol.ignored import ignore, ignore_unknown_key
@@ -22,6 +31,23 @@ TruncationLength = Annotated[int, Field(ge=1, lt=2**31)] | Literal[-1]  # -1: as
 RouterFeatures = Annotated[FailFastList[Annotated[float, Field(ge=-1e30, le=1e30)]], Field(max_length=1024)]
 
 
+class Unsupported(NamedTuple):
+    """A key for a feature that we lack: the values that leave it off, and what the error suggests."""
+
+    off_values: list[Any]
+    remedy: str
+
+
+def unsupported(remedy: str = "leave it out", **off_values: list[Any]) -> dict[str, Unsupported]:
+    """Return the entries of `unsupported_keys` for some keys that have one way round."""
+    return {key: Unsupported(values, remedy) for key, values in off_values.items()}
+
+
+def named(*names: str) -> Any:
+    """Return the annotation of a field that has other names in other dialects. `/docs` shows the first."""
+    return Field(validation_alias=AliasChoices(*names))
+
+
 class RequestObject(BaseModel):
     """A JSON object in a request, which follows the rule in `app.protocol.ignored`. Null counts as absent."""
 
@@ -29,11 +55,9 @@ class RequestObject(BaseModel):
 
     # Keys that cannot change the answer.
     no_op_keys: ClassVar[frozenset[str]] = frozenset()
-    # These two list the keys of features that we lack, each with the values that leave the feature off.
+    # Hints that we pass over, each with the values that ask for nothing.
     hint_keys: ClassVar[dict[str, list[Any]]] = {}
-    unsupported_keys: ClassVar[dict[str, list[Any]]] = {}
-    # For an unsupported key, what the error suggests in place of "leave it out".
-    remedies: ClassVar[dict[str, str]] = {}
+    unsupported_keys: ClassVar[dict[str, Unsupported]] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -43,32 +67,40 @@ class RequestObject(BaseModel):
             return data
         if len(data) > _MAX_KEYS:
             raise ValueError(f"It has over {_MAX_UNKNOWN_KEYS} unknown keys")
-        given = {key: item for key, item in data.items() if item is not None and key not in cls.no_op_keys}
-        fields = _field_names(cls)
-        others = [key for key in given if key not in fields]
+        fields, given, names = _field_names(cls), {}, dict[str, str]()
+        others = {
+            k: v for k, v in data.items() if v is not None and k not in fields and k not in cls.no_op_keys
+        }
         if len(others) > _MAX_UNKNOWN_KEYS:
             raise ValueError(f"It has over {_MAX_UNKNOWN_KEYS} unknown keys")
-        for key in others:
-            cls._check_other_key(key, given.pop(key))
+        for key, value in others.items():
+            cls._check_other_key(key, value)
+        for key, value in data.items():
+            if value is not None and key in fields:
+                if (first := names.setdefault(fields[key], key)) != key and data[first] != value:
+                    raise InvalidRequest(f"'{first}' and '{key}' mean the same, and differ. Give one.", key)
+                given[key] = value
         return given
 
     @classmethod
     def _check_other_key(cls, key: str, value: Any) -> None:
-        off_values = cls.unsupported_keys.get(key, cls.hint_keys.get(key))
-        if off_values is None:
-            ignore_unknown_key(key, _field_names(cls))
-        elif any(_json_equal(value, off) for off in off_values):
-            pass
-        elif key in cls.unsupported_keys:
-            remedy = cls.remedies.get(key, "leave it out")
-            raise InvalidRequest(f"This server does not support '{key}'; {remedy}.", key)
-        else:
+        if demand := cls.unsupported_keys.get(key):
+            if not any(_json_equal(value, off) for off in demand.off_values):
+                raise InvalidRequest(f"This server does not support '{key}'; {demand.remedy}.", key)
+        elif key not in cls.hint_keys:
+            ignore_unknown_key(key, [*cls.hint_keys, *cls.unsupported_keys, *_field_names(cls)])
+        elif not any(_json_equal(value, off) for off in cls.hint_keys[key]):
             ignore(key)
 
 
 @cache
-def _field_names(model: type[RequestObject]) -> frozenset[str]:
-    return frozenset(field.alias or name for name, field in model.model_fields.items())
+def _field_names(model: type[RequestObject]) -> dict[str, str]:
+    """Return the field that each key fills."""
+    names: dict[str, str] = {}
+    for name, field in model.model_fields.items():
+        alias = field.validation_alias or name
+        names |= dict.fromkeys(map(str, alias.choices if isinstance(alias, AliasChoices) else [alias]), name)
+    return names
 
 
 def _json_equal(value: Any, other: Any) -> bool:
@@ -99,7 +131,8 @@ class RequestBody(RequestObject):
         if isinstance(data, dict) and current_session.get() is None:
             metadata = data.get("metadata")
             anthropic_user = metadata.get("user_id") if isinstance(metadata, dict) else None
-            names = [*map(data.get, ("user", "safety_identifier", "prompt_cache_key")), anthropic_user]
+            keys = "session_id", "user", "safety_identifier", "prompt_cache_key"
+            names = [*map(data.get, keys), anthropic_user]
             current_session.set(
                 next((str(name) for name in names if name and isinstance(name, str | int)), None)
             )

@@ -1,30 +1,34 @@
 """The request fields that turn a model's reasoning on or off, and limit its length."""
 
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field
 
-from app.messages import EFFORT_BUDGETS
-from app.protocol.fields import JsonObject
+from app.protocol.fields import JsonObject, ShortString, TokenBudget
+from app.protocol.objects import RequestObject
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+ReasoningBudget = TokenBudget | Literal[-1]  # -1 is the same as none
 
 
-@dataclass(frozen=True)
-class ReasoningParams:
-    """Whether the model reasons before it answers, and for how many tokens."""
+class ThinkingConfig(RequestObject):
+    """Anthropic's settings: whether the model reasons, for how many tokens, and whether that is returned."""
 
-    enabled: bool | None = None  # None: the chat template's default
-    budget: int | None = None  # in tokens
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: TokenBudget | None = None
+    display: ShortString = "summarized"  # any value but `omitted` shows it
 
-    @classmethod
-    def from_effort(cls, effort: ReasoningEffort | None) -> Self:
-        return cls(None if effort is None else effort != "none", EFFORT_BUDGETS.get(effort or "none"))
 
-    def apply_to(self, kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Add `enable_thinking` to a chat template's kwargs, unless the client has set it there."""
-        return kwargs if self.enabled is None else {"enable_thinking": self.enabled} | kwargs
+class ReasoningConfig(RequestObject):
+    """The Responses API's settings for reasoning, and those that gateways add to them."""
+
+    no_op_keys = frozenset({"summary", "generate_summary"})  # the full reasoning is always returned
+    hint_keys: ClassVar = {"context": ["auto"], "mode": ["standard"]}
+
+    effort: ReasoningEffort | None = None
+    enabled: bool | None = Field(default=None, exclude=True)
+    max_tokens: TokenBudget | None = Field(default=None, exclude=True)
+    exclude: bool = Field(default=False, exclude=True)
 
 
 def _check_enable_thinking(kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Translates a generate request into the body of an OpenAI request."""
 
+import hashlib
 import json
 from dataclasses import asdict
 from typing import Any
@@ -12,6 +13,7 @@ Body = dict[str, Any]
 _VLLM_PARAMETERS = (
     "allowed_token_ids",
     "bad_words",
+    "ignore_eos",
     "include_stop_str_in_output",
     "min_tokens",
     "priority",
@@ -29,17 +31,14 @@ def translate(request: GenerateRequest, config: RemoteConfig) -> tuple[str, Body
             raise InvalidRequest(f"A remote model cannot return '{name}'. Ask its server directly.", name)
     body = {key: value for key, value in asdict(request.sampling).items() if key not in request.unset}
     body |= {"model": config.model, "stream": True, "stream_options": {"include_usage": True}}
-    body |= _non_empty(stop=request.stop, ignore_eos=request.ignore_eos, cache_salt=request.cache_salt)
-    if config.dialect == "vllm":
-        body |= _non_empty(steering=request.steering)
-    elif request.asks_for_steering:
-        raise InvalidRequest("This model's server takes no 'steering'. Ask a local model.", "steering")
+    body |= _non_empty(stop=request.stop, n=request.n > 1 and request.n) | _constraint_fields(
+        request.constraint
+    )
     body |= {
         name: value
         for name in _VLLM_PARAMETERS
         if (value := getattr(request, name)) != getattr(GenerateRequest, name)
     }
-    body |= _non_empty(n=request.n > 1 and request.n) | _constraint_fields(request.constraint)
     if isinstance(request.prompt, ChatPrompt):
         route, body = "chat/completions", body | _chat_fields(request, request.prompt, config)
     else:
@@ -51,7 +50,26 @@ def translate(request: GenerateRequest, config: RemoteConfig) -> tuple[str, Body
             isinstance(prompt, TextPrompt) and not prompt.add_special_tokens for prompt in request.prompts
         ):
             body["add_special_tokens"] = False
+    if config.dialect == "vllm":
+        # A client's salt may be a secret or a user's name. Its hash separates caches just as well.
+        salt = request.cache_salt and hashlib.sha256(f"cache_salt:{request.cache_salt}".encode()).hexdigest()
+        body |= _non_empty(steering=request.steering, cache_salt=salt)
+    else:
+        body |= {"priority": None, "truncation_side": None}  # by themselves, they change no answer
+        _check_openai_takes(request, body)
     return route, {key: value for key, value in body.items() if value is not None}
+
+
+def _check_openai_takes(request: GenerateRequest, body: Body) -> None:
+    """Refuse what OpenAI's protocol lacks, because a provider might answer without it."""
+    others = (*_VLLM_PARAMETERS, "add_special_tokens", "continue_final_message")
+    names = [name for name in others if body.get(name) is not None]
+    if request.constraint and "structured_outputs" in body:
+        names.append(request.constraint.param)
+    if request.asks_for_steering:
+        names.append("steering")
+    if names:
+        raise InvalidRequest(f"This model's server takes no '{names[0]}'. Ask a local model.", names[0])
 
 
 def _chat_fields(request: GenerateRequest, chat: ChatPrompt, config: RemoteConfig) -> Body:

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
@@ -14,13 +14,15 @@ import aiohttp
 
 from app.config import RemoteConfig
 from app.errors import InvalidRequest, LoadError, ModelIdentityMismatch, ModelUnavailable, RemoteError
-from app.messages import Delta, GenerateRequest, ModelInfo, Started
+from app.messages import ChatPrompt, Delta, GenerateRequest, ModelInfo, Started
 from app.remote import chunks
 from app.remote.bodies import translate
+from app.text.turns import cut_points, resume_at
 
 _MAX_LINE_BYTES = 2**23  # an echoed prompt with its log probabilities arrives as one line
 # These are about our credentials for the other server. Passed on, they would blame the client's own key.
 _CREDENTIAL_STATUSES = (401, 403, 407)
+_TOO_LONG = re.compile("context.(length|size|window)|too long", re.IGNORECASE)  # servers share no code for it
 
 
 class RemoteModel:
@@ -42,12 +44,18 @@ class RemoteModel:
         if request.target.fingerprint:
             raise ModelIdentityMismatch(f"Model '{self._name}' is remote, so its weights cannot be pinned.")
         route, body = translate(request, self._config)
-        if not request.asks_for_steering:  # otherwise `Started` needs the other server's header
+        waits_for_reply = request.asks_for_steering or request.drops_old_turns  # `Started` tells of both
+        if not waits_for_reply:
             yield Started("", 0, 0)
         try:
-            async with self._post(route, body) as response, aclosing(self._chunks(response)) as received:
-                if request.asks_for_steering:
-                    yield Started("", 0, 0, steering=self._confirmed_steering(request, response))
+            async with AsyncExitStack() as stack:
+                response, is_cut = await self._post_what_fits(stack, request, route, body)
+                if waits_for_reply:
+                    steering = (
+                        self._confirmed_steering(request, response) if request.asks_for_steering else ""
+                    )
+                    yield Started("", 0, 0, steering=steering, truncated=int(is_cut))
+                received = await stack.enter_async_context(aclosing(self._chunks(response)))
                 async for delta in self._deltas(received, len(request.prompts) * request.n):
                     yield delta
         except TimeoutError:
@@ -92,6 +100,27 @@ class RemoteModel:
             raise InvalidRequest(message, "steering")
         request.target.check_steering(steering)
         return steering
+
+    async def _post_what_fits(
+        self, stack: AsyncExitStack, request: GenerateRequest, route: str, body: dict[str, Any]
+    ) -> tuple[aiohttp.ClientResponse, bool]:
+        """Send a request. Return the reply, and whether old turns were dropped to get one.
+
+        Only the other server can count its tokens, so each refusal costs a quarter of the remaining turns.
+        """
+        chat = request.prompt
+        starts = all_starts = (
+            cut_points(chat) if request.drops_old_turns and isinstance(chat, ChatPrompt) else []
+        )
+        while True:
+            try:
+                return await stack.enter_async_context(self._post(route, body)), starts != all_starts
+            except RemoteError as error:
+                is_too_long = error.status in (400, 413) and _TOO_LONG.search(f"{error.code} {error.message}")
+                if not (is_too_long and starts and isinstance(chat, ChatPrompt)):
+                    raise
+            start, *starts = starts[len(starts) // 4 :]
+            _, body = translate(replace(request, prompt=resume_at(chat, start)), self._config)
 
     @asynccontextmanager
     async def _post(self, route: str, body: dict[str, Any]) -> AsyncIterator[aiohttp.ClientResponse]:

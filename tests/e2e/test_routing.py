@@ -108,7 +108,7 @@ def test_a_feature_picks_the_route_with_its_parameters_and_its_fallback(front):
     assert front.status("auto")["runtime"] == "onnx"
 
 
-def test_routes_change_without_a_restart_and_a_router_that_is_down_is_passed_over(front):
+def test_routes_change_without_a_restart_and_a_router_that_is_down_routes_nothing(front):
     change = {"routes": {"quick": {"model": "far", "params": {"max_tokens": 2}}}, "min_confidence": 0}
     front.http.patch("/v1/routers/auto", json=change, headers=ADMIN).raise_for_status()
     assert routed(front, 0).json()["usage"]["completion_tokens"] == 2
@@ -118,7 +118,8 @@ def test_routes_change_without_a_restart_and_a_router_that_is_down_is_passed_ove
     )
 
     front.http.post("/v1/unload_model", json={"model": "auto"}, headers=ADMIN).raise_for_status()
-    assert routed(front, 1, max_tokens=1).headers["X-Route-Fallback"] == "auto"
+    refused = front.http.post("/v1/chat/completions", json={"model": "auto", "messages": [QUESTION]})
+    assert (refused.status_code, "'auto' was unloaded" in refused.text) == (503, True)
 
 
 def test_reranking_equals_the_cross_encoder(front):

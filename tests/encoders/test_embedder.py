@@ -143,6 +143,7 @@ def test_a_request_overrides_the_configs_truncation(tiny):
         (ask(["ok", "\ud83d"]), InvalidRequest, "Input 1 is not valid Unicode"),
         (ask([[101], [101, 30522]]), InvalidRequest, "Input 1 has the token id 30522"),
         (ask([[-1]]), InvalidRequest, "Input 0 has the token id -1"),
+        (ask([[9906, 1917]]), InvalidRequest, "check_embedding_ctx_length=False"),  # OpenAI's "Hello world"
         (ask([[]]), InvalidRequest, "Input 0 has no tokens"),
         (ask(["a"], dimensions=385), InvalidRequest, "1 to 384 dimensions, not 385"),
         (ask(["a"], dimensions=0), InvalidRequest, "1 to 384 dimensions, not 0"),

@@ -5,9 +5,12 @@ import pytest
 
 from app.config import Routing
 from app.errors import InvalidRequest, ModelUnavailable, Overloaded, QueueTimeout, RemoteError
+from app.http.batches import runner
 from app.messages import ClassifyRequest, Target
 from app.registry.state import RegistrySnapshot
 from tests.http.conftest import READY, SQL
+from tests.registry.in_process import MODELS, serving
+from tests.registry.test_batches import CHAT, finish, line, sdk, start
 
 
 @pytest.mark.parametrize("router", ["auto", "outer"])
@@ -114,12 +117,34 @@ def test_the_configs_threshold_wins_over_the_calibrated_one(chat, gateway, confi
     assert chat(model="auto").json()["model"] == model
 
 
-@pytest.mark.parametrize("trouble", [Overloaded("full"), ModelUnavailable("died"), "loading", "unloaded"])
-def test_without_its_router_a_chat_goes_to_the_default_and_says_so(chat, backend, gateway, trouble):
+def disable_router(backend, gateway, trouble, **config):
+    models = gateway.config.models
+    models["auto"] = models["auto"].model_copy(update=config)
     if isinstance(trouble, str):
         gateway.update(RegistrySnapshot({"auto": replace(READY, phase=trouble, replicas=0)}))
     else:
         backend.failures["auto"] = trouble
+
+
+@pytest.mark.parametrize("router", ["auto", "outer"])
+@pytest.mark.parametrize(
+    ("trouble", "status"),
+    [(Overloaded("full"), 429), (ModelUnavailable("died"), 503), ("unloaded", 503), ("failed", 503)],
+)
+def test_without_its_router_a_chat_reaches_no_model(chat, backend, gateway, router, trouble, status):
+    disable_router(backend, gateway, trouble)
+    assert chat(model=router).status_code == status
+    assert all(isinstance(request, ClassifyRequest) for request in backend.requests)
+
+
+def test_a_chat_waits_for_a_router_that_is_loading(chat, backend, gateway):
+    disable_router(backend, gateway, "loading")
+    assert chat(model="auto").json()["model"] == "sql"
+
+
+@pytest.mark.parametrize("trouble", [Overloaded("full"), ModelUnavailable("died"), "loading", "unloaded"])
+def test_a_router_may_be_set_to_give_way_to_its_default_and_says_so(chat, backend, gateway, trouble):
+    disable_router(backend, gateway, trouble, when_unavailable="default")
     response = chat(model="auto")
     assert (response.json()["model"], response.headers["X-Route-Fallback"]) == ("chat", "auto")
     assert "X-Route-Label" not in response.headers
@@ -153,3 +178,23 @@ def test_rerank_gives_the_best_first(client):
     body = {"model": "rank", "query": "q", "documents": ["b", "ccc", "aa"], "top_n": 2}
     results = client.post("/v1/rerank", json=body).json()["results"]
     assert results == [{"index": 1, "relevance_score": 3}, {"index": 2, "relevance_score": 2}]
+
+
+@pytest.mark.parametrize("when_unavailable", ["wait", "default"])
+def test_a_batchs_line_says_what_it_went_without(tmp_path, monkeypatch, when_unavailable):
+    monkeypatch.setattr(runner, "_RETRY_WAITS_S", (0, 0))
+    models = MODELS | {"auto": MODELS["auto"] | {"when_unavailable": when_unavailable}}
+    with serving(tmp_path, models=models) as admin:
+        admin.backend.failures["auto"] = ModelUnavailable("It was unloaded.")
+        body = CHAT | {"model": "auto", "verbosity": "low"}
+        _, results, errors = finish(sdk(admin), start(sdk(admin), line("a", body)))
+    if when_unavailable == "wait":
+        assert (results, errors[0]["response"]["status_code"]) == ([], 503)
+    else:
+        assert results[0]["response"]["headers"] == {"x-ignored": "verbosity", "x-route-fallback": "auto"}
+
+
+def test_a_stored_route_opens_with_or_without_steering():
+    stored = Routing.model_validate_json('{"default": {"model": "chat", "params": {"max_tokens": 9}}}')
+    assert stored.default.params.steering == {}
+    assert Routing.model_validate_json(stored.model_dump_json()).model_dump() == stored.model_dump()

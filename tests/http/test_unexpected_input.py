@@ -18,14 +18,14 @@ THANKS = {"role": "user", "content": "Thanks"}
 SEARCHED = {"role": "assistant", "content": [{"type": "redacted_thinking", "data": "x"}]}
 HINTS = [
     (CHAT, {"verbosity": "low"}, "verbosity"),
-    (CHAT, {"top_a": 0.5, "dry_multiplier": 1}, "top_a, dry_multiplier"),
+    (CHAT, {"top_a": 0.5, "provider": {"sort": "price"}}, "top_a, provider"),
     (CHAT, {"messages": [THANKS | {"sender": "planner"}] * 2}, "sender"),
     (CHAT, {"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools.custom"),
     (CHAT, {"é\r\nX-Evil: 1": 1}, "%C3%A9%0D%0AX-Evil:%201"),
     (
         RESPONSES,
         {"text": {"verbosity": "low"}, "tools": [{"type": "web_search"}]},
-        "tools.web_search, verbosity",
+        "verbosity, tools.web_search",
     ),
     (RESPONSES, {"input": [{"type": "web_search_call", "id": "1"}, THANKS]}, "web_search_call"),
     (RESPONSES, {"input": [{"type": "reasoning", "encrypted_content": "x"}, THANKS]}, "encrypted_content"),
@@ -41,7 +41,7 @@ HINTS = [
         "context_management.clear_tool_uses",
     ),
     (MESSAGES, {"messages": [THANKS, SEARCHED, THANKS]}, "redacted_thinking"),
-    ("/v1/embeddings", {"input_type": "passage"}, "input_type"),
+    ("/v1/embeddings", {"late_chunking": True}, "late_chunking"),
     ("/v2/rerank", {"priority": 1}, "priority"),
 ]
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 # This is far beyond any language. A text with more counts as too long without being tokenized, so that a
 # huge one costs next to nothing.
 MAX_CHARACTERS_PER_TOKEN = 64
+_SEND_TEXT = "Send the text itself. LangChain does that with `check_embedding_ctx_length=False`."
 
 Cuttable = TypeVar("Cuttable", str, list[int])
 
@@ -108,11 +109,13 @@ class EncoderTokenizer:
     def _configure(self, max_length: int, prompt: str) -> None:
         self._prompt = prompt
         self._max_length = max_length
-        special = self.backend.encode("a").special_tokens_mask
+        sample = self.backend.encode("a")
+        special = sample.special_tokens_mask
         if max_length <= sum(special):
             raise LoadError(f"A limit of {max_length} tokens leaves no room beside the special tokens.")
         num_trailing_special = special[::-1].index(0)
         self._num_special, self._num_leading_special = sum(special), special.index(0)
+        self._outer_special = {end: sample.ids[end] for end in (0, -1) if special[end]}
         self._truncate_left = False
         self._tail_length = max_length // 2 if self._keep_end else num_trailing_special
 
@@ -145,9 +148,16 @@ class EncoderTokenizer:
         for token in (min(ids), max(ids)):
             if not 0 <= token < self._vocab_size:
                 raise InvalidRequest(
-                    f"Input {index} has the token id {token}; this model's are 0 to {self._vocab_size - 1}.",
+                    f"Input {index} has the token id {token}; this model's are 0 to {self._vocab_size - 1}. "
+                    + _SEND_TEXT,
                     "input",
                 )
+        # Another tokenizer's ids would give a meaningless vector. They lack this one's special tokens.
+        if self._outer_special and all(ids[end] != token for end, token in self._outer_special.items()):
+            message = (
+                f"Input {index} lacks the special tokens that this model's tokenizer puts around a text."
+            )
+            raise InvalidRequest(f"{message} {_SEND_TEXT}", "input")
         return tokenized
 
     def _fit(self, index: int, ids: list[int], truncate: bool, clipped: bool) -> TokenizedInput:

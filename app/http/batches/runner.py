@@ -21,6 +21,7 @@ logger = logging.getLogger("ray.serve")
 _PERIOD_S = 0.5
 _MIN_EXCHANGE_PERIOD_S = 0.05  # so that one transaction saves several results
 _RETRY_WAITS_S = (1, 4, 15)  # after a server error, which is then the line's result
+_NOTICES = "x-ignored", "x-truncated", "x-route-fallback"  # they say that a line did not get all it asked
 
 
 @dataclass
@@ -112,6 +113,8 @@ class BatchRunner:
             else:
                 break
         response = {"status_code": reply.status, "request_id": request_id, "body": _parse(reply.body)}
+        if notices := {name: reply.headers[name] for name in _NOTICES if name in reply.headers}:
+            response["headers"] = notices
         content = result_line(line.custom_id, response)
         return LineResult(line.id, "completed" if reply.status == 200 else "failed", content)
 

@@ -7,14 +7,14 @@ from pydantic import Field
 
 from app.errors import InvalidRequest
 from app.gateway.routing import joined_history
+from app.http.embeddings.fields import EncoderFields
 from app.http.inputs import FingerprintHeader, GatewayDep
 from app.http.replies import Json
 from app.messages import ClassifyRequest, Target
-from app.protocol.headers import model_headers
+from app.protocol.headers import encoder_headers
 from app.protocol.objects import (
     FailFastList,
     NonEmptyList,
-    RequestBody,
     RequestObject,
     RouterFeatures,
     as_batch,
@@ -30,20 +30,21 @@ class HistoryMessage(RequestObject):
     content: str
 
 
-class ClassificationRequest(RequestBody):
+class ClassificationRequest(EncoderFields):
     """A request for a router's labels. `history` and `features` apply to every text in `input`."""
 
-    model: str
+    model: str = Field()
     input: str | Annotated[NonEmptyList[str], Field(max_length=2048)]
     history: str | Annotated[FailFastList[str | HistoryMessage], Field(max_length=4096)] = ""
     features: RouterFeatures = Field(default=[])
-    truncate: bool = False
 
     def to_request(self, target: Target) -> ClassifyRequest:
         entries = [self.history] if isinstance(self.history, str) else self.history
         turns = [HistoryMessage(content=turn) if isinstance(turn, str) else turn for turn in entries]
         history = joined_history([turn.content for turn in turns if turn.role in ("user", "assistant")])
-        return ClassifyRequest(target, as_batch(self.input), self.truncate, history, tuple(self.features))
+        return self.to_classify_request(
+            target, as_batch(self.input), history=history, features=tuple(self.features)
+        )
 
 
 @router.post("/classify")
@@ -66,4 +67,4 @@ async def classify(
         | ({"decision_id": decision.id} if decision.id else {})
         for i, (decision, probs) in enumerate(zip(decisions, result.probs.tolist(), strict=True))
     ]
-    return Json({"labels": result.labels, "data": data}, headers=model_headers(result.fingerprint))
+    return Json({"labels": result.labels, "data": data}, headers=encoder_headers(result))

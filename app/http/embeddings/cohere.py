@@ -2,56 +2,49 @@
 
 import base64
 import uuid
-from typing import ClassVar, Literal
+from typing import Any, Literal
 
 from fastapi import APIRouter
-from pydantic import PositiveInt
 
+from app.http.embeddings.fields import EmbeddingFields
 from app.http.embeddings.models import resolve_or_first
 from app.http.inputs import FingerprintHeader, GatewayDep
 from app.http.replies import Json
-from app.messages import EmbedRequest
-from app.protocol.headers import model_headers
-from app.protocol.objects import NonEmptyList, RequestBody
+from app.messages import Embeddings, Scores
+from app.protocol.headers import encoder_headers
+from app.protocol.objects import NonEmptyList, unsupported
 
 router = APIRouter(tags=["Vectors"])
-_PROMPT_NAMES = {"search_query": "query", "search_document": "document"}
 
 
-class CohereEmbedRequest(RequestBody):
+class CohereEmbedRequest(EmbeddingFields):
     """A request to embed texts."""
 
-    unsupported_keys: ClassVar = {"images": [[]], "inputs": [[]]}
-    remedies: ClassVar = dict.fromkeys(unsupported_keys, "send 'texts'")
+    unsupported_keys = EmbeddingFields.unsupported_keys | unsupported("send 'texts'", inputs=[[]])
+    truncates_by_default = True
 
-    model: str | None = None
     texts: NonEmptyList[str]
-    input_type: Literal["search_query", "search_document", "classification", "clustering"] | None = None
     embedding_types: NonEmptyList[Literal["float", "base64"]] | None = None
-    output_dimension: PositiveInt | None = None
-    max_tokens: PositiveInt | None = None
-    truncate: Literal["NONE", "START", "END"] = "END"
+
+
+def cohere_fields(result: Embeddings | Scores) -> dict[str, Any]:
+    """Return the fields that each of Cohere's replies has."""
+    meta: dict[str, Any] = {"tokens": {"input_tokens": result.tokens}}
+    if result.truncated:
+        meta["warnings"] = [f"{result.truncated} of the inputs were too long, and were cut."]
+    return {"id": uuid.uuid4().hex, "meta": meta, "truncated": result.truncated}
 
 
 @router.post("/v2/embed")
 async def embed(body: CohereEmbedRequest, gateway: GatewayDep, pinned: FingerprintHeader = None) -> Json:
     """Embed as Cohere does: long texts are truncated, and `input_type` chooses the model's prompt."""
-    request = EmbedRequest(
-        await resolve_or_first(gateway, "embedder", body.model, pinned),
-        body.texts,
-        truncate=body.truncate != "NONE",
-        prompt_name=_PROMPT_NAMES.get(body.input_type or ""),
-        dimensions=body.output_dimension,
-        truncate_left=body.truncate == "START",
-        max_tokens=body.max_tokens,
-    )
-    result = await gateway.call(request)
+    target = await resolve_or_first(gateway, "embedder", body.model, pinned)
+    result = await gateway.call(body.to_request(target, body.texts))
     embeddings = {
         kind: result.vectors.tolist()
         if kind == "float"
         else [base64.b64encode(vector.astype("<f4").tobytes()).decode() for vector in result.vectors]
         for kind in set(body.embedding_types or ["float"])
     }
-    reply = {"id": uuid.uuid4().hex, "response_type": "embeddings_by_type", "embeddings": embeddings}
-    meta = {"tokens": {"input_tokens": result.tokens}}
-    return Json(reply | {"texts": body.texts, "meta": meta}, headers=model_headers(result.fingerprint))
+    reply = {"response_type": "embeddings_by_type", "embeddings": embeddings, "texts": body.texts}
+    return Json(reply | cohere_fields(result), headers=encoder_headers(result))

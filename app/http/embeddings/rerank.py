@@ -1,18 +1,17 @@
 """`/v1/rerank` and `/v2/rerank`, for the clients of Cohere, Jina and vLLM."""
 
-import uuid
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import APIRouter
-from pydantic import PositiveInt
 
 from app.gateway.gateway import Gateway
+from app.http.embeddings.cohere import cohere_fields
+from app.http.embeddings.fields import RankingFields
 from app.http.embeddings.models import resolve_or_first
 from app.http.inputs import FingerprintHeader, GatewayDep
 from app.http.replies import Json
-from app.messages import RerankRequest
-from app.protocol.headers import model_headers
-from app.protocol.objects import NonEmptyList, RequestBody, RequestObject, TruncationLength
+from app.protocol.headers import encoder_headers
+from app.protocol.objects import NonEmptyList, RequestObject, named
 
 router = APIRouter(tags=["Vectors"])
 
@@ -23,19 +22,16 @@ class RerankDocument(RequestObject):
     text: str
 
 
-class RerankingRequest(RequestBody):
+class RerankingRequest(RankingFields):
     """A request to rank documents by their relevance to a query."""
 
-    no_op_keys = frozenset({"user", "request_id"})
+    documents: Annotated[NonEmptyList[str] | NonEmptyList[RerankDocument], named("documents", "texts")]
 
-    model: str | None = None
-    query: str
-    documents: NonEmptyList[str] | NonEmptyList[RerankDocument]
-    top_n: PositiveInt | None = None
-    return_documents: bool = False
-    truncate: bool | None = None
-    truncate_prompt_tokens: TruncationLength | None = None
-    max_tokens_per_doc: PositiveInt | None = None
+
+class CohereRerankRequest(RerankingRequest):
+    """A request to rank documents, which are cut if they are too long."""
+
+    truncates_by_default = True
 
 
 @router.post("/v1/rerank")
@@ -45,7 +41,7 @@ async def rerank(body: RerankingRequest, gateway: GatewayDep, pinned: Fingerprin
 
 
 @router.post("/v2/rerank")
-async def rerank_v2(body: RerankingRequest, gateway: GatewayDep, pinned: FingerprintHeader = None) -> Json:
+async def rerank_v2(body: CohereRerankRequest, gateway: GatewayDep, pinned: FingerprintHeader = None) -> Json:
     """Rerank as Cohere does: long documents are truncated, and scores lie between 0 and 1."""
     return await _rerank(body, gateway, pinned, as_cohere=True)
 
@@ -53,29 +49,17 @@ async def rerank_v2(body: RerankingRequest, gateway: GatewayDep, pinned: Fingerp
 async def _rerank(body: RerankingRequest, gateway: Gateway, pinned: str | None, as_cohere: bool) -> Json:
     target = await resolve_or_first(gateway, "reranker", body.model, pinned)
     texts = [document if isinstance(document, str) else document.text for document in body.documents]
-    truncates = body.truncate_prompt_tokens or (as_cohere and body.truncate is None)
-    request = RerankRequest(
-        target,
-        body.query,
-        texts,
-        truncate=True if truncates else body.truncate,
-        max_tokens=None if body.truncate_prompt_tokens == -1 else body.truncate_prompt_tokens,
-        max_document_tokens=body.max_tokens_per_doc,
-    )
-    result = await gateway.call(request)
-    scores = result.probabilities if as_cohere else result.scores
+    result = await gateway.call(body.to_request(target, body.query, texts))
+    scores = body.scores(result, as_probabilities=as_cohere)
 
     def entry(index: int) -> dict[str, Any]:
         document = {"document": {"text": texts[index]}} if body.return_documents else {}
-        return {"index": index, "relevance_score": float(scores[index]), **document}
+        return {"index": index, "relevance_score": scores[index], **document}
 
-    best = (-result.scores).argsort(kind="stable")[: body.top_n].tolist()
     reply = {
         "model": target.model,
-        "results": list(map(entry, best)),
+        "results": list(map(entry, body.best(result))),
         "usage": {"total_tokens": result.tokens},
         "truncated": result.truncated,
     }
-    if as_cohere:
-        reply |= {"id": uuid.uuid4().hex, "meta": {"tokens": {"input_tokens": result.tokens}}}
-    return Json(reply, headers=model_headers(result.fingerprint))
+    return Json(reply | cohere_fields(result) if as_cohere else reply, headers=encoder_headers(result))

@@ -2,24 +2,23 @@
 
 from dataclasses import replace
 from itertools import groupby
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any
 
 from fastapi import APIRouter
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import Field
 
 from app.config import EmbedderConfig, RerankerConfig
 from app.errors import InvalidRequest, ModelNotFound, ModelUnavailable
 from app.gateway.gateway import Gateway
+from app.http.embeddings.fields import EmbeddingFields, RankingFields, ScoringFields
 from app.http.embeddings.models import resolve_or_first
 from app.http.embeddings.rerank import RerankingRequest, rerank
 from app.http.inputs import FingerprintHeader, GatewayDep
 from app.http.replies import Json
-from app.messages import ClassifyRequest, EmbedRequest, RerankRequest, Target
-from app.protocol.headers import model_headers
-from app.protocol.ignored import ignore
+from app.messages import Target
+from app.protocol.headers import encoder_headers
 from app.protocol.objects import (
     NonEmptyList,
-    RequestBody,
     RequestObject,
     TokenIds,
     WithKey,
@@ -32,31 +31,13 @@ router = APIRouter(tags=["text-embeddings-inference"])
 _MAX_PREDICT_INPUTS = 2048
 _TEI_VERSION = "1.8.0"  # the version of its API that we follow
 
-Direction = Annotated[
-    Literal["left", "right"],
-    BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value),
-]
 TextOrPair = Annotated[NonEmptyList[str], Field(max_length=2)]
 
 
-class TeiRequest(RequestBody):
-    """The fields that TEI's requests share."""
-
-    no_op_keys = frozenset({"options"})  # of Hugging Face's hosted API: whether to wait, and to use its cache
-    hint_keys: ClassVar = {"parameters": [{}]}
-
-    model: str | None = None
-    truncate: bool | None = None
-    truncation_direction: Direction = "right"
-
-
-class TeiEmbedRequest(TeiRequest):
+class TeiEmbedRequest(EmbeddingFields):
     """A request to embed one or more inputs, each a text or a list of token ids."""
 
     inputs: str | NonEmptyList[str] | TokenIds | NonEmptyList[TokenIds]
-    normalize: bool = True
-    prompt_name: Annotated[str, Field(max_length=256)] | None = None
-    dimensions: PositiveInt | None = None
 
 
 class TeiSentences(RequestObject):
@@ -66,50 +47,38 @@ class TeiSentences(RequestObject):
     sentences: NonEmptyList[str]
 
 
-class TeiSimilarityRequest(TeiRequest):
+class TeiSimilarityRequest(EmbeddingFields):
     """A request for the cosine similarity of sentences to one sentence."""
 
     inputs: TeiSentences
 
 
-class TeiRerankRequest(TeiRequest):
+class TeiRerankRequest(RankingFields):
     """A request to rank texts by their relevance to a query."""
 
-    query: str
     texts: NonEmptyList[str]
-    raw_scores: bool = False
-    return_text: bool = False
 
 
-class TeiPredictRequest(TeiRequest):
+class TeiPredictRequest(ScoringFields):
     """A request for the labels of a text, the score of a pair of texts, or either for each of a batch."""
 
     inputs: str | TextOrPair | Annotated[NonEmptyList[TextOrPair], Field(max_length=_MAX_PREDICT_INPUTS)]
-    raw_scores: bool = False
 
 
 async def embed(body: TeiEmbedRequest, gateway: Gateway, pinned: str | None) -> Json:
     """Answer TEI's form of `/embed`, a route that `vectors` owns."""
-    request = EmbedRequest(
-        await resolve_or_first(gateway, "embedder", body.model, pinned),
-        as_batch(body.inputs),
-        body.normalize,
-        body.truncate,
-        body.prompt_name,
-        body.dimensions,
-        truncate_left=body.truncation_direction == "left",
-    )
-    result = await gateway.call(request)
-    return Json(result.vectors.tolist(), headers=model_headers(result.fingerprint))
+    target = await resolve_or_first(gateway, "embedder", body.model, pinned)
+    result = await gateway.call(body.to_request(target, as_batch(body.inputs)))
+    return Json(result.vectors.tolist(), headers=encoder_headers(result))
 
 
 async def similarity(body: TeiSimilarityRequest, gateway: Gateway, pinned: str | None) -> Json:
     """Answer TEI's form of `/similarity`, a route that `vectors` owns."""
     target = await resolve_or_first(gateway, "embedder", body.model, pinned)
-    texts, left = [body.inputs.source_sentence, *body.inputs.sentences], body.truncation_direction == "left"
-    result = await gateway.call(EmbedRequest(target, texts, truncate=body.truncate, truncate_left=left))
+    texts = [body.inputs.source_sentence, *body.inputs.sentences]
+    result = await gateway.call(replace(body.to_request(target, texts), normalize=True))
     cosines = (result.vectors[1:] @ result.vectors[0]).clip(-1, 1)
-    return Json(cosines.tolist(), headers=model_headers(result.fingerprint))
+    return Json(cosines.tolist(), headers=encoder_headers(result))
 
 
 @router.post("/rerank")
@@ -122,14 +91,14 @@ async def rerank_texts(
     if isinstance(body, RerankingRequest):
         return await rerank(body, gateway, pinned)
     target = await resolve_or_first(gateway, "reranker", body.model, pinned)
-    left = body.truncation_direction == "left"
-    result = await gateway.call(RerankRequest(target, body.query, body.texts, body.truncate, left))
-    scores = (result.logits if body.raw_scores else result.probabilities).tolist()
+    result = await gateway.call(body.to_request(target, body.query, body.texts))
+    scores = body.scores(result, as_probabilities=True)
     ranks = [
-        {"index": index, "score": scores[index]} | ({"text": body.texts[index]} if body.return_text else {})
-        for index in (-result.logits).argsort(kind="stable").tolist()
+        {"index": index, "score": scores[index]}
+        | ({"text": body.texts[index]} if body.return_documents else {})
+        for index in body.best(result)
     ]
-    return Json(ranks, headers=model_headers(result.fingerprint))
+    return Json(ranks, headers=encoder_headers(result))
 
 
 @router.post("/predict")
@@ -142,8 +111,8 @@ async def predict(body: TeiPredictRequest, gateway: GatewayDep, pinned: Fingerpr
         raise InvalidRequest("'inputs' mixes single texts and pairs. Send them in two requests.", "inputs")
     is_pair = len(batch[0]) == 2
     target = await resolve_or_first(gateway, "reranker" if is_pair else "router", body.model, pinned)
-    fingerprint, predictions = await (_score_pairs if is_pair else _classify)(gateway, target, batch, body)
-    return Json(predictions if is_batch else predictions[0], headers=model_headers(fingerprint))
+    headers, predictions = await (_score_pairs if is_pair else _classify)(gateway, target, batch, body)
+    return Json(predictions if is_batch else predictions[0], headers=headers)
 
 
 @router.post("/", include_in_schema=False)
@@ -159,7 +128,7 @@ async def default_task(
         return await similarity(body, gateway, pinned)
     is_text = isinstance(body.inputs, str)
     if is_text and not body.model and not gateway.view.first_of_kind("embedder"):
-        fields = body.model_dump(include={"inputs", "truncate", "truncation_direction"})
+        fields = body.model_dump(include={"inputs", "truncate", "truncation_side", "truncate_prompt_tokens"})
         return await predict(TeiPredictRequest.model_validate(fields), gateway, pinned)
     return await embed(body, gateway, pinned)
 
@@ -209,13 +178,11 @@ Predictions = list[list[dict[str, Any]]]  # for each input, its labels with thei
 
 async def _classify(
     gateway: Gateway, target: Target, batch: list[list[str]], body: TeiPredictRequest
-) -> tuple[str, Predictions]:
-    if body.raw_scores:
+) -> tuple[dict[str, str], Predictions]:
+    if body.wants_logits:
         raise InvalidRequest("A router gives only probabilities. Leave 'raw_scores' out.", "raw_scores")
-    if body.truncate and body.truncation_direction == "left":
-        ignore("truncation_direction", "a router keeps both ends of a text")
-    result = await gateway.call(ClassifyRequest(target, [text for [text] in batch], bool(body.truncate)))
-    return result.fingerprint, [
+    result = await gateway.call(body.to_classify_request(target, [text for [text] in batch]))
+    return encoder_headers(result), [
         [{"score": float(probs[i]), "label": result.labels[i]} for i in (-probs).argsort(kind="stable")]
         for probs in result.probs
     ]
@@ -223,12 +190,13 @@ async def _classify(
 
 async def _score_pairs(
     gateway: Gateway, target: Target, batch: list[list[str]], body: TeiPredictRequest
-) -> tuple[str, Predictions]:
+) -> tuple[dict[str, str], Predictions]:
     """Score the pairs with one call for each run of them that shares a query."""
-    scores: list[float] = []
+    results = []
     for query, pairs in groupby(batch, key=lambda pair: pair[0]):
-        documents, left = [document for _, document in pairs], body.truncation_direction == "left"
-        result = await gateway.call(RerankRequest(target, query, documents, body.truncate, left))
-        target = replace(target, fingerprint=result.fingerprint)  # all from the same weights
-        scores += (result.logits if body.raw_scores else result.probabilities).tolist()
-    return result.fingerprint, [[{"score": score, "label": "LABEL_0"}] for score in scores]
+        results.append(
+            await gateway.call(body.to_request(target, query, [document for _, document in pairs]))
+        )
+        target = replace(target, fingerprint=results[0].fingerprint)  # all from the same weights
+    scores = [score for result in results for score in body.scores(result, as_probabilities=True)]
+    return encoder_headers(*results), [[{"score": score, "label": "LABEL_0"}] for score in scores]

@@ -7,30 +7,32 @@ from typing import Annotated, Any
 from fastapi import APIRouter
 
 from app.http.embeddings import tei
+from app.http.embeddings.fields import EmbeddingFields
 from app.http.embeddings.models import resolve_or_first
 from app.http.inputs import FingerprintHeader, GatewayDep
 from app.http.replies import Json
-from app.messages import Embeddings, EmbedRequest
-from app.protocol.headers import model_headers
-from app.protocol.objects import NonEmptyList, RequestBody, WithKey, WithoutKey, by_key
+from app.messages import Embeddings
+from app.protocol.headers import encoder_headers
+from app.protocol.objects import NonEmptyList, WithKey, WithoutKey, by_key
 
 router = APIRouter(tags=["Vectors"])
 
 
-class SimpleEmbeddingRequest(RequestBody):
-    """A request to embed some texts, truncated if need be. `model` defaults to the first embedder."""
+class SimpleEmbeddingRequest(EmbeddingFields):
+    """A request to embed some texts, which are cut unless it forbids that."""
+
+    truncates_by_default = True
 
     texts: NonEmptyList[str]
-    normalize: bool = True
-    model: str | None = None
 
 
-class SimilarityRequest(RequestBody):
-    """A request to compare documents with a query. `model` defaults to the first embedder."""
+class SimilarityRequest(EmbeddingFields):
+    """A request to compare documents with a query."""
+
+    truncates_by_default = True
 
     query: str
     documents: NonEmptyList[str]
-    model: str | None = None
 
 
 @router.post("/embed")
@@ -44,7 +46,7 @@ async def embed(
         return await tei.embed(body, gateway, pinned)
     start = time.perf_counter()
     target = await resolve_or_first(gateway, "embedder", body.model, pinned)
-    result = await gateway.call(EmbedRequest(target, body.texts, body.normalize, truncate=True))
+    result = await gateway.call(body.to_request(target, body.texts))
     count, dim = result.vectors.shape
     return _timed_response({"embeddings": result.vectors.tolist(), "dim": dim, "count": count}, result, start)
 
@@ -60,9 +62,9 @@ async def similarity(
         return await tei.similarity(body, gateway, pinned)
     start = time.perf_counter()
     target = await resolve_or_first(gateway, "embedder", body.model, pinned)
-    query = await gateway.call(EmbedRequest(target, [body.query], truncate=True, prompt_name="query"))
+    query = await gateway.call(replace(body.to_request(target, [body.query], "query"), normalize=True))
     target = replace(target, fingerprint=query.fingerprint)  # only vectors from the same weights compare
-    request = EmbedRequest(target, body.documents, truncate=True, prompt_name="document")
+    request = replace(body.to_request(target, body.documents, "document"), normalize=True)
     documents = await gateway.call(request)
     cosines = (documents.vectors @ query.vectors[0]).clip(-1, 1)
     both = replace(documents, truncated=query.truncated + documents.truncated)
@@ -71,4 +73,4 @@ async def similarity(
 
 def _timed_response(content: dict[str, Any], result: Embeddings, start: float) -> Json:
     content |= {"time_ms": round(1000 * (time.perf_counter() - start), 2), "truncated": result.truncated}
-    return Json(content, headers=model_headers(result.fingerprint))
+    return Json(content, headers=encoder_headers(result))

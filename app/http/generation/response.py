@@ -3,6 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
+from dataclasses import replace
 from typing import Any
 
 import pydantic_core
@@ -25,6 +26,11 @@ def server_sent_event(content: JsonDict, name: str | None = None) -> bytes:
     """Encode one event of a `text/event-stream`."""
     head = f"event: {name}\n".encode() if name else b""
     return head + b"data: " + pydantic_core.to_json(content) + b"\n\n"
+
+
+def without_reasoning(generation: Generation) -> Generation:
+    """Return a generation whose reasoning is counted, but not sent."""
+    return replace(generation, deltas=(replace(delta, reasoning="") async for delta in generation.deltas))
 
 
 class ResponseWriter(ABC):
@@ -62,7 +68,9 @@ class ResponseWriter(ABC):
     async def respond(self) -> Response:
         """Return a streaming response, or wait for the whole generation and return it as JSON."""
         generation = self.generation
-        headers = model_headers(generation.started.fingerprint, generation.decision)
+        headers = model_headers(
+            generation.started.fingerprint, generation.decision, generation.started.truncated
+        )
         if generation.started.steering:
             headers["X-Steering"] = generation.started.steering
         if generation.request.stream:

@@ -9,7 +9,13 @@ from itertools import groupby
 from app.errors import RoundhouseError
 from app.gateway.gateway import Generation
 from app.http.errors import describe
-from app.http.generation.response import Events, JsonDict, ResponseWriter, server_sent_event
+from app.http.generation.response import (
+    Events,
+    JsonDict,
+    ResponseWriter,
+    server_sent_event,
+    without_reasoning,
+)
 from app.messages import Delta
 from app.protocol.openai.logprobs import CompletionLogprobs, chat_logprobs, prompt_logprobs
 from app.protocol.openai.request import BaseCompletionRequest, ChatCompletionRequest, CompletionRequest
@@ -120,7 +126,7 @@ class ChatCompletionWriter(BaseCompletionWriter):
     response_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
     def __init__(self, generation: Generation, body: ChatCompletionRequest) -> None:
-        super().__init__(generation, body)
+        super().__init__(generation if body.shows_reasoning else without_reasoning(generation), body)
         self._uses_functions = body.uses_functions
 
     def on_start(self) -> Events:

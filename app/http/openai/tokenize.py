@@ -1,6 +1,6 @@
 """vLLM's `/tokenize` and `/detokenize`."""
 
-from typing import ClassVar
+from typing import Annotated
 
 from fastapi import APIRouter
 from pydantic import NonNegativeInt
@@ -11,28 +11,28 @@ from app.http.replies import Json
 from app.messages import DetokenizeRequest, Prompt, Target, TextPrompt
 from app.protocol.fields import MessageList
 from app.protocol.headers import model_headers
-from app.protocol.objects import FailFastList, RequestBody
+from app.protocol.objects import FailFastList, RequestBody, named, unsupported
 from app.protocol.openai.messages import ChatMessage
 from app.protocol.openai.request import ChatTemplateFields
 
 router = APIRouter(tags=["Tokens"])
 
 
-class TokenizationRequest(RequestBody, ChatTemplateFields):
+class TokenizationRequest(ChatTemplateFields):
     """A request for the token ids of either a `prompt` or a chat's `messages`."""
 
-    hint_keys: ClassVar = {"return_token_strs": [False]}
+    hint_keys = ChatTemplateFields.hint_keys | {"return_token_strs": [False], "with_pieces": [False]}
 
     model: str
-    prompt: str | None = None
-    add_special_tokens: bool | None = None
+    prompt: Annotated[str | None, named("prompt", "content", "inputs")] = None
+    add_special_tokens: Annotated[bool | None, named("add_special_tokens", "add_special")] = None
     messages: MessageList[ChatMessage] | None = None
 
     def to_prompt(self) -> Prompt:
         if self.prompt is not None and self.messages is None:
-            if self.tools or self.continue_final_message:
-                param = "tools" if self.tools else "continue_final_message"
-                raise InvalidRequest(f"'{param}' goes with 'messages', not with 'prompt'.", param)
+            for param in ("tools", "continue_final_message", "system", "instructions"):
+                if getattr(self, param):
+                    raise InvalidRequest(f"'{param}' goes with 'messages', not with 'prompt'.", param)
             return TextPrompt(self.prompt, self.add_special_tokens is not False)
         if self.prompt is not None or self.messages is None:
             raise InvalidRequest("Give either 'prompt' or 'messages'.", "prompt")
@@ -45,6 +45,8 @@ class TokenizationRequest(RequestBody, ChatTemplateFields):
 
 class DetokenizationRequest(RequestBody):
     """A request for the text of some token ids."""
+
+    unsupported_keys = unsupported("leave their ids out", skip_special_tokens=[False])
 
     model: str
     tokens: FailFastList[NonNegativeInt]

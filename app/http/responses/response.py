@@ -9,7 +9,7 @@ import pydantic_core
 from app.errors import RoundhouseError
 from app.gateway.gateway import Generation
 from app.http.generation.blocks import BlockWriter, OutputBlock
-from app.http.generation.response import Events, JsonDict, server_sent_event
+from app.http.generation.response import Events, JsonDict, server_sent_event, without_reasoning
 from app.http.responses.request import ResponsesRequest
 from app.http.responses.tools import CUSTOM_INPUT
 from app.protocol.outputs import random_id
@@ -34,7 +34,7 @@ class ResponsesWriter(BlockWriter):
     """Writes a response in which each block of the generation is an output item."""
 
     def __init__(self, generation: Generation, body: ResponsesRequest, save: Save | None) -> None:
-        super().__init__(generation)
+        super().__init__(generation if body.shows_reasoning else without_reasoning(generation))
         self._save = save
         self._tools = {tool.function.name: tool for tool in body.offered_tools}
         sampling = generation.started.sampling or generation.request.sampling
@@ -44,6 +44,7 @@ class ResponsesWriter(BlockWriter):
             "object": "response",
             "created_at": int(time.time()),
             "model": generation.request.target.model,
+            "max_output_tokens": generation.request.max_tokens,
             "store": save is not None,
             **{name: getattr(sampling, name) for name in _SAMPLING_FIELDS},
             **_FIXED_FIELDS,

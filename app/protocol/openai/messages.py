@@ -15,13 +15,14 @@ from app.protocol.fields import (
     ShortString,
     ToolName,
 )
-from app.protocol.objects import FailFastList, RequestObject
+from app.protocol.objects import FailFastList, RequestObject, unsupported
 
 
 class ChatTextPart(RequestObject):
     """A text part of a message's content."""
 
     no_op_keys = frozenset({"cache_control", "prompt_cache_breakpoint"})
+    hint_keys: ClassVar = {"citations": [[]]}
 
     type: Literal["text"]
     text: str
@@ -49,7 +50,7 @@ class ChatToolCall(RequestObject):
 class ChatUserMessage(RequestObject):
     """A user, system or developer message."""
 
-    unsupported_keys: ClassVar = {"tool_calls": [[]]}
+    unsupported_keys = unsupported(tool_calls=[[]])
 
     role: Literal["system", "developer", "user"]
     content: str | ContentParts[ChatTextPart] = ""
@@ -63,8 +64,7 @@ class ChatAssistantMessage(RequestObject):
     """An assistant's message, with any reasoning and tool calls."""
 
     no_op_keys = frozenset({"annotations", "cache_control", "id", "parsed", "provider_specific_fields"})
-    unsupported_keys: ClassVar = {"audio": []}
-    remedies: ClassVar = {"audio": TEXT_ONLY}
+    unsupported_keys = unsupported(TEXT_ONLY, audio=[])
 
     role: Literal["assistant"]
     content: str | ContentParts[Annotated[ChatTextPart | RefusalPart, Field(discriminator="type")]] = ""

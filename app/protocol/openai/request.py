@@ -1,18 +1,18 @@
 """OpenAI's chat and text completion requests, and their translation into a GenerateRequest."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt
 
 from app.errors import InvalidRequest
 from app.messages import ChatPrompt, GenerateRequest, Prompt, TextPrompt
-from app.protocol.fields import TEXT_ONLY, MessageList, StopString, StopStrings, TokenBudget, ToolList
-from app.protocol.generation import OPENAI_NO_OP_KEYS, BaseGenerationRequest
-from app.protocol.objects import NonEmptyList, RequestObject, T, TokenIds, as_batch
+from app.protocol.chat import BaseChatRequest, ChatPromptFields
+from app.protocol.dialects import CHAT_DEMANDS, GENERATION_DEMANDS
+from app.protocol.fields import MessageList, ToolList
+from app.protocol.generation import MAX_TOKENS_NAMES, BaseGenerationRequest
+from app.protocol.objects import NonEmptyList, RequestObject, T, TokenIds, as_batch, named
 from app.protocol.openai.messages import ChatAssistantMessage, ChatMessage, to_messages
-from app.protocol.openai.structured_outputs import StructuredOutputFields
 from app.protocol.openai.tools import ChatNamedFunction, ChatToolChoice, ChatTools
-from app.protocol.reasoning import ReasoningEffort, ReasoningParams, TemplateKwargs
 from app.protocol.tools import FunctionDefinition, resolve_tool_choice, unique_tools
 
 MAX_CHOICES = 128
@@ -30,43 +30,26 @@ class StreamOptions(RequestObject):
     continuous_usage_stats: bool = False
 
 
-class BaseCompletionRequest(BaseGenerationRequest, StructuredOutputFields):
+class BaseCompletionRequest(BaseGenerationRequest):
     """The fields that chat completions and text completions share."""
 
-    no_op_keys = OPENAI_NO_OP_KEYS | {"guided_decoding_backend", "metadata", "prediction", "store"}
-    unsupported_keys: ClassVar[dict[str, list[Any]]] = {
-        "best_of": [1],
-        "logits_processors": [[]],
-        "prompt_embeds": [],
-        "use_beam_search": [False],
-    }
-    hint_keys: ClassVar[dict[str, list[Any]]] = {
-        "length_penalty": [1],
-        "spaces_between_special_tokens": [True],
-    }
-
-    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
-    stop: StopString | StopStrings = Field(default=[])
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES), named("n", "n_cmpl")] = 1
     stream_options: StreamOptions = StreamOptions()
     prompt_logprobs: NumLogprobs | None = None
-    return_token_ids: bool = False
+    return_token_ids: Annotated[bool, named("return_token_ids", "return_tokens")] = False
 
     def _build_request(
         self, prompt: Prompt | tuple[Prompt, ...], fingerprint: str | None, **options: Any
     ) -> GenerateRequest:
-        stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
-        options |= {"n": self.n, "stop": stop, "constraint": self.constraint()}
         options |= {"prompt_logprobs": self.prompt_logprobs, "return_token_ids": self.return_token_ids}
-        return super()._build_request(prompt, fingerprint, **options)
+        return super()._build_request(prompt, fingerprint, n=self.n, **options)
 
 
-class ChatTemplateFields(RequestObject):
+class ChatTemplateFields(ChatPromptFields):
     """The fields, other than the messages, that go into a chat's prompt. `/tokenize` takes them too."""
 
     tools: ChatTools = Field(default=[])
     functions: ToolList[FunctionDefinition] = Field(default=[])  # the older form of `tools`
-    reasoning_effort: ReasoningEffort | None = None
-    chat_template_kwargs: TemplateKwargs = Field(default={})
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
 
@@ -75,12 +58,10 @@ class ChatTemplateFields(RequestObject):
         if self.continue_final_message:
             self._check_continuation(messages[-1])
         functions = [*(tool.function for tool in self.tools), *self.functions]
-        return ChatPrompt(
-            [message.to_dict() for message in to_messages(messages)],
-            ReasoningParams.from_effort(self.reasoning_effort).apply_to(self.chat_template_kwargs),
+        return self._build_chat(
+            self._system_messages() + to_messages(messages),
             add_generation_prompt=not self.continue_final_message and self.add_generation_prompt is not False,
             tools=unique_tools(each.to_tool() for each in functions),
-            reasoning_effort=self.reasoning_effort,
             continue_final_message=self.continue_final_message,
         )
 
@@ -92,35 +73,12 @@ class ChatTemplateFields(RequestObject):
             raise InvalidRequest("Only an assistant's message without tool calls can be continued.", param)
 
 
-class ChatCompletionRequest(BaseCompletionRequest, ChatTemplateFields):
+class ChatCompletionRequest(BaseCompletionRequest, BaseChatRequest, ChatTemplateFields):
     """A request for the next message of a chat."""
 
-    unsupported_keys: ClassVar = BaseCompletionRequest.unsupported_keys | {
-        "add_special_tokens": [False],
-        "chat_template": [],
-        "documents": [[]],
-        "echo": [False],
-        "modalities": [["text"]],
-        "audio": [],
-    }
-    hint_keys: ClassVar = BaseCompletionRequest.hint_keys | {
-        "verbosity": ["medium"],
-        "web_search_options": [],
-    }
-    remedies: ClassVar = {
-        "chat_template": "put the template in an adapter's folder, or render it and use /v1/completions",
-        "documents": "put them in a message",
-        "modalities": TEXT_ONLY,
-        "audio": TEXT_ONLY,
-    }
-
     messages: MessageList[ChatMessage]
-    max_tokens: PositiveInt | None = None
-    max_completion_tokens: PositiveInt | None = None
     tool_choice: ChatToolChoice = "auto"
     function_call: Literal["auto", "none"] | ChatNamedFunction | None = None  # the older `tool_choice`
-    parallel_tool_calls: bool = True
-    thinking_token_budget: TokenBudget | None = None
     logprobs: bool = False
     top_logprobs: NumLogprobs = 0
 
@@ -133,25 +91,18 @@ class ChatCompletionRequest(BaseCompletionRequest, ChatTemplateFields):
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("'top_logprobs' needs 'logprobs' to be true.", "top_logprobs")
         chat, parallel = self.to_chat(self.messages), self.parallel_tool_calls and not self.uses_functions
-        if (budget := self.thinking_token_budget) is None:
-            budget = ReasoningParams.from_effort(self.reasoning_effort).budget
-        return self._build_request(
-            chat,
-            fingerprint,
-            max_tokens=self.max_completion_tokens or self.max_tokens,
-            logprobs=self.top_logprobs if self.logprobs else None,
-            tool_choice=resolve_tool_choice(self.function_call or self.tool_choice, parallel, chat.tools),
-            thinking_budget=budget,
-        )
+        choice = resolve_tool_choice(self.function_call or self.tool_choice, parallel, chat.tools)
+        logprobs = self.top_logprobs if self.logprobs else None
+        return self._build_chat_request(chat, fingerprint, choice, logprobs=logprobs)
 
 
 class CompletionRequest(BaseCompletionRequest):
     """A request to continue one or more prompts, each a text or a list of token ids."""
 
-    unsupported_keys: ClassVar = BaseCompletionRequest.unsupported_keys | {"suffix": [""]}
+    unsupported_keys = GENERATION_DEMANDS | CHAT_DEMANDS
 
     prompt: str | TokenIds | Batch[str] | Batch[TokenIds]
-    max_tokens: NonNegativeInt = 16  # OpenAI's default on this route
+    max_tokens: Annotated[NonNegativeInt | Literal[-1], named(*MAX_TOKENS_NAMES)] = 16  # OpenAI's default
     add_special_tokens: bool = True
     echo: bool = False
     logprobs: NumLogprobs | Literal[False] = False
@@ -171,7 +122,6 @@ class CompletionRequest(BaseCompletionRequest):
         return self._build_request(
             prompts if len(prompts) > 1 else prompts[0],
             fingerprint,
-            max_tokens=self.max_tokens,
             echo=self.echo,
             logprobs=None if self.logprobs is False else self.logprobs,
         )

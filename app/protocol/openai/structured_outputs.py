@@ -1,7 +1,7 @@
-"""The fields that constrain a completion: `response_format`, vLLM's `structured_outputs` and `guided_*`."""
+"""The fields that constrain an output: `response_format`, and those of vLLM and llama-server."""
 
 from collections.abc import Iterator
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -14,7 +14,7 @@ from app.protocol.fields import (
     NamedJsonSchema,
     TextOrJsonFormat,
 )
-from app.protocol.objects import NonEmptyList, RequestObject
+from app.protocol.objects import NonEmptyList, RequestObject, unsupported
 
 Regex = Annotated[str, Field(max_length=2**16)]
 Grammar = Annotated[str, Field(min_length=1, max_length=2**16, description="In GBNF or in Lark.")]
@@ -35,7 +35,11 @@ class StructuredOutputsParams(RequestObject):
     """A constraint on the output, as vLLM takes it. Set at most one field."""
 
     no_op_keys = frozenset({"disable_any_whitespace", "disable_fallback"})
-    unsupported_keys: ClassVar = {"structural_tag": []}
+    unsupported_keys = (
+        unsupported("constrain the whole answer, or offer 'tools'", structural_tag=[])
+        | unsupported("use a 'grammar'", whitespace_pattern=[])
+        | unsupported("set 'additionalProperties' in the schema", disable_additional_properties=[False])
+    )
 
     json_schema: JsonObjectOrString | None = Field(default=None, alias="json")
     json_object: bool = False
@@ -55,6 +59,8 @@ class StructuredOutputFields(RequestObject):
     guided_regex: Regex | None = None
     guided_choice: Choices | None = None
     guided_grammar: Grammar | None = None
+    json_schema: JsonObjectOrString | None = None
+    grammar: Grammar | Literal[""] = ""
 
     def constraint(self) -> Constraint | None:
         """Return the request's constraint, if it has one. Raise if it has several."""
@@ -79,3 +85,10 @@ class StructuredOutputFields(RequestObject):
         yield Constraint("json", self.guided_json, "guided_json")
         yield Constraint("regex", self.guided_regex, "guided_regex")
         yield Constraint("choice", self.guided_choice, "guided_choice")
+        yield Constraint("grammar", self.grammar or None, "grammar")
+        # Clients send the schema itself, or wrapped as in `response_format`.
+        schema = self.json_schema
+        if schema and isinstance(schema.get("schema"), dict):
+            yield Constraint("json", schema["schema"], "json_schema", strict=schema.get("strict") is True)
+        else:
+            yield Constraint("json", schema, "json_schema")
