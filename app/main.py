@@ -8,6 +8,7 @@ from ray import serve
 
 from app import sources
 from app.config import INGRESS, REGISTRY, GeneratorConfig, ModelConfig, RemoteConfig, parse_config
+from app.deployments import controller
 from app.deployments.ingress import DRAIN_S, Ingress
 from app.deployments.models import EncoderReplica, GeneratorReplica, RemoteReplica
 from app.deployments.pipeline import PipelineReplica
@@ -16,10 +17,12 @@ from app.deployments.stages import placement
 from app.deployments.state_dir import serve_run_origin
 from app.errors import LoadError
 
+_ON_A_GPU = "generator on a GPU"
 # Each kind's replica class, and its default max_ongoing_requests, max_queued_requests and num_cpus.
 # The CPUs are small, so that any handful of models can be placed on a laptop.
 DEFAULTS: dict[str, tuple[type[Any], int, int, float]] = {
     "generator": (GeneratorReplica, 16, 64, 0.25),
+    _ON_A_GPU: (GeneratorReplica, 256, 1024, 0.25),
     "embedder": (EncoderReplica, 64, 256, 0.1),
     "reranker": (EncoderReplica, 64, 256, 0.1),
     "remote": (RemoteReplica, 128, 256, 0),
@@ -45,8 +48,10 @@ def build(args: dict[str, Any]) -> serve.Application:
         logging_config=_NO_ACCESS_LOG,
         **_HEALTH_CHECKS,
     ).bind(config, serve_run_origin(), dict(ChainMap(*revisions.values())))
+    overrides = controller.deployment_overrides(args)
     models = {
-        name: _bind_model(name, model, revisions[name], registry) for name, model in config.models.items()
+        name: _bind_model(name, model, overrides.get(name, {}), revisions[name], registry)
+        for name, model in config.models.items()
     }
     ingress: type[Any] = serve.ingress()(Ingress)
     return serve.deployment(
@@ -59,10 +64,26 @@ def build(args: dict[str, Any]) -> serve.Application:
     ).bind(config, models, registry)
 
 
+def deployment_defaults(model: ModelConfig, overrides: dict[str, Any]) -> tuple[type[Any], int, int, float]:
+    """Return a model's row of `DEFAULTS`. `overrides` is its entry under the config's `deployments`."""
+    if not isinstance(model, GeneratorConfig):
+        return DEFAULTS[model.kind]
+    if model.pipeline_stages:
+        has_gpu = any("GPU" in bundle for bundle in placement(model, 0)["placement_group_bundles"])
+    else:
+        gpus = (overrides.get("ray_actor_options") or {}).get("num_gpus")
+        has_gpu = model.device == "cuda" or (model.device == "auto" and bool(gpus))
+    return DEFAULTS[_ON_A_GPU if has_gpu else model.kind]
+
+
 def _bind_model(
-    name: str, model: ModelConfig, revisions: dict[str, str | None], registry: serve.Application
+    name: str,
+    model: ModelConfig,
+    overrides: dict[str, Any],
+    revisions: dict[str, str | None],
+    registry: serve.Application,
 ) -> serve.Application:
-    replica, max_ongoing, max_queued, cpus = DEFAULTS[model.kind]
+    replica, max_ongoing, max_queued, cpus = deployment_defaults(model, overrides)
     pipeline_options: dict[str, Any] = {}
     if isinstance(model, GeneratorConfig) and model.pipeline_stages:
         replica, pipeline_options = PipelineReplica, placement(model, cpus)

@@ -26,7 +26,7 @@ from app.deployments.batching import BATCHES_PER_REPLICA
 from app.encoders.router.examples import read_examples
 from app.errors import ConfigError, LoadError
 from app.gateway.dispatch import FAIR_SHARE
-from app.main import DEFAULTS
+from app.main import deployment_defaults
 from app.sources.model_config import check_not_trainer_output
 
 
@@ -219,7 +219,7 @@ def scaling_warnings(app: ServeApplicationSchema, config: Config) -> Iterator[st
         if model is None or not options.get("autoscaling_config"):
             continue
         scaling = AutoscalingConfig(**options["autoscaling_config"])
-        _, slots, queue, _ = DEFAULTS[model.kind]
+        _, slots, queue, _ = deployment_defaults(model, options)
         slots, queue = options.get("max_ongoing_requests", slots), options.get("max_queued_requests", queue)
         waiting = 0 if not model.queue else math.inf if queue < 0 else queue
         target = scaling.get_target_ongoing_requests()

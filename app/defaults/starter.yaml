@@ -20,7 +20,7 @@ applications:
           #   sql: ./adapters/sql
           # adapter_dir: ./more-adapters # every subfolder is an adapter, also one added later
           # context_length: 4096 # tokens of prompt and answer together
-          # kv_cache_gb: 1 # memory for the contexts of all running requests
+          # kv_cache_gb: 1 # memory for all running requests; by default it fits the context and the machine
           # quantization: int8 # or int4: smaller and faster weights, at a cost in accuracy
 
         embed:
@@ -38,8 +38,8 @@ applications:
     # What each model gets, in Ray's own keys. A model that is not listed gets working defaults.
     deployments:
       - name: chat
-        max_ongoing_requests: 16 # generated together by one replica
-        max_queued_requests: 64 # waiting; one more gets 429
+        # max_ongoing_requests: 16 # generated together by one replica; 256 on a GPU
+        # max_queued_requests: 64 # waiting, and one more gets 429; 1024 on a GPU
         ray_actor_options:
           num_cpus: 0.5 # reserved for placement; up to 1, the model still uses every core
           # num_gpus: 1 # without this, it does not use a GPU

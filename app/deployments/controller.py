@@ -61,6 +61,15 @@ def applications() -> dict[str, ApplicationStatus]:
     }
 
 
+def deployment_overrides(args: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return the `deployments` of the config with these `args`, by name. A builder is not given them."""
+    client = _get_global_client(raise_if_no_controller_running=False) if ray.is_initialized() else None
+    for app in client.get_serve_details()["applications"].values() if client else ():
+        if (config := app.get("deployed_app_config")) and config.get("args") == args:
+            return {deployment["name"]: deployment for deployment in config.get("deployments", ())}
+    return {}
+
+
 def http_options() -> HTTPOptions:
     """Return the cluster's HTTP settings. The first call asks the controller, and so can block."""
     options: HTTPOptions = _client().http_config

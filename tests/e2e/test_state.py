@@ -2,16 +2,16 @@
 
 import re
 import signal
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import httpx
 import pytest
-import yaml
 
+from app.registry.keys import STALE_AFTER_S
 from cluster.local import local_cluster, signal_all
 from tests.cli.running import refusal, roundhouse
 from tests.grpc.client import Client, fails
-from tests.servers import RAY_SERVE_RUN, ROUNDHOUSE, eventually, free_port, serve_file, start_server
+from tests.servers import RAY_SERVE_RUN, ROUNDHOUSE, eventually, free_port, serve_file, start_server, title
 
 pytestmark = pytest.mark.slow
 
@@ -22,10 +22,18 @@ FAR = {"far": {"kind": "remote", "model": "model", "base_url": "http://127.0.0.1
 
 def serving(path, document, command=ROUNDHOUSE, host="127.0.0.1", **options):
     """Serve a config at a fixed path, with the default folders beside it."""
-    path.write_text(yaml.safe_dump(document))
-    script = f'cat "$0" >"{path}"; exec {" ".join(map(str, command))} "{path}"'  # $0 has the port too
+    script = f'cat "$0" >"{path}"; exec {" ".join(map(str, command))} "{path}"'  # $0 is `start_server`'s file
     variables = {"ROUNDHOUSE_DATA": str(path.parent / "data"), "ROUNDHOUSE_ADMIN_KEY": "admin"} | options
     return start_server(document | {"http_options": {"host": host}}, ("sh", "-c", script), **variables)
+
+
+@contextmanager
+def stopped(processes):
+    signal_all(processes, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        signal_all(processes, signal.SIGCONT)
 
 
 def test_state_outlasts_a_registry_a_restart_an_edit_and_a_change_of_command(tiny, tmp_path):
@@ -83,6 +91,33 @@ def test_with_allow_anonymous_it_answers_addresses_and_no_other_site(tmp_path):
             400,
             403,
         ]
+
+
+def test_a_revocation_that_an_ingress_misses_is_reported_and_soon_stops_mattering(tmp_path):
+    document = serve_file(FAR, [{"name": "ingress", "num_replicas": 2, "health_check_timeout_s": 300}])
+    with serving(tmp_path / "my.yaml", document) as server:
+        eventually(lambda: server.http.get("/status").json()["ingress_replicas"] == 2)
+        key = server.http.post("/v1/keys", json={"name": "team"}, headers=ADMIN).json()["key"]
+        server.http.post("/v1/keys", json={"name": "other"}, headers=ADMIN).raise_for_status()
+
+        def revoke():
+            with suppress(httpx.TimeoutException):  # it went to the replica that is stopped
+                return server.http.delete("/v1/keys/other", headers=ADMIN, timeout=15).json()
+
+        with stopped(server.replicas("ingress")[:1]):
+            assert eventually(revoke, timeout=200)["unconfirmed_replicas"] == 1
+        eventually(lambda: revoke()["unconfirmed_replicas"] == 0)
+
+        def statuses():
+            return [
+                server.http.get("/v1/models", headers={"X-Api-Key": k}).status_code for k in (key, "admin")
+            ]
+
+        controllers = [process for process in server.processes() if "ServeController" in title(process)]
+        with stopped(controllers + server.replicas("registry")):  # so that the registry is not replaced
+            assert statuses() == [200, 200]
+            eventually(lambda: statuses() == [503, 200], timeout=2 * STALE_AFTER_S, pause=1)
+        eventually(lambda: statuses() == [200, 200], timeout=200, pause=1)
 
 
 def test_once_a_second_node_joins_changes_are_refused_and_a_redeploy_loses_nothing(monkeypatch):
