@@ -95,7 +95,7 @@ class LocalClient:
     def load_adapter(self, name: str, source: Location, *, ignore_base_mismatch: bool = False) -> str:
         """Add or replace an adapter, and return its fingerprint. Running requests end on the old weights."""
         body = {"lora_name": name, "lora_path": _absolute(source), "load_inplace": True}
-        body |= {"ignore_base_mismatch": True} if ignore_base_mismatch else {}
+        body["ignore_base_mismatch"] = ignore_base_mismatch
         with self._adapter_lock:
             reply: Any = self.openai.post("/load_lora_adapter", body=body, cast_to=object)
         return str(reply["fingerprint"])

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from app.config import Config
 from app.messages import BaseIdentity
-from app.registry.catalog import AdapterEntry
+from app.registry.catalog import AdapterEntry, interned
 from app.registry.saved_state import SavedState
 from app.sources.base_identity import describe_change, identify, is_recorded_base
 
@@ -53,5 +53,5 @@ class BaseModels:
 
     def _identity(self, generator: str) -> BaseIdentity:
         if generator not in self._identities:
-            self._identities[generator] = identify(*self._sources[generator])
+            self._identities[generator] = interned(identify(*self._sources[generator]))
         return self._identities[generator]

@@ -1,13 +1,25 @@
 """The catalog: the adapters, versions, aliases, routes and keys that can change while the server runs."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from functools import cache
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator
 
 from app.config import Routing, unversioned
 from app.messages import AdapterFiles, BaseIdentity
 
 AliasWeights = dict[str, float]  # each target's share of an alias's requests
 ORIGINAL = 0  # the number of the version that was not pushed: the config's, a folder's or a route's
+
+
+@cache
+def interned(base: BaseIdentity) -> BaseIdentity:
+    """Return one object for all equal ones, so that a catalog that is sent holds each only once."""
+    return base
+
+
+RecordedBase = Annotated[BaseIdentity, AfterValidator(interned)]
 
 
 @dataclass(frozen=True)
@@ -23,7 +35,7 @@ class AdapterEntry:
     system_prompt: str | None = None
     max_concurrent_requests: int | None = None
     ignore_base_mismatch: bool = False
-    recorded_base: BaseIdentity | None = None  # of one that a route added, as it outlasts the config
+    recorded_base: RecordedBase | None = None  # of one that a route added, as it outlasts the config
 
     @property
     def files(self) -> AdapterFiles | None:
@@ -45,9 +57,7 @@ class Version:
     fingerprint: str | None = field(default=None, compare=False)  # a router's, when it was pushed
     labels: tuple[str, ...] = field(default=(), compare=False)  # a router's
     ignore_base_mismatch: bool = field(default=False, compare=False)  # an adapter's
-    recorded_base: BaseIdentity | None = field(
-        default=None, compare=False
-    )  # an adapter's, set when it is saved
+    recorded_base: RecordedBase | None = field(default=None, compare=False)  # an adapter's, once saved
 
 
 @dataclass

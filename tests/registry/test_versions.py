@@ -170,6 +170,7 @@ def test_released_versions_get_their_base_at_the_first_start(tmp_path):
         catalog = CatalogStore(config, state, {}).catalog
         adapters = [catalog.adapter(name) for name in ("sql@1", "sql@2", "sql@3", "three")]
         assert {adapter.recorded_base.source for adapter in adapters} == {"org/tiny-1b"}
+        assert len({id(adapter.recorded_base) for adapter in adapters}) == 1  # so it is sent only once
     assert sum("is now 'org/tiny-1b-chat'" in warning for warning in catalog.warnings) == 2
 
 

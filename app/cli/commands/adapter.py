@@ -10,7 +10,6 @@ from urllib.parse import quote
 from app.cli import versions
 from app.cli.arguments import Subcommands, between, connect
 from app.cli.terminal import print_line, print_warning
-from app.sources.model_names import ModelName
 
 if TYPE_CHECKING:
     from app.cli.connection import Connection
@@ -58,6 +57,8 @@ def _settings(
 
 def _trained_on(server: "Connection", files: dict[str, Path]) -> str | None:
     """The one generator whose source is named like the base in the adapter's config, or like a copy of it."""
+    from app.sources.model_names import ModelName
+
     with suppress(AttributeError, KeyError, OSError, TypeError, ValueError):
         base = json.loads(files["adapter_config.json"].read_bytes())["base_model_name_or_path"]
         models = server.status()["models"]

@@ -165,7 +165,8 @@ def _pushed(gateway: Gateway, name: str, number: int) -> Json:
     view, entry = gateway.view, _describe(gateway.view, name)
     adapter = view.catalog.adapter(f"{name}@{number}")
     state = adapter and view.states[adapter.base].adapters.get(adapter.digest or "")
-    return changed(gateway, entry | {"version": number}, state.note if state else None)
+    note = state.note if state and state.phase == "loaded" else None  # a failure is that of an earlier push
+    return changed(gateway, entry | {"version": number}, note)
 
 
 def _history(view: RegistryView, name: str) -> History:
