@@ -12,7 +12,7 @@ from fastapi import Request
 from starlette.datastructures import UploadFile
 from starlette.types import Message, Receive, Scope
 
-from app.errors import Forbidden, InvalidRequest, RequestTimeout, RequestTooLarge, RoundhouseError
+from app.errors import InvalidRequest, RequestTimeout, RequestTooLarge, RoundhouseError
 from app.gateway.gateway import Gateway
 from app.http.errors import route_path
 from app.protocol.headers import CLIENT_TIMEOUT_S
@@ -44,7 +44,6 @@ class Upload:
 @asynccontextmanager
 async def receive_upload(request: Request, gateway: Gateway, max_files: int) -> AsyncIterator[Upload]:
     """Receive a form's files, or a body that is one file. What the block does not use is deleted after it."""
-    _check_origin(request, gateway.config.cors_origins)
     request = Request(request.scope, _with_limits(request, gateway.config.max_upload_mib))
     upload = Upload()
     try:
@@ -102,11 +101,3 @@ def _with_limits(request: Request, max_mib: float) -> Receive:
 
     check_size(int(request.headers.get("Content-Length", 0)))
     return receive
-
-
-def _check_origin(request: Request, origins: list[str]) -> None:
-    """Refuse another site's form. A browser sends one without asking the server, unless it carries a key."""
-    headers = request.headers
-    is_foreign = headers.get("Sec-Fetch-Site") in ("cross-site", "same-site")
-    if is_foreign and "Authorization" not in headers and not {"*", headers.get("Origin")} & set(origins):
-        raise Forbidden("A page of another origin may upload only if it is in `cors_origins`.")

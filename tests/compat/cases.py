@@ -151,7 +151,7 @@ ERRORS = {
     "other fingerprint": (*chat(), {"X-Model-Fingerprint": "0" * 32}),
     "stored response": response(previous_response_id="resp_1"),
     "Anthropic, unknown model": message(model="nobody"),
-    "Anthropic, out of range": message(max_tokens=-1),
+    "Anthropic, out of range": message(max_tokens=-5),
     "embedding by a generator": ("POST /v1/embeddings", {"model": "base", "input": "a"}),
     "no such route": ("GET /v1/nothing", None),
     "no such method": ("GET /v1/completions", None),
