@@ -35,6 +35,7 @@ _SAMPLING_FIELDS = {
 _FIELD_NAMES = _SAMPLING_FIELDS | {
     "temperature": "Temperature",
     "max_tokens": "Tokens",
+    "repeat_last_n": "Repeat",
     "stop": "StopPrompts",
     "logit_bias": "LogitBias",
     "logprobs": "TopLogprobs",
@@ -46,14 +47,8 @@ _FIELD_NAMES = _SAMPLING_FIELDS | {
     "tool_choice": "ToolChoice",
 }
 # The fields for features that we lack, each with the values that leave the feature off.
-_HINTS = {
-    "Mirostat": (0,),
-    "TailFreeSamplingZ": (0, 1),
-    "TypicalP": (0, 1),
-    "RopeFreqBase": (0,),
-    "RopeFreqScale": (0, 1),
-    "NegativePrompt": ("",),
-}
+_UNSUPPORTED = {"Mirostat": (0,), "TailFreeSamplingZ": (0, 1), "TypicalP": (0, 1), "NegativePrompt": ("",)}
+_HINTS = {"RopeFreqBase": (0,), "RopeFreqScale": (0, 1)}  # settings of the model, which its files decide
 # LocalAI repeats all of `Metadata` in `chat_template_kwargs`. These keys are no template variables.
 _OWN_METADATA = ("model", "steering", "reasoning_effort")
 
@@ -151,11 +146,12 @@ def _is_chat(options: PredictOptions) -> bool:
 
 def _check_unsupported(options: PredictOptions) -> None:
     check_no_media(options)
+    for name, off_values in _UNSUPPORTED.items():
+        if getattr(options, name) not in off_values:
+            raise InvalidRequest(f"This server does not support '{name}'; leave it at its default.")
     for name, off_values in _HINTS.items():
         if getattr(options, name) not in off_values:
             ignore(name)
-    if options.Repeat > 0 and options.Penalty not in (0, 1):
-        ignore("Repeat", "the repetition penalty covers the whole text")
     for name in unknown_fields(options):
         ignore(name, "it is an unknown field")
 
@@ -177,6 +173,7 @@ def _sampling_fields(options: PredictOptions) -> dict[str, Any]:
         "temperature": _as_written(options.Temperature),
         "max_tokens": options.Tokens if options.Tokens > 0 else None,  # llama.cpp's -1 is no limit
         "seed": None if options.Seed in (0, -1) else options.Seed,  # and its -1 is a random seed
+        "repeat_last_n": options.Repeat or None,
         "stop": list(options.StopPrompts),
         "ignore_eos": options.IgnoreEOS,
         "guided_grammar": options.Grammar or None,

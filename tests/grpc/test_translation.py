@@ -78,16 +78,22 @@ def test_localais_defaults_pass_a_strict_server(connect):
     chat = connect(strict_requests=True).using(model="chat")
     assert chat.LoadModel(Model="chat", Threads=8, ContextSize=4096).success
     assert chat.Predict(Messages=HI, UseTokenizerTemplate=True, **LOCALAI_DEFAULTS).message == b"Hello"
-    with fails("INVALID_ARGUMENT", "'Mirostat' would be ignored"):
-        chat.Predict(Prompt="Hi", Mirostat=2)
+    with fails("INVALID_ARGUMENT", "'RopeFreqScale' would be ignored"):
+        chat.Predict(Prompt="Hi", RopeFreqScale=2)
+
+
+@pytest.mark.parametrize("fields", [{"Mirostat": 2}, {"TypicalP": 0.5}, {"Repeat": 64, "Penalty": 1.1}])
+def test_a_way_of_sampling_that_we_lack_is_refused(chat, fields):
+    with fails("INVALID_ARGUMENT", f"does not support '{next(iter(fields))}'"):
+        chat.Predict(Prompt="Hi", **fields)
 
 
 def test_the_flag_chooses_between_a_prompt_and_messages(asked, chat):
     assert asked(Prompt="Raw", Messages=HI, UseTokenizerTemplate=True).prompt.messages == HI
     assert asked(Prompt="Raw", UseTokenizerTemplate=True).prompt == TextPrompt("Raw")
     assert "x-ignored" not in chat.headers
-    assert asked(Prompt="Raw", Messages=HI, Tools="[]", TypicalP=0.5).prompt == TextPrompt("Raw")
-    assert chat.headers["x-ignored"] == "TypicalP, Messages, Tools"
+    assert asked(Prompt="Raw", Messages=HI, Tools="[]", RopeFreqScale=2).prompt == TextPrompt("Raw")
+    assert chat.headers["x-ignored"] == "RopeFreqScale, Messages, Tools"
 
 
 @pytest.mark.parametrize(
