@@ -21,7 +21,7 @@ from app.sources import cache_entry, fingerprint
 from app.sources.folders import write_atomically
 
 # The config's keys that do not change the model.
-_OTHER_KEYS = {"source", "revision", "device", "threads", "decision_log"}
+_OTHER_KEYS = {"source", "revision", "device", "threads", "decision_log", "when_unavailable"}
 _OTHER_KEYS |= {*QueueConfig.model_fields, *Routing.model_fields}
 
 

@@ -109,6 +109,7 @@ class ParentRequest:
                     first.sampling_params,
                     first.grammars.ignored,
                     first.steering.header,
+                    sum(prompt.truncated for prompt in self._prompts),
                 )
             # Usage counts each prompt's cache hit once: for its first choice, and not again after a failover.
             if event.choice % self._request.n == 0 and event.choice not in self._request.progress:

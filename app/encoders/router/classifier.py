@@ -89,7 +89,8 @@ class Classifier(EncoderBatcher[RouterConfig, ClassifierModel, ClassifyRequest, 
         self, request: ClassifyRequest, inputs: list[RouterInput], outputs: FloatArray
     ) -> Classification:
         probabilities = self._model.head.probabilities(outputs, stack_features(inputs))
-        return Classification(self.info.fingerprint, self.info.labels, probabilities, sum(map(len, inputs)))
+        counts = sum(map(len, inputs)), sum(item.truncated for item in inputs)
+        return Classification(self.info.fingerprint, self.info.labels, probabilities, *counts)
 
 
 def _check_routes(config: RouterConfig, labels: tuple[str, ...]) -> None:

@@ -45,6 +45,7 @@ class RouterInput:
 
     sequences: list[list[int]]  # the text's token ids, then the history's if the router uses it
     features: tuple[float, ...]
+    truncated: bool = False  # whether the text was cut
 
     def __len__(self) -> int:
         return max(map(len, self.sequences))
@@ -90,7 +91,7 @@ class RouterTokenizer:
         history_ids = [self._encode_history(history)] if self.spec.uses_history else []
         features = features or self.spec.default_features
         tokenized = self._text_tokenizer.encode(texts, truncate)
-        return [RouterInput([text.ids, *history_ids], features) for text in tokenized]
+        return [RouterInput([text.ids, *history_ids], features, text.truncated) for text in tokenized]
 
     def collate(self, inputs: Sequence[RouterInput], length: int | None = None) -> RouterBatch:
         """Pad the inputs to `length`, or else to the longest."""
