@@ -54,13 +54,11 @@ class TeamPolicy:
     def isolate(self, caller: Caller, request: GenerateRequest) -> GenerateRequest:
         """Give a team's request a prefix cache of its own, and no priority over others' requests."""
         model = self._view.config.models[self._view.deployment_of(request.target.model)]
-        is_remote = isinstance(model, RemoteConfig)
-        if caller.is_batch and not is_remote:  # most other servers refuse a priority
+        if caller.is_batch and not isinstance(model, RemoteConfig):  # most other servers refuse a priority
             request = replace(request, priority=_BATCH_PRIORITY)
         elif caller.key:
             request = replace(request, priority=max(0, request.priority))
-        takes_salt = not isinstance(model, RemoteConfig) or model.dialect == "vllm"
-        if takes_salt and (scope := self.cache_scope(caller)):
+        if scope := self.cache_scope(caller):
             salt = hashlib.sha256(repr((scope, request.cache_salt)).encode()).hexdigest()
             request = replace(request, cache_salt=salt)
         return request

@@ -52,8 +52,11 @@ async def receive_upload(request: Request, gateway: Gateway, max_files: int) -> 
                 for name, value in form.multi_items():
                     if isinstance(value, UploadFile):
                         await _forward(gateway, upload, value.filename or "", _read(value))
-                    else:
+                    elif route_path(request.scope) == "/v1/files":
                         upload.fields[name] = value
+                    else:
+                        message = f"Unknown field {name[:100]!r}. A push takes its settings in the query."
+                        raise InvalidRequest(message, name[:100])
         else:
             await _forward(gateway, upload, "", request.stream())
         if not upload.names:

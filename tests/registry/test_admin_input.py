@@ -23,7 +23,9 @@ def test_every_admin_route_refuses_an_unknown_query_parameter_or_field(admin):
     assert len(routes) > 25
     for method, url in routes:
         replies = [admin.request(method, url, params={"dry_run": "true"})]
-        if not re.fullmatch(r"PUT /v1/(adapters|routers)/\w+", f"{method} {url}"):  # their body is a file
+        if re.fullmatch(r"PUT /v1/(adapters|routers)/\w+", f"{method} {url}"):
+            replies += [admin.put(url, files={"files": zipped(adapter_files(2))}, data={"dry_run": "true"})]
+        else:
             replies += [admin.request(method, url, json={"dry_run": value}) for value in (True, None)]
         for reply in replies:
             assert (reply.status_code, reply.json()["error"]["param"]) == (400, "dry_run"), (method, url)
