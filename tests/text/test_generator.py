@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -128,8 +129,9 @@ def test_fingerprints_follow_content_not_names(start, folder, tmp_path):
     first = fingerprints(start())
     moved = fingerprints(start(shutil.copytree(folder / "base", tmp_path / "copy"), {"a": folder / "b"}))
     assert (moved["base"], moved["a"]) == (first["base"], first["b"])
-    other = fingerprints(start(save_decoder(tmp_path / "other", seed=1)))
-    assert not set(other.values()) & set(first.values())
+    other = start(save_decoder(tmp_path / "other", seed=1))
+    other.files = {name: replace(files, ignore_base_mismatch=True) for name, files in other.files.items()}
+    assert not set(fingerprints(other).values()) & set(first.values())
 
 
 def test_an_adapter_brings_its_own_template_and_end_token(start, folder, tmp_path):
