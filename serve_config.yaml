@@ -30,8 +30,8 @@ applications:
     # What each model gets, in Ray's own keys.
     deployments:
       - name: chat
-        max_ongoing_requests: 16 # generated together by one replica
-        max_queued_requests: 64 # waiting; one more gets 429
+        # max_ongoing_requests: 16 # generated together by one replica; 256 on a GPU
+        # max_queued_requests: 64 # waiting; one more gets 429
         ray_actor_options: {num_cpus: 1}
         autoscaling_config: {min_replicas: 1, max_replicas: 1, target_ongoing_requests: 12}
       - name: embed

@@ -15,6 +15,4 @@ applications:
             smoke: yashvyasop/designgym2-grpo-qwen05-lora-smoke
     deployments:
       - name: base
-        max_ongoing_requests: 16
-        max_queued_requests: 64
         ray_actor_options: {num_cpus: 1}

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from app.config import EmbedderConfig, RerankerConfig
-from app.devices import dtype_name, pick_device, pick_dtype
+from app.devices import dtype_name, pick_device
 from app.encoders.embedder import EmbedderModel
 from app.encoders.micro_batches import FloatArray
 from app.encoders.model_cache import can_use_onnx
-from app.encoders.models.checkpoint import copy_mapped_weights
+from app.encoders.models.checkpoint import copy_mapped_weights, pick_encoder_dtype
 from app.encoders.models.cross_encoder import TEST_QUERY, PairEncoder
 from app.encoders.models.embedding import CustomEmbeddingModel, PretrainedEmbeddingModel
 from app.encoders.models.exported import OnnxEmbeddings, OnnxScores, padded_pairs, padded_sequences
@@ -34,7 +34,7 @@ _MAX_ONNX_LENGTH = 512  # the exported attention keeps a score for each pair of 
 
 def load_embedder(config: EmbedderConfig, folder: Path, threads: int) -> EmbedderModel:
     device = pick_device(config)
-    dtype = pick_dtype(config, device)
+    dtype = pick_encoder_dtype(config, device, folder)
     model = (CustomEmbeddingModel if config.factory else PretrainedEmbeddingModel)(
         config, folder, device, dtype
     )
@@ -72,7 +72,7 @@ def load_embedder(config: EmbedderConfig, folder: Path, threads: int) -> Embedde
 
 def load_reranker(config: RerankerConfig, folder: Path, threads: int) -> RerankerModel:
     device = pick_device(config)
-    dtype = pick_dtype(config, device)
+    dtype = pick_encoder_dtype(config, device, folder)
     encoder = PairEncoder.load(folder, device, dtype, config.trust_remote_code)
     copy_mapped_weights(encoder)
     quantize_linear_layers(encoder.transformer, config, device)

@@ -13,7 +13,7 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from app.encoders.micro_batches import FloatArray
-from app.sources import cache_folder, fingerprint
+from app.sources import cache_entry, fingerprint
 
 if TYPE_CHECKING:
     import torch
@@ -50,8 +50,7 @@ def load_graph(
 
     `key` identifies the weights and the computation. `verify` raises unless a graph computes that.
     """
-    cache = cache_folder("onnx")
-    entry = cache / fingerprint([], key, *map(version, LIBRARIES))
+    entry = cache_entry("onnx", fingerprint([], key, *map(version, LIBRARIES)))
     if entry.exists():
         try:
             verify(graph := OnnxGraph(entry, threads))
@@ -60,7 +59,7 @@ def load_graph(
             shutil.rmtree(entry, ignore_errors=True)
 
     # An entry is a folder, as a large graph keeps its weights beside it. It is verified before it appears.
-    with tempfile.TemporaryDirectory(dir=cache, prefix=".export-") as scratch:
+    with tempfile.TemporaryDirectory(dir=entry.parent, prefix=".export-") as scratch:
         staging = Path(scratch, "entry")
         staging.mkdir()
         _export(module, staging / GRAPH_FILE, sample)

@@ -9,8 +9,9 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Transformer
 from transformers import AutoModelForSequenceClassification
 
-from app.config import RerankerConfig
+from app.config import EmbedderConfig, RerankerConfig
 from app.encoders.models import packed
+from app.encoders.models.checkpoint import pick_encoder_dtype
 from app.encoders.reranker import Reranker
 from app.messages import RerankRequest, Target
 from tests.encoders.embedding import TEXTS, embed, load
@@ -100,3 +101,20 @@ def test_a_reranker_takes_the_same_path(flash, tiny):
     expected = CrossEncoder(str(folder), device="cpu").predict([("a cat", text) for text in TEXTS[:5]])
     assert (reranker.info.runtime, flash.calls[-1]) == ("packed", outcome.tokens)
     np.testing.assert_allclose(outcome.scores, expected, atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "expected"),
+    [
+        ("bert", {}, torch.float16),
+        ("gemma3_text", {}, torch.float32),
+        ("bert", {"factory": "mine:build"}, torch.float32),
+        ("bert", {"arithmetic": "exact"}, torch.float32),
+        ("bert", {"dtype": "bfloat16"}, torch.bfloat16),
+    ],
+)
+def test_a_gpus_default_keeps_vectors_close_to_float32(tmp_path, monkeypatch, model_type, settings, expected):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+    (tmp_path / "config.json").write_text(f'{{"model_type": "{model_type}"}}')
+    config = EmbedderConfig(source="unused", **settings)
+    assert pick_encoder_dtype(config, torch.device("cuda"), tmp_path) == expected

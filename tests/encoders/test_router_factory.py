@@ -36,6 +36,14 @@ class FirstPairOnly(Batched):  # it takes a batch without complaint, and gets it
         pair = self.pooled(ids, mask)[:2].reshape(1, 8)
         return self.head(torch.cat([pair.expand(features.shape[0], 8), features], dim=1))
 
+class OnBert(torch.nn.Module):
+    def __init__(self, source):
+        super().__init__()
+        self.bert = __import__("transformers").AutoModel.from_pretrained(source)
+
+    def forward(self, ids, mask, features):
+        return self.bert(ids, attention_mask=mask).last_hidden_state[::2, 0, :2]
+
 class Raising(Batched):
     def forward(self, ids, mask, features):
         if features.max() > 100:
@@ -94,6 +102,19 @@ def test_it_is_compiled_and_batched_where_that_is_right(module, minilm, monkeypa
     ]
     np.testing.assert_allclose([each.probs for each in router.encode(requests)], answers, atol=1e-5)
     assert (shapes[0], shapes[-1]) == ((rows, 8), (2, 16))
+
+
+def test_a_branch_that_no_check_takes_is_not_traced_away(module, minilm):
+    router = load("Raising", minilm)
+    assert router.info.runtime == "eager"
+    assert "reads a tensor's value" in router.info.warnings[0]
+    assert isinstance(router.encode([request("hi", features=(0.0, 0.0, 101.0))])[0], ModelFault)
+
+
+@pytest.mark.slow
+def test_a_module_around_a_transformers_model_is_still_exported(module, minilm):
+    router = load("OnBert", minilm, checkpoint=None, factory_args={"source": str(minilm)})
+    assert (router.info.runtime, router.info.warnings) == ("onnx", ())
 
 
 def test_a_bad_request_fails_alone(module, minilm):

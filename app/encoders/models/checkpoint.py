@@ -5,12 +5,26 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from app.config import EncoderConfig
+from app.devices import pick_dtype
 from app.encoders.models.files import module_folders
 from app.errors import LoadError
 
 ModelT = TypeVar("ModelT", bound=torch.nn.Module)
+_OVERFLOW_FLOAT16 = ("gemma", "t5")  # in their `model_type`
+
+
+def pick_encoder_dtype(config: EncoderConfig, device: torch.device, folder: Path) -> torch.dtype:
+    """Return an encoder's dtype. The default is never bfloat16, whose vectors stray from stored ones."""
+    dtype = pick_dtype(config, device)
+    if config.dtype != "auto" or dtype == torch.float32:
+        return dtype
+    if getattr(config, "factory", None):
+        return torch.float32
+    model_type = PreTrainedConfig.get_config_dict(module_folders(folder)[0])[0].get("model_type", "")
+    return torch.float32 if any(name in model_type for name in _OVERFLOW_FLOAT16) else torch.float16
 
 
 def load_pretrained(

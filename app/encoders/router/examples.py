@@ -14,10 +14,7 @@ MAX_FEATURE = 1e30  # leaves room for arithmetic in float32
 
 
 class Example(NamedTuple):
-    """One labelled text.
-
-    Its repr goes into a router's fingerprint, so the names of the class and its fields must not change.
-    """
+    """One labelled text."""
 
     text: str
     label: str  # empty for "none of these"

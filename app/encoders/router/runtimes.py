@@ -1,18 +1,22 @@
 """Chooses a router's runtime, and checks it against the eager model."""
 
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 
 import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 
 from app.config import RouterConfig
-from app.devices import dtype_name, pick_device, pick_dtype
+from app.devices import dtype_name, pick_device
 from app.encoders.micro_batches import token_budget
-from app.encoders.models.checkpoint import copy_mapped_weights
+from app.encoders.models.checkpoint import copy_mapped_weights, pick_encoder_dtype
 from app.encoders.onnx_graph import OnnxGraph, load_graph
+from app.encoders.router import storage
 from app.encoders.router.compiled_runner import CompiledRunner, capture_shapes
 from app.encoders.router.eager_runner import EagerRunner
 from app.encoders.router.heads import TrainedHead
+from app.encoders.router.inputs import RouterBatch
 from app.encoders.router.loading import load_router_model
 from app.encoders.router.parity import ParityCheck, checks_for_buckets, checks_for_shapes
 from app.encoders.router.runners import ClassifierModel, OnnxRunner
@@ -24,7 +28,7 @@ from app.sources import fingerprint
 def load_classifier(name: str, config: RouterConfig, folder: Path, threads: int) -> ClassifierModel:
     """Load a router on ONNX Runtime, as CUDA graphs or eagerly. The last is the others' fallback."""
     device = pick_device(config)
-    dtype = pick_dtype(config, device)
+    dtype = pick_encoder_dtype(config, device, storage.encoder_folder(folder))
     runtime = _pick_runtime(config, device, dtype)
     parts = load_router_model(config, folder, device, dtype)
     eager, tokenizer = parts.eager, parts.tokenizer
@@ -49,7 +53,8 @@ def load_classifier(name: str, config: RouterConfig, folder: Path, threads: int)
     model = ClassifierModel(info, tokenizer, head, buckets, token_budget(device.type), eager.run)
 
     if runtime == "onnx":
-        model = _export(name, model, eager, threads, unbatched if config.factory else [batched, *unbatched])
+        checks = unbatched if config.factory else [batched, *unbatched]
+        model = _export(name, model, eager, threads, checks, is_custom=bool(config.factory))
     if model.info.runtime != "onnx":
         copy_mapped_weights(eager)
     if config.factory and not batched.passes(model.run):
@@ -59,7 +64,12 @@ def load_classifier(name: str, config: RouterConfig, folder: Path, threads: int)
 
 
 def _export(
-    name: str, model: ClassifierModel, eager: EagerRunner, threads: int, checks: list[ParityCheck]
+    name: str,
+    model: ClassifierModel,
+    eager: EagerRunner,
+    threads: int,
+    checks: list[ParityCheck],
+    is_custom: bool,
 ) -> ClassifierModel:
     def verify(graph: OnnxGraph) -> None:
         for check in checks:
@@ -67,10 +77,22 @@ def _export(
 
     key = fingerprint([], eager.fingerprint, type(eager.module).__name__)
     try:
+        if is_custom:
+            _check_traceable(eager, checks[0].batch)
         graph = load_graph(eager, key, checks[0].batch._asdict(), threads, verify)
     except Exception as error:
         return model.running_eagerly(name, eager.run, "the ONNX model failed", error)
     return replace(model, run=OnnxRunner(graph))
+
+
+def _check_traceable(eager: EagerRunner, batch: RouterBatch) -> None:
+    """Raise if a module's Python code reads a tensor's value. A trace would keep the value that it saw."""
+    module = deepcopy(eager)  # it may keep the tensors that it is given
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode, torch.no_grad():
+        try:
+            module(*(mode.from_tensor(torch.from_numpy(array)) for array in batch))
+        except DataDependentOutputException as error:
+            raise ValueError("the module's Python code reads a tensor's value, as an `if` does") from error
 
 
 def _compile(name: str, model: ClassifierModel, eager: EagerRunner, dtype: torch.dtype) -> ClassifierModel:

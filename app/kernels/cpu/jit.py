@@ -13,7 +13,7 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from app.sources import cache_folder, fingerprint
+from app.sources import cache_entry, fingerprint, hold
 
 Floats: TypeAlias = NDArray[np.float32]
 Ints: TypeAlias = NDArray[np.int64]
@@ -30,7 +30,7 @@ LANES = 16 if "+avx512f" in TARGET[2].split(",") else 8
 # Numba only notices a change to a function's own file, and kernels call across files. Its cache also pickles
 # module names, and this package may be imported under more than one.
 _CACHE_KEY = fingerprint(Path(__file__).parent.rglob("*.py"), __package__)
-numba.config.CACHE_DIR = str(cache_folder("kernels") / _CACHE_KEY)  # type: ignore[attr-defined]
+numba.config.CACHE_DIR = str(hold(cache_entry("kernels", _CACHE_KEY)))  # type: ignore[attr-defined]
 
 # Sums may be reordered, to vectorise them, but NaN must propagate: that is how a broken adapter is caught.
 _OPTIONS: dict[str, Any] = {"fastmath": {"contract", "reassoc", "nsz"}, "error_model": "numpy"}
