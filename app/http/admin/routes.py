@@ -77,7 +77,7 @@ async def load_adapter(body: LoadLoRAAdapterRequest, gateway: GatewayDep) -> Jso
     name, previous = body.lora_name, gateway.view.catalog.adapters.get(body.lora_name)
     base = choose_base(gateway, name, body.base_model)
     kept = {key: getattr(previous, key, None) for key in ("system_prompt", "max_concurrent_requests")}
-    settings = kept | body.model_dump(include=set(kept), exclude_unset=True)
+    settings: dict[str, Any] = kept | body.model_dump(include=set(kept), exclude_unset=True)
     settings["ignore_base_mismatch"] = body.ignore_base_mismatch
     adapter = await gateway.registry.inspect(AdapterEntry(base, body.lora_path, "route", **settings))
     try:
