@@ -93,7 +93,8 @@ onAction(byId("admin-keys"), {
       ),
       verb: "Revoke",
       isDangerous: true,
-      submit: () => change("DELETE", pathOf(name)).then(({ warning }) => `Revoked the key ${name}. ${warning ?? ""}`.trim()),
+      submit: () =>
+        change("DELETE", pathOf(name)).then(({ warning }) => `Revoked the key ${name}. ${warning ?? ""}`.trim()),
     }),
   delete: ({ name }) =>
     ask({
