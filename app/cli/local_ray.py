@@ -67,7 +67,7 @@ class LocalRay:
                 if not stop_requested:
                     with suppress(OSError):  # the terminal may have gone
                         print(self._death_message(), file=sys.stderr)
-                _kill(psutil.Process().children(recursive=True))
+                _kill_descendants()
                 os._exit(0 if stop_requested else 1)
 
         threading.Thread(target=watch, daemon=True).start()
@@ -96,9 +96,10 @@ def local_ray(needs: RayNeeds) -> Iterator[LocalRay]:
         with started.exit_if_stuck():
             yield started
     finally:
-        processes = psutil.Process().children(recursive=True)
-        ray.shutdown()
-        _kill(processes)  # a worker that is busy loading would not notice for a while
+        try:
+            ray.shutdown()
+        finally:
+            _kill_descendants()
 
 
 def _start(needs: RayNeeds) -> str:
@@ -115,7 +116,11 @@ def _start(needs: RayNeeds) -> str:
     return f"{context.address_info['session_dir']}/logs"
 
 
-def _kill(processes: list[psutil.Process]) -> None:
+def _kill_descendants() -> None:
+    for child in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess):
+            child.suspend()  # or the raylet could start a worker after they are listed
+    processes = psutil.Process().children(recursive=True)
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()

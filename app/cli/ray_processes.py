@@ -1,5 +1,6 @@
 """Makes a local Ray start just the processes that the server uses. `ray.init` has no settings for that."""
 
+import signal
 from typing import Any, NamedTuple
 
 import ray
@@ -35,6 +36,7 @@ def start_only(needs: RayNeeds) -> None:
         agents[ray_constants.PROCESS_TYPE_RUNTIME_ENV_AGENT] = (_raylet.RUNTIME_ENV_AGENT_PORT_NAME,)
     _leave_out_agents(agents)
     _start_workers_early(min(needs.workers, _MAX_EARLY_WORKERS))
+    _block_stop_signals()
 
 
 def _leave_out_agents(ports_by_agent: dict[str, tuple[str, ...]]) -> None:
@@ -54,6 +56,25 @@ def _leave_out_agents(ports_by_agent: dict[str, tuple[str, ...]]) -> None:
 
     vars(services).update(_build_python_executable_command_memory_profileable=command)
     setattr(Node, "start_raylet", start_without_agents)  # noqa: B010
+
+
+def _block_stop_signals() -> None:
+    """Have Ray's processes inherit a mask that blocks SIGTERM and SIGHUP, as Ray does with SIGINT.
+
+    systemd and a closing terminal signal every process at once. Ray must live until open requests finish.
+    Ray can then no longer ask its processes to end, so `local_ray` kills them.
+    """
+    start_process = services.start_ray_process
+
+    def start(*args: Any, **options: Any) -> Any:
+        previous = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP})
+        try:
+            return start_process(*args, **options)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+    vars(services).update(start_ray_process=start)
+    setattr(Node, "kill_all_processes", lambda *args, **options: None)  # noqa: B010
 
 
 def _start_workers_early(count: int) -> None:

@@ -57,7 +57,7 @@ def run_server(file: ConfigFile) -> None:
 
 async def _serve_until_stopped(file: ConfigFile, ray: LocalRay) -> None:
     """Print the URLs, wait for a signal, and then let the open requests finish."""
-    # Use each handle early: its first call blocks until Ray answers, and signalling our group kills Ray too.
+    # Use each handle early: its first call blocks until Ray answers, which it may no longer do when we stop.
     registries = [serve.get_deployment_handle(REGISTRY, app) for app in file.models]
     for registry in registries:
         await registry.metrics.remote({})

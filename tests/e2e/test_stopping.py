@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
+from cluster.local import signal_all
 from tests.servers import ROUNDHOUSE, eventually, serve_file, start_server
 
 pytestmark = pytest.mark.slow
@@ -49,6 +50,16 @@ def test_nohup_outlasts_a_hangup_but_not_a_sigterm_to_the_whole_group(serving):
         assert server.http.post("/v1/completions", json=ENDLESS | {"max_tokens": 1}).status_code == 200
 
         os.killpg(server.process.pid, signal.SIGTERM)
+        assert server.process.wait(120) == 0
+
+
+@pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_to_every_process_lets_an_open_stream_finish(serving, signum):
+    body = ENDLESS | {"max_tokens": 1500, "stream_options": {"include_usage": True}}
+    with serving() as server, server.http.stream("POST", "/v1/completions", json=body) as reply:
+        signal_all(server.processes(), signum)
+        *_, usage, done = filter(None, reply.iter_lines())
+        assert ('"completion_tokens":1500' in usage, done) == (True, "data: [DONE]")
         assert server.process.wait(120) == 0
 
 
