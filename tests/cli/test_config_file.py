@@ -41,7 +41,7 @@ def test_the_shipped_configs_are_valid(path, text, names):
         ("max_replicas", "max_replica", "autoscaling_config.max_replica: unknown key"),
         ("min_replicas: 1", "min_replicas: 9", "autoscaling_config: max_replicas (1) must be greater"),
         ("max_ongoing_requests: 64", "max_ongoing_requests: many", "deployments.1.max_ongoing_requests"),
-        ("max_queued_requests: 64", "max_queued_requests: 0", "`queue: false`"),
+        ("max_queued_requests: 256", "max_queued_requests: 0", "`queue: false`"),
         ("- name: embed", "- name: embeder", "no deployment 'embeder' (did you mean 'embed'?)"),
         ("- name: embed", "- name: sql", "no deployment 'sql' (did you mean 'chat'?)"),
         ("- name: embed", "- name: chat", "'chat' is listed twice"),
