@@ -36,7 +36,7 @@ def test_the_shipped_configs_are_valid(path, text, names):
         ("./demos/sql", "~no-such-user/sql", "sql.source: '~no-such-user/sql' is in the home of no user"),
         ("port: 8000", "port: 2024-13-45", "month must be in 1..12"),
         ("http_options", "http_option", "http_option: unknown key (did you mean 'http_options'?)"),
-        ("max_queued_requests: 64", "max_queue: 64", "deployments.0.max_queue: unknown key"),
+        ("max_queued_requests: 256", "max_queue: 256", "deployments.1.max_queue: unknown key"),
         ("num_cpus: 1", "cpus: 1", "ray_actor_options.cpus: unknown key (did you mean 'num_cpus'?)"),
         ("max_replicas", "max_replica", "autoscaling_config.max_replica: unknown key"),
         ("min_replicas: 1", "min_replicas: 9", "autoscaling_config: max_replicas (1) must be greater"),
