@@ -46,7 +46,9 @@ def test_the_loss_is_that_of_transformers_and_peft_under_the_adapters_system_pro
     base = save_decoder(tmp_path / "base")
     adapter = save_adapter(tmp_path / "sql", base)
     examples = [Example(line, chat[:-1], chat[-1]) for line, chat in enumerate(CHATS)]
-    with LocalClient(base, {"sql": {"source": adapter, "system_prompt": SYSTEM["content"]}}) as local:
+    with LocalClient(
+        base, {"sql": {"source": adapter, "system_prompt": SYSTEM["content"]}}, arithmetic="exact"
+    ) as local:
         local.openai.put("/aliases/canary", body={"targets": {"sql": 1}}, cast_to=object)
         server = Connection("http://roundhouse")
         server.openai = local.openai

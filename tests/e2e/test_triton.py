@@ -15,6 +15,7 @@ def test_triton_answers_as_the_cpu_kernels_do(server, tiny):
     base, adapters = tiny
     model = {"kind": "generator", "source": base, "adapters": {"a": adapters[0], "b": adapters[1]}}
     model |= {"runtime": "triton", "dtype": "float32", "kv_cache_gb": 0.01, "context_length": 64}
+    model |= {"kv_cache_dtype": "float16"}  # as the CPU kernels have
     options = {"name": "tiny", "ray_actor_options": {"num_gpus": 0.5 if DEVICE.type == "cuda" else 0}}
 
     def answers(server):
@@ -28,6 +29,5 @@ def test_triton_answers_as_the_cpu_kernels_do(server, tiny):
 
     with start_server(serve_file({"tiny": model}, [options])) as triton:
         status = triton.status("tiny")
-        # The two share a tokenizer, and its warning. Triton must add none.
-        assert (status["runtime"], status["warnings"]) == ("triton", server.status("tiny")["warnings"])
+        assert (status["runtime"], status["warnings"]) == ("triton", [])
         assert answers(triton) == answers(server)

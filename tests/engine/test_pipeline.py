@@ -204,7 +204,7 @@ def test_each_stage_holds_its_shard_until_the_adapter_is_released(serve, whole, 
 
 def test_stages_may_differ_in_dtype_and_block_size(serve, whole, monkeypatch):
     monkeypatch.setattr(ReferenceKernels, "block_size", 12)
-    mixed = serve([{"layers": [0, 4]}, {"layers": [5, 5], "dtype": "float16"}])
+    mixed = serve([{"layers": [0, 4]}, {"layers": [5, 5], "dtype": "float16"}], arithmetic="exact")
     spec = mixed.base.runner.spec
     assert (spec.runtime, spec.dtype) == ("numba+torch", "float32 in layers 0-4, float16 in layers 5")
     assert mixed.base.fingerprint != whole.base.fingerprint
@@ -212,7 +212,7 @@ def test_stages_may_differ_in_dtype_and_block_size(serve, whole, monkeypatch):
 
 
 def test_preemption_changes_nothing(serve, whole):
-    split = serve(3, kv_cache_gb=0.00015)  # about 128 tokens
+    split = serve(3, kv_cache_gb=0.000075)  # about 128 tokens
     requests = [(name, TEXT[seed : seed + 20]) for seed, name in enumerate([None, "plain", "rich", None])]
     assert_same(split.logits(requests, 50), whole.logits(requests, 50))
     assert split.engine.stats()["preemptions"]

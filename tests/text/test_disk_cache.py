@@ -25,7 +25,7 @@ def replica(start, folder, tmp_path):
     def replica(adapters=(), max_gb=1):
         return start(
             adapters={name: folder / name for name in adapters},
-            kv_cache_gb=POOL * BLOCK * 384 / 2**30,
+            kv_cache_gb=POOL * BLOCK * 192 / 2**30,
             disk_cache={"path": str(tmp_path / "kv"), "max_gb": max_gb},
         )
 
@@ -114,7 +114,7 @@ def test_a_damaged_file_is_a_miss_and_is_written_anew(replica, tmp_path):
 
 
 def test_the_limit_takes_the_end_of_the_least_recently_used_prefix(replica, tmp_path):
-    file_size = 76 + 2 * 2 * (12 + BLOCK) * BLOCK * 4  # layers, heads, keys and padded values, tokens, bytes
+    file_size = 76 + 2 * 2 * (12 + BLOCK) * BLOCK * 2  # layers, heads, keys and padded values, tokens, bytes
     generator = replica(max_gb=6.9 * file_size / 2**30)
 
     def kept(tokens):

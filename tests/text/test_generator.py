@@ -47,7 +47,7 @@ def test_the_same_text_alone_in_a_batch_after_a_prefix_hit_and_after_preemption(
 
     assert [one.tokens for one in together(start(), requests)] == wanted
 
-    cramped = start(kv_cache_gb=512 * 384 / 2**30)
+    cramped = start(kv_cache_gb=512 * 192 / 2**30)
     assert [one.tokens for one in together(cramped, requests)] == wanted
     assert cramped.stats()["preemptions"] > 0
 
@@ -99,7 +99,7 @@ def test_limits(start):
 
 
 def test_the_context_is_never_larger_than_the_kv_pool(start):
-    small = 64 * 384 / 2**30
+    small = 64 * 192 / 2**30
     generator = start(kv_cache_gb=small)
     assert "holds 64 tokens" in generator.info.warnings[0]
     with pytest.raises(ContextLengthExceeded):
@@ -150,7 +150,7 @@ def test_an_adapter_brings_its_own_template_and_end_token(start, folder, tmp_pat
 
 
 def test_half_precision_runs_on_the_reference_kernels(start):
-    generator = start(dtype="bfloat16")
+    generator = start(dtype="bfloat16", arithmetic="exact")
     assert (generator.info.runtime, generator.info.dtype) == ("torch", "bfloat16")
     assert len(alone(generator, request("a")).tokens) == 40
 
@@ -158,7 +158,7 @@ def test_half_precision_runs_on_the_reference_kernels(start):
 def test_int8_is_a_model_of_its_own(start):
     assert start(quantization="int8").info.fingerprint != start().info.fingerprint
     with pytest.raises(LoadError, match="int8"):
-        start(quantization="int8", dtype="float16")
+        start(quantization="int8", dtype="float16", arithmetic="exact")
 
 
 def choices(generator, request):
@@ -183,7 +183,8 @@ def test_each_choice_is_what_its_prompt_and_seed_give_alone(start):
 
 @pytest.mark.parametrize("max_tokens", [0, 3])
 def test_echoed_and_generated_logprobs_are_transformers(start, folder, max_tokens):
-    generator, prompt = start(), list(range(100, 400))  # several chunks, and cached by the first call
+    generator = start(arithmetic="exact")
+    prompt = list(range(100, 400))  # several chunks, and cached by the first call
     alone(generator, request(prompt=prompt, max_tokens=1))
     answer = alone(generator, request(prompt=prompt, max_tokens=max_tokens, echo=True, logprobs=2))
     tokens = torch.tensor(prompt + answer.tokens)

@@ -47,7 +47,7 @@ def test_tokens_sampled_on_the_device_are_those_of_the_host(start, on_device, sp
 
 def test_logits_come_to_the_host_only_for_logprobs_and_faults(start, on_device, monkeypatch):
     scored = request(max_tokens=3, logprobs=2, echo=True)
-    wanted, generator, fetched = alone(start(), scored), on_device(), []
+    wanted, generator, fetched = alone(start(arithmetic="exact"), scored), on_device(), []
     fetch = ScheduledBatch.host_logits
     monkeypatch.setattr(ScheduledBatch, "host_logits", lambda *args: fetched.append(args) or fetch(*args))
     together(generator, mixed())

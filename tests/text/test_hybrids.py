@@ -1,6 +1,6 @@
 """Models with recurrent or sliding-window layers write the same text, whatever the engine does on the way."""
 
-from functools import cache
+from functools import cache, partial
 
 import pytest
 from transformers import AutoTokenizer
@@ -40,6 +40,11 @@ class Model:
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     return cache(lambda family: Model(tmp_path_factory.mktemp("hybrid"), family))
+
+
+@pytest.fixture
+def start(start):
+    return partial(start, arithmetic="exact")  # as transformers computes
 
 
 def both(generator):

@@ -91,7 +91,7 @@ def test_a_prompt_is_truncated(start, side, kept):
 
 
 def test_prompt_logprobs_are_transformers_even_after_a_prefix_hit(start, folder):
-    engine, prompt = start(), PROMPT * 3
+    engine, prompt = start(arithmetic="exact"), PROMPT * 3
     alone(engine, request(prompt=prompt, max_tokens=1))
     first, *rest = (
         alone(engine, request(prompt=prompt, prompt_logprobs=2, max_tokens=1)).deltas[0].prompt_logprobs
@@ -111,7 +111,7 @@ def test_prompt_logprobs_are_transformers_even_after_a_prefix_hit(start, folder)
 
 
 def test_a_lower_priority_number_overtakes_when_the_kv_cache_is_short(start):
-    engine, order = start(kv_cache_gb=256 * 384 / 2**30), []
+    engine, order = start(kv_cache_gb=256 * 192 / 2**30), []
 
     async def ask(index, priority):
         await answer(engine, request(prompt=[100 + index] * 150, max_tokens=90, priority=priority))
