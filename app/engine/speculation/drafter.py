@@ -42,8 +42,8 @@ class NgramDrafter(Drafter):
     @staticmethod
     def _continuation(tokens: list[int], count: int) -> list[int]:
         text = "".join(map(chr, tokens))  # a character for each token, to search at the speed of C
-        for length in (8, 4, 3, 2):
+        for length, most in (8, count), (4, 2):  # shorter matches are wrong too often to pay for their rows
             found = text.rfind(text[-length:], 0, -1)
             if found >= 0:
-                return tokens[found + length :][: min(count, length)]  # a short match is weak evidence
+                return tokens[found + length :][: min(count, most)]
         return []
