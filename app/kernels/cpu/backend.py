@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from app.kernels.cpu import elementwise, expert_files, lora, recurrent, routing, weight_cache
-from app.kernels.cpu.attention import Cache, paged_attention
+from app.kernels.cpu.attention import POSITION, Cache, paged_attention
 from app.kernels.cpu.expert_cache import ExpertCache
 from app.kernels.cpu.grouped import CpuGroupedWeight, Groups, ResidentGroups
 from app.kernels.cpu.jit import LANES, Floats, Ints
@@ -65,6 +65,10 @@ class CpuMetadata:
     recurrence: tuple[Ints, Ints] | None  # see `recurrent.build_metadata`
     steering: Floats | None  # see `steering_scales`
 
+    @property
+    def positions(self) -> Ints:
+        return self.token_info[:, POSITION]
+
 
 class CpuKernels:
     """The backend for CPUs. Activations are float32, and weights stay in the format that they come in.
@@ -90,7 +94,8 @@ class CpuKernels:
         self.kv_dtype = kv_dtype
         self.eps = rounding_eps(kv_dtype, torch.int8 if fast else torch.float32)
         self._fast = fast
-        self.uses_bfloat16 = fast and bool(HOST.instruction("dot_bfloat16"))
+        # On Intel's CPUs, bfloat16 dot products measured a third slower than float32 products.
+        self.uses_bfloat16 = fast and bool(HOST.instruction("dot_bfloat16")) and HOST.name.startswith("znver")
         self._pool = ThreadPool(threads)
         self._pool_state = self._pool.state
         self._expert_cache = None if expert_cache_bytes is None else ExpertCache(expert_cache_bytes)
