@@ -40,7 +40,7 @@ def load_pretrained(
         device=str(device),
         local_files_only=not trust_remote_code,  # a model's code may be in another repository
         trust_remote_code=trust_remote_code,
-        model_kwargs={"dtype": dtype},
+        model_kwargs={"dtype": dtype, "use_kernels": False},  # those would be code from the Hub
     ).to(dtype)  # for the modules after the transformer
 
 
@@ -65,7 +65,7 @@ def missing_weights(model: PreTrainedModel, folder: Path) -> set[str]:
     """
     architecture: Any = type(model)
     _, loading_info = architecture.from_pretrained(
-        module_folders(folder)[0], config=model.config, output_loading_info=True
+        module_folders(folder)[0], config=model.config, use_kernels=False, output_loading_info=True
     )
     return set(loading_info["missing_keys"])
 

@@ -81,7 +81,11 @@ class LogitEncoder(Encoder):
                 "or as its `source` a sequence-classification checkpoint or a folder from `train-router`."
             )
         model, loading_info = AutoModelForSequenceClassification.from_pretrained(
-            folder, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
+            folder,
+            dtype=dtype,
+            trust_remote_code=trust_remote_code,
+            use_kernels=False,
+            output_loading_info=True,
         )
         check_no_missing_weights(folder, loading_info["missing_keys"])
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)

@@ -82,6 +82,7 @@ def _read_state_dict(tensors: CheckpointTensors) -> dict[str, torch.Tensor]:
         folder,
         dtype=tensors.dtype,
         trust_remote_code=False,
+        use_kernels=False,
         ignore_mismatched_sizes=True,  # so that a mismatch is reported, and we can name the tensor
         output_loading_info=True,
     )
