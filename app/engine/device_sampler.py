@@ -1,16 +1,18 @@
 """`Sampler.sample` for a whole batch on a GPU. Only the tokens are copied back, with one synchronization."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from app.devices import upload
 from app.engine.sampler import Sampler, TokenMask
 
 FLOAT32_MAX = torch.finfo(torch.float32).max
+SEARCH_BLOCK = 512
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ def sample_on_device(logits: Tensor, by_row: Mapping[int, SamplingInput]) -> dic
     if not by_row:
         return {}
     device, width, inputs = logits.device, logits.shape[1], list(by_row.values())
-    scores = logits[upload(list(by_row), torch.long, device)].float()
+    scores = _rows(logits, list(by_row)).to(torch.float32, copy=True)
     if any((each.vocab_size or width) < width for each in inputs):
         sizes = upload([[each.vocab_size or width] for each in inputs], torch.long, device)
         scores.masked_fill_(torch.arange(width, device=device) >= sizes, -torch.inf)
@@ -38,10 +40,16 @@ def sample_on_device(logits: Tensor, by_row: Mapping[int, SamplingInput]) -> dic
 
     best, tokens = scores.max(1)
     if non_greedy := [index for index, each in enumerate(inputs) if each.sampler.params.temperature]:
-        rows = upload(non_greedy, torch.long, device)
-        tokens[rows] = _sample(scores[rows] - best[rows, None], [inputs[index] for index in non_greedy])
+        drawn = _sample(
+            _rows(scores.sub_(best[:, None]), non_greedy), [inputs[index] for index in non_greedy]
+        )
+        tokens[upload(non_greedy, torch.long, device)] = drawn
     sampled = tokens.masked_fill(~(finite & best.isfinite()), -1).tolist()
     return {row: token for row, token in zip(by_row, sampled, strict=True) if token >= 0}
+
+
+def _rows(matrix: Tensor, rows: list[int]) -> Tensor:
+    return matrix if rows == list(range(len(matrix))) else matrix[upload(rows, torch.long, matrix.device)]
 
 
 def _apply_penalties(scores: Tensor, inputs: list[SamplingInput]) -> None:
@@ -67,26 +75,41 @@ def _apply_masks(scores: Tensor, inputs: list[SamplingInput]) -> None:
 def _sample(scores: Tensor, inputs: list[SamplingInput]) -> Tensor:
     """Apply the temperature, top-k, top-p and min-p, and sample. Each row's highest score must be 0."""
     width, params = scores.shape[1], [each.sampler.params for each in inputs]
+    top_ks = [each.top_k if 0 < each.top_k < width else width for each in params]
     columns: list[list[float]] = [
         [max(each.temperature, 1e-30) for each in params],
-        [each.top_k if 0 < each.top_k < width else width for each in params],
+        list(top_ks),
         [each.top_p for each in params],
         [max(each.min_p, 1e-30) for each in params],
         [each.sampler.uniform(len(each.tokens)) for each in inputs],
     ]
     temperature, top_k, top_p, threshold, uniform = upload(columns, torch.float64, scores.device)[..., None]
-    probs = (scores / temperature.float()).exp()  # the largest is 1
-    if any(0 < each.top_k < width or each.top_p < 1 for each in params):
-        sorted_scores = scores.sort(descending=True).values
-        kth_score = sorted_scores.gather(1, top_k.long() - 1)
+    probs = (scores / temperature.float()).exp_()  # the largest is 1
+    if limits := [k for k, each in zip(top_ks, params, strict=True) if k < width or each.top_p < 1]:
+        count = max(limits)
+        best = (scores.topk(count) if count < width else scores.sort(descending=True)).values
+        kth_score = best.gather(1, top_k.long().clamp(max=count) - 1).masked_fill_(top_k == width, -torch.inf)
         probs.masked_fill_(scores < kth_score, 0)
-        sorted_probs = (sorted_scores / temperature.float()).exp().masked_fill_(sorted_scores < kth_score, 0)
-        top_p_threshold = sorted_probs.gather(1, _inverse_cdf(sorted_probs, top_p, right=False))
-        threshold = torch.where(top_p < 1, threshold.maximum(top_p_threshold), threshold)
-    return _inverse_cdf(probs.masked_fill_(probs < threshold.float(), 0), uniform, right=True)[:, 0]
+        if any(each.top_p < 1 for each in params):  # any token that `best` lacks is tied with its last
+            best_probs = (best / temperature.float()).exp_().masked_fill_(best < kth_score, 0)
+            mass = top_p * probs.sum(1, keepdim=True, dtype=torch.float64)
+            last = _search(best_probs, lambda _: mass, right=False)
+            threshold = torch.where(top_p < 1, threshold.maximum(best_probs.gather(1, last)), threshold)
+    probs.masked_fill_(probs < threshold.float(), 0)
+    return _search(probs, lambda total: uniform * total, right=True)[:, 0]
 
 
-def _inverse_cdf(probs: Tensor, fraction: Tensor, right: bool) -> Tensor:
-    """Return the index at which each row's cumulative sum reaches that fraction of its total."""
-    cdf = probs.cumsum(1, dtype=torch.float64)
-    return torch.searchsorted(cdf, fraction * cdf[:, -1:], right=right).clamp(max=probs.shape[1] - 1)
+def _search(probs: Tensor, target: Callable[[Tensor], Tensor], right: bool) -> Tensor:
+    """Return the index at which each row's cumulative sum reaches the `target` for its total.
+
+    A cumulative sum of a whole row is slow on a GPU, so this first finds a block, and then a token in it.
+    """
+    rows, width = probs.shape
+    blocks = F.pad(probs, (0, -width % SEARCH_BLOCK)).view(rows, -1, SEARCH_BLOCK)
+    bounds = F.pad(blocks.sum(2, dtype=torch.float64).cumsum(1), (1, 0))
+    wanted = target(bounds[:, -1:])
+    block = (torch.searchsorted(bounds, wanted, right=right) - 1).clamp_(0, blocks.shape[1] - 1)
+    cdf = blocks.take_along_dim(block[..., None], 1)[:, 0].cumsum(1, dtype=torch.float64)
+    # The two sums may round differently, which must not lead past the block's last possible token.
+    remainder = (wanted - bounds.gather(1, block)).minimum(cdf[:, -1:] * (1 - 1e-15))
+    return (block * SEARCH_BLOCK + torch.searchsorted(cdf, remainder, right=right)).clamp_(max=width - 1)

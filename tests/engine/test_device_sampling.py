@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from app.engine import device_sampler
 from app.engine.device_sampler import SamplingInput, sample_on_device
 from app.engine.sampler import Sampler
 from app.messages import SamplingParams
@@ -32,10 +33,11 @@ def random_input(rng):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["distinct", "with ties"])
-def test_each_row_gets_its_samplers_token_whatever_the_others_ask(dtype):
+def test_each_row_gets_its_samplers_token_whatever_the_others_ask(dtype, monkeypatch):
+    monkeypatch.setattr(device_sampler, "SEARCH_BLOCK", 16)
     torch.manual_seed(0)
     rng = random.Random(0)
-    for size in (1, 1, 2, 3, 7, 50, 500):
+    for size in (*[1, 2, 3] * 30, 7, 50, 500):
         logits = (torch.randn(2 * size, 200) * 3).to(dtype)
         inputs = {row: random_input(rng) for row in rng.sample(range(2 * size), size)}
         rows = logits.float().numpy().copy()
