@@ -22,8 +22,8 @@ PackedWeight: TypeAlias = Any  # with its bias, and with `linear_id` as an attri
 GroupedWeight: TypeAlias = Any  # matrices of one shape, such as one projection of all of a layer's experts
 LoRAHandle: TypeAlias = Any  # one adapter's weights
 KVCache: TypeAlias = Any  # of one layer
-BatchMetadata: TypeAlias = Any  # with `steering` as an attribute, which is None if no row is steered
-LayerStack: TypeAlias = Callable[[Activations, BatchMetadata], Activations]  # it updates its input in place
+BatchMetadata: TypeAlias = Any  # with the rows' `positions`, and `steering`, which is None if no row has any
+LayerStack: TypeAlias = Callable[[Activations, BatchMetadata], Activations]  # it may overwrite its input
 
 
 class LoRALayerWeights(NamedTuple):

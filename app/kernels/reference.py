@@ -28,6 +28,7 @@ class ReferenceMetadata(NamedTuple):
 
     spans: Sequence[Span]
     segments: list[tuple[LoRALayers, int, int]]
+    positions: Tensor
     steering: Tensor | None  # see `steering_scales`
 
 
@@ -38,7 +39,11 @@ class ReferenceKernels(TorchLayers):
     samples_on_device = False
 
     def pack_lora(self, layers: LoRALayers, num_linear_ids: int) -> LoRALayers:
-        return self._upload_lora(layers)
+        pack = self.pack_vector
+        return {
+            linear_id: [pair._replace(lora_a=pack(pair.lora_a), lora_b=pack(pair.lora_b)) for pair in pairs]
+            for linear_id, pairs in layers.items()
+        }
 
     def capture_graphs(
         self, layers: LayerStack, hidden_size: int, max_model_len: int, num_directions: int = 0
@@ -48,7 +53,8 @@ class ReferenceKernels(TorchLayers):
     def build_metadata(self, spans: Sequence[Span]) -> ReferenceMetadata:
         scales = steering_scales(spans)
         steering = None if scales is None else upload(scales, torch.float32, self.device)
-        return ReferenceMetadata(spans, list(lora_segments(spans)), steering)
+        positions = torch.cat([torch.arange(span.start, span.start + span.length) for span in spans])
+        return ReferenceMetadata(spans, list(lora_segments(spans)), positions.to(self.device), steering)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return _rms_norm(x, weight, eps)
@@ -85,21 +91,20 @@ class ReferenceKernels(TorchLayers):
     def attention(
         self, qkv: Tensor, cache: TorchKVCache, metadata: ReferenceMetadata, qk_norm: Tensor | None = None
     ) -> Tensor:
-        return reference_attention(qkv, cache, metadata.spans, qk_norm)
+        return _attention(qkv, cache, metadata, qk_norm)
 
 
-def reference_attention(
-    qkv: Tensor, cache: TorchKVCache, spans: Sequence[Span], qk_norm: Tensor | None
+def _attention(
+    qkv: Tensor, cache: TorchKVCache, metadata: ReferenceMetadata, qk_norm: Tensor | None
 ) -> Tensor:
     """Compute `Kernels.attention`, one sequence at a time."""
-    spec, window = cache.spec, cache.spec.sliding_window
+    spec, window, spans = cache.spec, cache.spec.sliding_window, metadata.spans
     heads = qkv.unflatten(-1, (-1, spec.head_dim))
     q, k, v = heads.tensor_split([spec.num_heads, spec.num_heads + spec.num_kv_heads], dim=1)
     if (norms := cache.qk_norm if qk_norm is None else qk_norm) is not None:
         q, k = _rms_norm(q, norms[0], spec.eps), _rms_norm(k, norms[1], spec.eps)
     if cache.cos_sin is not None:
-        positions = torch.cat([torch.arange(span.start, span.start + span.length) for span in spans])
-        cos_sin = cache.cos_sin[positions, None].to(qkv)
+        cos_sin = cache.cos_sin[metadata.positions, None].to(qkv)
         q, k = _apply_rope(q, cos_sin), _apply_rope(k, cos_sin)
 
     outputs, row = [], 0

@@ -1,4 +1,4 @@
-"""Experts and recurrent layers in plain torch. They define those kernels, and run on any device."""
+"""Experts and recurrent layers in plain torch. They are a part of the reference kernels."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -11,8 +11,6 @@ from torch import Tensor
 from app.kernels.interface import (
     NO_STATE,
     BatchMetadata,
-    LoRAHandle,
-    LoRALayers,
     RoutingSpec,
     ScanSpec,
     Span,
@@ -22,7 +20,7 @@ from app.kernels.torch_storage import TorchGroupedWeight, TorchStorage
 
 
 class TorchLayers(TorchStorage):
-    """The part of `Kernels` that the reference and CUDA backends share. It reads only `metadata.spans`."""
+    """The part of the reference kernels that computes experts and recurrent layers."""
 
     def select_experts(
         self, logits: Tensor, spec: RoutingSpec, bias: Tensor | None = None
@@ -51,7 +49,7 @@ class TorchLayers(TorchStorage):
             y += weight.bias[ids.flatten()]
         inputs, outputs = x.unflatten(0, (len(ids), -1)), y.unflatten(0, ids.shape)
         for adapter, start, end in lora_segments(metadata.spans):
-            for pair in self._grouped_lora(adapter).get(weight.linear_id, ()):
+            for pair in adapter.get(weight.linear_id, ()):
                 low_rank = inputs[start:end].flatten(0, 1)
                 for matrix in (pair.lora_a, pair.lora_b):
                     low_rank = self._grouped_product(
@@ -103,18 +101,6 @@ class TorchLayers(TorchStorage):
                 y[row] += (q[row, :, None] @ matrices)[:, 0]
             state[slot] = matrices
         return y.flatten(1).to(qkv.dtype)
-
-    def _upload_lora(self, layers: LoRALayers) -> LoRALayers:
-        pack = self.pack_vector
-        return {
-            linear_id: [pair._replace(lora_a=pack(pair.lora_a), lora_b=pack(pair.lora_b)) for pair in pairs]
-            for linear_id, pairs in layers.items()
-        }
-
-    def _grouped_lora(self, adapter: LoRAHandle) -> LoRALayers:
-        """Return what `_upload_lora` made of an adapter's matrices for grouped weights."""
-        layers: LoRALayers = adapter
-        return layers
 
     def _grouped_product(self, x: Tensor, parts: list[Any], ids: Tensor, num_groups: int) -> Tensor:
         """Compute `grouped_linear` without the bias and LoRA."""

@@ -94,8 +94,8 @@ class NativeDecoder(Decoder):
 
     @property
     def fits_cuda_graphs(self) -> bool:
-        """Whether the layers launch the same kernels for every batch of one size."""
-        return not (self._inventory.experts or self._inventory.latent_projections or self._inventory.states)
+        """Whether the layers need nothing but the hidden states and the batch metadata."""
+        return True
 
     def embed(self, token_ids: Sequence[int], batch: ForwardBatch) -> Activations:
         return batch.embed(self.modules.embedding, token_ids)

@@ -15,7 +15,8 @@ from app.config import GeneratorConfig
 from app.kernels import kernels_for
 from app.kernels.cuda import CudaKernels, attention, elementwise, graphs, selfcheck
 from app.kernels.cuda.metadata import BUCKETS, CudaMetadata, max_table_size
-from app.kernels.interface import AttentionSpec, LoRALayerWeights, Span
+from app.kernels.cuda.quantized import CudaMatrix
+from app.kernels.interface import NO_STATE, AttentionSpec, LoRALayerWeights, RoutingSpec, ScanSpec, Span
 from app.kernels.reference import ReferenceKernels
 from app.quantization.formats import QuantizedTensor, StoredMatrix
 from tests.kernels.formats import FORMATS
@@ -53,7 +54,15 @@ def test_every_kernel_passes_the_self_check(dtype):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "shape",
-    [(9, 3, 64), (4, 4, 6), (7, 1, 80, None, True), (6, 2, 32, 50), (40, 1, 8), (4, 2, 33, 130, False, 2.0)],
+    [
+        (9, 3, 64),
+        (4, 4, 6),
+        (7, 1, 80, None, True),
+        (6, 2, 32, 50),
+        (40, 1, 8),
+        (4, 2, 33, 130, False, 2.0),
+        (3, 1, 576),
+    ],
     ids=str,
 )
 def test_paged_attention_over_prefill_draft_tokens_and_decode(cuda, reference, shape):
@@ -218,7 +227,17 @@ def test_they_compile_for_real_gpus(capability, shared_kb, tmp_path, monkeypatch
     assert run.returncode == 0, run.stderr
     compiled = [line.split() for line in run.stdout.splitlines()]
     names = {"_rms_norm", "_glu", "_rotate_and_store", "_attend", "_merge", "_shrink", "_expand", "_steer"}
-    assert {name for name, *_ in compiled} == names | {"_multiply"}
+    names |= {
+        "_select",
+        "_sort",
+        "_weighted_sum",
+        "_convolve",
+        "_scan",
+        "_multiply",
+        "_sum_splits",
+        "_dequantize",
+    }
+    assert {name for name, *_ in compiled} == names
     assert max(int(shared) for _, shared, *_ in compiled) <= shared_kb * 1024
 
 
@@ -226,6 +245,56 @@ def test_they_compile_for_real_gpus(capability, shared_kb, tmp_path, monkeypatch
 def test_a_quantised_product_of_each_format(name):
     assert selfcheck.quantized_error(FORMATS[name], DEVICE, torch.float32) < 1e-5
     assert selfcheck.grouped_error(FORMATS[name], DEVICE, torch.float32) < 1e-5
+
+
+def test_every_fp8_code_has_its_value():
+    form, codes = FORMATS["FP8"], torch.arange(256, dtype=torch.uint8).view(2, 128)
+    weight = QuantizedTensor(form, codes, {"scales": torch.ones(2, 1)}, 128)
+    rows = CudaMatrix.upload(weight, DEVICE).rows(torch.arange(2, device=DEVICE), torch.float32)
+    torch.testing.assert_close(rows.cpu(), weight.dequantize(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("rows", "groups"), [(1, 8), (9, 8), (70, 3), (600, 2)])
+def test_experts_and_their_adapters_in_tiles_of_every_height(cuda, reference, rows, groups):
+    weights, x = torch.randn(groups, 40, 24), torch.randn(rows, 24)
+    ids = torch.randint(groups - 1, (rows, 2)).to(DEVICE) + 1  # nobody chooses the first
+    shared_a = LoRALayerWeights(torch.randn(1, 3, 24), torch.randn(groups, 30, 3), 0.5, 10)
+
+    def run(k):
+        spans = [Span(0, rows - 1, range(40))] * (rows > 1) + [
+            Span(0, 1, [0], k.pack_lora({1: [shared_a]}, 2))
+        ]
+        return k.grouped_linear(k.pack_vector(x), k.pack_grouped(weights, 1), ids, k.build_metadata(spans))
+
+    assert_close(run(cuda), run(reference))
+
+
+def test_a_router_that_gives_nan_chooses_real_experts_and_passes_it_on(cuda):
+    logits = torch.randn(2, 6).to(DEVICE)
+    logits[0, 4] = torch.nan
+    for spec in RoutingSpec(2), RoutingSpec(2, sigmoid=True, num_groups=3, top_groups=2):
+        ids, weights = cuda.select_experts(logits, spec)
+        assert ids.max() < 6
+        assert weights.isnan().any(1).tolist() == [True, False]
+
+
+@pytest.mark.parametrize(
+    "spec", [ScanSpec(2, True), ScanSpec(1, False, 0.2, 1.5)], ids=["delta rule", "Mamba-2"]
+)
+def test_recurrent_layers_leave_their_state_in_every_slot_that_is_asked_for(cuda, reference, spec):
+    slots = [[NO_STATE, 0, 0, 1, 1, 1], [2, 2, 3, 4], [5, 6]]  # a snapshot, draft tokens and a cached prefix
+    spans = [Span(7 * (each[0] != NO_STATE), len(each) - 1, [0], state_slots=each) for each in slots]
+    width = 2 * spec.num_key_heads * 6 + 4 * 20
+    shapes = (9, width), (9, 4 + 4 * spec.delta_rule), (4, width), (3, 4), (8, 2, width), (8, 4, 6, 20)
+    tensors = [torch.randn(shape) for shape in shapes]
+
+    def run(k):
+        x, gates, taps, parameters, history, matrices = map(k.pack_vector, tensors)
+        metadata = k.build_metadata(spans)
+        qkv = k.causal_conv(x, taps, history, metadata, silu=True)
+        return k.recurrent_scan(qkv, 3 * gates, parameters.abs(), matrices, spec, metadata), history, matrices
+
+    assert_close(run(cuda), run(reference))
 
 
 def test_a_fused_weight_of_mixed_formats_with_a_bias_and_a_residual(cuda, reference):

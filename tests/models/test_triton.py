@@ -6,10 +6,11 @@ import torch
 from tests.kernels.triton_device import DEVICE  # isort: skip (it skips the module where there is no Triton)
 
 from app.kernels.cuda import CudaKernels, attention
+from app.kernels.cuda.graphs import CudaGraphRunner
 from app.kernels.interface import NO_BLOCK, Span
 from tests.checkpoints import save_adapter, save_weights
 from tests.models.families import save_family
-from tests.models.parity import TOKENS, assert_parity, expected, load
+from tests.models.parity import TOKENS, assert_parity, expected, load, run_together
 
 pytestmark = pytest.mark.slow
 
@@ -40,6 +41,18 @@ def test_experts_sinks_recurrence_and_latent_attention(tmp_path, monkeypatch, fa
     assert_parity(
         base, [save_adapter(tmp_path / "lora", base, **targets)], CudaKernels(DEVICE, torch.float32)
     )
+
+
+@pytest.mark.parametrize(
+    "family", ["granite with mamba", "lfm2 with experts", "gemma4 with experts", "ministral3"]
+)
+def test_other_families_decode_through_graphs(tmp_path, monkeypatch, family):
+    monkeypatch.setattr(attention, "TARGET_PROGRAMS", 4)
+    base = save_family(tmp_path, family)
+    decoder = load(base, CudaKernels(DEVICE, torch.float32))
+    assert isinstance(decoder._graphs, CudaGraphRunner)
+    [logits] = run_together(decoder, [None], [TOKENS[:21]], cuts=(0, 19, 20, 21))
+    torch.testing.assert_close(logits, expected(base, None, TOKENS[:21]), atol=5e-4, rtol=1e-4)
 
 
 def test_a_graph_reads_the_sliding_windows_own_blocks(tmp_path):

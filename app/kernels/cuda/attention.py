@@ -2,7 +2,8 @@
 
 A program takes one tile of the batch and some query heads that share a KV head, so it reads their keys once.
 Decode rows alone would leave most of the GPU idle, so, as in flash-decoding, their keys are split among
-programs and the partial results are merged.
+programs and the partial results are merged. A head that is too wide for one tile, as in latent attention, is
+cut into slices: each program computes the whole scores, and one slice of the output.
 """
 
 import functools
@@ -21,17 +22,20 @@ TILE_BYTES = 2**15  # of queries, and of keys with values: a few must fit the 99
 TARGET_PROGRAMS = 512  # enough to fill a large GPU
 MAX_SPLITS = 16
 NO_WINDOW = 2**30
-BLOCK_HEADS = 16
-MAX_HEAD_DIM = 256  # a tile of wider heads would not fit in shared memory
+LOG2_E = tl.constexpr(1.4426950408889634)  # scores are in base 2, whose exponential is one instruction
+ROTATED_VALUES = 2048  # that one program rotates and stores
+MAX_SLICE = 256  # a tile of more features would not fit in shared memory
 
 
 def paged_attention(queries: Tensor, cache: TorchKVCache, metadata: CudaMetadata) -> Tensor:
     spec, output = cache.spec, torch.empty_like(queries)
-    padded = max(MIN_DOT_SIZE, triton.next_power_of_2(spec.head_dim))
+    whole = max(MIN_DOT_SIZE, triton.next_power_of_2(spec.head_dim))
+    padded = min(whole, MAX_SLICE)
+    slices = triton.cdiv(spec.head_dim, padded)
     group, max_rows = spec.num_heads // spec.num_kv_heads, _tile_bytes() // (padded * queries.element_size())
 
     def launch(tiles: Tensor, rows: int, heads: int, splits: int, out: Tensor, stats: Tensor | None) -> None:
-        _attend[len(tiles), spec.num_kv_heads * triton.cdiv(group, heads), splits](
+        _attend[len(tiles), spec.num_kv_heads * triton.cdiv(group, heads) * slices, splits](
             *(
                 queries,
                 cache.keys,
@@ -52,8 +56,8 @@ def paged_attention(queries: Tensor, cache: TorchKVCache, metadata: CudaMetadata
             PADDED=padded,
             ROWS=rows,
             HEADS=heads,
-            KEYS=max(MIN_DOT_SIZE, min(64, max_rows // 2)),
             BLOCK=BLOCK_SIZE,
+            KEYS=max(MIN_DOT_SIZE, min(64, max_rows // 2)),
             num_warps=8 if rows * heads * padded > 2**13 else 4,
             num_stages=2,
         )
@@ -67,7 +71,7 @@ def paged_attention(queries: Tensor, cache: TorchKVCache, metadata: CudaMetadata
         stats = sums.new_empty(count, spec.num_heads, splits, 2)
         launch(metadata.decode_tiles, 1, MIN_DOT_SIZE, splits, sums, stats)
         _merge[count, spec.num_heads](
-            sums, stats, metadata.decode_tiles, output, splits, spec.head_dim, padded, MAX_SPLITS
+            sums, stats, metadata.decode_tiles, output, splits, spec.head_dim, whole, MAX_SPLITS
         )
     return output.flatten(1)
 
@@ -103,19 +107,22 @@ def _attend(
     BLOCK: tl.constexpr,
 ) -> None:
     """Attend for one tile. Given `stats`, write each split's weighted sum, maximum score and weight sum."""
-    tile = tiles + 4 * tl.program_id(0)
+    index = tl.num_programs(0) - 1 - tl.program_id(0)  # a prompt's last tiles take longest, so they go first
+    tile = tiles + 4 * index
     first_row, count = tl.load(tile), tl.load(tile + 1).to(tl.int32)
     if count == 0:
         return
     start, block_table = tl.load(tile + 2).to(tl.int32), block_tables + tl.load(tile + 3)
 
-    kv_head, lane, dim = tl.program_id(1) % KV_HEADS, tl.arange(0, ROWS * HEADS), tl.arange(0, PADDED)
-    token, in_group = lane // HEADS, tl.program_id(1) // KV_HEADS * HEADS + lane % HEADS
+    SLICES: tl.constexpr = (DIM + PADDED - 1) // PADDED
+    own_heads, dim = tl.program_id(1) // SLICES, tl.program_id(1) % SLICES * PADDED + tl.arange(0, PADDED)
+    kv_head, lane = own_heads % KV_HEADS, tl.arange(0, ROWS * HEADS)
+    token, in_group = lane // HEADS, own_heads // KV_HEADS * HEADS + lane % HEADS
     head, position = kv_head * GROUP + in_group, start + token
     is_valid = (token < count) & (in_group < GROUP)
     mask = is_valid[:, None] & (dim < DIM)[None, :]
-    offsets = ((first_row + token) * (KV_HEADS * GROUP) + head)[:, None] * DIM + dim[None, :]
-    query = tl.load(queries + offsets, mask, 0.0)
+    offsets = ((first_row + token) * (KV_HEADS * GROUP) + head)[:, None] * DIM
+    query = tl.load(queries + offsets + dim[None, :], mask, 0.0)
 
     split, splits = tl.program_id(2), tl.num_programs(2)
     begin, end = tl.maximum(start + 1 - window, 0), start + count
@@ -126,37 +133,50 @@ def _attend(
     row_max = tl.full([ROWS * HEADS], -1e30, tl.float32)  # finite, or a fully masked tile would give NaN
     row_sum = tl.zeros([ROWS * HEADS], tl.float32)
     if sinks is not None:  # the first split starts from it
-        row_max = tl.load(sinks + head, is_valid & (split == 0), -1e30)
+        row_max = tl.load(sinks + head, is_valid & (split == 0), -1e30) * LOG2_E
         row_sum = (is_valid & (split == 0)).to(tl.float32)
     acc = tl.zeros([ROWS * HEADS, PADDED], tl.float32)
     for first_key in range(begin, end, KEYS):
         key = first_key + tl.arange(0, KEYS)
         slot = tl.load(block_table + key // BLOCK, key < end, 0) * BLOCK + key % BLOCK
-        cached = (slot * KV_HEADS + kv_head)[:, None] * DIM + dim[None, :]
+        cached = (slot * KV_HEADS + kv_head)[:, None] * DIM
         written = (key < end)[:, None] & (dim < DIM)[None, :]  # the rest of a block may hold anything
 
-        cached_keys = tl.load(keys + cached, written, 0).to(query.dtype)
-        scores = tl.dot(query, tl.trans(cached_keys), input_precision="ieee") * scale
+        if SLICES == 1:
+            cached_keys = tl.load(keys + cached + dim[None, :], written, 0).to(query.dtype)
+            scores = tl.dot(query, tl.trans(cached_keys), input_precision="ieee")
+        else:
+            scores = tl.zeros([ROWS * HEADS, KEYS], tl.float32)
+            for first in range(0, DIM, PADDED // 4):
+                some = (first + tl.arange(0, PADDED // 4))[None, :]
+                of_queries = tl.load(queries + offsets + some, is_valid[:, None] & (some < DIM), 0.0)
+                of_keys = tl.load(keys + cached + some, (key < end)[:, None] & (some < DIM), 0).to(
+                    query.dtype
+                )
+                scores = tl.dot(of_queries, tl.trans(of_keys), scores, input_precision="ieee")
+        scores *= scale * LOG2_E
         if kv_scales is not None:
             own_scales = kv_scales + 2 * (slot * KV_HEADS + kv_head)
             scores *= tl.load(own_scales, key < end, 0.0)[None, :]
         if SOFTCAP is not None:
-            scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)
-        distance = position[:, None] - key[None, :]
-        scores = tl.where((distance >= 0) & (distance < window) & (key < end)[None, :], scores, -float("inf"))
+            scores = SOFTCAP * LOG2_E * (2 * tl.sigmoid(scores * (2 / (SOFTCAP * LOG2_E))) - 1)
+        if (first_key + KEYS > tl.minimum(start, end)) | (start + count - first_key > window):  # at an edge
+            distance = position[:, None] - key[None, :]
+            is_seen = (distance >= 0) & (distance < window) & (key < end)[None, :]
+            scores = tl.where(is_seen, scores, -float("inf"))
 
         new_max = tl.maximum(row_max, tl.max(scores, 1))
-        rescale, weights = tl.exp(row_max - new_max), tl.exp(scores - new_max[:, None])
-        value = tl.load(values + cached, written, 0).to(query.dtype)
+        rescale, weights = tl.exp2(row_max - new_max), tl.exp2(scores - new_max[:, None])
+        value = tl.load(values + cached + dim[None, :], written, 0).to(query.dtype)
         if kv_scales is not None:
             value = (value * tl.load(own_scales + 1, key < end, 0.0)[:, None]).to(query.dtype)
         acc = tl.dot(weights.to(value.dtype), value, acc * rescale[:, None], input_precision="ieee")
         row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
 
     if stats is None:
-        tl.store(out + offsets, acc / tl.where(is_valid, row_sum, 1.0)[:, None], mask)
+        tl.store(out + offsets + dim[None, :], acc / tl.where(is_valid, row_sum, 1.0)[:, None], mask)
     else:
-        part = (tl.program_id(0) * (KV_HEADS * GROUP) + head) * splits + split
+        part = (index * (KV_HEADS * GROUP) + head) * splits + split
         tl.store(out + part[:, None] * DIM + dim[None, :], acc, mask)
         tl.store(stats + 2 * part, row_max, is_valid)
         tl.store(stats + 2 * part + 1, row_sum, is_valid)
@@ -180,7 +200,7 @@ def _merge(
     split, dim = tl.arange(0, SPLITS), tl.arange(0, PADDED)
     part, used = (tile * heads + head) * splits + split, split < splits
     row_max = tl.load(stats + 2 * part, used, -1e30)
-    rescale = tl.exp(row_max - tl.max(row_max))
+    rescale = tl.exp2(row_max - tl.max(row_max))
     row_sum = tl.sum(rescale * tl.load(stats + 2 * part + 1, used, 0.0))
     acc = tl.load(sums + part[:, None] * DIM + dim[None, :], used[:, None] & (dim < DIM)[None, :], 0.0)
     row = tl.load(tiles + 4 * tile)
@@ -191,9 +211,10 @@ def rotate_and_store(
     qkv: Tensor, cache: TorchKVCache, metadata: CudaMetadata, qk_norm: Tensor | None
 ) -> Tensor:
     """Apply the QK norm and RoPE, cache keys and values, and return `[rows, num_heads, head_dim]` queries."""
-    spec = cache.spec
+    spec, padded = cache.spec, triton.next_power_of_2(cache.spec.head_dim)
+    heads = min(16, max(1, ROTATED_VALUES // padded))
     queries = qkv.new_empty(len(qkv), spec.num_heads, spec.head_dim)
-    _rotate_and_store[len(qkv), triton.cdiv(spec.num_heads + 2 * spec.num_kv_heads, BLOCK_HEADS)](
+    _rotate_and_store[len(qkv), triton.cdiv(spec.num_heads + 2 * spec.num_kv_heads, heads)](
         *(
             qkv,
             queries,
@@ -209,8 +230,8 @@ def rotate_and_store(
         KV_HEADS=spec.num_kv_heads,
         DIM=spec.head_dim,
         ROTARY=spec.head_dim if cache.cos_sin is None else cache.cos_sin.shape[1],
-        PADDED=triton.next_power_of_2(spec.head_dim),
-        BLOCK_H=BLOCK_HEADS,
+        PADDED=padded,
+        BLOCK_H=heads,
     )
     return queries
 
@@ -234,7 +255,7 @@ def _rotate_and_store(
     BLOCK_H: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    position, slot = tl.load(rows + 2 * row), tl.load(rows + 2 * row + 1)
+    position, slot = tl.load(rows + 4 * row), tl.load(rows + 4 * row + 1)
     if slot < 0:
         return
     # The heads of a row: its queries, then its keys, then its values.

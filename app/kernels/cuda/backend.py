@@ -1,6 +1,8 @@
 """The CUDA backend, which calls cuBLAS and the Triton kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -8,23 +10,31 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from app.devices import upload
-from app.kernels.cuda import elementwise, lora, selfcheck
-from app.kernels.cuda.attention import MAX_HEAD_DIM, paged_attention, rotate_and_store
+from app.kernels.cuda import elementwise, experts, lora, recurrent, selfcheck
+from app.kernels.cuda.attention import paged_attention, rotate_and_store
+from app.kernels.cuda.experts import GroupTiles
 from app.kernels.cuda.graphs import CudaGraphRunner
 from app.kernels.cuda.lora import CudaLoRA
 from app.kernels.cuda.metadata import CudaMetadata
-from app.kernels.cuda.quantized import CudaQuantized, GroupTiles, multiply_groups
-from app.kernels.interface import SILU, Activation, LayerStack, LoRALayers, PackedWeight, Span
-from app.kernels.reference import reference_attention
-from app.kernels.torch_layers import TorchLayers
-from app.kernels.torch_storage import TorchKVCache, TorchWeight
+from app.kernels.cuda.quantized import CudaMatrix
+from app.kernels.interface import (
+    SILU,
+    Activation,
+    LayerStack,
+    LoRALayers,
+    PackedWeight,
+    RoutingSpec,
+    ScanSpec,
+    Span,
+)
+from app.kernels.torch_storage import TorchGroupedWeight, TorchKVCache, TorchStorage, TorchWeight
 from app.quantization.formats import Matrix, QuantizedTensor, WeightFormat, fuse
 
 
 class QuantizedWeight(NamedTuple):
     """A linear layer whose weight has quantised parts, and its bias."""
 
-    parts: list[CudaQuantized | Tensor]
+    parts: list[CudaMatrix | Tensor]
     bias: Tensor | None
     linear_id: int
 
@@ -39,7 +49,16 @@ class QuantizedWeight(NamedTuple):
         return y if self.bias is None else y.add_(self.bias)
 
 
-class CudaKernels(TorchLayers):
+def _base_product(x: Tensor, weight: TorchWeight | QuantizedWeight, residual: Tensor | None) -> Tensor:
+    if isinstance(weight, QuantizedWeight):
+        return weight.multiply(x, residual)
+    if residual is None:
+        return F.linear(x, weight.data, weight.bias)
+    residual.addmm_(x, weight.data.T)
+    return residual if weight.bias is None else residual.add_(weight.bias)
+
+
+class CudaKernels(TorchStorage):
     """The backend for NVIDIA GPUs: cuBLAS for matmuls with float weights, and Triton for the rest.
 
     No kernel's grid or arguments depend on which sequences or adapters are in a step. Kernels read those from
@@ -54,8 +73,7 @@ class CudaKernels(TorchLayers):
         if not formats or not all(map(self._passes_self_check, formats)):
             return super()._pack(parts, bias, linear_id)
         uploaded = [
-            self.pack_vector(p) if isinstance(p, Tensor) else CudaQuantized.upload(p, self.device)
-            for p in parts
+            self.pack_vector(p) if isinstance(p, Tensor) else CudaMatrix.upload(p, self.device) for p in parts
         ]
         return QuantizedWeight(uploaded, bias, linear_id)
 
@@ -66,7 +84,7 @@ class CudaKernels(TorchLayers):
         ):
             tall, *others = fuse(matrices)
             if isinstance(tall, QuantizedTensor) and not others:
-                return CudaQuantized.upload(tall, self.device)
+                return CudaMatrix.upload(tall, self.device)
         return super()._stack(matrices)
 
     def _passes_self_check(self, form: WeightFormat, check: Callable[..., float] | None = None) -> bool:
@@ -85,17 +103,14 @@ class CudaKernels(TorchLayers):
         ids = upload(token_ids, torch.long, self.device)
         rows: list[Tensor] = []
         for part in weight.parts:  # each gives a row for every id, of which the part that has the id wins
-            own = part[ids.clamp(0, len(part) - 1)].to(self.activation_dtype)
+            nearest = ids.clamp(0, len(part) - 1)
+            own = part[nearest] if isinstance(part, Tensor) else part.rows(nearest, self.activation_dtype)
             rows.append(torch.where((ids >= 0)[:, None], own, rows[-1]) if rows else own)
             ids = ids - len(part)
         return rows[-1]
 
     def pack_lora(self, layers: LoRALayers, num_linear_ids: int) -> CudaLoRA:
-        grouped = {linear_id: pairs for linear_id, pairs in layers.items() if pairs[0].lora_a.ndim == 3}
-        plain = {linear_id: pairs for linear_id, pairs in layers.items() if linear_id not in grouped}
-        return lora.pack(
-            plain, self._upload_lora(grouped), num_linear_ids, self.device, self.activation_dtype
-        )
+        return lora.pack(layers, num_linear_ids, self.device, self.activation_dtype)
 
     def capture_graphs(
         self, layers: LayerStack, hidden_size: int, max_model_len: int, num_directions: int = 0
@@ -121,31 +136,70 @@ class CudaKernels(TorchLayers):
         metadata: CudaMetadata,
         residual: Tensor | None = None,
     ) -> Tensor:
-        if isinstance(weight, QuantizedWeight):
-            y = weight.multiply(x, residual)
-        elif residual is None:
-            y = F.linear(x, weight.data, weight.bias)
-        else:
-            y = residual.addmm_(x, weight.data.T)
-            if weight.bias is not None:
-                y.add_(weight.bias)
-        if weight.linear_id and metadata.rank:
-            lora.add_lora(x, y, weight.linear_id, metadata)
+        if not (weight.linear_id and metadata.rank):
+            return _base_product(x, weight, residual)
+        with self._beside_next_kernels() as join:
+            shrunk = lora.shrink(x, weight.linear_id, metadata)
+        y = _base_product(x, weight, residual)
+        join()
+        lora.expand(shrunk, y, weight.linear_id, metadata)
         return y
 
-    def _grouped_lora(self, adapter: CudaLoRA) -> LoRALayers:
-        return adapter.grouped
+    @contextmanager
+    def _beside_next_kernels(self) -> Iterator[Callable[[], None]]:
+        """In a CUDA graph, run the block's kernels on a branch, which the yielded function joins again."""
+        if self.device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
+            yield lambda: None
+            return
+        main, branch = torch.cuda.current_stream(), self._branch
+        branch.wait_stream(main)
+        with torch.cuda.stream(branch):
+            yield partial(main.wait_stream, branch)
 
-    def _grouped_product(self, x: Tensor, parts: list[Any], ids: Tensor, num_groups: int) -> Tensor:
-        tiles = GroupTiles.from_ids(ids, num_groups)
-        sizes = [part.shape[1] if isinstance(part, Tensor) else len(part) // num_groups for part in parts]
+    @cached_property
+    def _branch(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(priority=-1)
+
+    def select_experts(
+        self, logits: Tensor, spec: RoutingSpec, bias: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return experts.select_experts(logits, spec, bias)
+
+    def grouped_linear(
+        self, x: Tensor, weight: TorchGroupedWeight, ids: Tensor, metadata: CudaMetadata
+    ) -> Tensor:
+        tiles = GroupTiles.from_ids(ids, weight.num_groups)
+        parts = [
+            CudaMatrix(p.flatten(0, 1), x.shape[1]) if isinstance(p, Tensor) else p for p in weight.parts
+        ]
+        sizes = [len(part) // weight.num_groups for part in parts]
         y = x.new_empty(ids.numel(), sum(sizes))
         for part, columns in zip(parts, y.split(sizes, dim=1), strict=True):
-            if isinstance(part, Tensor):
-                multiply_groups(x, part, columns, tiles)
-            else:
-                part.multiply(x, columns, False, tiles)
+            part.multiply(x, columns, False, tiles)
+        if weight.bias is not None:
+            y += weight.bias[ids.flatten()]
+        if metadata.rank and metadata.has_grouped_lora:
+            lora.expand(lora.shrink(x, weight.linear_id, metadata, ids), y, weight.linear_id, metadata, ids)
         return y
+
+    def weighted_sum(self, y: Tensor, weights: Tensor, residual: Tensor | None) -> Tensor:
+        return experts.weighted_sum(y, weights, residual)
+
+    def causal_conv(
+        self, x: Tensor, weights: Tensor, state: Tensor, metadata: CudaMetadata, silu: bool
+    ) -> Tensor:
+        return recurrent.causal_conv(x, weights, state, metadata, silu)
+
+    def recurrent_scan(
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        parameters: Tensor,
+        state: Tensor,
+        spec: ScanSpec,
+        metadata: CudaMetadata,
+    ) -> Tensor:
+        return recurrent.scan(qkv, gates, parameters, state, spec, metadata)
 
     def glu(self, gate_up: Tensor, activation: Activation = SILU) -> Tensor:
         return elementwise.glu(gate_up, activation)
@@ -157,8 +211,6 @@ class CudaKernels(TorchLayers):
     def attention(
         self, qkv: Tensor, cache: TorchKVCache, metadata: CudaMetadata, qk_norm: Tensor | None = None
     ) -> Tensor:
-        if cache.spec.head_dim > MAX_HEAD_DIM:
-            return reference_attention(qkv, cache, metadata.spans, qk_norm)
         if cache.spec.sliding_window:
             metadata = metadata.windowed or metadata
         queries = rotate_and_store(qkv, cache, metadata, cache.qk_norm if qk_norm is None else qk_norm)

@@ -12,6 +12,7 @@ import torch
 from app.kernels.cuda.metadata import BUCKETS, CudaMetadata, max_table_size
 from app.kernels.interface import Activations, LayerStack
 
+WARM_UP_ROWS = (1, 48, 272)  # steps of prefill are not captured, but their kernels are compiled
 MAX_RANK = 256  # the highest LoRA rank that a graph has scratch memory for
 
 Launch = Callable[[], object]
@@ -41,7 +42,11 @@ class CudaGraphRunner:
         self._scales = torch.zeros(BUCKETS[-1], num_directions, device=device, dtype=torch.float32)
         self._replays: dict[tuple[int | None, bool, bool], Launch] = {}  # by bucket, LoRA and steering
 
-        layers(self._x[:1], CudaMetadata.dummy(None, MAX_RANK, device))  # compiles the kernels of prefill
+        for rows in WARM_UP_ROWS if device.type == "cuda" else ():
+            layers(
+                self._x.new_zeros(rows, hidden_size),
+                CudaMetadata.dummy(rows, MAX_RANK, device, is_prefill=True),
+            )
         capture = graph_capturer(device)
         for bucket in reversed(BUCKETS):  # the smaller ones then fit the memory that the largest took
             for rank, is_steered in product((MAX_RANK, 0), (True, False) if num_directions else (False,)):
@@ -51,7 +56,7 @@ class CudaGraphRunner:
                     windowed=dummy.copy_to(self._window_table),
                     steering=self._scales[:bucket] if is_steered else None,
                 )
-                launch = partial(layers, self._x[:bucket], metadata)
+                launch = partial(_run_in_place, layers, self._x[:bucket], metadata)
                 self._replays[bucket, bool(rank), is_steered] = capture(launch)
 
     def __call__(self, x: Activations, metadata: CudaMetadata) -> Activations:
@@ -66,6 +71,10 @@ class CudaGraphRunner:
             self._scales[: len(x)] = metadata.steering
         replay()
         return x.copy_(self._x[: len(x)])
+
+
+def _run_in_place(layers: LayerStack, x: Activations, metadata: CudaMetadata) -> None:
+    x.copy_(layers(x, metadata))
 
 
 def graph_capturer(device: torch.device) -> Callable[[Launch], Launch]:

@@ -5,6 +5,7 @@ As in Punica, `_shrink` multiplies each segment by its adapter's A, and `_expand
 
 import struct
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,84 +18,135 @@ from app.kernels.interface import LoRALayers
 
 RANK_TILE = tl.constexpr(16)  # ranks are padded to it
 PAIRS = tl.constexpr(3)  # the most pairs of A and B matrices in one fused weight
-A, B, TILES, COLUMN, COLUMNS, SCALE, FIELDS = map(tl.constexpr, range(7))  # of a pair in `CudaLoRA.table`
-DECODE_SPLITS = 8  # a few rows would leave most of the GPU idle, so programs split the input features
-BLOCK_K = 128
-BLOCK_N = 256
+# The fields of a pair in `CudaLoRA.table`. A stride leads from one group's matrix to the next.
+A, B, A_STRIDE, B_STRIDE, TILES, COLUMN, COLUMNS, SCALE, FIELDS = map(tl.constexpr, range(9))
+
+
+class Tiling(NamedTuple):
+    """How the two kernels divide a step's work among programs."""
+
+    splits: int  # of the inputs, as a few rows would leave most of the GPU idle
+    inputs: int  # that `_shrink` takes at a time
+    outputs: int  # of a program of `_expand`
+    shrink_warps: int
+
+
+FEW_SEGMENTS = 16
+FEW, DECODE, PREFILL = Tiling(8, 256, 256, 2), Tiling(4, 256, 512, 2), Tiling(1, 128, 256, 1)  # for an H200
 
 
 @dataclass(frozen=True)
 class CudaLoRA:
     """An adapter's LoRA matrices in one GPU buffer, with a table of their addresses."""
 
-    weights: Tensor  # each A as [rank, inputs], and each B as [rank / RANK_TILE, outputs, RANK_TILE]
+    weights: Tensor  # each A as [groups, rank, inputs], and each B as [groups, tiles, outputs, RANK_TILE]
     table: Tensor  # [num_linear_ids, PAIRS, FIELDS], which points into `weights`
+    address: int  # of `table`
     rank: int
-    grouped: LoRALayers  # the matrices for grouped weights, which are not in the buffer
+    has_groups: bool  # whether it changes a grouped weight
 
 
-def pack(
-    layers: LoRALayers, grouped: LoRALayers, num_linear_ids: int, device: torch.device, dtype: torch.dtype
-) -> CudaLoRA:
+def pack(layers: LoRALayers, num_linear_ids: int, device: torch.device, dtype: torch.dtype) -> CudaLoRA:
     tile, table = RANK_TILE.value, torch.zeros(num_linear_ids, PAIRS.value, FIELDS.value, dtype=torch.long)
     parts, size = [torch.empty(0, dtype=dtype)], 0
-    for linear_id, group in layers.items():
-        for index, pair in enumerate(group):
-            padding = -len(pair.lora_a) % tile
-            a = F.pad(pair.lora_a.to(dtype), (0, 0, 0, padding))
-            b = F.pad(pair.lora_b.to(dtype), (0, padding)).unflatten(1, (-1, tile)).transpose(0, 1)
+    for linear_id, pairs in layers.items():
+        for index, pair in enumerate(pairs):
+            columns, rank = pair.lora_b.shape[-2:]
+            a, b = (each.to(dtype).reshape(-1, *each.shape[-2:]) for each in (pair.lora_a, pair.lora_b))
+            a = F.pad(a, (0, 0, 0, -rank % tile))
+            b = F.pad(b, (0, -rank % tile)).unflatten(2, (-1, tile)).transpose(1, 2)
+            strides = (each[0].numel() * (len(each) > 1) for each in (a, b))
             [scale] = struct.unpack("i", struct.pack("f", pair.scaling))
-            fields = [size, size + a.numel(), len(b), pair.output_offset, len(pair.lora_b), scale]
+            fields = [size, size + a.numel(), *strides, b.shape[1], pair.output_offset, columns, scale]
             table[linear_id, index] = torch.tensor(fields)
             parts += [a.flatten(), b.flatten()]
             size += a.numel() + b.numel()
-    weights = torch.cat(parts).to(device)
-    for field in (A.value, B.value):
-        table[..., field] = weights.data_ptr() + table[..., field] * dtype.itemsize
-    return CudaLoRA(weights, table.to(device), tile * int(table[..., TILES.value].max()), grouped)
+    weights, rank = torch.cat(parts).to(device), tile * int(table[..., TILES.value].max())
+    table[..., : TILES.value] *= dtype.itemsize
+    table[..., : A_STRIDE.value] += weights.data_ptr()
+    table = table.to(device)
+    has_groups = any(pairs[0].lora_a.ndim == 3 for pairs in layers.values())
+    return CudaLoRA(weights, table, table.data_ptr(), rank, has_groups)
 
 
-def add_lora(x: Tensor, y: Tensor, linear_id: int, metadata: CudaMetadata) -> None:
-    """Add each segment's LoRA to `y`. Splits are summed in a fixed order, so the result is deterministic."""
-    segments, tiles = len(metadata.segments), metadata.rank // RANK_TILE.value
-    splits = DECODE_SPLITS if metadata.bucket else 1
-    buffer = x.new_empty(len(x), PAIRS.value, tiles, splits, RANK_TILE.value, dtype=torch.float32)
-    step = (buffer, metadata.segments, linear_id, tiles, splits, SEGMENT_ROWS)
-    _shrink[segments, PAIRS.value, splits](x, *step, x.shape[1], BLOCK_K)
-    _expand[segments, triton.cdiv(y.shape[1], BLOCK_N)](y, *step, y.shape[1], BLOCK_N)
+def shrink(x: Tensor, linear_id: int, metadata: CudaMetadata, ids: Tensor | None = None) -> Tensor:
+    """Multiply each row by its adapter's A. Given `ids`, do so for each of the groups that it has chosen."""
+    count, tiling, step = _launch(linear_id, metadata, ids)
+    rows, tiles = len(x) if ids is None else count, metadata.rank // RANK_TILE.value
+    shrunk = x.new_empty(rows, PAIRS.value, tiles, tiling.splits, RANK_TILE.value, dtype=torch.float32)
+    _shrink[count, PAIRS.value, tiling.splits](
+        x, shrunk, *step, rows // len(x), x.shape[1], tiling.inputs, num_warps=tiling.shrink_warps
+    )
+    return shrunk
+
+
+def expand(
+    shrunk: Tensor, y: Tensor, linear_id: int, metadata: CudaMetadata, ids: Tensor | None = None
+) -> None:
+    """Multiply by each row's B, and add to `y`. Splits are summed in a fixed order, so the result repeats."""
+    count, tiling, step = _launch(linear_id, metadata, ids)
+    _expand[count, triton.cdiv(y.shape[1], tiling.outputs)](y, shrunk, *step, y.shape[1], tiling.outputs)
+
+
+def _launch(
+    linear_id: int, metadata: CudaMetadata, ids: Tensor | None
+) -> tuple[int, Tiling, tuple[Any, ...]]:
+    """Return the number of segments, the tiling, and the arguments that both kernels take."""
+    count = len(metadata.segments) if ids is None else ids.numel()
+    tiling = FEW if count <= FEW_SEGMENTS else DECODE if metadata.bucket else PREFILL
+    shared = linear_id, metadata.rank // RANK_TILE.value, tiling.splits, SEGMENT_ROWS
+    if ids is None:
+        return count, tiling, (metadata.segments, None, 1, *shared)
+    return count, tiling, (metadata.rows, ids.contiguous(), ids.shape[1], *shared)
 
 
 @triton.jit
-def _pair(segment: tl.tensor, linear_id: int, index: int) -> tl.tensor:
-    return tl.load(segment + 2).to(segment.dtype) + (linear_id * PAIRS + index) * FIELDS
+def _segment(
+    entries: tl.tensor, ids: tl.tensor, CHOICES: tl.constexpr, linear_id: int
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Return the program's first row, its row count, its adapter's pairs for the layer, and its group.
+
+    With `ids`, the `entries` are the batch's rows, and each of a row's choices is a segment of its own.
+    """
+    index = tl.program_id(0).to(tl.int64)
+    if ids is None:
+        entry, group = entries + 4 * index, 0
+        first, count, address = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+    else:
+        address, group = tl.load(entries + 4 * (index // CHOICES) + 3), tl.load(ids + index)
+        first, count = index, (address != 0).to(tl.int64)
+    return first, count, address.to(entries.dtype) + linear_id * PAIRS * FIELDS, group
 
 
 @triton.jit(do_not_specialize=["linear_id", "tiles"])
 def _shrink(
     x: tl.tensor,
     buffer: tl.tensor,
-    segments: tl.tensor,
+    entries: tl.tensor,
+    ids: tl.tensor,
+    CHOICES: tl.constexpr,
     linear_id: int,
     tiles: int,
     SPLITS: tl.constexpr,
     ROWS: tl.constexpr,
+    REPEATS: tl.constexpr,
     INPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    segment, index, split = segments + 4 * tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    count = tl.load(segment + 1)
+    first_row, count, pairs, group = _segment(entries, ids, CHOICES, linear_id)
     if count == 0:
         return
-    row, is_valid = (tl.load(segment) + tl.arange(0, ROWS))[:, None], (tl.arange(0, ROWS) < count)[:, None]
-    pair, rank = _pair(segment, linear_id, index), tl.arange(0, RANK_TILE)
-    a = tl.multiple_of(tl.load(pair + A).to(x.dtype), 16)
+    row, is_valid = (first_row + tl.arange(0, ROWS))[:, None], (tl.arange(0, ROWS) < count)[:, None]
+    index, split, rank = tl.program_id(1), tl.program_id(2), tl.arange(0, RANK_TILE)
+    pair = pairs + index * FIELDS
+    a = tl.multiple_of((tl.load(pair + A) + group * tl.load(pair + A_STRIDE)).to(x.dtype), 16)
     scale = tl.load(pair + SCALE).to(tl.int32).to(tl.float32, bitcast=True)
 
     for tile in range(tl.load(pair + TILES).to(tl.int32)):
         acc = tl.zeros([ROWS, RANK_TILE], tl.float32)
         for k in range(tl.cdiv(INPUTS, SPLITS * BLOCK)):
             column = ((k * SPLITS + split) * BLOCK + tl.arange(0, BLOCK))[None, :]
-            inputs = tl.load(x + row * INPUTS + column, is_valid & (column < INPUTS), 0.0)
+            inputs = tl.load(x + row // REPEATS * INPUTS + column, is_valid & (column < INPUTS), 0.0)
             weights = tl.load(a + (rank + tile * RANK_TILE)[:, None] * INPUTS + column, column < INPUTS, 0.0)
             acc = tl.dot(inputs, tl.trans(weights), acc, input_precision="ieee")
         offset = ((row * PAIRS + index) * tiles + tile) * SPLITS + split
@@ -105,7 +157,9 @@ def _shrink(
 def _expand(
     y: tl.tensor,
     buffer: tl.tensor,
-    segments: tl.tensor,
+    entries: tl.tensor,
+    ids: tl.tensor,
+    CHOICES: tl.constexpr,
     linear_id: int,
     tiles: int,
     SPLITS: tl.constexpr,
@@ -113,19 +167,22 @@ def _expand(
     OUTPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    segment, first = segments + 4 * tl.program_id(0), tl.program_id(1) * BLOCK
-    count = tl.load(segment + 1)
+    first_row, count, pairs, group = _segment(entries, ids, CHOICES, linear_id)
     if count == 0:
         return
-    row, is_valid = (tl.load(segment) + tl.arange(0, ROWS))[:, None], (tl.arange(0, ROWS) < count)[:, None]
-    output, rank = first + tl.arange(0, BLOCK), tl.arange(0, RANK_TILE)[None, :]
+    row, is_valid = (first_row + tl.arange(0, ROWS))[:, None], (tl.arange(0, ROWS) < count)[:, None]
+    first, rank = tl.program_id(1) * BLOCK, tl.arange(0, RANK_TILE)[None, :]
+    output = first + tl.arange(0, BLOCK)
+    target, mask = y + row * OUTPUTS + output[None, :], is_valid & (output < OUTPUTS)[None, :]
+    base = tl.load(target, mask, 0.0)
 
     acc = tl.zeros([ROWS, BLOCK], tl.float32)
     for index in range(PAIRS):
-        pair = _pair(segment, linear_id, index)
+        pair = pairs + index * FIELDS
         start, columns = tl.load(pair + COLUMN).to(tl.int32), tl.load(pair + COLUMNS).to(tl.int32)
         if (start < first + BLOCK) & (first < start + columns):
-            b, column = tl.multiple_of(tl.load(pair + B).to(y.dtype), 16), (output - start)[:, None]
+            b = tl.multiple_of((tl.load(pair + B) + group * tl.load(pair + B_STRIDE)).to(y.dtype), 16)
+            column = (output - start)[:, None]
             for tile in range(tl.load(pair + TILES).to(tl.int32)):
                 offset = ((row * PAIRS + index) * tiles + tile) * SPLITS
                 shrunk = tl.zeros([ROWS, RANK_TILE], tl.float32)
@@ -135,6 +192,4 @@ def _expand(
                     b + (tile * columns + column) * RANK_TILE + rank, (column >= 0) & (column < columns), 0.0
                 )
                 acc = tl.dot(shrunk.to(weights.dtype), tl.trans(weights), acc, input_precision="ieee")
-
-    target, mask = y + row * OUTPUTS + output[None, :], is_valid & (output < OUTPUTS)[None, :]
-    tl.store(target, tl.load(target, mask, 0.0).to(tl.float32) + acc, mask)
+    tl.store(target, base.to(tl.float32) + acc, mask)

@@ -112,7 +112,10 @@ class Gemma4Model(Gemma3Model):
     """A Gemma 4 model."""
 
     norm_offset = 0.0
-    fits_cuda_graphs = False
+
+    @property
+    def fits_cuda_graphs(self) -> bool:
+        return not self.config.hidden_size_per_layer_input
 
     def layers(self, load: ModuleLoader, indices: range) -> dict[int, list[Sublayer]]:
         config = self.config

@@ -52,8 +52,6 @@ class _SharpenedAttention:
 class Ministral3Model(MistralModel):
     """A Ministral 3 or Devstral 2 model: Mistral whose attention sharpens in long contexts."""
 
-    fits_cuda_graphs = False
-
     def attention(self, load: ModuleLoader, index: int) -> Module:
         plain, rope = (
             Attention.load(load, self.attention_spec(index), self.rope(index)),

@@ -96,8 +96,7 @@ class ForwardBatch:
     @property
     def positions(self) -> Tensor:
         """Each row's position in its sequence."""
-        ranges = [torch.arange(span.start, span.start + span.length) for span in self._spans]
-        return torch.cat(ranges).to(self.kernels.device)
+        return self.kernels.to_torch(self.metadata.positions)
 
     def run(
         self, sublayers: Sequence[Callable[[Activations, Self], Activations]], x: Activations

@@ -8,9 +8,7 @@ from app.kernels.interface import Activations
 from app.models.layers.batch import ForwardBatch, RMSNorm
 from app.models.steering import Hook, Hooks
 
-Sublayer: TypeAlias = Callable[
-    [Activations, ForwardBatch], Activations
-]  # in place, if a CUDA graph is to replay it
+Sublayer: TypeAlias = Callable[[Activations, ForwardBatch], Activations]  # it may overwrite its input
 
 
 class Module(Protocol):
