@@ -1,7 +1,7 @@
 """Prefill and decode on the bare CPU kernels, each as a share of what the machine can do.
 
 The arithmetic limit is a loop of nothing but the multiply-adds that the model's main format uses. The
-bandwidth limit is the faster of two plain reads of memory. Both are measured on all cores, between the steps.
+bandwidth limit is the faster of two plain reads of memory. Both are measured between the steps.
 """
 
 import argparse
@@ -13,6 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 from llvmlite import binding, ir
 from numba.core import cgutils
 
@@ -26,9 +27,10 @@ from app.kernels.cpu.quantized.product import program_for
 from app.kernels.cpu.quantized.simd import HOST, VectorBuilder
 from app.kernels.interface import Span
 from app.memory import weight_nbytes
+from app.models.interface import LoadOptions
 from app.models.registry import load_decoder
+from app.quantization.quantizers import INT8
 from app.sources import fetch
-from benchmarks.servers import CORES
 
 PROMPT, CONTEXT, STREAMS = 128, 160, 16
 _SUMS, _ROUNDS = 8, 20_000_000
@@ -40,12 +42,12 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def on_all_cores(work: Callable[[int], object]) -> float:
-    with ThreadPoolExecutor(CORES) as pool:
-        return seconds(lambda: list(pool.map(work, range(CORES))))
+def on_threads(threads: int, work: Callable[[int], object]) -> float:
+    with ThreadPoolExecutor(threads) as pool:
+        return seconds(lambda: list(pool.map(work, range(threads))))
 
 
-def arithmetic_limit(dot: Dot) -> float:
+def arithmetic_limit(dot: Dot, threads: int) -> float:
     """Return the multiply-adds in a second."""
     module = ir.Module(context=ir.Context())
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64]), "spin")
@@ -63,25 +65,32 @@ def arithmetic_limit(dot: Dot) -> float:
     engine = binding.create_mcjit_compiler(*emitter.optimize(module, HOST))
     spin = ctypes.CFUNCTYPE(None, ctypes.c_int64)(engine.get_function_address("spin"))
     buffer = np.zeros(2048, np.uint8)
-    count = CORES * _ROUNDS * _SUMS * HOST.lanes * 4 // dot.value_bytes
-    return count / min(on_all_cores(lambda _: spin(buffer.ctypes.data)) for _ in range(3))
+    count = threads * _ROUNDS * _SUMS * HOST.lanes * 4 // dot.value_bytes
+    return count / min(on_threads(threads, lambda _: spin(buffer.ctypes.data)) for _ in range(3))
 
 
 def bandwidth_limit(memory: np.ndarray) -> float:
     """Return the bytes read in a second."""
     reads = (lambda core: memory[core].max(), lambda core: np.bitwise_or.reduce(memory[core]))
-    return memory.nbytes / min(on_all_cores(read) for read in reads for _ in range(2))
+    return memory.nbytes / min(on_threads(len(memory), read) for read in reads for _ in range(2))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.roofline", description=__doc__)
-    parser.add_argument("source", help="a quantised model")
+    parser.add_argument("source", help="a model")
     parser.add_argument("--arithmetic", default="fast")
-    arguments = parser.parse_args()
-    config = GeneratorConfig(
-        source=arguments.source, arithmetic=arguments.arithmetic, kv_cache_dtype="float16"
+    parser.add_argument("--quantization")
+    parser.add_argument("--threads", type=int, nargs="+", default=[psutil.cpu_count(logical=False)])
+    settings = vars(parser.parse_args())
+    for threads in settings.pop("threads"):
+        print(f"{threads} threads")
+        measure(GeneratorConfig(device="cpu", **settings), threads)
+
+
+def measure(config: GeneratorConfig, threads: int) -> None:
+    decoder = load_decoder(
+        fetch(config.source), kernels_for(config, threads), LoadOptions.from_config(config)
     )
-    decoder = load_decoder(fetch(config.source), kernels_for(config, CORES))
     blocks = CONTEXT // decoder.kernels.block_size + 1
     decoder.allocate_kv_cache(2 * CONTEXT, STREAMS * blocks)
     tables = [range(stream * blocks, (stream + 1) * blocks) for stream in range(STREAMS)]
@@ -90,11 +99,11 @@ def main() -> None:
             view.zero_()
 
     projections = decoder.modules.projections
-    [(form, _)] = Counter(each.weight.parts[0].format for each in projections).most_common(1)
-    dot, memory = (
-        program_for(form, config.arithmetic == "fast").dot,
-        np.ones((CORES, 2**27 // CORES), np.int64),
+    [(form, _)] = Counter(getattr(each.weight.parts[0], "format", None) for each in projections).most_common(
+        1
     )
+    dot = program_for(form or INT8, bool(form) and config.arithmetic == "fast").dot  # or else float32's
+    memory = np.ones((threads, 2**27 // threads), np.int64)
     in_layers, kv_bytes = (
         sum(each.num_parameters for each in projections),
         ModelSpec.from_decoder(decoder).kv_bytes_per_token,
@@ -112,7 +121,7 @@ def main() -> None:
         products = len(tokens) * in_layers + len(logits) * decoder.modules.lm_head.num_parameters
         nbytes = weight_bytes + kv_bytes * sum(span.start for span in spans)
         time_s = statistics.median(seconds(lambda: decoder.forward(tokens, spans, logits)) for _ in range(7))  # noqa: B023
-        peak, bandwidth = arithmetic_limit(dot), bandwidth_limit(memory)
+        peak, bandwidth = arithmetic_limit(dot, threads), bandwidth_limit(memory)
         print(
             f"{name}: {1000 * time_s:.0f} ms, {len(tokens) / time_s:.1f} tokens/s, "
             f"{products / time_s / peak:.0%} of {peak / 1e9:.0f} G multiply-adds/s, "

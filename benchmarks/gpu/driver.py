@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from app.config import GeneratorConfig
 from app.engine.engine_thread import STEP_TIMEOUT_S
@@ -79,8 +80,8 @@ class Driver:
         config = GeneratorConfig(
             source=str(model.folder),
             runtime=runtime,
+            arithmetic="exact" if setting.dtype == torch.float32 else "fast",
             context_length=setting.work.context,
-            kv_cache_gb=_kv_cache_gb(model),
             **setting.placement,
         )
         base = load_base_model(config, model.folder, setting.threads)
@@ -123,12 +124,3 @@ class Driver:
         """It keeps its spec, and lets go of the weights."""
         self._engine.close()
         del self._engine, self._runner, self._loras
-
-
-def _kv_cache_gb(model: Decoder) -> float:
-    """Twice what the largest batch needs, so that none is preempted. By default it would take the GPU."""
-    config, work = model.skeleton.config, model.setting.work
-    tokens = max(work.sequences * (work.tokens_in + work.tokens_out), 2 * work.context, 256)
-    head_dim = config.hidden_size // config.num_attention_heads
-    values = 2 * config.num_hidden_layers * config.num_key_value_heads * head_dim
-    return 2 * tokens * values * model.setting.dtype.itemsize / 2**30

@@ -13,10 +13,10 @@ NO_ADAPTER = "__base__"  # as PEFT spells it
 
 
 class Oracle:
-    def __init__(self, model: Decoder, adapters: list[str]) -> None:
+    def __init__(self, model: Decoder, adapters: list[str], dtype: torch.dtype) -> None:
         self._device = device = model.setting.device
         base = AutoModelForCausalLM.from_pretrained(
-            model.folder, dtype=model.setting.dtype, device_map=device
+            model.folder, dtype=dtype, device_map=device, use_kernels=False
         )
         # PEFT would otherwise widen adapters to float32, which is slower and would flatter us.
         options = {"autocast_adapter_dtype": False, "low_cpu_mem_usage": True, "torch_device": device.type}

@@ -1,18 +1,19 @@
 """The fast path's logits against a reference's, which is made to follow the same tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import chain, cycle
 
 import numpy as np
+import torch
 
 from benchmarks.gpu.driver import Answer, Driver, Request
 from benchmarks.gpu.oracle import Oracle
-from benchmarks.gpu.results import TOLERANCE, Check, Outputs, agreement, contrast
+from benchmarks.gpu.results import TOLERANCE, Check, Outputs, agreement, contrast, relative_errors
 from benchmarks.gpu.weights import PROJECTIONS, Decoder
 
 # By name: the rank, and the layers that it changes.
-MIXED = {"narrow": (4, ("q_proj", "v_proj")), "wide": (64, PROJECTIONS)}
+MIXED = {"narrow": (4, ("q_proj", "v_proj", "in_proj_qkv")), "wide": (64, PROJECTIONS)}
 LATE = {"late": (24, PROJECTIONS)}
 ADAPTERS = MIXED | LATE
 
@@ -67,6 +68,21 @@ class Transcript:
         bare = oracle.logits(answer, None)
         for name in ADAPTERS:
             yield contrast(f"adapter '{name}' against none", oracle.logits(answer, name), bare, dtype)
+
+    def against_float32(self, oracle_in: Callable[[torch.dtype], Oracle]) -> Iterator[Check]:
+        """Check that it is about as close to PEFT in float32 as PEFT itself is in half precision."""
+        answers = list(chain(*self.cases.values()))
+
+        def logits(dtype: torch.dtype) -> Outputs:
+            oracle = oracle_in(dtype)
+            return np.concatenate([oracle.logits(one, one.request.adapter) for one in answers])
+
+        exact, theirs = logits(torch.float32), logits(self.model.setting.dtype)
+        ours = np.stack([row for answer in answers for row in answer.logits])
+        for name, statistic, factor in ("median", np.median, 1.25), ("worst", np.max, 2):
+            error, allowed = (float(statistic(relative_errors(each, exact))) for each in (ours, theirs))
+            label = f"generator: {name} row's error, within {factor} of PEFT's {allowed:.3f}"
+            yield Check.at_most(label, error, round(factor * allowed, 3))
 
     def _compare(self, case: str, reference: str, theirs: list[Outputs]) -> Iterator[Check]:
         ours = [np.stack(answer.logits) for answer in self.cases[case]]

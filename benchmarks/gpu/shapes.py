@@ -11,6 +11,8 @@ class Shape:
     decoder: dict[str, Any] | None = None
     encoder: dict[str, Any] | None = None
     has_targets: bool = False
+    # Whether any two runs in half precision differ widely, as when rounding changes a token's experts.
+    amplifies_rounding: bool = False
 
 
 SHAPES = {
@@ -42,6 +44,64 @@ SHAPES = {
             "rms_norm_eps": 1e-5,
         },
         has_targets=True,
+    ),
+    # A hybrid: three in four of its layers are recurrent.
+    "qwen3.5-2b": Shape(
+        decoder={
+            "model_type": "qwen3_5_text",
+            "vocab_size": 248320,
+            "hidden_size": 2048,
+            "intermediate_size": 6144,
+            "num_hidden_layers": 24,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 2,
+            "head_dim": 256,
+            "linear_num_key_heads": 16,
+            "linear_num_value_heads": 16,
+            "tie_word_embeddings": True,
+        },
+        amplifies_rounding=True,
+    ),
+    # The two with experts have only some of their layers, as the whole ones take minutes to write.
+    "qwen3-30b-a3b-6-layers": Shape(
+        decoder={
+            "model_type": "qwen3_moe",
+            "vocab_size": 151936,
+            "hidden_size": 2048,
+            "intermediate_size": 6144,
+            "moe_intermediate_size": 768,
+            "num_experts": 128,
+            "num_experts_per_tok": 8,
+            "norm_topk_prob": True,
+            "num_hidden_layers": 6,
+            "num_attention_heads": 32,
+            "num_key_value_heads": 4,
+            "head_dim": 128,
+        },
+        amplifies_rounding=True,
+    ),
+    # It has DeepSeek-V3's architecture, with latent attention.
+    "moonlight-16b-6-layers": Shape(
+        decoder={
+            "model_type": "deepseek_v3",
+            "vocab_size": 163840,
+            "hidden_size": 2048,
+            "intermediate_size": 11264,
+            "moe_intermediate_size": 1408,
+            "n_routed_experts": 64,
+            "n_shared_experts": 2,
+            "num_experts_per_tok": 6,
+            "n_group": 1,
+            "topk_group": 1,
+            "routed_scaling_factor": 1.0,
+            "first_k_dense_replace": 1,
+            "num_hidden_layers": 6,
+            "num_attention_heads": 16,
+            "num_key_value_heads": 16,
+            "q_lora_rank": None,
+            "max_position_embeddings": 8192,
+        },
+        amplifies_rounding=True,
     ),
     "bert-base": Shape(
         encoder={

@@ -4,6 +4,8 @@ import random
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from transformers.utils import logging
 from app.config import BackendConfig
 from app.devices import pick_dtype
 from app.encoders.models.files import describe_error
+from app.memory import limit_gpu_memory
 from benchmarks.gpu import embedder, generator, kernels, router
 from benchmarks.gpu.report import Report
 from benchmarks.gpu.results import Check, Result
@@ -27,13 +30,16 @@ def run(shapes: list[str], device: str, dtype: str, runtime: str, seed: int, out
     logging.disable_progress_bar()
     torch.manual_seed(seed)
     place = torch.device(device)
+    limit_gpu_memory(1)  # as a replica with a whole GPU does
     arithmetic = pick_dtype(BackendConfig(source="random", dtype=dtype), place)
     setting = Setting(place, arithmetic, runtime, torch.get_num_threads(), random.Random(seed))
     report = Report(setting, seed, out)
     for name in shapes:
         report.begin(name, SHAPES[name].has_targets)
         for label, part, fields in _parts(SHAPES[name], setting):
-            for result in _results(label, part, fields, setting):
+            is_float16 = fields is SHAPES[name].encoder and setting.on_gpu and dtype == "auto"  # the default
+            own = replace(setting, dtype=torch.float16) if is_float16 else setting
+            for result in _results(label, part, fields, own):
                 report.add(result)
             setting.release()
     report.end()
@@ -44,7 +50,9 @@ def _parts(shape: Shape, setting: Setting) -> Iterator[tuple[str, Part, dict[str
     if shape.decoder:
         if setting.on_gpu or setting.runtime == "triton":
             yield "kernels", kernels.examine, shape.decoder
-        yield "generator", generator.examine, shape.decoder
+            if shape.has_targets or not setting.on_gpu:
+                yield "quantised products", kernels.time_products, shape.decoder
+        yield "generator", partial(generator.examine, shape), shape.decoder
     if shape.encoder:
         yield "embedder", embedder.examine, shape.encoder
         yield "router", router.examine, shape.encoder

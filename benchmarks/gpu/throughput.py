@@ -30,7 +30,7 @@ class Race:
         mixed = rates(self._tokens, driver.run, lambda: self._batch(self.adapters, work.tokens_out), setting)
         self._mixed = Figure(f"generator: the same over {work.adapters} adapters, tokens/s", mixed)
         yield self._mixed
-        yield Figure("generator: adapters over base only", [self._mixed.median / base.median], target=0.8)
+        yield Figure("generator: adapters over base only", [self._mixed.median / base.median], target=0.9)
         yield from self._alone(driver)
 
     def peft(self, oracle: Oracle) -> Iterator[Figure]:
@@ -52,7 +52,7 @@ class Race:
             _, *speeds = (1 / driver.run([request])[0].per_step for request in requests)  # one warms up
             yield (alone := Figure(f"generator: one sequence, {label}, decoded tokens/s", speeds))
             yield Figure(
-                "generator: that as a share of the bandwidth's limit", [alone.median / limit], target=0.6
+                "generator: that as a share of the bandwidth's limit", [alone.median / limit], target=0.7
             )
 
     def _batch(self, adapters: list[str] | list[None], length: int) -> list[Request]:

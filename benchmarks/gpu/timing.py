@@ -10,7 +10,7 @@ from benchmarks.gpu.setting import Setting
 
 Inputs = TypeVar("Inputs")
 
-PATIENCE_S = 20  # no further run begins after so long, or PEFT alone would take many minutes
+PATIENCE_S = 8  # no further run begins after so long, or PEFT alone would take many minutes
 COPIES = 10  # in one run, so that the cost of waiting for the device is lost in them
 
 

@@ -1,6 +1,7 @@
 """Random checkpoints and adapters, drawn on the device and saved as transformers and PEFT save theirs."""
 
 import json
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,9 @@ from benchmarks.gpu.setting import Setting
 SHARD = 32  # tensors in a file, so that the host never holds a whole model
 # Attention that is spread evenly gives much the same whichever keys it reads, which would hide mistakes.
 GAINS = {"q_proj": 1.5, "query": 2.0, "dense": 0.5, "lora_B": 0.15}
-PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj", "in_proj_qkv", "out_proj")
+PROJECTIONS = (*ATTENTION, "gate_proj", "up_proj", "down_proj")
+CENTRED_NORMS = ("Qwen3_5RMSNorm",)  # their weights are saved with 1 subtracted
 SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
 
@@ -33,13 +36,18 @@ class Decoder:
         return self.folder / "adapters" / name
 
     def save_adapter(self, name: str, rank: int, targets: tuple[str, ...] = PROJECTIONS) -> None:
+        if any(module.endswith("experts") for module, _ in self.skeleton.named_modules()):
+            targets = tuple(set(targets) & set(ATTENTION))  # PEFT cannot mix adapters on experts in a batch
+        layers = {
+            module: layer for module, layer in self.skeleton.named_modules() if module.endswith(targets)
+        }
         shapes = {
             f"base_model.model.{module}.lora_{half}.weight": shape
-            for module, layer in self.skeleton.named_modules()
-            if module.endswith(targets)
+            for module, layer in layers.items()
             for half, shape in {"A": (rank, layer.in_features), "B": (layer.out_features, rank)}.items()
         }
-        config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(targets), task_type="CAUSAL_LM")
+        found = sorted({module.rpartition(".")[2] for module in layers})
+        config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=found, task_type="CAUSAL_LM")
         config.save_pretrained(str(self.adapter(name)))
         _save_tensors(self.adapter(name) / "adapter_model.safetensors", shapes, self.setting)
 
@@ -78,19 +86,26 @@ def _save_model(folder: Path, kind: Any, fields: dict[str, Any], setting: Settin
     skeleton.config.architectures = [type(skeleton).__name__]
     skeleton.config.save_pretrained(folder)
 
-    shapes = [(name, tuple(weight.shape)) for name, weight in skeleton.named_parameters()]
+    saved, tensors = skeleton.state_dict(), [*skeleton.named_parameters(), *skeleton.named_buffers()]
+    shapes = [(name, tuple(tensor.shape)) for name, tensor in tensors if name in saved]
+    norms = {
+        f"{name}.weight" for name, each in skeleton.named_modules() if type(each).__name__ in CENTRED_NORMS
+    }
     files: dict[str, str] = {}
     for start in range(0, len(shapes), SHARD):
         file, shard = f"model-{start:05}.safetensors", dict(shapes[start : start + SHARD])
-        _save_tensors(folder / file, shard, setting)
+        _save_tensors(folder / file, shard, setting, norms)
         files |= dict.fromkeys(shard, file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     return skeleton
 
 
-def _save_tensors(path: Path, shapes: dict[str, tuple[int, ...]], setting: Setting) -> None:
+def _save_tensors(
+    path: Path, shapes: dict[str, tuple[int, ...]], setting: Setting, centred: Container[str] = ()
+) -> None:
     tensors = {
-        name: _draw(name, shape, setting.device).to(setting.dtype).cpu() for name, shape in shapes.items()
+        name: (_draw(name, shape, setting.device) - int(name in centred)).to(setting.dtype).cpu()
+        for name, shape in shapes.items()
     }
     save_file(tensors, path, {"format": "pt"})
 
@@ -99,6 +114,7 @@ def _draw(name: str, shape: tuple[int, ...], device: torch.device) -> torch.Tens
     """A matrix is scaled by its inputs, so that rounding errors grow alike at every width."""
     *_, module, kind = name.split(".")
     noise = torch.randn(shape, device=device)
-    if len(shape) == 2:
-        return noise.mul_(GAINS.get(module, 1) / shape[1] ** 0.5)
-    return 0.05 * noise + (kind == "weight")  # biases of 0 and norms of 1 would hide mistakes
+    if len(shape) > 1:
+        return noise.mul_(GAINS.get(module, 1) / shape[-1] ** 0.5)
+    # Biases of 0, norms of 1 and a recurrent state that decays at once would all hide mistakes.
+    return 0.05 * noise + {"weight": 1, "A_log": -3}.get(kind, 0)
