@@ -168,16 +168,14 @@ def sparse(tmp_path):
 
 
 def streaming(base, nbytes, quantization=None):
-    return load(base, CpuKernels(2, expert_cache_bytes=nbytes), quantization, streams_experts=True, fast=True)
+    return load(base, CpuKernels(2, expert_cache_bytes=nbytes), quantization, streams_experts=True)
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
 @pytest.mark.parametrize("nbytes", [80_000, 400_000, 10**7], ids=["a few", "a quarter", "all"])
 def test_the_expert_cache_changes_no_number_and_keeps_to_its_budget(tmp_path, sparse, nbytes, quantization):
     adapter, decoder = save_adapter(tmp_path / "a", sparse), streaming(sparse, nbytes, quantization)
-    assert torch.equal(
-        logits(decoder, adapter), logits(load(sparse, CpuKernels(2), quantization, fast=True), adapter)
-    )
+    assert torch.equal(logits(decoder, adapter), logits(load(sparse, CpuKernels(2), quantization), adapter))
     stats = decoder.kernels.stats()
     assert 0 < stats["expert_bytes"] <= nbytes
     assert stats["expert_hits"] > 0 or nbytes < 100_000

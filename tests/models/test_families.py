@@ -57,7 +57,7 @@ def test_each_family(tmp_path, bases, family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_row_does_not_depend_on_its_batch_or_its_chunks(bases, family):
-    decoder = load(bases(family), CpuKernels(2, fast=True), "int8", fast=True)
+    decoder = load(bases(family), CpuKernels(2, fast=True), "int8")
     [alone] = run_together(decoder, [None], [TOKENS], cuts=range(46))
     beside = run_together(decoder, [None] * 3, [TOKENS[::-1], TOKENS, TOKENS[1:] + TOKENS[:1]])
     assert torch.equal(alone, beside[1])
