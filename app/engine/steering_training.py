@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from app.config import GeneratorConfig
+from app.devices import pick_device
 from app.engine.steering import direction_shape
 from app.errors import InvalidRequest, LoadError
 from app.kernels import kernels_for
@@ -26,6 +27,8 @@ class ActivationRecorder:
 
     def __init__(self, config: GeneratorConfig, folder: Path, site: Site) -> None:
         threads = config.threads or torch.get_num_threads()
+        if pick_device(config).type == "cpu":  # a direction is a small difference, which rounding would blur
+            config = config.model_copy(update={"arithmetic": "exact"})
         kernels = kernels_for(config, threads, attention_spec(read_config(folder)))
         self._decoder = decoder = load_decoder(folder, kernels, LoadOptions.from_config(config))
         self._tokenizer = Tokenizer(folder, decoder.vocab_size)

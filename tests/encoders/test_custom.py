@@ -132,7 +132,9 @@ def test_a_vector_never_depends_on_its_neighbours(minilm, save, returns, runtime
     )
     rows = AutoTokenizer.from_pretrained(minilm)(TEXTS).input_ids
     expected = [module(torch.tensor([row]), None)[0].mean(0).detach() for row in rows]
-    fault, healthy = embedder.encode([ask([[666]]), ask(TEXTS, normalize=False, prompt_name="query")])
+    fault, healthy = embedder.encode(
+        [ask([[101, 666, 102]]), ask(TEXTS, normalize=False, prompt_name="query")]
+    )
     np.testing.assert_allclose(healthy.vectors, np.stack(expected), atol=1e-5)
     assert (type(fault), "an unlucky token" in fault.message) == (ModelFault, True)
     assert embedder.info.runtime == runtime
