@@ -79,7 +79,10 @@ def test_it_backs_off_when_drafts_are_wrong_or_the_batch_is_full(start, own_draf
 
 
 def test_lookup_speeds_through_a_copy_and_still_stops_on_time(start):
-    text = "The night train leaves platform four at ten, and reaches the coast before dawn."
+    text = (
+        "The night train leaves platform four at ten, crosses two rivers and a wide plain under the stars, "
+        "and reaches the coast before dawn."
+    )
     chat = ChatPrompt([{"role": "user", "content": f"Repeat this sentence exactly: {text}"}])
     plain, speculating = start(fetch(SMOLLM), {}, speculation=False), start(fetch(SMOLLM), {})
     for options in ({}, {"stop": ("reaches",)}, {"max_tokens": 9}):
