@@ -54,7 +54,7 @@ async def receive_upload(request: Request, gateway: Gateway, max_files: int) -> 
                         await _forward(gateway, upload, value.filename or "", _read(value))
                     elif route_path(request.scope) == "/v1/files":
                         upload.fields[name] = value
-                    else:
+                    elif value not in ("", "string"):  # what the form in `/docs` sends for a row with no file
                         message = f"Unknown field {name[:100]!r}. A push takes its settings in the query."
                         raise InvalidRequest(message, name[:100])
         else:

@@ -231,7 +231,8 @@ def test_a_rate_limit_spans_the_ingress_replicas(live):
 
 
 def test_teams_share_no_prefix_cache(live):
-    messages = [{"role": "user", "content": "A long and secret prompt. " * 20}]
+    # The template's own system prompt would fill a block, which a key's earlier requests have cached.
+    messages = [{"role": role, "content": "A long and secret prompt. " * 10} for role in ("system", "user")]
     one, two = new_key(live, "one"), new_key(live, "two")
     replies = [ask(live, "tiny", key, messages=messages).json() for key in ("old", one, two, two, "old")]
     hits = [bool(reply["usage"]["prompt_tokens_details"]["cached_tokens"]) for reply in replies]
