@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -44,7 +43,7 @@ class TorchLayers(TorchStorage):
     def grouped_linear(
         self, x: Tensor, weight: TorchGroupedWeight, ids: Tensor, metadata: BatchMetadata
     ) -> Tensor:
-        y = self._grouped_product(x, weight.parts, ids, weight.num_groups)
+        y = _grouped_product(x, weight.parts, ids)
         if weight.bias is not None:
             y += weight.bias[ids.flatten()]
         inputs, outputs = x.unflatten(0, (len(ids), -1)), y.unflatten(0, ids.shape)
@@ -52,9 +51,7 @@ class TorchLayers(TorchStorage):
             for pair in adapter.get(weight.linear_id, ()):
                 low_rank = inputs[start:end].flatten(0, 1)
                 for matrix in (pair.lora_a, pair.lora_b):
-                    low_rank = self._grouped_product(
-                        low_rank, [matrix], ids[start:end] % len(matrix), len(matrix)
-                    )
+                    low_rank = _grouped_product(low_rank, [matrix], ids[start:end] % len(matrix))
                 columns = slice(pair.output_offset, pair.output_offset + low_rank.shape[1])
                 outputs[start:end, :, columns] += low_rank.unflatten(0, (end - start, -1)) * pair.scaling
         return y
@@ -102,14 +99,15 @@ class TorchLayers(TorchStorage):
             state[slot] = matrices
         return y.flatten(1).to(qkv.dtype)
 
-    def _grouped_product(self, x: Tensor, parts: list[Any], ids: Tensor, num_groups: int) -> Tensor:
-        """Compute `grouped_linear` without the bias and LoRA."""
-        y = x.new_empty(ids.numel(), sum(part.shape[1] for part in parts))
-        for group in set(ids.flatten().tolist()):
-            (rows,) = torch.where(ids.flatten() == group)
-            inputs = x[rows // (len(y) // len(x))]
-            y[rows] = torch.cat([F.linear(inputs, part[group]) for part in parts], dim=1)
-        return y
+
+def _grouped_product(x: Tensor, parts: list[Tensor], ids: Tensor) -> Tensor:
+    """Compute `grouped_linear` without the bias and LoRA."""
+    y = x.new_empty(ids.numel(), sum(part.shape[1] for part in parts))
+    for group in set(ids.flatten().tolist()):
+        (rows,) = torch.where(ids.flatten() == group)
+        inputs = x[rows // (len(y) // len(x))]
+        y[rows] = torch.cat([F.linear(inputs, part[group]) for part in parts], dim=1)
+    return y
 
 
 def _runs(spans: Sequence[Span], state: Tensor) -> Iterator[tuple[slice, Tensor, int]]:
