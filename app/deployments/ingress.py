@@ -18,6 +18,7 @@ from app.config import Config
 from app.deployments import controller
 from app.deployments.backend import RayBackend
 from app.deployments.http_server import limit_http_server
+from app.deployments.logs import filter_serve_log
 from app.deployments.loopback import confine_to_loopback
 from app.deployments.registry import POLL_TIMEOUT_S, poll_registry
 from app.deployments.registry_client import RegistryConnection, RegistryResponses
@@ -47,6 +48,7 @@ class Ingress:
         self, config: Config, handles: dict[str, DeploymentHandle[Any]], registry: DeploymentHandle[Any]
     ) -> None:
         confine_to_loopback()
+        filter_serve_log()
         limit_http_server()
         self._id, self._registry = serve.get_replica_context().replica_tag, RegistryConnection(registry)
         snapshot: RegistrySnapshot = await registry.snapshot.remote(self._id, IngressReport(), {})

@@ -19,6 +19,7 @@ from ray.serve.handle import DeploymentHandle
 from app import sources
 from app.config import BackendConfig, QueueConfig
 from app.deployments.downloads import download_from_registry
+from app.deployments.logs import filter_serve_log
 from app.deployments.loopback import confine_to_loopback
 from app.deployments.registry import POLL_TIMEOUT_S, poll_registry
 from app.deployments.reports import ReplicaReport, ReportReply
@@ -55,6 +56,7 @@ class ModelReplica(ABC, Generic[ConfigT, EngineT]):
         self, config: ConfigT, revisions: dict[str, str | None], registry: DeploymentHandle[Any]
     ) -> None:
         confine_to_loopback()
+        filter_serve_log()
         context = serve.get_replica_context()
         self.name, self.config = context.deployment, config
         self.engine: EngineT | None = None

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp
 
 from app.errors import RoundhouseError
 from app.gateway.gateway import Gateway
+from app.http.access_log import AccessLogMiddleware
 from app.http.admin import aliases, decisions, status, teams, versions
 from app.http.admin import routes as admin
 from app.http.anthropic import routes as anthropic
@@ -68,13 +69,13 @@ _EXPOSED_HEADERS = (
 
 class _Application(FastAPI):
     def build_middleware_stack(self) -> ASGIApp:
-        """Wrap everything in CORS. `add_middleware` would put it inside the layer that sends a 500."""
+        """Wrap everything in CORS and the log. `add_middleware` goes inside the layer that sends a 500."""
         stack = super().build_middleware_stack()
-        if not (origins := self.state.gateway.config.cors_origins):
-            return stack
-        return CORSMiddleware(
-            stack, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=_EXPOSED_HEADERS
-        )
+        if origins := self.state.gateway.config.cors_origins:
+            stack = CORSMiddleware(
+                stack, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=_EXPOSED_HEADERS
+            )
+        return AccessLogMiddleware(stack)
 
     def openapi(self) -> dict[str, Any]:
         """Add examples to the document, and the API key, as FastAPI cannot see that the guard checks one."""

@@ -77,6 +77,9 @@ def test_one_id_follows_a_request_and_neither_its_text_nor_the_key_is_logged(ser
         server.http.post(route, json=body | {"stop": {"xyzzy": 1}})
         for deployment in ("ingress", name):
             eventually(lambda deployment=deployment, trace=trace: trace in logs(f"replica_*_{deployment}_*"))
+    server.http.get("/no/such%0Aroute?xyzzy")
+    eventually(lambda: "GET /no/such%0Aroute 404" in logs("replica_*_ingress_*"))
+    assert not any(text in logs("replica_*") for text in ("GET / 404", "rejecting request"))
     assert not any(text in logs() + server.output for text in ("xyzzy", "Bearer secret"))
 
 
