@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from app.errors import LoadError, ModelUnavailable
+from app.errors import InvalidRequest, LoadError, ModelUnavailable
 
 FORMAT = 1  # SQLite's `user_version`
 _BUSY_TIMEOUT_S = 20
@@ -104,6 +104,17 @@ class Database:
                 f"This release reads format {FORMAT}."
             )
         return bool(found)
+
+
+def cursor_position(connection: sqlite3.Connection, table: str, cursor: str | None, param: str) -> int | None:
+    """Return the position of the row whose id ended a listing's last page, or None for the first page."""
+    if not cursor:
+        return None
+    if row := connection.execute(f"SELECT position FROM {table} WHERE id = ?", (cursor,)).fetchone():
+        return int(row["position"])
+    raise InvalidRequest(
+        f"{cursor[:100]!r} is not among the {table}. List them again without '{param}'.", param
+    )
 
 
 def _create_tables(connection: sqlite3.Connection) -> None:

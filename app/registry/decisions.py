@@ -6,7 +6,7 @@ from typing import Any
 
 from app.config import Config
 from app.errors import InvalidRequest
-from app.registry.database import Database
+from app.registry.database import Database, cursor_position
 
 _LAST = 2**62  # a position after every row's
 
@@ -81,14 +81,15 @@ class DecisionStore:
     ) -> list[dict[str, Any]]:
         """Return the decisions that came before the one with the id `before`, newest first."""
         with self._database.read() as connection:
+            start = cursor_position(connection, "decisions", before, "before")
             rows = connection.execute(
                 """SELECT id, router, created, text, label, confidence, model, fell_back, feedback
                 FROM decisions
                 WHERE router = coalesce(:router, router)
                     AND (:labelled IS NULL OR (feedback IS NOT NULL) = :labelled)
-                    AND (:before IS NULL OR position < (SELECT position FROM decisions WHERE id = :before))
+                    AND (:start IS NULL OR position < :start)
                 ORDER BY position DESC LIMIT :limit""",
-                {"router": router, "labelled": labelled, "before": before, "limit": limit},
+                {"router": router, "labelled": labelled, "start": start, "limit": limit},
             )
             return [dict(row) | {"fell_back": bool(row["fell_back"])} for row in rows]
 

@@ -9,10 +9,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from app.errors import NotFound, RequestTooLarge
-from app.registry.database import Database
+from app.registry.database import Database, cursor_position
 from app.registry.uploads import UploadStore
 
 CHUNK_BYTES = 2**20
+_KEEP_PLACE_S = 86400  # a deleted file's row stays so long, without an owner, so that listings can pass it
 _COLUMNS = "id, filename, purpose, bytes, created_at, expires_at"
 _VISIBLE = "owner = coalesce(:owner, owner) AND (expires_at IS NULL OR expires_at > :now)"
 
@@ -88,16 +89,14 @@ class FileStore:
     ) -> list[StoredFile]:
         """Return the files that follow the one with the id `after`, by their age."""
         comparison, order = (">", "ASC") if ascending else ("<", "DESC")
-        # A client may delete a page's files before it asks for the next, which then starts at the first left.
-        start = 0 if ascending else 2**62
-        position = f"coalesce((SELECT position FROM files WHERE id = :after), {start})"
         with self._database.read() as connection:
+            start = cursor_position(connection, "files", after, "after")
             rows = connection.execute(
                 f"""SELECT {_COLUMNS} FROM files
                 WHERE {_VISIBLE} AND purpose = coalesce(:purpose, purpose)
-                    AND position {comparison} {position}
+                    AND (:start IS NULL OR position {comparison} :start)
                 ORDER BY position {order} LIMIT :limit""",
-                {"owner": owner, "now": time.time(), "purpose": purpose, "after": after, "limit": limit},
+                {"owner": owner, "now": time.time(), "purpose": purpose, "start": start, "limit": limit},
             )
             return [StoredFile(**row) for row in rows]
 
@@ -125,7 +124,11 @@ class FileStore:
             ids = [
                 row["id"] for row in connection.execute(f"SELECT id FROM files WHERE {condition}", (value,))
             ]
-            connection.execute(f"DELETE FROM files WHERE {condition}", (value,))
+            connection.execute(f"DELETE FROM files WHERE owner IS NULL AND {condition}", (value,))
+            connection.execute(
+                f"UPDATE files SET owner = NULL, filename = NULL, expires_at = ? WHERE {condition}",
+                (int(time.time()) + _KEEP_PLACE_S, value),
+            )
         for file_id in ids:
             self.delete_content_if_unused(file_id)
 
@@ -133,7 +136,7 @@ class FileStore:
         """Free the space of a deleted file, unless a batch has yet to read it."""
         with self._database.read() as connection:
             is_used = connection.execute(
-                """SELECT 1 FROM files WHERE id = :id UNION SELECT 1 FROM batches
+                """SELECT 1 FROM files WHERE id = :id AND owner IS NOT NULL UNION SELECT 1 FROM batches
                 WHERE status IN ('validating', 'cancelling') AND json_extract(batch, '$.input_file_id') = :id
                     AND json_extract(batch, '$.lines_read') IS NOT NULL""",
                 {"id": file_id},

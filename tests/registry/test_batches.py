@@ -1,5 +1,6 @@
 """Files and batches: through OpenAI's SDK, and in the store under crashes."""
 
+import gzip
 import json
 import random
 import time
@@ -56,6 +57,39 @@ def test_files_are_listed_in_pages_read_back_whole_and_deleted(admin, tmp_path):
     )
     assert all(client.files.delete(each).deleted for each in ids)
     assert (list(client.files.list()), list(tmp_path.glob("state/[fu]*/*"))) == ([], [])
+
+
+@pytest.mark.parametrize("order", ["asc", "desc"])
+def test_a_listing_goes_on_after_a_file_that_was_deleted(admin, order):
+    files, seen = sdk(admin).files, []
+    ids = [files.create(file=("a", b"a"), purpose="batch").id for _ in range(5)]
+    for file in files.list(limit=2, order=order):
+        seen.append(file.id)
+        if len(seen) % 2 == 0:
+            files.delete(file.id)
+    assert seen == (ids if order == "asc" else ids[::-1])
+    assert [file.id for file in files.list(order="asc")] == ids[::2]
+
+
+@pytest.mark.parametrize("route", ["/v1/files", "/v1/batches"])
+def test_an_unknown_cursor_is_refused(admin, route):
+    assert admin.get(route, params={"after": "other"}).json()["error"]["param"] == "after"
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        *((f"{line(1).decode()}\r\n".encode(each), "UTF-16") for each in ("utf-16", "utf-16-be", "utf-32")),
+        (gzip.compress(line(1)), "compressed"),
+        (b"[" + line(1) + b",\n" + line(2) + b"]", "JSON array"),
+        (json.dumps(json.loads(line(1)), indent=2).encode(), "indented"),
+    ],
+    ids=range(6),
+)
+def test_a_file_that_is_not_json_lines_fails_as_a_whole(admin, content, cause):
+    batch, results, errors = finish(client := sdk(admin), start(client, content))
+    assert (batch.status, results, errors) == ("failed", [], [])
+    assert cause in batch.errors.data[0].message
 
 
 def test_files_and_batches_belong_to_their_key(admin):

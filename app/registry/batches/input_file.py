@@ -11,6 +11,10 @@ import pydantic_core
 MAX_LINES = 1_000_000
 
 
+class UnusableFile(Exception):
+    """An input file of which no line can be run."""
+
+
 @dataclass(frozen=True)
 class InputLine:
     """One request of an input file."""
@@ -24,6 +28,7 @@ class InputLine:
 def read_lines(path: Path, endpoint: str, max_bytes: int, skip: int = 0) -> Iterator[InputLine]:
     """Yield the lines after the first `skip`, but for blank ones. At most `max_bytes` of one are read."""
     with path.open("rb") as file:
+        _check_format(file.peek(1024)[:1024])
         for number, line in enumerate(_bounded_lines(file, max_bytes), 1):
             if number <= skip:
                 continue
@@ -31,6 +36,20 @@ def read_lines(path: Path, endpoint: str, max_bytes: int, skip: int = 0) -> Iter
                 yield InputLine(number, problem=f"It is over the limit of {max_bytes / 2**20:g} MiB.")
             elif text := line.removeprefix(codecs.BOM_UTF8).strip():  # joined files have a mark each
                 yield _parse(number, text, endpoint)
+
+
+def _check_format(head: bytes) -> None:
+    """Refuse a file whose start shows that it is not JSON Lines, as each line would fail on its own."""
+    first_line = head.removeprefix(codecs.BOM_UTF8).lstrip().partition(b"\n")[0].strip()
+    if b"\0" in head[:32]:  # which JSON in UTF-8 never has
+        found = "is UTF-16 text, or is compressed"
+    elif first_line in (b"[", b"{") or first_line.startswith((b"[{", b"[ {")):
+        found = "is a JSON array, or is indented"
+    else:
+        return
+    raise UnusableFile(
+        f"The input file {found}. Save it as JSON Lines in UTF-8, with one request on each line."
+    )
 
 
 def _bounded_lines(file: IO[bytes], max_bytes: int) -> Iterator[bytes | None]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from app.registry.batches.input_file import MAX_LINES, InputLine, read_lines
+from app.registry.batches.input_file import MAX_LINES, InputLine, UnusableFile, read_lines
 from app.registry.batches.records import Batch, Outcome, Status, result_line
 from app.registry.database import Database
 from app.registry.files import FileStore
@@ -59,6 +59,9 @@ class BatchLifecycle:
                         return  # another registry is at work on it
                     for line in page:
                         _insert(connection, batch, line)
+        except UnusableFile as error:
+            self._fail(batch.id, str(error))
+            return
         except OSError as error:
             self._fail(batch.id, f"The input file cannot be read: {error.strerror}.")
             return

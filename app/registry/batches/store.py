@@ -12,7 +12,7 @@ from itertools import groupby
 from app.errors import InvalidRequest, LoadError, NotFound
 from app.registry.batches.lifecycle import BatchLifecycle
 from app.registry.batches.records import Assignment, Batch, Line, LineId, LineResult
-from app.registry.database import Database
+from app.registry.database import Database, cursor_position
 from app.registry.files import FileStore
 
 LEASE_S = 10.0  # an ingress replica that is silent for so long loses its lines to the others
@@ -64,12 +64,12 @@ class BatchStore:
     def page(self, owner: str | None, after: str | None, limit: int) -> list[Batch]:
         """Return the batches that are older than the one with the id `after`, newest first."""
         with self._database.read() as connection:
+            start = cursor_position(connection, "batches", after, "after")
             rows = connection.execute(
                 """SELECT batch FROM batches
-                WHERE owner = coalesce(:owner, owner)
-                    AND (:after IS NULL OR position < (SELECT position FROM batches WHERE id = :after))
+                WHERE owner = coalesce(:owner, owner) AND (:start IS NULL OR position < :start)
                 ORDER BY position DESC LIMIT :limit""",
-                {"owner": owner, "after": after, "limit": limit},
+                {"owner": owner, "start": start, "limit": limit},
             )
             return [Batch.model_validate_json(row["batch"]) for row in rows]
 
@@ -95,7 +95,7 @@ class BatchStore:
     def sweep(self) -> None:
         """Forget the batches that ended long ago, unless a file with their results is still there."""
         query = f"""FROM batches WHERE NOT {_OPEN} AND json_extract(batch, '$.entered_at.' || status) < ?
-            AND NOT EXISTS (SELECT 1 FROM files WHERE files.id IN (
+            AND NOT EXISTS (SELECT 1 FROM files WHERE files.owner IS NOT NULL AND files.id IN (
                 json_extract(batch, '$.output_file_id'), json_extract(batch, '$.error_file_id')))"""
         before = (time.time() - KEEP_ENDED_S,)
         with self._database.read() as connection:  # a write would create the database
