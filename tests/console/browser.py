@@ -32,7 +32,7 @@ def chromium():
 
 
 @contextmanager
-def watched_page(browser, url, **options):
+def watched_page(browser, url, prepare=lambda page: None, **options):
     """A refusal is no error where it is the API's, which the page must show. A missing file is one."""
     origin, problems = f"http://{urlsplit(url).netloc}/", []
 
@@ -50,9 +50,28 @@ def watched_page(browser, url, **options):
         page.on("console", on_message)
         page.on("pageerror", problems.append)
         page.on("request", on_request)
+        prepare(page)
         page.goto(url)
         yield page
     assert not problems
+
+
+class HeldRequests:
+    """Keeps back a page's requests for a URL pattern, from `hold` until `release`."""
+
+    def __init__(self, pattern):
+        self._pattern, self._routes, self._is_held = pattern, [], False
+
+    def hold(self, page):
+        self._is_held = True
+        page.route(
+            self._pattern, lambda route: self._routes.append(route) if self._is_held else route.continue_()
+        )
+
+    def release(self):
+        self._is_held = False
+        while self._routes:
+            self._routes.pop().continue_()
 
 
 def enter_key(page, key):
@@ -68,7 +87,6 @@ def choose(page, *models):
 
 def say(page, text):
     expect(page.get_by_role("button", name="Send", exact=True)).to_be_visible()
-    page.locator("#picker button").first.wait_for()
     page.get_by_label("Message").fill(text)
     page.keyboard.press("Enter")
 

@@ -87,6 +87,7 @@ def test_settings_reach_the_model_and_calls_can_be_answered(visit, backend):
     assert "top_p" in asked.unset
 
     backend.events = plain
+    expect(page.get_by_label("Result of Weather")).to_have_count(2)
     for field in page.get_by_label("Result of Weather").all():
         field.fill("Rain")
     page.keyboard.press("Enter")

@@ -9,6 +9,7 @@ from app.messages import Delta, Started, ToolCallDelta
 from app.registry.catalog import AdapterEntry
 from tests.console.browser import card_of, choose, enter_key, reply_of, say, statistic
 from tests.http.conftest import READY
+from tests.servers import eventually
 
 HOSTILE = '<img src="x" onerror="alert(1)"><script>alert(2)</script>' + "W" * 200
 
@@ -32,8 +33,13 @@ def test_models_show_their_state_and_throughput(visit, gateway):
 
     rate = statistic(card_of(page, "chat"), "Tokens/s")
     expect(rate).to_have_text("0")
-    gateway.meter.add("generated_tokens", 100, model="chat")
-    gateway.meter.add("requests", 10, model="sql", outcome="ok")
+
+    def busy():  # at every poll, as a rate is shown for one period only
+        gateway.meter.add("generated_tokens", 100, model="chat")
+        gateway.meter.add("requests", 10, model="sql", outcome="ok")
+        return dict(gateway.meter.samples)
+
+    gateway.registry.metrics.side_effect = busy
     expect(rate).to_have_text(re.compile(r"^[1-9]\d?(\.\d+)?$"))  # over a period or more
     expect(page.locator("#adapter-rows .number")).not_to_have_text("0")
 
@@ -65,11 +71,13 @@ def test_a_hidden_tab_does_not_poll_and_a_lost_server_is_shown_until_it_is_back(
     page = visit()
     expect(page.locator("#connection")).to_have_text("live")
     set_hidden = """hidden => {
-        Object.defineProperty(document, "hidden", {value: hidden, configurable: true});
+        const get = () => (window.isPaused = hidden);
+        Object.defineProperty(document, "hidden", {get, configurable: true});
         document.dispatchEvent(new Event("visibilitychange"));
     }"""
 
     page.evaluate(set_hidden, True)
+    eventually(lambda: page.evaluate("window.isPaused"))  # no poll is under way
     page.site.stop()
     page.wait_for_timeout(3000)  # more than a period: a poll would have failed
     expect(page.locator("#connection")).to_have_text("live")

@@ -10,9 +10,10 @@ const TIMEOUT_MS = 8000;
 /** Only this asks for the key: a 401 to a POST may be a remote model's. */
 export async function get(path) {
   for (;;) {
+    const key = currentKey();
     let response;
     try {
-      response = await send(path, { signal: AbortSignal.timeout(TIMEOUT_MS), cache: "no-store" });
+      response = await send(path, { signal: AbortSignal.timeout(TIMEOUT_MS), cache: "no-store" }, key);
     } catch (error) {
       if (!isAskingForKey()) throw error;
       await keyUnchecked(error); // the dialog would hide an error on the page
@@ -22,7 +23,7 @@ export async function get(path) {
       keyAccepted();
       return checked(response);
     }
-    await askForKey();
+    if (key === currentKey()) await askForKey(); // or else another was entered meanwhile
   }
 }
 

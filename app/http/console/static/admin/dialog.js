@@ -6,10 +6,13 @@ import { notice } from "../widgets.js";
 const OUTCOME_MS = 4000;
 const READING_MS = 50; // more, for each character
 
-const changes = new EventTarget();
+let refresh;
 let outcomeTimer;
 
-export const afterEachChange = (listener) => changes.addEventListener("change", listener);
+/** A dialog stays until `reload` has resolved, so that the page behind it offers nothing from before the change. */
+export function afterEachChange(reload) {
+  refresh = reload;
+}
 
 export function report(text, level = "") {
   byId("outcome").className = level;
@@ -21,8 +24,9 @@ export function report(text, level = "") {
 /**
  * Opens a form. `submit(elements, signal)` makes the change and gives a sentence to report. If it fails, the form
  * stays open and shows why. `signal` is aborted when the dialog closes. Without `submit`, it only informs.
+ * `onDone` is called after a change, once the dialog has closed and given its focus back.
  */
-export function ask({ title, content, verb, isDangerous = false, submit }) {
+export function ask({ title, content, verb, isDangerous = false, submit, onDone }) {
   const closing = new AbortController();
   const complaint = html("div", { class: "stack", role: "alert" });
   const cancel = html("button", { type: "button" }, submit ? "Cancel" : "Done");
@@ -42,15 +46,15 @@ export function ask({ title, content, verb, isDangerous = false, submit }) {
     confirm.ariaDisabled = "true"; // `disabled` would take its focus away
     update(complaint);
     try {
-      const outcome = await submit(form.elements, closing.signal);
+      const outcome = await submit(form.elements, closing.signal).finally(refresh);
       dialog.close();
       report(outcome);
+      onDone?.();
     } catch (error) {
       if (dialog.open) update(complaint, notice("error", error.message));
       else report(error.message, "error");
     }
     confirm.ariaDisabled = null;
-    changes.dispatchEvent(new Event("change"));
   });
   document.body.append(dialog);
   dialog.showModal();

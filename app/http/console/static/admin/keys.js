@@ -48,23 +48,23 @@ function askForNewKey() {
     ),
     keys.length === 0 && html("p", { class: "muted" }, "Once a key exists, every request to this server needs one."),
   ];
-  ask({ title: "New key", content, verb: "Create", submit: create });
+  let created;
+  const submit = async (fields) => `Created the key ${(created = await create(fields)).name}.`;
+  ask({ title: "New key", content, verb: "Create", submit, onDone: () => showSecret(created) });
 }
 
-async function create({ team, models, requests, tokens }) {
+function create({ team, models, requests, tokens }) {
   const names = models.value.match(/[^\s,]+/g);
   if (models.value.trim() && !names) throw new Error("Name the key's models, or leave the field empty for all.");
-  const { name, key, warning } = await change("POST", "v1/keys", {
+  return change("POST", "v1/keys", {
     name: team.value.trim(),
     models: names,
     requests_per_minute: requests.valueAsNumber || null,
     tokens_per_minute: tokens.valueAsNumber || null,
   });
-  setTimeout(() => showSecret(name, key, warning)); // once this dialog has closed and given its focus back
-  return `Created the key ${name}.`;
 }
 
-function showSecret(name, secret, warning) {
+function showSecret({ name, key: secret, warning }) {
   const shown = html("input", { class: "code", value: secret, readonly: true });
   const copy = navigator.clipboard && html("button", { type: "button" }, "Copy"); // plain HTTP has it only on localhost
   shown.addEventListener("focus", () => shown.select());

@@ -27,7 +27,6 @@ export function editSplit({ name, isNew, weights }, { names, aliases }) {
     if (targets.length === 0) throw new Error("Give at least one model a weight above 0.");
     if (new Map(targets).size < targets.length) throw new Error("Name each model only once.");
     await setSplit(alias, Object.fromEntries(targets));
-    location.hash = "admin/aliases";
     return `Saved ${alias}. Requests for that name follow its split.`;
   }
 
@@ -51,7 +50,8 @@ export function editSplit({ name, isNew, weights }, { names, aliases }) {
     add,
     html("p", { class: "muted" }, "NAME@2 is version 2 of an adapter. A weight of 0 takes a model out."),
   ];
-  ask({ title: isNew ? "New alias" : `The split of ${name}`, content, verb: "Save", submit });
+  const onDone = () => (location.hash = "admin/aliases");
+  ask({ title: isNew ? "New alias" : `The split of ${name}`, content, verb: "Save", submit, onDone });
 }
 
 export const aliasPath = (name) => `v1/aliases/${encodeURIComponent(name)}`;

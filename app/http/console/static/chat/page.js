@@ -12,12 +12,15 @@ import { load, save } from "./storage.js";
 const [prompt, send, stop] = ["prompt", "send", "stop"].map(byId);
 const running = new Set(); // an AbortController for each reply
 const elements = new WeakMap(); // of each turn and column
+const offered = Promise.withResolvers(); // by the first status
 let turns = []; // `history.js` has their shape
 
 export function show({ names }) {
   const canChat = (model) => ["generator", "remote"].includes(model.kind) || model.routing?.default;
   offerModels([...names.keys()].filter((name) => canChat(names.get(name))));
   offerSteering(names);
+  byId("chat").ariaBusy = "false";
+  offered.resolve();
 }
 
 /** Leaves nothing of this user's for the next. */
@@ -29,9 +32,12 @@ export function forget() {
   keep();
 }
 
-function startTurn() {
-  const [text, models] = [prompt.value.trim(), chosenModels()];
-  if (!text || running.size > 0) return;
+/** A message that is sent before the models are known goes out once they are, unless it has been edited since. */
+async function startTurn() {
+  const text = prompt.value.trim();
+  await offered.promise;
+  if (!text || text !== prompt.value.trim() || running.size > 0) return;
+  const models = chosenModels();
   prompt.setCustomValidity(models.length > 0 ? "" : "Choose a model first.");
   const settings = prompt.reportValidity() && readSettings();
   if (!settings) return;
