@@ -32,6 +32,7 @@ from app.registry.state import ModelState
 
 logger = logging.getLogger("ray.serve")
 _RESEND_WAIT_S = 0.01
+_MAX_SEND_FAILURES = 3
 MAX_UNREAD_DELTAS = 1024  # of one stream, after which it is paused until its client has read them
 
 
@@ -40,6 +41,7 @@ class _Ending(Enum):
 
     FINISHED = auto()
     NOT_TAKEN = auto()  # no replica has begun it, so it is sent again
+    SEND_FAILED = auto()  # the same, but the request itself may be the cause
 
 
 class _Call:
@@ -56,7 +58,7 @@ class _Call:
         self._reader = asyncio.create_task(self._read())
 
     def receive(self, item: Any) -> None:
-        if self._has_ended:
+        if self._has_ended or item is None:  # see `GeneratingReplica.generate`
             return
         if isinstance(item, Accepted):
             self.replica = item.replica
@@ -70,7 +72,9 @@ class _Call:
         """Stop the replica's work, unless the call has ended. The items so far can still be read."""
         if not self._has_ended:
             self._end(ending)
-            self._reader.cancel()
+            # Serve ignores a cancellation between a replica's acceptance and the reader's next step. So the
+            # reader takes that step first, and its own cancellation then reaches the replica.
+            asyncio.get_running_loop().call_soon(self._reader.cancel)
             with suppress(BackPressureError, DeploymentUnavailableError):  # it never left the handle
                 self._response.cancel()
 
@@ -95,7 +99,11 @@ class _Call:
         except Exception:
             if not self._has_ended:
                 logger.exception("A call to '%s' failed.", name)
-                self._end(ModelFault(f"Model '{name}' failed. The server's log has the cause."))
+                self._end(_fault(name) if self.replica else _Ending.SEND_FAILED)
+
+
+def _fault(name: str) -> ModelFault:
+    return ModelFault(f"Model '{name}' failed. The server's log has the cause.")
 
 
 class RayBackend:
@@ -141,6 +149,7 @@ class RayBackend:
 
     async def _stream(self, method: str, argument: Any) -> AsyncGenerator[Any]:
         """Yield the items of a replica's method, and raise those that are errors."""
+        send_failures = 0
         while True:
             with self._inbox.open_stream((call := _Call(self._name)).receive) as address:
                 arguments = [argument, address] if method == "generate" else [argument]
@@ -156,4 +165,7 @@ class RayBackend:
                     call.cancel(_Ending.FINISHED)
             if item is _Ending.FINISHED:
                 return
+            send_failures += item is _Ending.SEND_FAILED
+            if send_failures == _MAX_SEND_FAILURES:
+                raise _fault(self._name)
             await asyncio.sleep(_RESEND_WAIT_S)

@@ -50,12 +50,17 @@ class GeneratingReplica(ModelReplica[ConfigT, GeneratingT]):
 
     async def generate(
         self, request: GenerateRequest, address: StreamAddress
-    ) -> AsyncIterator[Event | RoundhouseError]:
-        """Send a generation's events to `address`, or yield them if that cannot be reached."""
+    ) -> AsyncIterator[Event | RoundhouseError | None]:
+        """Send a generation's events to `address`, or yield them if that cannot be reached.
+
+        The stream is never empty. gRPC can end an empty one before a busy caller has read its headers, and
+        then drops them. They are how Serve learns that the call was accepted, so it would fail the call.
+        """
         try:
             async with aclosing(self._events(request)) as events:
                 if outbox := await self._outboxes.find(address.ingress):
                     await outbox.forward(address.stream_id, events)
+                    yield None
                 else:
                     async for event in events:
                         yield event

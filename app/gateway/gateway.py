@@ -101,7 +101,10 @@ class Gateway:
             while generation is None:
                 try:
                     chosen = await self.route(candidates)  # this pops it, and leaves any fallbacks
-                    generation = await stack.enter_async_context(self._generate_on(chosen))
+                    try:
+                        generation = await stack.enter_async_context(self._generate_on(chosen))
+                    except ModelNotFound:  # it was removed meanwhile, so an alias or a route has moved on
+                        candidates = [Candidate(request)]
                 except RoundhouseError as error:
                     if not (candidates and (is_outage(error) or isinstance(error, ModelNotFound))):
                         raise

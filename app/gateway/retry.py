@@ -4,14 +4,21 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 
-from app.errors import ModelIdentityMismatch, ModelUnavailable, ReplicaLost, RoundhouseError, StreamPaused
+from app.errors import (
+    LoadError,
+    ModelIdentityMismatch,
+    ModelUnavailable,
+    ReplicaLost,
+    RoundhouseError,
+    StreamPaused,
+)
 from app.gateway.admission import AdmissionController
 from app.gateway.backend import Backend
 from app.gateway.dispatch import Ticket
-from app.messages import Delta, GenerateRequest, Progress, Started, Target
+from app.messages import AdapterFiles, Delta, GenerateRequest, Progress, Started, Target
 from app.metrics import Meter
 from app.registry.state import RegistryClient
 from app.registry.view import RegistryView
@@ -55,6 +62,7 @@ class RetryPolicy:
         self.attempt = 0
         self._requested, self._view, self._registry, self._meter = target, view, registry, meter
         self._resume_target: Target | None = None
+        self._adapter: AdapterFiles | None = None  # of the latest attempt
         self._backoff_s = list(_MISMATCH_BACKOFF_S[:1] if target.fingerprint else _MISMATCH_BACKOFF_S)
         self._losses = self._resume_mismatches = 0
         self._suspects, self._lost_at = suspects[self.deployment], 0.0
@@ -67,7 +75,9 @@ class RetryPolicy:
         an adapter's content and a fingerprint that the client pinned are always checked.
         """
         has_retries_left = bool(self._backoff_s)
-        return self._resume_target or self._view.with_weights(self._requested, has_retries_left)
+        target = self._resume_target or self._view.with_weights(self._requested, has_retries_left)
+        self._adapter = target.adapter
+        return target
 
     def with_system_prompt(self, request: GenerateRequest) -> GenerateRequest:
         """Add the system prompt of the adapter's version that `next_target` gives at this moment."""
@@ -86,8 +96,20 @@ class RetryPolicy:
         try:
             yield
             self.record_progress()
+        except LoadError:
+            await self._check_not_replaced()
+            raise
         finally:
             self._end_turn()
+
+    async def _check_not_replaced(self) -> None:
+        """Raise a retryable error if the name has other files now. The old ones may have been pruned."""
+        if self._adapter and self._adapter.is_pushed:
+            with suppress(ModelUnavailable):
+                await self._registry.refresh()
+            current = self._view.catalog.adapter(name := self._requested.model)
+            if not current or current.digest != self._adapter.digest:
+                raise ModelIdentityMismatch(f"'{name}' was replaced while the request waited.") from None
 
     def record_progress(self) -> None:
         """Record that a stream got past the point where it last lost its replica."""
