@@ -68,8 +68,10 @@ class PeftAdapterConfig:
         self.residual_init: str | None = init if init in _RESIDUAL_INITS else None
         linear = [each.name for each in modules.projections if not each.is_optional or each.name in saved]
         linear += [each.name for each in modules.latent_projections]
-        if str(peft.target_modules).lower() == "all-linear":  # PEFT usually saves the names instead
-            peft.target_modules = linear + [name for name in saved if ".experts." in name]
+        if str(peft.target_modules).lower() == "all-linear":
+            # PEFT saves the names instead. Other trainers write this, whichever kinds of layer they trained.
+            kinds = {re.sub(r"\.\d+\\", r".\\d+\\", re.escape(name)) for name in saved}
+            peft.target_modules = "|".join(sorted(kinds))
         self.base_model_name = str(peft.base_model_name_or_path or "") or None
         self.dora, self.lora_bias = peft.use_dora, peft.lora_bias
 

@@ -1,7 +1,8 @@
 """Reads an adapter's LoRA matrices for grouped weights: experts, and the heads of latent attention.
 
 PEFT has saved LoRA on experts in two ways. With `target_parameters`, one pair of matrices covers a whole
-stack of experts. With transformers 4, each expert was a module, and has pairs of its own.
+stack of experts. With transformers 4, each expert was a module, and has pairs of its own. Tinker
+saves a pair of stacks for each projection, of which all experts may share one matrix.
 """
 
 from collections.abc import Iterator
@@ -24,13 +25,21 @@ def read_grouped(
 ) -> dict[int, list[LoRALayerWeights]]:
     """Take the matrices for all grouped weights, and return them by linear id."""
     reader, layers = _GroupedReader(config, tensors), dict[int, list[LoRALayerWeights]]()
-    sources = [*map(reader.stacks, modules.experts), *map(reader.expert_modules, modules.experts)]
+    layouts = reader.stacks, reader.expert_modules, reader.tinker_stacks
+    sources = [read(experts) for read in layouts for experts in modules.experts]
     for pairs in (*sources, *map(reader.latent_projection, modules.latent_projections)):
         for linear_id, pair in pairs:
             layers.setdefault(linear_id, []).append(pair)
     if layers and config.residual_init:
         raise LoadError(f"{config.path} has `{config.residual_init}` on experts or a latent projection.")
     return layers
+
+
+def _places(experts: ExpertsInfo) -> list[tuple[int, int, int, int]]:
+    """Return the linear id, output offset, outputs and inputs of the gate, up and down projections."""
+    hidden, inner = experts.hidden_size, experts.intermediate_size
+    gate_up = [(experts.gate_up_id, offset, inner, hidden) for offset in (0, inner)]
+    return [*gate_up, (experts.down_id, 0, hidden, inner)]
 
 
 class _GroupedReader:
@@ -62,15 +71,22 @@ class _GroupedReader:
                 yield linear_id, LoRALayerWeights(a, b, self._config.scaling(parameter), 0)
 
     def expert_modules(self, experts: ExpertsInfo) -> Pairs:
-        hidden, inner = experts.hidden_size, experts.intermediate_size
-        places = [(experts.gate_up_id, 0, inner, hidden), (experts.gate_up_id, inner, inner, hidden)]
-        places.append((experts.down_id, 0, hidden, inner))
         for parent in {experts.name, experts.name.replace(".mlp.", ".block_sparse_moe.")}:
             for names in EXPERT_MODULES:
-                for name, (linear_id, offset, outputs, inputs) in zip(names, places, strict=True):
+                for name, (linear_id, offset, outputs, inputs) in zip(names, _places(experts), strict=True):
                     modules = [f"{parent}.{expert}.{name}" for expert in range(experts.num_experts)]
                     if not self._saved.isdisjoint(modules):
                         yield linear_id, LoRALayerWeights(*self._padded(modules, outputs, inputs), offset)
+
+    def tinker_stacks(self, experts: ExpertsInfo) -> Pairs:
+        for name, (linear_id, offset, outputs, inputs) in zip(
+            EXPERT_MODULES[1], _places(experts), strict=True
+        ):
+            if (module := f"{experts.name}.{name}") in self._saved:
+                rank = self._config.rank(module)
+                a = self._per_expert(f"{module}.lora_A.weight", experts, rank, inputs)
+                b = self._per_expert(f"{module}.lora_B.weight", experts, outputs, rank)
+                yield linear_id, LoRALayerWeights(a, b, self._config.scaling(module), offset)
 
     def latent_projection(self, latent: LatentProjection) -> Pairs:
         """Split the pair as its weight is split. All heads share A."""
@@ -86,6 +102,10 @@ class _GroupedReader:
     def _pair(self, module: str, rank: int, outputs: int, inputs: int) -> tuple[Tensor, Tensor]:
         take = self._tensors.take
         return take(f"{module}.lora_A.weight", rank, inputs), take(f"{module}.lora_B.weight", outputs, rank)
+
+    def _per_expert(self, name: str, experts: ExpertsInfo, *shape: int) -> Tensor:
+        is_shared = name in self._tensors and self._tensors.shape(name)[0] == 1
+        return self._tensors.take(name, 1 if is_shared else experts.num_experts, *shape)
 
     def _stack(
         self, module: str, parameter: str, experts: ExpertsInfo, outputs: int, inputs: int

@@ -17,6 +17,14 @@ PEFT_PREFIX = "base_model.model."
 _TEXT_MODEL = re.compile(
     r"^(language_model\.model|model\.language_model(\.model)?|model)\.(?=layers|embed|norm|per_layer)"
 )
+# Those of DDP, torch.compile, FSDP and activation checkpointing, and PEFT's own if it was applied twice.
+_TRAINING_WRAPPER = re.compile(
+    r"^module\.|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+    r"|base_model\.model\.(?=base_model\.model\.)"
+)
+_ADAPTER_NAME = re.compile(
+    r"(?<=\.lora_[AB])\.[^.]+(?=\.(weight|bias)$)|((?<=\.lora_embedding_[AB])|(?<=\.lora_magnitude_vector))\..+"
+)
 
 
 def is_for_text(name: str) -> bool:
@@ -38,11 +46,10 @@ def spellings(name: str) -> list[str]:
 
 
 def with_peft_prefix(tensors: Tensors) -> Tensors:
-    """Rename tensors that were saved without PEFT's wrapper, or with the adapter's name."""
-    prefix = "" if any(key.startswith(PEFT_PREFIX) for key in tensors) else PEFT_PREFIX
-    renamed = {
-        prefix + re.sub(r"(\.lora_\w+)\.default\b", r"\1", key): tensor for key, tensor in tensors.items()
-    }
+    """Rename tensors that were saved without PEFT's wrapper, in other wrappers or with the adapter's name."""
+    keys = [_ADAPTER_NAME.sub("", _TRAINING_WRAPPER.sub("", key)) for key in tensors]
+    prefix = "" if any(key.startswith(PEFT_PREFIX) for key in keys) else PEFT_PREFIX
+    renamed = {prefix + key: tensor for key, tensor in zip(keys, tensors.values(), strict=True)}
     return renamed if len(renamed) == len(tensors) else tensors  # then the extra ones are refused as unused
 
 

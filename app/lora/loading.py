@@ -15,6 +15,7 @@ from app.lora.config import PeftAdapterConfig, read_fields
 from app.lora.embeddings import read_embeddings
 from app.lora.grouped import read_grouped
 from app.lora.tensors import AdapterTensors, read_tensors
+from app.lora.tinker import from_tinker
 from app.memory import weight_nbytes
 from app.models.interface import Decoder, Projection
 from app.models.lora_weights import Correction, EmbeddingLoRA, LoRAWeights, ReplacedRows
@@ -55,6 +56,7 @@ def _read_as_peft(folder: Path, decoder: Decoder) -> tuple[PeftAdapterConfig, Ad
         fields, saved = layouts.from_mlx(path, fields, saved)
     if fields.get(INTERLEAVED_ROPE):
         saved = layouts.deinterleave_rope(saved, decoder.attention_specs[0].head_dim)
+    fields, saved = from_tinker(fields, layouts.with_peft_prefix(saved), decoder.modules)
     tensors = AdapterTensors(weights, saved, decoder.modules)
     return PeftAdapterConfig(path, fields, decoder.modules, tensors.lora_modules), tensors
 

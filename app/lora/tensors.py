@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from app.errors import LoadError
-from app.lora.layouts import PEFT_PREFIX, in_base_layout, is_for_text, with_peft_prefix
+from app.lora.layouts import PEFT_PREFIX, in_base_layout, is_for_text
 from app.models.interface import NamedModules
 from app.models.tensors import NamedTensors, reject_unused
 
@@ -25,7 +25,6 @@ class AdapterTensors(NamedTensors):
 
     def __init__(self, path: Path, saved: dict[str, Tensor], modules: NamedModules) -> None:
         super().__init__(path)
-        saved = with_peft_prefix(saved)
         reject_unused(path, (key for key in saved if not key.startswith(PEFT_PREFIX)))
         for key, tensor in saved.items():
             if _DUPLICATE.search(key) and _DUPLICATE.sub("", key) in saved:

@@ -10,6 +10,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from app.errors import LoadError, ModelFault
@@ -101,6 +102,38 @@ def test_an_older_pefts_stack_whose_a_spans_the_outputs(tmp_path, family, versio
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, adapter / ADAPTER)
     edit_json(adapter / "adapter_config.json", peft_version=version)
     assert_close(logits(load(base, CpuKernels(1)), adapter), exact)
+
+
+@pytest.mark.parametrize("family", ["qwen3.5 with experts", "gpt-oss"])
+def test_an_adapter_from_tinker_equals_its_merged_weights(tmp_path, kernels, family):
+    base, tensors = save_family(tmp_path / "base", family), {}
+    model = AutoModelForCausalLM.from_pretrained(base).requires_grad_(False)
+
+    def train(module, weight, stacks=((), ())):
+        a, b = torch.randn(*stacks[0], 4, weight.shape[-1]), torch.randn(*stacks[1], weight.shape[-2], 4)
+        tensors.update(
+            {f"base_model.model.{module}.lora_{x}.weight": y / 10 for x, y in zip("AB", (a, b), strict=True)}
+        )
+        weight += 6 / 4 * b @ a / 100
+
+    for name, weight in model.named_parameters():
+        parent, is_oss = name.removesuffix(".weight").rpartition(".")[0], family == "gpt-oss"
+        if name.endswith("experts.gate_up_proj"):
+            gate, up = (weight.mT[:, ::2], weight.mT[:, 1::2]) if is_oss else weight.chunk(2, dim=1)
+            train(f"{parent}.w1", gate, ([1], [len(weight)]))
+            train(f"{parent}.w3", up, ([1], [len(weight)]))
+        elif name.endswith("experts.down_proj"):
+            train(f"{parent}.w2", weight.mT if is_oss else weight, ([len(weight)], [1]))
+        elif name.endswith("in_proj_qkv.weight"):
+            for part, rows in zip("qkv", weight.split([20, 20, 56]), strict=True):
+                train(f"{parent}.in_proj_{part}", rows)
+        elif name.endswith("o_proj.weight"):
+            train(f"{parent.replace('self_attn', 'attn') if is_oss else parent}.o_proj", weight)
+    model.save_pretrained(tmp_path / "merged")
+    config = {"peft_type": "LORA", "r": 4, "lora_alpha": 6, "target_modules": "all-linear"}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    save_file(tensors, tmp_path / ADAPTER)
+    assert_close(logits(load(base, kernels), tmp_path), expected(tmp_path / "merged", None))
 
 
 def test_int8_rounds_the_experts_and_never_the_router(tmp_path):

@@ -64,10 +64,19 @@ def test_a_config_with_bookkeeping(tmp_path, base, changes, warns):
 
 
 @pytest.mark.parametrize(
-    "change", [lambda key: key.removeprefix(PREFIX), lambda key: key.replace(".weight", ".default.weight")]
+    "change",
+    [
+        lambda key: key.removeprefix(PREFIX),
+        lambda key: key.replace(".weight", ".default.weight").replace("_vector", "_vector.default.weight"),
+        lambda key: key.replace(".weight", ".my-sft.weight"),
+        lambda key: f"module.{key}",
+        lambda key: f"_orig_mod.{key}",
+        lambda key: PREFIX + key,
+        lambda key: key.replace(".mlp.", "._fsdp_wrapped_module._checkpoint_wrapped_module.mlp."),
+    ],
 )
 def test_a_state_dict_that_was_saved_by_hand(tmp_path, base, change):
-    wanted = expected(base, save_adapter(tmp_path, base))
+    wanted = expected(base, save_adapter(tmp_path, base, use_dora=True))
     rename(tmp_path, change)
     assert_same(base, tmp_path, wanted)
 
@@ -137,6 +146,21 @@ def test_an_mlx_adapter(tmp_path, base, dora):
 
     assert adapter_digest(tmp_path)
     assert assert_same(base, tmp_path, expected(base, peft)) == ()
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_tinkers_lora_on_the_head_and_on_attention_alone(tmp_path, tied):
+    base = save_weights(tmp_path / "base", vocab_size=301, tie_word_embeddings=tied)
+    options = {"target_modules": ["q_proj", "o_proj", "lm_head"], "saving": {"save_embedding_layers": False}}
+    wanted = expected(base, save_adapter(tmp_path, base, **options))
+    rename(tmp_path, lambda key: key.replace("lm_head", "model.unembed_tokens"))
+    edit_json(tmp_path / CONFIG, target_modules="all-linear")
+    assert_same(base, tmp_path, wanted)
+
+    kept = {key: each for key, each in load_file(tmp_path / WEIGHTS).items() if "1.self_attn.q" not in key}
+    save_file(kept, tmp_path / WEIGHTS)
+    with pytest.raises(LoadError, match="lacks the tensor"):
+        logits(base, tmp_path)
 
 
 def test_a_gguf_adapter(tmp_path, base):
