@@ -77,11 +77,12 @@ def load_reranker(config: RerankerConfig, folder: Path, threads: int) -> Reranke
     copy_mapped_weights(encoder)
     quantize_linear_layers(encoder.transformer, config, device)
     max_length = encoder.resolve_max_length(config.max_length)
+    settings = dtype_name(dtype), max_length, config.quantization, encoder.head_pad_id, encoder.is_unbatched
     info = ModelInfo(
-        fingerprint=fingerprint(model_files(folder), dtype_name(dtype), max_length, config.quantization),
+        fingerprint=fingerprint(model_files(folder), *settings),
         device=device.type,
         dtype=dtype_name(dtype),
-        runtime="packed" if encoder.packed else "padded",
+        runtime="packed" if encoder.packed else "unbatched" if encoder.is_unbatched else "padded",
         max_length=max_length,
         warnings=encoder.warnings,
     )
@@ -97,11 +98,11 @@ def load_reranker(config: RerankerConfig, folder: Path, threads: int) -> Reranke
 def _should_export(
     config: EmbedderConfig | RerankerConfig, info: ModelInfo, has_one_pooling: bool = True
 ) -> bool:
-    is_possible = can_use_onnx(config) and has_one_pooling
+    is_possible = can_use_onnx(config) and has_one_pooling and info.runtime != "unbatched"
     if config.runtime == "onnx" and not is_possible:
         raise LoadError(
             "`runtime: onnx` needs a CPU, float32, and a model without `quantization`, code of its own, "
-            "or prompts that change its pooling."
+            "prompts that change its pooling, or outputs that depend on padding."
         )
     return is_possible and (
         config.runtime == "onnx" or (info.runtime == "packed" and info.max_length <= _MAX_ONNX_LENGTH)

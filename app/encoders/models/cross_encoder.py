@@ -9,16 +9,16 @@ from sentence_transformers import CrossEncoder
 
 from app.encoders.micro_batches import FloatArray, pad
 from app.encoders.models.checkpoint import check_no_missing_weights, load_pretrained, missing_weights
-from app.encoders.models.encoder import Encoder
 from app.encoders.models.packed import packed_inputs, select_cls_tokens, try_packing
 from app.encoders.models.sentence_encoder import TEST_TEXTS
+from app.encoders.models.sequence_classifier import SequenceClassifier
 from app.encoders.models.tokenizer import PairTokenizer, TokenizedPair
 from app.errors import LoadError
 
 TEST_QUERY = "When is the train?"
 
 
-class PairEncoder(Encoder):
+class PairEncoder(SequenceClassifier):
     """An encoder that scores query-document pairs, with the activation that the checkpoint names."""
 
     def __init__(self, model: CrossEncoder) -> None:
@@ -51,14 +51,18 @@ class PairEncoder(Encoder):
         return self._score_packed(pairs) if self.packed else self._score_padded(pairs)
 
     def forward(self, ids: torch.Tensor, mask: torch.Tensor, type_ids: torch.Tensor) -> torch.Tensor:
-        inputs = {"input_ids": ids, "attention_mask": mask} | self._type_id_inputs(type_ids)
-        return self._activate(self.model(inputs)["scores"])
+        return self._activate(self.logits(ids, mask, **self._type_id_inputs(type_ids)))
+
+    def _run(self, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+        scores: torch.Tensor = self.model(inputs)["scores"]
+        return scores
 
     def _choose_runtime(self) -> None:
         """Pick packed batches if they give the library's scores, or else padded ones if those do."""
         tokenizer = PairTokenizer(self.tokenizer, self.max_length, self.prompt)
         pairs = tokenizer.encode(TEST_QUERY, TEST_TEXTS, truncate=True)
-        expected = self.model.predict([(TEST_QUERY, text) for text in TEST_TEXTS], show_progress_bar=False)
+        texts = [(TEST_QUERY, text) for text in TEST_TEXTS]
+        expected = self.model.predict(texts, batch_size=1, show_progress_bar=False)  # so, without padding
         tolerance = 1e-3 if self.transformer.dtype == torch.float32 else 5e-2
 
         def matches(scores: FloatArray) -> bool:
@@ -71,6 +75,8 @@ class PairEncoder(Encoder):
             return matches(self._score_packed(pairs))
 
         self.packed = try_packing(self, packed_matches)
+        if not self.packed:
+            self.check_padding()
         if not self.packed and not matches(self._score_padded(pairs)):
             raise LoadError(
                 f"The model in {self.transformer.name_or_path} cannot be served exactly: its scores are not "

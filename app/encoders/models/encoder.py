@@ -1,23 +1,14 @@
-"""The base class of the pretrained encoders, and the sequence classifier, which adds little to it."""
+"""The base class of the pretrained encoders."""
 
 import json
-from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer
-from transformers import (
-    AutoConfig,
-    AutoModelForSequenceClassification,
-    AutoTokenizer,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-    TokenizersBackend,
-)
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TokenizersBackend
 
 from app.encoders.micro_batches import FloatArray, IntArray, pad
-from app.encoders.models.checkpoint import check_no_missing_weights, check_vocabulary
-from app.encoders.models.files import module_folders
+from app.encoders.models.checkpoint import check_vocabulary
 from app.errors import LoadError
 
 
@@ -33,12 +24,15 @@ class Encoder(torch.nn.Module):
     def __init__(self, transformer: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__()
         check_vocabulary(tokenizer)
-        if len(tokenizer) > transformer.config.vocab_size:
-            tokenizer = _without_added_tokens_from(tokenizer, transformer.config.vocab_size)
-        if len(tokenizer) > transformer.config.vocab_size:
+        if tokenizer.pad_token is None:  # sentence-transformers needs one even for a single text
+            tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
+        config = transformer.config.get_text_config()
+        if len(tokenizer) > config.vocab_size:
+            tokenizer = _without_added_tokens_from(tokenizer, config.vocab_size)
+        if len(tokenizer) > config.vocab_size:
             raise LoadError(
                 f"The tokenizer in {transformer.name_or_path} has {len(tokenizer)} tokens, "
-                f"and the model only {transformer.config.vocab_size}."
+                f"and the model only {config.vocab_size}."
             )
         self.transformer = transformer
         self.tokenizer = tokenizer
@@ -46,7 +40,7 @@ class Encoder(torch.nn.Module):
         # The RoBERTa family counts positions from just above the padding id.
         padding_idx = getattr(getattr(transformer.base_model, "embeddings", None), "padding_idx", None)
         self.position_offset: int = 0 if padding_idx is None else padding_idx + 1
-        positions: int = getattr(transformer.config, "max_position_embeddings", -1)  # none if relative
+        positions: int = getattr(config, "max_position_embeddings", -1)  # none if relative
         self._max_positions = positions - self.position_offset if positions > 0 else None
         self.max_length: int = min(filter(None, [tokenizer.model_max_length, self._max_positions]))
 
@@ -67,33 +61,6 @@ class Encoder(torch.nn.Module):
 
     def to_tensor(self, array: IntArray) -> torch.Tensor:
         return torch.from_numpy(array).to(self.transformer.device)
-
-
-class LogitEncoder(Encoder):
-    """A sequence-classification checkpoint, which returns a logit for each label."""
-
-    @classmethod
-    def load(cls, folder: Path, device: torch.device, dtype: torch.dtype, trust_remote_code: bool) -> Self:
-        config = AutoConfig.from_pretrained(module_folders(folder)[0], trust_remote_code=trust_remote_code)
-        if not any(name.endswith("ForSequenceClassification") for name in config.architectures or []):
-            raise LoadError(
-                f"The model in {folder} has no classification head. Give the router `examples` to fit one, "
-                "or as its `source` a sequence-classification checkpoint or a folder from `train-router`."
-            )
-        model, loading_info = AutoModelForSequenceClassification.from_pretrained(
-            folder,
-            dtype=dtype,
-            trust_remote_code=trust_remote_code,
-            use_kernels=False,
-            output_loading_info=True,
-        )
-        check_no_missing_weights(folder, loading_info["missing_keys"])
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        return cls(model.to(device), tokenizer).eval()
-
-    def forward(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        logits: torch.Tensor = self.transformer(input_ids=ids, attention_mask=mask).logits
-        return logits
 
 
 def _without_added_tokens_from(tokenizer: PreTrainedTokenizerBase, first_id: int) -> PreTrainedTokenizerBase:

@@ -100,7 +100,8 @@ class SentenceEncoder(Encoder):
             if name and prompt == self.prompts[None]:
                 continue
             ours = self.run_padded(self._test_inputs(name), pooling=prompt.pooling)
-            if not same_direction(ours, encode(TEST_TEXTS, show_progress_bar=False), self.transformer.dtype):
+            theirs = encode(TEST_TEXTS, batch_size=1, show_progress_bar=False)  # so, without padding
+            if not same_direction(ours, theirs, self.transformer.dtype):
                 raise LoadError(
                     f"The model in {self.transformer.name_or_path} cannot be served exactly: its vectors are "
                     "not finite, or it prepares its input in a way of its own."

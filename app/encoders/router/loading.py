@@ -1,7 +1,7 @@
 """Loads a router from a custom module, from examples, from a trained router or from a classifier."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -9,10 +9,10 @@ from app.config import RouterConfig
 from app.devices import dtype_name
 from app.encoders.models.checkpoint import load_tokenizer
 from app.encoders.models.custom_module import build_module
-from app.encoders.models.encoder import Encoder, LogitEncoder
 from app.encoders.models.files import model_files, module_folders
 from app.encoders.models.quantized import quantize_linear_layers
 from app.encoders.models.sentence_encoder import SentenceEncoder
+from app.encoders.models.sequence_classifier import LogitEncoder
 from app.encoders.router import storage
 from app.encoders.router.dataset import RouterDataset
 from app.encoders.router.eager_runner import EagerRunner
@@ -24,6 +24,8 @@ from app.encoders.router.served_heads import LogitHead
 from app.errors import LoadError
 from app.sources import fingerprint
 
+EncoderT = TypeVar("EncoderT", SentenceEncoder, LogitEncoder)
+
 
 class RouterModel(NamedTuple):
     """The parts of a loaded router, whatever it was loaded from."""
@@ -34,6 +36,7 @@ class RouterModel(NamedTuple):
     head_key: object = None  # its repr goes into the fingerprint, where the weights do not determine the head
     min_confidence: float | None = None
     warnings: tuple[str, ...] = ()
+    is_unbatched: bool = False  # then its shapes depend on its inputs' values, which no graph can follow
 
 
 def load_router_model(
@@ -43,7 +46,7 @@ def load_router_model(
     if config.factory:
         return _from_factory(config, source, device, dtype)
 
-    def load(encoder_class: type[SentenceEncoder | LogitEncoder]) -> tuple[Encoder, EagerRunner]:
+    def load(encoder_class: type[EncoderT]) -> tuple[EncoderT, EagerRunner]:
         encoder = encoder_class.load(source, device, dtype, config.trust_remote_code)
         quantize_linear_layers(encoder.transformer, config, device)
         weights_key = fingerprint(model_files(source), dtype_name(dtype), config.quantization)
@@ -63,9 +66,11 @@ def load_router_model(
         tokenizer = RouterTokenizer.for_encoder(encoder, config, head.spec)
         return RouterModel(tokenizer, eager, head, head_key, min_confidence)
 
-    encoder, eager = load(LogitEncoder)
-    tokenizer = RouterTokenizer.for_encoder(encoder, config, RouterInputSpec())
-    return RouterModel(tokenizer, eager, LogitHead.from_config(encoder.transformer.config))
+    classifier, eager = load(LogitEncoder)
+    tokenizer = RouterTokenizer.for_encoder(classifier, config, RouterInputSpec())
+    logit_head = LogitHead.from_config(classifier.transformer.config)
+    padding = classifier.head_pad_id, classifier.is_unbatched
+    return RouterModel(tokenizer, eager, logit_head, padding, is_unbatched=classifier.is_unbatched)
 
 
 def _from_factory(

@@ -32,6 +32,7 @@ def load_classifier(name: str, config: RouterConfig, folder: Path, threads: int)
     runtime = _pick_runtime(config, device, dtype)
     parts = load_router_model(config, folder, device, dtype)
     eager, tokenizer = parts.eager, parts.tokenizer
+    runtime = "eager" if parts.is_unbatched else runtime
     buckets = sorted({min(bucket, tokenizer.max_length) for bucket in config.buckets})
 
     unbatched, batched = checks_for_buckets(eager.run, tokenizer, buckets, dtype)
