@@ -67,6 +67,10 @@ class ModelIdentityMismatch(RoundhouseError):
     """The request expects other weights than those that would answer it."""
 
 
+class Conflict(RoundhouseError):
+    """What the request would change is no longer as its sender saw it."""
+
+
 class RequestTooLarge(RoundhouseError):
     """The body is over the size limit."""
 
@@ -155,6 +159,7 @@ HTTP_STATUS: dict[type[RoundhouseError], tuple[int, str]] = {
     ModelNotFound: (404, "model_not_found"),
     ModelIdentityMismatch: (404, "model_identity_mismatch"),
     RequestTimeout: (408, "request_timeout"),
+    Conflict: (409, "conflict"),
     ModelNotLoaded: (412, "model_not_loaded"),
     RequestTooLarge: (413, "request_too_large"),
     Overloaded: (429, "overloaded"),

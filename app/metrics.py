@@ -14,7 +14,7 @@ MetricSamples = Mapping[SampleKey, float]
 FAMILIES = {
     "requests": ("counter", "Requests that reached a model, by outcome."),
     "routes": ("counter", "Routing decisions."),
-    "alias_requests": ("counter", "Requests that an alias gave to a target since its last change."),
+    "alias_requests": ("counter", "Requests that an alias gave to a target since its split changed."),
     "prompt_tokens": ("counter", "Tokens of prompts."),
     "cached_tokens": ("counter", "Tokens of prompts whose KV was reused."),
     "generated_tokens": ("counter", "Tokens of answers."),
@@ -43,6 +43,13 @@ FAMILIES = {
     "adapter_bytes": ("gauge", "Memory that adapters hold."),
 }
 _BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, math.inf)
+# The two sides of a canary may differ by less than one of those buckets.
+_FINE_BUCKETS_S = (
+    0.005,
+    *(float(f"{step}e{power}") for power in range(-2, 3) for step in (1, 1.5, 2, 2.5, 3, 4, 5, 6, 8)),
+    math.inf,
+)
+_MAX = "_max"  # the suffix of a histogram's largest value, which Prometheus is not given
 
 
 class Meter:
@@ -56,13 +63,15 @@ class Meter:
         self.merge({(family, tuple(labels.items()), suffix, 0): amount})
 
     def observe(self, family: str, seconds: float, **labels: str) -> None:
-        parts = {("_bucket", bound): float(seconds <= bound) for bound in _BUCKETS_S}
-        parts |= {("_count", 0): 1, ("_sum", 0): seconds}
+        bounds = _FINE_BUCKETS_S if family == "alias_request_seconds" else _BUCKETS_S
+        parts = {("_bucket", bound): float(seconds <= bound) for bound in bounds}
+        parts |= {("_count", 0): 1, ("_sum", 0): seconds, (_MAX, 0): seconds}
         self.merge({(family, tuple(labels.items()), *part): amount for part, amount in parts.items()})
 
     def merge(self, samples: MetricSamples) -> None:
         for key, amount in samples.items():
-            self.samples[key] = self.samples.get(key, 0) + amount
+            known = self.samples.get(key, 0)
+            self.samples[key] = max(known, amount) if key[2] == _MAX else known + amount
 
     def forget(self, label: str, value: str) -> None:
         """Drop the samples that have a label's value."""
@@ -81,22 +90,22 @@ def select(samples: MetricSamples, family: str, **labels: str) -> MetricSamples:
 
 
 def summarize(histogram: MetricSamples, quantile: float) -> tuple[float, float] | tuple[None, None]:
-    """Return one histogram's mean, and a quantile as Prometheus estimates it from the buckets."""
+    """Return one histogram's mean, and a quantile estimated from its buckets and its largest value."""
     parts = {(suffix, bound): value for (_, _, suffix, bound), value in histogram.items()}
     if not (count := parts.get(("_count", 0))):
         return None, None
-    lower = below = 0.0
-    for bound in _BUCKETS_S[:-1]:
-        if (within := parts["_bucket", bound]) >= quantile * count:
-            lower += (bound - lower) * (quantile * count - below) / (within - below)
+    rank, lower, below = math.ceil(quantile * count), 0.0, 0.0
+    for bound in sorted(bound for suffix, bound in parts if suffix == "_bucket"):
+        if (within := parts["_bucket", bound]) >= rank:
             break
         lower, below = bound, within
-    return parts["_sum", 0] / count, lower
+    upper = min(bound, parts[_MAX, 0])
+    return parts["_sum", 0] / count, upper - (upper - lower) * (within - rank) / (within - below)
 
 
 class _SampleCollector(Collector):
     def __init__(self, samples: MetricSamples) -> None:
-        self._samples = samples
+        self._samples = {key: value for key, value in samples.items() if key[2] != _MAX}
 
     def collect(self) -> list[Metric]:
         metrics = []

@@ -32,6 +32,9 @@ def configure(commands: Subcommands) -> tuple[argparse.ArgumentParser, argparse.
     for parser, nargs in ((promoting, None), (commands.add("rollback", rollback), "?")):
         parser.add_argument("name", metavar="NAME")
         parser.add_argument("version", nargs=nargs, type=_version, metavar="VERSION")
+        parser.add_argument(
+            "--move-aliases", action="store_true", help="also in the aliases that name the replaced version"
+        )
     pruning = commands.add("prune", prune)
     pruning.add_argument("name", metavar="NAME")
     pruning.add_argument("versions", nargs="*", type=_version, metavar="VERSION")
@@ -67,18 +70,18 @@ def list_versions(arguments: argparse.Namespace) -> None:
         print(json.dumps(entries, indent=2))
         return
     rows = [_row(entry, version) for entry in entries for version in entry["versions"]]
-    print(format_table([["NAME", "VERSION", "STATE", "PUSHED", "SIZE", "FINGERPRINT"], *rows]))
+    print(format_table([["NAME", "VERSION", "STATE", "PUSHED", "SIZE", "FINGERPRINT", "USED BY"], *rows]))
 
 
 def promote(arguments: argparse.Namespace) -> None:
     """Make a version the current one."""
-    body = {"version": arguments.version, "ignore_base_mismatch": arguments.ignore_base_mismatch}
+    body = {key: getattr(arguments, key) for key in ("version", "move_aliases", "ignore_base_mismatch")}
     _print_current(connect(arguments).request("POST", f"{_path(arguments)}/promote", body=body))
 
 
 def rollback(arguments: argparse.Namespace) -> None:
     """Go back to the version that was current before, or to the one that is named."""
-    body = {"version": arguments.version}
+    body = {"version": arguments.version, "move_aliases": arguments.move_aliases}
     _print_current(connect(arguments).request("POST", f"{_path(arguments)}/rollback", body=body))
 
 
@@ -107,4 +110,5 @@ def _row(entry: dict[str, Any], version: dict[str, Any]) -> list[str]:
     state = {entry["previous"]: "previous", entry["current"]: "current"}.get(version["version"], "-")
     size = "-" if version["bytes"] is None else f"{version['bytes'] / 2**20:.1f} MiB"
     pushed = format_time(version["created"])
-    return [entry["name"], str(version["version"]), state, pushed, size, version["fingerprint"] or "-"]
+    users = ", ".join(f"{each['kind']} {each['name']}" for each in version["used_by"]) or "-"
+    return [entry["name"], str(version["version"]), state, pushed, size, version["fingerprint"] or "-", users]

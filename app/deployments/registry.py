@@ -18,8 +18,9 @@ from app.deployments.watcher import ReplicaWatcher
 from app.errors import Forbidden, RoundhouseError, as_value
 from app.messages import Result
 from app.metrics import Meter, MetricSamples
+from app.registry.alias_figures import AliasFigures
 from app.registry.catalog import AdapterEntry
-from app.registry.changes import Change, RevokeKey, SetAlias, SetLoaded, SetPower, VersionChange
+from app.registry.changes import Change, RevokeKey, SetLoaded, SetPower, VersionChange
 from app.registry.decisions import DecisionStore
 from app.registry.responses import ResponseStore
 from app.registry.state import DesiredState, IngressReport, RegistrySnapshot
@@ -60,6 +61,7 @@ class RegistryReplica:
         self._store = self._stores.catalog
         self._responses = ResponseStore(config.response_store)
         self._meter = Meter()
+        self._alias_figures = AliasFigures(self._meter, self._folder.path, self._store.catalog.aliases)
         self._reports = ReportTracker(self._meter)
         self._watcher = ReplicaWatcher(self._app)
         self._file_threads = ThreadPoolExecutor(32)  # for the stores. Adapters may have to be downloaded
@@ -135,8 +137,7 @@ class RegistryReplica:
         deadline = time.monotonic() + _REPLICA_TIMEOUT_S
         while not self._has_propagated(ingress, change) and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
-        if isinstance(change, SetAlias):  # its figures are of the present split
-            self._meter.forget("alias", change.name)
+        self._alias_figures.follow(self._store.catalog.aliases)
         return None
 
     async def run(self, method: Callable[..., Result], *args: Any) -> Result | RoundhouseError:
@@ -159,6 +160,7 @@ class RegistryReplica:
         requests = sum(
             max(poll.time < notified_by, sum(map(sum, poll.report.counts.values()))) for poll in polls
         )
+        await self._alias_figures.save()
         if requests:
             self._save_deadline = now + _REPLICA_TIMEOUT_S  # a full disk must not keep the server running
         return requests or (
@@ -183,6 +185,7 @@ class RegistryReplica:
 
     async def _scan_and_sleep(self) -> None:
         """Scan the watched folders, and then sleep long enough that scanning takes 2% of a core."""
+        await self._alias_figures.save()
         start = time.process_time()
         await asyncio.to_thread(self._stores.scan)
         self._not_lasting = await asyncio.to_thread(self._folder.why_not_lasting)  # a node may have joined

@@ -4,11 +4,14 @@ import time
 from collections.abc import AsyncIterator, Callable
 from typing import Self
 
-from app.errors import RemoteError, RoundhouseError, http_status
+from app.errors import RemoteError, RoundhouseError, http_status, is_outage
 from app.messages import Classification, Delta, Embeddings, Scores, Started, Target
 from app.metrics import Meter
 from app.registry.keys import current_caller
 from app.registry.usage import Usage
+
+REFUSED = "refused"  # an alias's outcome for a request that was itself at fault
+_REMOTE_REFUSALS = (400, 413, 422)  # its 401 or 404 is about our key or our name for the model
 
 
 def usage_of(result: object) -> Usage | None:
@@ -22,6 +25,7 @@ class RequestMeter:
     def __init__(self, meter: Meter, target: Target) -> None:
         self._meter, self._name, self._alias = meter, target.model, target.alias
         self._arrival, self._outcome = time.monotonic(), "cancelled"
+        self._error: Exception | None = None
         self._charge: Callable[[Usage], None] | None = None
         self._is_live = not current_caller.get().is_batch  # a batch's waits say nothing about latency
         self._is_remote = False
@@ -31,9 +35,11 @@ class RequestMeter:
         return self
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        outcome = _outcome_of(error) if isinstance(error, Exception) else self._outcome
+        failure = error if isinstance(error, Exception) else self._error
+        outcome = _outcome_of(failure) if failure else self._outcome
         self._meter.add("requests", model=self._name, outcome=outcome)
         if self._alias:
+            outcome = REFUSED if _is_clients_fault(failure) else outcome
             self._meter.add("alias_requests", alias=self._alias, target=self._name, outcome=outcome)
         if self._uncounted_deltas:  # each held at least a token
             self._count(Usage(completion_tokens=self._uncounted_deltas))
@@ -65,7 +71,7 @@ class RequestMeter:
                 check()
                 yield delta
         except Exception as error:  # a streaming route turns it into an event, so `__exit__` never sees it
-            self._outcome = _outcome_of(error)
+            self._error = error
             raise
         self._record_success()
         if later_tokens:
@@ -106,3 +112,9 @@ def _outcome_of(error: Exception) -> str:
     if isinstance(error, RemoteError):
         return "remote_error"
     return http_status(error)[1] if isinstance(error, RoundhouseError) else "internal_error"
+
+
+def _is_clients_fault(error: Exception | None) -> bool:
+    if isinstance(error, RemoteError):
+        return error.status in _REMOTE_REFUSALS
+    return isinstance(error, RoundhouseError) and not is_outage(error)

@@ -60,11 +60,11 @@ class Rollout:
             async with self._swapping():
                 return await self._add(AddVersion(name, None, version, promote))
 
-    async def set_version(self, number: int | None) -> None:
-        """Make a version current, or with None the one before. This takes no slot, so it works in a flood."""
+    async def set_version(self, change: SetVersion) -> None:
+        """Make a version current. This takes no slot, so it works in a flood."""
         await self._registry.look_up(f"{self._name}@{ORIGINAL}")  # its folder may be gone by now
         async with self._swapping():
-            await self._registry.change(SetVersion(self._name, number))
+            await self._registry.change(change)
 
     async def _add(self, change: AddVersion) -> int:
         await self._registry.change(change)

@@ -1,9 +1,17 @@
 """The changes that can be made to the catalog."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from app.registry.catalog import AdapterEntry, AliasWeights, TeamKey, Version
+
+
+@dataclass(frozen=True)
+class Conditional:
+    """A change that can be limited to the state of `name` that its sender saw."""
+
+    name: str
+    etag: str | None = field(default=None, kw_only=True)  # of that state; None for any
 
 
 @dataclass(frozen=True)
@@ -16,10 +24,9 @@ class RegisterAdapter:
 
 
 @dataclass(frozen=True)
-class UnregisterAdapter:
+class UnregisterAdapter(Conditional):
     """A change that removes an adapter."""
 
-    name: str
     delete_versions: bool = False  # otherwise those that were pushed stay, and none is current
 
 
@@ -34,27 +41,25 @@ class AddVersion:
 
 
 @dataclass(frozen=True)
-class SetVersion:
+class SetVersion(Conditional):
     """A change that makes a version the current one."""
 
-    name: str
     number: int | None  # None: the one that was current before
     previous: tuple[int, ...] | None = None  # what a rollback is then to go back through, to undo a change
+    move_aliases: bool = False  # from the version that is replaced to this one
 
 
 @dataclass(frozen=True)
-class IgnoreBaseMismatch:
+class IgnoreBaseMismatch(Conditional):
     """A change that lets a version be served on its generator's present model, whatever it was made for."""
 
-    name: str
     number: int
 
 
 @dataclass(frozen=True)
-class PruneVersions:
+class PruneVersions(Conditional):
     """A change that deletes the versions in `numbers`, or else the unused ones but for the newest `keep`."""
 
-    name: str
     keep: int
     numbers: tuple[int, ...] = ()
     in_batches: frozenset[str] = (
@@ -63,10 +68,9 @@ class PruneVersions:
 
 
 @dataclass(frozen=True)
-class SetAlias:
+class SetAlias(Conditional):
     """A change that adds, replaces or removes an alias."""
 
-    name: str
     targets: AliasWeights | None  # None removes it
 
 
@@ -102,10 +106,9 @@ class AddKey:
 
 
 @dataclass(frozen=True)
-class RevokeKey:
+class RevokeKey(Conditional):
     """A change that revokes a team's key. Unless it is purged, it stays listed and keys stay required."""
 
-    name: str
     purge: bool = False
 
 

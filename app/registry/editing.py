@@ -15,6 +15,7 @@ from app.registry.changes import (
     AddKey,
     AddVersion,
     Change,
+    Conditional,
     IgnoreBaseMismatch,
     PruneVersions,
     RegisterAdapter,
@@ -26,6 +27,8 @@ from app.registry.changes import (
     SetVersion,
     UnregisterAdapter,
 )
+from app.registry.etags import check_etag
+from app.registry.references import references
 from app.registry.saved_state import SavedState
 
 
@@ -44,6 +47,8 @@ class StateEditor:
         self._saved = saved.model_copy(deep=True)
 
     def apply(self, change: Change) -> SavedState:
+        if isinstance(change, Conditional):
+            check_etag(self._catalog, change)
         match change:
             case RegisterAdapter():
                 self._register(change)
@@ -121,6 +126,7 @@ class StateEditor:
 
     def _set_version(self, change: SetVersion) -> None:
         name, number, history = change.name, change.number, self._history(change.name)
+        replaced = history.current
         if number is None:
             histories.roll_back(name, history)
         else:
@@ -135,6 +141,15 @@ class StateEditor:
             original = self._catalog.adapter(f"{name}@{ORIGINAL}")
             if cause := original.error if original else "It has none but those that were pushed.":
                 raise InvalidRequest(f"Version {ORIGINAL} of '{name}' cannot be served. {cause}", "version")
+        if change.move_aliases and replaced != history.current:
+            self._move_aliases(f"{name}@{replaced}", f"{name}@{history.current}")
+
+    def _move_aliases(self, old: str, new: str) -> None:
+        """Give the share that `old` has of each alias to `new`."""
+        for alias, weights in self._catalog.aliases.items():
+            if old in weights:
+                others = {target: weight for target, weight in weights.items() if target != old}
+                self._saved.aliases[alias] = others | {new: weights[old] + weights.get(new, 0)}
 
     def _check_labels(self, router: str, version: Version, param: str) -> None:
         routes = self._catalog.routing.get(router, self._config.routers[router]).routes
@@ -249,20 +264,15 @@ class StateEditor:
             raise InvalidRequest(f"The name '{name}' is taken.", param)
 
     def _check_unused(self, name: str, param: str) -> None:
-        for target, user in self._users().items():
-            if unversioned(target) == name:
-                raise InvalidRequest(f"'{target}' is a target of '{user}'. Change that first.", param)
-
-    def _users(self) -> dict[str, str]:
-        """The first router or alias that sends requests to each name."""
-        referrers = self._saved.route_targets(self._config) | self._catalog.aliases
-        return {target: user for user, targets in reversed(referrers.items()) for target in targets}
+        for target, [first, *_] in references(self._config, self._catalog).items():
+            if unversioned(target) == name and first.kind != "key":
+                raise InvalidRequest(f"'{target}' is a target of '{first.name}'. Change that first.", param)
 
     def _uses(self, change: PruneVersions) -> dict[str, str]:
         """What needs each name: a batch, a key, an alias or a route."""
-        keys = [key for key in self._saved.keys.values() if not key.revoked]
-        return (
-            dict.fromkeys(change.in_batches, "the model of an unfinished batch")
-            | {model: f"a model of the key '{key.name}'" for key in keys for model in key.models or ()}
-            | {target: f"a target of '{user}'" for target, user in self._users().items()}
-        )
+        return dict.fromkeys(change.in_batches, "the model of an unfinished batch") | {
+            target: f"a model of the key '{first.name}'"
+            if first.kind == "key"
+            else f"a target of '{first.name}'"
+            for target, [first, *_] in references(self._config, self._catalog).items()
+        }

@@ -9,6 +9,7 @@ from app.encoders.router.examples import Example, read_examples
 from app.errors import RateLimited
 from app.gateway.rate_limits import RateLimiter
 from app.registry.catalog import TeamKey
+from app.registry.decisions import DecisionStore
 from app.registry.keys import STALE_AFTER_S
 from app.registry.usage import Usage, UsageStore
 from tests.registry.in_process import MODELS, adapter_files, bearer, json_lines, serving, zipped
@@ -190,6 +191,21 @@ def test_labelled_decisions_outlast_the_bound_and_export_as_examples(admin, tmp_
     label(admin, last, "New").raise_for_status()
     assert json_lines(admin.get("/v1/decisions/export").content)[-1]["label"] == "new"
     assert admin.delete("/v1/decisions").json()["deleted"] == 6
+
+
+def test_out_of_scope_has_many_spellings_and_blank_is_none_of_them(admin):
+    decision = decide(admin, "Hi")
+    assert label(admin, decision, " \t").status_code == 400
+    assert admin.get("/v1/decisions").json()["data"][0]["feedback"] is None
+    for spelling in ("Out of scope", " OUT-OF-SCOPE. ", "None of these", ""):
+        assert label(admin, decision, spelling).json()["label"] == "out_of_scope"
+
+    admin.registry.stores.run(DecisionStore.set_feedback, None, decision, "Out of scope")  # as released
+    assert json_lines(admin.get("/v1/decisions/export").content) == [{"text": "Hi", "label": ""}]
+    states = admin.registry.gateway.view.states
+    states["auto"] = replace(states["auto"], info=replace(states["auto"].info, labels=("out of scope",)))
+    assert label(admin, decision, "Out of scope").json()["label"] == "Out of scope"
+    assert json_lines(admin.get("/v1/decisions/export").content)[0]["label"] == "out of scope"
 
 
 def test_a_key_labels_only_its_own_decisions_and_reads_none(admin):

@@ -40,7 +40,7 @@ def _set(arguments: argparse.Namespace) -> None:
 
 
 def _list(arguments: argparse.Namespace) -> None:
-    """Show each target's share, and its requests, errors and latency since the alias was last set."""
+    """Show each target's share, and its requests, errors and latency since the split last changed."""
     aliases = connect(arguments).request("GET", "/v1/aliases")["data"]
     rows = [_row(alias["name"], target) for alias in aliases for target in alias["targets"]]
     header = ["ALIAS", "TARGET", "SHARE", "REQUESTS", "ERRORS", "MEAN", "P95"]

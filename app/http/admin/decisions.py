@@ -1,7 +1,8 @@
 """The routes that read a router's `decision_log`, label its decisions, and export them as examples."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import re
+from collections.abc import AsyncIterator, Iterable
 from typing import Annotated, Any
 
 import pydantic_core
@@ -23,6 +24,7 @@ from app.registry.keys import current_caller
 router = APIRouter(tags=["Routing"])
 _ADMIN_ONLY = [Depends(require_admin)]
 OUT_OF_SCOPE = "out_of_scope"  # in an examples file, that is an empty label
+_OUT_OF_SCOPE_SPELLINGS = re.compile(r"(out[\s_-]*of[\s_-]*scope|none of these)?")
 _ARRIVAL_WAITS_S = (0, 0.5, 1, 1)  # another ingress replica saves its decisions every second
 _EXPORT_PAGE = 500
 RouterQuery = Annotated[str | None, Query(alias="router", max_length=128)]
@@ -32,13 +34,18 @@ class FeedbackRequest(RequestBody):
     """The right label for a logged decision: any label, `out_of_scope`, or null to take feedback back."""
 
     decision_id: Annotated[str, StringConstraints(max_length=128)]
-    label: Annotated[str, StringConstraints(strip_whitespace=True, max_length=256)] | None = None
+    label: Annotated[str, StringConstraints(max_length=256)] | None = None
 
 
 @router.post("/v1/feedback", dependencies=[Depends(refuse_unknown_input)])
 async def give_feedback(body: FeedbackRequest, gateway: GatewayDep) -> Json:
     """Label the decision that a reply's `X-Decision-Id` names. A key can label only its own decisions."""
-    owner, label = current_caller.get().visible_owner, OUT_OF_SCOPE if body.label == "" else body.label
+    owner, label = current_caller.get().visible_owner, body.label and body.label.strip()
+    if body.label and not label:
+        raise InvalidRequest(f"The label is blank. Give a label, '{OUT_OF_SCOPE}', or null.", "label")
+    known = [each for name in gateway.config.routers for each in _labels(gateway, name)]
+    if label is not None and _means_out_of_scope(label, known):
+        label = OUT_OF_SCOPE
     await gateway.records.save()
     for wait_s in _ARRIVAL_WAITS_S if gateway.view.ingress_replicas > 1 else (0,):
         await asyncio.sleep(wait_s)
@@ -68,7 +75,7 @@ async def export_decisions(gateway: GatewayDep, name: RouterQuery = None) -> Res
     """Return a router's labelled decisions as JSON Lines, which `roundhouse train-router` reads."""
     name = _choose_router(gateway, name)
     first = await gateway.registry.run(DecisionStore.labelled, name, 0, _EXPORT_PAGE)
-    spellings = {OUT_OF_SCOPE: ""} | {normalize_label(label): label for label in _labels(gateway, name)}
+    spellings = {normalize_label(label): label for label in _labels(gateway, name)}
 
     async def lines(rows: list[dict[str, Any]]) -> AsyncIterator[bytes]:
         while rows:
@@ -103,8 +110,17 @@ def _labels(gateway: Gateway, name: str) -> tuple[str, ...]:
     return info.labels if (info := gateway.view.info(name)) else ()
 
 
+def _means_out_of_scope(label: str, known: Iterable[str]) -> bool:
+    """Whether it is a spelling of `out_of_scope`, and not of one of a router's `known` labels."""
+    spelling = normalize_label(label)
+    if not _OUT_OF_SCOPE_SPELLINGS.fullmatch(spelling):
+        return False
+    return not spelling or spelling not in map(normalize_label, known)
+
+
 def _example(row: dict[str, Any], spellings: dict[str, str]) -> bytes:
     """Return a line of an examples file, which may not have a label in two spellings."""
-    label = spellings.setdefault(normalize_label(row["feedback"]), row["feedback"])
+    given = "" if _means_out_of_scope(row["feedback"], spellings) else row["feedback"]
+    label = spellings.setdefault(normalize_label(given), given)
     context = {key: row[key] for key in ("history", "features") if row[key]}
     return pydantic_core.to_json({"text": row["text"], "label": label} | context) + b"\n"

@@ -1,8 +1,8 @@
-"""What the admin routes share: a name in the path, and the reply to a change."""
+"""What the admin routes share: a name in the path, a condition in the query, and the reply to a change."""
 
 from typing import Annotated, Any
 
-from fastapi import Path
+from fastapi import Path, Query
 
 from app.config import NAME_PATTERN
 from app.gateway.gateway import Gateway
@@ -10,6 +10,9 @@ from app.http.replies import Json
 from app.registry.keys import STALE_AFTER_S
 
 PathName = Annotated[str, Path(pattern=NAME_PATTERN)]
+EtagQuery = Annotated[
+    str | None, Query(description="The `etag` from the listing. If it is no longer that, the answer is 409.")
+]
 
 
 def changed(gateway: Gateway, content: dict[str, Any], *warnings: str | None) -> Json:

@@ -104,6 +104,11 @@ def _describe(gateway: Gateway, name: str) -> dict[str, Any]:
         **info,
         "adapters": {key: view.fingerprint(key) for key in adapters},
         "adapter_states": {key: _describe_adapter(adapter, state) for key, adapter in adapters.items()},
+        "adapters_without_current": [
+            key
+            for key, history in view.catalog.histories.items()
+            if history.base == name and history.current is None and may_use(key)
+        ],
         "routing": routing and routing.model_dump(include=set(Routing.model_fields), exclude_defaults=True),
         "logs_decisions": bool(getattr(config, "decision_log", None)),
         "power_percent": view.catalog.power_percents.get(name),

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from app.config import Name, TargetName
 from app.errors import Forbidden, InvalidRequest
-from app.http.admin.replies import PathName, changed
+from app.http.admin.replies import EtagQuery, PathName, changed
 from app.http.admin.unknown_input import refuse_unknown_input
 from app.http.guard import require_admin
 from app.http.inputs import GatewayDep
@@ -18,6 +18,7 @@ from app.http.replies import Json
 from app.protocol.objects import FailFastList, RequestBody
 from app.registry.catalog import TeamKey
 from app.registry.changes import AddKey, RevokeKey
+from app.registry.etags import key_etag
 from app.registry.keys import RESERVED_NAMES, current_caller, key_digest, new_secret
 from app.registry.usage import UsageStore
 
@@ -60,9 +61,10 @@ async def revoke_key(
     name: PathName,
     gateway: GatewayDep,
     purge: Annotated[bool, Query(description="Also remove the key from the list.")] = False,
+    etag: EtagQuery = None,
 ) -> Json:
     """Revoke a key. Its open requests and its batches end too."""
-    await gateway.registry.change(RevokeKey(name, purge))
+    await gateway.registry.change(RevokeKey(name, purge, etag=etag))
     return changed(gateway, {"name": name, "revoked": True})
 
 
@@ -86,4 +88,4 @@ async def usage(
 
 
 def _describe(key: TeamKey) -> dict[str, Any]:
-    return {name: value for name, value in asdict(key).items() if name != "digest"}
+    return {name: value for name, value in asdict(key).items() if name != "digest"} | {"etag": key_etag(key)}

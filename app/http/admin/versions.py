@@ -1,5 +1,6 @@
 """The routes that push, list, promote, roll back and prune the versions of adapters and routers."""
 
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Query, Request
@@ -9,7 +10,7 @@ from app.config import INGRESS, REGISTRY, Name, SystemPrompt
 from app.errors import InvalidRequest, ModelNotFound
 from app.gateway.gateway import Gateway
 from app.gateway.rollout import Rollout
-from app.http.admin.replies import PathName, changed
+from app.http.admin.replies import EtagQuery, PathName, changed
 from app.http.admin.routes import choose_base
 from app.http.errors import route_path
 from app.http.guard import require_admin
@@ -18,25 +19,30 @@ from app.http.replies import Json
 from app.http.uploads import multipart_schema, receive_upload
 from app.protocol.objects import FailFastList, RequestBody
 from app.registry.catalog import ORIGINAL, History, Version
-from app.registry.changes import IgnoreBaseMismatch, PruneVersions, UnregisterAdapter
+from app.registry.changes import IgnoreBaseMismatch, PruneVersions, SetVersion, UnregisterAdapter
+from app.registry.etags import versions_etag
+from app.registry.references import Reference, references
 from app.registry.view import RegistryView
 
 router = APIRouter(tags=["Versions"], dependencies=[Depends(require_admin)])
 _MAX_FILES = 256
 _FILES = multipart_schema(files={"type": "array", "items": {"type": "string", "format": "binary"}})
 PromoteQuery = Annotated[bool, Query(description="Whether the version becomes the current one.")]
+MoveAliases = Annotated[bool, Field(description="Whether aliases of the replaced version get this one too.")]
 
 
 class RollbackRequest(RequestBody):
     """The version to go back to. Without one, it is the version that was current before."""
 
     version: NonNegativeInt | None = None
+    move_aliases: MoveAliases = False
 
 
 class PromoteRequest(RequestBody):
     """The version that is to be current."""
 
     version: NonNegativeInt
+    move_aliases: MoveAliases = False
     ignore_base_mismatch: bool = False  # serves an adapter's version on another model than it was made for
 
 
@@ -66,15 +72,13 @@ async def list_adapters(gateway: GatewayDep) -> Json:
     """List every adapter with its versions."""
     catalog = gateway.view.catalog
     names = filter(catalog.base_of, catalog.adapters | catalog.histories)
-    return Json({"object": "list", "data": [_describe(gateway.view, name) for name in names]})
+    return _listing(gateway.view, names)
 
 
 @router.get("/v1/routers")
 async def list_routers(gateway: GatewayDep) -> Json:
     """List every router with its versions."""
-    return Json(
-        {"object": "list", "data": [_describe(gateway.view, name) for name in gateway.config.routers]}
-    )
+    return _listing(gateway.view, gateway.config.routers)
 
 
 @router.put("/v1/adapters/{name:path}", openapi_extra=_FILES)
@@ -101,6 +105,7 @@ async def push_adapter(
         system_prompt = current.system_prompt if system_prompt is None else system_prompt
         if max_concurrent_requests is None:
             max_concurrent_requests = current.max_concurrent_requests
+    replaced = _history(gateway.view, name).current
     async with receive_upload(request, gateway, _MAX_FILES) as upload:
         number = await Rollout(gateway, name).push_adapter(
             upload.id,
@@ -111,7 +116,7 @@ async def push_adapter(
             max_concurrent_requests or None,
             ignore_base_mismatch,
         )
-    return _pushed(gateway, name, number)
+    return _pushed(gateway, name, number, _still_served(gateway.view, name, replaced))
 
 
 @router.put("/v1/routers/{name:path}", openapi_extra=_FILES)
@@ -126,64 +131,96 @@ async def push_router(
 
 @router.post("/v1/adapters/{name:path}/rollback")
 @router.post("/v1/routers/{name:path}/rollback")
-async def roll_back(name: ExistingName, gateway: GatewayDep, body: RollbackRequest | None = None) -> Json:
-    """Go back to an earlier version."""
-    await Rollout(gateway, name).set_version(body.version if body else None)
-    return changed(gateway, _describe(gateway.view, name))
+async def roll_back(
+    name: ExistingName, gateway: GatewayDep, body: RollbackRequest | None = None, etag: EtagQuery = None
+) -> Json:
+    """Go back to an earlier version. The `warning` names whatever still serves the one that is replaced."""
+    body = body or RollbackRequest()
+    return await _switch(gateway, SetVersion(name, body.version, move_aliases=body.move_aliases, etag=etag))
 
 
 @router.post("/v1/adapters/{name:path}/promote")
 @router.post("/v1/routers/{name:path}/promote")
-async def promote_version(name: ExistingName, body: PromoteRequest, gateway: GatewayDep) -> Json:
+async def promote_version(
+    name: ExistingName, body: PromoteRequest, gateway: GatewayDep, etag: EtagQuery = None
+) -> Json:
     """Make a version the current one."""
     if body.ignore_base_mismatch:
-        await gateway.registry.change(IgnoreBaseMismatch(name, body.version))
-    await Rollout(gateway, name).set_version(body.version)
-    return changed(gateway, _describe(gateway.view, name))
+        await gateway.registry.change(IgnoreBaseMismatch(name, body.version, etag=etag))
+    return await _switch(gateway, SetVersion(name, body.version, move_aliases=body.move_aliases, etag=etag))
 
 
 @router.post("/v1/adapters/{name:path}/prune")
 @router.post("/v1/routers/{name:path}/prune")
-async def prune(name: ExistingName, gateway: GatewayDep, body: PruneRequest | None = None) -> Json:
+async def prune(
+    name: ExistingName, gateway: GatewayDep, body: PruneRequest | None = None, etag: EtagQuery = None
+) -> Json:
     """Delete old versions. The current one stays, as do the previous one and any that is named elsewhere."""
     body, before = body or PruneRequest(), _history(gateway.view, name).versions
     if before or body.versions:
-        await gateway.registry.change(PruneVersions(name, body.keep, tuple(body.versions or ())))
+        await gateway.registry.change(PruneVersions(name, body.keep, tuple(body.versions or ()), etag=etag))
     pruned = sorted(before.keys() - _history(gateway.view, name).versions.keys())
-    return changed(gateway, _describe(gateway.view, name) | {"pruned": pruned})
+    return changed(gateway, _entry(gateway.view, name) | {"pruned": pruned})
 
 
 @router.delete("/v1/adapters/{name:path}")
-async def remove_adapter(name: PathName, gateway: GatewayDep) -> Json:
+async def remove_adapter(name: PathName, gateway: GatewayDep, etag: EtagQuery = None) -> Json:
     """Remove an adapter, and delete all its pushed versions."""
-    await gateway.registry.change(UnregisterAdapter(name, delete_versions=True))
+    await gateway.registry.change(UnregisterAdapter(name, delete_versions=True, etag=etag))
     return changed(gateway, {"name": name, "deleted": True})
 
 
-def _pushed(gateway: Gateway, name: str, number: int) -> Json:
+async def _switch(gateway: Gateway, change: SetVersion) -> Json:
+    view, name = gateway.view, change.name
+    replaced = _history(view, name).current
+    await Rollout(gateway, name).set_version(change)
+    return changed(gateway, _entry(view, name), _still_served(view, name, replaced))
+
+
+def _still_served(view: RegistryView, name: str, replaced: int | None) -> str | None:
+    """A warning if a version is no longer current, and something names it by its number."""
+    found = references(view.config, view.catalog)[f"{name}@{replaced}"]
+    if not found or replaced == _history(view, name).current:
+        return None
+    listed = ", ".join(f"the {each.kind} '{each.name}'" for each in found)
+    return f"Version {replaced} of '{name}' is still served through {listed}."
+
+
+def _pushed(gateway: Gateway, name: str, number: int, warning: str | None = None) -> Json:
     """The reply to a push, with any warning that the replica had when it loaded the version."""
-    view, entry = gateway.view, _describe(gateway.view, name)
+    view, entry = gateway.view, _entry(gateway.view, name)
     adapter = view.catalog.adapter(f"{name}@{number}")
     state = adapter and view.states[adapter.base].adapters.get(adapter.digest or "")
     note = state.note if state and state.phase == "loaded" else None  # a failure is that of an earlier push
-    return changed(gateway, entry | {"version": number}, note)
+    return changed(gateway, entry | {"version": number}, note, warning)
 
 
 def _history(view: RegistryView, name: str) -> History:
     return view.catalog.histories.get(name) or History(view.catalog.base_of(name), ORIGINAL)
 
 
-def _describe(view: RegistryView, name: str) -> dict[str, Any]:
+def _listing(view: RegistryView, names: Iterable[str]) -> Json:
+    used_by = references(view.config, view.catalog)
+    return Json({"object": "list", "data": [_describe(view, name, used_by) for name in names]})
+
+
+def _entry(view: RegistryView, name: str) -> dict[str, Any]:
+    return _describe(view, name, references(view.config, view.catalog))
+
+
+def _describe(view: RegistryView, name: str, used_by: Mapping[str, list[Reference]]) -> dict[str, Any]:
     history = _history(view, name)
     has_original = history.base is None or view.catalog.adapter(f"{name}@{ORIGINAL}")
     versions: dict[int, Version | None] = {ORIGINAL: None} if has_original else {}
     return {
         "name": name,
+        "etag": versions_etag(view.catalog, name),
         "base_model": history.base,
         "current": history.current,
         "previous": history.previous[-1] if history.previous else None,
         "versions": [
             _describe_version(view, name, number, version)
+            | {"used_by": [each._asdict() for each in used_by[f"{name}@{number}"]]}
             for number, version in (versions | history.versions).items()
         ],
     }
