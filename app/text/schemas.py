@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import unquote
 
 from llguidance import LLMatcher, LLParserLimits
 
 from app.errors import InvalidRequest
+from app.text.key_patterns import fold_spent_patterns
 
 Schema = dict[str, Any]
 
@@ -67,6 +68,13 @@ def relax(schema: Schema, param: str) -> RelaxedSchema:
     schema = {key: value for key, value in schema.items() if key != "x-guidance"}  # llguidance's own options
     if num_referring:
         schema = _without_endless_references(schema)
+    relaxed = _enforceable_part(schema)
+    if (folded := _rewrite(relaxed.schema, fold_spent_patterns)) == relaxed.schema or compile_error(folded):
+        return relaxed
+    return replace(relaxed, schema=folded)
+
+
+def _enforceable_part(schema: Schema) -> RelaxedSchema:
     if not compile_error(schema):
         return RelaxedSchema(schema)
     dropped: set[str] = set()

@@ -147,6 +147,9 @@ def test_a_strict_schema_is_refused_for_what_cannot_be_enforced(model):
         call_at_random(model("hermes"), PYDANTIC_SCHEMAS["set"], 0, strict=True)
 
 
+ONLY_V = {"patternProperties": {"^v$": {"enum": [7, "a"]}}, "additionalProperties": False}
+
+
 @pytest.mark.parametrize("name", ["hermes", "qwen3_coder"])
 @pytest.mark.parametrize(
     "value",
@@ -160,8 +163,20 @@ def test_a_strict_schema_is_refused_for_what_cannot_be_enforced(model):
         },
         {"type": "string", "pattern": r"\d", "minLength": 12, "maxLength": 40},
         {"type": "string", "format": "uri", "minLength": 1, "maxLength": 2083},
+        {"type": "object", "properties": {"v": {"type": "integer"}}, "required": ["v"]} | ONLY_V,
+        {"type": "object", "required": ["v"]} | ONLY_V,
+        {"type": "object", "required": ["v"], "propertyNames": {"pattern": "^v$"}},
     ],
-    ids=["endless key", "endless item", "900 keys", "pattern and length", "url"],
+    ids=[
+        "endless key",
+        "endless item",
+        "900 keys",
+        "pattern and length",
+        "url",
+        "listed",
+        "required",
+        "named",
+    ],
 )
 def test_a_satisfiable_schema_has_no_dead_end(model, name, value):
     endless = {"type": "object", "properties": {"next": {"$ref": "#/$defs/endless"}}, "required": ["next"]}
