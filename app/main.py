@@ -1,7 +1,7 @@
 """The application builder, which turns a config into a Ray Serve application."""
 
+import logging
 from collections import ChainMap
-from contextlib import suppress
 from typing import Any
 
 from ray import serve
@@ -116,6 +116,10 @@ def _pin_revisions(model: ModelConfig) -> dict[str, str | None]:
     steering = model.steering.values() if isinstance(model, GeneratorConfig) else ()
     files = dict.fromkeys(each.source for each in steering if sources.is_hub_file(each.source))
     for source, revision in (files | wanted_revisions(model)).items():
-        with suppress(LoadError):  # the replica meets the same error, and fails only its own model
+        try:
             pinned[source] = sources.resolve_revision(source, revision)
+        except LoadError as error:  # a replica that meets the same error fails only its own model
+            logging.getLogger("ray.serve").warning(
+                "'%s' is not pinned to a commit: %s", source, error.message
+            )
     return pinned

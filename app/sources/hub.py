@@ -1,6 +1,7 @@
 """Calls the Hugging Face Hub, and turns each failure into a one-line LoadError with a cause and a remedy."""
 
 import errno
+import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +15,8 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 
 from app.errors import LoadError
+
+logger = logging.getLogger(__name__)
 
 # Enough to load any model that we serve, and none of the ONNX, TensorFlow or training copies beside it.
 _ALLOW_PATTERNS = ["*.safetensors", "*.json", "*.jinja", "*.txt", "*.model", "*.py", "adapter_model.bin"]
@@ -32,10 +35,19 @@ class _HubApi(huggingface_hub.HfApi):
 
 
 def resolve(repo: str, revision: str | None) -> str:
-    """Return the commit that a revision points to."""
+    """Return the commit that a revision points to, or the cached one if the hub will not say."""
+    look_up = partial(_HubApi().resolve_revision, repo, revision=revision)
     with _hub_errors(repo, revision):
-        offline = constants.HF_HUB_OFFLINE  # passed on, or the library warns that it is offline
-        return _HubApi().resolve_revision(repo, revision=revision, local_files_only=offline).resolved
+        try:
+            return look_up(local_files_only=constants.HF_HUB_OFFLINE).resolved  # or it warns of being offline
+        except errors.RevisionNotFoundError:
+            raise
+        except (httpx2.HTTPError, ValueError) as error:  # such as a rate limit, or a proxy's login page
+            with suppress(errors.RevisionResolutionError):
+                commit = look_up(local_files_only=True).resolved
+                logger.warning("Using the cached commit %s. %s", commit, _explain(error, repo, revision, ""))
+                return commit
+            raise
 
 
 def download(repo: str, file: str, revision: str | None, cached_only: bool = False) -> Path:

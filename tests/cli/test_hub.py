@@ -129,6 +129,31 @@ def test_no_network_a_silent_hub_and_offline_mode_each_end_the_wait(hub, monkeyp
         sources.resolve_revision("org/model", None)
 
 
+@pytest.mark.parametrize(
+    ("repo", "reply"),
+    [
+        ("org/both", (429, {}, b"")),
+        ("org/both", (401, {"X-Error-Code": "RepoNotFound"}, b"")),
+        ("org/both", (403, {"X-Error-Code": "GatedRepo"}, b"")),
+        ("org/both", (200, {}, b"<html>Log in to the network</html>")),
+        ("org/mirrored", (401, {}, b"")),
+    ],
+    ids=str,
+)
+def test_a_hub_that_refuses_leaves_the_cached_commit(hub, monkeypatch, caplog, repo, reply):
+    folder = sources.fetch(repo, sources.resolve_revision(repo, None))
+    with stand_in(lambda *_: reply) as url:
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/{revision}/{filename}"
+        )
+        assert sources.resolve_revision(repo, None) == COMMIT
+        assert f"Using the cached commit {COMMIT}" in caplog.text
+        assert sources.fetch(repo, COMMIT) == folder
+        with pytest.raises(LoadError):
+            sources.resolve_revision(repo, "another-branch")
+
+
 def test_pickled_weights_are_downloaded_only_if_there_are_no_others(hub):
     def downloaded(repo):
         return {path.name for path in sources.fetch(repo, COMMIT).iterdir()}
