@@ -58,6 +58,8 @@ spec:
     rayVersion: "2.61.0"
     authOptions: {mode: token}
     # Ray keeps its state in Redis, so that the workers go on serving while the head is replaced.
+    # With this, KubeRay lets a worker wait 600 s for the GCS, and the head 60 s. A worker must wait longer
+    # than the head, so do not put RAY_gcs_rpc_server_reconnect_timeout_s in the `env` that they share.
     gcsFaultToleranceOptions:
       redisAddress: roundhouse-redis:6379
       redisPassword:
@@ -100,8 +102,6 @@ spec:
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                 # On SIGTERM a node drains for up to this long. Keep it under the pod's grace period.
                 - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "900"}
-                # A worker waits so long for a new head before it exits.
-                - {name: RAY_gcs_rpc_server_reconnect_timeout_s, value: "600"}
                 - {name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1"}
                 - {name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH, value: "2147483647"}
                 - {name: RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE, value: "1"}

@@ -81,6 +81,7 @@ def test_every_pod_has_the_volume_both_keys_and_time_to_drain(group):
     assert variables["ROUNDHOUSE_API_KEY"]["secretKeyRef"]["key"] == "api-key"
     assert variables["ROUNDHOUSE_ADMIN_KEY"]["secretKeyRef"]["key"] == "admin-key"
     assert variables["ROUNDHOUSE_SERVER_ID"] == environment("head")["ROUNDHOUSE_SERVER_ID"]  # for upgrades
+    assert "RAY_gcs_rpc_server_reconnect_timeout_s" not in variables  # KubeRay gives workers the longer one
     drain = int(variables["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
     assert drain < pod(group)["terminationGracePeriodSeconds"]
     assert drain <= SERVICE["rayClusterDeletionDelaySeconds"]

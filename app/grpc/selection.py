@@ -1,6 +1,6 @@
 """Decides which model a call is for, from what it names and what its caller has loaded."""
 
-from app.errors import InvalidRequest, ModelIdentityMismatch, ModelNotLoaded, ModelUnavailable
+from app.errors import InvalidRequest, ModelIdentityMismatch, ModelNotFound, ModelNotLoaded, ModelUnavailable
 from app.gateway.gateway import Gateway
 from app.messages import Target
 from app.registry.keys import ANONYMOUS, current_caller
@@ -40,19 +40,15 @@ class ModelSelector:
             if identity not in ("", named):
                 raise ModelIdentityMismatch(f"The call names {named[:200]!r}, not {identity[:200]!r}.")
             return named
-        try:
-            selection = await self.selection()
-        except ModelUnavailable:
-            if identity:  # it says which weights to use, so the call need not wait for the registry
-                return identity
-            raise
-        if not selection.models:
+        if identity:  # LocalAI sends no second load, even if the first one has been lost
+            try:
+                await self._gateway.resolve(Target(identity))
+            except ModelNotFound as error:
+                raise ModelIdentityMismatch(error.message) from None
+            return identity
+        if not (models := (await self.selection()).models):
             raise ModelNotLoaded("Model not loaded. Call LoadModel, or name one in the metadata key 'model'.")
-        if not identity:
-            return _latest(selection.models, kind)
-        if not selection.find(identity):
-            raise ModelIdentityMismatch(f"Loaded {names(selection.models)}, requested {identity[:200]!r}.")
-        return identity
+        return _latest(models, kind)
 
 
 def _latest(models: list[LoadedModel], kind: str) -> str:

@@ -52,7 +52,7 @@ def test_each_loaded_model_answers_as_it_does_over_http(server, client):
     vector = server.openai.embeddings.create(model="embed", input="Hi").data[0].embedding
     assert list(client.Embedding(Embeddings="Hi").embeddings) == pytest.approx(vector, abs=1e-6)
     with fails("NOT_FOUND", "model identity mismatch"):
-        client.Predict(ModelIdentity="b", **options)
+        client.Predict(ModelIdentity="gone", **options)
     with fails("NOT_FOUND", "model identity mismatch"):
         client.using(x_model_fingerprint="0" * 16).Predict(**options)
 
