@@ -31,7 +31,7 @@ from app.messages import Result
 from app.metrics import MetricSamples
 from app.registry.catalog import AdapterEntry
 from app.registry.changes import Change
-from app.registry.keys import STALE_AFTER_S, check_exposure, environment_keys
+from app.registry.keys import STALE_AFTER_S, check_exposure, current_caller, environment_keys
 from app.registry.state import Arguments, IngressReport, RegistrySnapshot
 from app.registry.view import RegistryView
 
@@ -60,6 +60,7 @@ class Ingress:
         self.responses = RegistryResponses(self._registry)
         self._gateway = Gateway(self._view, self._backends, self)
         self._refresh_lock = asyncio.Lock()  # or an older snapshot could arrive after a newer one
+        self._refreshed_at = 0.0
         self._look_ups: dict[str, asyncio.Task[None]] = {}
         keys, http = environment_keys(os.environ), await asyncio.to_thread(controller.http_options)
         is_exposed = check_exposure(config, http.host, has_key=any([*keys, snapshot.catalog.keys]))
@@ -91,11 +92,14 @@ class Ingress:
                 await self._registry.call("sign_off", self._id)
 
     async def refresh(self) -> None:
+        wanted_at = time.monotonic()
         async with self._refresh_lock:
+            if self._refreshed_at > wanted_at:  # one poll serves all who were waiting when it was sent
+                return
             report, samples = self._gateway.report(), self._gateway.meter.flush()
             asked_at = time.monotonic()
             self._gateway.update(await self._registry.poll("snapshot", self._id, report, samples))
-            self._view.fresh_until = asked_at + STALE_AFTER_S
+            self._refreshed_at, self._view.fresh_until = asked_at, asked_at + STALE_AFTER_S
         for name, backend in self._backends.items():
             backend.update(self._view.states[name])
 
@@ -118,7 +122,8 @@ class Ingress:
 
     async def run(self, method: Callable[[Any, *Arguments], Result], *args: *Arguments) -> Result:
         """Run a store's method to its end, in a context that Serve does not cancel with the request."""
-        call = self._registry.call("run", method, *args, timeout_s=None)  # files can be large
+        caller = current_caller.get(None)
+        call = self._registry.call_for(caller, "run", method, *args, timeout_s=None)  # files can be large
         result: Result = await asyncio.shield(asyncio.create_task(call, context=Context()))
         return result
 

@@ -9,7 +9,11 @@ from ray.serve.handle import DeploymentHandle
 
 from app.deployments.registry import POLL_TIMEOUT_S
 from app.errors import ModelUnavailable, RoundhouseError
+from app.gateway.turns import Turns
+from app.registry.keys import Caller, current_caller
 from app.registry.responses import StoredResponse
+
+_CALLS_PER_CALLER, _CALLS_OF_ALL_CALLERS = 4, 16  # which leaves half of the registry's threads to the rest
 
 
 class RegistryConnection:
@@ -22,6 +26,8 @@ class RegistryConnection:
         self._handle = handle
         self._is_down = False
         self._timeouts: set[asyncio.Timeout] = set()  # of the calls in flight
+        self._turns = Turns(_CALLS_PER_CALLER, _CALLS_OF_ALL_CALLERS)
+        self._admin_turns = Turns(2 * _CALLS_PER_CALLER)
 
     async def poll(self, method: str, *args: Any) -> Any:
         """Make a call that the registry answers at once, and so find out whether it is up."""
@@ -44,6 +50,16 @@ class RegistryConnection:
             return await self._call(method, args, timeout)
         finally:
             self._timeouts.remove(timeout)
+
+    async def call_for(self, caller: Caller | None, method: str, *args: Any, timeout_s: float | None) -> Any:
+        """Make a call in a caller's turn, so that no flood delays another key, a poll or a change.
+
+        None stands for the server's own work, which does not wait.
+        """
+        if caller is None:
+            return await self.call(method, *args, timeout_s=timeout_s)
+        async with (self._admin_turns if caller.is_admin else self._turns).take(caller.id):
+            return await self.call(method, *args, timeout_s=timeout_s)
 
     async def _call(self, method: str, args: tuple[Any, ...], timeout: asyncio.Timeout) -> Any:
         try:
@@ -79,4 +95,4 @@ class RegistryResponses:
         return bool(await self._call("delete", owner, response_id))
 
     async def _call(self, *args: Any) -> Any:
-        return await self._registry.call("responses", *args, timeout_s=5)
+        return await self._registry.call_for(current_caller.get(), "responses", *args, timeout_s=5)

@@ -34,7 +34,7 @@ from app.messages import (
 )
 from app.metrics import Meter
 from app.prompts import MAX_TRUNCATED_SIZE, check_size
-from app.registry.keys import current_caller
+from app.registry.keys import Caller, current_caller
 from app.registry.state import IngressReport, RegistryClient, RegistrySnapshot, RequestCounts
 from app.registry.usage import Usage
 from app.registry.view import RegistryView
@@ -90,6 +90,10 @@ class Gateway:
         """This ingress replica's running and queued requests."""
         return {name: (admission.running, admission.queued) for name, admission in self.admission.items()}
 
+    async def count_request(self, caller: Caller) -> None:
+        """Count a request of any kind towards its key's rate, or raise. Each protocol calls this first."""
+        await self._teams.admit_any(caller)
+
     @asynccontextmanager
     async def generate(self, request: GenerateRequest) -> AsyncIterator[Generation]:
         """Start a generation on the first model that can answer. Leaving the block cancels it.
@@ -135,7 +139,7 @@ class Gateway:
 
     async def call(self, request: UnaryRequest[Result]) -> Result:
         """Answer a request that has a single result, and charge it to the caller."""
-        is_first = self._teams.admit(caller := current_caller.get())
+        is_first = await self._teams.admit(caller := current_caller.get())
         result = await self._call(request)
         if usage := usage_of(result):
             self._teams.charge(caller, request.target.model, replace(usage, requests=int(is_first)))
@@ -178,7 +182,7 @@ class Gateway:
         while True:  # routers form no cycles
             candidate = candidates.pop(0)
             target = await self.resolve(candidate.request.target, is_routed=bool(candidate.decision))
-            self._teams.admit(current_caller.get())
+            await self._teams.admit(current_caller.get())
             request = replace(candidate.request, target=target)
             candidate, name = replace(candidate, request=request), request.target.model
             if candidate.has_fallback and not dry_run and self.view.is_down(name):
@@ -193,7 +197,7 @@ class Gateway:
 
     async def classify(self, request: ClassifyRequest) -> tuple[Classification, list[RouteDecision]]:
         """A router's probabilities for some texts, and its decision for each, charged to the caller."""
-        self._teams.admit(caller := current_caller.get())
+        await self._teams.admit(caller := current_caller.get())
         classification, decisions = await self._classify(request, dry_run=False)
         self._teams.charge(caller, request.target.model, Usage(1, classification.tokens))
         return classification, decisions

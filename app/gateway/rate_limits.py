@@ -10,6 +10,9 @@ from app.registry.catalog import TeamKey
 from app.registry.state import Spending
 
 _BATCH_RESERVE = 0.5  # a batch leaves this share of a limit to its key's live requests
+# A key with a limit on requests may send so many more that reach no model: polls, uploads and bad requests.
+OTHER_REQUESTS_PER_MINUTE = 600
+_ANY = "requests of any kind"
 
 
 class RateLimiter:
@@ -26,14 +29,22 @@ class RateLimiter:
         self._peers: dict[str, Spending] | None = None
 
     def admit(self, key: TeamKey, is_batch: bool) -> None:
-        """Count a request, or raise if one of its key's buckets is empty."""
-        for unit, limit in _limits(key).items():
-            room = limit * (1 - _BATCH_RESERVE * is_batch)
-            if (excess := self._used_now(key, unit) - max(room - 1, 0)) > 0:
-                wait_s = math.ceil(60 * excess / limit)
-                message = f"The key '{key.name}' is at its limit of {limit:,} {unit} a minute."
-                raise RateLimited(f"{message} Try again in {wait_s} s.", wait_s)
+        """Count a request to a model, or raise if one of its key's buckets is empty."""
+        for unit in ("requests", "tokens"):
+            self._check(key, unit, 1 - _BATCH_RESERVE * is_batch)
         self.spend(key, "requests", 1)
+
+    def admit_any(self, key: TeamKey) -> None:
+        """Count a request to any route, or raise if its key's bucket for those is empty."""
+        self._check(key, _ANY, 1)
+        self.spend(key, _ANY, 1)
+
+    def _check(self, key: TeamKey, unit: str, share: float) -> None:
+        limit = _limits(key).get(unit)
+        if limit and (excess := self._used_now(key, unit) - max(share * limit - 1, 0)) > 0:
+            wait_s = math.ceil(60 * excess / limit)
+            message = f"The key '{key.name}' is at its limit of {limit:,} {unit} a minute."
+            raise RateLimited(f"{message} Try again in {wait_s} s.", wait_s)
 
     def spend(self, key: TeamKey, unit: str, amount: int) -> None:
         if unit in _limits(key):
@@ -59,4 +70,5 @@ class RateLimiter:
 
 def _limits(key: TeamKey) -> dict[str, int]:
     limits = {"requests": key.requests_per_minute, "tokens": key.tokens_per_minute}
+    limits[_ANY] = key.requests_per_minute and key.requests_per_minute + OTHER_REQUESTS_PER_MINUTE
     return {unit: limit for unit, limit in limits.items() if limit}

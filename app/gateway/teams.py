@@ -1,18 +1,23 @@
 """What a caller's key means for a request: its limits, its usage, and its separation from other teams."""
 
 import hashlib
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 
 from app.config import RemoteConfig
+from app.errors import RateLimited
 from app.gateway.rate_limits import RateLimiter
 from app.gateway.records import RecordBuffer
+from app.gateway.turns import Pacer
 from app.messages import GenerateRequest
 from app.registry.keys import Caller, check_not_revoked
 from app.registry.usage import Usage
 from app.registry.view import RegistryView
 
 _BATCH_PRIORITY = 2**63 - 1  # the lowest that a request can have
+_REFUSAL_S = 0.02  # so a key gets 50 refusals a second, beyond which they are held back
 # A request can call several models, and counts once. Each has a `Caller` object of its own.
 _admitted: ContextVar[Caller | None] = ContextVar("admitted", default=None)
 
@@ -22,17 +27,31 @@ class TeamPolicy:
 
     def __init__(self, view: RegistryView, records: RecordBuffer) -> None:
         self.limiter = RateLimiter()
-        self._view, self._records = view, records
+        self._view, self._records, self._refusals = view, records, Pacer()
 
-    def admit(self, caller: Caller) -> bool:
+    async def admit_any(self, caller: Caller) -> None:
+        """Count a request to any route towards its key's rate, or raise. A batch's lines do not count."""
+        if caller.key and not caller.is_batch:
+            await self._pace_refusal(caller, partial(self.limiter.admit_any, caller.key))
+
+    async def admit(self, caller: Caller) -> bool:
         """Count a request towards its key's rate, or raise. Returns False if it has been counted already."""
         if _admitted.get() is caller:
             return False
         if caller.key:
             self.check_not_revoked(caller)
-            self.limiter.admit(caller.key, caller.is_batch)
+            await self._pace_refusal(caller, partial(self.limiter.admit, caller.key, caller.is_batch))
         _admitted.set(caller)
         return True
+
+    async def _pace_refusal(self, caller: Caller, admit: Callable[[], None]) -> None:
+        """Hold back a flood's refusals. Clients that retry at once would otherwise keep the ingress busy."""
+        try:
+            admit()
+        except RateLimited:
+            self._refusals.charge(caller.id, _REFUSAL_S)
+            await self._refusals.wait(caller.id)
+            raise
 
     def check_not_revoked(self, caller: Caller) -> None:
         if caller.key:

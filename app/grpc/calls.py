@@ -11,7 +11,9 @@ import grpc
 from google.protobuf.message import Message
 
 from app.errors import InvalidRequest, RequestTimeout, RoundhouseError
+from app.gateway.gateway import Gateway
 from app.grpc.errors import grpc_status
+from app.grpc.reading import Context, MessageBudget, MessageReader
 from app.grpc.wire import parse
 from app.messages import current_request_id
 from app.protocol.headers import CLIENT_TIMEOUT_S, offered_keys, set_request_context
@@ -19,14 +21,13 @@ from app.protocol.ignored import IgnoredInputs, current_ignored
 from app.registry.keys import ApiKeys, current_caller
 
 logger = logging.getLogger("ray.serve")
-Context = grpc.aio.ServicerContext[bytes, bytes]
 
 
 class Call:
     """One call in progress: its metadata, and the way to answer it."""
 
     def __init__(self, context: Context) -> None:
-        self._context = context
+        self.context = context
         pairs: Any = context.invocation_metadata() or ()
         # The values are in Latin-1, as HTTP's headers are. Binary ones are left out.
         self.metadata = {key: text.encode().decode("latin-1") for key, text in pairs if isinstance(text, str)}
@@ -41,26 +42,16 @@ class Call:
         """Set the call's session and its id, which is the metadata's, or else this one, or else random."""
         set_request_context({"x-request-id": request_id or uuid.uuid4().hex} | self.metadata)
 
-    async def receive(self, request_type: type[Message]) -> Message:
-        try:
-            async with asyncio.timeout(CLIENT_TIMEOUT_S):
-                data = await self._context.read()
-        except TimeoutError:
-            raise RequestTimeout(f"The request did not arrive within {CLIENT_TIMEOUT_S:g} s.") from None
-        if not isinstance(data, bytes):
-            raise InvalidRequest("The call has no request message.")
-        return parse(request_type, data)
-
     async def send_headers(self, headers: dict[str, str]) -> None:
         """Send the reply's headers as metadata, with the request's id and what has been ignored."""
         pairs = [(key.lower(), value) for key, value in headers.items() if value]
         pairs += [(key.decode(), value.decode()) for key, value in current_ignored.get().headers()]
-        await self._context.send_initial_metadata((*pairs, ("x-request-id", current_request_id.get())))
+        await self.context.send_initial_metadata((*pairs, ("x-request-id", current_request_id.get())))
 
     async def send(self, reply: Message) -> None:
         try:
             async with asyncio.timeout(CLIENT_TIMEOUT_S):
-                await self._context.write(reply.SerializeToString())
+                await self.context.write(reply.SerializeToString())
         except TimeoutError:
             raise RequestTimeout(f"The client read nothing for {CLIENT_TIMEOUT_S:g} s.") from None
         except grpc.aio.BaseError:  # the client has gone, and gRPC is about to cancel this task
@@ -74,8 +65,9 @@ Method = Callable[[Any, Call], Awaitable[Message | None]]
 class CallRunner:
     """Runs each call as its caller. gRPC cancels a call's task at its deadline, or when its client leaves."""
 
-    def __init__(self, keys: ApiKeys, strict: bool) -> None:
-        self._keys, self._strict = keys, strict
+    def __init__(self, gateway: Gateway, keys: ApiKeys) -> None:
+        self._gateway, self._keys = gateway, keys
+        self._reader, self._budget = MessageReader(), MessageBudget(gateway.config.max_request_mib)
         self._open: set[asyncio.Future[None]] = set()
 
     def handler(
@@ -84,16 +76,23 @@ class CallRunner:
         """Return gRPC's handler for a method.
 
         Every method is registered as a stream, which is the same on the wire. Otherwise gRPC would take in
-        a whole request before its key could be checked.
+        a whole request before its key could be checked. Where no key is needed, the request is not read.
         """
 
         async def answer(call: Call) -> None:
             call.identify()
-            current_ignored.set(IgnoredInputs(self._strict))
+            current_ignored.set(IgnoredInputs(self._gateway.config.strict_requests))
+            data: bytes | None = b""
             if needs_key:
-                current_caller.set(self._keys.authenticate(offered_keys(call.metadata)))
-            if (reply := await method(await call.receive(request_type), call)) is not None:
-                await call.send(reply)
+                current_caller.set(caller := self._keys.authenticate(offered_keys(call.metadata)))
+                await self._gateway.count_request(caller)
+                data = await self._reader.read(call.context, caller.id)
+            if data is None:
+                raise InvalidRequest("The call has no request message.")
+            with self._budget.hold(len(data)):
+                request, data = parse(request_type, data), None
+                if (reply := await method(request, call)) is not None:
+                    await call.send(reply)
 
         async def handle(_requests: object, context: Context) -> None:
             await self._run(name, answer, context)

@@ -13,6 +13,7 @@ from app.errors import LoadError
 from app.gateway.gateway import Gateway
 from app.grpc import backend_pb2
 from app.grpc.calls import CallRunner
+from app.grpc.reading import KeylessServices
 from app.grpc.service import BackendService
 from app.registry.keys import ApiKeys
 
@@ -29,9 +30,11 @@ class GrpcServer:
         options = {
             "grpc.max_receive_message_length": min(math.ceil(config.max_request_mib * 2**20), 2**31 - 1),
             "grpc.so_reuseport": 1,  # the ingress replicas on one node share the port
+            "grpc.http2.bdp_probe": 0,  # or gRPC would take in megabytes of each request that is not read
         }
-        self._server = grpc.aio.server(options=list(options.items()))
-        self._calls = CallRunner(keys, config.strict_requests)
+        keyless = KeylessServices(health.SERVICE_NAME, reflection.SERVICE_NAME)
+        self._server = grpc.aio.server(options=list(options.items()), interceptors=[keyless])
+        self._calls = CallRunner(gateway, keys)
         handlers = {
             name: self._calls.handler(
                 name, method, GetMessageClass(SERVICE.methods_by_name[name].input_type), name != "Health"

@@ -22,6 +22,7 @@ from app.http.console.openapi import with_examples
 from app.http.embeddings import classify, cohere, rerank, tei, vectors
 from app.http.embeddings import openai as openai_embeddings
 from app.http.errors import error_response
+from app.http.fair_share import FairShareMiddleware
 from app.http.guard import GuardMiddleware
 from app.http.openai import models as openai_models
 from app.http.openai import routes as openai
@@ -103,6 +104,7 @@ def create_app(
     for error in (RoundhouseError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(error, error_response)
     config = gateway.config
+    app.add_middleware(FairShareMiddleware)
     app.add_middleware(
         GuardMiddleware, keys=app.state.keys, max_mib=config.max_request_mib, strict=config.strict_requests
     )

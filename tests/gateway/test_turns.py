@@ -1,0 +1,71 @@
+"""How callers share what takes no model's slot."""
+
+import asyncio
+from unittest.mock import AsyncMock, Mock
+
+import pytest
+
+from app.deployments.registry_client import RegistryConnection
+from app.errors import Overloaded
+from app.gateway import turns
+from app.registry.catalog import TeamKey
+from app.registry.keys import ADMIN, Caller
+
+
+def team(name):
+    return Caller(name, TeamKey(name, name, "", 0))
+
+
+def test_a_flood_at_the_registry_delays_neither_the_admin_nor_the_server_and_keys_rotate():
+    async def run():
+        started, is_free = [], asyncio.Event()
+
+        async def remote(name):
+            started.append(name)
+            if name not in ("admin", "server"):
+                await is_free.wait()
+
+        registry = RegistryConnection(Mock(run=Mock(remote=remote)))
+        call = lambda caller, name: registry.call_for(caller, "run", name, timeout_s=None)  # noqa: E731
+        names = [name for name in "abcd" for _ in range(100)] + ["late"]
+        flood = asyncio.gather(*(call(team(name), name) for name in names))
+        await asyncio.gather(call(Caller(ADMIN), "admin"), call(None, "server"))
+        assert len(started) == 18
+        is_free.set()
+        await flood
+        assert started.index("late") == 18
+
+    asyncio.run(run())
+
+
+def test_a_callers_queue_has_an_end_and_cancelled_waits_leave_nothing(monkeypatch):
+    monkeypatch.setattr(turns, "MAX_WAITING", 2)
+
+    async def run():
+        async def hold():
+            async with shared.take("a"):
+                await asyncio.Future()
+
+        shared = turns.Turns(1)
+        tasks = [asyncio.create_task(hold()) for _ in range(3)]
+        await asyncio.sleep(0)
+        assert shared.waiting == 2
+        with pytest.raises(Overloaded):
+            await hold()
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        async with shared.take("a"):
+            assert shared.waiting == 0
+
+    asyncio.run(run())
+
+
+def test_only_the_caller_that_is_over_its_share_is_slowed_and_not_for_long(monkeypatch):
+    monkeypatch.setattr(turns, "asyncio", Mock(sleep=(sleep := AsyncMock())))
+    monkeypatch.setattr(turns, "time", Mock(monotonic=lambda: 100))
+    pacer = turns.Pacer()
+    for caller, seconds in {"light": 1, "heavy": 3, "flood": 1000}.items():
+        pacer.charge(caller, seconds)
+        asyncio.run(pacer.wait(caller))
+    assert [call.args for call in sleep.call_args_list] == [(1,), (5,)]
