@@ -12,7 +12,8 @@ from app.http.replies import Json
 from app.protocol.headers import retry_after
 from app.protocol.validation import invalid_body, message_of
 
-_TEI_ROUTES = ("/", "/embed", "/info", "/predict", "/rerank", "/similarity")
+_TEI_ROUTES = ("/", "/embed", "/info", "/invocations", "/predict", "/rerank", "/similarity")
+_COHERE_ROUTES = ("/v1/embed", "/v1/rerank", "/v2/embed", "/v2/rerank")
 _TEI_TYPES = {400: "Validation", 413: "Validation", 429: "Overloaded", 503: "Unhealthy"}
 _ANTHROPIC_ROUTES = "/v1/messages"  # and all below it
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -59,7 +60,7 @@ async def error_response(request: Request, error: Exception) -> Json:
     if path in _TEI_ROUTES:
         content = {"error": details["message"], "error_type": _TEI_TYPES.get(status, "Backend")}
         return Json(content, status, headers)
-    cohere = {"message": details["message"]} if path.startswith("/v2/") else {}
+    cohere = {"message": details["message"]} if path in _COHERE_ROUTES else {}
     return Json({"error": details} | cohere, status, headers)
 
 

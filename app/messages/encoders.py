@@ -82,6 +82,7 @@ class Classification:
     probs: NDArray[np.float32]  # [texts, labels]
     tokens: int = 0
     truncated: int = 0  # how many texts were cut
+    logits: NDArray[np.float32] | None = None  # [texts, labels]; a head that was fitted here has none
 
 
 @dataclass(frozen=True)

@@ -156,6 +156,13 @@ def test_coheres_client_reranks_and_embeds(front):
     expected = front.http.post("/embed", json={"texts": documents}).json()["embeddings"]
     np.testing.assert_allclose(vectors, expected, atol=1e-5)
 
+    older = cohere.Client("none", base_url=front.url)
+    [same] = older.rerank(model="rank", query="What pulls trains?", documents=documents, top_n=1).results
+    assert same.relevance_score == pytest.approx(best.relevance_score, abs=1e-5)
+    np.testing.assert_allclose(
+        older.embed(model="projected", texts=documents).embeddings, expected, atol=1e-5
+    )
+
 
 def test_hugging_faces_client_embeds_and_compares(front, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)  # which also blocks loopback

@@ -81,8 +81,9 @@ def test_a_router(tmp_path, case):
     saved = Checkpoint(tmp_path, case, labels=3)
     router = test_classifier.load(tmp_path, runtime=saved.runtime, buckets=[16, 64])
     assert (router.info.runtime, router.info.warnings) == (saved.runtime.replace("auto", "eager"), ())
-    probs = test_classifier.classify(router, saved.texts).probs
-    np.testing.assert_allclose(probs, saved.logits().softmax(dim=1), atol=1e-4)
+    result, logits = test_classifier.classify(router, saved.texts), saved.logits()
+    np.testing.assert_allclose(result.logits, logits, atol=1e-4)
+    np.testing.assert_allclose(result.probs, logits.softmax(dim=1), atol=1e-4)
 
 
 @pytest.mark.parametrize("case", CASES[1:] + READ_PADDING, ids=str)

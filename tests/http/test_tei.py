@@ -4,6 +4,7 @@ import base64
 import math
 import struct
 
+import cohere
 import pytest
 
 
@@ -11,7 +12,7 @@ def sigmoid(logit):
     return pytest.approx(1 / (1 + math.exp(-logit)))
 
 
-@pytest.mark.parametrize("route", ["/embed", "/"])
+@pytest.mark.parametrize("route", ["/embed", "/", "/invocations"])
 def test_embed(client, backend, route):
     options = {"truncate": True, "truncation_direction": "Left", "normalize": False, "prompt_name": "query"}
     assert client.post(route, json={"inputs": "a"} | options).json() == [pytest.approx([0.6, 0.8])]
@@ -67,6 +68,52 @@ def test_coheres_input_type_chooses_the_prompt(client, backend):
     assert struct.unpack("<2f", base64.b64decode(vector)) == pytest.approx((0.6, 0.8))
     [request] = backend.requests
     assert (request.prompt_name, request.truncate, request.truncate_left) == ("query", True, True)
+
+
+@pytest.mark.filterwarnings("ignore:You should not use the 'timeout'")
+def test_coheres_first_client(client, backend):
+    sdk = cohere.Client("none", base_url=str(client.base_url), httpx_client=client, timeout=60)
+    ranked = sdk.rerank(query="q", documents=["a", {"text": "abc"}], return_documents=True).results
+    assert [(each.document.text, each.relevance_score) for each in ranked] == [
+        ("abc", sigmoid(3)),
+        ("a", sigmoid(1)),
+    ]
+    assert backend.requests[0].truncate
+    assert client.post("/v1/rerank", json={"query": "q", "documents": ["abc"]}).json()["results"] == [
+        {"index": 0, "relevance_score": 3}
+    ]
+    reply = sdk.embed(texts=["a"] * 100, input_type="search_query")
+    assert (reply.embeddings, reply.meta.billed_units.input_tokens) == ([pytest.approx([0.6, 0.8])] * 100, 14)
+    packed = sdk.embed(texts=["a"], embedding_types=["binary", "ubinary"]).embeddings
+    assert (packed.binary, packed.ubinary) == ([[64]], [[192]])
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("/rerank", {"query": "q", "texts": ["a", "abc"]}),
+        ("/predict", {"inputs": [["q", "a"]]}),
+        ("/predict", {"inputs": [["other"], ["a"]]}),
+        ("/predict", {"inputs": ["q", "a"], "model": "rank", "raw_scores": True}),
+        ("/predict", {"inputs": "other", "model": "auto"}),
+        ("/embed", {"inputs": [[1, 2]]}),
+        ("/similarity", {"inputs": {"source_sentence": "a", "sentences": ["b"]}}),
+    ],
+    ids=str,
+)
+def test_the_bare_url_takes_each_routes_body(client, route, body):
+    assert client.post("/", json=body).json() == client.post(route, json=body).raise_for_status().json()
+    assert client.post("/", json=body | {"truncate": 3}).json()["error"].startswith("'truncate'")
+
+
+def test_similarity_takes_parameters_and_embeddings_needs_no_version(client, backend):
+    parameters = {"prompt_name": "query", "truncate": True, "truncation_direction": "Left"}
+    client.post(
+        "/similarity", json={"inputs": {"source_sentence": "a", "sentences": ["b"]}, "parameters": parameters}
+    )
+    [request] = backend.requests
+    assert (request.prompt_name, request.truncate, request.truncate_left) == ("query", True, True)
+    assert client.post("/embeddings", json={"input": "a"}).json()["data"][0]["index"] == 0
 
 
 def test_the_bare_url_classifies_on_a_server_without_an_embedder(client, monkeypatch):

@@ -12,6 +12,7 @@ from app.encoders.models.files import describe_error
 from app.encoders.router.examples import MAX_FEATURE
 from app.encoders.router.inputs import RouterInput, stack_features
 from app.encoders.router.runners import ClassifierModel
+from app.encoders.router.served_heads import LogitHead
 from app.errors import InvalidRequest, LoadError, ModelFault, RoundhouseError
 from app.messages import Classification, ClassifyRequest
 
@@ -90,7 +91,8 @@ class Classifier(EncoderBatcher[RouterConfig, ClassifierModel, ClassifyRequest, 
     ) -> Classification:
         probabilities = self._model.head.probabilities(outputs, stack_features(inputs))
         counts = sum(map(len, inputs)), sum(item.truncated for item in inputs)
-        return Classification(self.info.fingerprint, self.info.labels, probabilities, *counts)
+        logits = outputs if isinstance(self._model.head, LogitHead) else None
+        return Classification(self.info.fingerprint, self.info.labels, probabilities, *counts, logits)
 
 
 def _check_routes(config: RouterConfig, labels: tuple[str, ...]) -> None:

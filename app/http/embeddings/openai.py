@@ -23,6 +23,7 @@ class EmbeddingRequest(EmbeddingFields):
 
 
 @router.post("/v1/embeddings")
+@router.post("/embeddings", include_in_schema=False)  # as in text-embeddings-inference
 async def embeddings(body: EmbeddingRequest, gateway: GatewayDep, pinned: FingerprintHeader = None) -> Json:
     """Return an embedding for each input."""
     target = await resolve_or_first(gateway, "embedder", body.model, pinned)

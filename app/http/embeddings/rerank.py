@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 
 from app.gateway.gateway import Gateway
 from app.http.embeddings.cohere import cohere_fields
@@ -25,28 +25,32 @@ class RerankDocument(RequestObject):
 class RerankingRequest(RankingFields):
     """A request to rank documents by their relevance to a query."""
 
-    documents: Annotated[NonEmptyList[str] | NonEmptyList[RerankDocument], named("documents", "texts")]
-
-
-class CohereRerankRequest(RerankingRequest):
-    """A request to rank documents, which are cut if they are too long."""
-
-    truncates_by_default = True
+    documents: Annotated[NonEmptyList[str | RerankDocument], named("documents", "texts")]
 
 
 @router.post("/v1/rerank")
-async def rerank(body: RerankingRequest, gateway: GatewayDep, pinned: FingerprintHeader = None) -> Json:
-    """Score each document against the query, and return them with the most relevant first."""
-    return await _rerank(body, gateway, pinned, as_cohere=False)
+async def rerank_v1(
+    body: RerankingRequest, request: Request, gateway: GatewayDep, pinned: FingerprintHeader = None
+) -> Json:
+    """Score each document against the query, and return them with the most relevant first.
+
+    Cohere's SDKs, which name themselves in their headers, are answered as on `/v2/rerank`.
+    """
+    client = " ".join(request.headers.get(name, "") for name in ("user-agent", "x-fern-sdk-name"))
+    return await rerank(body, gateway, pinned, as_cohere="cohere" in client.lower())
 
 
 @router.post("/v2/rerank")
-async def rerank_v2(body: CohereRerankRequest, gateway: GatewayDep, pinned: FingerprintHeader = None) -> Json:
+async def rerank_v2(body: RerankingRequest, gateway: GatewayDep, pinned: FingerprintHeader = None) -> Json:
     """Rerank as Cohere does: long documents are truncated, and scores lie between 0 and 1."""
-    return await _rerank(body, gateway, pinned, as_cohere=True)
+    return await rerank(body, gateway, pinned, as_cohere=True)
 
 
-async def _rerank(body: RerankingRequest, gateway: Gateway, pinned: str | None, as_cohere: bool) -> Json:
+async def rerank(
+    body: RerankingRequest, gateway: Gateway, pinned: str | None, as_cohere: bool = False
+) -> Json:
+    if as_cohere and body.truncate is None:
+        body = body.model_copy(update={"truncate": True})
     target = await resolve_or_first(gateway, "reranker", body.model, pinned)
     texts = [document if isinstance(document, str) else document.text for document in body.documents]
     result = await gateway.call(body.to_request(target, body.query, texts))

@@ -115,24 +115,6 @@ async def predict(body: TeiPredictRequest, gateway: GatewayDep, pinned: Fingerpr
     return Json(predictions if is_batch else predictions[0], headers=headers)
 
 
-@router.post("/", include_in_schema=False)
-async def default_task(
-    body: Annotated[
-        WithKey[TeiSimilarityRequest] | WithoutKey[TeiEmbedRequest], by_key("inputs", "sentences")
-    ],
-    gateway: GatewayDep,
-    pinned: FingerprintHeader = None,
-) -> Json:
-    """Compare, embed, or classify if there is no embedder. `InferenceClient` posts to a bare URL."""
-    if isinstance(body, TeiSimilarityRequest):
-        return await similarity(body, gateway, pinned)
-    is_text = isinstance(body.inputs, str)
-    if is_text and not body.model and not gateway.view.first_of_kind("embedder"):
-        fields = body.model_dump(include={"inputs", "truncate", "truncation_side", "truncate_prompt_tokens"})
-        return await predict(TeiPredictRequest.model_validate(fields), gateway, pinned)
-    return await embed(body, gateway, pinned)
-
-
 @router.get("/info")
 async def info(gateway: GatewayDep, model: str | None = None) -> Json:
     """Describe an encoder: the one that `model` names, or else the first embedder, reranker or router."""
@@ -179,12 +161,13 @@ Predictions = list[list[dict[str, Any]]]  # for each input, its labels with thei
 async def _classify(
     gateway: Gateway, target: Target, batch: list[list[str]], body: TeiPredictRequest
 ) -> tuple[dict[str, str], Predictions]:
-    if body.wants_logits:
-        raise InvalidRequest("A router gives only probabilities. Leave 'raw_scores' out.", "raw_scores")
     result = await gateway.call(body.to_classify_request(target, [text for [text] in batch]))
+    if (scores := result.logits if body.wants_logits else result.probs) is None:
+        message = "A router that was fitted to examples gives only probabilities. Leave 'raw_scores' out."
+        raise InvalidRequest(message, "raw_scores")
     return encoder_headers(result), [
-        [{"score": float(probs[i]), "label": result.labels[i]} for i in (-probs).argsort(kind="stable")]
-        for probs in result.probs
+        [{"score": float(row[i]), "label": result.labels[i]} for i in (-row).argsort(kind="stable")]
+        for row in scores
     ]
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter
 
-from app.http.embeddings import tei
+from app.http.embeddings import default_task, tei
 from app.http.embeddings.fields import EmbeddingFields
 from app.http.embeddings.models import resolve_or_first
 from app.http.inputs import FingerprintHeader, GatewayDep
@@ -16,6 +16,7 @@ from app.protocol.headers import encoder_headers
 from app.protocol.objects import NonEmptyList, WithKey, WithoutKey, by_key
 
 router = APIRouter(tags=["Vectors"])
+router.include_router(default_task.router)
 
 
 class SimpleEmbeddingRequest(EmbeddingFields):
