@@ -17,6 +17,7 @@ from app.config import (
     Config,
     CustomModuleConfig,
     GeneratorConfig,
+    ModelConfig,
     RouterConfig,
     nearest,
     parse_config,
@@ -27,7 +28,7 @@ from app.encoders.router.examples import read_examples
 from app.errors import ConfigError, LoadError
 from app.gateway.dispatch import FAIR_SHARE
 from app.main import deployment_defaults
-from app.sources.model_config import check_not_trainer_output
+from app.sources.model_config import check_not_adapter, check_not_trainer_output
 
 
 @dataclass(frozen=True)
@@ -161,7 +162,9 @@ def _file_problems(app: ServeApplicationSchema, config: Config) -> Iterator[str]
                 yield f"args.models.{name}.{key}: only a generator and its adapters can be GGUF files"
             try:
                 if sources.is_local(source):
-                    check_not_trainer_output(sources.local_path(source))
+                    check_not_trainer_output(folder := sources.local_path(source))
+                    if not key.startswith("adapters.") and _needs_whole_model(model):
+                        check_not_adapter(folder, model.kind)
             except LoadError as error:
                 yield f"args.models.{name}.{key}: {error.message}"
         if (
@@ -176,6 +179,13 @@ def _file_problems(app: ServeApplicationSchema, config: Config) -> Iterator[str]
             yield from (
                 f"args.models.{name}.{line}" for line in _example_problems(model.examples, model.routes)
             )
+
+
+def _needs_whole_model(model: ModelConfig) -> bool:
+    """Whether its `source` cannot be an adapter. sentence-transformers loads one for an embedding model."""
+    if isinstance(model, RouterConfig):
+        return not (model.examples or model.factory)
+    return model.kind != "embedder"
 
 
 def _folder_problems(model: GeneratorConfig) -> Iterator[str]:

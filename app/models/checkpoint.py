@@ -9,7 +9,7 @@ from app.errors import LoadError
 from app.kernels.interface import DEFAULT_ATTENTION_SPEC, AttentionSpec
 from app.models.layers.rope import rope_settings
 from app.sources import fingerprint
-from app.sources.model_config import check_generator_config, check_not_trainer_output
+from app.sources.model_config import check_generator_config, check_not_adapter, check_not_trainer_output
 from app.sources.resolve import GGUF_INDEX
 
 _MULTIMODAL = ("gemma3", "gemma4", "lfm2_vl", "llava", "mistral3", "qwen3_5", "qwen3_5_moe")
@@ -19,9 +19,8 @@ def read_config(folder: Path) -> PreTrainedConfig:
     """Read `config.json`. A checkpoint that cannot be a generator is a `LoadError`."""
     if not (folder / "config.json").is_file():
         check_not_trainer_output(folder)
-        is_adapter = (folder / "adapter_config.json").exists()
-        hint = " It is an adapter: list it under `adapters`." if is_adapter else ""
-        raise LoadError(f"{folder} has no config.json.{hint}")
+        check_not_adapter(folder, "generator")
+        raise LoadError(f"{folder} has no config.json.")
     check_generator_config(folder / "config.json")
     try:
         # Remote code would describe an architecture that we do not run, so it is never needed.

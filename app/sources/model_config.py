@@ -42,6 +42,21 @@ def _check_quantization(config: dict[str, Any]) -> None:
             )
 
 
+def check_not_adapter(folder: Path, kind: str) -> None:
+    """Raise if the `source` of a generator, a reranker or a classifying router is only a PEFT adapter."""
+    if not (folder / "adapter_config.json").is_file() or (folder / "config.json").exists():
+        return
+    if kind == "generator":
+        remedy = "Give its base model as `source`, and list it under `adapters`"
+    elif (folder / "modules.json").exists():  # sentence-transformers loads it with its base
+        return
+    else:
+        remedy = (
+            f"A {kind} takes none. Merge it with PEFT's `merge_and_unload()`, and save it with its tokenizer"
+        )
+    raise LoadError(f"{folder} is a LoRA adapter, not a whole model. {remedy}.")
+
+
 def check_not_trainer_output(folder: Path) -> None:
     """Raise if a folder is a Trainer's `output_dir`, whose models are only in its checkpoints."""
     if any((folder / name).exists() for name in ("config.json", "adapter_config.json", "modules.json")):

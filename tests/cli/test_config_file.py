@@ -1,11 +1,12 @@
 from pathlib import Path
 
 import pytest
+import yaml
 
 from app.cli.config_file import read_config_file
 from app.errors import ConfigError
 from tests.cli.running import roundhouse
-from tests.servers import ROOT
+from tests.servers import ROOT, serve_file
 
 DEFAULT = (ROOT / "serve_config.yaml").read_text()
 
@@ -96,4 +97,13 @@ def test_check_names_the_checkpoints_of_a_trainers_folder(path, tmp_path):
         (tmp_path / f"run/checkpoint-{step}").mkdir(parents=True)
     path.write_text(DEFAULT.replace("./demos/sql", str(tmp_path / "run")))
     with pytest.raises(ConfigError, match="checkpoints checkpoint-5, checkpoint-10"):
+        read_config_file(path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "remedy"), [("generator", "under `adapters`"), ("router", "Merge it"), ("reranker", "Merge it")]
+)
+def test_an_adapter_is_no_source(path, kind, remedy):
+    path.write_text(yaml.safe_dump(serve_file({"m": {"kind": kind, "source": "./demos/sql"}})))
+    with pytest.raises(ConfigError, match=f"m.source: .* is a LoRA adapter, not a whole model. .*{remedy}"):
         read_config_file(path)

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from peft import LoraConfig, get_peft_model
 from sentence_transformers import CrossEncoder
 from transformers import AutoModelForSequenceClassification
 
@@ -9,6 +10,7 @@ from app.encoders.reranker import Reranker
 from app.errors import ContextLengthExceeded, InvalidRequest, LoadError, ModelIdentityMismatch
 from app.messages import RerankRequest, Target
 from app.sources import fetch
+from tests.encoders import test_classifier
 from tests.encoders.embedding import TEXTS
 
 QUERY = "Where are locomotives kept?"
@@ -116,3 +118,11 @@ def test_a_request_may_lower_the_limits_or_cut_on_the_left(reranker, oracle):
     kept = ["one two three", "one two three", "six seven eight"]
     scores = [outcome.scores[0] for outcome in reranker.encode(lowered)]
     np.testing.assert_allclose(scores, predict(oracle, ask(kept, "sheds")), atol=1e-4)
+
+
+@pytest.mark.parametrize("loader", [load, test_classifier.load])
+def test_a_classifiers_lora_is_named_as_the_cause(tiny, tmp_path, loader):
+    base = AutoModelForSequenceClassification.from_pretrained(tiny(auto=AutoModelForSequenceClassification))
+    get_peft_model(base, LoraConfig(task_type="SEQ_CLS")).save_pretrained(tmp_path / "lora")
+    with pytest.raises(LoadError, match="is a LoRA adapter, not a whole model"):
+        loader(tmp_path / "lora")

@@ -14,6 +14,7 @@ from app.encoders.models.sentence_encoder import TEST_TEXTS
 from app.encoders.models.sequence_classifier import SequenceClassifier
 from app.encoders.models.tokenizer import PairTokenizer, TokenizedPair
 from app.errors import LoadError
+from app.sources.model_config import check_not_adapter
 
 TEST_QUERY = "When is the train?"
 
@@ -33,6 +34,7 @@ class PairEncoder(SequenceClassifier):
 
     @classmethod
     def load(cls, folder: Path, device: torch.device, dtype: torch.dtype, trust_remote_code: bool) -> Self:
+        check_not_adapter(folder, "reranker")
         model = load_pretrained(CrossEncoder, folder, device, dtype, trust_remote_code)
         encoder = cls(model)
         missing = missing_weights(encoder.transformer, folder)

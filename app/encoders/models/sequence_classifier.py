@@ -20,6 +20,7 @@ from app.encoders.models.encoder import Encoder
 from app.encoders.models.files import module_folders
 from app.encoders.models.sentence_encoder import TEST_TEXTS
 from app.errors import LoadError
+from app.sources.model_config import check_not_adapter
 
 
 class SequenceClassifier(Encoder):
@@ -71,6 +72,7 @@ class LogitEncoder(SequenceClassifier):
 
     @classmethod
     def load(cls, folder: Path, device: torch.device, dtype: torch.dtype, trust_remote_code: bool) -> Self:
+        check_not_adapter(folder, "router")
         config = AutoConfig.from_pretrained(module_folders(folder)[0], trust_remote_code=trust_remote_code)
         if not any(name.endswith("ForSequenceClassification") for name in config.architectures or []):
             raise LoadError(
