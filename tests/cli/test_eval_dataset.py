@@ -6,6 +6,7 @@ import pytest
 
 from app.cli.evaluation import dataset
 from app.cli.evaluation.dataset import read_dataset
+from app.cli.evaluation.turns import message_text
 from app.errors import LoadError
 from tests.servers import ROOT
 
@@ -21,7 +22,11 @@ def assistant(text):
 SYSTEM = {"role": "system", "content": "Be brief."}
 PROMPT, ANSWER = "Sum up:\n\nCafé, tea", "Drinks"
 CHAT = [user(PROMPT), assistant(ANSWER)]
-QUOTED_CHAT = json.dumps(CHAT).replace('"', '""')
+
+
+def quoted(value):
+    return '"' + json.dumps(value).replace('"', '""') + '"'
+
 
 SAME = {
     "plain.csv": f'prompt,expected\n"{PROMPT}",{ANSWER}\n',
@@ -30,7 +35,7 @@ SAME = {
     ),
     "title.tsv": f'Second draft\n\nAnswer\tInput\n{ANSWER}\t"{PROMPT}"',
     "results.csv": f'input,output,expected\n"{PROMPT}",Food,{ANSWER}\n',
-    "chats.csv": f'messages\n"{QUOTED_CHAT}"\n',
+    "chats.csv": f"messages\n{quoted(CHAT)}\n",
     "completion.jsonl": json.dumps({"prompt": PROMPT, "completion": f" {ANSWER}\n"}),
     "openai.jsonl": json.dumps({"messages": [user(PROMPT), assistant(ANSWER) | {"weight": 1}]}),
     "ultrachat.jsonl": json.dumps({"prompt": "Unused", "messages": CHAT, "label": "unused"}),
@@ -38,6 +43,12 @@ SAME = {
     "dolly.jsonl": json.dumps({"instruction": "Sum up:", "context": "Café, tea", "response": ANSWER}),
     "alpaca.json": json.dumps([{"instruction": "Sum up:", "input": "Café, tea", "output": ANSWER}], indent=2),
     "no-input.json": json.dumps([{"instruction": PROMPT, "input": "", "output": ANSWER, "text": "unused"}]),
+    "lmsys.jsonl": json.dumps({"conversation": [turn | {"tool_calls": None} for turn in CHAT]}),
+    "dpo.jsonl": json.dumps({"prompt": PROMPT, "chosen": ANSWER, "rejected": "Food"}),
+    "dpo-chats.jsonl": json.dumps({"prompt": PROMPT, "chosen": CHAT}),
+    "dpo-implicit.jsonl": json.dumps({"chosen": CHAT, "rejected": [CHAT[0], assistant("Food")]}),
+    "dpo-sharegpt.jsonl": json.dumps({"conversations": CHAT[:1], "chosen": {"from": "gpt", "value": ANSWER}}),
+    "dpo.csv": "prompt,chosen\n" + ",".join(map(quoted, [CHAT[:1], CHAT[1]])),
     "sharegpt.json": json.dumps(
         [{"id": 1, "conversations": [{"from": "human", "value": PROMPT}, {"from": "gpt", "value": ANSWER}]}]
     ),
@@ -58,6 +69,8 @@ REFUSED = {
     "no-user.jsonl": (json.dumps({"messages": CHAT[1:]}), "line 1 has no message from the user"),
     "image.jsonl": (json.dumps({"messages": [user([{"type": "image_url"}])]}), "other than text"),
     "number.jsonl": (json.dumps({"messages": [user(5)]}), "other than text"),
+    "call.jsonl": ('{"messages": [{"from": "function_call", "value": "f(1)"}]}', "tool calls in message 1"),
+    "no-text.jsonl": ('{"messages": [{"from": "human", "text": "Hi"}]}', "no 'content' or 'value'"),
     "history.jsonl": ('{"prompt": "a", "history": ["b"]}', "pairs of a prompt and an answer"),
     "surrogate.jsonl": ('{"prompt": "\\ud800"}', "line 1 has half of a surrogate pair"),
 }
@@ -112,6 +125,47 @@ def test_an_expected_tool_call_is_compared_without_its_id(read):
     [example] = read("a.jsonl", row)
     assert json.loads(example.expected_text) == [{"name": "weather", "arguments": {"city": "Oslo"}}]
     assert example.tools == tools
+
+
+@pytest.mark.parametrize("name", [name for name in SAME if name.startswith("dpo")])
+def test_preference_data_with_its_column_named(read, name):
+    [example] = read(name, SAME[name], expected_column="chosen")
+    assert [*example.messages, example.expected] == CHAT
+
+
+def test_json_that_only_has_a_role_is_no_message(read):
+    rows = [{"prompt": "a", "expected": value} for value in ({"role": "model"}, [{"role": "user"}])]
+    assert [each.expected_text for each in read("a.json", rows)] == [json.dumps(r["expected"]) for r in rows]
+
+
+CALLS = [{"name": "weather", "arguments": {"city": city}} for city in ("Oslo", "Rome")]
+
+
+@pytest.mark.parametrize(
+    "turns",
+    [
+        [{"from": "function_call", "value": json.dumps(CALLS)}],
+        [
+            {
+                "from": "function_call",
+                "value": "".join(f"<tool_call>{json.dumps(c)}</tool_call>" for c in CALLS),
+            }
+        ],
+        [{"role": "tool_call", "content": json.dumps(call)} for call in CALLS],
+        [{"role": "assistant", "tool_calls": CALLS}],
+        [{"role": "assistant", "tool_calls": json.dumps([{"function": call} for call in CALLS])}],
+    ],
+)
+def test_each_way_to_write_calls_and_their_results(read, turns):
+    results = [{"from": "observation", "value": {"°C": 3}}, {"role": "tool_response", "content": "Warm"}]
+    [example] = read("a.jsonl", {"conversations": [user("Where?"), *turns, *results, assistant("Rome")]})
+    _, asking, *answered = example.messages
+    assert json.loads(message_text(asking)) == CALLS
+    ids = [call["id"] for call in asking["tool_calls"]]
+    assert [(each["role"], each["tool_call_id"], each["content"]) for each in answered] == [
+        ("tool", ids[0], '{"°C": 3}'),
+        ("tool", ids[1], "Warm"),
+    ]
 
 
 def test_a_cell_may_hold_a_long_document(read):

@@ -1,5 +1,8 @@
 """The loss that `roundhouse eval` reports, against transformers and PEFT."""
 
+import json
+from functools import partial
+
 import pytest
 import torch
 from peft import PeftModel
@@ -7,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from app.cli.connection import Connection
 from app.cli.evaluation.client import ModelClient
-from app.cli.evaluation.dataset import Example
+from app.cli.evaluation.dataset import Example, read_dataset
 from app.cli.evaluation.metrics import summarize
 from app.cli.evaluation.runner import run_examples
 from app.client import LocalClient
@@ -62,3 +65,42 @@ def test_the_loss_is_that_of_transformers_and_peft_under_the_adapters_system_pro
     tuned = PeftModel.from_pretrained(model, adapter)
     of_adapter = reference_loss(tuned, tokenizer, [[SYSTEM, *CHATS[0]], CHATS[1]])
     assert losses == pytest.approx([of_base, of_adapter, of_adapter], abs=1e-4)
+
+
+TOOL_TEMPLATE = """{% for tool in tools or [] %}{{ tool | tojson }}
+{% endfor %}{% for m in messages %}<|im_start|>{{ m.role }}
+{{ m.content or '' }}{% for call in m.tool_calls or [] %}<tool_call>
+{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}
+</tool_call>{% endfor %}<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
+{% endif %}"""
+
+
+@pytest.mark.parametrize("length", [2, 4])
+def test_the_loss_of_a_sharegpt_row_with_tools_is_that_of_transformers(tmp_path, length):
+    base = save_decoder(tmp_path / "base")
+    (base / "chat_template.jinja").write_text(TOOL_TEMPLATE)
+    tool = {"name": "weather", "description": "The weather.", "parameters": {"type": "object"}}
+    call = {"name": "weather", "arguments": {"city": "Tromsø"}}
+    turns = {"human": "Cold?", "function_call": json.dumps(call), "observation": '{"t": 3}', "gpt": "Yes."}
+    row = {"conversations": [{"from": role, "value": text} for role, text in turns.items()][:length]}
+    (path := tmp_path / "a.json").write_text(json.dumps([row | {"tools": json.dumps([tool])}]))
+    with LocalClient(base, arithmetic="exact") as local:
+        server = Connection("http://roundhouse")
+        server.openai = local.openai
+        client = ModelClient(server, "base", {"max_tokens": 2}, retries=0)
+        [summary] = summarize(run_examples([client], read_dataset(path)))
+
+    chat = [
+        {"role": "user", "content": "Cold?"},
+        {"role": "assistant", "tool_calls": [{"type": "function", "function": call}]},
+        {"role": "tool", "content": '{"t": 3}'},
+        {"role": "assistant", "content": "Yes."},
+    ][:length]
+    tools = [{"type": "function", "function": tool}]
+    render = partial(
+        AutoTokenizer.from_pretrained(base).apply_chat_template, tools=tools, return_tensors="pt"
+    )
+    labels = (ids := render(chat).input_ids).clone()
+    labels[:, : render(chat[:-1], add_generation_prompt=True).input_ids.shape[1]] = -100
+    wanted = AutoModelForCausalLM.from_pretrained(base)(ids, labels=labels).loss.item()
+    assert summary.loss == pytest.approx(wanted, abs=1e-4)

@@ -11,7 +11,8 @@ import httpx2
 import openai
 
 from app.cli.connection import Connection
-from app.cli.evaluation.dataset import Example, Message, message_text
+from app.cli.evaluation.dataset import Example
+from app.cli.evaluation.turns import Message, message_text
 from app.errors import RemoteError
 
 MAX_RETRY_WAIT_S = 120

@@ -5,26 +5,35 @@ import os
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 
+from app.cli.evaluation.turns import (
+    Message,
+    as_text,
+    is_answer,
+    is_chat,
+    message_text,
+    parse_chat,
+    parse_tool,
+)
 from app.errors import LoadError
 from app.records import RecordSchema, on_line, open_records
 
 MAX_FILE_MIB = 512
 
 # In each of these, the first name that a row has is used.
-PROMPT_COLUMNS = ("messages", "conversations", "prompt", "instruction", "question", "query", "input", "text")
+PROMPT_COLUMNS = (
+    *("messages", "conversations", "prompt", "instruction", "question", "query", "input", "text"),
+    "conversation",
+    "chosen",  # preference data with no prompt of its own has whole chats there
+)
 CONTEXT_COLUMNS = ("input", "context")
 SYSTEM_COLUMNS = ("system", "system_prompt")
 EXPECTED_COLUMNS = (
     *("expected", "expected_output", "expected_answer", "expected_response", "reference", "ground_truth"),
-    *("output", "answer", "completion", "response", "target", "label"),
+    *("output", "answer", "completion", "response", "target", "chosen", "label"),
 )
-_CHAT_COLUMNS = ("messages", "conversations")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant"}
-_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
-
-Message = dict[str, Any]
+_CHAT_COLUMNS = ("messages", "conversations", "chosen")
 
 
 @dataclass(frozen=True)
@@ -77,26 +86,6 @@ def read_dataset(
     return examples
 
 
-def message_text(message: Message) -> str:
-    """Return the text of a message. Tool calls are written as a JSON array, without their ids."""
-    content = message.get("content") or ""
-    if isinstance(content, list):
-        content = "\n".join(part["text"] for part in content)
-    functions = [call["function"] for call in message.get("tool_calls") or []]
-    if message.get("function_call"):
-        functions.append(message["function_call"])
-    calls = [{"name": function["name"], "arguments": _arguments(function)} for function in functions]
-    return "\n".join(filter(None, [content, json.dumps(calls, ensure_ascii=False) if calls else ""]))
-
-
-def _arguments(function: dict[str, Any]) -> Any:
-    arguments = function.get("arguments") or {}
-    try:
-        return json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):  # a model's call may be cut short
-        return arguments
-
-
 def _column_key(name: str) -> str:
     return "_".join(name.casefold().replace("-", " ").split())
 
@@ -119,30 +108,33 @@ def _parse_row(
         return take(names) if prompts == PROMPT_COLUMNS else None
 
     prompt = take(prompts)
-    if used[0] in _CHAT_COLUMNS or _is_chat(prompt):
-        messages = _parse_chat(_parse_array(prompt, used[0]))
+    if used[0] in _CHAT_COLUMNS or is_chat(_as_json(prompt)):
+        messages = parse_chat(_parse_array(prompt, used[0]))
     else:
         parts = [prompt, take_extra(*CONTEXT_COLUMNS)]
-        if not (text := "\n\n".join(filter(str.strip, map(_as_text, parts)))):
+        if not (text := "\n\n".join(filter(str.strip, map(as_text, parts)))):
             raise ValueError(f"has nothing in '{used[0]}'. Fill it in, or delete the row.")
         messages = [*_parse_history(take_extra("history")), {"role": "user", "content": text}]
 
-    system = _as_text(take_extra(*SYSTEM_COLUMNS)) or system
-    if system and not any(message["role"] in ("system", "developer") for message in messages):
-        messages.insert(0, {"role": "system", "content": system})
     # A chat that ends with an answer needs no column for it, unless the user named one.
     answer = None if messages[-1]["role"] == "assistant" and answers == EXPECTED_COLUMNS else take(answers)
     expected = messages.pop() if messages[-1]["role"] == "assistant" else None
-    if _is_chat(answer):
-        expected = _parse_chat(answer)[0]
-    elif text := _as_text(answer).strip():
+    if reply := _parse_reply(answer):
+        if reply[0]["role"] == "assistant":
+            expected = reply[0]
+        else:  # it repeats the prompt
+            last = max(index for index, message in enumerate(reply) if message["role"] == "assistant")
+            messages, expected = reply[:last], reply[last]
+    elif text := as_text(answer).strip():
         expected = {"role": "assistant", "content": text}
+    system = as_text(take_extra(*SYSTEM_COLUMNS)) or system
+    if system and not any(message["role"] in ("system", "developer") for message in messages):
+        messages.insert(0, {"role": "system", "content": system})
     if not any(message["role"] == "user" for message in messages):
         raise ValueError("has no message from the user.")
 
-    tools = _parse_array(take_extra("tools"), "tools")
-    tools += [
-        {"type": "function", "function": each} for each in _parse_array(take_extra("functions"), "functions")
+    tools = [
+        parse_tool(tool) for name in ("tools", "functions") for tool in _parse_array(take_extra(name), name)
     ]
     try:
         json.dumps([messages, expected, tools], ensure_ascii=False, allow_nan=False).encode()
@@ -151,20 +143,23 @@ def _parse_row(
     return Example(line, messages, expected, tools or None, tuple(used))
 
 
-def _as_text(value: Any) -> str:
-    """Return a cell as text. A number, an object or an array in a JSON file stands for its JSON text."""
-    if value is None:
-        return ""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def _parse_reply(answer: Any) -> list[Message]:
+    """Return the messages of an expected answer, or none if it is text or other JSON."""
+    turns = value if isinstance(value := _as_json(answer), list) else [value]
+    return parse_chat(turns) if is_chat(turns) and any(map(is_answer, turns)) else []
+
+
+def _as_json(value: Any) -> Any:
+    """Return the JSON that a table's cell holds as text, or None if it holds none."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return None
 
 
 def _parse_array(value: Any, column: str) -> list[Any]:
     """Return a JSON array, which a table's cell holds as text."""
-    try:
-        items = json.loads(value) if isinstance(value, str) and value else value or []
-    except (ValueError, RecursionError):
-        items = None
-    if not isinstance(items, list):
+    if not isinstance(items := _as_json(value or []), list):
         raise ValueError(f"should have a JSON array in '{column}'.")
     return items
 
@@ -172,43 +167,12 @@ def _parse_array(value: Any, column: str) -> list[Any]:
 def _parse_history(value: Any) -> list[Message]:
     """Return the earlier turns of an Alpaca row, which are pairs of a prompt and an answer."""
     pairs = _parse_array(value, "history")
-    if _is_chat(pairs):
-        return _parse_chat(pairs)
+    if is_chat(pairs):
+        return parse_chat(pairs)
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise ValueError("should have pairs of a prompt and an answer in 'history'.")
     return [
-        {"role": role, "content": _as_text(text)}
+        {"role": role, "content": as_text(text)}
         for pair in pairs
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
-
-
-def _is_chat(value: Any) -> TypeGuard[list[Message]]:
-    return (
-        isinstance(value, list)
-        and bool(value)
-        and all(isinstance(turn, dict) and _role(turn) in _ROLES for turn in value)
-    )
-
-
-def _role(turn: dict[str, Any]) -> str:
-    role = str(turn.get("role", turn.get("from"))).casefold()
-    return _SHAREGPT_ROLES.get(role, role)
-
-
-def _parse_chat(turns: list[Any]) -> list[Message]:
-    """Return OpenAI's or ShareGPT's turns as the messages of a request."""
-    if not turns:
-        raise ValueError("has no messages.")
-    messages = []
-    for number, turn in enumerate(turns, start=1):
-        if not _is_chat([turn]):
-            raise ValueError(f"has no known role in message {number}. Use one of {', '.join(_ROLES)}.")
-        message = {key: value for key, value in turn.items() if key not in ("from", "value", "weight")}
-        message |= {"role": _role(turn), "content": turn.get("content", turn.get("value"))}
-        try:
-            message_text(message)
-        except (AttributeError, KeyError, TypeError):
-            raise ValueError(f"has something other than text or tool calls in message {number}.") from None
-        messages.append(message)
-    return messages

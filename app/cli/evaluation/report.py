@@ -9,9 +9,10 @@ from typing import Any
 import jinja2
 
 from app.cli.evaluation.client import Answer
-from app.cli.evaluation.dataset import Example, message_text
+from app.cli.evaluation.dataset import Example
 from app.cli.evaluation.metrics import Summary, is_exact_match, is_valid_json, normalize
 from app.cli.evaluation.runner import Row, Run
+from app.cli.evaluation.turns import message_text
 from app.cli.terminal import escape_controls
 
 _MAX_DIFF_TOKENS = 1000  # the time of a diff grows with the square of this, or faster
