@@ -22,6 +22,7 @@ from app.registry.alias_figures import AliasFigures
 from app.registry.catalog import AdapterEntry
 from app.registry.changes import Change, RevokeKey, SetLoaded, SetPower, VersionChange
 from app.registry.decisions import DecisionStore
+from app.registry.files import FileStore
 from app.registry.responses import ResponseStore
 from app.registry.state import DesiredState, IngressReport, RegistrySnapshot
 from app.registry.stores import Stores
@@ -32,7 +33,9 @@ REPORT_PERIOD_S = 1.0
 POLL_TIMEOUT_S = 3.0
 _REPLICA_TIMEOUT_S = 5 * REPORT_PERIOD_S  # after which a change no longer waits for a replica
 # Beside changes to the catalog, these save what users give us. Every version, file and batch is an upload.
-_MUST_LAST = {method.__qualname__ for method in (UploadStore.write, DecisionStore.set_feedback)}
+_MUST_LAST = {
+    method.__qualname__ for method in (UploadStore.write, FileStore.write_upload, DecisionStore.set_feedback)
+}
 
 
 async def poll_registry(call: Callable[[], Awaitable[None]]) -> None:
@@ -59,6 +62,8 @@ class RegistryReplica:
         self._not_lasting = self._folder.why_not_lasting()
         self._stores = Stores(config, self._folder.path, revisions)
         self._store = self._stores.catalog
+        self._logged: set[str] = set()
+        self._log_warnings()
         self._responses = ResponseStore(config.response_store)
         self._meter = Meter()
         self._alias_figures = AliasFigures(self._meter, self._folder.path, self._store.catalog.aliases)
@@ -183,10 +188,17 @@ class RegistryReplica:
             return all(each.power_percent in (None, percent) for each in self._reports.of(change.generator))
         return True
 
+    def _log_warnings(self) -> None:
+        for warning in self._store.catalog.warnings:
+            if warning not in self._logged:
+                logger.warning(warning)
+        self._logged = set(self._store.catalog.warnings)
+
     async def _scan_and_sleep(self) -> None:
         """Scan the watched folders, and then sleep long enough that scanning takes 2% of a core."""
         await self._alias_figures.save()
         start = time.process_time()
         await asyncio.to_thread(self._stores.scan)
+        self._log_warnings()
         self._not_lasting = await asyncio.to_thread(self._folder.why_not_lasting)  # a node may have joined
         await asyncio.sleep(min(50 * (time.process_time() - start), 30))

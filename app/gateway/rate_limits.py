@@ -11,7 +11,7 @@ from app.registry.state import Spending
 
 _BATCH_RESERVE = 0.5  # a batch leaves this share of a limit to its key's live requests
 # A key with a limit on requests may send so many more that reach no model: polls, uploads and bad requests.
-OTHER_REQUESTS_PER_MINUTE = 600
+OTHER_REQUESTS_PER_MINUTE = 300
 _ANY = "requests of any kind"
 
 

@@ -9,16 +9,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fastapi import Request
-from starlette.datastructures import UploadFile
 from starlette.types import Message, Receive, Scope
 
 from app.errors import InvalidRequest, RequestTimeout, RequestTooLarge, RoundhouseError
 from app.gateway.gateway import Gateway
 from app.http.errors import route_path
+from app.http.forms import FormPart, read_form
 from app.protocol.headers import CLIENT_TIMEOUT_S
+from app.registry.files import FileStore
+from app.registry.keys import current_caller
 from app.registry.uploads import UploadStore
 
-_CHUNK_BYTES = 2**20
+_CHUNK_BYTES, _MAX_FIELDS = 2**20, 32
 _UPLOAD_ROUTES = re.compile(r"POST /v1/files|PUT /v1/(adapters|routers)/.*")
 
 
@@ -45,20 +47,18 @@ class Upload:
 async def receive_upload(request: Request, gateway: Gateway, max_files: int) -> AsyncIterator[Upload]:
     """Receive a form's files, or a body that is one file. What the block does not use is deleted after it."""
     request = Request(request.scope, _with_limits(request, gateway.config.max_upload_mib))
-    upload = Upload()
+    is_stored_file = route_path(request.scope) == "/v1/files"
+    writer = _UploadWriter(gateway, current_caller.get().id if is_stored_file else None, max_files)
+    upload, content_type = writer.upload, request.headers.get("Content-Type", "")
     try:
-        if request.headers.get("Content-Type", "").lower().startswith("multipart/"):
-            async with request.form(max_files=max_files, max_fields=32) as form:  # it spools files to disk
-                for name, value in form.multi_items():
-                    if isinstance(value, UploadFile):
-                        await _forward(gateway, upload, value.filename or "", _read(value))
-                    elif route_path(request.scope) == "/v1/files":
-                        upload.fields[name] = value
-                    elif value not in ("", "string"):  # what the form in `/docs` sends for a row with no file
-                        message = f"Unknown field {name[:100]!r}. A push takes its settings in the query."
-                        raise InvalidRequest(message, name[:100])
+        if content_type.lower().startswith("multipart/"):
+            async for piece in read_form(content_type, request.stream()):
+                await (writer.start(piece) if isinstance(piece, FormPart) else writer.write(piece))
         else:
-            await _forward(gateway, upload, "", request.stream())
+            await writer.start(FormPart("", ""))
+            async for chunk in request.stream():
+                await writer.write(chunk)
+        await writer.end_part()
         if not upload.names:
             raise InvalidRequest("The form has no file.", "file")
         yield upload
@@ -67,20 +67,58 @@ async def receive_upload(request: Request, gateway: Gateway, max_files: int) -> 
             await gateway.registry.run(UploadStore.discard, upload.id)
 
 
-async def _read(file: UploadFile) -> AsyncIterator[bytes]:
-    while chunk := await file.read(_CHUNK_BYTES):
-        yield chunk
+class _UploadWriter:
+    """Sends an upload's files to the registry in chunks. With an `owner`, they count towards its files."""
 
+    def __init__(self, gateway: Gateway, owner: str | None, max_files: int) -> None:
+        self.upload = Upload()
+        self._registry, self._owner, self._max_files = gateway.registry, owner, max_files
+        self._part: FormPart | None = None
+        self._fields, self._offset, self._buffer = 0, 0, bytearray()
 
-async def _forward(gateway: Gateway, upload: Upload, name: str, chunks: AsyncIterator[bytes]) -> None:
-    part, offset, buffer = len(upload.names), 0, bytearray()
-    upload.names.append(name)
-    async for chunk in chunks:
-        buffer += chunk
-        if len(buffer) >= _CHUNK_BYTES:
-            await gateway.registry.run(UploadStore.write, upload.id, part, offset, bytes(buffer))
-            offset, buffer = offset + len(buffer), bytearray()
-    await gateway.registry.run(UploadStore.write, upload.id, part, offset, bytes(buffer))
+    async def start(self, part: FormPart) -> None:
+        await self.end_part()
+        self._part, self._offset = part, 0
+        if part.filename is None:
+            self._fields += 1
+        else:
+            self.upload.names.append(part.filename)
+        if len(self.upload.names) > self._max_files or self._fields > _MAX_FIELDS:
+            raise InvalidRequest(f"The form has over {self._max_files} files or {_MAX_FIELDS} other fields.")
+
+    async def write(self, data: bytes) -> None:
+        assert self._part
+        self._buffer += data
+        if len(self._buffer) >= _CHUNK_BYTES:
+            if self._part.filename is None:
+                raise InvalidRequest(
+                    f"The field {self._part.name[:100]!r} is too long. A file needs a filename."
+                )
+            await self._send()
+
+    async def end_part(self) -> None:
+        if self._part and self._part.filename is not None:
+            await self._send()
+        elif self._part:
+            name, value = self._part.name[:100], self._take().decode(errors="replace")
+            if self._owner:
+                self.upload.fields[name] = value
+            elif value not in ("", "string"):  # what the form in `/docs` sends for a row with no file
+                raise InvalidRequest(f"Unknown field {name!r}. A push takes its settings in the query.", name)
+
+    async def _send(self) -> None:
+        offset, chunk = self._offset, self._take()
+        if self._owner:
+            await self._registry.run(FileStore.write_upload, self._owner, self.upload.id, offset, chunk)
+        else:
+            await self._registry.run(
+                UploadStore.write, self.upload.id, len(self.upload.names) - 1, offset, chunk
+            )
+        self._offset += len(chunk)
+
+    def _take(self) -> bytes:
+        data, self._buffer = bytes(self._buffer), bytearray()
+        return data
 
 
 def _with_limits(request: Request, max_mib: float) -> Receive:

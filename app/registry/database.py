@@ -2,11 +2,13 @@
 
 import os
 import sqlite3
+import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 
 from app.errors import InvalidRequest, LoadError, ModelUnavailable
+from app.registry.disk_space import DiskSpace
 
 FORMAT = 1  # SQLite's `user_version`
 _BUSY_TIMEOUT_S = 20
@@ -49,6 +51,8 @@ class Database:
 
     def __init__(self, state_dir: Path) -> None:
         self.folder, self.path = state_dir, state_dir / "state.db"
+        self.space = DiskSpace(state_dir)
+        self._writing = threading.Lock()  # SQLite's writers poll for its lock, and so one can starve
 
     @contextmanager
     def read(self) -> Iterator[sqlite3.Connection]:
@@ -66,9 +70,12 @@ class Database:
             raise LoadError(f"Cannot read {self.path}, which was left as it is: {error}.") from error
 
     @contextmanager
-    def write(self) -> Iterator[sqlite3.Connection]:
-        """Yield the only writing connection. The block is saved durably and as a whole, or not at all."""
-        with self.write_errors():
+    def write(self, is_urgent: bool = False) -> Iterator[sqlite3.Connection]:
+        """Yield the only writing connection. The block is saved durably and as a whole, or not at all.
+
+        An urgent write is an admin's change, or one that frees space. It works on a full disk.
+        """
+        with self._writing, self.write_errors(), self.space.lend_reserve() if is_urgent else nullcontext():
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             if not self.path.exists():
                 self.path.touch(mode=0o600)

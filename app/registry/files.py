@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import threading
 import time
 import uuid
 from contextlib import suppress
@@ -36,6 +37,20 @@ class FileStore:
     def __init__(self, database: Database, uploads: UploadStore, max_mib: float) -> None:
         self._database, self._uploads, self.max_mib = database, uploads, max_mib
         self.folder = database.folder / "files"
+        self._arriving: dict[Path, tuple[str, int]] = {}  # the owner and the size of each upload under way
+        self._lock = threading.Lock()
+
+    def write_upload(self, owner: str, upload: str, offset: int, chunk: bytes) -> None:
+        """Write a chunk of an upload, unless that takes the owner's files and uploads over their limit."""
+        with self._lock:
+            self._arriving = {path: held for path, held in self._arriving.items() if path.exists()}
+            arriving = self._arriving | {self._uploads.path_of(upload, 0): (owner, offset + len(chunk))}
+            with self._database.read() as connection:
+                self._check_room(
+                    connection, owner, sum(n for whose, n in arriving.values() if whose == owner)
+                )
+            self._uploads.write(upload, 0, offset, chunk)
+            self._arriving = arriving
 
     def add_upload(
         self, owner: str, upload: str, filename: str, purpose: str, ttl_s: int | None
@@ -46,7 +61,9 @@ class FileStore:
                 os.fsync(file.fileno())
             with self._database.write() as connection:
                 self._check_room(connection, owner, content.stat().st_size)
-                return self.add(connection, owner, content, filename, purpose, ttl_s)
+                self.folder.mkdir(exist_ok=True)
+                stored = content.rename(self.folder / f"file-{uuid.uuid4().hex}")
+                return self.add(connection, owner, stored, filename, purpose, ttl_s)
 
     def add(
         self,
@@ -57,11 +74,9 @@ class FileStore:
         purpose: str,
         ttl_s: int | None,
     ) -> StoredFile:
-        """Move `content` into the store, as a part of the caller's transaction."""
+        """Record `content`, which is in `folder` under its id, as a part of the caller's transaction."""
         now, size = int(time.time()), content.stat().st_size
-        file = StoredFile(f"file-{uuid.uuid4().hex}", filename, purpose, size, now, ttl_s and now + ttl_s)
-        self.folder.mkdir(exist_ok=True)
-        content.rename(self.folder / file.id)
+        file = StoredFile(content.name, filename, purpose, size, now, ttl_s and now + ttl_s)
         connection.execute(
             f"""INSERT INTO files (owner, {_COLUMNS})
             VALUES (:owner, :id, :filename, :purpose, :bytes, :created_at, :expires_at)""",
@@ -120,7 +135,7 @@ class FileStore:
             self._delete_where(condition, now)
 
     def _delete_where(self, condition: str, value: object) -> None:
-        with self._database.write() as connection:
+        with self._database.write(is_urgent=True) as connection:
             ids = [
                 row["id"] for row in connection.execute(f"SELECT id FROM files WHERE {condition}", (value,))
             ]
@@ -145,11 +160,21 @@ class FileStore:
             with suppress(OSError):
                 (self.folder / file_id).unlink()
 
-    def _check_room(self, connection: sqlite3.Connection, owner: str, size: int) -> None:
+    def missing(self) -> list[str]:
+        """Return the ids of the files whose content is not on the disk."""
+        with self._database.read() as connection:
+            rows = connection.execute("SELECT id FROM files WHERE owner IS NOT NULL ORDER BY position")
+            return [each for [each] in rows if not os.path.isfile(self.folder / each)]  # noqa: PTH113
+
+    def has_room(self, connection: sqlite3.Connection, owner: str, size: int) -> bool:
+        """Return whether `size` more bytes are within the owner's limit."""
         [used] = connection.execute(
             f"SELECT total(bytes) FROM files WHERE {_VISIBLE}", {"owner": owner, "now": time.time()}
         ).fetchone()
-        if used + size > self.max_mib * 2**20:
+        return bool(used + size <= self.max_mib * 2**20)
+
+    def _check_room(self, connection: sqlite3.Connection, owner: str, size: int) -> None:
+        if not self.has_room(connection, owner, size):
             raise RequestTooLarge(
                 f"This key's files would be over the limit of {self.max_mib:g} MiB (`max_files_mib`). "
                 "Delete some first."

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from app.config import Config, Routing
 from app.errors import LoadError
-from app.registry.catalog import AdapterEntry, AliasWeights, History, TeamKey
+from app.registry.catalog import AdapterEntry, AliasWeights, History, TeamKey, Version
 from app.registry.database import Database
 
 # Earlier releases saved the state in this file. It is read until the first change, which moves all of it.
@@ -60,9 +60,13 @@ class SavedState(BaseModel):
         return revision
 
     @property
+    def versions(self) -> list[Version]:
+        return [version for history in self.histories.values() for version in history.versions.values()]
+
+    @property
     def digests(self) -> set[str]:
         """The digests of all pushed versions, which are the names of their folders."""
-        return {version.digest for each in self.histories.values() for version in each.versions.values()}
+        return {version.digest for version in self.versions}
 
     def route_targets(self, config: Config) -> dict[str, set[str]]:
         return {name: self.routing.get(name, router).targets for name, router in config.routers.items()}

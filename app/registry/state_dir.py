@@ -10,13 +10,14 @@ from pathlib import Path
 import platformdirs
 
 from app.errors import LoadError
+from app.registry.disk_space import RESERVE_FILE
 
 logger = logging.getLogger("ray.serve")
 # Processes that have the same value here count as one server, and so may use the same `state_dir`.
 SERVER_ID = "ROUNDHOUSE_SERVER_ID"
 _LOCK_FILE = "server.lock"
 _FOLDERS = ("files", "uploads", "versions")
-_FILES = ("registry.json", "state.db", "state.db-journal", _LOCK_FILE)
+_FILES = ("registry.json", "state.db", "state.db-journal", RESERVE_FILE, _LOCK_FILE)
 
 
 def data_folder() -> Path:

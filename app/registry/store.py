@@ -27,7 +27,7 @@ from app.registry.changes import (
 from app.registry.database import Database
 from app.registry.editing import StateEditor, as_generators
 from app.registry.saved_state import SavedState, saved_revision
-from app.registry.versions import VersionStore
+from app.registry.versions import INCOMPLETE, VersionStore
 
 
 class CatalogStore:
@@ -41,6 +41,7 @@ class CatalogStore:
         self.database = Database(state_dir.absolute())
         self.versions = VersionStore(self.database, config.max_upload_mib)
         self._config, self._bases = config, BaseModels(config, revisions)
+        self.warnings: list[str] = []  # of the other stores, to be published with ours
         self._lock = threading.Lock()
         with self.database.read() as connection:
             self._revision = saved_revision(connection)
@@ -66,15 +67,22 @@ class CatalogStore:
             for base, generator in config.generators.items()
             if generator.adapter_dir
         ]
-        self.scan()
+        self.scan(verify_all=True)
 
-    def scan(self) -> None:
-        """Read the watched folders again, and any change that another registry has saved."""
+    def scan(self, verify_all: bool = False) -> None:
+        """Read the watched folders again, and any change that another registry has saved.
+
+        It also verifies the files of the versions that were incomplete, or of all.
+        """
         with self._lock:
             with suppress(LoadError), self.database.read() as connection:  # a change will report an error
                 self._read_saved_if_changed(connection)
             for folder in self._folders:
                 folder.scan()
+            incomplete = self.versions.incomplete
+            self.versions.verify(
+                each for each in self._saved.versions if verify_all or each.digest in incomplete
+            )
             self._publish()
 
     def look_up(self, name: str) -> None:
@@ -94,7 +102,7 @@ class CatalogStore:
     def apply(self, change: Change) -> None:
         """Save a change to disk and publish it. If this raises, nothing has changed."""
         with self._lock:
-            with self.database.write() as connection:
+            with self.database.write(is_urgent=True) as connection:
                 if self._read_saved_if_changed(connection):
                     self._publish()
                 if isinstance(change, PruneVersions):
@@ -105,8 +113,9 @@ class CatalogStore:
                 self._bases.record(saved)
                 if isinstance(change, AddVersion):
                     self.versions.check_present(change.version.digest)
+                    self.versions.verify([change.version])
                 elif isinstance(change, SetVersion):
-                    self._check_base(f"{change.name}@{saved.histories[change.name].current}")
+                    self._check_servable(change.name, saved.histories[change.name])
                 revision = saved.write(connection)
             dropped = self._saved.digests - saved.digests
             self._revision, self._saved = revision, saved
@@ -119,9 +128,13 @@ class CatalogStore:
             if saved_revision(connection) == self._revision:
                 self._saved.write(connection)
 
-    def _check_base(self, version: str) -> None:
-        if cause := self._bases.mismatch(self.catalog.adapter(version)):
-            raise InvalidRequest(f"'{version}' cannot be served. {cause}", "version")
+    def _check_servable(self, name: str, history: History) -> None:
+        cause = self._bases.mismatch(self.catalog.adapter(name := f"{name}@{history.current}"))
+        if version := history.versions.get(history.current or ORIGINAL):
+            self.versions.verify([version])
+            cause = INCOMPLETE if version.digest in self.versions.incomplete else cause
+        if cause:
+            raise InvalidRequest(f"'{name}' cannot be served. {cause}", "version")
 
     def _read_saved_if_changed(self, connection: sqlite3.Connection) -> bool:
         if (revision := saved_revision(connection)) in (None, self._revision):
@@ -158,7 +171,7 @@ class CatalogStore:
         } | saved.adapters
         served = {n: a for n, a in adapters.items() if n not in taken and a.base in config.generators}
 
-        warnings = [warning for folder in self._folders for warning in folder.warnings]
+        warnings = self.warnings + [warning for folder in self._folders for warning in folder.warnings]
         unserved = [adapter for name, adapter in adapters.items() if name not in served]
         unserved += [
             watched
@@ -182,6 +195,12 @@ class CatalogStore:
             f"'{name}' cannot be served. {cause}"
             for name, adapter in served.items()
             if (cause := self._bases.mismatch(adapter))
+        ]
+        warnings += [
+            f"'{name}@{number}' cannot be served. {INCOMPLETE}"
+            for name, history in histories.items()
+            for number, version in history.versions.items()
+            if version.digest in self.versions.incomplete
         ]
         routing = {name: entry for name, entry in saved.routing.items() if name in config.routers}
         routers = saved.route_targets(config)

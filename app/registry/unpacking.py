@@ -1,88 +1,69 @@
 """Turns an upload, which is some files, an archive or a GGUF adapter, into the folder of a version."""
 
 import json
-import lzma
 import shutil
-import tarfile
 import zipfile
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
 
-from app.errors import LoadError, RequestTooLarge
+from safetensors import SafetensorError, safe_open
+
+from app.errors import LoadError
+from app.registry.archives import ARCHIVE_ERRORS, Member, open_members, verify_zip
 from app.sources.adapter_files import adapter_digest
-from app.sources.pushed import Kind, select_files
+from app.sources.pushed import Kind, list_files, select_files
 
-MAX_MEMBERS = 10_000
-_ARCHIVE_ERRORS = (
-    *(tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, UnicodeDecodeError),
-    *(EOFError, NotImplementedError, RuntimeError),  # zipfile's, for a cut, exotic or encrypted file
-)
 # sentence-transformers imports whatever `modules.json` and a dense layer's config name.
 _ENCODER_MODULES = {"Transformer", "Pooling", "Dense", "LayerNorm", "Normalize"}
 
 
-@dataclass(frozen=True)
-class _Member:
-    """One file of an upload."""
-
-    name: str  # as the client gave it
-    size: int
-    open: Callable[[], Any]
-
-
-def unpack(kind: Kind, parts: list[tuple[str, Path]], folder: Path, max_bytes: float) -> None:
+def unpack(
+    kind: Kind,
+    parts: list[tuple[str, Path]],
+    folder: Path,
+    max_bytes: float,
+    check_room: Callable[[int], None],
+) -> None:
     """Write the files that serving needs to a new `folder`. `parts` has each file's name and path."""
-    with ExitStack() as stack:
-        try:
-            if kind == "adapter" and len(parts) == 1 and _is_gguf(parts[0][1]):
-                _convert_gguf(parts[0][1], folder)
-            else:
-                _copy(kind, _members(parts, stack), folder, max_bytes)
-        except (*_ARCHIVE_ERRORS, OSError) as error:
-            if getattr(error, "errno", None):  # that is the disk's fault. gzip's and bz2's errors have none
-                raise
-            raise LoadError(f"The archive cannot be read: {str(error).rstrip('.')}.") from error
+    first = parts[0][1]
+    if kind == "adapter" and len(parts) == 1 and _is_gguf(first):
+        check_room(first.stat().st_size)
+        _convert_gguf(first, folder)
+    else:
+        with open_members(parts, max_bytes) as members:
+            _copy(kind, members, folder, check_room)
+    for path in list_files(folder):
+        _check_weights(path)
     if kind == "adapter":
         adapter_digest(folder)  # this raises if a file is missing or cut short
     else:
         _check_names_no_code(folder)
 
 
-def _members(parts: list[tuple[str, Path]], stack: ExitStack) -> Iterator[_Member]:
-    """Yield the regular files of a lone archive, or else the parts. Links and devices are left out."""
-    path = parts[0][1]
-    if len(parts) == 1 and tarfile.is_tarfile(path):
-        tar = stack.enter_context(tarfile.open(path))  # noqa: SIM115
-        for entry in tar:
-            yield _Member(entry.name if entry.isfile() else "", entry.size, partial(tar.extractfile, entry))
-    elif len(parts) == 1 and zipfile.is_zipfile(path):
-        archive = stack.enter_context(zipfile.ZipFile(path))
-        for info in archive.infolist():
-            yield _Member("" if info.is_dir() else info.filename, info.file_size, partial(archive.open, info))
-    else:
-        for name, path in parts:
-            yield _Member(name, path.stat().st_size, partial(path.open, "rb"))
-
-
-def _copy(kind: Kind, members: Iterator[_Member], folder: Path, max_bytes: float) -> None:
-    by_path, size = {}, 0
-    for count, member in enumerate(members, 1):
-        size += member.size
-        if count > MAX_MEMBERS or size > max_bytes:
-            limits = f"{MAX_MEMBERS:,} files or {max_bytes / 2**20:g} MiB (`max_upload_mib`)"
-            raise RequestTooLarge(f"Unpacked, the upload is over the limit of {limits}.")
-        if member.name:
-            by_path[_relative_path(member.name)] = member
-    for path, place in select_files(kind, by_path).items():
+def _copy(kind: Kind, members: list[Member], folder: Path, check_room: Callable[[int], None]) -> None:
+    by_path = {_relative_path(member.name): member for member in members}
+    selected = select_files(kind, by_path)
+    check_room(sum(by_path[path].size for path in selected))
+    for path, place in selected.items():
+        if (open_member := by_path[path].open) is None:
+            raise LoadError(f"{str(path)[:200]!a} is a link in the archive. Pack the file that it leads to.")
         (folder / place).parent.mkdir(parents=True, exist_ok=True)
-        source: IO[bytes]
-        with by_path[path].open() as source, (folder / place).open("wb") as target:
+        with open_member() as source, (folder / place).open("wb") as target:
             shutil.copyfileobj(source, target)
+
+
+def _check_weights(path: Path) -> None:
+    """Raise if a file of weights is cut short or inconsistent. torch does not check a file's checksums."""
+    try:
+        if path.suffix == ".safetensors":
+            with safe_open(path, "numpy"):
+                pass
+        elif path.suffix == ".bin" and zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                if any(info.CRC for info in archive.infolist()):  # `torch.save` can leave them out
+                    verify_zip(archive)
+    except (SafetensorError, *ARCHIVE_ERRORS) as error:
+        raise LoadError(f"{path} is damaged, or cut short: {str(error).rstrip('.')}.") from error
 
 
 def _relative_path(name: str) -> PurePosixPath:

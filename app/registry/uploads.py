@@ -27,6 +27,7 @@ class UploadStore:
     def write(self, upload: str, part: int, offset: int, chunk: bytes) -> None:
         path = self.path_of(upload, part)
         with self._database.write_errors():
+            self._database.space.check_room(len(chunk))
             if not (part or offset):
                 self._database.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
                 path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,5 @@
 """The files of pushed versions, each set in a folder of `state_dir/versions` that is named by its digest."""
 
-import os
 import re
 import shutil
 import threading
@@ -15,10 +14,12 @@ from app.registry.catalog import AdapterEntry, Version
 from app.registry.database import Database
 from app.registry.unpacking import unpack
 from app.registry.uploads import UploadStore
+from app.sources.folders import sync
 from app.sources.pushed import Kind, folder_digest, list_files
 
 CHUNK_BYTES = 4 * 2**20
 _UNUSED = ".roundhouse-unused"  # the suffix of an empty file beside a folder that may be deleted
+INCOMPLETE = "Its files are missing or incomplete. Restore `versions/` in `state_dir`, or push it again."
 _PUSH_TIMEOUT_S = 3600  # after which another registry's push is taken to have been abandoned
 
 
@@ -34,6 +35,7 @@ class VersionStore:
         self._database, self._folder = database, database.folder / "versions"
         self._max_bytes = max_mib * 2**20
         self.in_use: set[str] = set()  # the digests of the saved versions
+        self.incomplete: set[str] = set()  # those of them whose files are not all there
         self._lock = threading.Lock()
         self._pushing = Counter[str]()  # the digests that are stored, and not yet in the catalog
 
@@ -46,6 +48,7 @@ class VersionStore:
             str(self.folder_of(version.digest)),
             "push",
             digest=version.digest,
+            error=INCOMPLETE if version.digest in self.incomplete else None,
             system_prompt=version.system_prompt,
             max_concurrent_requests=version.max_concurrent_requests,
             ignore_base_mismatch=version.ignore_base_mismatch,
@@ -61,17 +64,25 @@ class VersionStore:
         staging = self.uploads.folder_of(upload) / "unpacked"
         with self._database.write_errors():
             try:
-                unpack(kind, parts, staging, self._max_bytes)
+                unpack(kind, parts, staging, self._max_bytes, self._database.space.check_room)
             except LoadError as error:
                 raise InvalidRequest(without_folder(error.message, staging.name), "files") from None
             files = list_files(staging)
             size = sum(path.stat().st_size for path in files)
             version = Version(folder_digest(staging), int(time.time()), size)
-            _sync(*files, *{path.parent for path in files})
+            sync(*files, *{path.parent for path in files})
             with self._lock:
                 self._move_into_place(staging, version.digest)
                 self._pushing[version.digest] += 1
         return version, str(self.folder_of(version.digest))
+
+    def verify(self, versions: Iterable[Version]) -> None:
+        """Update `incomplete` from the size of these versions' files. A replica checks their content."""
+        for version in versions:
+            size = None
+            with suppress(LoadError, OSError):
+                size = sum(self.sizes(version.digest).values())
+            (self.incomplete.discard if size == version.bytes else self.incomplete.add)(version.digest)
 
     def check_present(self, digest: str) -> None:
         """Raise if the folder has gone since `add`, as it can when the registry restarts meanwhile."""
@@ -141,19 +152,10 @@ class VersionStore:
             return
         shutil.rmtree(folder, ignore_errors=True)  # pushing again repairs a damaged folder
         staging.rename(folder)
-        _sync(self._folder)
+        sync(self._folder)
 
 
 def without_folder(message: str, name: str) -> str:
     """Rewrite an error about the folder `name`, whose path means nothing to the user who pushed it."""
     message = re.sub(rf"/\S*/{name}/", "", message)
     return re.sub(rf"/\S*/{name}", lambda found: "the upload" if found.start() else "The upload", message)
-
-
-def _sync(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

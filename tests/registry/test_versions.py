@@ -15,6 +15,7 @@ from app.errors import InvalidRequest
 from app.gateway.dispatch import Ticket
 from app.registry import adapter_folders
 from app.registry.changes import PruneVersions, RevokeKey
+from app.registry.disk_space import RESERVE_FILE
 from app.registry.store import CatalogStore
 from app.registry.view import choose_target
 from app.sources import pushed
@@ -22,7 +23,11 @@ from app.sources.adapter_files import adapter_digest
 from tests.registry.in_process import MODELS, adapter_files, serving, zipped
 from tests.servers import ROOT, eventually
 
-ROUTER = {"router.json": b"{}", "head.safetensors": b"x", "encoder/config.json": b"{}"}
+ROUTER = {
+    "router.json": b"{}",
+    "head.safetensors": adapter_files(0)["adapter_model.safetensors"],
+    "encoder/config.json": b"{}",
+}
 
 
 def push(admin, value, name="sql", **query):
@@ -38,7 +43,8 @@ def served(admin, model, headers=None, **body):
 
 
 def stored(tmp_path):
-    return sorted(str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if path.is_file())
+    files = (path for path in tmp_path.rglob("*") if path.is_file() and path.name != RESERVE_FILE)
+    return sorted(str(path.relative_to(tmp_path)) for path in files)
 
 
 def tarred(files, *links):
@@ -185,7 +191,7 @@ CLUTTER = {"evil.py": b"1/0", "optimizer.pt": b"x", "adapter_model.bin": b"x", "
         zipped(under("run/", FILES | CLUTTER | under("checkpoint-5/", adapter_files(2)))),
         zipped(under("my\u3000run/", FILES | {"Icon\r": b""}) | under("__MACOSX/my run/", FILES)),
         zipped(under("run\\", FILES)),
-        tarred(under("./", FILES), ("tokenizer.json", "/etc/passwd")),
+        tarred(under("./", FILES), ("latest", "/etc/passwd")),
         tarred(under("/home/trainer/run/", FILES)),
     ],
     ids=["plain", "trainer", "macOS", "Windows", "link", "absolute"],
@@ -209,6 +215,7 @@ def test_an_archive_gives_the_same_version_as_its_files(admin, tmp_path, body):
         (zipped(under("checkpoint-1/", FILES) | under("checkpoint-2/", FILES)), 400, "checkpoint-1, check"),
         (tarred(FILES | {"x": bytes(range(256)) * 999})[:-400], 400, "The archive cannot be read"),
         (zipped({"\xe9": b""}).replace(b"\xc3\xa9", b"\xff\xff"), 400, "The archive cannot be read"),
+        (tarred(FILES, ("tokenizer.json", "/etc/passwd")), 400, "'tokenizer.json' is a link"),
         (b"GGUF" + bytes(100), 400, "no LoRA adapter"),
         (zipped(FILES | {"tokenizer.model": bytes(2**21)}), 413, "Unpacked, the upload is over"),
         (bytes(2**21), 413, "max_upload_mib"),
@@ -252,7 +259,10 @@ def test_a_router_is_reloaded_for_each_change_of_version(admin):
     assert desired() == (1, True)
     admin.post("/v1/routers/auto/rollback").raise_for_status()
     assert desired() == (2, False)
-    admin.backend.labels, other = ("a", "b"), zipped(ROUTER | {"head.safetensors": b"y"})
+    admin.backend.labels, other = (
+        ("a", "b"),
+        zipped(ROUTER | {"head.safetensors": adapter_files(1)["adapter_model.safetensors"]}),
+    )
     assert "no label 'other'" in admin.put("/v1/routers/auto", content=other).text
     admin.put("/v1/routers/auto?promote=false", content=other).raise_for_status()
     assert "no label 'other'" in admin.post("/v1/routers/auto/promote", json={"version": 2}).text

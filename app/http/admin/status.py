@@ -122,7 +122,8 @@ def _expert_hit_rate(stats: dict[str, int]) -> dict[str, float]:
 
 
 def _describe_adapter(adapter: AdapterEntry, model: ModelState) -> dict[str, Any]:
-    absent = AdapterState("unloaded" if adapter.digest else "failed")
+    is_lost = adapter.origin == "push" and adapter.error
+    absent = AdapterState("unloaded" if adapter.digest and not is_lost else "failed")
     state = model.adapters.get(adapter.digest or "", absent)
     return {
         "state": state.phase,

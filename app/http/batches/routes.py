@@ -102,11 +102,14 @@ def _describe(batch: Batch) -> dict[str, Any]:
         "entered_at",
         "counts",
         "input_bytes",
+        "result_bytes",
+        "written",
         "lines_read",
         "error",
     }
     counts = {"completed": batch.counts.get("completed", 0), "failed": batch.counts.get("failed", 0)}
-    errors = [{"code": "invalid_file", "message": batch.error, "param": "input_file_id", "line": None}]
+    code, param = ("invalid_file", "input_file_id") if batch.status == "failed" else ("batch_stopped", None)
+    errors = [{"code": code, "message": batch.error, "param": param, "line": None}]
     return batch.model_dump(exclude=private) | {
         "object": "batch",
         "request_counts": {"total": sum(batch.counts.values()), **counts},

@@ -50,6 +50,7 @@ class BatchRunner:
                     self._stop({batch for batch, _ in self._running})
                 elif self._view.has_batches or self._running:
                     self._start_advancing()
+                    await self._cancel_revoked()  # first, because on a full disk the exchange fails
                     await self._exchange()
             except Exception as error:
                 logger.warning("Batches wait for the registry: %r", error)
@@ -76,7 +77,6 @@ class BatchRunner:
         for line in assignment.lines:
             self._running[line.id] = line, asyncio.create_task(self._run_line(line))
         self._stop(set(assignment.stopped))
-        await self._cancel_revoked()
 
     async def _cancel_revoked(self) -> None:
         revoked = {line.id[0]: line.owner for line, _ in self._running.values() if self._is_revoked(line)}

@@ -13,6 +13,7 @@ Status = Literal[
     "validating", "in_progress", "finalizing", "cancelling", "completed", "cancelled", "expired", "failed"
 ]
 Outcome = Literal["pending", "completed", "failed"]
+IS_OPEN = "status IN ('validating', 'in_progress', 'finalizing', 'cancelling')"
 LineId = tuple[str, int]  # a batch's id, and a line's number in its file
 
 
@@ -33,10 +34,12 @@ class Batch(BaseModel):
     entered_at: dict[Status, int] = {}  # when it got each later status
     counts: dict[Outcome, int] = {}  # of its lines
     input_bytes: int = 0
+    result_bytes: int = 0  # of the lines that have ended
+    written: dict[str, int] = {}  # the size so far of each file of results, by kind
     lines_read: int | None = 0  # of the input file; None once all are in the database
     output_file_id: str | None = None
     error_file_id: str | None = None
-    error: str | None = None  # why the whole batch failed
+    error: str | None = None  # why the whole batch failed, or why the server cancelled it
 
     @classmethod
     def read(cls, connection: sqlite3.Connection, batch_id: str) -> Self:
@@ -84,6 +87,16 @@ class Assignment:
 
     lines: list[Line] = field(default_factory=list)
     stopped: frozenset[str] = frozenset()  # the batches whose lines it must stop running
+
+
+def result_bytes(connection: sqlite3.Connection, batch: Batch) -> int:
+    """Return the size of the results of `batch` and its owner's other open batches."""
+    [others] = connection.execute(
+        f"""SELECT total(json_extract(batch, '$.result_bytes')) FROM batches
+        WHERE {IS_OPEN} AND owner = ? AND id != ?""",
+        (batch.owner, batch.id),
+    ).fetchone()
+    return int(others) + batch.result_bytes
 
 
 def pending_versions(connection: sqlite3.Connection, name: str) -> frozenset[str]:

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import groupby
 
-from app.errors import InvalidRequest, LoadError, NotFound
+from app.errors import InvalidRequest, LoadError, ModelUnavailable, NotFound
 from app.registry.batches.lifecycle import BatchLifecycle
-from app.registry.batches.records import Assignment, Batch, Line, LineId, LineResult
+from app.registry.batches.records import IS_OPEN, Assignment, Batch, Line, LineId, LineResult
 from app.registry.database import Database, cursor_position
 from app.registry.files import FileStore
 
@@ -21,7 +21,6 @@ MAX_OPEN_BATCHES = 1000  # of one key
 _LINES_PER_KEY, _BATCHES_PER_KEY = 64, 16
 _BYTES_PER_BATCH = 4 * 2**20
 KEEP_ENDED_S = 30 * 86400
-_OPEN = "status IN ('validating', 'in_progress', 'finalizing', 'cancelling')"
 
 
 class BatchStore:
@@ -53,6 +52,7 @@ class BatchStore:
             if len(own) > MAX_OPEN_BATCHES or sum(each.input_bytes for each in own) > max_mib * 2**20:
                 limits = f"{MAX_OPEN_BATCHES:,} batches or {max_mib:g} MiB (`max_files_mib`)"
                 raise InvalidRequest(f"This key's unfinished batches would be over the limit of {limits}.")
+            self._database.space.check_room(batch.input_bytes)
             batch.write(connection)
             self.has_work = True
 
@@ -75,7 +75,7 @@ class BatchStore:
 
     def cancel(self, owner: str | None, batch_id: str) -> Batch:
         """Stop a batch, unless it has ended. The results so far are kept."""
-        with self._database.write() as connection:
+        with self._database.write(is_urgent=True) as connection:
             batch = _owned(connection, owner, batch_id)
             if batch.status in ("validating", "in_progress"):
                 batch.enter("cancelling")
@@ -86,22 +86,28 @@ class BatchStore:
         """Do the slow steps that any batch is waiting for, unless another thread is doing them."""
         if self._advancing.acquire(blocking=False):
             try:
+                errors = []
                 for batch in self._open():
-                    self._lifecycle.advance(batch)
+                    try:
+                        self._lifecycle.advance(batch)
+                    except ModelUnavailable as error:  # a later batch may be the one that frees the disk
+                        errors.append(error)
                 self.scan()
+                if errors:
+                    raise errors[0]
             finally:
                 self._advancing.release()
 
     def sweep(self) -> None:
         """Forget the batches that ended long ago, unless a file with their results is still there."""
-        query = f"""FROM batches WHERE NOT {_OPEN} AND json_extract(batch, '$.entered_at.' || status) < ?
+        query = f"""FROM batches WHERE NOT {IS_OPEN} AND json_extract(batch, '$.entered_at.' || status) < ?
             AND NOT EXISTS (SELECT 1 FROM files WHERE files.owner IS NOT NULL AND files.id IN (
                 json_extract(batch, '$.output_file_id'), json_extract(batch, '$.error_file_id')))"""
         before = (time.time() - KEEP_ENDED_S,)
         with self._database.read() as connection:  # a write would create the database
             is_due = connection.execute(f"SELECT 1 {query}", before).fetchone()
         if is_due:
-            with self._database.write() as connection:
+            with self._database.write(is_urgent=True) as connection:
                 connection.execute(f"DELETE {query}", before)
 
     def exchange(self, ingress: str, results: list[LineResult], running: dict[LineId, int]) -> Assignment:
@@ -112,7 +118,7 @@ class BatchStore:
         with self._lock:
             if results:
                 with self._database.write() as connection:
-                    _save(connection, results)
+                    self._save(connection, results)
             now = time.monotonic()
             self._leases = {key: lease for key, lease in self._leases.items() if lease[0] > now}
             self._leases[ingress] = now + LEASE_S, (own := set(running))
@@ -127,13 +133,36 @@ class BatchStore:
             own.update(line.id for line in lines)
         return Assignment(lines, frozenset({batch for batch, _ in running} - {batch.id for batch in batches}))
 
+    def _save(self, connection: sqlite3.Connection, results: list[LineResult]) -> None:
+        """Save results, and cancel a batch that is over its owner's limit. Without room, it all waits."""
+        for batch_id, own in groupby(sorted(results, key=lambda each: each.id), lambda each: each.id[0]):
+            if (batch := Batch.read(connection, batch_id)).status != "in_progress":
+                continue
+            size_before = batch.result_bytes
+            for result in own:
+                is_first = connection.execute(
+                    """UPDATE batch_lines SET outcome = ?, content = ?
+                    WHERE batch = ? AND line = ? AND outcome = 'pending'""",
+                    (result.outcome, result.content, *result.id),
+                ).rowcount
+                batch.count(result.outcome, is_first)
+                batch.count("pending", -is_first)
+                batch.result_bytes += is_first * len(result.content)
+            self._database.space.check_room(batch.result_bytes - size_before)
+            if not batch.counts["pending"]:
+                batch.enter("finalizing")
+            elif cause := self._lifecycle.quota_error(connection, batch):
+                batch.error = cause
+                batch.enter("cancelling")
+            batch.write(connection)
+
     def _open(self) -> list[Batch]:
         with self._database.read() as connection:
             return _open(connection)
 
 
 def _open(connection: sqlite3.Connection) -> list[Batch]:
-    rows = connection.execute(f"SELECT batch FROM batches WHERE {_OPEN} ORDER BY position")
+    rows = connection.execute(f"SELECT batch FROM batches WHERE {IS_OPEN} ORDER BY position")
     return [Batch.model_validate_json(row["batch"]) for row in rows]
 
 
@@ -142,23 +171,6 @@ def _owned(connection: sqlite3.Connection, owner: str | None, batch_id: str) -> 
     if not connection.execute(query, (batch_id, owner)).fetchone():
         raise NotFound(f"There is no batch {batch_id[:100]!r}.")
     return Batch.read(connection, batch_id)
-
-
-def _save(connection: sqlite3.Connection, results: list[LineResult]) -> None:
-    for batch_id, own in groupby(sorted(results, key=lambda result: result.id), lambda result: result.id[0]):
-        if (batch := Batch.read(connection, batch_id)).status != "in_progress":
-            continue
-        for result in own:
-            is_first = connection.execute(
-                """UPDATE batch_lines SET outcome = ?, content = ?
-                WHERE batch = ? AND line = ? AND outcome = 'pending'""",
-                (result.outcome, result.content, *result.id),
-            ).rowcount
-            batch.count(result.outcome, is_first)
-            batch.count("pending", -is_first)
-        if not batch.counts["pending"]:
-            batch.enter("finalizing")
-        batch.write(connection)
 
 
 def _shares(batches: list[Batch]) -> Iterator[tuple[Batch, int]]:
