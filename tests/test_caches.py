@@ -3,11 +3,15 @@
 import os
 import stat
 import time
+from unittest.mock import patch
 
+import numba
 import pytest
+from numba.core.caching import IndexDataCacheFile
 
-from app.kernels.cpu import weight_cache
+from app.kernels.cpu import jit, weight_cache
 from app.sources import cache_entry, cache_folder, caches, hold, pushed
+from app.sources.folders import cache_warning
 
 DAY = 86400
 
@@ -78,3 +82,20 @@ def test_a_node_deletes_its_copies_of_pruned_versions_and_no_other_servers(tmp_p
     assert {stat.S_IMODE(path.stat().st_mode) for path in (copies[0], tmp_path / "cache")} == {0o700}
     pushed.delete_pruned_copies(lambda: ("/a", {kept}))
     assert [copy.exists() for copy in copies] == [True, False, True]
+
+
+def test_a_kernel_runs_though_it_cannot_be_cached_and_is_cached_once_it_can(tmp_path, monkeypatch):
+    def twice(x):
+        return 2 * x
+
+    monkeypatch.setattr(jit, "_CACHE", tmp_path)
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    with patch.object(IndexDataCacheFile, "_save_data", side_effect=OSError(28, "No space left on device")):
+        assert (jit.kernel(twice)(21), list(tmp_path.rglob("*.nb?"))) == (42, [])
+    assert (jit.kernel(twice)(21), len(list(tmp_path.rglob("*.nb?")))) == (42, 2)
+
+
+def test_a_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("ROUNDHOUSE_CACHE", str(tmp_path / "file/cache"))
+    assert str(tmp_path / "file/cache") in cache_warning()

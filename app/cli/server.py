@@ -28,6 +28,7 @@ from app.errors import ConfigError, LoadError
 from app.registry.database import Database
 from app.registry.keys import check_exposure, environment_keys
 from app.registry.saved_state import SavedState
+from app.sources.folders import cache_warning
 
 _POLL_S = 0.25
 _OTHER_PORT = "choose another with --port or `http_options.port`"
@@ -59,8 +60,9 @@ async def _serve_until_stopped(file: ConfigFile, ray: LocalRay) -> None:
     """Print the URLs, wait for a signal, and then let the open requests finish."""
     # Use each handle early: its first call blocks until Ray answers, which it may no longer do when we stop.
     registries = [serve.get_deployment_handle(REGISTRY, app) for app in file.models]
-    for registry in registries:
-        await registry.metrics.remote({})
+    warnings = [warning for registry in registries for warning in await registry.warnings.remote()]
+    for warning in filter(None, [*warnings, cache_warning()]):
+        print(f"Warning: {warning}", flush=True)
     await asyncio.sleep(REPORT_PERIOD_S)  # until the ingress has heard that the models are ready
     _print_urls(file)
     while ray.should_run():

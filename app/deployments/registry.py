@@ -155,7 +155,10 @@ class RegistryReplica:
         """Call a method of the `ResponseStore`."""
         return await getattr(self._responses, method)(*args)
 
-    # For the command that stops the server
+    # For the command that starts and stops the server
+
+    async def warnings(self) -> tuple[str, ...]:
+        return self._store.catalog.warnings
 
     async def drain(self) -> int:
         """Have every ingress replica refuse new work. Returns 0 once all requests are over and saved."""

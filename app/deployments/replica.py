@@ -28,6 +28,7 @@ from app.errors import LoadError, ModelUnavailable, RoundhouseError
 from app.memory import return_memory, trim_heap
 from app.messages import Accepted, AdapterFiles, ModelInfo, Result, Target
 from app.registry.state import DesiredState
+from app.sources.folders import cache_warning
 
 logger = logging.getLogger("ray.serve")
 
@@ -67,6 +68,7 @@ class ModelReplica(ABC, Generic[ConfigT, EngineT]):
         # A thread for each call in progress, so that a short one never waits for a long one's thread.
         self._threads = ThreadPoolExecutor(max_workers=256)
         self._active_calls = 0
+        self._cache_warning: str | None = None  # as of the last load
         self._peer_is_ready = False  # whether some replica serves the desired load
         self._reload_lock = asyncio.Lock()
         self._reloads: set[asyncio.Task[None]] = set()
@@ -148,6 +150,10 @@ class ModelReplica(ABC, Generic[ConfigT, EngineT]):
 
     async def _send_report(self) -> None:
         report = self.describe(self.engine, self._report) if self.engine else self._report
+        if report.info and self._cache_warning:
+            report = replace(
+                report, info=replace(report.info, warnings=(*report.info.warnings, self._cache_warning))
+            )
         report = replace(report, serves_while_loading=bool(self.engine) and self.serves_while_loading)
         async with asyncio.timeout(POLL_TIMEOUT_S):
             reply: ReportReply = await self._registry.report.remote(self.name, self._id, report)
@@ -206,7 +212,8 @@ class ModelReplica(ABC, Generic[ConfigT, EngineT]):
             gc.freeze()
             gc.enable()
         self.engine = engine
-        for warning in engine.info.warnings:
+        self._cache_warning = cache_warning() if isinstance(self.config, BackendConfig) else None
+        for warning in filter(None, [*engine.info.warnings, self._cache_warning]):
             logger.warning(warning)
         return replace(
             report, phase="ready", info=engine.info, load_seconds=round(time.monotonic() - start, 2)

@@ -73,7 +73,7 @@ class Database:
     def write(self, is_urgent: bool = False) -> Iterator[sqlite3.Connection]:
         """Yield the only writing connection. The block is saved durably and as a whole, or not at all.
 
-        An urgent write is an admin's change, or one that frees space. It works on a full disk.
+        An urgent write works on a full disk. It must free space, or be small and important.
         """
         with self._writing, self.write_errors(), self.space.lend_reserve() if is_urgent else nullcontext():
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)

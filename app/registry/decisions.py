@@ -105,5 +105,5 @@ class DecisionStore:
 
     def clear(self, router: str) -> int:
         """Delete a router's decisions and their labels, and return how many there were."""
-        with self._database.write() as connection:
+        with self._database.write(is_urgent=True) as connection:
             return connection.execute("DELETE FROM decisions WHERE router = ?", (router,)).rowcount

@@ -34,7 +34,7 @@ class UsageStore:
         self._database = database
 
     def save(self, ingress: str, totals: Mapping[UsageKey, Usage]) -> None:
-        with self._database.write() as connection:
+        with self._database.write(is_urgent=True) as connection:
             connection.executemany(
                 """INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
                     requests = max(requests, excluded.requests),

@@ -3,6 +3,7 @@
 import pytest
 
 from app.gateway import rate_limits
+from app.metrics import to_prometheus
 from tests.registry.in_process import bearer
 
 
@@ -26,3 +27,10 @@ def test_polling_does_not_use_up_a_keys_requests_to_models(admin):
     assert {admin.get("/v1/batches", headers=key).status_code for _ in range(20)} == {200}
     body = {"model": "chat", "prompt": "Hi"}
     assert [admin.post("/v1/completions", json=body, headers=key).status_code for _ in "12"] == [200, 429]
+
+
+def test_many_models_metrics_are_the_same_in_pieces(admin):
+    meter = admin.registry.gateway.meter
+    for index in range(35):
+        meter.observe("request_seconds", index, model=f"m{index}")
+    assert to_prometheus(meter.samples) in admin.get("/metrics").content

@@ -1,6 +1,10 @@
 """Health, readiness, status and metrics. None of them ever waits on a model."""
 
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable
 from dataclasses import asdict, fields
+from itertools import chain, groupby
 from typing import Any
 
 from fastapi import APIRouter, Response
@@ -10,13 +14,14 @@ from app.gateway.gateway import Gateway
 from app.http.inputs import GatewayDep
 from app.http.replies import Json
 from app.messages import AdapterState, ModelInfo
-from app.metrics import Meter, to_prometheus
+from app.metrics import Labels, Meter, SampleKey, to_prometheus
 from app.registry.catalog import AdapterEntry
 from app.registry.keys import current_caller
 from app.registry.state import ModelState
 
 router = APIRouter(tags=["Status"])
 _MODEL_LABELS = ("model", "router", "alias", "target")
+_SERIES_PER_PIECE, _PAUSE_S = 10, 0.001
 _ENGINE_GAUGES = {
     "running": "batch_size",
     "kv_blocks_used": "kv_blocks_used",
@@ -63,7 +68,7 @@ async def status(gateway: GatewayDep) -> Json:
 @router.get("/metrics")
 async def metrics(gateway: GatewayDep) -> Response:
     meter = Meter()
-    meter.merge(await gateway.registry.metrics())
+    samples = await gateway.registry.metrics()
     for name, state in gateway.view.states.items():
         running, queued = gateway.view.total_requests(name, gateway.request_counts())
         gauges = {"replicas": state.replicas, "failed": state.phase == "failed"}
@@ -73,13 +78,31 @@ async def metrics(gateway: GatewayDep) -> Response:
         }
         for family, value in gauges.items():
             meter.add(family, value, model=name)
+    text = b"".join([piece async for piece in _render(chain(samples.items(), meter.samples.items()))])
+    return Response(text, media_type="text/plain; version=0.0.4")
+
+
+async def _render(samples: Iterable[tuple[SampleKey, float]]) -> AsyncIterator[bytes]:
+    """Yield the samples that the caller may see as text, and pause between pieces for other requests.
+
+    With a thousand adapters in use, the whole takes about a second.
+    """
+    series = defaultdict[tuple[str, Labels], dict[SampleKey, float]](dict)
+    for key, value in samples:
+        series[key[:2]][key] = value
     may_use = current_caller.get().may_use
-    visible = {
-        key: value
-        for key, value in meter.samples.items()
-        if all(may_use(name) for label, name in key[1] if label in _MODEL_LABELS)
-    }
-    return Response(to_prometheus(visible), media_type="text/plain; version=0.0.4")
+    visible = [
+        key for key in series if all(may_use(name) for label, name in key[1] if label in _MODEL_LABELS)
+    ]
+    for _, group in groupby(sorted(visible), key=lambda key: key[0]):
+        keys = list(group)
+        for start in range(0, len(keys), _SERIES_PER_PIECE):
+            text = to_prometheus(
+                dict(chain(*(series[key].items() for key in keys[start : start + _SERIES_PER_PIECE])))
+            )
+            if start:
+                await asyncio.sleep(_PAUSE_S)
+            yield text.split(b"\n", 2)[2] if start else text  # a family has its HELP and TYPE lines once
 
 
 def _describe(gateway: Gateway, name: str) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Numba decorators for the CPU kernels, and the LLVM intrinsics that Numba lacks."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -9,6 +10,8 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 from numpy.typing import NDArray
@@ -30,15 +33,42 @@ LANES = 16 if "+avx512f" in TARGET[2].split(",") else 8
 # Numba only notices a change to a function's own file, and kernels call across files. Its cache also pickles
 # module names, and this package may be imported under more than one.
 _CACHE_KEY = fingerprint(Path(__file__).parent.rglob("*.py"), __package__)
-numba.config.CACHE_DIR = str(hold(cache_entry("kernels", _CACHE_KEY)))  # type: ignore[attr-defined]
+_CACHE = hold(cache_entry("kernels", _CACHE_KEY))
+numba.config.CACHE_DIR = str(_CACHE)  # type: ignore[attr-defined]
 
 # Sums may be reordered, to vectorise them, but NaN must propagate: that is how a broken adapter is caught.
 _OPTIONS: dict[str, Any] = {"fastmath": {"contract", "reassoc", "nsz"}, "error_model": "numpy"}
 
 
+class _OptionalCache(FunctionCache):
+    """Numba's cache of one function, except that a failure to save is no error."""
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        try:
+            super().save_overload(signature, compiled)
+        except OSError:
+            with suppress(OSError):  # the index is saved first, and may name a file that was not
+                Path(self._cache_file._index_path).unlink()
+
+
+def _with_cache(compiled: Any, function: Callable[..., Any]) -> Any:
+    """Cache a function in our folder or not at all. In Numba's other places it could become stale."""
+    with suppress(RuntimeError):  # there is no place at all
+        if Path((cache := _OptionalCache(function)).cache_path).is_relative_to(_CACHE):
+            compiled._cache = cache
+    return compiled
+
+
+def c_function(function: Callable[..., Any], signature: Any) -> Any:
+    """Compile a function that has an `address` and C's calling convention. It is cached on disk."""
+    compiled = CFunc(function, (signature.args, signature.return_type), {}, {"error_model": "numpy"})
+    _with_cache(compiled, function).compile()
+    return compiled
+
+
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls. It releases the GIL and is cached on disk."""
-    return cast(Function, numba.njit(nogil=True, cache=True, **_OPTIONS)(function))
+    return cast(Function, _with_cache(numba.njit(nogil=True, **_OPTIONS)(function), function))
 
 
 def subroutine(function: Function, **options: Any) -> Function:

@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 import torch.nn.functional as F
 from llvmlite import binding
 from numba import types
 
-from app.kernels.cpu.jit import LANES, Floats, Ints, row_at, stack_array, subroutine
+from app.kernels.cpu.jit import LANES, Floats, Ints, c_function, row_at, stack_array, subroutine
 from app.kernels.cpu.thread_pool import parallel
 from app.kernels.cpu.tiles import LAYOUTS, PANEL, TILE_ROWS, PanelLayout, microkernel
 
@@ -139,6 +138,6 @@ def _matmul(
 
 # Numba would compile the microkernels again into each caller. Behind a C symbol they are compiled once.
 _SIGNATURE = types.void(*[types.int64] * 11)
-_function = numba.cfunc(_SIGNATURE, cache=True, error_model="numpy")(_matmul)
+_function = c_function(_matmul, _SIGNATURE)
 binding.add_symbol("roundhouse_matmul", _function.address)
 _compiled_matmul: Any = types.ExternalFunction("roundhouse_matmul", _SIGNATURE)
