@@ -44,4 +44,4 @@ def _fuse_qkv(layer: str, tensors: Tensors) -> None:
     """Replace the three pairs of Qwen3.5's linear attention with one of three times the rank."""
     a, b = ([tensors.pop(f"{layer}.in_proj_{part}.lora_{x}.weight") for part in "qkv"] for x in "AB")
     tensors[f"{layer}.in_proj_qkv.lora_A.weight"] = torch.cat(a)
-    tensors[f"{layer}.in_proj_qkv.lora_B.weight"] = torch.block_diag(*b)  # type: ignore[no-untyped-call]
+    tensors[f"{layer}.in_proj_qkv.lora_B.weight"] = torch.block_diag(*b)

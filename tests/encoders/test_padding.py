@@ -20,6 +20,7 @@ SHAPES = {
     **dict.fromkeys(["llama", "qwen3", "gemma3_text"], DECODER),
     "gpt2": SIZES,  # its positions are absolute
     "xlnet": {"d_model": 16, "n_layer": 1, "n_head": 2, "d_head": 8, "d_inner": 24},  # reads the last column
+    "convbert": SIZES | {"embedding_size": 16, "intermediate_size": 24},  # it convolves over the padding
     "bart": {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "decoder_start_token_id": 2},
 }
 # The architecture, the config's `pad_token_id`, the tokenizer's, and the runtime.
@@ -33,7 +34,8 @@ CASES = [
     ("gpt2", None, 2, "eager"),
     ("gpt2", 2, 3, "onnx"),
 ]
-READ_PADDING = [("xlnet", 3, 3, "auto"), ("bart", 3, 3, "auto")]
+CONVBERT = ("convbert", 3, 3, "auto")
+READ_PADDING = [CONVBERT, ("xlnet", 3, 3, "auto"), ("bart", 3, 3, "auto")]
 
 
 class Checkpoint:
@@ -96,7 +98,9 @@ def test_a_reranker(tmp_path, case):
 
 
 @pytest.mark.parametrize(
-    ("case", "mode"), [(CASES[1], "lasttoken"), (CASES[3], "lasttoken"), (CASES[6], "weightedmean")], ids=str
+    ("case", "mode"),
+    [(CASES[1], "lasttoken"), (CASES[3], "lasttoken"), (CASES[6], "weightedmean"), (CONVBERT, "mean")],
+    ids=str,
 )
 def test_an_embedder(tmp_path, case, mode):
     saved = Checkpoint(tmp_path, case, labels=1)

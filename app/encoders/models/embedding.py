@@ -33,7 +33,9 @@ class PretrainedEmbeddingModel:
         self.prompts = encoder.prompts
         self.pooling = encoder.pooling_name
         self.max_length = encoder.resolve_max_length(config.max_length)
-        self.runtime = "packed" if encoder.enable_packing() else "padded"
+        self.runtime = (
+            "unbatched" if encoder.is_unbatched else "packed" if encoder.enable_packing() else "padded"
+        )
         self.warnings = encoder.warnings
         quantize_linear_layers(encoder.transformer, config, device)
         self.fingerprint = fingerprint(

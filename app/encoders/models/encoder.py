@@ -1,6 +1,7 @@
 """The base class of the pretrained encoders."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from app.encoders.micro_batches import FloatArray, IntArray, pad
 from app.encoders.models.checkpoint import check_vocabulary
 from app.errors import LoadError
 
+Inputs = dict[str, torch.Tensor]  # a transformers model's, each [rows, tokens]
+
 
 class Encoder(torch.nn.Module):
     """A transformers model with its tokenizer.
@@ -20,6 +23,7 @@ class Encoder(torch.nn.Module):
 
     prompt = ""  # is prepended to every text
     warnings: tuple[str, ...] = ()
+    is_unbatched = False  # whether rows run one by one, because padding would change their outputs
 
     def __init__(self, transformer: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__()
@@ -58,6 +62,13 @@ class Encoder(torch.nn.Module):
     def run_padded(self, sequences: list[list[int]], **options: Any) -> FloatArray:
         outputs: torch.Tensor = self(*map(self.to_tensor, pad(sequences, self.pad_id)), **options)
         return outputs.float().cpu().numpy()
+
+    def run_rows(self, run: Callable[[Inputs], torch.Tensor], inputs: Inputs) -> torch.Tensor:
+        """Call `run` on a padded batch, or on each row without its padding if the model needs that."""
+        if not self.is_unbatched:
+            return run(inputs)
+        rows = enumerate(inputs["attention_mask"].sum(dim=1).tolist())
+        return torch.cat([run({name: x[i : i + 1, :end] for name, x in inputs.items()}) for i, end in rows])
 
     def to_tensor(self, array: IntArray) -> torch.Tensor:
         return torch.from_numpy(array).to(self.transformer.device)

@@ -52,13 +52,19 @@ class SentenceEncoder(Encoder):
         unused = "pooler."  # BERT's next-sentence head, which many encoders are saved without
         missing = missing_weights(encoder.transformer, folder)
         check_no_missing_weights(folder, (key for key in missing if not key.startswith(unused)))
-        encoder._check_parity(model)
+        encoder.is_unbatched = not encoder._matches(model)  # it may read its padding, as ConvBERT does
+        if encoder.is_unbatched and not encoder._matches(model):
+            raise LoadError(
+                f"The model in {folder} cannot be served exactly: its vectors are not finite, "
+                "or it prepares its input in a way of its own."
+            )
         return encoder
 
     def forward(
         self, ids: torch.Tensor, mask: torch.Tensor, pooling: PoolingParams | None = None
     ) -> torch.Tensor:
-        return self._pool(self.first({"input_ids": ids, "attention_mask": mask}), pooling)
+        inputs = {"input_ids": ids, "attention_mask": mask}
+        return self.run_rows(lambda rows: self._pool(self.first(rows), pooling), inputs)
 
     def enable_packing(self) -> bool:
         """Prepare the encoder for `run_packed` if that matches `run_padded`, and return whether it does."""
@@ -88,8 +94,8 @@ class SentenceEncoder(Encoder):
         tokenizer = self.input_tokenizer.with_settings(prompt.max_length or self.max_length, prompt.text)
         return [item.ids for item in tokenizer.encode(TEST_TEXTS, truncate=True)]
 
-    def _check_parity(self, model: SentenceTransformer) -> None:
-        """Raise unless our embeddings match the library's, for each prompt that differs from the default."""
+    def _matches(self, model: SentenceTransformer) -> bool:
+        """Return whether our embeddings are the library's, for each prompt that differs from the default."""
         methods: dict[str | None, Any] = {
             None: model.encode,
             "query": model.encode_query,
@@ -102,10 +108,8 @@ class SentenceEncoder(Encoder):
             ours = self.run_padded(self._test_inputs(name), pooling=prompt.pooling)
             theirs = encode(TEST_TEXTS, batch_size=1, show_progress_bar=False)  # so, without padding
             if not same_direction(ours, theirs, self.transformer.dtype):
-                raise LoadError(
-                    f"The model in {self.transformer.name_or_path} cannot be served exactly: its vectors are "
-                    "not finite, or it prepares its input in a way of its own."
-                )
+                return False
+        return True
 
 
 def _upcast(value: object) -> object:

@@ -26,8 +26,6 @@ from app.sources.model_config import check_not_adapter
 class SequenceClassifier(Encoder):
     """An encoder with a classification head. It is the base of the router's and the reranker's."""
 
-    is_unbatched = False  # whether rows run one by one, because padding would change their logits
-
     def __init__(self, transformer: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__(transformer, tokenizer)
         # A decoder's head reads the last token that is not the config's `pad_token_id`, whatever the
@@ -44,11 +42,7 @@ class SequenceClassifier(Encoder):
         """Return [rows, labels] for right-padded ids. `others` are more inputs of the same shape."""
         if self.head_pad_id is not None:
             ids = ids.masked_fill(mask == 0, self.head_pad_id)
-        inputs = {"input_ids": ids, "attention_mask": mask} | others
-        if not self.is_unbatched:
-            return self._run(inputs)
-        rows = enumerate(mask.sum(dim=1).tolist())
-        return torch.cat([self._run({k: v[i : i + 1, :end] for k, v in inputs.items()}) for i, end in rows])
+        return self.run_rows(self._run, {"input_ids": ids, "attention_mask": mask} | others)
 
     @torch.inference_mode()
     def check_padding(self) -> None:
@@ -57,7 +51,7 @@ class SequenceClassifier(Encoder):
         self.is_unbatched = True
         if not self.transformer.config.is_encoder_decoder:  # whose head needs as many EOS tokens in each row
             alone, self.is_unbatched = self.logits(*inputs).float().cpu(), False
-            tolerance = 1e-4 if self.transformer.dtype == torch.float32 else 5e-2
+            tolerance = 1e-3 if self.transformer.dtype == torch.float32 else 5e-2
             self.is_unbatched = not np.allclose(
                 self.logits(*inputs).float().cpu(), alone, tolerance, tolerance
             )

@@ -36,7 +36,6 @@ class RouterModel(NamedTuple):
     head_key: object = None  # its repr goes into the fingerprint, where the weights do not determine the head
     min_confidence: float | None = None
     warnings: tuple[str, ...] = ()
-    is_unbatched: bool = False  # then its shapes depend on its inputs' values, which no graph can follow
 
 
 def load_router_model(
@@ -70,7 +69,7 @@ def load_router_model(
     tokenizer = RouterTokenizer.for_encoder(classifier, config, RouterInputSpec())
     logit_head = LogitHead.from_config(classifier.transformer.config)
     padding = classifier.head_pad_id, classifier.is_unbatched
-    return RouterModel(tokenizer, eager, logit_head, padding, is_unbatched=classifier.is_unbatched)
+    return RouterModel(tokenizer, eager, logit_head, padding)
 
 
 def _from_factory(

@@ -11,6 +11,7 @@ from app.config import RouterConfig
 from app.devices import dtype_name, pick_device
 from app.encoders.micro_batches import token_budget
 from app.encoders.models.checkpoint import copy_mapped_weights, pick_encoder_dtype
+from app.encoders.models.encoder import Encoder
 from app.encoders.onnx_graph import OnnxGraph, load_graph
 from app.encoders.router import storage
 from app.encoders.router.compiled_runner import CompiledRunner, capture_shapes
@@ -32,7 +33,8 @@ def load_classifier(name: str, config: RouterConfig, folder: Path, threads: int)
     runtime = _pick_runtime(config, device, dtype)
     parts = load_router_model(config, folder, device, dtype)
     eager, tokenizer = parts.eager, parts.tokenizer
-    runtime = "eager" if parts.is_unbatched else runtime
+    if isinstance(eager.module, Encoder) and eager.module.is_unbatched:
+        runtime = "eager"  # its shapes depend on its inputs' values, which no graph can follow
     buckets = sorted({min(bucket, tokenizer.max_length) for bucket in config.buckets})
 
     unbatched, batched = checks_for_buckets(eager.run, tokenizer, buckets, dtype)
