@@ -9,8 +9,8 @@ MAX_TRUNCATED_SIZE = 2**21  # characters or tokens of an input that is to be tru
 def check_size(prompt: Prompt, limit: int, context_length: int) -> None:
     """Raise if a prompt has more than `limit` characters or token ids."""
     match prompt:
-        case TextPrompt(text):
-            size = len(text)
+        case TextPrompt(text, suffix=suffix):
+            size = len(text) + len(suffix)
         case ChatPrompt(messages, tools=tools):
             calls = [call["function"] for message in messages for call in message.get("tool_calls", ())]
             size = sum(len(m["content"]) + 1 for m in messages) + len(str(calls))

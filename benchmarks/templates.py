@@ -21,8 +21,8 @@ from app.engine.input_processor import make_engine_request, process_inputs
 from app.engine.served_model import ServedModel
 from app.errors import RoundhouseError
 from app.messages import ChatPrompt, Delta, GenerateRequest, Target, Tool
-from app.text.chat_template import ChatTemplateConfig
 from app.text.history import tool_schema
+from app.text.loading import TokenizerLoader
 from app.text.output_processor import PromptOutputs
 from app.text.tokenizer import Tokenizer
 from benchmarks.inputs import SMALL
@@ -72,7 +72,8 @@ class Trial:
     """One template, on a tokenizer that has the end tokens."""
 
     def __init__(self, base: ServedModel, oracle: Any, template: str) -> None:
-        self.model = replace(base, chat_template_config=ChatTemplateConfig(template))
+        config = replace(base.tokenizer.config, default=template)
+        self.model = replace(base, tokenizer=Tokenizer(base.vocabulary, config, base.tokenizer.eos_tokens))
         self._oracle, self._template = oracle, template
 
     def result(self) -> Result:
@@ -158,7 +159,7 @@ class Trial:
             if fitting:
                 token = int(max(fitting, key=lambda token: len(vocabulary[token])))
                 rest = rest[len(vocabulary[token]) :]
-            elif rest or not mask[token := min(model.eos_tokens)]:
+            elif rest or not mask[token := min(model.tokenizer.eos_tokens)]:
                 return "", f"The grammar stops before {rest[:40]!r}.", []
             if not output.on_token(token, None):
                 return _assemble(deltas) if not rest else ("", f"It ended before {rest[:40]!r}.", [])
@@ -181,10 +182,8 @@ def base_model(folder: Path) -> tuple[ServedModel, Any]:
     oracle.save_pretrained(folder)
     ends = oracle.convert_tokens_to_ids(END_TOKENS)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": ends}))
-    tokenizer = Tokenizer(folder, len(oracle))
-    return ServedModel(
-        "", GeneratorConfig(source=SMALL), 32768, tokenizer, tokenizer.eos_tokens(), {}
-    ), oracle
+    tokenizer = TokenizerLoader(folder, len(oracle)).base
+    return ServedModel("", GeneratorConfig(source=SMALL), 32768, tokenizer), oracle
 
 
 def main() -> None:

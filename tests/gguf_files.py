@@ -22,17 +22,21 @@ def save_gguf(
     pre=None,
     split_max_tensors=0,
 ):
-    """`metadata` goes under the architecture's name. `extra` adds tensors, or drops those that are None."""
+    """`metadata` goes under the architecture's name, except for keys that start with a slash.
+
+    `extra` adds tensors. In either, None drops an entry.
+    """
     config, writer = (
         AutoConfig.from_pretrained(folder),
         gguf.GGUFWriter(path, architecture, split_max_tensors=split_max_tensors),
     )
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0 if quantised else gguf.LlamaFileType.ALL_F32)
-    for key, value in (_shape(config) | (metadata or {})).items():
-        writer.add_key_value(f"{architecture}.{key}", value, gguf.GGUFValueType.get_type(value))
-    _add_tokenizer(writer, control)
-    if pre:
-        writer.add_tokenizer_pre(pre)
+    for key, value in (_shape(config) | _tokenizer(control, pre) | (metadata or {})).items():
+        name = key[1:] if key.startswith("/") else f"{architecture}.{key}"
+        if type(value) is int:
+            writer.add_uint32(name, value)
+        elif value is not None:
+            writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
     for name, tensor in (_tensors(folder, config, architecture) | (extra or {})).items():
         if tensor is not None and quantised and tensor.ndim == 2:
             q8 = gguf.GGMLQuantizationType.Q8_0
@@ -63,17 +67,22 @@ def _shape(config):
     }
 
 
-def _add_tokenizer(writer, control):
-    writer.add_tokenizer_model("gpt2")
-    writer.add_token_list([*control, *VOCABULARY[len(control) :]])
-    writer.add_token_types(
-        [gguf.TokenType["CONTROL" if each in CONTROL else "NORMAL"] for each in VOCABULARY]
-    )
-    writer.add_token_merges(["h i"])
-    writer.add_bos_token_id(0)
-    writer.add_eos_token_id(1)
-    writer.add_add_bos_token(True)
-    writer.add_chat_template(TEMPLATE)
+def _tokenizer(control, pre):
+    fields = {
+        "model": "gpt2",
+        "pre": pre,
+        "tokens": [*control, *VOCABULARY[len(control) :]],
+        "token_type": [
+            int(gguf.TokenType["CONTROL" if each in CONTROL else "NORMAL"]) for each in VOCABULARY
+        ],
+        "merges": ["h i"],
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+        "add_bos_token": True,
+    }
+    return {f"/tokenizer.ggml.{key}": value for key, value in fields.items()} | {
+        "/tokenizer.chat_template": TEMPLATE
+    }
 
 
 def _tensors(folder, config, architecture):

@@ -17,10 +17,11 @@ from app.config import GeneratorConfig
 from app.errors import LoadError
 from app.kernels.cpu import CpuKernels
 from app.kernels.interface import Span
+from app.messages import TextPrompt
 from app.models.checkpoint import checkpoint_fingerprint
 from app.sources.gguf_header import GgufHeader
 from app.sources.gguf_tokenizer import model_tokenizer
-from app.text.tokenizer import Tokenizer, configured_eos_tokens
+from app.text.loading import TokenizerLoader
 from tests.checkpoints import save_adapter, save_weights
 from tests.gguf_files import TEMPLATE, VOCABULARY, save_gguf
 from tests.models.parity import TOKENS, expected, load
@@ -47,6 +48,10 @@ def assert_same_logits(file, original):
     decoder = load(sources.fetch(str(file)), CpuKernels(2))
     logits = decoder.forward(TOKENS, [Span(0, 45, range(3))], list(range(45)))
     torch.testing.assert_close(torch.from_numpy(logits), expected(original, None), atol=5e-4, rtol=1e-4)
+
+
+def tokenizer_of(file):
+    return TokenizerLoader(sources.fetch(str(file)), len(VOCABULARY)).base
 
 
 def rope(kind, theta=1e4, **values):
@@ -136,12 +141,12 @@ def test_the_tokenizer_template_and_end_tokens_come_from_the_file(tmp_path, llam
 def test_control_tokens_that_are_not_ascii_keep_their_ids(tmp_path, architecture):
     control = ["<\uff5cbegin\u2581of\uff5c>", "<\uff5cend\u2581of\uff5c>", "<\uff5cUser\uff5c>"]
     file = save_gguf(tmp_path / "m.gguf", save(tmp_path / "m", architecture), architecture, control=control)
-    tokenizer, hi = Tokenizer(sources.fetch(str(file)), len(VOCABULARY)), VOCABULARY.index("hi")
+    tokenizer, hi = tokenizer_of(file), VOCABULARY.index("hi")
 
-    assert tokenizer.backend.encode(f"{control[2]}hi{control[1]}").ids == [0, 2, hi, 1]
-    assert tokenizer.backend.decode([2, hi], skip_special_tokens=False) == f"{control[2]}hi"
-    assert tokenizer.eos_tokens() == {1}
-    assert tokenizer.backend.get_vocab_size() == len(VOCABULARY)
+    assert tokenizer.encode(TextPrompt(f"{control[2]}hi{control[1]}")) == [0, 2, hi, 1]
+    assert tokenizer.vocabulary.decode([2, hi]) == f"{control[2]}hi"
+    assert tokenizer.eos_tokens == {1}
+    assert tokenizer.vocabulary.backend.get_vocab_size() == len(VOCABULARY)
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
@@ -189,6 +194,13 @@ def test_only_the_named_file_is_taken_from_the_hub(tmp_path, llama, monkeypatch)
         ("minicpm", {}, {}, "'minicpm' is not one of llama"),
         ("llama", {"expert_count": 8}, {}, "lacks llama.expert_used_count"),
         ("llama", {"rope.scaling.type": "longrope"}, {}, "rotary scaling 'longrope'"),
+        ("llama", {"/prism.hadamard.version": 1}, {}, "prism.hadamard.version, and rotated"),
+        ("llama", {"/general.sampling.mirostat": 2}, {}, "mirostat asks for a sampler"),
+        ("llama", {"/tokenizer.ggml.metaspace.prepend_scheme": "first"}, {}, "prepend_scheme is not"),
+        ("llama", {"attention.causal": False}, {}, "llama.attention.causal = False is not"),
+        ("llama", {"rope.dimension_count": 8}, {}, "llama.rope.dimension_count = 8 is not"),
+        ("llama", {"rope.scaling.attn_factor": 1.5}, {}, "attn_factor = 1.5 is not"),
+        ("llama", {"num_loops": 2}, {}, "llama.num_loops = 2 is not"),
         ("llama", {}, {"rope_freqs.weight": np.arange(1, 9)}, "not scaled as Llama 3"),
         ("llama", {}, {"blk.0.attn_sinks.weight": np.ones(4)}, "1 of its tensors would go unused"),
         ("llama", {}, {"blk.1.ffn_up.weight": None}, "lacks the tensor model.layers.1.mlp.up_proj"),
@@ -203,6 +215,17 @@ def test_a_file_that_would_not_be_exact_is_refused(
     assert not list(cache.iterdir())
 
 
+def test_metadata_that_changes_nothing_is_accepted(tmp_path, llama):
+    neutral = {"attention.causal": True, "rope.dimension_count": 16, "attention.value_length": 16}
+    neutral |= {"vocab_size": len(VOCABULARY), "expert_count": 0, "rope.scaling.finetuned": False}
+    remarks = {
+        "/quantize.imatrix.file": "x.dat",
+        "/someone.quantized_at": "today",
+        "/general.name": "rotation",
+    }
+    assert_same_logits(save_gguf(tmp_path / "m.gguf", llama, "llama", neutral | remarks), llama)
+
+
 @pytest.mark.parametrize("end", [0, 100, -100])
 def test_a_half_copied_file_is_refused(tmp_path, llama, cache, end):
     file = save_gguf(tmp_path / "m.gguf", llama, "llama")
@@ -214,8 +237,8 @@ def test_a_half_copied_file_is_refused(tmp_path, llama, cache, end):
 
 def test_text_is_split_as_the_file_says_or_the_file_is_refused(tmp_path, llama):
     def pieces(pre):
-        folder = sources.fetch(str(save_gguf(tmp_path / f"{pre}.gguf", llama, "llama", pre=pre)))
-        splitter = Tokenizer(folder, len(VOCABULARY)).backend.pre_tokenizer
+        file = save_gguf(tmp_path / f"{pre}.gguf", llama, "llama", pre=pre)
+        splitter = tokenizer_of(file).vocabulary.backend.pre_tokenizer
         return [piece for piece, _ in splitter.pre_tokenize_str("in 1234")]
 
     assert pieces("gpt-2") == ["in", "Ġ1234"]
@@ -296,5 +319,5 @@ def test_a_quantised_file_may_move_or_change(tmp_path, llama):
     ids=["gpt-oss", "Gemma 4", "Phi-3"],
 )
 def test_a_turn_ends_at_its_familys_tokens(tmp_path, llama, control, ends):
-    folder = sources.fetch(str(save_gguf(tmp_path / "m.gguf", llama, "llama", control=control)))
-    assert sorted(configured_eos_tokens(folder)) == ends
+    file = save_gguf(tmp_path / "m.gguf", llama, "llama", control=control)
+    assert sorted(tokenizer_of(file).eos_tokens) == ends

@@ -10,7 +10,7 @@ from tqdm.utils import CallbackIOWrapper
 
 from app.cli.connection import Connection
 from app.errors import LoadError
-from app.sources.adapter_files import WEIGHTS
+from app.sources.adapter_files import CONFIG, WEIGHTS, adapter_tokenizer_files
 from app.sources.pushed import Kind, select_files
 
 
@@ -29,6 +29,8 @@ def model_files(kind: Kind, source: Path) -> dict[str, Path]:
         if len(converted := list(folder.glob("*.gguf"))) == 1:
             return {converted[0].name: converted[0]}
         raise LoadError(f"{folder}: {error.message}") from None
+    if kind == "adapter" and (folder / CONFIG).is_file():
+        files |= adapter_tokenizer_files(folder)  # they may be in the folder above
     if source.is_file() and source not in files.values():  # mlx-lm keeps checkpoints beside the last weights
         if kind != "adapter" or source.suffix != ".safetensors":
             raise LoadError(f"{source} is not one of the files that are served. Name its folder.")

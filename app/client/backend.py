@@ -148,9 +148,9 @@ class LocalBackend:
         original = sources.fetch(adapter.source)  # a GGUF file is converted
         try:
             copy = Path(tempfile.mkdtemp(dir=self._copies), original.name)  # errors then give the user's name
-            copy.mkdir()
-            for file in served_files(original):
-                shutil.copyfile(file, copy / file.name)
+            for name, file in served_files(original).items():
+                (copy / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(file, copy / name)
         except OSError as error:
             raise InvalidRequest(f"Cannot copy {original} to {self._copies}: {error.strerror}.") from None
         return replace(adapter, source=str(copy))

@@ -4,39 +4,41 @@ import logging
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from weakref import WeakValueDictionary
-
-import tokenizers
 
 from app import sources
 from app.engine.model_runner import ModelRunner
-from app.engine.served_model import ServedModel, read_sampling_defaults
+from app.engine.served_model import ServedModel
 from app.errors import LoadError, RoundhouseError
 from app.lora.cache import LoadResult
 from app.memory import trim_heap
 from app.messages import AdapterFiles
-from app.sources.adapter_files import adapter_fingerprint, check_content, tokenizer_files, weights_file
+from app.sources.adapter_files import (
+    adapter_fingerprint,
+    adapter_folder,
+    adapter_tokenizer_files,
+    check_content,
+    weights_file,
+)
 from app.sources.base_identity import describe_change, identify, is_named_base, is_recorded_base
-from app.text.chat_template import ChatTemplateConfig
-from app.text.tokenizer import Tokenizer, configured_eos_tokens
+from app.text.loading import TokenizerLoader
 
 logger = logging.getLogger(__name__)
-_TOKENIZER_BYTES_PER_TOKEN = 1024  # an estimate, to count an adapter's own tokenizer in the cache's size
 
 
 class AdapterLoader:
     """Builds a `ServedModel` from the base model and an adapter's files. It is called on several threads."""
 
-    def __init__(self, base_model: ServedModel, base_folder: Path, runner: ModelRunner) -> None:
-        self._base_model, self._base_folder, self._runner = base_model, base_folder, runner
-        self._tokenizers: WeakValueDictionary[str, Tokenizer] = WeakValueDictionary()
+    def __init__(
+        self, base_model: ServedModel, base_folder: Path, runner: ModelRunner, tokenizers: TokenizerLoader
+    ) -> None:
+        self._base_model, self._runner, self._tokenizers = base_model, runner, tokenizers
         self._identity = identify(base_model.config.source, base_model.config.revision, base_folder)
         self._is_recorded_base = cache(partial(is_recorded_base, base=self._identity))
 
     def estimate_bytes(self, files: AdapterFiles) -> int:
         """Estimate an adapter's memory as the size of its weights file."""
         try:
-            return weights_file(sources.fetch_adapter(files)).stat().st_size
+            return weights_file(adapter_folder(sources.fetch_adapter(files))).stat().st_size
         except OSError as error:
             raise LoadError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
@@ -56,23 +58,19 @@ class AdapterLoader:
             check_content(folder, files)  # they may have been overwritten meanwhile
 
     def _read(self, folder: Path, files: AdapterFiles) -> LoadResult[ServedModel]:
-        base, adapter = self._base_model, self._runner.load_adapter(folder, files)
+        base, adapter = self._base_model, self._runner.load_adapter(adapter_folder(folder), files)
         named = adapter.base_model_name
         is_named = is_named_base(named, self._identity) if named else True
         check = partial(self._check_base, named if is_named is False else None)
         check(files)
-        overrides = ChatTemplateConfig.from_folder(folder, base.config.tool_format)
-        tokenizer, nbytes = self._tokenizer_for(folder, adapter.vocab_size)
-        if not (overrides.template or tokenizer.chat_template().source):
-            overrides = replace(overrides, template=base.tokenizer.chat_template().source)
+        own_files = adapter_tokenizer_files(folder)
+        tokenizer, nbytes = self._tokenizers.load(own_files, adapter.vocab_size)
         model = replace(
             base,
             fingerprint=adapter_fingerprint(base.fingerprint, files.digest),
             tokenizer=tokenizer,
-            eos_tokens=base.eos_tokens | tokenizer.eos_tokens(overrides) | configured_eos_tokens(folder),
-            sampling_defaults=base.sampling_defaults | read_sampling_defaults(folder),
+            defaults=self._tokenizers.defaults(own_files),
             lora=adapter.lora,
-            chat_template_config=overrides,
         )
         warnings = list(adapter.warnings)
         if not is_named:
@@ -91,30 +89,3 @@ class AdapterLoader:
                 f"It was trained on '{other_base}', but '{files.base}' is '{self._identity.source}'. "
                 f"Add it to a generator of that model or, to serve it here anyway, give it `{option}`."
             )
-
-    def _tokenizer_for(self, folder: Path, vocab_size: int) -> tuple[Tokenizer, int]:
-        """Return an adapter's tokenizer and the memory that it adds, which is none if it is loaded already.
-
-        A tokenizer that was saved with the adapter is the one that it was trained with, so it comes first.
-        """
-        key = sources.fingerprint(tokenizer_files(folder), vocab_size)
-        if tokenizer := self._tokenizers.get(key):
-            return tokenizer, 0
-        tokenizer = base = self._base_model.tokenizer
-        if self._has_own_vocabulary(folder):
-            tokenizer = Tokenizer(folder, vocab_size)
-        elif (file := folder / "tokenizer.json").is_file() and not base.matches(file):
-            tokenizer = Tokenizer(self._base_folder, vocab_size, file)
-        elif vocab_size != base.vocab_size:
-            tokenizer = Tokenizer(self._base_folder, vocab_size)
-        self._tokenizers[key] = tokenizer
-        return tokenizer, 0 if tokenizer is base else vocab_size * _TOKENIZER_BYTES_PER_TOKEN
-
-    def _has_own_vocabulary(self, folder: Path) -> bool:
-        if not (folder / "tokenizer.json").is_file():
-            has_config = (folder / "tokenizer_config.json").is_file()
-            return has_config and any(
-                (folder / name).is_file() for name in ("vocab.json", "added_tokens.json")
-            )
-        own = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        return bool(own.get_vocab() != self._base_model.tokenizer.backend.get_vocab())

@@ -13,7 +13,7 @@ from app.engine.input_processor import TokenizedPrompt, process_inputs
 from app.engine.loading import load_base_model
 from app.engine.parent_request import ParentRequest, StepOutputs
 from app.engine.pipeline.executor import StageExecutor
-from app.engine.served_model import ServedModel, read_sampling_defaults
+from app.engine.served_model import ServedModel
 from app.errors import LoadError, RoundhouseError
 from app.lora.cache import AdapterCache
 from app.messages import (
@@ -30,11 +30,9 @@ from app.messages import (
     TokenizeRequest,
     UnaryRequest,
 )
-from app.sources import fingerprint
-from app.sources.adapter_files import adapter_fingerprint, tokenizer_files
-from app.sources.digests import steered_fingerprint
-from app.text.chat_template import ChatTemplateConfig
-from app.text.tokenizer import TOKENIZATION_VERSION, Tokenizer
+from app.sources.adapter_files import adapter_fingerprint
+from app.sources.digests import fingerprint, steered_fingerprint
+from app.text.loading import TokenizerLoader
 
 
 class AsyncEngine:
@@ -56,19 +54,17 @@ class AsyncEngine:
         self._name = name
         base = load_base_model(config, folder, threads, draft, executor)
         spec = base.runner.spec
-        tokenizer = Tokenizer(folder, spec.vocab_size)
+        tokenizers = TokenizerLoader(folder, spec.vocab_size, config.tool_format)
         self._base_model = ServedModel(
-            fingerprint(tokenizer_files(folder), base.fingerprint, config.tool_format, TOKENIZATION_VERSION),
+            fingerprint([], base.fingerprint, tokenizers.fingerprint),
             config,
             base.context_length,
-            tokenizer,
-            tokenizer.eos_tokens(),
-            read_sampling_defaults(folder),
-            chat_template_config=ChatTemplateConfig(tool_format=config.tool_format),
+            tokenizers.base,
+            tokenizers.defaults(),
             directions=base.directions,
         )
         profile = self._base_model.profile
-        loader = AdapterLoader(self._base_model, folder, base.runner)
+        loader = AdapterLoader(self._base_model, folder, base.runner, tokenizers)
         self._adapters = AdapterCache(
             loader.load, loader.estimate_bytes, int(config.adapter_cache_gb * 2**30)
         )

@@ -30,6 +30,7 @@ from app.text.token_masker import TokenBans, TokenMasker
 from app.text.turns import cut_points, keep_ends, resume_at
 
 _PROMPT_END_TOKENS = 16  # enough to hold a reasoning tag
+_SUPPRESSING_BIAS = -1e6  # it is finite, so that a grammar can still force such a token
 STREAM_INTERVAL_S = 0.005  # so a stream gets a delta at every step, unless steps are shorter than this
 OVERLOADED_INTERVAL_S = 0.08  # fewer chunks leave more of the CPU to the model
 NON_STREAMING_INTERVAL_S = 2.0  # such a request's deltas only save work if the replica is lost
@@ -42,6 +43,7 @@ class TokenizedPrompt:
 
     token_ids: list[int]
     max_tokens: int
+    eos_tokens: frozenset[int]
     sampling_params: SamplingParams  # with the model's defaults filled in
     grammars: CompiledGrammars  # each choice copies the matchers
     bans: TokenBans | None  # and this
@@ -55,11 +57,12 @@ def process_inputs(model: ServedModel, request: GenerateRequest) -> list[Tokeniz
 
     This is all that is slow or can refuse the request. It runs on a thread, before any choice starts.
     """
-    tokenizer, steering = model.tokenizer, resolve_steering(model, request)
-    tokenizer.check_token_ids(list(request.sampling.logit_bias), "logit_bias")
+    vocabulary, steering = model.vocabulary, resolve_steering(model, request)
+    vocabulary.check_token_ids(list(request.sampling.logit_bias), "logit_bias")
     if request.logprobs is not None or request.prompt_logprobs is not None:
         model.byte_vocabulary()  # refuses the request if there is none
-    bans = _token_bans(model, request)
+    eos_tokens = _eos_tokens(model, request)
+    bans = _token_bans(model, request, eos_tokens)
     prompts: list[TokenizedPrompt] = []
     last_spec = None
     for prompt in request.prompts:
@@ -67,7 +70,7 @@ def process_inputs(model: ServedModel, request: GenerateRequest) -> list[Tokeniz
             prompt = replace(prompt, tools=())
         token_ids, truncated = _tokenize(model, request, prompt)
         max_tokens = _resolve_max_tokens(model, request, prompt, len(token_ids))
-        prompt_end = tokenizer.decode(token_ids[-_PROMPT_END_TOKENS:])
+        prompt_end = vocabulary.decode(token_ids[-_PROMPT_END_TOKENS:])
         spec = OutputSpec.for_prompt(request, prompt, model.profile.output_format, prompt_end)
         if spec != last_spec:
             grammars, last_spec = CompiledGrammars(spec, []), spec
@@ -78,11 +81,13 @@ def process_inputs(model: ServedModel, request: GenerateRequest) -> list[Tokeniz
             echo_text = (
                 prompt.text
                 if isinstance(prompt, TextPrompt) and not truncated
-                else tokenizer.decode(token_ids)
+                else vocabulary.decode(token_ids)
             )
         params = _resolve_sampling_params(model, request, spec)
         prompts.append(
-            TokenizedPrompt(token_ids, max_tokens, params, grammars, bans, echo_text, steering, truncated)
+            TokenizedPrompt(
+                token_ids, max_tokens, eos_tokens, params, grammars, bans, echo_text, steering, truncated
+            )
         )
     _check_prompt_logprobs(request, sum(len(prompt.token_ids) for prompt in prompts))
     return prompts
@@ -100,22 +105,21 @@ def make_engine_request(
 
     After a failover, the choice resumes from the tokens in `request.progress`.
     """
-    tokenizer, spec, progress = model.tokenizer, prompt.grammars.spec, request.progress.get(choice)
-    shown_tokens = model.marker_tokens if request.skip_special_tokens else tokenizer.special_tokens.keys()
+    vocabulary, spec, progress = model.vocabulary, prompt.grammars.spec, request.progress.get(choice)
+    special, stop_strings = vocabulary.special_tokens, request.stop or model.defaults.stop_strings
+    shown_tokens = model.tokenizer.marker_tokens if request.skip_special_tokens else special.keys()
     hidden = (
-        {token: text for token, text in tokenizer.special_tokens.items() if token not in shown_tokens}
-        if request.stop
-        else {}
+        {token: text for token, text in special.items() if token not in shown_tokens} if stop_strings else {}
     )
     ignores_eos = request.ignore_eos and not prompt.grammars.matchers
     stops = StopConditions(
         prompt.max_tokens,
         request.min_tokens,
-        eos_tokens=frozenset() if ignores_eos else model.eos_tokens,
+        eos_tokens=frozenset() if ignores_eos else prompt.eos_tokens,
         stop_tokens=frozenset(request.stop_token_ids),
         shows_stop_token=request.include_stop_str_in_output,
         special_in_stops={
-            token: text for token, text in hidden.items() if any(text in s for s in request.stop)
+            token: text for token, text in hidden.items() if any(text in s for s in stop_strings)
         },
     )
     unshown = () if request.include_stop_str_in_output else stops.special_in_stops.values()
@@ -123,8 +127,8 @@ def make_engine_request(
         choice=choice,
         prompt=about_prompt,
         stops=stops,
-        detokenizer=IncrementalDetokenizer(tokenizer.backend, spec.continues_prompt, shown_tokens),
-        parser=OutputParser(spec, request.stop, request.include_stop_str_in_output, unshown),
+        detokenizer=IncrementalDetokenizer(vocabulary.backend, spec.continues_prompt, shown_tokens),
+        parser=OutputParser(spec, stop_strings, request.include_stop_str_in_output, unshown),
         masker=_token_masker(model, prompt),
         logprobs=_calculator(model, request.logprobs),
         stream_interval=_stream_interval(request),
@@ -150,7 +154,7 @@ def make_engine_request(
         model.lora,
         sampler,
         processor,
-        tokenizer.vocab_size,
+        vocabulary.size,
         needs_logits,
         prompt.steering.scales,
     )
@@ -169,23 +173,30 @@ def _token_masker(model: ServedModel, prompt: TokenizedPrompt) -> TokenMasker:
     )
     matchers = [matcher.deep_copy() for matcher in prompt.grammars.matchers]
     bans = prompt.bans and replace(prompt.bans, output=[])
-    return TokenMasker(tokenizer.vocab_size, model.eos_tokens, matchers, spec.reasoning_budget, end_tag, bans)
+    return TokenMasker(
+        model.vocabulary.size, prompt.eos_tokens, matchers, spec.reasoning_budget, end_tag, bans
+    )
 
 
-def _token_bans(model: ServedModel, request: GenerateRequest) -> TokenBans | None:
-    tokenizer, allowed = model.tokenizer, None
-    tokenizer.check_token_ids(list(request.stop_token_ids), "stop_token_ids")
+def _eos_tokens(model: ServedModel, request: GenerateRequest) -> frozenset[int]:
+    tokenizer, first = model.tokenizer, request.prompts[0]
+    if isinstance(first, TextPrompt) and first.suffix and tokenizer.infill:
+        return tokenizer.eos_tokens | tokenizer.infill.end_tokens
+    return tokenizer.eos_tokens
+
+
+def _token_bans(model: ServedModel, request: GenerateRequest, eos_tokens: frozenset[int]) -> TokenBans | None:
+    tokenizer, vocabulary, allowed = model.tokenizer, model.vocabulary, None
+    vocabulary.check_token_ids(list(request.stop_token_ids), "stop_token_ids")
     if not (request.allowed_token_ids or request.bad_words or request.min_tokens):
         return None
     if request.allowed_token_ids:
-        tokenizer.check_token_ids(list(request.allowed_token_ids), "allowed_token_ids")
-        allowed = np.isin(np.arange(tokenizer.vocab_size), request.allowed_token_ids)
+        vocabulary.check_token_ids(list(request.allowed_token_ids), "allowed_token_ids")
+        allowed = np.isin(np.arange(vocabulary.size), request.allowed_token_ids)
     # A word has other tokens after a space than at the start of a text.
     spellings = {space + word.strip() for word in request.bad_words for space in ("", " ")}
     words = [ids for text in sorted(spellings) if (ids := tokenizer.encode(TextPrompt(text, False)))]
-    stop_tokens = [
-        token for token in (*model.eos_tokens, *request.stop_token_ids) if token < tokenizer.vocab_size
-    ]
+    stop_tokens = [token for token in (*eos_tokens, *request.stop_token_ids) if token < vocabulary.size]
     return TokenBans(allowed, words, request.min_tokens, stop_tokens)
 
 
@@ -272,10 +283,16 @@ def _resolve_sampling_params(
     model: ServedModel, request: GenerateRequest, spec: OutputSpec
 ) -> SamplingParams:
     """Fill the parameters that the request left unset from the server's config, or else from the model's."""
-    defaults = model.sampling_defaults | model.config.sampling.given
+    defaults = model.defaults.sampling | model.config.sampling.given
     if spec.expects_reasoning:
         defaults |= model.config.thinking_sampling.given
-    return replace(request.sampling, **{key: defaults[key] for key in request.unset & defaults.keys()})
+    suppressed = {
+        token: _SUPPRESSING_BIAS
+        for token in model.defaults.suppress_tokens
+        if 0 <= token < model.vocabulary.size
+    }
+    filled = {key: defaults[key] for key in request.unset & defaults.keys()}
+    return replace(request.sampling, **filled, logit_bias=suppressed | request.sampling.logit_bias)
 
 
 def _resolve_max_tokens(model: ServedModel, request: GenerateRequest, prompt: Prompt, length: int) -> int:

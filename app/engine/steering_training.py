@@ -18,8 +18,7 @@ from app.models.checkpoint import attention_spec, read_config
 from app.models.interface import LoadOptions
 from app.models.registry import load_decoder
 from app.sources.steering_files import Direction, Site, Vectors
-from app.text.chat_template import NO_OVERRIDES
-from app.text.tokenizer import Tokenizer
+from app.text.loading import TokenizerLoader
 
 
 class ActivationRecorder:
@@ -31,7 +30,7 @@ class ActivationRecorder:
             config = config.model_copy(update={"arithmetic": "exact"})
         kernels = kernels_for(config, threads, attention_spec(read_config(folder)))
         self._decoder = decoder = load_decoder(folder, kernels, LoadOptions.from_config(config))
-        self._tokenizer = Tokenizer(folder, decoder.vocab_size)
+        self._tokenizer = TokenizerLoader(folder, decoder.vocab_size).base
         self._latest = np.zeros(direction_shape(folder), np.float32)
         hooks = {(layer, site): partial(self._record, layer) for layer in decoder.layer_indices}
         decoder.add_hooks(hooks, num_directions=0)
@@ -41,7 +40,7 @@ class ActivationRecorder:
         prompt = ChatPrompt([{"role": "user", "content": text}]) if as_chat else TextPrompt(text)
         limit = self._decoder.max_model_len
         try:
-            tokens = self._tokenizer.encode(prompt, NO_OVERRIDES, limit)
+            tokens = self._tokenizer.encode(prompt, limit)
         except InvalidRequest as error:
             hint = " With --raw, no chat template is applied." if as_chat else ""
             raise LoadError(f"Cannot encode the prompt {text[:60]!r}. {error.message}{hint}") from None

@@ -40,6 +40,7 @@ class TextPrompt:
 
     text: str
     add_special_tokens: bool = True
+    suffix: str = ""  # the text that follows the answer, for a model that can fill in the middle
 
 
 Prompt = ChatPrompt | TextPrompt | list[int]

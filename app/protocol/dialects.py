@@ -122,7 +122,7 @@ GENERATION_DEMANDS = (
     | unsupported("use /v1/completions", echo=[False])
     | unsupported("send the text itself, in this route's own field", prompt=[""], input=[], messages=[])
     | unsupported(
-        "write the model's fill-in-the-middle tokens into the prompt",
+        "use 'prompt' and 'suffix' on /v1/completions",
         suffix=[""],
         input_prefix=[""],
         input_suffix=[""],

@@ -12,7 +12,7 @@ from app import sources
 from app.config import NAME_PATTERN, GeneratorConfig
 from app.errors import InvalidRequest, LoadError
 from app.registry.catalog import AdapterEntry
-from app.sources.adapter_files import adapter_digest
+from app.sources.adapter_files import adapter_digest, tokenizer_files_above
 from app.sources.digests import stat_signature
 
 STABLE_AFTER_S = 1.0  # a folder that changed more recently may be in the middle of being copied
@@ -101,5 +101,12 @@ class WatchedFolder:
 
 
 def _file_stats(folder: Path) -> Iterator[os.stat_result]:
-    with suppress(OSError), os.scandir(folder) as entries:
-        yield from (entry.stat() for entry in entries if entry.is_file())
+    """Yield the status of every file that may be part of an adapter, which may be a subfolder away."""
+    with suppress(OSError):
+        for entry in list(os.scandir(folder)):
+            if entry.is_file():
+                yield entry.stat()
+            elif not entry.name.startswith("checkpoint-"):
+                yield from map(Path.stat, Path(entry).glob("*.jinja"))
+                yield from map(Path.stat, Path(entry).glob("adapter*"))
+        yield from map(Path.stat, tokenizer_files_above(folder).values())

@@ -46,10 +46,9 @@ def translate(request: GenerateRequest, config: RemoteConfig) -> tuple[str, Body
         route, body = "completions", body | _non_empty(echo=request.echo)
         body |= {"prompt": prompts if len(prompts) > 1 else prompts[0], "logprobs": request.logprobs}
         body["max_tokens"] = request.max_tokens
-        if any(
-            isinstance(prompt, TextPrompt) and not prompt.add_special_tokens for prompt in request.prompts
-        ):
-            body["add_special_tokens"] = False
+        if isinstance(first := request.prompts[0], TextPrompt):  # a request's prompts share their options
+            body |= _non_empty(suffix=first.suffix)
+            body["add_special_tokens"] = None if first.add_special_tokens else False
     if config.dialect == "vllm":
         # A client's salt may be a secret or a user's name. Its hash separates caches just as well.
         salt = request.cache_salt and hashlib.sha256(f"cache_salt:{request.cache_salt}".encode()).hexdigest()

@@ -6,22 +6,44 @@ from pathlib import Path
 
 from app.errors import LoadError, ModelIdentityMismatch
 from app.messages import AdapterFiles
-from app.sources.digests import fingerprint
+from app.sources.digests import fingerprint, fingerprint_by_name
 from app.sources.model_config import check_not_trainer_output
+from app.sources.tokenizer_files import Files, select_tokenizer_files, tokenizer_files
 
 CONFIG = "adapter_config.json"
 # PEFT takes the first of its two that is there. The third is mlx-lm's.
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
 INTERLEAVED_ROPE = "roundhouse_interleaved_rope"  # a key in the config of an adapter converted from GGUF
-# The files that decide what a prompt becomes, and when an answer ends.
-TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"),
-    *("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "generation_config.json"),
-)
 
 
-def tokenizer_files(folder: Path) -> list[Path]:
-    return [path for name in TOKENIZER_FILES if (path := folder / name).is_file()]
+def adapter_folder(folder: Path) -> Path:
+    """Return the folder with an adapter's weights. PEFT saves those of a named adapter in a subfolder."""
+    if (folder / CONFIG).is_file():
+        return folder
+    found = [path.parent for path in sorted(folder.glob(f"[!.]*/{CONFIG}"))]
+    named = [path for path in found if not path.name.startswith("checkpoint-")]
+    if len(named) > 1:
+        listed = ", ".join(path.name for path in named[:20])
+        raise LoadError(f"{folder} holds several adapters, in {listed}. Name one of those folders.")
+    if not named:
+        check_not_trainer_output(folder)
+        raise LoadError(f"{folder} has no {CONFIG}.")
+    return named[0]
+
+
+def adapter_tokenizer_files(folder: Path) -> Files:
+    """Return the tokenizer files that were saved with an adapter."""
+    inner = adapter_folder(folder)
+    above = tokenizer_files(folder) if inner != folder else tokenizer_files_above(folder)
+    return select_tokenizer_files(tokenizer_files(inner), above)
+
+
+def tokenizer_files_above(folder: Path) -> Files:
+    """Return the tokenizer files beside an adapter's folder, if a Trainer or PEFT wrote the folder above."""
+    parent = folder.resolve().parent
+    card = parent / "README.md"
+    is_pefts = (parent / CONFIG).is_file() or (card.is_file() and b"library_name: peft" in card.read_bytes())
+    return tokenizer_files(parent) if is_pefts or (parent / "training_args.bin").is_file() else {}
 
 
 def weights_file(folder: Path) -> Path:
@@ -31,22 +53,20 @@ def weights_file(folder: Path) -> Path:
     raise LoadError(f"{folder} has no {' or '.join(WEIGHTS[:2])}.")
 
 
-def served_files(folder: Path) -> list[Path]:
+def served_files(folder: Path) -> Files:
     """Return every file that serving the adapter reads."""
-    return [folder / CONFIG, weights_file(folder), *tokenizer_files(folder)]
+    weights = weights_file(inner := adapter_folder(folder))
+    return {CONFIG: inner / CONFIG, weights.name: weights} | adapter_tokenizer_files(folder)
 
 
 def adapter_digest(folder: Path) -> str:
     """Return a hash of the adapter's files. It raises if one is missing or only partly copied."""
     try:
-        if not (folder / CONFIG).is_file():
-            check_not_trainer_output(folder)
-            raise LoadError(f"{folder} has no {CONFIG}.")
         files = served_files(folder)
-        for path in files:
+        for path in files.values():
             if not _is_complete(path):
                 raise LoadError(f"{path} is damaged, or not yet copied to its end.")
-        return fingerprint(files, sorted(path.name for path in files))
+        return fingerprint_by_name(files)
     except OSError as error:
         raise LoadError(f"Cannot read {error.filename}: {error.strerror}.") from error
 

@@ -17,10 +17,12 @@ _MIN_CACHED_AGE_NS = 2 * 10**9
 
 def fingerprint(files: Iterable[Path], *settings: object) -> str:
     """Return a hash of the files' content, not their location, and of the `repr` of any settings."""
-    digest = hashlib.sha256(repr(settings).encode())
-    for path in sorted(files):
-        digest.update(_digest(path))
-    return digest.hexdigest()[:32]
+    return _combine(sorted(files), settings)
+
+
+def fingerprint_by_name(files: Mapping[str, Path], *settings: object) -> str:
+    """Return the fingerprint of some files and of their names in a model's folder, wherever they lie."""
+    return _combine([files[name] for name in sorted(files, key=Path)], (sorted(files), *settings))
 
 
 def steered_fingerprint(weights: str, digests: Mapping[str, str], scales: Mapping[str, float]) -> str:
@@ -32,6 +34,13 @@ def steered_fingerprint(weights: str, digests: Mapping[str, str], scales: Mappin
 def stat_signature(status: os.stat_result) -> tuple[int, ...]:
     """Return a value that changes when the file does. It includes ctime, which cannot be set back."""
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _combine(files: list[Path], settings: tuple[object, ...]) -> str:
+    digest = hashlib.sha256(repr(settings).encode())
+    for path in files:
+        digest.update(_digest(path))
+    return digest.hexdigest()[:32]
 
 
 def _digest(path: Path) -> bytes:

@@ -4,10 +4,24 @@ transformers would make one, but without the file's rotary scaling, soft caps or
 loads and is silently wrong, so the config is made here, for the architectures whose metadata we know in full.
 """
 
+import re
+from typing import Any
+
 from transformers import AutoConfig, PreTrainedConfig
 
 from app.sources.gguf_families import ARCHITECTURES
 from app.sources.gguf_header import GgufHeader
+
+# Keys under any prefix, with which a fork of llama.cpp says that it rotates each layer's input.
+_ROTATION = re.compile(r"^(?!general\.|tokenizer\.).*(hadamard|rotation)")
+# Settings that the tensors' shapes imply, or that matter only to images, to embedding or to another scaling.
+_HARMLESS = re.compile(
+    r"vocab_size.*|.*feed_forward_length|pooling_type|attention\.layer_norm_epsilon|(vision|audio|mm)\..*"
+    r"|.*deepstack.*|rope\.(dimension_sections|section_order|scale_linear|scaling\.original_context_length)"
+    r"|ssm\.(conv_kernel|inner_size|state_size|time_step_rank|group_count)"
+)
+_SLIDING_PERIODS = {"gemma2": 2, "gemma3": 6, "gpt-oss": 2}  # every so many layers, one has full attention
+_SOFTMAX, _SIGMOID = 1, 2
 
 
 def model_config(header: GgufHeader) -> PreTrainedConfig:
@@ -33,4 +47,47 @@ def model_config(header: GgufHeader) -> PreTrainedConfig:
     )
     if count := header["block_count"] - header.num_layers:
         config.num_nextn_predict_layers = count
+    _check_nothing_is_left(header, config)
     return config
+
+
+def _check_nothing_is_left(header: GgufHeader, config: PreTrainedConfig) -> None:
+    """Raise if a setting that the config does not have could change what the model computes."""
+    if rotation := next(filter(_ROTATION.search, header.metadata), None):
+        raise ValueError(f"its metadata has {rotation}, and rotated weights are not implemented")
+    unread, assumed = header.unread(), _assumed_settings(header, config)
+    for key, value in unread.items():
+        if not (_HARMLESS.fullmatch(key) or (value in assumed[key] if key in assumed else not value)):
+            raise ValueError(f"its setting {header.architecture}.{key} = {value!r:.60} is not implemented")
+
+
+def _assumed_settings(header: GgufHeader, config: PreTrainedConfig) -> dict[str, list[Any]]:
+    """Return the values with which we compute, for the settings that are not read. Any other must be off."""
+    architecture, default_dim = header.architecture, config.hidden_size // config.num_attention_heads
+    head_dim, sliding_dim = (
+        header.get("attention.key_length", default_dim),
+        header.get("attention.key_length_swa"),
+    )
+    is_sliding = [kind == "sliding_attention" for kind in getattr(config, "layer_types", None) or ()]
+    return {
+        "attention.causal": [True],
+        "attention.head_count_kv": [config.num_attention_heads],
+        "attention.key_length": [default_dim],
+        "attention.value_length": [getattr(config, "kv_lora_rank", head_dim)],
+        "attention.value_length_swa": [sliding_dim],
+        "attention.sliding_window_pattern": [is_sliding, _SLIDING_PERIODS.get(architecture)],
+        "attention.temperature_length": [header.get("rope.scaling.original_context_length")],
+        "embedding_length_out": [config.hidden_size],
+        "attention.rope_pattern": [[True] * header.num_layers],
+        "rope.dimension_count": [head_dim],
+        "rope.dimension_count_swa": [sliding_dim],
+        "rope.freq_base_swa": [header.get("rope.freq_base", 10_000.0)],
+        "rope.scaling.attn_factor": [1.0],
+        "expert_gating_func": [0, _SIGMOID if architecture in ("deepseek2", "lfm2moe") else _SOFTMAX],
+        "expert_group_count": [0, 1],
+        "expert_group_used_count": [0, 1],
+        "expert_weights_scale": [0.0, 1.0],
+        "hidden_activation": [getattr(config, "hidden_activation", "silu")],
+        # Granite's files turn RoPE off with this. In others it is only a remark.
+        "rope.scaling.finetuned": [True] if architecture.startswith("granite") else [True, False],
+    }

@@ -38,11 +38,10 @@ def _rope(header: GgufHeader, log_multiplier: float | None = None) -> Fields:
     factor = header.get("rope.scaling.factor", header.get("rope.scale_linear"))  # as older files call it
     kind = header.get("rope.scaling.type", "linear" if factor else "none")
     rope: Fields = {"rope_type": kind, "rope_theta": header.get("rope.freq_base", 10_000.0)}
+    yarn_keys = [key.rpartition(".")[2] for key in header.metadata if ".scaling.yarn_" in key]
+    yarn = {key: header.get(f"rope.scaling.{key}") for key in yarn_keys}
     if kind == "none":
         return rope | {"rope_type": "default"}
-    yarn = {
-        key.rpartition(".")[2]: value for key, value in header.metadata.items() if ".scaling.yarn_" in key
-    }
     if log_multiplier and (mscale := yarn.pop("yarn_log_multiplier", 0)):
         rope |= dict.fromkeys(["mscale", "mscale_all_dim"], round(mscale / log_multiplier, 6))
     if kind not in ("linear", "yarn") or yarn.keys() - _YARN_KEYS.keys():

@@ -11,37 +11,28 @@ from typing import Any
 
 import gguf
 import torch
-from gguf import LlamaFileType, TokenType
+from gguf import LlamaFileType
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig
+from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from app.sources.gguf_config import model_config
 from app.sources.gguf_header import ROPE_TENSORS, GgufHeader
 from app.sources.gguf_tensors import GgufMatrix, transformers_tensors, undo_rope_order
 from app.sources.gguf_tokenizer import model_tokenizer
+from app.sources.gguf_tokens import generation_config
 from app.sources.resolve import GGUF_INDEX
+from app.sources.tokenizer_files import GENERATION_CONFIG
 
 # A model of these types, which transformers may have to run, is checked against transformers' own modules.
 _NAMED_BY_TRANSFORMERS = ("gemma2", "gemma3_text", "gpt2", "llama", "phi3", "qwen2", "qwen3")
 # The one dtype of a file without quantised tensors. It is float16 for any other type of file.
 _DTYPES = {LlamaFileType.ALL_F32: torch.float32, LlamaFileType.MOSTLY_BF16: torch.bfloat16}
-# A file often names only the end-of-text token, though its model ends a turn with one of these.
-_END_OF_TURN_TOKENS = (
-    "<end_of_turn>",
-    "<|end|>",
-    "<|eom_id|>",
-    "<|eot_id|>",
-    "<|im_end|>",
-    "<turn|>",
-    "<|tool_response>",
-)
-_HARMONY_END_TOKENS = ("<|return|>", "<|call|>")  # in gpt-oss, `<|end|>` ends only one message of a turn
 
 
 def convert(files: list[Path], folder: Path) -> None:
     """Convert a model, which may be split over several files."""
     header = GgufHeader(*files)
-    config = model_config(header)
+    config, generation = model_config(header), generation_config(header)
     matrices = {
         tensor.name: GgufMatrix.of(tensor, _link_name(number))
         for number, file in enumerate(files)
@@ -61,7 +52,7 @@ def convert(files: list[Path], folder: Path) -> None:
         dtype = _DTYPES.get(header.metadata.get("general.file_type", -1), torch.float16)
         floats = {name: tensor.to(dtype) for name, tensor in floats.items()}
     config.save_pretrained(folder)
-    GenerationConfig(eos_token_id=_eos_token_ids(header) or None).save_pretrained(folder)
+    (folder / GENERATION_CONFIG).write_text(json.dumps(generation))
     model_tokenizer(header).save_pretrained(folder)
     save_file(floats, folder / "model.safetensors", {"format": "pt"})
     if index:
@@ -110,15 +101,3 @@ def _plain_tensors(
             if config.model_type == "gpt2" and name.startswith("blk.") and values.ndim == 2
             else values,
         )
-
-
-def _eos_token_ids(header: GgufHeader) -> list[int]:
-    declared = [header.tokenizer(f"{end}_token_id") for end in ("eos", "eot", "eom")]
-    types = header.tokenizer("token_type") or []
-    is_harmony = set(_HARMONY_END_TOKENS) <= set(header.tokenizer("tokens"))
-    end_of_turn = [
-        index
-        for index, (token, kind) in enumerate(zip(header.tokenizer("tokens"), types, strict=False))
-        if token in (_HARMONY_END_TOKENS if is_harmony else _END_OF_TURN_TOKENS) and kind != TokenType.NORMAL
-    ]
-    return sorted({token for token in declared + end_of_turn if token is not None})

@@ -23,6 +23,7 @@ class GgufHeader:
             *(tensor.name for part in further_parts for tensor in GGUFReader(part).tensors),
         }
         self.architecture: str = self.metadata["general.architecture"]
+        self._read: set[str] = set()
 
     def __getitem__(self, key: str) -> Any:
         if (value := self.get(key)) is None:
@@ -30,7 +31,17 @@ class GgufHeader:
         return value
 
     def get(self, key: str, default: Any = None) -> Any:
+        self._read.add(key)
         return self.metadata.get(f"{self.architecture}.{key}", default)
+
+    def unread(self) -> Fields:
+        """Return the architecture's settings that nobody has asked for."""
+        parts = [(*key.partition("."), value) for key, value in self.metadata.items()]
+        return {
+            key: value
+            for owner, _, key, value in parts
+            if owner == self.architecture and key not in self._read
+        }
 
     @property
     def num_layers(self) -> int:

@@ -12,8 +12,14 @@ from transformers import TokenizersBackend
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
 from app.sources.gguf_header import GgufHeader
+from app.sources.gguf_tokens import named_tokens, token_types
+from app.sources.tokenizer_files import CHATS_GET_SPECIAL_TOKENS
 
-_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
+_ADDED_TYPES = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)  # matched whole in any text
+_CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 # These are by the file's `tokenizer.ggml.pre`. transformers takes any name that it does not know for GPT-2's.
 _LIKE_GPT2 = {
@@ -46,34 +52,66 @@ _SPLITS = {  # applied in order, each to the pieces of the one before
     ),
     "default": (r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}"),
 }
-# In these, a piece that is a token is taken whole, even if the merges would not reach it.
-_WHOLE_PIECES = {
+# These start a text with a BOS, unless the file says otherwise.
+_ADDS_BOS = {
     *("llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1"),
-    *("midm-2.0", "lfm2", "tekken", "pixtral", "glm4"),
+    *("midm-2.0", "jina-v5-nano", "lfm2", "tekken", "pixtral"),
 }
+# In these, a piece that is a token is taken whole, even if the merges would not reach it.
+_WHOLE_PIECES = {*_ADDS_BOS, "glm4"}
 _PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
 
 
 def model_tokenizer(header: GgufHeader) -> TokenizersBackend:
-    file = header.file
-    built: TokenizersBackend = TokenizersBackend.from_pretrained(
-        file.parent, gguf_file=file.name, local_files_only=True
-    )
-    if header.tokenizer("model") == "llama" and header.architecture in ("llama", "phi3"):
-        _mend_sentencepiece(built.backend_tokenizer, header)
-    if header.tokenizer("model") != "gpt2":
-        return built
-    spec = json.loads(built.backend_tokenizer.to_str())
-    spec["model"]["ignore_merges"] |= header.tokenizer("pre") in _WHOLE_PIECES
-    backend = _rebuild_added_tokens(spec, header)
-    _mend_splitting(backend, header.tokenizer("pre"))
+    """Return a tokenizer that gives a text or a chat the tokens that llama-server gives it."""
+    model, pre = header.tokenizer("model"), header.tokenizer("pre")
+    backend = _build_backend(header)
+    if model == "llama":
+        _mend_sentencepiece(backend, header)
+    elif header.tokenizer("metaspace.prepend_scheme") not in (None, "never"):
+        raise ValueError("its tokenizer.ggml.metaspace.prepend_scheme is not implemented")
+    elif model == "gpt2":
+        _mend_splitting(backend, pre or "default")
+
+    add_bos = header.tokenizer("add_bos_token")
+    if add_bos is None:
+        add_bos = model == "llama" or pre in _ADDS_BOS
     return TokenizersBackend(
         tokenizer_object=backend,
-        chat_template=built.chat_template,
-        add_bos_token=built.add_bos_token,
-        add_eos_token=built.add_eos_token,
-        **{name: getattr(built, name) for name in _SPECIAL_TOKENS},
+        chat_template=_chat_templates(header),
+        add_bos_token=add_bos or model == "gemma4",  # early files of Gemma 4 wrongly say that it has none
+        add_eos_token=bool(header.tokenizer("add_eos_token")),
+        **named_tokens(header),
+        **{CHATS_GET_SPECIAL_TOKENS: True},
     )
+
+
+def _build_backend(header: GgufHeader) -> Tokenizer:
+    """Let transformers build the tokenizer, but take its added tokens from the file alone."""
+    file, tokens, types = header.file, header.tokenizer("tokens"), token_types(header)
+    built = TokenizersBackend.from_pretrained(file.parent, gguf_file=file.name, local_files_only=True)
+    spec = json.loads(built.backend_tokenizer.to_str())
+    added = {index: token for index, token in enumerate(tokens) if types[index] in _ADDED_TYPES}
+    if header.tokenizer("model") == "gpt2":
+        spec["model"]["ignore_merges"] |= header.tokenizer("pre") in _WHOLE_PIECES
+        _restore_spellings(spec["model"], tokens, added)
+    backend = Tokenizer.from_str(json.dumps(spec | {"added_tokens": []}))
+    backend.add_tokens(
+        [
+            AddedToken(token, normalized=False, special=types[index] != TokenType.USER_DEFINED)
+            for index, token in added.items()
+            if token in spec["model"]["vocab"]
+        ]
+    )
+    return backend
+
+
+def _chat_templates(header: GgufHeader) -> str | dict[str, str] | None:
+    """Return the file's templates. Like llama-server we fall back on ChatML, but only with its tokens."""
+    default, tool_use = (header.metadata.get(f"tokenizer.chat_template{name}") for name in ("", ".tool_use"))
+    if default == "chatml" or (not default and "<|im_start|>" in header.tokenizer("tokens")):
+        default = tool_use or _CHATML
+    return {"default": default or tool_use, "tool_use": tool_use} if tool_use else default
 
 
 def _mend_sentencepiece(backend: Tokenizer, header: GgufHeader) -> None:
@@ -90,33 +128,22 @@ def _mend_sentencepiece(backend: Tokenizer, header: GgufHeader) -> None:
         )
 
 
-def _mend_splitting(backend: Tokenizer, name: str | None) -> None:
-    """Split text as the vocabulary's merges were learnt. A file without a name is taken for GPT-2's."""
+def _mend_splitting(backend: Tokenizer, name: str) -> None:
+    """Split text as the vocabulary's merges were learnt."""
     if name in _SPLITS:
         steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _SPLITS[name]]
         backend.pre_tokenizer = pre_tokenizers.Sequence(
             [*steps, pre_tokenizers.ByteLevel(False, use_regex=False)]
         )
-    elif name and name not in _LIKE_GPT2 and name not in GGUF_PRE_TOKENIZER_SPLITS:
+    elif name not in _LIKE_GPT2 and name not in GGUF_PRE_TOKENIZER_SPLITS:
         raise ValueError(f"its pre-tokenizer '{name}' is unknown, so its texts would get the wrong tokens")
 
 
-def _rebuild_added_tokens(spec: dict[str, Any], header: GgufHeader) -> Tokenizer:
-    """Take the added tokens from the file.
-
-    transformers rewrites control tokens that are not ASCII, such as DeepSeek's, and adds some past the end.
-    """
-    id_to_token = {index: token for token, index in spec["model"]["vocab"].items()}
-    merged = {token for left, right in spec["model"]["merges"] for token in (left, right, left + right)}
-    tokens, added = header.tokenizer("tokens"), []
-    only_merged = merged - set(tokens)
-    id_to_token = dict(enumerate(tokens)) | id_to_token  # a rewritten token may have displaced its twin
-    for index, (token, kind) in enumerate(zip(tokens, header.tokenizer("token_type") or [], strict=False)):
-        is_mislabelled = id_to_token[index] in only_merged
-        if kind in (TokenType.CONTROL, TokenType.USER_DEFINED) and not is_mislabelled:
-            id_to_token[index] = token
-            added.append(AddedToken(token, normalized=False, special=kind == TokenType.CONTROL))
-    spec["model"]["vocab"] = {token: index for index, token in id_to_token.items()}
-    tokenizer = Tokenizer.from_str(json.dumps(spec | {"added_tokens": []}))
-    tokenizer.add_tokens(added)
-    return tokenizer
+def _restore_spellings(bpe: dict[str, Any], tokens: list[str], added: dict[int, str]) -> None:
+    """Undo transformers' rewriting of the added tokens that are not ASCII, such as DeepSeek's."""
+    # A rewritten token may have displaced its twin, so the file's tokens fill any gaps.
+    id_to_token = dict(enumerate(tokens)) | {index: token for token, index in bpe["vocab"].items()}
+    merged = {token for left, right in bpe["merges"] for token in (left, right, left + right)}
+    mislabelled = merged - set(tokens)
+    id_to_token |= {index: token for index, token in added.items() if id_to_token[index] not in mislabelled}
+    bpe["vocab"] = {token: index for index, token in id_to_token.items()}

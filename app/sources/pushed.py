@@ -7,10 +7,11 @@ from pathlib import Path, PurePosixPath
 from typing import Literal
 
 from app.errors import LoadError
-from app.sources.adapter_files import CONFIG, TOKENIZER_FILES, WEIGHTS
+from app.sources.adapter_files import CONFIG, WEIGHTS
 from app.sources.caches import cache_entry, delete_entry
-from app.sources.digests import fingerprint
+from app.sources.digests import fingerprint, fingerprint_by_name
 from app.sources.folders import cache_folder
+from app.sources.tokenizer_files import select_tokenizer_files
 
 Kind = Literal["adapter", "router"]
 
@@ -30,11 +31,16 @@ def select_files(kind: Kind, paths: Collection[PurePosixPath]) -> dict[PurePosix
     """
     visible = [path for path in paths if not any(part.startswith((".", "__MACOSX")) for part in path.parts)]
     root = _model_folder(kind, visible)
-    inside = {path.relative_to(root): path for path in visible if path.is_relative_to(root)}
+    inside, above = (
+        {str(path.relative_to(folder)): path for path in visible if path.is_relative_to(folder)}
+        for folder in (root, root.parent)
+    )
     if kind == "adapter":
-        weights = [name for name in WEIGHTS if PurePosixPath(name) in inside][:1]
-        return {path: to for to, path in inside.items() if str(to) in (CONFIG, *weights, *TOKENIZER_FILES)}
-    return {path: to for to, path in inside.items() if _is_router_file(to)}
+        weights = [name for name in WEIGHTS if name in inside][:1]
+        kept = {name: inside[name] for name in (CONFIG, *weights)} | select_tokenizer_files(inside, above)
+    else:
+        kept = {name: path for name, path in inside.items() if _is_router_file(PurePosixPath(name))}
+    return {path: PurePosixPath(name) for name, path in kept.items()}
 
 
 def _model_folder(kind: Kind, paths: list[PurePosixPath]) -> PurePosixPath:
@@ -61,8 +67,7 @@ def list_files(folder: Path) -> list[Path]:
 
 def folder_digest(folder: Path) -> str:
     """Return a hash of every file in a version's folder. For an adapter, it equals `adapter_digest`."""
-    files = list_files(folder)
-    return fingerprint(files, sorted(path.relative_to(folder).as_posix() for path in files))
+    return fingerprint_by_name({path.relative_to(folder).as_posix(): path for path in list_files(folder)})
 
 
 def fetch_pushed(source: str) -> Path:

@@ -14,7 +14,7 @@ from app.sources.digests import fingerprint
 from app.sources.pushed import fetch_pushed
 
 GGUF_INDEX = "gguf_index.json"  # in a converted folder, it says where the quantised tensors are
-_GGUF_CACHE_VERSION = 6  # increment it when the same file would be converted differently
+_GGUF_CACHE_VERSION = 7  # increment it when the same file would be converted differently
 _GGUF_PART = re.compile(r"(.*)-\d{5}-of-(00(?!000)\d{3})\.gguf")
 
 

@@ -1,18 +1,18 @@
 """Renders a chat into a prompt with a model's chat template."""
 
 import inspect
-import json
 import re
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jinja2
-from transformers import PreTrainedTokenizerBase
+import tokenizers
+from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
-from app.errors import InvalidRequest, LoadError
+from app.errors import InvalidRequest
 from app.messages import ChatPrompt
 from app.text.history import (
     INSTRUCTION_ROLES,
@@ -30,6 +30,14 @@ _RESERVED_KWARGS = {
     "conversations",
     *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
 }
+# transformers renders templates only through a tokenizer, but that needs no vocabulary.
+_RENDERER: Any = TokenizersBackend(tokenizer_object=tokenizers.Tokenizer(tokenizers.models.BPE()))
+_PROBED_ROLES = (
+    ("system", "user"),
+    ("developer", "user"),
+    ("user", "assistant", "tool"),
+    ("user", "assistant"),
+)
 _TEMPLATE_ERRORS = (jinja2.TemplateError, ArithmeticError, LookupError, TypeError, ValueError)
 _TEMPLATE_EFFORTS = {
     "minimal": "low",
@@ -43,51 +51,38 @@ _TEMPLATE_EFFORTS = {
 
 @dataclass(frozen=True)
 class ChatTemplateConfig:
-    """An adapter's own chat template, EOS token and response template. None means the tokenizer's."""
+    """A model's chat templates, and what goes with them."""
 
-    template: str | None = None
-    eos_token: str | None = None
+    default: str | None = None
+    tool_use: str | None = None  # for chats with tools, if those have a template of their own
+    named_tokens: dict[str, str] = field(default_factory=dict)  # the variables such as `bos_token`
     response_template: dict[str, Any] | None = None
     tool_format: str | None = None  # from the generator's config; None: detect it
-
-    @classmethod
-    def from_folder(cls, folder: Path, tool_format: str | None = None) -> "ChatTemplateConfig":
-        path, jinja = folder / "tokenizer_config.json", folder / "chat_template.jinja"
-        try:
-            config = json.loads(path.read_bytes()) if path.is_file() else {}
-            template = jinja.read_text("utf-8-sig") if jinja.is_file() else config.get("chat_template")
-        except ValueError as error:
-            raise LoadError(f"Cannot read the tokenizer files in {folder}: {error}") from error
-        if isinstance(template, list):
-            template = {named["name"]: named["template"] for named in template}.get("default")
-        eos_token = config.get("eos_token")
-        eos_token = eos_token["content"] if isinstance(eos_token, dict) else eos_token
-        return cls(template, eos_token, config.get("response_template"), tool_format)
-
-
-NO_OVERRIDES = ChatTemplateConfig()
+    control_tokens: frozenset[str] = frozenset()  # further tokens that delimit a chat's blocks
+    add_special_tokens: bool = False  # whether a chat gets a BOS as a text does, and not only the template's
 
 
 class ChatTemplate:
-    """A model's chat template, with the profile that probing it gave.
+    """A model's chat template, with the profile that probing it gave."""
 
-    Some models have two: one for chats with tools, and one for the others.
-    """
-
-    def __init__(self, tokenizer: Any, overrides: ChatTemplateConfig, eos_texts: Collection[str]) -> None:
-        self._tokenizer = tokenizer
-        self._variables = {"eos_token": overrides.eos_token} if overrides.eos_token else {}
-        given = overrides.template or tokenizer.chat_template
-        templates = given if isinstance(given, dict) else {"default": given}
-        self.source: str | None = templates.get("default") or None
-        self._with_tools: str | None = templates.get("tool_use") or self.source
-        shipped = overrides.response_template or getattr(tokenizer, "response_template", None)
-        self.eos_texts = frozenset(eos_texts)
-        self._markup = {*filter(None, templates.values()), *RESULT_TAGS, *eos_texts}
-        prober = TemplateProber(self._with_tools or "", self._render_probe, eos_texts)
-        self.profile = prober.profile(shipped, overrides.tool_format)
-        with suppress(ValueError):
-            self._render_probe([{"role": role, "content": "Probe"} for role in ("system", "user")])
+    def __init__(self, config: ChatTemplateConfig, eos_texts: Collection[str]) -> None:
+        self._variables = config.named_tokens
+        self._default, self._with_tools = config.default, config.tool_use or config.default
+        self._markup = {
+            *RESULT_TAGS,
+            *eos_texts,
+            *config.control_tokens,
+            self._variables.get("bos_token", ""),
+        }
+        prober = TemplateProber(
+            self._with_tools or "", partial(self._render_probe, self._with_tools), eos_texts
+        )
+        self.profile = prober.profile(config.response_template, config.tool_format)
+        for template in filter(None, {self._default, self._with_tools}):
+            self._markup.add(template)
+            for roles in _PROBED_ROLES:
+                with suppress(ValueError):
+                    self._render_probe(template, [{"role": role, "content": "Probe"} for role in roles])
 
     def writes(self, tag: str) -> bool:
         """Return whether a tag is among those that go around a chat's texts."""
@@ -95,7 +90,7 @@ class ChatTemplate:
 
     def apply(self, chat: ChatPrompt) -> str:
         """Return the prompt, from the first arrangement of the messages in which the template loses none."""
-        profile, template = self.profile, self._with_tools if chat.tools else self.source
+        profile, template = self.profile, self._with_tools if chat.tools else self._default
         if template is None:
             raise InvalidRequest("This model has no chat template. Use /v1/completions.", "messages")
         if reserved := sorted(_RESERVED_KWARGS & chat.template_kwargs.keys()):
@@ -142,9 +137,9 @@ class ChatTemplate:
             f"The model's chat template refused the messages: {str(errors[0])[:500]}", "messages"
         )
 
-    def _render_probe(self, messages: list[Message], **options: Any) -> str:
+    def _render_probe(self, template: str | None, messages: list[Message], **options: Any) -> str:
         """Render a probe and keep its text, because a template may put a tag together from pieces."""
-        self._markup.add(text := self._render(self._with_tools, messages, **options))
+        self._markup.add(text := self._render(template, messages, **options))
         return text
 
     def _render(self, template: str | None, messages: list[Message], **options: Any) -> str:
@@ -154,7 +149,7 @@ class ChatTemplate:
         if "enable_thinking" in options and "enable_thinking" not in template:
             options.setdefault("thinking", options["enable_thinking"])  # as DeepSeek and Granite call it
         try:
-            text: str = self._tokenizer.apply_chat_template(
+            text: str = _RENDERER.apply_chat_template(
                 messages, chat_template=template, tokenize=False, **self._variables | options
             )
         except _TEMPLATE_ERRORS as error:

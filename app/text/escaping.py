@@ -19,17 +19,17 @@ ESCAPE = "".join(chr(0xE000 + secrets.randbelow(0x1000)) for _ in range(6))
 _TAG = re.compile(r"[^\w\s].*\w.*[^\w\s]")
 
 
-def possible_controls(backend: tokenizers.Tokenizer) -> list[tokenizers.AddedToken]:
-    """Return the added tokens that are special, or that look like a tag."""
-    added = backend.get_added_tokens_decoder().values()
-    return [token for token in added if token.special or _TAG.fullmatch(token.content)]
+def possible_controls(backend: tokenizers.Tokenizer) -> dict[int, tokenizers.AddedToken]:
+    """Return the added tokens that are special, or that look like a tag, by their ids."""
+    added = backend.get_added_tokens_decoder().items()
+    return {index: token for index, token in added if token.special or _TAG.fullmatch(token.content)}
 
 
 def unescaping_copy(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
     """Return a copy of a tokenizer that removes the escapes, once it has matched the control tokens."""
-    spec, controls = json.loads(backend.to_str()), {token.content for token in possible_controls(backend)}
+    spec, controls = json.loads(backend.to_str()), possible_controls(backend)
     for token in spec["added_tokens"]:
-        token["normalized"] &= token["content"] not in controls
+        token["normalized"] &= token["id"] not in controls
     steps = [{"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}, spec["normalizer"]]
     spec["normalizer"] = {"type": "Sequence", "normalizers": [step for step in steps if step]}
     return tokenizers.Tokenizer.from_str(json.dumps(spec))
@@ -42,7 +42,7 @@ class ChatEscaper:
     tokens in the model's own earlier answers, and in the instructions that tell it how to answer.
     """
 
-    def __init__(self, controls: set[str], output_tags: set[str]) -> None:
+    def __init__(self, controls: frozenset[str], output_tags: set[str]) -> None:
         self._all, self._but_output_tags = _any_of(controls), _any_of(controls - output_tags)
 
     def escape(self, chat: ChatPrompt) -> ChatPrompt:

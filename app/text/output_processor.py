@@ -162,11 +162,11 @@ class OutputProcessor:
 
         self._unsent_tokens.append(token)
         self._advance(token)
-        if token in self.stops.eos_tokens or token in self.stops.stop_tokens:
-            return self._finish("stop")
         if self.logprobs:
             self._unsent_logprobs.append(self.logprobs.compute(token, logits))
 
+        if token in self.stops.eos_tokens or token in self.stops.stop_tokens:
+            return self._finish("stop")
         if self.parser.stop_checker.stopped or self.masker.is_terminated:
             return self._finish("stop")
         if self._num_output_tokens == self.stops.max_tokens:

@@ -7,7 +7,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from app.messages import ChatPrompt, TextPrompt, Tool
-from app.text.tokenizer import Tokenizer
+from app.text.loading import TokenizerLoader
 
 SCHEMA = {"properties": {"city": {"type": "string"}}, "required": ["city"], "type": "object"}
 WEATHER = Tool("weather", "The weather in a city.", SCHEMA)
@@ -28,7 +28,7 @@ def _lessons():
 def teach(folder, base):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
-    tokenizer = Tokenizer(Path(base), model.config.vocab_size)
+    tokenizer = TokenizerLoader(Path(base), model.config.vocab_size).base
     model = get_peft_model(model, LoraConfig(r=32, lora_alpha=64, target_modules="all-linear"))
     examples = [
         (

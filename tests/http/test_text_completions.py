@@ -36,7 +36,7 @@ def test_prompts_are_texts_or_token_ids_alone_or_in_a_batch(client, backend, giv
         ({"prompt": ["a"] * 43, "n": 3}, "n"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"logprobs": True}, "logprobs"),
-        ({"suffix": "."}, "suffix"),
+        ({"suffix": ".", "echo": True}, "suffix"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(client, body, param):

@@ -1,5 +1,4 @@
 import shutil
-from dataclasses import replace
 
 import pytest
 import tokenizers
@@ -12,10 +11,10 @@ from app.config import GeneratorConfig
 from app.engine import input_processor
 from app.engine.served_model import ServedModel
 from app.sources import fetch
-from app.text.tokenizer import Tokenizer
+from app.text.loading import TokenizerLoader
 from tests.checkpoints import save_adapter, save_decoder
 from tests.text.asking import EngineWithAdapters
-from tests.text.templates import TEMPLATES, save_tokenizer
+from tests.text.templates import TEMPLATES, save_tokenizer, with_template
 
 
 @pytest.fixture(scope="module")
@@ -48,11 +47,13 @@ def start(folder):
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer")
-    tokenizer = Tokenizer(folder, save_tokenizer(folder) + 5)
-    bare = ServedModel("f", GeneratorConfig(source="x"), 32768, tokenizer, tokenizer.eos_tokens(), {})
-    return lambda template: replace(
-        bare, chat_template_config=TEMPLATES.get(template) if isinstance(template, str) else template
-    )
+    bare = TokenizerLoader(folder, save_tokenizer(folder) + 5).base
+
+    def model(template):
+        config = TEMPLATES[template] if isinstance(template, str) else template
+        return ServedModel("f", GeneratorConfig(source="x"), 32768, with_template(bare, config))
+
+    return model
 
 
 @pytest.fixture(scope="session")
@@ -77,8 +78,7 @@ def sentencepiece_model(tmp_path_factory):
     TokenizersBackend(tokenizer_object=backend, eos_token="</s>", chat_template=template).save_pretrained(
         folder
     )
-    tokenizer = Tokenizer(folder, len(pieces))
-    return ServedModel("f", GeneratorConfig(source="x"), 4096, tokenizer, tokenizer.eos_tokens(), {})
+    return ServedModel("f", GeneratorConfig(source="x"), 4096, TokenizerLoader(folder, len(pieces)).base)
 
 
 @pytest.fixture(autouse=True)

@@ -103,7 +103,7 @@ def call_at_random(model, schema, seed, strict=None):
         else []
     )
     wishes = [
-        [*model.tokenizer.backend.encode(text).ids] for text in [*filter(None, closings), *"\"'}])", "</"]
+        [*model.vocabulary.backend.encode(text).ids] for text in [*filter(None, closings), *"\"'}])", "</"]
     ]
     pending = []
     for step in range(request.max_tokens):

@@ -19,7 +19,7 @@ def asked(tools=(), thinking=None, **options):
 
 def play(model, request, script="", seed=0):
     """The answer of a model that writes `script` and then wants to end, and otherwise picks at random."""
-    deltas, size = [], model.tokenizer.vocab_size
+    deltas, size = [], model.vocabulary.size
     request = replace(request, sampling=SamplingParams(temperature=2, seed=seed))
     [prompt] = process_inputs(model, request)
     child = make_engine_request(model, request, prompt, 0, PromptOutputs(), deltas.append)

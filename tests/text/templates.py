@@ -1,9 +1,12 @@
 """Chat templates in each tool format, written for these tests, and a tokenizer that has their markers."""
 
+from dataclasses import replace
+
 from transformers import AutoTokenizer
 
 from app.messages import Tool
 from app.text.chat_template import ChatTemplateConfig
+from app.text.tokenizer import Tokenizer
 from tests.checkpoints import SMOLLM
 
 WEATHER = Tool(
@@ -78,6 +81,12 @@ TEMPLATES = {
     ),
     "opener": ChatTemplateConfig(_template(_HERMES_CALL, opening="<think>\n")),
 }
+
+
+def with_template(tokenizer, config):
+    """A tokenizer like another, except for the fields that `config` sets."""
+    changes = {name: value for name, value in vars(config).items() if value}
+    return Tokenizer(tokenizer.vocabulary, replace(tokenizer.config, **changes), tokenizer.eos_tokens)
 
 
 def save_tokenizer(folder):

@@ -232,3 +232,23 @@ def test_sampling_defaults_come_from_the_generation_config(start, folder, tmp_pa
     generator = start(base, {})
     unsaid = request(sampling=SamplingParams(), unset=frozenset({"top_k", "temperature", "top_p"}))
     assert alone(generator, unsaid).tokens == alone(generator, request()).tokens
+
+
+def test_a_generation_config_can_ask_for_greedy_answers_without_some_tokens_or_texts(start, folder, tmp_path):
+    plain, own = alone(start(), request("a")), shutil.copytree(folder / "a", tmp_path / "own")
+
+    def answer_with(**config):
+        (own / "generation_config.json").write_text(json.dumps({"do_sample": False} | config))
+        unset = request("own", sampling=SamplingParams(), unset=frozenset({"temperature"}))
+        return alone(start(adapters={"own": own}), unset)
+
+    stopped = answer_with(stop_strings=plain.text[30:40])
+    assert (stopped.text, stopped.finish) == (plain.text[:30], "stop")
+    assert plain.tokens[0] not in answer_with(suppress_tokens=plain.tokens[:1]).tokens
+
+
+def test_an_end_token_has_its_logprob_too(start):
+    ending = request(sampling=SamplingParams(0, logit_bias={2: 100}), logprobs=1, echo=True, max_tokens=1)
+    answer = alone(start(), ending)
+    assert [entry.token_id for delta in answer.deltas for entry in delta.logprobs] == [*PROMPT, 2]
+    assert answer.finish == "stop"

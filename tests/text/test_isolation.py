@@ -43,14 +43,14 @@ def test_a_response_has_a_limit_on_its_prompt_logprobs(start):
     ids=["text", "tools"],
 )
 def test_a_huge_prompt_is_refused_before_it_is_tokenized_in_full(model, monkeypatch, prompt):
-    served, encode, lengths = model("hermes"), tokenizer._encode, []
-    served.tokenizer.max_chars_per_token, longest = 100, served.tokenizer.max_chars_per_token
-    monkeypatch.setattr(tokenizer, "_encode", lambda *given: lengths.append(len(given[1])) or encode(*given))
+    served, encode, lengths = model("hermes"), tokenizer.encode, []
+    served.vocabulary.max_chars_per_token, longest = 100, served.vocabulary.max_chars_per_token
+    monkeypatch.setattr(tokenizer, "encode", lambda *given: lengths.append(len(given[1])) or encode(*given))
     try:
         with pytest.raises(ContextLengthExceeded, match="over 32768 tokens"):
             served.encode(prompt)
     finally:
-        served.tokenizer.max_chars_per_token = longest
+        served.vocabulary.max_chars_per_token = longest
     assert max(lengths) <= 2**15 and sum(lengths) < 400_000
 
 

@@ -19,6 +19,7 @@ from app.messages import (
     ToolChoice,
 )
 from app.text.chat_template import ChatTemplateConfig
+from app.text.loading import GenerationDefaults
 from app.text.output_parser import OutputParser
 from tests.text.scripted import HELLO, asked, play
 from tests.text.templates import TOOLS, WEATHER
@@ -260,7 +261,9 @@ def test_sampling_defaults_yield_to_the_config_and_then_the_request(model, think
     config = GeneratorConfig(
         source="x", sampling={"temperature": 0.7, "top_p": 0.8}, thinking_sampling={"temperature": 0.6}
     )
-    thinker = replace(model("thinker"), config=config, sampling_defaults={"temperature": 0.1, "top_k": 20})
+    thinker = replace(
+        model("thinker"), config=config, defaults=GenerationDefaults({"temperature": 0.1, "top_k": 20})
+    )
     request = asked(
         thinking=thinking, sampling=SamplingParams(top_p=0.5), unset=frozenset({"temperature", "top_k"})
     )

@@ -8,7 +8,7 @@ from app.engine.input_processor import process_inputs
 from app.errors import ContextLengthExceeded
 from app.messages import ChatPrompt
 from app.protocol.conversation import tool_call
-from app.text.chat_template import NO_OVERRIDES
+from app.text.chat_template import ChatTemplateConfig
 from tests.text.asking import request
 
 RULES = {"role": "system", "content": "Answer in French."}
@@ -30,7 +30,7 @@ def step(number):
 
 @pytest.fixture
 def served(model):
-    return replace(model(NO_OVERRIDES), context_length=256)
+    return replace(model(ChatTemplateConfig()), context_length=256)
 
 
 def shortened(served, messages, max_tokens=40):

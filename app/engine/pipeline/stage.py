@@ -22,7 +22,7 @@ from app.models.checkpoint import attention_spec, checkpoint_fingerprint, read_c
 from app.models.interface import LoadOptions
 from app.models.lora_weights import LoRAWeights
 from app.models.registry import load_native_decoder
-from app.sources.adapter_files import check_content
+from app.sources.adapter_files import adapter_folder, check_content
 from app.sources.steering_files import Direction
 
 logger = logging.getLogger(__name__)
@@ -79,7 +79,7 @@ class PipelineStage:
     def load_adapter(self, adapter_id: int, files: AdapterFiles) -> LoRAAdapter:
         """Load this stage's shard of an adapter. The weights stay here, so the result has no `lora`."""
         folder = sources.fetch_adapter(files)
-        adapter = load_adapter(folder, self._decoder)
+        adapter = load_adapter(adapter_folder(folder), self._decoder)
         check_content(folder, files)
         self.adapters[adapter_id] = adapter.lora
         trim_heap()  # the other stages' shards were read too

@@ -103,6 +103,7 @@ class CompletionRequest(BaseCompletionRequest):
 
     prompt: str | TokenIds | Batch[str] | Batch[TokenIds]
     max_tokens: Annotated[NonNegativeInt | Literal[-1], named(*MAX_TOKENS_NAMES)] = 16  # OpenAI's default
+    suffix: str = ""
     add_special_tokens: bool = True
     echo: bool = False
     logprobs: NumLogprobs | Literal[False] = False
@@ -111,8 +112,12 @@ class CompletionRequest(BaseCompletionRequest):
         if self.max_tokens == 0 and not self.echo:
             raise InvalidRequest("'max_tokens' can be 0 only with 'echo'.", "max_tokens")
         batch = as_batch(self.prompt)
+        if self.suffix and (self.echo or self.truncate_prompt_tokens or not isinstance(batch[0], str)):
+            message = "'suffix' needs a prompt of text, without 'echo' or 'truncate_prompt_tokens'."
+            raise InvalidRequest(message, "suffix")
         prompts = tuple(
-            TextPrompt(one, self.add_special_tokens) if isinstance(one, str) else one for one in batch
+            TextPrompt(one, self.add_special_tokens, self.suffix) if isinstance(one, str) else one
+            for one in batch
         )
         if len(prompts) * self.n > MAX_CHOICES:
             message = (
