@@ -6,6 +6,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 INSTALLED := .venv/.installed
 LOG := .venv/install.log
 NODE_MODULES := tests/clients/node_modules
+HARNESS := .venv/harness
 
 .PHONY: serve test test-slow lint install scenarios browser proto
 
@@ -15,7 +16,7 @@ serve: $(INSTALLED)
 test: lint browser
 	$(PYTEST) -m 'not slow'
 
-test-slow: browser $(NODE_MODULES)
+test-slow: browser $(NODE_MODULES) $(HARNESS)
 	$(PYTEST) -m slow
 
 scenarios: $(INSTALLED)
@@ -47,6 +48,11 @@ browser: $(INSTALLED)
 $(NODE_MODULES): tests/clients/package.json
 	@command -v npm >/dev/null || { apt-get update -qq && apt-get install -qq --yes npm >/dev/null; }
 	cd tests/clients && npm install --no-package-lock --no-audit --no-fund --ignore-scripts
+	@touch $@
+
+# One test runs lm-evaluation-harness. Beside Ray, its pandas and pyarrow would make every replica larger.
+$(HARNESS): $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt --prefix $@ 'lm_eval[api]'
 	@touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt

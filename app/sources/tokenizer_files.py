@@ -8,7 +8,10 @@ T = TypeVar("T")
 Files = dict[str, Path]  # by their names in a model's folder, though they may lie elsewhere
 
 TOKENIZER_CONFIG, GENERATION_CONFIG = "tokenizer_config.json", "generation_config.json"
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "merges.txt")
+VOCABULARY_FILES = (
+    *("tokenizer.json", "tekken.json", "vocab.json", "merges.txt", "vocab.txt"),
+    *("tokenizer.model", "tiktoken.model", "spiece.model", "sentencepiece.bpe.model"),
+)
 # A key in the tokenizer config of a converted GGUF file: its chats get a BOS and an EOS as any text does.
 CHATS_GET_SPECIAL_TOKENS = "roundhouse_chats_get_special_tokens"
 _NAMES = (

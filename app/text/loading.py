@@ -88,6 +88,8 @@ class TokenizerLoader:
                 nbytes = vocab_size * _BYTES_PER_TOKEN if vocabulary is own else 0
         if not template.default:
             template = replace(base.config, named_tokens=template.named_tokens)
+        elif template.default == base.config.default and not template.response_template:
+            template = replace(template, response_template=base.config.response_template)
         template = replace(template, control_tokens=template.control_tokens | base.controls)
         eos_tokens = base.eos_tokens | _eos_tokens(vocabulary, template, _read_json(files, GENERATION_CONFIG))
         self._tokenizers[key] = tokenizer = Tokenizer(vocabulary, template, eos_tokens)
@@ -98,14 +100,15 @@ class TokenizerLoader:
     ) -> tuple[Vocabulary, ChatTemplateConfig]:
         """Read tokenizer files. The template is only what they have themselves, and may be none."""
         own = _read_json(files, TOKENIZER_CONFIG)
-        config, options, complete = own, {}, files
+        complete, config, options = files, own, dict[str, bool]()
         if is_adapter and not (own and files.keys() & VOCABULARY_FILES):
             complete, config, options = self._complete(files, own)
         try:
             with tempfile.TemporaryDirectory() as name:
                 theirs = _load_with_transformers(Path(name), complete, config, options)
             backend = _read_backend(theirs.backend_tokenizer, complete.get("tokenizer.json"), bool(options))
-            _add_listed_tokens(backend, _read_json(files, "added_tokens.json"))
+            if is_adapter and not files.keys() & VOCABULARY_FILES:
+                _add_listed_tokens(backend, _read_json(files, "added_tokens.json"))
         except Exception as error:
             raise LoadError(f"Cannot load the tokenizer in {_folder(complete | files)}: {error}") from error
         if backend.get_vocab_size(with_added_tokens=False) < 16:  # transformers then makes up an empty one

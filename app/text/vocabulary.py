@@ -101,7 +101,7 @@ class Vocabulary:
             return {key: value for key, value in entry.items() if value and key != "trim_offsets"}
 
         spec = json.loads(self.backend.to_str(), object_hook=essentials)
-        parts = [spec.get(key) for key in ("added_tokens", "normalizer", "pre_tokenizer", "model", "decoder")]
+        parts = [spec.get(key) for key in ("added_tokens", "normalizer", "pre_tokenizer", "model")]
         parts += [self.size, self.enclosing_texts]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
