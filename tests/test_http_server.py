@@ -1,11 +1,14 @@
 """The limits on a request's head, on a real uvicorn."""
 
+import asyncio
 import socket
 import threading
 from contextlib import suppress
+from unittest.mock import AsyncMock
 
 import pytest
 import uvicorn
+from ray.serve._private.http_util import parse_disconnect_disabled_header
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse
 
@@ -67,3 +70,10 @@ def test_a_large_body_and_many_requests_on_one_connection_are_not(address):
 def test_a_connection_that_sends_no_request_is_closed(address, monkeypatch, sent):
     monkeypatch.setattr(http_server, "HEAD_TIMEOUT_S", 0.1)
     assert exchange(address, sent).startswith(b"HTTP/1.1 408")
+
+
+@pytest.mark.parametrize(("path", "is_paced"), [("/prefix/v1/files", True), ("/v1/completions", False)])
+def test_serve_does_not_read_ahead_of_an_upload(path, is_paced):
+    scope = {"method": "POST", "path": path, "headers": []}
+    asyncio.run(http_server._in_front_of_serve(AsyncMock())(scope, None, None))
+    assert parse_disconnect_disabled_header(dict(scope["headers"])) == is_paced

@@ -10,6 +10,8 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
+from app.http.uploads import is_upload
+
 MAX_HEAD_BYTES = 2**17  # of a request's URL and headers
 HEAD_TIMEOUT_S = 20.0  # from when a connection opens, or a request begins
 
@@ -69,10 +71,13 @@ class LimitedHttpProtocol(HttpToolsProtocol):
             self.transport.close()
 
 
-def _without_routes_page(app: ASGIApp) -> ASGIApp:
-    """Hide Serve's list of routes, which it would answer before any key is checked."""
+def _in_front_of_serve(app: ASGIApp) -> ASGIApp:
+    """Hide Serve's list of routes, which needs no key, and read an upload no faster than it is saved."""
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        if is_upload({**scope, "root_path": scope["path"].partition("/v1/")[0]}):
+            # To notice a disconnect, Serve would read the whole body into memory.
+            scope["headers"] = [*scope["headers"], (b"x-request-disconnect-disabled", b"?1")]
         is_hidden = scope["path"].endswith("/-/routes")
         await (PlainTextResponse("Not Found", 404) if is_hidden else app)(scope, receive, send)
 
@@ -87,7 +92,7 @@ def limit_http_server() -> None:
     async def start_limited(app: ASGIApp, *args: Any, **options: Any) -> Any:
         if replaces_proxy:  # as the proxy does, or closed connections would block the port for a minute
             options["enable_so_reuseport"] = True
-        task, server = await start(_without_routes_page(app), *args, **options)
+        task, server = await start(_in_front_of_serve(app), *args, **options)
         server.config.http = LimitedHttpProtocol  # which is read when the task first runs
         return task, server
 

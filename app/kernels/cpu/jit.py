@@ -45,7 +45,7 @@ class _OptionalCache(FunctionCache):
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         try:
-            super().save_overload(signature, compiled)
+            super().save_overload(signature, compiled)  # type: ignore[no-untyped-call]
         except OSError:
             with suppress(OSError):  # the index is saved first, and may name a file that was not
                 Path(self._cache_file._index_path).unlink()
@@ -54,7 +54,8 @@ class _OptionalCache(FunctionCache):
 def _with_cache(compiled: Any, function: Callable[..., Any]) -> Any:
     """Cache a function in our folder or not at all. In Numba's other places it could become stale."""
     with suppress(RuntimeError):  # there is no place at all
-        if Path((cache := _OptionalCache(function)).cache_path).is_relative_to(_CACHE):
+        cache = _OptionalCache(function)  # type: ignore[no-untyped-call]
+        if Path(cache.cache_path).is_relative_to(_CACHE):
             compiled._cache = cache
     return compiled
 

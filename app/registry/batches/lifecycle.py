@@ -123,7 +123,8 @@ class BatchLifecycle:
 
     def _take_rows(self, connection: sqlite3.Connection, batch: Batch) -> list[sqlite3.Row]:
         """Delete and return a batch's first lines: so few that the disk's reserve can hold their journal."""
-        rows, room = [], self._database.space.reserve_bytes
+        rows: list[sqlite3.Row] = []
+        room = self._database.space.reserve_bytes
         with closing(connection.cursor()) as cursor:
             query = "SELECT * FROM batch_lines WHERE batch = ? ORDER BY line LIMIT ?"
             for row in cursor.execute(query, (batch.id, _PAGE_LINES)):
