@@ -22,6 +22,7 @@ from app.registry.view import RegistryView
 from tests.console.browser import card_of, choose_upload, confirm, enter_key, press, say
 from tests.console.test_pages import HOSTILE
 from tests.http.conftest import READY, ROUTER
+from tests.registry.in_process import adapter_files, zipped
 from tests.registry.test_store import save
 
 PHONE = {"width": 375, "height": 667}
@@ -74,6 +75,13 @@ def admin(visit):
 def complete(page, model, prompt="Hi", key="admin"):
     body, headers = {"model": model, "prompt": prompt}, {"X-Api-Key": key}
     return httpx.post(f"{page.site.url}/v1/completions", json=body, headers=headers, trust_env=False)
+
+
+def call(page, method, path, **options):
+    """Act as another admin."""
+    headers = {"X-Api-Key": "admin"}
+    reply = httpx.request(method, f"{page.site.url}/v1/{path}", headers=headers, trust_env=False, **options)
+    return reply.raise_for_status().json()
 
 
 def versions_of(page, name):
@@ -160,6 +168,35 @@ def test_a_new_adapter_is_stored_from_archives_promoted_pruned_and_removed(admin
     assert list(gateway.view.catalog.adapters) == ["sql"]
 
 
+def test_a_rollback_takes_a_won_canary_out_of_service_and_is_made_only_once(admin, gateway):
+    page = admin("/#admin")
+    for value, promote in ((1, True), (2, False)):
+        call(page, "PUT", "adapters/sql", content=zipped(adapter_files(value)), params={"promote": promote})
+    dialog = page.get_by_role("dialog")
+    press(page, "Canary: version 2")
+    expect(dialog).to_contain_text(re.compile("ask for the alias by its name.*A key that is limited"))
+    confirm(page, "Save")
+    press(page, "Send all here: sql@2")
+    confirm(page, "Send all")
+    page.get_by_role("link", name="Versions").click()
+    press(page, "Make current: version 2")
+    confirm(page, "Make current")
+    row = card_of(page, "sql").get_by_role("row").filter(has_text=gateway.view.fingerprint("sql@2"))
+    expect(row).to_contain_text("Version 2currentIn the alias sql-canary")
+
+    press(page, "Roll back to version 1")
+    dialog.get_by_role("checkbox").uncheck()
+    expect(dialog).to_contain_text("Requests through the alias sql-canary will still get version 2.")
+    dialog.get_by_role("checkbox").check()
+    page.route("**/rollback?*", lambda route: (route.fetch(), route.abort()), times=1)  # its reply is lost
+    press(dialog, "Roll back")
+    expect(dialog.get_by_role("alert")).to_have_text("The server does not answer.")
+    press(dialog, "Roll back")
+    expect(dialog.get_by_role("alert")).to_contain_text("'sql' has changed since it was listed")
+    assert gateway.view.catalog.histories["sql"].current == 1
+    assert complete(page, "sql-canary").json()["model"] == "sql@1"
+
+
 def test_an_alias_shows_each_sides_traffic_and_errors_until_one_side_wins(admin, gateway, backend):
     page = admin("/#admin/aliases")
     press(page, "New alias")
@@ -207,12 +244,17 @@ def test_a_key_is_shown_once_has_its_limits_and_is_revoked(admin):
     press(page, "Revoke search")
     confirm(page, "Revoke")
     assert complete(page, "sql", key=secret).status_code == 401
+    press(page, "Delete search")
+    call(page, "POST", "keys", json={"name": "search"})
+    press(dialog, "Delete")
+    expect(dialog.get_by_role("alert")).to_contain_text("'search' has changed since it was listed")
+    confirm(page, "Cancel")
     page.get_by_role("link", name="Usage").click()
     expect(page.locator("#usage tbody").first).to_contain_text("search")
 
 
 @pytest.mark.slow
-def test_a_teams_key_is_offered_only_what_it_may_use(visit, gateway):
+def test_a_teams_key_is_offered_only_what_it_may_use_until_it_is_revoked(visit, gateway):
     catalog = gateway.view.catalog
     key = TeamKey("search", key_digest(b"secret"), "cret", 0, models=("sql", "prod"))
     gateway.view.catalog = replace(catalog, keys={key.digest: key}, aliases={"prod": {"chat": 1}})
@@ -220,6 +262,8 @@ def test_a_teams_key_is_offered_only_what_it_may_use(visit, gateway):
     enter_key(page, "secret")
 
     expect(page.locator("#picker button")).to_have_text(["prod", "sql"])
+    gateway.view.catalog = replace(gateway.view.catalog, keys={key.digest: replace(key, revoked=1)})
+    expect(page.get_by_role("dialog")).to_contain_text("The key 'search' has been revoked.")
 
 
 def test_usage_is_plotted_by_key_or_model_for_the_chosen_period(visit, gateway):
@@ -257,10 +301,19 @@ def test_decisions_stay_text_and_are_labelled_and_exported(admin, backend):
     for label, pressed in (("other", ["other"]), ("other", []), ("Out of scope", ["Out of scope"])):
         press(unsure, label)
         expect(unsure.locator("[aria-pressed=true]")).to_have_text(pressed)
-    press(sure, "Another label…")
-    page.get_by_role("dialog").get_by_role("combobox").fill("<b>reports</b>")
-    confirm(page, "Save")
-    expect(sure.locator("[aria-pressed=true]")).to_have_text("<b>reports</b>")
+    sent, dialog = [], page.get_by_role("dialog")
+    page.on("request", lambda request: request.url.endswith("/feedback") and sent.append(request))
+    sure.get_by_role("button", name="other", exact=True).dblclick(delay=100)
+    expect(sure.locator("[aria-pressed=true]")).to_have_text("other")
+    for typed, pressed in (("out of Scope", "Out of scope"), ("<b>reports</b>", "<b>reports</b>")):
+        press(sure, "Another label…")
+        dialog.get_by_role("combobox").fill("  ")
+        press(dialog, "Save")
+        expect(dialog.get_by_role("alert")).to_have_text("Write a label.")
+        dialog.get_by_role("combobox").fill(typed)
+        confirm(page, "Save")
+        expect(sure.locator("[aria-pressed=true]")).to_have_text(pressed)
+    assert len(sent) == 3
     assert fits(page)
 
     with page.expect_download() as download:

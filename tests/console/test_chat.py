@@ -5,6 +5,7 @@ from dataclasses import replace
 from playwright.sync_api import expect
 
 from app.errors import ModelFault, ModelUnavailable
+from app.messages import Delta
 from tests.console.browser import choose, reply_of, say
 from tests.console.conftest import halting, last_history
 from tests.http.scripts import CALLING
@@ -132,3 +133,18 @@ def test_the_keyboard_alone_chooses_sends_and_stops(visit, backend):
 
     expect(page.locator(".reply footer", has_text="stopped")).to_have_count(2)
     assert backend.requests[0].prompt.messages[0]["content"] == "a\nb"
+
+
+def test_a_long_reply_keeps_its_name_and_figures_and_escape_stops_it_from_anywhere(visit, backend):
+    halting(backend)
+    backend.events[1:2] = [Delta("A line\n" * 100, [1, 2])] * 2
+    page = visit("/#chat")
+    say(page, "Hi")
+    reply = reply_of(page, "chat")
+    expect(reply.locator("footer")).to_contain_text(re.compile(r"first token .* 4\stokens$"))
+    expect(reply.locator("footer")).to_be_in_viewport()
+    expect(reply.get_by_role("heading")).to_be_in_viewport()
+
+    page.get_by_role("link", name="Chat").focus()
+    page.keyboard.press("Escape")
+    expect(reply.locator("footer")).to_contain_text(re.compile(r"4\stokens\s· stopped"))

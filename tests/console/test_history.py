@@ -1,10 +1,12 @@
 """What the Chat page shows is what its models are told, whatever the user does in between."""
 
+from dataclasses import replace
+
 import pytest
 from playwright.sync_api import expect
 
 from app.errors import ModelUnavailable
-from tests.console.browser import choose, reply_of, say
+from tests.console.browser import choose, press, reply_of, say
 from tests.console.conftest import halting, last_history
 from tests.http.scripts import CALLING
 from tests.servers import eventually
@@ -13,7 +15,7 @@ from tests.servers import eventually
 def exchange(page, text, model="chat"):
     say(page, text)
     expect(page.locator(".prompt").last).to_have_text(text)
-    expect(reply_of(page, model).locator("footer")).to_contain_text("tokens")
+    expect(reply_of(page, model)).to_have_attribute("aria-busy", "false")
 
 
 def test_a_double_click_sends_once_and_an_early_stop_takes_the_message_back(visit, backend):
@@ -68,6 +70,28 @@ def test_an_unsure_route_and_a_changed_route_are_explained(visit, backend):
     assert last_history(backend, "chat") == ["Two", "Hello", "Three"]
 
 
+def test_new_steering_weights_or_instructions_come_with_an_offer_to_ask_afresh(visit, backend):
+    page = visit("/#chat")
+    hint = reply_of(page, "chat").locator(".hint")
+    exchange(page, "One")
+    for changes, cause in (
+        ({"fingerprint": "new"}, "weights"),
+        ({"steering": "v;hash=1;scale=1"}, "steering"),
+    ):
+        backend.events[0] = replace(backend.events[0], **changes)
+        exchange(page, cause)
+        expect(hint).to_contain_text(f"The {cause} ha")
+    exchange(page, "Same")
+    expect(hint).to_have_count(0)
+    press(page, "Settings")
+    page.get_by_label("System prompt").fill("Be brief.")
+    exchange(page, "Last")
+    expect(hint).to_contain_text("The system prompt has changed")
+
+    press(page, "Ask without them")
+    eventually(lambda: last_history(backend, "chat") == ["Be brief.", "Last"])
+
+
 @pytest.mark.parametrize("trip", ["reload", pytest.param("docs", marks=pytest.mark.slow)])
 def test_the_conversation_draft_and_settings_outlast_the_page(visit, backend, trip):
     page = visit("/#chat")
@@ -85,7 +109,8 @@ def test_the_conversation_draft_and_settings_outlast_the_page(visit, backend, tr
     else:
         page.get_by_role("link", name="API").click()
         page.locator(".opblock").first.wait_for()
-        page.go_back()
+        page.get_by_role("link", name="Roundhouse console").click()
+        page.get_by_role("link", name="Chat").click()
 
     expect(page.locator(".answer")).to_have_text(["Hello", "Hel"])
     expect(reply_of(page, "sql").locator("footer")).to_contain_text("stopped")

@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 from app.errors import ModelUnavailable
 from app.messages import Delta, Started, ToolCallDelta
 from app.registry.catalog import AdapterEntry
-from tests.console.browser import card_of, choose, enter_key, reply_of, say, statistic
+from tests.console.browser import card_of, choose, enter_key, press, reply_of, say, statistic
 from tests.http.conftest import READY
 from tests.servers import eventually
 
@@ -35,13 +35,13 @@ def test_models_show_their_state_and_throughput(visit, gateway):
     expect(rate).to_have_text("0")
 
     def busy():  # at every poll, as a rate is shown for one period only
-        gateway.meter.add("generated_tokens", 100, model="chat")
+        gateway.meter.add("generated_tokens", 100, model="sql@2")
         gateway.meter.add("requests", 10, model="sql", outcome="ok")
         return dict(gateway.meter.samples)
 
     gateway.registry.metrics.side_effect = busy
     expect(rate).to_have_text(re.compile(r"^[1-9]\d?(\.\d+)?$"))  # over a period or more
-    expect(page.locator("#adapter-rows .number")).not_to_have_text("0")
+    expect(page.locator("#adapter-rows .number")).to_have_text([re.compile("[1-9]")] * 2)
 
 
 def test_a_thousand_adapters_are_paged_and_found(visit, gateway):
@@ -129,6 +129,34 @@ def test_scores_go_when_their_input_is_edited_and_blank_input_is_explained(visit
     compare.click()
     expect(result).to_have_text("Write at least one document, each on a line of its own.")
     assert not backend.requests
+
+
+def test_a_long_text_is_cut_as_a_chat_would_be_and_the_input_outlasts_a_reload(visit, backend):
+    classify = backend.classify
+    backend.classify = lambda request: replace(classify(request), truncated=int(request.truncate))
+    page = visit("/#encoders")
+    form = page.locator("#classification")
+    form.get_by_label("Router").select_option("judge")
+    form.get_by_label("Text").fill("Long")
+    page.reload()
+    press(page, "Classify")
+
+    expect(form).to_contain_text("the middle of the text was cut to fit")
+    assert (backend.requests[0].target.model, backend.requests[0].texts) == ("judge", ["Long"])
+
+
+def test_large_text_on_a_phone_breaks_no_button(visit):
+    page = visit("/#chat", viewport={"width": 375, "height": 667})
+    page.locator("#picker button").first.wait_for()
+    page.evaluate("document.documentElement.style.fontSize = '200%'")
+    count_lines = """element => {
+        const range = new Range();
+        range.selectNodeContents(element);
+        return range.getClientRects().length;
+    }"""
+
+    assert {each.evaluate(count_lines) for each in page.locator(":is(button, nav a):visible").all()} == {1}
+    assert page.locator("html").evaluate("element => element.scrollWidth <= element.clientWidth")
 
 
 def test_a_stopping_server_says_so_everywhere(visit, gateway):

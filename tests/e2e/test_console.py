@@ -26,6 +26,7 @@ def test_a_base_and_its_adapter_say_what_the_api_says(server, page):
     say(page, "Hi")
 
     for model in ("tiny", "a"):
+        expect(reply_of(page, model)).to_have_attribute("aria-busy", "false")
         expect(reply_of(page, model).locator("footer")).to_contain_text(re.compile(r"\d\stokens?(\s·|$)"))
         expected = server.openai.chat.completions.create(
             model=model, messages=[{"role": "user", "content": "Hi"}], temperature=0, max_tokens=8
@@ -35,10 +36,10 @@ def test_a_base_and_its_adapter_say_what_the_api_says(server, page):
         )
 
 
-def test_work_shows_as_load_and_throughput(server, page):
+def test_an_adapters_work_shows_as_load_and_throughput(server, page):
     page.get_by_role("link", name="Models").click()
     card = card_of(page, "tiny")
-    request = {"model": "tiny", "prompt": "Hi", "max_tokens": 30000, "ignore_eos": True, "stream": True}
+    request = {"model": "a", "prompt": "Hi", "max_tokens": 30000, "ignore_eos": True, "stream": True}
 
     with server.http.stream("POST", "/v1/completions", json=request):
         expect(statistic(card, "Running")).to_have_text("1")

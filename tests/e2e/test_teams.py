@@ -125,7 +125,15 @@ def test_an_adapter_is_pushed_split_and_rolled_back(live, tiny, tmp_path):
     assert sorted(set(map(tuple, served.values()))) == [("team/sql@1",), ("team/sql@2",)]
     targets = lambda: live.http.get("/v1/aliases").json()["data"][0]["targets"]  # noqa: E731
     eventually(lambda: sum(target["requests"] for target in targets()) == 24)
+    run(live, "alias", "set", "canary", "team/sql@1=1", "team/sql@2=1")
+    assert sum(target["requests"] for target in targets()) == 24
     assert "team/sql@2  50%" in run(live, "alias", "list")
+    assert (
+        "is still served through the alias 'canary'"
+        in command(live, "adapter", "rollback", "team/sql").stderr
+    )
+    run(live, "adapter", "promote", "team/sql", "2", "--move-aliases")
+    assert [target["model"] for target in targets()] == ["team/sql@2"]
 
     assert "team/sql: 3." in run(live, "adapter", "prune", "team/sql", "--keep", "0")
     assert "is a target of 'canary'" in refusal(command(live, "adapter", "remove", "team/sql"))

@@ -77,8 +77,8 @@ def test_the_docs_drop_a_trailing_slash_by_a_relative_redirect(client):
     [
         ("<script>alert(1)</script>", "<p>&lt;script&gt;alert(1)&lt;/script&gt;</p>"),
         ("[a](javascript:alert(1))", "<p>[a](javascript:alert(1))</p>"),
-        ("```x onclick=y\na < b\n```", "<pre><code>a &lt; b\n</code></pre>"),
-        ("3. `c`", '<ol start="3">\n<li><code>c</code></li>\n</ol>'),
+        ("```x onclick=y\na < b\n```", "<pre><small>x onclick=y</small><code>a &lt; b\n</code></pre>"),
+        ("3. `c`", '<ol>\n<li value="3"><code>c</code></li>\n</ol>'),
     ],
 )
 def test_markdown_becomes_html_without_active_content(client, text, html):
@@ -89,7 +89,7 @@ def test_markdown_links_only_to_other_sites_and_loads_nothing(client):
     text = "![a](https://example.com/a) [b](/v1/models) [c](data:image/png;base64,AA)\n\n|d|\n|-:|\n|e|"
     html = client.post("/console/markdown", json={"text": text}).json()["html"]
 
-    assert (html.count("href"), html.count('rel="noopener noreferrer"')) == (1, 3)
+    assert (html.count("href"), html.count('rel="noopener noreferrer"')) == (1, 1)
     assert "<td>e</td>" in html and "<img" not in html
 
 

@@ -6,21 +6,23 @@ from typing import Annotated
 
 import nh3
 from fastapi import APIRouter
-from markdown_it import MarkdownIt
+from markdown_it.common.utils import escapeHtml
+from markdown_it.token import Token
 from pydantic import Field
 
+from app.http.console.lossless import lossless_parser
 from app.http.replies import Json
 from app.protocol.objects import RequestBody
 
 router = APIRouter(include_in_schema=False)
 MAX_CHARACTERS = 32_000  # the console shows a longer answer as plain text
 
-# HTML in the source stays text. An image becomes a link, because loading it would tell its host of the chat.
-_PARSER = MarkdownIt("js-default", {"breaks": True}).disable("image")
+_PARSER = lossless_parser()
 _BLOCKS = {"p", "pre", "blockquote", "hr", "ul", "ol", "li", "h1", "h2", "h3", "h4", "h5", "h6"}
+_INLINES = {"a", "br", "code", "em", "s", "small", "strong"}
 _SANITISER = nh3.Cleaner(
-    tags=_BLOCKS | {"table", "thead", "tbody", "tr", "th", "td", "a", "br", "code", "em", "s", "strong"},
-    attributes={"*": set(), "a": {"href"}, "ol": {"start"}},
+    tags=_BLOCKS | _INLINES | {"table", "thead", "tbody", "tr", "th", "td"},
+    attributes={"*": set(), "a": {"href"}, "li": {"value"}},
     set_tag_attribute_values={"a": {"target": "_blank"}},
     url_schemes={"http", "https", "mailto"},
     url_relative="deny",
@@ -42,3 +44,12 @@ async def render(body: MarkdownRequest) -> Json:
 
 def to_html(text: str) -> str:
     return _SANITISER.clean(_PARSER.render(text))
+
+
+def _render_fence(_renderer: object, tokens: list[Token], index: int, *_: object) -> str:
+    """Show what follows the opening fence too. It is mostly a language, but may be a path or code."""
+    info, code = escapeHtml(tokens[index].info.strip()), escapeHtml(tokens[index].content)
+    return f"<pre>{info and f'<small>{info}</small>'}<code>{code}</code></pre>\n"
+
+
+_PARSER.add_render_rule("fence", _render_fence)

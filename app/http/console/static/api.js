@@ -23,7 +23,8 @@ export async function get(path) {
       keyAccepted();
       return checked(response);
     }
-    if (key === currentKey()) await askForKey(); // or else another was entered meanwhile
+    const refusal = await checked(response).catch((error) => error);
+    if (key === currentKey()) await askForKey(refusal); // or else another was entered meanwhile
   }
 }
 

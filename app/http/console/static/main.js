@@ -7,6 +7,7 @@ import * as encoders from "./encoders/page.js";
 import { currentKey, forgetKey } from "./key.js";
 import * as models from "./models/page.js";
 import { watch } from "./monitor.js";
+import { forgetAll } from "./storage.js";
 import * as usage from "./usage/page.js";
 
 const links = [...document.querySelectorAll('.masthead a[href^="#"]')];
@@ -33,11 +34,20 @@ function showConnection(error, stopping) {
   byId("forget-key").hidden = !currentKey();
 }
 
+/** It would undo a toggle, or press the button that has taken the place of the first, as Stop does of Send. */
+function ignoreSecondClick(event) {
+  if (event.detail < 2 || !event.target.closest("button")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+
 byId("forget-key").addEventListener("click", () => {
   forgetKey();
+  forgetAll();
   chat.forget();
   location.reload();
 });
+addEventListener("click", ignoreSecondClick, { capture: true });
 addEventListener("hashchange", navigate);
 navigate();
 

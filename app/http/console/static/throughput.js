@@ -26,15 +26,16 @@ export class Throughput {
     this.#rates = [];
   }
 
-  history(family, model) {
-    return this.#rates.map((rates) => rates.get(`${family} ${model}`) ?? 0);
+  /** The sum over `models`, each with all its versions. */
+  history(family, ...models) {
+    return this.#rates.map((rates) => models.reduce((sum, model) => sum + (rates.get(`${family} ${model}`) ?? 0), 0));
   }
 }
 
 function totalsIn(metrics) {
   const totals = new Map();
   for (const [, family, model, value] of metrics.matchAll(COUNTER)) {
-    const key = `${family} ${model}`;
+    const key = `${family} ${model.split("@")[0]}`;
     totals.set(key, (totals.get(key) ?? 0) + Number(value));
   }
   return totals;

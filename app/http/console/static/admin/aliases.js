@@ -1,10 +1,10 @@
 // The Aliases page: each alias's split, with the traffic, errors and latency of every side.
 
-import { change, read } from "../api.js";
+import { read } from "../api.js";
 import { byId, html, onAction, svg, update } from "../dom.js";
 import { actionButton, counted, duration, percent, swatch, table, whole } from "../widgets.js";
-import { ask, paragraph } from "./dialog.js";
-import { aliasPath, editSplit, setSplit } from "./split.js";
+import { ask, outcome, paragraph } from "./dialog.js";
+import { changeAlias, editSplit } from "./split.js";
 
 const COLOURS = 6;
 
@@ -19,7 +19,7 @@ export function draw({ data }, latest) {
   update(byId("alias-cards"), aliases.map(card), aliases.length === 0 && html("p", { class: "card empty" }, absence));
 }
 
-function card({ name, targets }) {
+function card({ name, etag, targets }) {
   const total = targets.reduce((sum, { requests }) => sum + requests, 0);
   const row = ({ model, share, requests, errors, mean_seconds: mean, p95_seconds: p95 }, index) => [
     [swatch(index % COLOURS), model],
@@ -29,7 +29,7 @@ function card({ name, targets }) {
     latency(mean),
     latency(p95),
     targets.length > 1 &&
-      actionButton("Send all here", { action: "choose", name, model }, { label: `Send all here: ${model}` }),
+      actionButton("Send all here", { action: "choose", name, etag, model }, { label: `Send all here: ${model}` }),
   ];
   return html(
     "article",
@@ -43,7 +43,7 @@ function card({ name, targets }) {
         "div",
         { class: "row" },
         actionButton("Edit split", { action: "edit", name }),
-        actionButton("Remove", { action: "remove", name }, { style: "quiet" }),
+        actionButton("Remove", { action: "remove", name, etag }, { style: "quiet" }),
       ),
     ),
     splitBar(targets),
@@ -82,25 +82,28 @@ onAction(byId("admin-aliases"), {
           ["", 10],
         ],
       },
+      aliases,
       snapshot,
     ),
   edit({ name }) {
     const { targets } = aliases.find((alias) => alias.name === name);
-    editSplit({ name, isNew: false, weights: targets.map(({ model, weight }) => [model, weight]) }, snapshot);
+    const weights = targets.map(({ model, weight }) => [model, weight]);
+    editSplit({ name, isNew: false, weights }, aliases, snapshot);
   },
-  choose: ({ name, model }) =>
+  choose: ({ name, etag, model }) =>
     ask({
       title: `Send all of ${name} to ${model}?`,
       content: paragraph("The other models leave the alias, and its figures start again."),
       verb: "Send all",
-      submit: () => setSplit(name, { [model]: 100 }).then(() => `All requests for ${name} now go to ${model}.`),
+      submit: async () =>
+        outcome(`All requests for ${name} now go to ${model}.`, await changeAlias(name, etag, { [model]: 100 })),
     }),
-  remove: ({ name }) =>
+  remove: ({ name, etag }) =>
     ask({
       title: `Remove ${name}?`,
       content: paragraph("Requests for this name will fail. Its models stay."),
       verb: "Remove",
       isDangerous: true,
-      submit: () => change("DELETE", aliasPath(name)).then(() => `Removed ${name}.`),
+      submit: async () => outcome(`Removed ${name}.`, await changeAlias(name, etag)),
     }),
 });

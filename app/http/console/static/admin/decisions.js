@@ -73,11 +73,7 @@ function item({ id, created, text, label, confidence, model, fell_back: fellBack
     [...(labels.length <= MAX_CHIPS ? labels : []), label, OUT_OF_SCOPE, feedback].filter(Boolean),
   );
   const chip = (each) => {
-    const button = actionButton(
-      each === OUT_OF_SCOPE ? "Out of scope" : each,
-      { action: "toggle", id, label: each },
-      { style: "chip" },
-    );
+    const button = actionButton(feedbackName(each), { action: "toggle", id, label: each }, { style: "chip" });
     button.ariaPressed = String(each === feedback);
     return button;
   };
@@ -101,12 +97,14 @@ function item({ id, created, text, label, confidence, model, fell_back: fellBack
   );
 }
 
+const feedbackName = (label) => (label === OUT_OF_SCOPE ? "Out of scope" : label);
+
 const decisionOf = (id) => decisions.find((decision) => decision.id === id);
 
 async function setLabel(decision, label) {
   decision.feedback = (await change("POST", "v1/feedback", { decision_id: decision.id, label })).label;
   drawList();
-  return label ? `Labelled as ${label}.` : "The label is removed.";
+  return label ? `Labelled as ${feedbackName(decision.feedback)}.` : "The label is removed.";
 }
 
 const reportFailure = ({ message }) => report(message, "error");
@@ -127,7 +125,10 @@ onAction(byId("admin-decisions"), {
         html("label", {}, "One of the router's labels, or a new one", input),
       ],
       verb: "Save",
-      submit: ({ label }) => setLabel(decision, label.value.trim()),
+      submit: async ({ label }) => {
+        if (!label.value.trim()) throw new Error("Write a label.");
+        return setLabel(decision, label.value);
+      },
     });
   },
   reload: () => feed.reload(),

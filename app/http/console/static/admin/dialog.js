@@ -46,9 +46,9 @@ export function ask({ title, content, verb, isDangerous = false, submit, onDone 
     confirm.ariaDisabled = "true"; // `disabled` would take its focus away
     update(complaint);
     try {
-      const outcome = await submit(form.elements, closing.signal).finally(refresh);
+      const sentence = await submit(form.elements, closing.signal).finally(refresh);
       dialog.close();
-      report(outcome);
+      report(sentence);
       onDone?.();
     } catch (error) {
       if (dialog.open) update(complaint, notice("error", error.message));
@@ -59,6 +59,9 @@ export function ask({ title, content, verb, isDangerous = false, submit, onDone 
   document.body.append(dialog);
   dialog.showModal();
 }
+
+/** A sentence to report, with any warning in the server's reply. */
+export const outcome = (sentence, { warning }) => (warning ? `${sentence} ${warning}` : sentence);
 
 export const paragraph = (text) => html("p", {}, text);
 

@@ -3,7 +3,7 @@
 import { change, read, withQuery } from "../api.js";
 import { byId, html, onAction, update } from "../dom.js";
 import { actionButton, field, moment, notice, table, tag, whole } from "../widgets.js";
-import { ask, paragraph } from "./dialog.js";
+import { ask, outcome, paragraph } from "./dialog.js";
 
 let keys = [];
 
@@ -20,7 +20,8 @@ export function draw({ data }) {
   );
 }
 
-function row({ name, hint, models, requests_per_minute: requests, tokens_per_minute: tokens, created, revoked }) {
+function row({ name, etag, hint, models, created, revoked, ...limits }) {
+  const { requests_per_minute: requests, tokens_per_minute: tokens } = limits;
   const [text, action] = revoked ? ["Delete", "delete"] : ["Revoke", "revoke"];
   return [
     [name, revoked && tag("revoked", "plain")],
@@ -29,7 +30,7 @@ function row({ name, hint, models, requests_per_minute: requests, tokens_per_min
     requests ? whole(requests) : "no limit",
     tokens ? whole(tokens) : "no limit",
     moment(created),
-    actionButton(text, { action, name }, { style: revoked ? "quiet" : "danger", label: `${text} ${name}` }),
+    actionButton(text, { action, name, etag }, { style: revoked ? "quiet" : "danger", label: `${text} ${name}` }),
   ];
 }
 
@@ -81,11 +82,11 @@ function showSecret({ name, key: secret, warning }) {
   });
 }
 
-const pathOf = (name) => `v1/keys/${encodeURIComponent(name)}`;
+const revoke = (name, query) => change("DELETE", withQuery(`v1/keys/${encodeURIComponent(name)}`, query));
 
 onAction(byId("admin-keys"), {
   create: askForNewKey,
-  revoke: ({ name }) =>
+  revoke: ({ name, etag }) =>
     ask({
       title: `Revoke the key of ${name}?`,
       content: paragraph(
@@ -93,10 +94,9 @@ onAction(byId("admin-keys"), {
       ),
       verb: "Revoke",
       isDangerous: true,
-      submit: () =>
-        change("DELETE", pathOf(name)).then(({ warning }) => `Revoked the key ${name}. ${warning ?? ""}`.trim()),
+      submit: async () => outcome(`Revoked the key ${name}.`, await revoke(name, { etag })),
     }),
-  delete: ({ name }) =>
+  delete: ({ name, etag }) =>
     ask({
       title: `Delete the key of ${name}?`,
       content: paragraph(
@@ -106,6 +106,6 @@ onAction(byId("admin-keys"), {
       ),
       verb: "Delete",
       isDangerous: true,
-      submit: () => change("DELETE", withQuery(pathOf(name), { purge: true })).then(() => `Deleted the key ${name}.`),
+      submit: async () => outcome(`Deleted the key ${name}.`, await revoke(name, { etag, purge: true })),
     }),
 });

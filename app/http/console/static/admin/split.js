@@ -1,18 +1,23 @@
 // The dialog that creates an alias, or changes how it splits its requests.
 
-import { change } from "../api.js";
+import { change, withQuery } from "../api.js";
 import { html, update } from "../dom.js";
 import { field, notice, percent } from "../widgets.js";
-import { ask } from "./dialog.js";
+import { ask, outcome, paragraph } from "./dialog.js";
 
-/** `weights` is a list of `[model, weight]`. */
-export function editSplit({ name, isNew, weights }, { names, aliases }) {
+const WHO_IS_SPLIT =
+  "Only clients that ask for the alias by its name are split. Those that ask for a model still get that model. " +
+  "A key that is limited to some models cannot use the alias unless it is among them.";
+
+/** `weights` is a list of `[model, weight]`. `aliases` are those that `v1/aliases` listed. */
+export function editSplit({ name, isNew, weights }, aliases, { names }) {
+  const etags = new Map(aliases.map((alias) => [alias.name, alias.etag]));
   const nameField = html("input", { value: name, required: true, autocomplete: "off", autocapitalize: "none" });
   const taken = notice("warning", "An alias with this name exists. Saving replaces its split.");
-  const showTaken = () => (taken.hidden = !Object.hasOwn(aliases, nameField.value.trim()));
+  const showTaken = () => (taken.hidden = !etags.has(nameField.value.trim()));
   const rows = html("div", { class: "stack" }, weights.map(targetRow));
   const add = html("button", { type: "button", class: "small" }, "Add a model");
-  const models = [...names.keys()].filter((each) => !Object.hasOwn(aliases, each));
+  const models = [...names.keys()].filter((each) => !etags.has(each));
 
   function showShares() {
     const total = targetsIn(rows).reduce((sum, [, weight]) => sum + weight, 0);
@@ -26,8 +31,8 @@ export function editSplit({ name, isNew, weights }, { names, aliases }) {
     const [alias, targets] = [nameField.value.trim(), targetsIn(rows)];
     if (targets.length === 0) throw new Error("Give at least one model a weight above 0.");
     if (new Map(targets).size < targets.length) throw new Error("Name each model only once.");
-    await setSplit(alias, Object.fromEntries(targets));
-    return `Saved ${alias}. Requests for that name follow its split.`;
+    const reply = await changeAlias(alias, etags.get(alias) ?? "absent", Object.fromEntries(targets));
+    return outcome(`Saved ${alias}. Requests for that name follow its split.`, reply);
   }
 
   rows.addEventListener("input", showShares);
@@ -40,7 +45,7 @@ export function editSplit({ name, isNew, weights }, { names, aliases }) {
   showTaken();
   showShares();
   const content = [
-    isNew && [field("Name", nameField), taken],
+    isNew && [paragraph(WHO_IS_SPLIT), field("Name", nameField), taken],
     rows,
     html(
       "datalist",
@@ -54,9 +59,11 @@ export function editSplit({ name, isNew, weights }, { names, aliases }) {
   ask({ title: isNew ? "New alias" : `The split of ${name}`, content, verb: "Save", submit, onDone });
 }
 
-export const aliasPath = (name) => `v1/aliases/${encodeURIComponent(name)}`;
-
-export const setSplit = (name, targets) => change("PUT", aliasPath(name), { targets });
+/** Sets an alias, or without `targets` removes it, unless it has changed since it had `etag`. */
+export function changeAlias(name, etag, targets) {
+  const path = withQuery(`v1/aliases/${encodeURIComponent(name)}`, { etag });
+  return targets ? change("PUT", path, { targets }) : change("DELETE", path);
+}
 
 const targetRow = ([model, weight]) =>
   html(

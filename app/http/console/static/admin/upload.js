@@ -3,7 +3,7 @@
 import { upload, withQuery } from "../api.js";
 import { html, update } from "../dom.js";
 import { counted, dotted, field, percent, size } from "../widgets.js";
-import { ask, suggesting } from "./dialog.js";
+import { ask, outcome, suggesting } from "./dialog.js";
 
 // A trainer's folder is mostly these, and the server would only discard them.
 const TRAINING_STATE = /(^|\/)(\.|(optimizer|scheduler|scaler|rng_state|training_args)[^/]*$)/;
@@ -60,7 +60,7 @@ export function askForUpload(entries, { models }, entry) {
     try {
       const reply = await upload(path, form, onProgress, signal);
       const state = reply.version === reply.current ? "now serving" : "stored";
-      return `Version ${reply.version} of ${reply.name} is ${state}. ${reply.warning ?? ""}`;
+      return outcome(`Version ${reply.version} of ${reply.name} is ${state}.`, reply);
     } catch (error) {
       if (!signal.aborted) throw error;
       throw new Error(

@@ -72,16 +72,25 @@ const button = (action, text) => html("button", { class: "small last-turn-only",
 
 const leftOut = (asked) => notice("hint", [`This is not part of the history of ${asked}.`, button("retry", "Retry")]);
 
-function hints({ model, finish }, { unseen, previousModel }) {
-  const changed = previousModel && model && model !== previousModel;
+function hints(reply, { unseen, previous }) {
+  const change = previous && reply.model && changeSince(previous, reply);
   return [
     unseen > 0 && notice("hint", `It was not given ${counted(unseen, "earlier message")} of this chat.`),
-    changed &&
+    change &&
       notice("hint", [
-        `The route changed from ${previousModel} to ${model}, which sees the earlier answers and may imitate them.`,
-        finish && button("startOver", "Ask without them"),
+        `${change} sees the earlier answers and may imitate them.`,
+        reply.finish && button("startOver", "Ask without them"),
       ]),
   ];
+}
+
+/** The start of a sentence on why this reply should differ from the last, if it should. */
+function changeSince(previous, reply) {
+  const differs = (field) => String(previous[field]) !== String(reply[field]);
+  if (differs("model")) return `The route changed from ${previous.model} to ${reply.model}, which`;
+  const causes = { steering: "The steering has", fingerprint: "The weights have", system: "The system prompt has" };
+  const field = Object.keys(causes).find(differs);
+  return field && `${causes[field]} changed, but the model`;
 }
 
 function decision(asked, { model, route }) {
@@ -97,13 +106,14 @@ function decision(asked, { model, route }) {
   ];
 }
 
-function progress({ sentAt, firstAt, lastAt, usage, finish }) {
+function progress({ sentAt, firstAt, lastAt, usage, chunks, finish }) {
   if (!firstAt && !finish) return sentAt ? "Waiting for the first token…" : "Waiting for a free connection…";
-  const tokens = usage?.completion_tokens;
+  const isCounted = usage?.completion_tokens > 0; // a remote model counts only at the end
+  const [tokens, about] = isCounted ? [usage.completion_tokens, ""] : [chunks, "about "];
   return dotted(
-    tokens > 1 && lastAt > firstAt && `${figure((1000 * (tokens - 1)) / (lastAt - firstAt))} tokens/s`,
+    tokens > 1 && lastAt > firstAt && `${about}${figure((1000 * (tokens - 1)) / (lastAt - firstAt))} tokens/s`,
     firstAt && `first token ${duration(firstAt - sentAt)}`,
-    usage && counted(tokens, "token"),
+    tokens > 0 && about + counted(tokens, "token"),
     ENDINGS[finish],
   );
 }

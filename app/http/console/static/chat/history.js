@@ -17,7 +17,7 @@ export function contextOf(turns, column) {
   const missedLast = seen.at(-1)?.index !== turns.length - 2;
   return {
     unseen: missedLast ? turns.length - 1 - seen.length : 0, // said once, on the turn after the gap
-    previousModel: seen.at(-1)?.replies[0].model,
+    previous: seen.at(-1)?.replies[0],
   };
 }
 

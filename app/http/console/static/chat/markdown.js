@@ -6,7 +6,6 @@ import { html, update } from "../dom.js";
 const MAX_CHARACTERS = 32_000; // the server's limit
 const PAUSE_MS = 200; // between two renderings of a growing answer
 const TIMEOUT_MS = 8000;
-// A lone * or _ is no sign of Markdown, which would take the stars out of "COUNT(*), COUNT(*)".
 const MARKUP = /`|\*\*\p{L}|\]\(|<https?:|^ *(\||(#+|[>*+-]|\d+[.)]) )/mu;
 
 // The Content-Security-Policy allows this one policy, and only this module can use it.

@@ -1,13 +1,13 @@
 // The Chat page: one prompt goes to every chosen model, and their replies stand side by side.
 
 import { announce, byId, html } from "../dom.js";
+import { load, save } from "../storage.js";
 import { ReplyCard } from "./card.js";
 import { contextOf, messagesFor } from "./history.js";
 import { chosenModels, offerModels, restoreChoice, savedChoice } from "./picker.js";
 import { emptyReply, streamInto } from "./reply.js";
 import { readSettings, restoreSettings, savedSettings } from "./settings.js";
 import { offerSteering, restoreSteering, savedSteering, steeringFor } from "./steering.js";
-import { load, save } from "./storage.js";
 
 const [prompt, send, stop] = ["prompt", "send", "stop"].map(byId);
 const running = new Set(); // an AbortController for each reply
@@ -98,7 +98,7 @@ function addCard(column, reply) {
 }
 
 async function answer(column, { system, parameters }) {
-  const [reply, controller] = [emptyReply(), new AbortController()];
+  const [reply, controller] = [emptyReply(system), new AbortController()];
   column.replies.push(reply);
   const card = addCard(column, reply);
   const messages = [...(system ? [{ role: "system", content: system }] : []), ...messagesFor(turns, column)];
@@ -131,8 +131,8 @@ function newChat() {
 
 function keep() {
   const rest = { draft: prompt.value, models: savedChoice(), settings: savedSettings(), steering: savedSteering() };
-  byId("unsaved").hidden = save({ turns, ...rest });
-  if (!byId("unsaved").hidden) save(rest);
+  byId("unsaved").hidden = save("chat", { turns, ...rest });
+  if (!byId("unsaved").hidden) save("chat", rest);
 }
 
 function restore({ turns: saved = [], draft = "", models, settings, steering }) {
@@ -147,21 +147,19 @@ function restore({ turns: saved = [], draft = "", models, settings, steering }) 
   if (turns.length > 0) takeBackIfUnheard(turns.at(-1));
 }
 
-/** Send and Stop take each other's place, so the second click of a double click would undo the first. */
-const onSingleClick = (button, action) =>
-  button.addEventListener("click", (event) => {
-    event.preventDefault();
-    if (event.detail < 2) action();
-  });
-
-onSingleClick(send, startTurn);
-onSingleClick(stop, stopAll);
+byId("composer").addEventListener("submit", (event) => {
+  event.preventDefault();
+  startTurn();
+});
+stop.addEventListener("click", stopAll);
 prompt.addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
   startTurn();
 });
-byId("chat").addEventListener("keydown", (event) => event.key === "Escape" && stopAll());
+addEventListener("keydown", ({ key, isComposing }) => {
+  if (key === "Escape" && !isComposing && !byId("chat").hidden) stopAll();
+});
 byId("new-chat").addEventListener("click", () => {
   newChat();
   prompt.focus();
@@ -169,4 +167,4 @@ byId("new-chat").addEventListener("click", () => {
 addEventListener("beforeunload", stopAll); // or the streams that the browser cuts would be kept as failures
 addEventListener("pagehide", keep);
 document.addEventListener("visibilitychange", keep); // a phone may discard a hidden tab without notice
-restore(load());
+restore(load("chat"));

@@ -4,8 +4,10 @@ import { events, post } from "../api.js";
 import { withConnection } from "./connections.js";
 
 /** Its times are those of `performance.now`. */
-export const emptyReply = () => ({
+export const emptyReply = (system) => ({
+  system, // the system prompt that it was given
   model: null, // the one that answers, which is never a router or an alias
+  fingerprint: null,
   route: null,
   steering: [], // the name and scale of each direction that the server applied
   reasoning: "",
@@ -13,6 +15,7 @@ export const emptyReply = () => ({
   calls: [],
   results: null, // what the user gave for each call
   usage: null,
+  chunks: 0,
   finish: null, // the server's reason, or "stopped" or "error"
   error: null,
   sentAt: null,
@@ -29,7 +32,8 @@ export async function streamInto(reply, request, signal, onChange) {
     await withConnection(async () => {
       reply.sentAt = performance.now();
       onChange();
-      const body = { ...request, stream: true, stream_options: { include_usage: true } };
+      const options = { include_usage: true, continuous_usage_stats: true };
+      const body = { ...request, stream: true, stream_options: options };
       const response = await post("v1/chat/completions", body, signal);
       reply.route = routeIn(response.headers);
       reply.steering = steeringIn(response.headers);
@@ -43,10 +47,11 @@ export async function streamInto(reply, request, signal, onChange) {
   }
 }
 
-function addChunk(reply, { model, usage, choices: [choice] }) {
-  reply.model = model;
+function addChunk(reply, { model, system_fingerprint: fingerprint, usage, choices: [choice] }) {
+  Object.assign(reply, { model, fingerprint });
   reply.usage = usage ?? reply.usage;
   if (!choice) return;
+  reply.chunks += 1;
   reply.lastAt = performance.now();
   reply.firstAt ??= reply.lastAt; // the server holds back the first chunk until it has a token
   reply.finish = choice.finish_reason;

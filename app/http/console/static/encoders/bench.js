@@ -1,6 +1,7 @@
 // A form that tries a model, and the ranked bars that it answers with.
 
 import { announce, html, svg, update } from "../dom.js";
+import { keepFields, load } from "../storage.js";
 import { notice } from "../widgets.js";
 
 export class Bench {
@@ -13,6 +14,7 @@ export class Bench {
   /** `run(fields, kind, signal)` gives the elements of the result, of which the first sums it up. */
   constructor(form, kinds, run) {
     [this.#form, this.#kinds, this.#run] = [form, kinds, run];
+    keepFields(form);
     form.addEventListener("submit", (event) => {
       event.preventDefault();
       this.#submit();
@@ -23,7 +25,11 @@ export class Bench {
   offer(names) {
     this.#names = names;
     const fitting = [...names.keys()].filter((name) => this.#kinds.includes(names.get(name).kind));
-    update(this.#form.elements.model, fitting.map((name) => html("option", {}, name)));
+    const select = this.#form.elements.model;
+    const chosen = select.value || load(this.#form.id).model;
+    update(select, fitting.map((name) => html("option", {}, name)));
+    if (fitting.includes(chosen)) select.value = chosen;
+    else this.#discardResult();
     this.#form.querySelector("fieldset").hidden = fitting.length === 0;
     this.#form.querySelector(".absent").hidden = fitting.length > 0;
   }

@@ -18,7 +18,7 @@ async function compare({ model, query, documents: lines }, kind, signal) {
   if (!query.trim()) throw new Error("Write a query.");
   if (documents.length === 0) throw new Error("Write at least one document, each on a line of its own.");
   const path = kind === "reranker" ? "v1/rerank" : "similarity";
-  const reply = await (await post(path, { model, query, documents }, signal)).json();
+  const reply = await (await post(path, { model, query, documents, truncate: true }, signal)).json();
   const scores = reply.scores ?? reply.results.sort((a, b) => a.index - b.index).map((one) => one.relevance_score);
   const summary = dotted(
     `${kind === "reranker" ? "Relevance" : "Cosine similarity"} of ${counted(documents.length, "document")}`,
@@ -30,8 +30,14 @@ async function compare({ model, query, documents: lines }, kind, signal) {
 
 async function classify({ model, input }, kind, signal) {
   if (!input.trim()) throw new Error("Write a text to classify.");
-  const { labels, data } = await (await post("classify", { model, input }, signal)).json();
+  const response = await post("classify", { model, input, truncate: true }, signal); // as for a chat that it routes
+  const { labels, data } = await response.json();
   const [{ label, probs, confident, route }] = data;
-  const summary = dotted(labelName(label), confident ? "confident" : "not confident", route && `goes to ${route}`);
+  const summary = dotted(
+    labelName(label),
+    confident ? "confident" : "not confident",
+    route && `goes to ${route}`,
+    Number(response.headers.get("X-Truncated")) && "the middle of the text was cut to fit",
+  );
   return [html("p", { class: "muted" }, summary), ranking(labels.map(labelName), probs, percent)];
 }

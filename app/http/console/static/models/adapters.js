@@ -47,7 +47,8 @@ const row = ({ name, base, state, note, source }) =>
     html("td", { class: "wide" }, base),
     html("td", {}, stateBadge(state), note && html("p", { class: "muted" }, note)),
     html("td", { class: "wide source" }, source),
-    html("td", { class: "number" }, figure(throughput.history("requests", name).at(-1))),
+    html("td", { class: "number wide" }, figure(throughput.history("requests", name).at(-1))),
+    html("td", { class: "number" }, figure(throughput.history("generated_tokens", name).at(-1))),
   );
 
 filter.addEventListener("input", () => {

@@ -6,7 +6,8 @@ import { counted, dotted, duration, figure, labelName, notice, percent, stateBad
 
 export function modelCard(name, model, { throughput, stopping }) {
   const generates = ["generator", "remote"].includes(model.kind);
-  const rates = throughput.history(generates ? "generated_tokens" : "requests", name);
+  const adapters = [...Object.keys(model.adapters), ...model.adapters_without_current];
+  const rates = throughput.history(generates ? "generated_tokens" : "requests", name, ...adapters);
   const statistics = {
     Replicas: model.replicas,
     Running: model.running,

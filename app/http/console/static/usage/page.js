@@ -3,6 +3,7 @@
 import { read, withQuery } from "../api.js";
 import { byId, html, update } from "../dom.js";
 import { Feed } from "../feed.js";
+import { keepFields } from "../storage.js";
 import { notice, swatch, table, whole } from "../widgets.js";
 import { barChart } from "./chart.js";
 
@@ -65,4 +66,5 @@ const counts = (rows) => Object.keys(COUNTS).map((count) => whole(sum(rows, coun
 const countsTable = (heading, rows) =>
   html("div", { class: "card flush" }, table([heading, ...Object.values(COUNTS)], rows, 1));
 
+keepFields(options);
 options.addEventListener("change", () => feed.reload());
