@@ -145,18 +145,26 @@ def test_a_long_text_is_cut_as_a_chat_would_be_and_the_input_outlasts_a_reload(v
     assert (backend.requests[0].target.model, backend.requests[0].texts) == ("judge", ["Long"])
 
 
-def test_large_text_on_a_phone_breaks_no_button(visit):
-    page = visit("/#chat", viewport={"width": 375, "height": 667})
-    page.locator("#picker button").first.wait_for()
+def test_large_text_on_a_phone_breaks_no_word_of_a_control_or_a_heading(visit):
+    page = visit(viewport={"width": 375, "height": 667})
+    expect(page.locator("#connection")).to_have_text("live")
     page.evaluate("document.documentElement.style.fontSize = '200%'")
-    count_lines = """element => {
-        const range = new Range();
-        range.selectNodeContents(element);
-        return range.getClientRects().length;
-    }"""
+    broken_words = """elements => elements.flatMap(({firstChild: text}) =>
+        [...(text?.data ?? "").matchAll(/\\w+/g)].filter(({0: word, index}) => {
+            const range = new Range();
+            range.setStart(text, index);
+            range.setEnd(text, index + word.length);
+            return range.getClientRects().length > 1;
+        }).map(String)
+    )"""
 
-    assert {each.evaluate(count_lines) for each in page.locator(":is(button, nav a):visible").all()} == {1}
-    assert page.locator("html").evaluate("element => element.scrollWidth <= element.clientWidth")
+    for name in ("Models", "Encoders", "Usage", "Chat"):
+        page.get_by_role("link", name=name).click()
+        expect(page.locator(f"#{name.lower()}")).to_be_visible()
+        assert page.locator("button, a, label, h2, dt, th").evaluate_all(broken_words) == []
+        for part in page.locator("html, main").all():
+            assert part.evaluate("element => element.scrollWidth <= element.clientWidth"), name
+    expect(page.get_by_role("button", name="Send")).to_be_in_viewport(ratio=1)
 
 
 def test_a_stopping_server_says_so_everywhere(visit, gateway):
