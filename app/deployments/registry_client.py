@@ -13,6 +13,7 @@ from app.gateway.turns import Turns
 from app.registry.keys import Caller, current_caller
 from app.registry.responses import StoredResponse
 
+_POLL_STEPS = 30
 _CALLS_PER_CALLER, _CALLS_OF_ALL_CALLERS = 4, 16  # which leaves half of the registry's threads to the rest
 
 
@@ -31,14 +32,17 @@ class RegistryConnection:
 
     async def poll(self, method: str, *args: Any) -> Any:
         """Make a call that the registry answers at once, and so find out whether it is up."""
+        watchdog = asyncio.create_task(_expire_in_steps(own_timeout := asyncio.timeout(None)))
         try:
-            result = await self._call(method, args, asyncio.timeout(POLL_TIMEOUT_S))
+            result = await self._call(method, args, own_timeout)
         except ModelUnavailable:
             self._is_down = True
             for timeout in self._timeouts:
                 with suppress(RuntimeError):  # it has expired already
                     timeout.reschedule(0)
             raise
+        finally:
+            watchdog.cancel()
         self._is_down = False
         return result
 
@@ -70,6 +74,13 @@ class RegistryConnection:
         if isinstance(result, RoundhouseError):
             raise result
         return result
+
+
+async def _expire_in_steps(timeout: asyncio.Timeout) -> None:
+    """End a poll that takes too long. Each step waits for our loop, so the registry is not blamed for it."""
+    for _ in range(_POLL_STEPS):
+        await asyncio.sleep(POLL_TIMEOUT_S / _POLL_STEPS)
+    timeout.reschedule(0)
 
 
 def _unavailable() -> ModelUnavailable:

@@ -1,12 +1,14 @@
 """How callers share what takes no model's slot."""
 
 import asyncio
+import time
 from unittest.mock import AsyncMock, Mock
 
 import pytest
 
+from app.deployments import registry_client
 from app.deployments.registry_client import RegistryConnection
-from app.errors import Overloaded
+from app.errors import ModelUnavailable, Overloaded
 from app.gateway import turns
 from app.registry.catalog import TeamKey
 from app.registry.keys import ADMIN, Caller
@@ -69,3 +71,17 @@ def test_only_the_caller_that_is_over_its_share_is_slowed_and_not_for_long(monke
         pacer.charge(caller, seconds)
         asyncio.run(pacer.wait(caller))
     assert [call.args for call in sleep.call_args_list] == [(1,), (5,)]
+
+
+def test_a_poll_times_out_for_a_silent_registry_and_not_for_a_busy_ingress(monkeypatch):
+    async def busy():
+        for _ in range(10):
+            time.sleep(0.02)
+            await asyncio.sleep(0)
+        return "answer"
+
+    monkeypatch.setattr(registry_client, "POLL_TIMEOUT_S", 0.01)
+    registry = RegistryConnection(Mock(busy=Mock(remote=busy), silent=Mock(remote=asyncio.Future)))
+    assert asyncio.run(registry.poll("busy")) == "answer"
+    with pytest.raises(ModelUnavailable):
+        asyncio.run(registry.poll("silent"))
