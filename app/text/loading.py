@@ -56,7 +56,8 @@ class TokenizerLoader:
         self._generation = _read_json(files, GENERATION_CONFIG) or config
         vocabulary, template = self._read(self._files, vocab_size)
         eos_tokens = _eos_tokens(vocabulary, template, config, config.get("text_config"), self._generation)
-        self.base = Tokenizer(vocabulary, template, eos_tokens)
+        untrained = {text for token, text in vocabulary.special_tokens.items() if token >= vocab_size}
+        self.base = Tokenizer(vocabulary, _escaping(template, untrained), eos_tokens)
         self._tokenizers: WeakValueDictionary[str, Tokenizer] = WeakValueDictionary()
         self._vocabularies: WeakValueDictionary[str, Vocabulary] = WeakValueDictionary()
 
@@ -90,7 +91,8 @@ class TokenizerLoader:
             template = replace(base.config, named_tokens=template.named_tokens)
         elif template.default == base.config.default and not template.response_template:
             template = replace(template, response_template=base.config.response_template)
-        template = replace(template, control_tokens=template.control_tokens | base.controls)
+        # Trainers often add a pad token without an embedding, as no text has it.
+        template = _escaping(template, {*base.controls, template.named_tokens.get("pad_token", "")})
         eos_tokens = base.eos_tokens | _eos_tokens(vocabulary, template, _read_json(files, GENERATION_CONFIG))
         self._tokenizers[key] = tokenizer = Tokenizer(vocabulary, template, eos_tokens)
         return tokenizer, nbytes
@@ -195,6 +197,11 @@ def _add_listed_tokens(backend: tokenizers.Tokenizer, ids: dict[str, int]) -> No
             raise ValueError(
                 f"added_tokens.json gives {token!r} the id {ids[token]}, but it would get {found}"
             )
+
+
+def _escaping(template: ChatTemplateConfig, tokens: set[str]) -> ChatTemplateConfig:
+    """Return a config under which some further tokens are plain text in a chat."""
+    return replace(template, control_tokens=template.control_tokens | tokens)
 
 
 def _eos_tokens(

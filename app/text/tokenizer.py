@@ -36,11 +36,11 @@ class Tokenizer:
 
         tags = possible_controls(vocabulary.backend)
         outputs = output_format.markers({token: tag.content for token, tag in tags.items()})
-        # The tokens that delimit turns, tools or reasoning. A token without an embedding must stay text too.
+        # The tokens that delimit turns, tools or reasoning.
         self.controls = frozenset(
             tag.content
             for token, tag in tags.items()
-            if token in outputs or token >= vocabulary.size or self.template.writes(tag.content)
+            if token in outputs or self.template.writes(tag.content)
         )
         written_as_text = {tags[token].content for token in outputs - eos_tokens if not tags[token].special}
         self._escaper = ChatEscaper(self.controls, written_as_text)
@@ -51,17 +51,19 @@ class Tokenizer:
         A long text with well over `max_tokens` is refused without being tokenized in full.
         """
         if isinstance(prompt, list):
-            ids = list(prompt)
-        else:
-            text, backend = self._render(prompt), self.vocabulary.backend
-            if ESCAPE in text:
-                backend = self.vocabulary.unescaping_backend
-            if _has_more_tokens(backend, text, max_tokens):
-                message = f"The input has over {max_tokens} tokens, which is more than the context holds."
-                raise ContextLengthExceeded(message, prompt_param(prompt))
-            settings = prompt if isinstance(prompt, TextPrompt) else self.config
-            ids = encode(backend, text, settings.add_special_tokens)
-        self.vocabulary.check_token_ids(ids, "prompt")
+            self.vocabulary.check_token_ids(prompt, "prompt")
+            return list(prompt)
+        text, backend = self._render(prompt), self.vocabulary.backend
+        if ESCAPE in text:
+            backend = self.vocabulary.unescaping_backend
+        if _has_more_tokens(backend, text, max_tokens):
+            message = f"The input has over {max_tokens} tokens, which is more than the context holds."
+            raise ContextLengthExceeded(message, prompt_param(prompt))
+        settings = prompt if isinstance(prompt, TextPrompt) else self.config
+        ids = encode(backend, text, settings.add_special_tokens)
+        if (last := max(ids, default=0)) >= self.vocabulary.size:
+            message = f"The token {backend.id_to_token(last)!r} was saved without an embedding."
+            raise InvalidRequest(message, prompt_param(prompt))
         return ids
 
     def _render(self, prompt: ChatPrompt | TextPrompt) -> str:

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, GenerationConfig, GPT2Tokenizer, LlamaTo
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from app.cli.uploading import model_files
-from app.errors import LoadError
+from app.errors import InvalidRequest, LoadError
 from app.messages import ChatPrompt, TextPrompt, Tool
 from app.registry.unpacking import unpack
 from app.sources.adapter_files import adapter_digest, adapter_tokenizer_files
@@ -180,3 +180,12 @@ def test_a_tokenizer_that_merely_lies_beside_an_adapter_is_not_its_own(tmp_path)
     assert adapter_tokenizer_files(tmp_path / "download") == {}
     (tmp_path / "README.md").write_text("---\nlibrary_name: peft\n---")
     assert list(adapter_tokenizer_files(tmp_path / "download")) == ["tokenizer_config.json"]
+
+
+def test_a_token_without_an_embedding_is_refused_unless_it_only_pads(loader, tmp_path):
+    files = files_of(tmp_path, tokenizer_config={"pad_token": "<pad>", "extra_special_tokens": ["<brand>"]})
+    tokenizer, _ = loader.load(files, loader.base.vocabulary.size)
+    padding, branded = (ChatPrompt([{"role": "user", "content": text}]) for text in ("<pad>", "<brand>"))
+    assert tokenizer.encode(padding) == loader.base.encode(padding)
+    with pytest.raises(InvalidRequest, match="'<brand>' was saved without an embedding"):
+        tokenizer.encode(branded)

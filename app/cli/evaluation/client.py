@@ -57,7 +57,7 @@ class ModelClient:
         self.name = name
         self._server, self._sampling, self._retries = server, sampling, retries
         self._warm_models: set[str | None] = set()
-        self._cache_salt: str | None = None
+        self._local_options: dict[str, Any] = {}
 
     def warm_up(self) -> None:
         """Load the model with an untimed request, or raise a RemoteError if it cannot answer a chat."""
@@ -67,9 +67,10 @@ class ModelClient:
             raise RemoteError(f"{self._server.url} answers, but lists no models. Check --url.")
         kinds = {card["id"]: card.get("kind") for card in listing["data"]}
         # A salt keeps this model from reusing the prefix cache of another name or an earlier run.
-        # Other providers reject the parameter, so it is left out if a remote model might get it.
+        # A fine-tune may answer with a special token of its own, which must then be in the text.
+        # Other providers reject these parameters, so they are left out if a remote model might get them.
         if not self._may_reach_remote_model(kinds):
-            self._cache_salt = uuid.uuid4().hex
+            self._local_options = {"cache_salt": uuid.uuid4().hex, "skip_special_tokens": False}
         greeting = Example(0, [{"role": "user", "content": "Hello"}], None)
         if error := self._generate(greeting, self._sampling | {"max_tokens": 16}).error:
             raise RemoteError(f"'{self.name}' cannot be evaluated: {error}")
@@ -95,7 +96,7 @@ class ModelClient:
     def _generate(self, example: Example, sampling: dict[str, Any]) -> Answer:
         body = {"model": self.name, "messages": example.messages, "tools": example.tools}
         try:
-            reply = self._post("/v1/chat/completions", body | sampling | {"cache_salt": self._cache_salt})
+            reply = self._post("/v1/chat/completions", body | sampling | self._local_options)
         except openai.APIError as error:
             is_outage = getattr(error, "status_code", None) not in _ROW_STATUSES
             return Answer(error=self._describe(error), is_outage=is_outage)
