@@ -110,7 +110,7 @@ def save_generation_config(folder, draw, eos_token_id):
 
 
 def pushed(source, folder):
-    unpack("adapter", list(model_files("adapter", source).items()), folder, 2**20)
+    unpack("adapter", list(model_files("adapter", source).items()), folder, 2**20, lambda size: None)
     assert folder_digest(folder) == adapter_digest(folder) == adapter_digest(source)
     return folder
 
