@@ -2,6 +2,7 @@
 
 import os
 import stat
+import tempfile
 import time
 from unittest.mock import patch
 
@@ -95,7 +96,12 @@ def test_a_kernel_runs_though_it_cannot_be_cached_and_is_cached_once_it_can(tmp_
     assert (jit.kernel(twice)(21), len(list(tmp_path.rglob("*.nb?")))) == (42, 2)
 
 
-def test_a_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch):
+def test_a_cache_that_cannot_be_written_is_named_and_conversions_go_elsewhere(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("ROUNDHOUSE_CACHE", str(tmp_path / "file/cache"))
     assert str(tmp_path / "file/cache") in cache_warning()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    folder = cache_entry("gguf", "a" * 32).parent
+    assert folder.parent == tmp_path
+    folder.chmod(0o777)  # others could have put a model there
+    assert cache_entry("gguf", "a" * 32).parent != folder

@@ -4,12 +4,14 @@ import fcntl
 import os
 import re
 import shutil
+import stat
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
 
 from app.errors import ConfigError
-from app.sources.folders import cache_folder
+from app.sources.folders import cache_folder, cache_warning
 
 LIMITS_GB = {"weights": 50, "gguf": 20, "pushed": 10, "onnx": 5, "encoders": 1, "kernels": 1, "digests": 0.02}
 MAX_IDLE_S = 30 * 86400
@@ -32,7 +34,20 @@ def cache_entry(purpose: str, name: str) -> Path:
     if not path.exists() and time.monotonic() >= _next_trims.get(path.parent, 0):
         _next_trims[path.parent] = time.monotonic() + _TRIM_PERIOD_S
         trim(purpose)
+    if purpose == "gguf" and not path.exists() and cache_warning():  # no model loads without this entry
+        return (_temporary_folder() or path.parent) / name
     return path
+
+
+def _temporary_folder() -> Path | None:
+    """Return this user's folder among the system's temporary files, unless someone else has its name."""
+    folder = Path(tempfile.gettempdir(), f"roundhouse-gguf-{os.geteuid()}")
+    with suppress(OSError):
+        folder.mkdir(mode=0o700, exist_ok=True)
+        status = folder.lstat()
+        if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o077:
+            return folder
+    return None
 
 
 def hold(folder: Path) -> Path:
