@@ -19,8 +19,8 @@ from app.kernels.cpu import CpuKernels
 from app.kernels.interface import Span
 from app.messages import TextPrompt
 from app.models.checkpoint import checkpoint_fingerprint
-from app.sources.gguf_header import GgufHeader
-from app.sources.gguf_tokenizer import model_tokenizer
+from app.sources.gguf.header import GgufHeader
+from app.sources.gguf.tokenizer import model_tokenizer
 from app.text.loading import TokenizerLoader
 from tests.checkpoints import save_adapter, save_weights
 from tests.gguf_files import TEMPLATE, VOCABULARY, save_gguf

@@ -9,8 +9,12 @@ from app.errors import LoadError
 from app.kernels.interface import DEFAULT_ATTENTION_SPEC, AttentionSpec
 from app.models.layers.rope import rope_settings
 from app.sources import fingerprint
-from app.sources.model_config import check_generator_config, check_not_adapter, check_not_trainer_output
-from app.sources.resolve import GGUF_INDEX
+from app.sources.model_config import (
+    GGUF_INDEX,
+    check_generator_config,
+    check_not_adapter,
+    check_not_trainer_output,
+)
 
 _MULTIMODAL = ("gemma3", "gemma4", "lfm2_vl", "llava", "mistral3", "qwen3_5", "qwen3_5_moe")
 

@@ -12,7 +12,7 @@ import torch
 
 from app.quantization.formats import Matrix, QuantizedTensor, dense, fuse
 from app.quantization.gguf_blocks import DECODERS, read_blocks
-from app.sources.resolve import GGUF_INDEX
+from app.sources.model_config import GGUF_INDEX
 
 
 class GgufRows(NamedTuple):

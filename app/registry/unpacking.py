@@ -79,7 +79,7 @@ def _is_gguf(path: Path) -> bool:
 
 
 def _convert_gguf(path: Path, folder: Path) -> None:
-    from app.sources import gguf_adapter
+    from app.sources.gguf import adapter as gguf_adapter
 
     if not gguf_adapter.is_adapter(path):
         raise LoadError("The GGUF file is a whole model, and no LoRA adapter.")

@@ -6,6 +6,7 @@ from typing import Any
 
 from app.errors import LoadError
 
+GGUF_INDEX = "gguf_index.json"  # in a converted folder, it says where the quantised tensors are
 _QUANT_METHODS = ("awq", "bitsandbytes", "compressed-tensors", "fbgemm_fp8", "fp8", "gguf", "gptq", "mxfp4")
 _ROTATION_KEYS = ("transform_config", "rotation")
 # The remote code of these models is only a copy of what transformers has, shipped for its old versions.

@@ -13,7 +13,6 @@ from app.sources.caches import cache_entry, hold
 from app.sources.digests import fingerprint
 from app.sources.pushed import fetch_pushed
 
-GGUF_INDEX = "gguf_index.json"  # in a converted folder, it says where the quantised tensors are
 _GGUF_CACHE_VERSION = 7  # increment it when the same file would be converted differently
 _GGUF_PART = re.compile(r"(.*)-\d{5}-of-(00(?!000)\d{3})\.gguf")
 
@@ -152,11 +151,11 @@ def _convert_gguf(files: list[Path]) -> Path:
 
 
 def _write_folder(files: list[Path], folder: Path) -> None:
-    from app.sources import gguf_adapter
+    from app.sources.gguf import adapter as gguf_adapter
 
     if gguf_adapter.is_adapter(files[0]):
         gguf_adapter.convert(files[0], folder)
     else:
-        from app.sources import gguf_file  # it imports torch
+        from app.sources.gguf import model as gguf_model  # it imports torch
 
-        gguf_file.convert(files, folder)
+        gguf_model.convert(files, folder)

@@ -11,8 +11,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
 from transformers import TokenizersBackend
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
-from app.sources.gguf_header import GgufHeader
-from app.sources.gguf_tokens import named_tokens, token_types
+from app.sources.gguf.header import GgufHeader
+from app.sources.gguf.tokens import named_tokens, token_types
 from app.sources.tokenizer_files import CHATS_GET_SPECIAL_TOKENS
 
 _ADDED_TYPES = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)  # matched whole in any text

@@ -14,7 +14,7 @@ import torch
 from gguf import GGMLQuantizationType, ReaderTensor
 from numpy.typing import NDArray
 
-from app.sources.gguf_names import transformers_name
+from app.sources.gguf.names import transformers_name
 
 Order = NDArray[np.int64]
 FLOAT_TYPES = {

@@ -6,7 +6,7 @@ import numpy as np
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from app.sources.gguf_header import Fields, GgufHeader
+from app.sources.gguf.header import Fields, GgufHeader
 
 # YaRN's settings, by their names in a file.
 _YARN_KEYS = {"yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow", "yarn_truncate": "truncate"}

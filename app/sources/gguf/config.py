@@ -9,8 +9,8 @@ from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 
-from app.sources.gguf_families import ARCHITECTURES
-from app.sources.gguf_header import GgufHeader
+from app.sources.gguf.families import ARCHITECTURES
+from app.sources.gguf.header import GgufHeader
 
 # Keys under any prefix, with which a fork of llama.cpp says that it rotates each layer's input.
 _ROTATION = re.compile(r"^(?!general\.|tokenizer\.).*(hadamard|rotation)")

@@ -2,7 +2,7 @@
 
 from gguf import TokenType
 
-from app.sources.gguf_header import Fields, GgufHeader
+from app.sources.gguf.header import Fields, GgufHeader
 from app.sources.known_tokens import CODE_END_TOKENS, END_TOKENS, INFILL_TOKENS
 
 # For each of a tokenizer's named tokens, the keys that may give its id.

@@ -15,12 +15,12 @@ from gguf import LlamaFileType
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
-from app.sources.gguf_config import model_config
-from app.sources.gguf_header import ROPE_TENSORS, GgufHeader
-from app.sources.gguf_tensors import GgufMatrix, transformers_tensors, undo_rope_order
-from app.sources.gguf_tokenizer import model_tokenizer
-from app.sources.gguf_tokens import generation_config
-from app.sources.resolve import GGUF_INDEX
+from app.sources.gguf.config import model_config
+from app.sources.gguf.header import ROPE_TENSORS, GgufHeader
+from app.sources.gguf.tensors import GgufMatrix, transformers_tensors, undo_rope_order
+from app.sources.gguf.tokenizer import model_tokenizer
+from app.sources.gguf.tokens import generation_config
+from app.sources.model_config import GGUF_INDEX
 from app.sources.tokenizer_files import GENERATION_CONFIG
 
 # A model of these types, which transformers may have to run, is checked against transformers' own modules.
