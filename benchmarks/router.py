@@ -16,7 +16,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from app.encoders.router.examples import Example
+from app.encoders.router.examples import LabelledText
 from app.encoders.training.example_files import read_example_files
 from benchmarks.servers import application, roundhouse
 
@@ -46,7 +46,7 @@ def train(arguments: list[str]) -> None:
     print(f"\nTraining took {wall:.0f} s, and {cpu:.0f} s of CPU.", flush=True)
 
 
-def score(router: Path, examples: list[Example]) -> None:
+def score(router: Path, examples: list[LabelledText]) -> None:
     with roundhouse(application({"router": {"kind": "router", "source": str(router)}})) as server:
         url = f"{server.url.removesuffix('/v1')}/classify"
         pairs = [pair for batch in _batches(examples) for pair in _classify(url, batch)]
@@ -64,14 +64,14 @@ def score(router: Path, examples: list[Example]) -> None:
             print(f"{name:45}{sum(flags) / len(flags):7.2%}  ({sum(flags)} of {len(flags)})")
 
 
-def _batches(examples: list[Example]) -> Iterator[list[Example]]:
+def _batches(examples: list[LabelledText]) -> Iterator[list[LabelledText]]:
     """The texts of one request share its history and its features."""
     for _, group in groupby(examples, key=lambda example: (example.history, example.features)):
         alike = list(group)
         yield from (alike[start : start + BATCH] for start in range(0, len(alike), BATCH))
 
 
-def _classify(url: str, batch: list[Example]) -> list[tuple[str, Any]]:
+def _classify(url: str, batch: list[LabelledText]) -> list[tuple[str, Any]]:
     """Each true label, with the server's decision."""
     context = {"history": batch[0].history, "features": batch[0].features}
     body = {"model": "router", "input": [example.text for example in batch]} | context

@@ -2,6 +2,7 @@
 
 import pkgutil
 import re
+from collections import Counter
 from typing import Literal, get_args, get_origin
 
 import pytest
@@ -128,3 +129,9 @@ def test_every_public_name_exists():
 
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+def test_no_two_public_classes_share_a_name():
+    source = "".join(path.read_text() for path in ROOT.glob("app/**/*.py"))
+    counts = Counter(re.findall(r"^class ([A-Z]\w*)", source, re.M))
+    assert [name for name, count in counts.items() if count > 1] == []

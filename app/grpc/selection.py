@@ -4,7 +4,7 @@ from app.errors import InvalidRequest, ModelIdentityMismatch, ModelNotFound, Mod
 from app.gateway.gateway import Gateway
 from app.messages import Target
 from app.registry.keys import ANONYMOUS, current_caller
-from app.registry.selections import LoadedModel, Selection, SelectionStore
+from app.registry.selections import LoadedName, Selection, SelectionStore
 
 _MAX_NAMES_IN_ERROR = 8
 
@@ -24,7 +24,7 @@ class ModelSelector:
             raise ModelUnavailable(f"Model '{deployment}' failed to load: {state.error}")
         role = view.config.models[deployment].role
         is_shared = by_localai or caller.name == ANONYMOUS  # one caller, but several models or clients
-        model = LoadedModel(name, "generator" if role == "router" else role, by_localai, int(is_shared))
+        model = LoadedName(name, "generator" if role == "router" else role, by_localai, int(is_shared))
         await self._gateway.registry.run(SelectionStore.add, caller.id, model)
 
     async def free(self, name: str | None) -> Selection:
@@ -51,7 +51,7 @@ class ModelSelector:
         return _latest(models, kind)
 
 
-def _latest(models: list[LoadedModel], kind: str) -> str:
+def _latest(models: list[LoadedName], kind: str) -> str:
     """Return the last model of a kind to be loaded, unless the call could be LocalAI's for an earlier one."""
     if not (fitting := [model for model in models if model.kind == kind]):
         raise InvalidRequest(f"This method needs a model of kind '{kind}'. Loaded: {names(models)}.")
@@ -63,6 +63,6 @@ def _latest(models: list[LoadedModel], kind: str) -> str:
     return fitting[-1].name
 
 
-def names(models: list[LoadedModel]) -> str:
+def names(models: list[LoadedName]) -> str:
     """List the latest models for a message."""
     return ", ".join(repr(model.name) for model in models[-_MAX_NAMES_IN_ERROR:])

@@ -9,7 +9,7 @@ from app.registry.database import Database
 
 
 @dataclass
-class LoadedModel:
+class LoadedName:
     """A name that a caller has loaded."""
 
     name: str
@@ -25,17 +25,17 @@ class Selection:
     A `Free` need not say which model it is for, so all of them stay until every counted load has had one.
     """
 
-    models: list[LoadedModel] = field(default_factory=list)
+    models: list[LoadedName] = field(default_factory=list)
     unnamed_frees: int = 0
 
     @property
     def ref_count(self) -> int:
         return sum(model.ref_count for model in self.models) - self.unnamed_frees
 
-    def find(self, name: str) -> LoadedModel | None:
+    def find(self, name: str) -> LoadedName | None:
         return next((model for model in self.models if model.name == name), None)
 
-    def add(self, model: LoadedModel) -> None:
+    def add(self, model: LoadedName) -> None:
         if earlier := self.find(model.name):
             self.models.remove(earlier)
             model.by_localai |= earlier.by_localai
@@ -66,7 +66,7 @@ class SelectionStore:
         with self._database.read() as connection:
             return _read(connection, owner)
 
-    def add(self, owner: str, model: LoadedModel) -> None:
+    def add(self, owner: str, model: LoadedName) -> None:
         with self._database.write() as connection:
             (selection := _read(connection, owner)).add(model)
             _write(connection, owner, selection)

@@ -10,7 +10,7 @@ from app.cli.connection import Connection
 from app.cli.entrypoint import main
 from app.cli.evaluation import client, runner
 from app.cli.evaluation.client import Answer
-from app.cli.evaluation.dataset import Example
+from app.cli.evaluation.dataset import ChatExample
 from app.cli.evaluation.metrics import is_exact_match, is_valid_json
 from app.errors import RemoteError
 from tests.cli.running import stand_in
@@ -253,5 +253,5 @@ def test_the_report_has_the_rows_that_differ_with_regressions_first_and_text_as_
     ],
 )
 def test_exact_match_and_valid_json(expected, text, matches, is_json):
-    pair = Example(1, [], expected and {"content": expected}), Answer(text)
+    pair = ChatExample(1, [], expected and {"content": expected}), Answer(text)
     assert (is_exact_match(*pair), is_valid_json(*pair)) == (matches, is_json)

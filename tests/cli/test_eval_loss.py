@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from app.cli.connection import Connection
 from app.cli.evaluation.client import ModelClient
-from app.cli.evaluation.dataset import Example, read_dataset
+from app.cli.evaluation.dataset import ChatExample, read_dataset
 from app.cli.evaluation.metrics import summarize
 from app.cli.evaluation.runner import run_examples
 from app.client import LocalClient
@@ -48,7 +48,7 @@ def reference_loss(model, tokenizer, chats):
 def test_the_loss_is_that_of_transformers_and_peft_under_the_adapters_system_prompt(tmp_path):
     base = save_decoder(tmp_path / "base")
     adapter = save_adapter(tmp_path / "sql", base)
-    examples = [Example(line, chat[:-1], chat[-1]) for line, chat in enumerate(CHATS)]
+    examples = [ChatExample(line, chat[:-1], chat[-1]) for line, chat in enumerate(CHATS)]
     with LocalClient(
         base, {"sql": {"source": adapter, "system_prompt": SYSTEM["content"]}}, arithmetic="exact"
     ) as local:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from app.encoders.router.examples import Example, read_examples
+from app.encoders.router.examples import LabelledText, read_examples
 from app.encoders.training.example_files import read_example_files
 from app.errors import LoadError
 from tests.encoders.training import write
@@ -23,14 +23,14 @@ def test_a_later_file_corrects_an_earlier_one(original, tmp_path):
     later = export(tmp_path, ("cafe\u0301  hours", "chat"), ("hello", "chat"), ("yes", "chat"))
     files = read_example_files([original, later])
     assert sorted(files.training) == [
-        Example("cafe\u0301  hours", "chat"),
-        Example("hello", "chat"),
-        Example("qwer", ""),
-        Example("yes", "chat"),
-        Example("yes", "shop", "Open?"),  # after another history, it is another input
+        LabelledText("cafe\u0301  hours", "chat"),
+        LabelledText("hello", "chat"),
+        LabelledText("qwer", ""),
+        LabelledText("yes", "chat"),
+        LabelledText("yes", "shop", "Open?"),  # after another history, it is another input
     ]
     assert files.notes == [f"{later} corrects the labels of 1 of the earlier examples."]
-    assert Example("café hours", "shop") in read_example_files([later, original]).training
+    assert LabelledText("café hours", "shop") in read_example_files([later, original]).training
 
 
 def test_two_labels_in_one_file_are_a_conflict_until_a_later_file_settles_it(original, tmp_path):
@@ -68,7 +68,7 @@ def test_files_must_agree_with_each_other(original, tmp_path):
 
 def test_the_test_file_loses_the_rows_that_are_trained_on(original, tmp_path):
     files = read_example_files([original], export(tmp_path, ("hello", "shop"), ("rain?", "weather")))
-    assert files.test == [Example("rain?", "weather")]
+    assert files.test == [LabelledText("rain?", "weather")]
     assert "leaves out 1 of its rows" in files.notes[0]
     assert "No training example has the labels ['weather']" in files.notes[1]
     with pytest.raises(LoadError, match="no rows but those that the router is trained on"):

@@ -4,11 +4,15 @@ import sys
 
 import pytest
 
-from app.encoders.router.examples import Example, conflict_warnings, read_examples
+from app.encoders.router.examples import LabelledText, conflict_warnings, read_examples
 from app.errors import LoadError
 
 PLAIN = 'text,label\n"Hello, world",chat\nCafé sales by day,database\nasdf,\n'
-EXPECTED = [Example("Hello, world", "chat"), Example("Café sales by day", "database"), Example("asdf", "")]
+EXPECTED = [
+    LabelledText("Hello, world", "chat"),
+    LabelledText("Café sales by day", "database"),
+    LabelledText("asdf", ""),
+]
 
 SAME = {
     "plain": PLAIN,
@@ -65,8 +69,8 @@ REFUSED_JSON = {
 def test_history_and_features(tmp_path, name):
     (tmp_path / name).write_bytes(WITH_CONTEXT[name].encode())
     assert read_examples(tmp_path / name) == [
-        Example("Yes", "deep", "Hi\nMore?", (0.5, -2)),
-        Example("Bye", ""),
+        LabelledText("Yes", "deep", "Hi\nMore?", (0.5, -2)),
+        LabelledText("Bye", ""),
     ]
 
 
@@ -116,5 +120,5 @@ def test_a_label_in_two_normal_forms_is_one_label(tmp_path):
 
 def test_a_text_under_two_labels_is_named():
     assert conflict_warnings(EXPECTED * 2) == ()
-    [warning] = conflict_warnings([*EXPECTED, Example("Hello, world", "database")])
+    [warning] = conflict_warnings([*EXPECTED, LabelledText("Hello, world", "database")])
     assert "'Hello, world' has the labels ['chat', 'database']" in warning

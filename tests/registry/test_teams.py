@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from app.encoders.router.examples import Example, read_examples
+from app.encoders.router.examples import LabelledText, read_examples
 from app.errors import RateLimited
 from app.gateway.rate_limits import RateLimiter
 from app.registry.catalog import TeamKey
@@ -186,7 +186,7 @@ def test_labelled_decisions_outlast_the_bound_and_export_as_examples(admin, tmp_
     assert [label(admin, each, "other", bearer("x")).status_code for each in (first, last)] == [404, 400]
 
     (tmp_path / "feedback.jsonl").write_bytes(admin.get("/v1/decisions/export").content)
-    examples = [Example("Hi", "other"), Example('A "b"\nc', "new"), Example("?", "")]
+    examples = [LabelledText("Hi", "other"), LabelledText('A "b"\nc', "new"), LabelledText("?", "")]
     assert read_examples(tmp_path / "feedback.jsonl") == examples
     label(admin, last, "New").raise_for_status()
     assert json_lines(admin.get("/v1/decisions/export").content)[-1]["label"] == "new"

@@ -13,7 +13,7 @@ from app.cli.terminal import escape_controls, format_table, print_note
 from app.errors import ConfigError, RemoteError
 
 if TYPE_CHECKING:
-    from app.cli.evaluation.dataset import Example
+    from app.cli.evaluation.dataset import ChatExample
     from app.cli.evaluation.report import Report
 
 REGRESSION = 3  # an exit code: 1 means that the models could not be compared, and 2 is argparse's
@@ -108,7 +108,7 @@ def _check_report_path(report: Path, source: Path) -> None:
         raise ConfigError(f"The report cannot be written to {report}. Give --report the path of a file.")
 
 
-def _describe_examples(examples: "list[Example]", needs_expected: bool) -> None:
+def _describe_examples(examples: "list[ChatExample]", needs_expected: bool) -> None:
     """Say which columns were used, so that a wrong guess shows before the run."""
     columns = dict.fromkeys(column for example in examples for column in example.columns)
     num_expected = sum(example.expected is not None for example in examples)

@@ -11,7 +11,7 @@ import httpx2
 import openai
 
 from app.cli.connection import Connection
-from app.cli.evaluation.dataset import Example
+from app.cli.evaluation.dataset import ChatExample
 from app.cli.evaluation.turns import Message, message_text
 from app.errors import RemoteError
 
@@ -71,11 +71,11 @@ class ModelClient:
         # Other providers reject these parameters, so they are left out if a remote model might get them.
         if not self._may_reach_remote_model(kinds):
             self._local_options = {"cache_salt": uuid.uuid4().hex, "skip_special_tokens": False}
-        greeting = Example(0, [{"role": "user", "content": "Hello"}], None)
+        greeting = ChatExample(0, [{"role": "user", "content": "Hello"}], None)
         if error := self._generate(greeting, self._sampling | {"max_tokens": 16}).error:
             raise RemoteError(f"'{self.name}' cannot be evaluated: {error}")
 
-    def evaluate(self, example: Example) -> Answer:
+    def evaluate(self, example: ChatExample) -> Answer:
         """Return the model's answer and the loss of the expected one. A failure is returned, not raised."""
         answer = self._generate(example, self._sampling)
         if answer.error or example.expected is None:
@@ -93,7 +93,7 @@ class ModelClient:
         # A key that is limited to some models is not shown the others.
         return "remote" in kinds.values() or self._server.status().get("allowed_models") is not None
 
-    def _generate(self, example: Example, sampling: dict[str, Any]) -> Answer:
+    def _generate(self, example: ChatExample, sampling: dict[str, Any]) -> Answer:
         body = {"model": self.name, "messages": example.messages, "tools": example.tools}
         try:
             reply = self._post("/v1/chat/completions", body | sampling | self._local_options)
@@ -112,7 +112,7 @@ class ModelClient:
             latency_s=reply.latency_s if is_warm else None,
         )
 
-    def _with_loss(self, answer: Answer, example: Example, whole_chat: list[Message]) -> Answer:
+    def _with_loss(self, answer: Answer, example: ChatExample, whole_chat: list[Message]) -> Answer:
         """Score the tokens that the expected message adds to the prompt, on the weights that answered."""
         model, pin = {"model": answer.served_by}, {"X-Model-Fingerprint": str(answer.fingerprint)}
         chat: dict[str, Any] = model | {"tools": example.tools}

@@ -37,7 +37,7 @@ _CHAT_COLUMNS = ("messages", "conversations", "chosen")
 
 
 @dataclass(frozen=True)
-class Example:
+class ChatExample:
     """One chat, and the assistant's message that should come next if the file gives one."""
 
     line: int
@@ -57,7 +57,7 @@ def read_dataset(
     expected_column: str | None = None,
     system: str | None = None,
     limit: int | None = None,
-) -> list[Example]:
+) -> list[ChatExample]:
     """Return the file's examples, or raise a LoadError that names the line and the cause.
 
     `system` is the system prompt of the rows that have none.
@@ -92,7 +92,7 @@ def _column_key(name: str) -> str:
 
 def _parse_row(
     line: int, row: dict[str, Any], prompts: tuple[str, ...], answers: tuple[str, ...], system: str | None
-) -> Example:
+) -> ChatExample:
     used: list[str] = []
 
     def take(names: tuple[str, ...]) -> Any:
@@ -140,7 +140,7 @@ def _parse_row(
         json.dumps([messages, expected, tools], ensure_ascii=False, allow_nan=False).encode()
     except ValueError:
         raise ValueError("has half of a surrogate pair or a NaN, which cannot be sent.") from None
-    return Example(line, messages, expected, tools or None, tuple(used))
+    return ChatExample(line, messages, expected, tools or None, tuple(used))
 
 
 def _parse_reply(answer: Any) -> list[Message]:

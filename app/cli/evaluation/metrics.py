@@ -10,10 +10,10 @@ from itertools import compress
 from typing import NoReturn
 
 from app.cli.evaluation.client import Answer
-from app.cli.evaluation.dataset import Example
+from app.cli.evaluation.dataset import ChatExample
 from app.cli.evaluation.runner import Run
 
-Pairs = list[tuple[Example, Answer]]  # one model's part of a run
+Pairs = list[tuple[ChatExample, Answer]]  # one model's part of a run
 _ROUNDING = 1e-9  # so that a change of just the tolerance passes
 
 
@@ -39,21 +39,21 @@ def normalize(text: str) -> str:
     return canonical_json(text) or text
 
 
-def is_exact_match(example: Example, answer: Answer) -> bool | None:
+def is_exact_match(example: ChatExample, answer: Answer) -> bool | None:
     """Return whether the answer is the expected one, or None if none is expected."""
     if (expected := example.expected_text) is None:
         return None
     return answer.text is not None and normalize(answer.text) == normalize(expected)
 
 
-def is_valid_json(example: Example, answer: Answer) -> bool | None:
+def is_valid_json(example: ChatExample, answer: Answer) -> bool | None:
     """Return whether the answer is a JSON object or array, or None if the expected answer is not one."""
     if (expected := example.expected_text) is not None and canonical_json(expected) is None:
         return None
     return answer.text is not None and canonical_json(answer.text) is not None
 
 
-def percentage(check: Callable[[Example, Answer], bool | None], pairs: Pairs) -> float | None:
+def percentage(check: Callable[[ChatExample, Answer], bool | None], pairs: Pairs) -> float | None:
     outcomes = [outcome for pair in pairs if (outcome := check(*pair)) is not None]
     return 100 * sum(outcomes) / len(outcomes) if outcomes else None
 

@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 
 from app.cli.evaluation.client import Answer
-from app.cli.evaluation.dataset import Example
+from app.cli.evaluation.dataset import ChatExample
 from app.cli.evaluation.metrics import Summary, is_exact_match, is_valid_json, normalize
 from app.cli.evaluation.runner import Row, Run
 from app.cli.evaluation.turns import message_text
@@ -119,7 +119,7 @@ def _format(pattern: str, value: float | None) -> str:
     return "-" if value is None else pattern.format(value)
 
 
-def _describe_answer(example: Example, answer: Answer) -> dict[str, Any]:
+def _describe_answer(example: ChatExample, answer: Answer) -> dict[str, Any]:
     return asdict(answer) | {
         "exact_match": is_exact_match(example, answer),
         "valid_json": is_valid_json(example, answer),

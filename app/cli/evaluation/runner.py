@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from app.cli.evaluation.client import Answer, ModelClient
-from app.cli.evaluation.dataset import Example
+from app.cli.evaluation.dataset import ChatExample
 
 MAX_CONSECUTIVE_OUTAGES = 5
 
@@ -15,7 +15,7 @@ MAX_CONSECUTIVE_OUTAGES = 5
 class Row(NamedTuple):
     """An example, and each model's answer in the order of the models."""
 
-    example: Example
+    example: ChatExample
     answers: list[Answer]
 
 
@@ -30,7 +30,7 @@ class Run:
     interrupted: bool = False
 
 
-def run_examples(clients: list[ModelClient], examples: list[Example], concurrency: int = 1) -> Run:
+def run_examples(clients: list[ModelClient], examples: list[ChatExample], concurrency: int = 1) -> Run:
     """Run the examples. After Ctrl-C or a lasting outage, return the rows that are finished."""
 
     def run_row(index: int) -> Row:

@@ -10,7 +10,7 @@ import torch
 from app.config import RouterConfig
 from app.encoders.micro_batches import group_by_length, halve_on_oom, run_micro_batches, token_budget
 from app.encoders.models.encoder import Encoder
-from app.encoders.router.examples import Example
+from app.encoders.router.examples import LabelledText
 from app.encoders.router.inputs import RouterInput, RouterInputSpec, RouterTokenizer, stack_features
 
 ProgressBar = Callable[[list[list[int]]], Iterable[list[int]]]  # wraps the micro-batches, as tqdm does
@@ -25,7 +25,7 @@ class RouterDataset(NamedTuple):
     targets: torch.Tensor  # [examples], indices into `labels`
 
     @classmethod
-    def from_examples(cls, examples: Sequence[Example], encoder: Encoder, config: RouterConfig) -> Self:
+    def from_examples(cls, examples: Sequence[LabelledText], encoder: Encoder, config: RouterConfig) -> Self:
         """Sort and deduplicate the examples, so that neither order nor repeats change what is learnt."""
         distinct = sorted(set(examples))
         tokenizer = RouterTokenizer.for_encoder(encoder, config, RouterInputSpec.from_examples(distinct))

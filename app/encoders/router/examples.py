@@ -13,7 +13,7 @@ from app.records import Record, RecordSchema, normalize_label, on_line, open_rec
 MAX_FEATURE = 1e30  # leaves room for arithmetic in float32
 
 
-class Example(NamedTuple):
+class LabelledText(NamedTuple):
     """One labelled text."""
 
     text: str
@@ -22,7 +22,9 @@ class Example(NamedTuple):
     features: tuple[float, ...] = ()
 
 
-def read_examples(path: str | Path, earlier: Sequence[Example] = (), min_labels: int = 2) -> list[Example]:
+def read_examples(
+    path: str | Path, earlier: Sequence[LabelledText] = (), min_labels: int = 2
+) -> list[LabelledText]:
     """Return the file's examples in order, or raise a LoadError that names the line and the cause.
 
     They must agree with the `earlier` examples on the spelling of labels and on the number of features.
@@ -32,9 +34,9 @@ def read_examples(path: str | Path, earlier: Sequence[Example] = (), min_labels:
         return _parse_examples(records, earlier, min_labels)
 
 
-def conflict_warnings(examples: Iterable[Example]) -> tuple[str, ...]:
+def conflict_warnings(examples: Iterable[LabelledText]) -> tuple[str, ...]:
     """Return a warning if any input has more than one label."""
-    labels = defaultdict[Example, set[str]](set)
+    labels = defaultdict[LabelledText, set[str]](set)
     for example in examples:
         labels[example._replace(label="")].add(example.label)
     if not (conflicts := [(example.text, sorted(own)) for example, own in labels.items() if len(own) > 1]):
@@ -44,7 +46,9 @@ def conflict_warnings(examples: Iterable[Example]) -> tuple[str, ...]:
     return (f"The example {text[:80]!r} has the labels {own}{others}. Give each one label.",)
 
 
-def _parse_examples(records: Iterable[Record], earlier: Sequence[Example], min_labels: int) -> list[Example]:
+def _parse_examples(
+    records: Iterable[Record], earlier: Sequence[LabelledText], min_labels: int
+) -> list[LabelledText]:
     examples = []
     spellings = {normalize_label(example.label): example.label for example in earlier}
     num_features = max((len(example.features) for example in earlier), default=0)
@@ -68,14 +72,14 @@ def _parse_examples(records: Iterable[Record], earlier: Sequence[Example], min_l
 # Fields
 
 
-def _parse_example(fields: dict[str, Any]) -> Example:
+def _parse_example(fields: dict[str, Any]) -> LabelledText:
     text, label = _parse_string(fields["text"], "text"), _parse_string(fields["label"], "label")
     if not text:
         raise ValueError(f"has the label '{label}' but no text.")
     history = fields.get("history")
     turns = history if isinstance(history, list) else [history]
     history = "\n".join(_parse_string(turn, "history") for turn in turns)
-    return Example(text, label, history, _parse_features(fields.get("features")))
+    return LabelledText(text, label, history, _parse_features(fields.get("features")))
 
 
 def _parse_string(value: Any, field: str) -> str:
@@ -106,4 +110,4 @@ def _split(cell: str) -> Any:
 
 def _are_valid_fields(names: list[str]) -> bool:
     """Return whether the names include the required fields, and no field twice."""
-    return {"text", "label"} <= set(names) and all(names.count(field) <= 1 for field in Example._fields)
+    return {"text", "label"} <= set(names) and all(names.count(field) <= 1 for field in LabelledText._fields)

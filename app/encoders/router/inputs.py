@@ -13,7 +13,7 @@ from app.encoders.models.tokenizer import (
     EncoderTokenizer,
     check_unicode,
 )
-from app.encoders.router.examples import Example
+from app.encoders.router.examples import LabelledText
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -28,7 +28,7 @@ class RouterInputSpec(NamedTuple):
     default_features: tuple[float, ...] = ()  # one for each feature
 
     @classmethod
-    def from_examples(cls, examples: Sequence[Example]) -> Self:
+    def from_examples(cls, examples: Sequence[LabelledText]) -> Self:
         features = [example.features for example in sorted(set(examples)) if example.features]
         means = np.mean(features, axis=0).tolist() if features else []
         return cls(any(example.history for example in examples), tuple(means))

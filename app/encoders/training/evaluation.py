@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from app.config import RouterConfig
 from app.encoders.router.classifier import Classifier
-from app.encoders.router.examples import Example
+from app.encoders.router.examples import LabelledText
 from app.encoders.training.calibration import Predictions
 from app.encoders.training.example_files import canonical_label
 from app.errors import RoundhouseError
@@ -32,7 +32,7 @@ ROUNDING = 1e-9  # so that a fall of exactly the tolerance passes
 class Outcome(NamedTuple):
     """A router's decision for one example."""
 
-    example: Example
+    example: LabelledText
     predicted: str
     confidence: float
     rejected: bool
@@ -41,7 +41,7 @@ class Outcome(NamedTuple):
 class Evaluation(NamedTuple):
     """A router's predictions for examples, with the threshold that it is served at."""
 
-    examples: list[Example]
+    examples: list[LabelledText]
     predictions: Predictions
     threshold: float
 
@@ -87,7 +87,9 @@ class Comparison(NamedTuple):
         return found
 
 
-def evaluate(folder: Path, examples: list[Example], config: RouterConfig, description: str) -> Evaluation:
+def evaluate(
+    folder: Path, examples: list[LabelledText], config: RouterConfig, description: str
+) -> Evaluation:
     """Load a trained router as a replica would, in float32 on the device of `config`, and score it."""
     config = config.model_copy(update={"runtime": "eager", "dtype": "float32"})
     with threadpool_limits():  # it restores the limits that a replica sets, which would slow training down

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from app.encoders.router.examples import Example, conflict_warnings, read_examples
+from app.encoders.router.examples import LabelledText, conflict_warnings, read_examples
 from app.encoders.router.served_heads import OUT_OF_SCOPE
 from app.errors import LoadError
 from app.records import normalize_label
@@ -16,14 +16,14 @@ OUT_OF_SCOPE_NAME = "out_of_scope"  # another way to write the empty label
 class ExampleFiles(NamedTuple):
     """The examples to train on and to test on, with notes for the user on how they were combined."""
 
-    training: list[Example]
-    test: list[Example]
+    training: list[LabelledText]
+    test: list[LabelledText]
     notes: list[str]
 
 
 def read_example_files(paths: Sequence[Path], test_path: Path | None = None) -> ExampleFiles:
     """Read the files in order. A later file's label for an input replaces the earlier files' labels."""
-    training: list[Example] = []
+    training: list[LabelledText] = []
     notes = []
     for path in paths:
         later = _read(path, training)
@@ -60,12 +60,14 @@ def canonical_label(label: str) -> str:
     return OUT_OF_SCOPE if normalize_label(label) == OUT_OF_SCOPE_NAME else label
 
 
-def _read(path: Path, earlier: list[Example]) -> list[Example]:
+def _read(path: Path, earlier: list[LabelledText]) -> list[LabelledText]:
     examples = read_examples(path, earlier, min_labels=0)
     return [example._replace(label=canonical_label(example.label)) for example in examples]
 
 
-def _apply_corrections(earlier: list[Example], later: list[Example]) -> tuple[list[Example], int]:
+def _apply_corrections(
+    earlier: list[LabelledText], later: list[LabelledText]
+) -> tuple[list[LabelledText], int]:
     """Return `later` with the earlier examples that it does not replace, and how many it relabels."""
     inputs = set(map(_input, later))
     labelled = {(_input(example), example.label) for example in later}
@@ -73,7 +75,7 @@ def _apply_corrections(earlier: list[Example], later: list[Example]) -> tuple[li
     return [example for example in earlier if _input(example) not in inputs] + later, len(replaced - labelled)
 
 
-def _input(example: Example) -> tuple[str, str, tuple[float, ...]]:
+def _input(example: LabelledText) -> tuple[str, str, tuple[float, ...]]:
     """Return an example's input, without the differences in spacing and Unicode form that copying brings."""
     text, history = (
         unicodedata.normalize("NFC", " ".join(part.split())) for part in (example.text, example.history)

@@ -7,12 +7,12 @@ import hashlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from app.encoders.router.examples import Example
+from app.encoders.router.examples import LabelledText
 
 _FILE = "fine_tuned_on.txt"  # in the encoder's folder, with a hash on each line
 
 
-def text_hash(example: Example) -> str:
+def text_hash(example: LabelledText) -> str:
     """Return a hash of an example's input, without its label."""
     return hashlib.sha256(ascii((example.text, example.history, example.features)).encode()).hexdigest()[:16]
 

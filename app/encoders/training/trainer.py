@@ -19,7 +19,7 @@ from app.encoders.models.files import load_errors
 from app.encoders.models.sentence_encoder import SentenceEncoder
 from app.encoders.router import storage
 from app.encoders.router.dataset import RouterDataset
-from app.encoders.router.examples import Example
+from app.encoders.router.examples import LabelledText
 from app.encoders.router.fitting import fit_head
 from app.encoders.router.heads import TrainedHead
 from app.encoders.router.served_heads import mix_out_of_scope
@@ -49,7 +49,7 @@ class TrainingArgs:
 class EvaluationArgs:
     """The examples to test a new router on, and the router to compare it with."""
 
-    examples: list[Example]
+    examples: list[LabelledText]
     baseline: Path | None = None
     tolerance: float | None = None  # the share by which a metric may fall, or None for no limit
 
@@ -57,7 +57,7 @@ class EvaluationArgs:
 class HeldOutScores(NamedTuple):
     """The scores of held-out examples, each from an encoder and a head that were not trained on it."""
 
-    examples: list[Example]
+    examples: list[LabelledText]
     targets: torch.Tensor
     logits: torch.Tensor
     distances: FloatArray
@@ -72,7 +72,7 @@ class RegressionError(Exception):
 
 
 def train_router(
-    examples: list[Example],
+    examples: list[LabelledText],
     config: RouterConfig,
     out: Path,
     args: TrainingArgs,
@@ -96,7 +96,9 @@ def train_router(
     return report
 
 
-def _train(examples: list[Example], config: RouterConfig, folder: Path, args: TrainingArgs) -> TrainingReport:
+def _train(
+    examples: list[LabelledText], config: RouterConfig, folder: Path, args: TrainingArgs
+) -> TrainingReport:
     """Train on examples that are sorted and distinct, as a dataset's are, and save the router in `folder`."""
     source = storage.encoder_folder(fetch(config.source, config.revision))
     with load_errors(source):
@@ -138,7 +140,7 @@ def _embed(encoder: SentenceEncoder, data: RouterDataset, bf16: bool) -> torch.T
 
 
 def _cross_validate(
-    examples: list[Example], data: RouterDataset, embeddings: torch.Tensor, folds: list[torch.Tensor]
+    examples: list[LabelledText], data: RouterDataset, embeddings: torch.Tensor, folds: list[torch.Tensor]
 ) -> HeldOutScores:
     logits, distances = [], []
     for fold in tqdm(folds, "Fitting heads", unit="fold"):

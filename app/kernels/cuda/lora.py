@@ -22,7 +22,7 @@ PAIRS = tl.constexpr(3)  # the most pairs of A and B matrices in one fused weigh
 A, B, A_STRIDE, B_STRIDE, TILES, COLUMN, COLUMNS, SCALE, FIELDS = map(tl.constexpr, range(9))
 
 
-class Tiling(NamedTuple):
+class LoRATiling(NamedTuple):
     """How the two kernels divide a step's work among programs."""
 
     splits: int  # of the inputs, as a few rows would leave most of the GPU idle
@@ -32,7 +32,11 @@ class Tiling(NamedTuple):
 
 
 FEW_SEGMENTS = 16
-FEW, DECODE, PREFILL = Tiling(8, 256, 256, 2), Tiling(4, 256, 512, 2), Tiling(1, 128, 256, 1)  # for an H200
+FEW, DECODE, PREFILL = (
+    LoRATiling(8, 256, 256, 2),
+    LoRATiling(4, 256, 512, 2),
+    LoRATiling(1, 128, 256, 1),
+)  # for an H200
 
 
 @dataclass(frozen=True)
@@ -90,7 +94,7 @@ def expand(
 
 def _launch(
     linear_id: int, metadata: CudaMetadata, ids: Tensor | None
-) -> tuple[int, Tiling, tuple[Any, ...]]:
+) -> tuple[int, LoRATiling, tuple[Any, ...]]:
     """Return the number of segments, the tiling, and the arguments that both kernels take."""
     count = len(metadata.segments) if ids is None else ids.numel()
     tiling = FEW if count <= FEW_SEGMENTS else DECODE if metadata.bucket else PREFILL
