@@ -5,15 +5,23 @@ import math
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
-from pydantic import ConfigDict, TypeAdapter
+from pydantic import BaseModel, ConfigDict
 
 from app.metrics import Meter, SampleKey
 from app.registry.catalog import AliasWeights
 from app.sources.folders import write_atomically
 
-_Saved = tuple[dict[str, AliasWeights], list[tuple[SampleKey, float]]]  # the splits, and their samples
-_FORMAT = TypeAdapter(_Saved, config=ConfigDict(ser_json_inf_nan="constants"))
+
+class _SavedFigures(BaseModel):
+    """The content of `alias_figures.json`."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+    format: Literal[1] = 1
+    splits: dict[str, AliasWeights] = {}
+    samples: list[tuple[SampleKey, float]] = []
 
 
 class AliasFigures:
@@ -24,11 +32,11 @@ class AliasFigures:
 
     def __init__(self, meter: Meter, state_dir: Path, aliases: Mapping[str, AliasWeights]) -> None:
         self._meter, self._path, self._saving = meter, state_dir / "alias_figures.json", asyncio.Lock()
-        self._saved: _Saved = {}, []
+        self._saved = _SavedFigures()
         with suppress(OSError, ValueError):
-            self._saved = _FORMAT.validate_json(self._path.read_bytes())
-        self._splits, samples = self._saved
-        meter.merge(dict(samples))
+            self._saved = _SavedFigures.model_validate_json(self._path.read_bytes())
+        self._splits = self._saved.splits
+        meter.merge(dict(self._saved.samples))
         self.follow(aliases)
 
     def follow(self, aliases: Mapping[str, AliasWeights]) -> None:
@@ -41,10 +49,10 @@ class AliasFigures:
     async def save(self) -> None:
         async with self._saving:
             samples = [sample for sample in self._meter.samples.items() if sample[0][0].startswith("alias_")]
-            if samples != self._saved[1]:
+            if samples != self._saved.samples:
                 with suppress(OSError):
-                    figures = self._splits, samples
-                    await asyncio.to_thread(write_atomically, self._path, _FORMAT.dump_json(figures))
+                    figures = _SavedFigures(splits=self._splits, samples=samples)
+                    await asyncio.to_thread(write_atomically, self._path, figures.model_dump_json().encode())
                     self._saved = figures
 
 
