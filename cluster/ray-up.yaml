@@ -1,5 +1,5 @@
 # Roundhouse on machines that you reach by SSH. It has never been run.
-# docs/deploying.md says what each machine needs. Replace the addresses, the user and the image.
+# docs/cluster.md says what each machine needs. Replace the addresses, the user and the image.
 cluster_name: roundhouse
 auth_mode: token
 

@@ -1,5 +1,5 @@
 # Roundhouse on Kubernetes, with KubeRay 1.7. It has never run on a cluster.
-# docs/deploying.md has the images, the secret, the volume and the Redis that it needs.
+# docs/cluster.md has the images, the secret, the volume and the Redis that it needs.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:

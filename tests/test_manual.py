@@ -121,7 +121,8 @@ def test_every_path_in_the_repository_exists(page):
 
 
 def test_every_public_name_exists():
-    first_cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/python-api.md").read_text(), re.M)
+    section = (ROOT / "docs/python-api.md").read_text().partition("## Public names")[2]
+    first_cells = re.findall(r"^\| (`.*?) \|", section, re.M)
     names = re.findall("`(.+?)`", " ".join(first_cells))
     assert {"roundhouse.LocalClient", "app.main:build"} <= set(names)
     assert all(map(pkgutil.resolve_name, names))

@@ -1,4 +1,4 @@
-# docs/deploying.md lists these. After a change, run: promtool test rules alerts_test.yaml
+# docs/cluster.md lists these. After a change, run: promtool test rules alerts_test.yaml
 groups:
   - name: roundhouse
     rules:

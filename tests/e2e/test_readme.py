@@ -54,6 +54,6 @@ def test_one_model_without_a_config():
 
 
 def test_the_in_process_client():
-    first_of_its_page = re.search("```python\n(.*?)```", (ROOT / "docs/client.md").read_text(), re.S)[1]
+    first_of_its_page = re.search("```python\n(.*?)```", (ROOT / "docs/python-api.md").read_text(), re.S)[1]
     printed = run(sys.executable, "-c", LOCAL + first_of_its_page)
     assert len(re.findall("^SELECT", printed, re.M)) == 2
