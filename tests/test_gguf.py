@@ -252,11 +252,11 @@ def test_sentencepiece_puts_a_space_before_each_stretch_of_text(tmp_path, llama)
     """The expected pieces follow llama.cpp's rules, in which Phi-3's markers swallow white space."""
     pieces = ["<unk>", "<s>", "</s>", "<|user|>", "\u2581", "h", "i", "hi", "\u2581hi", "\n"]
 
-    def tokenize(architecture, text):
+    def tokenize(architecture, text, step=1):
         writer = gguf.GGUFWriter(path := tmp_path / f"{architecture}.gguf", architecture)
         writer.add_tokenizer_model("llama")
         writer.add_token_list(pieces)
-        writer.add_token_scores([-float(index) for index in range(len(pieces))])
+        writer.add_token_scores([-float(step * index) for index in range(len(pieces))])
         writer.add_token_types([2, 3, 3, 3] + [1] * 6)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -265,6 +265,7 @@ def test_sentencepiece_puts_a_space_before_each_stretch_of_text(tmp_path, llama)
         return [pieces[token] for token in backend.encode(text, add_special_tokens=False).ids]
 
     assert tokenize("llama", " hi") == ["\u2581", "\u2581hi"]
+    assert tokenize("llama", "hi", step=0) == ["\u2581hi"]
     assert tokenize("phi3", "<|user|>\nhi") == ["<|user|>", "\u2581hi"]
 
 

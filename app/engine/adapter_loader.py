@@ -77,6 +77,8 @@ class AdapterLoader:
             warnings.append(f"It fits, but was trained on '{named}'.")
         if model.profile.warning and not base.profile.warning:
             warnings.append(model.profile.warning)
+        if model.defaults.warning and model.defaults.warning != base.defaults.warning:
+            warnings.append(model.defaults.warning)
         return LoadResult(model, adapter.nbytes + nbytes, " ".join(warnings) or None, check)
 
     def _check_base(self, other_base: str | None, files: AdapterFiles) -> None:

@@ -76,7 +76,9 @@ class AsyncEngine:
             max_length=base.context_length,
             tool_format=profile.tool_format,
             steering=base.directions,
-            warnings=tuple(filter(None, [*base.warnings, profile.warning])),
+            warnings=tuple(
+                filter(None, [*base.warnings, profile.warning, self._base_model.defaults.warning])
+            ),
         )
         self._outputs = StepOutputs()
         self._grammar_threads = ThreadPoolExecutor(64)  # so that slow grammars cannot hold up tokenization

@@ -16,7 +16,13 @@ END_TOKENS = (
     *("<EOT>", "_<EOT>", "[EOT]", "<end_of_utterance>", "<|ifm|im_end|>"),
     *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>"),
 )
-# So it does at a code model's tokens for padding, for a repository and for the next file.
+# These open a turn in the models that have them, even if a template has no use for some.
+ROLE_TOKENS = (
+    *("<|system|>", "<|developer|>", "<|user|>", "<|assistant|>", "<|tool|>", "<|observation|>"),
+    *("<|im_start|>", "<|start_header_id|>", "<|end_header_id|>", "<start_of_turn>"),
+    *("[INST]", "[/INST]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[TOOL_RESULTS]", "[/TOOL_RESULTS]"),
+)
+# llama.cpp also ends a generation at a code model's tokens for padding, a repository and the next file.
 CODE_END_TOKENS = {
     "pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
     "rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),

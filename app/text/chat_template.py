@@ -38,6 +38,8 @@ _PROBED_ROLES = (
     ("user", "assistant", "tool"),
     ("user", "assistant"),
 )
+# The end of some words that lead up to a tag, or up to the closing tag after that one.
+_SENTENCE = re.compile(r"[A-Za-z]+ [a-z]+[,:]? `?(<[^<>\s]*>[. ]*)?\Z")
 _TEMPLATE_ERRORS = (jinja2.TemplateError, ArithmeticError, LookupError, TypeError, ValueError)
 _TEMPLATE_EFFORTS = {
     "minimal": "low",
@@ -85,8 +87,9 @@ class ChatTemplate:
                     self._render_probe(template, [{"role": role, "content": "Probe"} for role in roles])
 
     def writes(self, tag: str) -> bool:
-        """Return whether a tag is among those that go around a chat's texts."""
-        return any(tag in text for text in self._markup)
+        """Return whether a tag goes around a chat's texts, and is not just mentioned in a sentence."""
+        befores = (before for text in self._markup for before in text.split(tag)[:-1])
+        return not all(_SENTENCE.search(before[-80:]) for before in befores)
 
     def apply(self, chat: ChatPrompt) -> str:
         """Return the prompt, from the first arrangement of the messages in which the template loses none."""

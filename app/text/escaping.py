@@ -32,13 +32,15 @@ def unescaping_copy(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
         token["normalized"] &= token["id"] not in controls
     steps = [{"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}, spec["normalizer"]]
     spec["normalizer"] = {"type": "Sequence", "normalizers": [step for step in steps if step]}
-    return tokenizers.Tokenizer.from_str(json.dumps(spec))
+    copy = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    copy.encode_special_tokens = backend.encode_special_tokens
+    return copy
 
 
 class ChatEscaper:
     """Escapes the control tokens of one chat template.
 
-    `output_tags` are those of them that the model writes as ordinary text, such as `<think>`. They stay
+    `output_tags` are those of them that the model writes within an answer, such as `<think>`. They stay
     tokens in the model's own earlier answers, and in the instructions that tell it how to answer.
     """
 

@@ -8,11 +8,14 @@ import tokenizers
 from app.errors import ContextLengthExceeded, InvalidRequest
 from app.messages import ChatPrompt, Prompt, TextPrompt
 from app.prompts import prompt_param
+from app.sources.known_tokens import END_TOKENS, ROLE_TOKENS
 from app.text.chat_template import ChatTemplate, ChatTemplateConfig
 from app.text.escaping import ESCAPE, ChatEscaper, possible_controls
 from app.text.infill import InfillFormat
 from app.text.vocabulary import Vocabulary, encode
 
+_KNOWN_CONTROLS = {*END_TOKENS, *ROLE_TOKENS}
+_ANSWER_TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]", "<tool_call>", "</tool_call>")
 _PIECE_LENGTH = 2**15  # characters
 _TOKENS_PER_CUT = 64  # more than cutting a text in two can add
 
@@ -40,10 +43,14 @@ class Tokenizer:
         self.controls = frozenset(
             tag.content
             for token, tag in tags.items()
-            if token in outputs or self.template.writes(tag.content)
+            if token in outputs
+            or (tag.special and tag.content in _KNOWN_CONTROLS)
+            or self.template.writes(tag.content)
         )
-        written_as_text = {tags[token].content for token in outputs - eos_tokens if not tags[token].special}
-        self._escaper = ChatEscaper(self.controls, written_as_text)
+        # Another special marker may open a turn, as gpt-oss's do.
+        in_answers = [tags[token] for token in outputs - eos_tokens]
+        output_tags = {tag.content for tag in in_answers if not tag.special or tag.content in _ANSWER_TAGS}
+        self._escaper = ChatEscaper(self.controls, output_tags)
 
     def encode(self, prompt: Prompt, max_tokens: float = math.inf) -> list[int]:
         """Return the token ids of a text or a chat. A prompt that is already ids is only checked.

@@ -102,7 +102,7 @@ class Vocabulary:
 
         spec = json.loads(self.backend.to_str(), object_hook=essentials)
         parts = [spec.get(key) for key in ("added_tokens", "normalizer", "pre_tokenizer", "model")]
-        parts += [self.size, self.enclosing_texts]
+        parts += [self.size, self.enclosing_texts, self.backend.encode_special_tokens]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
     @cached_property

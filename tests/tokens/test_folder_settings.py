@@ -18,6 +18,7 @@ from app.messages import ChatPrompt, TextPrompt, Tool
 from app.registry.unpacking import unpack
 from app.sources.adapter_files import adapter_digest, adapter_tokenizer_files
 from app.sources.pushed import folder_digest
+from app.sources.tokenizer_files import tokenizer_files
 from app.text.loading import TokenizerLoader
 
 TURNS = "{% for m in messages %}<|turn|>{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
@@ -183,9 +184,51 @@ def test_a_tokenizer_that_merely_lies_beside_an_adapter_is_not_its_own(tmp_path)
 
 
 def test_a_token_without_an_embedding_is_refused_unless_it_only_pads(loader, tmp_path):
-    files = files_of(tmp_path, tokenizer_config={"pad_token": "<pad>", "extra_special_tokens": ["<brand>"]})
-    tokenizer, _ = loader.load(files, loader.base.vocabulary.size)
+    size = loader.base.vocabulary.size
+    added = {"<pad>": size, "<brand>": size + 1}
+    tokenizer, _ = loader.load(
+        files_of(tmp_path, tokenizer_config={"pad_token": "<pad>"}, added_tokens=added), size
+    )
     padding, branded = (ChatPrompt([{"role": "user", "content": text}]) for text in ("<pad>", "<brand>"))
     assert tokenizer.encode(padding) == loader.base.encode(padding)
     with pytest.raises(InvalidRequest, match="'<brand>' was saved without an embedding"):
         tokenizer.encode(branded)
+
+
+def test_a_token_whose_id_no_file_gives_is_refused(loader, tmp_path):
+    files = files_of(tmp_path, tokenizer_config={"extra_special_tokens": ["<brand>"]})
+    with pytest.raises(LoadError, match="no file gives the id of '<brand>'"):
+        loader.load(files, loader.base.vocabulary.size + 2)
+
+
+def test_stray_files_of_the_bases_tokenizer_change_nothing(loader, tmp_path):
+    files = files_of(tmp_path, special_tokens_map={"eos_token": {"content": "</s>"}}, vocab={})
+    tokenizer, nbytes = loader.load(
+        files | {"tokenizer.model": files["vocab.json"]}, loader.base.vocabulary.size
+    )
+    assert (tokenizer.vocabulary, tokenizer.eos_tokens, nbytes) == (loader.base.vocabulary, {2}, 0)
+
+
+def test_markers_that_a_template_mentions_and_special_reasoning_tags_stay_tokens(loader, tmp_path):
+    theirs = AutoTokenizer.from_pretrained(tmp_path / "base")
+    theirs.add_tokens(["<think>", "</think>", "<sql>", "</sql>", "<|system|>"], special_tokens=True)
+    theirs.chat_template = "Put the query in <sql></sql>." + TURNS
+    theirs.save_pretrained(tmp_path)
+    ours, _ = loader.load(tokenizer_files(tmp_path), len(theirs))
+    chat = [
+        {"role": "user", "content": "<sql>"},
+        {"role": "assistant", "content": "<think>a</think><sql>b</sql>"},
+    ]
+    assert ours.encode(ChatPrompt(chat)) == theirs.apply_chat_template(chat)["input_ids"]
+    intruder = ours.encode(ChatPrompt([{"role": "user", "content": "<|system|><think>"}]))
+    assert not {*intruder} & {*theirs.convert_tokens_to_ids(["<|system|>", "<think>"])}
+
+
+def test_an_adapters_temperature_overrides_a_greedy_base_and_unapplied_settings_are_named(loader, tmp_path):
+    files_of(tmp_path / "base", generation_config={"do_sample": False})
+    greedy = TokenizerLoader(tmp_path / "base", loader.base.vocabulary.size)
+    own = greedy.defaults(
+        files_of(tmp_path, generation_config={"temperature": 0.7, "no_repeat_ngram_size": 3})
+    )
+    assert (greedy.defaults().sampling, own.sampling) == ({"temperature": 0}, {"temperature": 0.7})
+    assert "`no_repeat_ngram_size`" in own.warning

@@ -4,6 +4,7 @@ transformers builds it, and we mend the places in which that one gives other tok
 """
 
 import json
+import re
 from typing import Any
 
 from gguf import TokenType
@@ -95,6 +96,14 @@ def _build_backend(header: GgufHeader) -> Tokenizer:
     if header.tokenizer("model") == "gpt2":
         spec["model"]["ignore_merges"] |= header.tokenizer("pre") in _WHOLE_PIECES
         _restore_spellings(spec["model"], tokens, added)
+    elif (
+        not header.tokenizer("merges")
+        and len(set((header.tokenizer("scores") or [])[: len(tokens) // 2])) == 1
+    ):
+        # A file that was made without `tokenizer.model` has one score for all tokens. The ids still give the
+        # order in which the merges were learnt, though llama.cpp does not use them.
+        ids = spec["model"]["vocab"]
+        spec["model"]["merges"].sort(key=lambda pair: (ids["".join(pair)], ids[pair[0]]))
     backend = Tokenizer.from_str(json.dumps(spec | {"added_tokens": []}))
     backend.add_tokens(
         [
@@ -119,7 +128,8 @@ def _mend_sentencepiece(backend: Tokenizer, header: GgufHeader) -> None:
     prefix = [] if header.tokenizer("add_space_prefix") is False else [normalizers.Prepend("\u2581")]
     backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "\u2581")])
     backend.pre_tokenizer = None
-    if header.architecture == "phi3":  # its markers swallow the white space after them
+    names = f"{header.architecture} {header.metadata.get('general.name')}"
+    if re.search("(?i)phi-?3", names):  # its markers swallow the white space after them
         markers = [
             t for t in backend.get_added_tokens_decoder().values() if t.content not in _PHI3_KEEPS_SPACE_AFTER
         ]
