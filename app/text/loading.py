@@ -4,6 +4,7 @@ An adapter's files come before its base model's. They are read as transformers r
 is split as `tokenizer.json` says. A GGUF file has been converted to such files, with llama-server's rules.
 """
 
+import copy
 import filecmp
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -12,6 +13,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import tokenizers
+from tokenizers import AddedToken
 
 from app.config import SamplingConfig
 from app.errors import LoadError
@@ -124,30 +126,24 @@ class TokenizerLoader:
 
     def _extend_base(self, saved: SavedTokenizer) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
         """Return the base's vocabulary, or a copy with the tokens, BOS and EOS that an adapter adds."""
-        vocabulary = self.base.vocabulary
-        backend, merged = vocabulary.backend, self.base.config.named_tokens | saved.named_tokens()
+        merged = self.base.config.named_tokens | saved.named_tokens()
         named = {name: token for name, token in merged.items() if token}
-        added = {
-            i: token for i, token in saved.added_tokens().items() if backend.token_to_id(token.content) != i
-        }
-        flags = [(key, saved.config.get(key)) for key in ("add_bos_token", "add_eos_token")]
-        changed = {key: value for key, value in flags if value not in (None, self._saved.config.get(key))}
-        if added or changed:
-            backend = tokenizers.Tokenizer.from_str(backend.to_str())
-        for index, token in sorted(added.items()):
-            backend.add_tokens([token])
-            if (found := backend.token_to_id(token.content)) != index:
-                raise ValueError(f"it gives {token.content!r} the id {index}, where it would get {found}.")
+        backend = _with_tokens(self.base.vocabulary.backend, saved.added_tokens())
         for text in sorted(saved.special_tokens() - {named.get("pad_token")}):
             if backend.token_to_id(text) is None:
                 raise ValueError(f"no file gives the id of {text!r}. Save its tokenizer.json with it.")
-        if changed:
-            before, after = vocabulary.enclosing_texts
-            wanted = {"add_bos_token": bool(before), "add_eos_token": bool(after)} | changed
-            _enclose(
-                backend, *(named.get(key.removeprefix("add_")) if on else None for key, on in wanted.items())
-            )
-        return backend, named
+
+        before, after = self.base.vocabulary.enclosing_texts
+        bos = self._enclosing("bos_token", before, saved, named)
+        eos = self._enclosing("eos_token", after, saved, named)
+        return backend if (bos, eos) == (before, after) else _with_enclosing(backend, bos, eos), named
+
+    def _enclosing(self, name: str, bases: str, saved: SavedTokenizer, named: dict[str, str]) -> str:
+        """Return the BOS or EOS that an adapter adds to a text. The same flag as the base's keeps that."""
+        flag = saved.config.get(f"add_{name}")
+        if flag in (None, self._saved.config.get(f"add_{name}")):
+            return bases
+        return named.get(name, "") if flag else ""
 
     def _share(self, backend: tokenizers.Tokenizer, size: int) -> tuple[Vocabulary, int]:
         """Return a loaded vocabulary with the same rules, or else a new one and the memory that it takes."""
@@ -178,11 +174,23 @@ def _with_templates(config: ChatTemplateConfig, saved: SavedTokenizer) -> ChatTe
     )
 
 
-def _enclose(backend: tokenizers.Tokenizer, bos: str | None, eos: str | None) -> None:
-    """Set the tokens that `add_special_tokens` puts around a text."""
+def _with_tokens(backend: tokenizers.Tokenizer, tokens: dict[int, AddedToken]) -> tokenizers.Tokenizer:
+    """Return a tokenizer that has these tokens at these ids. It is a copy if any is new."""
+    new = {index: token for index, token in tokens.items() if backend.token_to_id(token.content) != index}
+    extended = copy.deepcopy(backend) if new else backend
+    for index, token in sorted(new.items()):
+        extended.add_tokens([token])
+        if (found := extended.token_to_id(token.content)) != index:
+            raise ValueError(f"it gives {token.content!r} the id {index}, where it would get {found}.")
+    return extended
+
+
+def _with_enclosing(backend: tokenizers.Tokenizer, bos: str, eos: str) -> tokenizers.Tokenizer:
+    """Return a copy of a tokenizer that puts these tokens, which may be empty, around a text."""
     special = [(token, backend.token_to_id(token)) for token in {bos, eos} if token]
-    pieces = list(filter(None, [bos, "$A", eos]))
-    backend.post_processor = tokenizers.processors.TemplateProcessing(pieces, special_tokens=special)
+    changed, pieces = copy.deepcopy(backend), list(filter(None, [bos, "$A", eos]))
+    changed.post_processor = tokenizers.processors.TemplateProcessing(pieces, special_tokens=special)
+    return changed
 
 
 def _eos_tokens(

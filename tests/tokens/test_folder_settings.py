@@ -163,6 +163,7 @@ def test_files_that_transformers_cannot_load_alone_change_the_bases_tokenizer(lo
     size = loader.base.vocabulary.size
     files = files_of(tmp_path, tokenizer_config={"add_bos_token": True}, added_tokens={"<brand>": size})
     assert loader.load(files, size + 1)[0].encode(TextPrompt("<brand>")) == [1, size]
+    assert loader.base.encode(TextPrompt("<s>")) == [1] and len(loader.base.encode(TextPrompt("<brand>"))) > 1
     with pytest.raises(LoadError, match="gives '<brand>' the id 9999"):
         loader.load(files_of(tmp_path, added_tokens={"<brand>": 9999}), 10_000)
 
