@@ -14,8 +14,9 @@ from fastapi.testclient import TestClient
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-# A shell's background job ignores SIGINT, and the processes that the tests interrupt would inherit that.
+# A background job ignores SIGINT, and `nohup` SIGHUP. The processes that the tests signal would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 # No server of a test may use the real user's default `state_dir`. This folder is deleted at exit.
 _DATA = tempfile.TemporaryDirectory(prefix="roundhouse-data-")
