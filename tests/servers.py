@@ -1,6 +1,7 @@
 """Real servers for tests and benchmarks, each with its own port, Ray and folder."""
 
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -45,8 +46,11 @@ def eventually(condition, timeout=60, pause=0.1):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Not one that the kernel hands out, as it could do so again before a server has started."""
+    while True:
+        port = 20_000 + secrets.randbelow(10_000)  # between the ports of Ray's workers and of Serve
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def title(process):
