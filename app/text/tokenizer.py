@@ -12,10 +12,11 @@ from app.sources.known_tokens import END_TOKENS, ROLE_TOKENS
 from app.text.chat_template import ChatTemplate, ChatTemplateConfig
 from app.text.escaping import ESCAPE, ChatEscaper, possible_controls
 from app.text.infill import InfillFormat
+from app.text.output_format import MISTRAL_THINK, THINK
 from app.text.vocabulary import Vocabulary, encode
 
 _KNOWN_CONTROLS = {*END_TOKENS, *ROLE_TOKENS}
-_ANSWER_TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]", "<tool_call>", "</tool_call>")
+_ANSWER_TAGS = (THINK.start, THINK.end, MISTRAL_THINK.start, MISTRAL_THINK.end, "<tool_call>", "</tool_call>")
 _PIECE_LENGTH = 2**15  # characters
 _TOKENS_PER_CUT = 64  # more than cutting a text in two can add
 
@@ -32,13 +33,12 @@ class Tokenizer:
         self.vocabulary, self.config, self.eos_tokens = vocabulary, config, eos_tokens
         eos_texts = list(filter(None, map(vocabulary.backend.id_to_token, eos_tokens)))
         self.template = ChatTemplate(config, eos_texts)
-        output_format = self.template.profile.output_format
-        # The special tokens that delimit reasoning or tool calls, such as `[TOOL_CALLS]`.
-        self.marker_tokens = output_format.markers(vocabulary.special_tokens) - eos_tokens
         self.infill = InfillFormat.find(vocabulary.backend, config.named_tokens)
 
         tags = possible_controls(vocabulary.backend)
-        outputs = output_format.markers({token: tag.content for token, tag in tags.items()})
+        outputs = self.template.profile.output_format.markers({i: tag.content for i, tag in tags.items()})
+        # The special tokens that delimit reasoning or tool calls, such as `[TOOL_CALLS]`.
+        self.marker_tokens = frozenset(token for token in outputs - eos_tokens if tags[token].special)
         # The tokens that delimit turns, tools or reasoning.
         self.controls = frozenset(
             tag.content
