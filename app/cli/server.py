@@ -84,8 +84,8 @@ async def _drain(registries: list[DeploymentHandle[Any]]) -> None:
 
 
 def _ray_needs(file: ConfigFile) -> RayNeeds:
-    # Serve has a controller, and for each application a task that builds it, an ingress and a registry.
-    workers = 1 + sum(3 + len(config.models) for config in file.models.values())
+    # Serve has a controller. Each application has a task that builds it, an ingress, a registry and storage.
+    workers = 1 + sum(4 + len(config.models) for config in file.models.values())
     return RayNeeds(workers, runtime_env="runtime_env" in file.serve.model_dump_json(exclude_unset=True))
 
 

@@ -5,10 +5,10 @@ import math
 import shutil
 import tempfile
 import threading
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import torch
 
@@ -25,10 +25,8 @@ from app.models.checkpoint import read_config
 from app.models.preflight import check_before_download
 from app.models.registry import native_class
 from app.registry.catalog import AdapterEntry
-from app.registry.changes import Change
-from app.registry.responses import ResponseStore
-from app.registry.state import Arguments, ModelState, RegistrySnapshot
-from app.registry.stores import Stores
+from app.registry.local import LocalRegistry
+from app.registry.state import ModelState
 from app.registry.view import RegistryView
 from app.sources.adapter_files import served_files
 
@@ -57,16 +55,15 @@ class ModelFolders:
         return not all(native_class(read_config(folder)) for folder in (self.base, self.draft) if folder)
 
 
-class LocalBackend:
+class LocalBackend(LocalRegistry):
     """Runs the config's one generator in this process, as a gateway's `Backend` and `RegistryClient`."""
 
     def __init__(self, config: Config, folders: ModelFolders, state_dir: Path) -> None:
         [(self._name, model)] = config.generators.items()
         self._model = model
-        self._stores = Stores(config, state_dir, {})
-        self._store, self._copies = self._stores.catalog, state_dir / "adapters"
+        super().__init__(config, state_dir)
+        self._store, self._copies = self.catalog_store, state_dir / "adapters"
         self._copies.mkdir()
-        self.responses = ResponseStore(config.response_store)
         threads = model.threads or torch.get_num_threads()
         IN_USERS_PROCESS.set(True)
         with _build_lock:
@@ -109,9 +106,7 @@ class LocalBackend:
 
     async def refresh(self) -> None:
         self.generator.set_power(self._store.catalog.power_percents[self._name])
-        self.gateway.update(
-            RegistrySnapshot({}, self._store.catalog, has_batches=self._stores.batches.has_work)
-        )
+        self.gateway.update(self.snapshot())
 
     async def look_up(self, name: str) -> None:
         """Read again only a watched or unknown adapter. Other folders may since hold a different one."""
@@ -121,17 +116,10 @@ class LocalBackend:
         await self.refresh()
 
     async def inspect(self, adapter: AdapterEntry) -> AdapterEntry:
-        adapter = await asyncio.to_thread(self._store.inspect, adapter)
+        adapter = await super().inspect(adapter)
         if not sources.is_local(adapter.source):
             return adapter
         return await asyncio.to_thread(self._copy, adapter)
-
-    async def change(self, change: Change) -> None:
-        await asyncio.to_thread(self._store.apply, change)
-        await self.refresh()
-
-    async def run(self, method: Callable[[Any, *Arguments], Result], *args: *Arguments) -> Result:
-        return await asyncio.to_thread(self._stores.run, method, *args)
 
     async def metrics(self) -> MetricSamples:
         return self.gateway.meter.samples

@@ -103,6 +103,11 @@ class Config(Section):
         return {name: model for name, model in self.models.items() if isinstance(model, RouterConfig)}
 
     @property
+    def decision_log_rows(self) -> dict[str, int]:
+        """The `max_rows` of each router that logs its decisions."""
+        return {name: each.decision_log.max_rows for name, each in self.routers.items() if each.decision_log}
+
+    @property
     def references(self) -> list[tuple[str, str]]:
         """A (router or alias, target) pair for every name that one of them sends requests to."""
         targets = {name: router.targets for name, router in self.routers.items()} | self.aliases

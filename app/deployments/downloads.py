@@ -5,19 +5,22 @@ import itertools
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from ray.serve.handle import DeploymentHandle
 
 from app.deployments.registry_client import RegistryConnection
-from app.registry.versions import CHUNK_BYTES, VersionStore
+from app.messages import Result
+from app.registry.versions import CHUNK_BYTES
 from app.sources import caches, pushed
 
 logger = logging.getLogger("ray.serve")
 SWEEP_PERIOD_S = 30.0
 _SWEEPS_PER_TRIM = 20
+_CALL_TIMEOUT_S = 30
 
 
 def download_from_registry(
@@ -25,21 +28,23 @@ def download_from_registry(
 ) -> None:
     """Let this process fetch pushed versions, and start its sweeps. Calls to the registry run on `loop`."""
 
-    async def send(*args: Any) -> Any:
-        return await RegistryConnection(find_registry()).call("run", *args)
+    @cache
+    def registry() -> RegistryConnection:
+        return RegistryConnection(find_registry())
 
-    def call(*args: Any) -> Any:
-        return asyncio.run_coroutine_threadsafe(send(*args), loop).result()
+    def wait(call: Coroutine[Any, Any, Result]) -> Result:
+        return asyncio.run_coroutine_threadsafe(call, loop).result(_CALL_TIMEOUT_S)
 
     def download(digest: str, folder: Path) -> None:
-        for name, size in call(VersionStore.sizes, digest).items():
+        for name, size in wait(registry().storage.versions.sizes(digest)).items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             with (folder / name).open("wb") as file:
                 for offset in range(0, size, CHUNK_BYTES):
-                    file.write(call(VersionStore.read, digest, name, offset))
+                    file.write(wait(registry().storage.versions.read(digest, name, offset)))
 
     pushed.download = download
-    threading.Thread(target=_sweep, args=[lambda: call(VersionStore.stored)], daemon=True).start()
+    stored = lambda: wait(registry().controller.stored_versions())  # noqa: E731
+    threading.Thread(target=_sweep, args=[stored], daemon=True).start()
 
 
 def _sweep(stored: Callable[[], tuple[str, set[str]]]) -> None:

@@ -5,7 +5,6 @@ import gc
 import logging
 import os
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from contextvars import Context
 from typing import Any
@@ -21,18 +20,17 @@ from app.deployments.http_server import limit_http_server
 from app.deployments.logs import filter_serve_log
 from app.deployments.loopback import confine_to_loopback
 from app.deployments.registry import POLL_TIMEOUT_S, poll_registry
-from app.deployments.registry_client import RegistryConnection, RegistryResponses
+from app.deployments.registry_client import RegistryConnection
 from app.deployments.streaming import Inbox
 from app.errors import ModelUnavailable, RoundhouseError
 from app.gateway.gateway import Gateway
 from app.http.application import create_app
 from app.http.batches.runner import BatchRunner
-from app.messages import Result
 from app.metrics import MetricSamples
-from app.registry.catalog import AdapterEntry
+from app.registry.catalog import AdapterEntry, Version
 from app.registry.changes import Change
 from app.registry.keys import STALE_AFTER_S, check_exposure, current_caller, environment_keys
-from app.registry.state import Arguments, IngressReport, RegistrySnapshot
+from app.registry.state import IngressReport, RegistrySnapshot
 from app.registry.view import RegistryView
 
 logger = logging.getLogger("ray.serve")
@@ -50,14 +48,15 @@ class Ingress:
         confine_to_loopback()
         filter_serve_log()
         limit_http_server()
-        self._id, self._registry = serve.get_replica_context().replica_tag, RegistryConnection(registry)
+        self._id = serve.get_replica_context().replica_tag
+        connection = RegistryConnection(registry, lambda: current_caller.get(None))
+        self._controller, self.storage = connection.controller, connection.storage
         snapshot: RegistrySnapshot = await registry.snapshot.remote(self._id, IngressReport(), {})
         assert snapshot.catalog
         self._view = RegistryView(config, snapshot.states, snapshot.catalog)
         self._view.fresh_until = time.monotonic() + STALE_AFTER_S
         inbox, states = Inbox(), self._view.states
         self._backends = {name: RayBackend(name, each, inbox, states[name]) for name, each in handles.items()}
-        self.responses = RegistryResponses(self._registry)
         self._gateway = Gateway(self._view, self._backends, self)
         self._refresh_lock = asyncio.Lock()  # or an older snapshot could arrive after a newer one
         self._refreshed_at = 0.0
@@ -89,7 +88,7 @@ class Ingress:
                 async with self._refresh_lock:
                     for task in self._tasks:
                         task.cancel()
-                await self._registry.call("sign_off", self._id)
+                await self._controller.sign_off(self._id)
 
     async def refresh(self) -> None:
         wanted_at = time.monotonic()
@@ -98,7 +97,7 @@ class Ingress:
                 return
             report, samples = self._gateway.report(), self._gateway.meter.flush()
             asked_at = time.monotonic()
-            self._gateway.update(await self._registry.poll("snapshot", self._id, report, samples))
+            self._gateway.update(await self._controller.snapshot(self._id, report, samples))
             self._refreshed_at, self._view.fresh_until = asked_at, asked_at + STALE_AFTER_S
         for name, backend in self._backends.items():
             backend.update(self._view.states[name])
@@ -112,29 +111,30 @@ class Ingress:
         await asyncio.shield(self._look_ups[name])
 
     async def inspect(self, adapter: AdapterEntry) -> AdapterEntry:
-        entry: AdapterEntry = await self._registry.call("inspect", adapter, timeout_s=None)  # it may download
-        return entry
+        return await self._controller.inspect(adapter)
 
     async def change(self, change: Change) -> None:
         await self.refresh()  # our metrics so far are of the time before the change
-        await self._registry.call("change", self._id, change)
+        await self._controller.change(self._id, change)
         await self.refresh()
 
-    async def run(self, method: Callable[[Any, *Arguments], Result], *args: *Arguments) -> Result:
-        """Run a store's method to its end, in a context that Serve does not cancel with the request."""
-        caller = current_caller.get(None)
-        call = self._registry.call_for(caller, "run", method, *args, timeout_s=None)  # files can be large
-        result: Result = await asyncio.shield(asyncio.create_task(call, context=Context()))
-        return result
+    async def hold_version(self, upload: str, version: Version) -> str:
+        return await self._controller.hold_version(upload, version)
+
+    async def release_version(self, digest: str) -> None:
+        await asyncio.shield(asyncio.create_task(self._controller.release_version(digest), context=Context()))
+
+    async def wake_batches(self) -> None:
+        await self._controller.scan_storage()
+        await self.refresh()
 
     async def metrics(self) -> MetricSamples:
-        samples: MetricSamples = await self._registry.call("metrics", self._gateway.meter.flush())
-        return samples
+        return await self._controller.metrics(self._gateway.meter.flush())
 
     async def _look_up(self, name: str) -> None:
         try:
             async with asyncio.timeout(_LOOK_UP_TIMEOUT_S):
-                version = await self._registry.call("look_up", name)
+                version = await self._controller.look_up(name)
                 if version != self._view.catalog.version or self._view.is_servable(name):
                     await self.refresh()
         except (ModelUnavailable, TimeoutError) as error:

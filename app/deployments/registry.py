@@ -5,37 +5,34 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 from ray import serve
+from ray.exceptions import RayError
 
 from app.config import INGRESS, Config
 from app.deployments.loopback import confine_to_loopback
 from app.deployments.polls import PollTracker
 from app.deployments.reports import ReplicaReport, ReportReply, ReportTracker
 from app.deployments.state_dir import RegistryFolder
+from app.deployments.storage import start_storage
 from app.deployments.watcher import ReplicaWatcher
-from app.errors import Forbidden, RoundhouseError, as_value
+from app.errors import Forbidden, as_value
 from app.messages import Result
 from app.metrics import Meter, MetricSamples
 from app.registry.alias_figures import AliasFigures
-from app.registry.catalog import AdapterEntry
+from app.registry.catalog import AdapterEntry, Version
 from app.registry.changes import Change, RevokeKey, SetLoaded, SetPower, VersionChange
-from app.registry.decisions import DecisionStore
-from app.registry.files import FileStore
-from app.registry.responses import ResponseStore
+from app.registry.rpc import Client, remote
 from app.registry.state import DesiredState, IngressReport, RegistrySnapshot
-from app.registry.stores import Stores
-from app.registry.uploads import UploadStore
+from app.registry.storage import StorageReport
+from app.registry.store import CatalogStore
 
 logger = logging.getLogger("ray.serve")
 REPORT_PERIOD_S = 1.0
 POLL_TIMEOUT_S = 3.0
 _REPLICA_TIMEOUT_S = 5 * REPORT_PERIOD_S  # after which a change no longer waits for a replica
-# Beside changes to the catalog, these save what users give us. Every version, file and batch is an upload.
-_MUST_LAST = {
-    method.__qualname__ for method in (UploadStore.write, FileStore.write_upload, DecisionStore.set_feedback)
-}
 
 
 async def poll_registry(call: Callable[[], Awaitable[None]]) -> None:
@@ -60,11 +57,11 @@ class RegistryReplica:
         self._app, self._config = serve.get_replica_context().app_name, config
         self._folder = RegistryFolder(config, origin, self._app)
         self._not_lasting = self._folder.why_not_lasting()
-        self._stores = Stores(config, self._folder.path, revisions)
-        self._store = self._stores.catalog
+        self._store = CatalogStore(config, self._folder.path, revisions)
+        self._storage = start_storage(config, self._folder.path, self._not_lasting)
+        self._storage_report = StorageReport()
         self._logged: set[str] = set()
         self._log_warnings()
-        self._responses = ResponseStore(config.response_store)
         self._meter = Meter()
         self._alias_figures = AliasFigures(self._meter, self._folder.path, self._store.catalog.aliases)
         self._reports = ReportTracker(self._meter)
@@ -74,6 +71,10 @@ class RegistryReplica:
         self._draining_since: float | None = None
         self._save_deadline = 0.0
         self._scan: asyncio.Task[None] | None = None
+
+    async def call(self, method: str, *args: Any) -> Any:
+        """Answer a `ControllerClient`."""
+        return await as_value(getattr(self, method)(*args))
 
     # For model replicas
 
@@ -101,7 +102,6 @@ class RegistryReplica:
         """Answer an ingress replica's poll. The catalog is left out if the caller has its version."""
         self._polls.add(ingress, report)
         self._meter.merge(samples)
-        self._responses.evict()
         if self._scan is None or self._scan.done():
             self._scan = asyncio.create_task(self._scan_and_sleep())
         self._watcher.heard_from(ingress)
@@ -113,7 +113,7 @@ class RegistryReplica:
             None if catalog.version == report.version else catalog,
             self._polls.peers_of(ingress),
             draining=self._draining_since is not None,
-            has_batches=self._stores.batches.has_work,
+            has_batches=self._storage_report.has_batches,
             unconfirmed_replicas=self._polls.count_unconfirmed(catalog.version, ingress),
             not_lasting=self._not_lasting,
         )
@@ -130,35 +130,40 @@ class RegistryReplica:
         await self._read_files(self._store.look_up, name)
         return self._store.catalog.version
 
-    async def inspect(self, adapter: AdapterEntry) -> AdapterEntry | RoundhouseError:
-        return await as_value(self._read_files(self._store.inspect, adapter))
+    async def inspect(self, adapter: AdapterEntry) -> AdapterEntry:
+        return await self._read_files(self._store.inspect, adapter)
 
-    async def change(self, ingress: str, change: Change) -> RoundhouseError | None:
+    async def change(self, ingress: str, change: Change) -> None:
         """Apply a change, and wait until the replicas that it affects have it. The caller polls next."""
         if self._not_lasting and not isinstance(change, RevokeKey):  # a key from before can always be revoked
-            return Forbidden(self._not_lasting)
-        if error := await as_value(asyncio.to_thread(self._store.apply, change)):
-            return error
+            raise Forbidden(self._not_lasting)
+        await asyncio.to_thread(self._store.apply, change)
         deadline = time.monotonic() + _REPLICA_TIMEOUT_S
         while not self._has_propagated(ingress, change) and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
         self._alias_figures.follow(self._store.catalog.aliases)
-        return None
 
-    async def run(self, method: Callable[..., Result], *args: Any) -> Result | RoundhouseError:
-        """Call a method of one of the `Stores`. Model replicas download pushed versions this way too."""
-        if self._not_lasting and method.__qualname__ in _MUST_LAST:
-            return Forbidden(self._not_lasting)
-        return await as_value(self._read_files(self._stores.run, method, *args))
+    async def hold_version(self, upload: str, version: Version) -> str:
+        return await self._read_files(self._store.versions.hold, upload, version)
 
-    async def responses(self, method: str, *args: Any) -> Any:
-        """Call a method of the `ResponseStore`."""
-        return await getattr(self._responses, method)(*args)
+    async def release_version(self, digest: str) -> None:
+        await self._read_files(self._store.versions.release, digest)
+
+    async def stored_versions(self) -> tuple[str, set[str]]:
+        return await self._read_files(self._store.versions.stored)
+
+    async def scan_storage(self) -> None:
+        with suppress(RayError):  # Ray restarts it
+            self._storage_report = await self._storage.scan.remote(self._not_lasting)
+
+    async def storage_actor(self) -> Any:
+        return self._storage
 
     # For the command that starts and stops the server
 
     async def warnings(self) -> tuple[str, ...]:
-        return self._store.catalog.warnings
+        await self.scan_storage()
+        return tuple(dict.fromkeys((*self._storage_report.warnings, *self._store.catalog.warnings)))
 
     async def drain(self) -> int:
         """Have every ingress replica refuse new work. Returns 0 once all requests are over and saved."""
@@ -200,8 +205,23 @@ class RegistryReplica:
     async def _scan_and_sleep(self) -> None:
         """Scan the watched folders, and then sleep long enough that scanning takes 2% of a core."""
         await self._alias_figures.save()
+        await self.scan_storage()
         start = time.process_time()
-        await asyncio.to_thread(self._stores.scan)
+        await asyncio.to_thread(self._store.scan, self._storage_report.warnings)
         self._log_warnings()
         self._not_lasting = await asyncio.to_thread(self._folder.why_not_lasting)  # a node may have joined
         await asyncio.sleep(min(50 * (time.process_time() - start), 30))
+
+
+class ControllerClient(Client):
+    snapshot = remote(RegistryReplica.snapshot)
+    sign_off = remote(RegistryReplica.sign_off)
+    metrics = remote(RegistryReplica.metrics)
+    look_up = remote(RegistryReplica.look_up)
+    inspect = remote(RegistryReplica.inspect)
+    change = remote(RegistryReplica.change)
+    hold_version = remote(RegistryReplica.hold_version)
+    release_version = remote(RegistryReplica.release_version)
+    stored_versions = remote(RegistryReplica.stored_versions)
+    scan_storage = remote(RegistryReplica.scan_storage)
+    storage_actor = remote(RegistryReplica.storage_actor)

@@ -1,42 +1,75 @@
-"""An ingress replica's calls to the registry's deployment."""
+"""The connection from a replica to the registry's controller and storage."""
 
 import asyncio
-from contextlib import suppress
-from typing import Any, cast
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext, suppress
+from contextvars import Context
+from typing import Any
 
 from ray.exceptions import RayError
 from ray.serve.handle import DeploymentHandle
 
-from app.deployments.registry import POLL_TIMEOUT_S
+from app.deployments.registry import POLL_TIMEOUT_S, ControllerClient
 from app.errors import ModelUnavailable, RoundhouseError
 from app.gateway.turns import Turns
-from app.registry.keys import Caller, current_caller
-from app.registry.responses import StoredResponse
+from app.registry.keys import Caller
+from app.registry.storage import StorageClient
 
 _POLL_STEPS = 30
-_CALLS_PER_CALLER, _CALLS_OF_ALL_CALLERS = 4, 16  # which leaves half of the registry's threads to the rest
+_CALLS_PER_CALLER, _CALLS_OF_ALL_CALLERS = 4, 16  # which leaves half of storage's threads to the rest
+_POLLS = ("snapshot", "report")  # the controller answers these at once, so they show whether it is up
 
 
 class RegistryConnection:
-    """Calls the registry. While it is not answering polls, every other call fails at once.
+    """Has a client for the controller, and one for storage.
 
-    Serve would hold those calls until it had a new replica.
+    While the controller does not answer polls, every other call fails at once. Serve would hold those calls
+    until it had a new replica.
     """
 
-    def __init__(self, handle: DeploymentHandle[Any]) -> None:
-        self._handle = handle
+    def __init__(
+        self, handle: DeploymentHandle[Any], get_caller: Callable[[], Caller | None] = lambda: None
+    ) -> None:
+        self.controller, self.storage = ControllerClient(self._call_controller), StorageClient(self._in_turn)
+        self._handle, self._get_caller = handle, get_caller
+        self._storage_actor: Any = None
         self._is_down = False
         self._timeouts: set[asyncio.Timeout] = set()  # of the calls in flight
         self._turns = Turns(_CALLS_PER_CALLER, _CALLS_OF_ALL_CALLERS)
         self._admin_turns = Turns(2 * _CALLS_PER_CALLER)
 
-    async def poll(self, method: str, *args: Any) -> Any:
-        """Make a call that the registry answers at once, and so find out whether it is up."""
+    async def _call_controller(self, method: str, *args: Any) -> Any:
+        send = lambda: self._handle.call.remote(method, *args)  # noqa: E731
+        return await (self._poll(send) if method in _POLLS else self._call(send))
+
+    async def _in_turn(self, *args: Any) -> Any:
+        """Call storage in the caller's turn, so that one key's flood delays no other key.
+
+        The server's own calls do not wait. A call runs to its end even if its request is cancelled.
+        """
+        caller = self._get_caller()
+        turns = self._admin_turns if caller and caller.is_admin else self._turns
+
+        async def call() -> Any:
+            async with turns.take(caller.id) if caller else nullcontext():
+                return await self._call(lambda: self._call_storage(*args))
+
+        return await asyncio.shield(asyncio.create_task(call(), context=Context()))
+
+    async def _call_storage(self, *args: Any) -> Any:
+        actor = self._storage_actor = self._storage_actor or await self.controller.storage_actor()
+        try:
+            return await actor.call.remote(*args)
+        except (RayError, asyncio.CancelledError):  # a new controller has new storage
+            self._storage_actor = None
+            raise
+
+    async def _poll(self, send: Callable[[], Awaitable[Any]]) -> Any:
         watchdog = asyncio.create_task(_expire_in_steps(own_timeout := asyncio.timeout(None)))
         try:
-            result = await self._call(method, args, own_timeout)
+            result = await _result_of(send, own_timeout)
         except ModelUnavailable:
-            self._is_down = True
+            self._is_down, self._storage_actor = True, None
             for timeout in self._timeouts:
                 with suppress(RuntimeError):  # it has expired already
                     timeout.reschedule(0)
@@ -46,38 +79,30 @@ class RegistryConnection:
         self._is_down = False
         return result
 
-    async def call(self, method: str, *args: Any, timeout_s: float | None = 30) -> Any:
+    async def _call(self, send: Callable[[], Awaitable[Any]]) -> Any:
+        """Wait for a call's result until a poll fails. Files and models can take very long."""
         if self._is_down:
             raise _unavailable()
-        self._timeouts.add(timeout := asyncio.timeout(timeout_s))
+        self._timeouts.add(timeout := asyncio.timeout(None))
         try:
-            return await self._call(method, args, timeout)
+            return await _result_of(send, timeout)
         finally:
             self._timeouts.remove(timeout)
 
-    async def call_for(self, caller: Caller | None, method: str, *args: Any, timeout_s: float | None) -> Any:
-        """Make a call in a caller's turn, so that no flood delays another key, a poll or a change.
 
-        None stands for the server's own work, which does not wait.
-        """
-        if caller is None:
-            return await self.call(method, *args, timeout_s=timeout_s)
-        async with (self._admin_turns if caller.is_admin else self._turns).take(caller.id):
-            return await self.call(method, *args, timeout_s=timeout_s)
-
-    async def _call(self, method: str, args: tuple[Any, ...], timeout: asyncio.Timeout) -> Any:
-        try:
-            async with timeout:
-                result = await getattr(self._handle, method).remote(*args)
-        except (RayError, TimeoutError) as error:
-            raise _unavailable() from error
-        if isinstance(result, RoundhouseError):
-            raise result
-        return result
+async def _result_of(send: Callable[[], Awaitable[Any]], timeout: asyncio.Timeout) -> Any:
+    try:
+        async with timeout:
+            result = await send()
+    except (RayError, TimeoutError) as error:
+        raise _unavailable() from error
+    if isinstance(result, RoundhouseError):
+        raise result
+    return result
 
 
 async def _expire_in_steps(timeout: asyncio.Timeout) -> None:
-    """End a poll that takes too long. Each step waits for our loop, so the registry is not blamed for it."""
+    """End a poll that takes too long. Counting in steps leaves out the time that our own loop was blocked."""
     for _ in range(_POLL_STEPS):
         await asyncio.sleep(POLL_TIMEOUT_S / _POLL_STEPS)
     timeout.reschedule(0)
@@ -85,25 +110,3 @@ async def _expire_in_steps(timeout: asyncio.Timeout) -> None:
 
 def _unavailable() -> ModelUnavailable:
     return ModelUnavailable("The registry is restarting. Send the request again.")
-
-
-class RegistryResponses:
-    """The `ResponseStoreClient` of an ingress replica."""
-
-    def __init__(self, registry: RegistryConnection) -> None:
-        self._registry = registry
-
-    async def put(self, owner: str, stored: StoredResponse) -> bool:
-        return bool(await self._call("put", owner, stored))
-
-    async def get(self, owner: str, response_id: str) -> StoredResponse | None:
-        return cast(StoredResponse | None, await self._call("get", owner, response_id))
-
-    async def get_items(self, owner: str, item_ids: list[str]) -> dict[str, bytes]:
-        return dict(await self._call("get_items", owner, item_ids))
-
-    async def delete(self, owner: str, response_id: str) -> bool:
-        return bool(await self._call("delete", owner, response_id))
-
-    async def _call(self, *args: Any) -> Any:
-        return await self._registry.call_for(current_caller.get(), "responses", *args, timeout_s=5)

@@ -62,7 +62,7 @@ class Gateway:
 
     def __init__(self, view: RegistryView, backends: Mapping[str, Backend], registry: RegistryClient) -> None:
         self.view, self.config, self.registry = view, view.config, registry
-        self.meter, self.records = Meter(), RecordBuffer(registry)
+        self.meter, self.records = Meter(), RecordBuffer(registry, view)
         self._teams = TeamPolicy(view, self.records)
         self.admission = {
             name: AdmissionController(name, model, view.states[name])

@@ -8,10 +8,11 @@ from dataclasses import replace
 
 from app.gateway.routing import RouteDecision
 from app.messages import ClassifyRequest
-from app.registry.decisions import DecisionStore, LoggedDecision
+from app.registry.decisions import LoggedDecision
 from app.registry.keys import Caller
 from app.registry.state import RegistryClient
-from app.registry.usage import Usage, UsageKey, UsageStore
+from app.registry.usage import Usage, UsageKey
+from app.registry.view import RegistryView
 
 _MAX_UNSAVED_DECISIONS = 4096  # while the registry is away, the oldest are dropped
 MAX_LOGGED_CHARACTERS = 4000  # more than a router's longest input holds
@@ -20,7 +21,8 @@ MAX_LOGGED_CHARACTERS = 4000  # more than a router's longest input holds
 class RecordBuffer:
     """One ingress replica's records since they were last saved. Saving them again does no harm."""
 
-    def __init__(self, registry: RegistryClient) -> None:
+    def __init__(self, registry: RegistryClient, view: RegistryView) -> None:
+        self._view = view
         self._registry, self._id = registry, uuid.uuid4().hex
         self._totals: dict[UsageKey, Usage] = {}
         self._unsaved: dict[UsageKey, Usage] = {}
@@ -59,10 +61,10 @@ class RecordBuffer:
         """Send the records to the registry. If that fails, they are kept for the next time."""
         async with self._saving:
             if totals := dict(self._unsaved):
-                await self._registry.run(UsageStore.save, self._id, totals)
+                await self._registry.storage.usage.save(self._id, totals)
                 self._unsaved = {key: now for key, now in self._unsaved.items() if now != totals.get(key)}
             if decisions := list(self._decisions):
-                await self._registry.run(DecisionStore.save, decisions)
+                await self._registry.storage.decisions.save(decisions, self._view.config.decision_log_rows)
                 saved = {decision.id for decision in decisions}
                 while self._decisions and self._decisions[0].id in saved:
                     self._decisions.popleft()

@@ -11,7 +11,7 @@ from app.messages import AdapterFiles, DetokenizeRequest, Target, TrialLoadReque
 from app.registry.catalog import ORIGINAL, History, Version
 from app.registry.changes import AddVersion, SetVersion
 from app.registry.histories import number_of
-from app.registry.versions import VersionStore, without_folder
+from app.registry.uploads import without_folder
 from app.sources.pushed import Kind
 
 _POLL_S = 0.2
@@ -76,14 +76,15 @@ class Rollout:
     @asynccontextmanager
     async def _stored(self, kind: Kind, upload: str, parts: list[str]) -> AsyncIterator[tuple[Version, str]]:
         """Unpack an upload into its folder, which is deleted after the block unless a version has it."""
-        version, folder = await self._registry.run(VersionStore.add, kind, upload, parts)
+        version = await self._registry.storage.uploads.unpack(kind, upload, parts)
+        folder = await self._registry.hold_version(upload, version)
         try:
             yield version, folder
         except (LoadError, ModelIdentityMismatch) as error:
             raise InvalidRequest(without_folder(error.message, version.digest), "files") from None
         finally:
             with suppress(RoundhouseError):
-                await self._registry.run(VersionStore.release, version.digest)
+                await self._registry.release_version(version.digest)
 
     @asynccontextmanager
     async def _swapping(self) -> AsyncIterator[None]:

@@ -4,7 +4,7 @@ from app.errors import InvalidRequest, ModelIdentityMismatch, ModelNotFound, Mod
 from app.gateway.gateway import Gateway
 from app.messages import Target
 from app.registry.keys import ANONYMOUS, current_caller
-from app.registry.selections import LoadedName, Selection, SelectionStore
+from app.registry.selections import LoadedName, Selection
 
 _MAX_NAMES_IN_ERROR = 8
 
@@ -25,14 +25,14 @@ class ModelSelector:
         role = view.config.models[deployment].role
         is_shared = by_localai or caller.name == ANONYMOUS  # one caller, but several models or clients
         model = LoadedName(name, "generator" if role == "router" else role, by_localai, int(is_shared))
-        await self._gateway.registry.run(SelectionStore.add, caller.id, model)
+        await self._gateway.registry.storage.selections.add(caller.id, model)
 
     async def free(self, name: str | None) -> Selection:
         """Undo one load, and return what is left."""
-        return await self._gateway.registry.run(SelectionStore.free, current_caller.get().id, name)
+        return await self._gateway.registry.storage.selections.free(current_caller.get().id, name)
 
     async def selection(self) -> Selection:
-        return await self._gateway.registry.run(SelectionStore.get, current_caller.get().id)
+        return await self._gateway.registry.storage.selections.get(current_caller.get().id)
 
     async def choose(self, kind: str, named: str | None, identity: str) -> str:
         """Return the name that a call for a model of this kind goes to. It is never other than `identity`."""

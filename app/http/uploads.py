@@ -16,9 +16,7 @@ from app.gateway.gateway import Gateway
 from app.http.errors import route_path
 from app.http.forms import FormPart, read_form
 from app.protocol.headers import CLIENT_TIMEOUT_S
-from app.registry.files import FileStore
 from app.registry.keys import current_caller
-from app.registry.uploads import UploadStore
 
 _CHUNK_BYTES, _MAX_FIELDS = 2**20, 32
 _UPLOAD_ROUTES = re.compile(r"POST /v1/files|PUT /v1/(adapters|routers)/.*")
@@ -64,7 +62,7 @@ async def receive_upload(request: Request, gateway: Gateway, max_files: int) -> 
         yield upload
     finally:
         with suppress(RoundhouseError):  # the registry deletes it later, then
-            await gateway.registry.run(UploadStore.discard, upload.id)
+            await gateway.registry.storage.uploads.discard(upload.id)
 
 
 class _UploadWriter:
@@ -109,10 +107,10 @@ class _UploadWriter:
     async def _send(self) -> None:
         offset, chunk = self._offset, self._take()
         if self._owner:
-            await self._registry.run(FileStore.write_upload, self._owner, self.upload.id, offset, chunk)
+            await self._registry.storage.files.write_upload(self._owner, self.upload.id, offset, chunk)
         else:
-            await self._registry.run(
-                UploadStore.write, self.upload.id, len(self.upload.names) - 1, offset, chunk
+            await self._registry.storage.uploads.write(
+                self.upload.id, len(self.upload.names) - 1, offset, chunk
             )
         self._offset += len(chunk)
 

@@ -1,16 +1,18 @@
 """The SQLite file in `state_dir`, which holds everything that the registry saves but for large files."""
 
+import fcntl
 import os
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from app.errors import InvalidRequest, LoadError, ModelUnavailable
 from app.registry.disk_space import DiskSpace
 
 FORMAT = 1  # SQLite's `user_version`
+WRITE_LOCK = "write.lock"
 _BUSY_TIMEOUT_S = 20
 
 _TABLES = (
@@ -52,7 +54,7 @@ class Database:
     def __init__(self, state_dir: Path) -> None:
         self.folder, self.path = state_dir, state_dir / "state.db"
         self.space = DiskSpace(state_dir)
-        self._writing = threading.Lock()  # SQLite's writers poll for its lock, and so one can starve
+        self._writing = threading.Lock()
 
     @contextmanager
     def read(self) -> Iterator[sqlite3.Connection]:
@@ -75,8 +77,11 @@ class Database:
 
         An urgent write works on a full disk. It must free space, or be small and important.
         """
-        with self._writing, self.write_errors(), self.space.lend_reserve() if is_urgent else nullcontext():
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with (
+            self.write_errors(),
+            self._write_lock(),
+            self.space.lend_reserve() if is_urgent else nullcontext(),
+        ):
             if not self.path.exists():
                 self.path.touch(mode=0o600)
             with self._connect(self.path) as connection:
@@ -87,6 +92,22 @@ class Database:
                     _create_tables(connection)
                 yield connection
                 connection.execute("COMMIT")
+
+    def fill_reserve(self) -> None:
+        """Set room aside for urgent writes, once there is a database."""
+        with suppress(OSError):
+            if self.path.exists():
+                with self._write_lock():
+                    self.space.fill_reserve()
+
+    @contextmanager
+    def _write_lock(self) -> Iterator[None]:
+        """Wait for other threads and processes. SQLite's writers poll for its lock, so one could starve."""
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (path := self.folder / WRITE_LOCK).touch(mode=0o600)
+        with self._writing, path.open("a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
 
     @contextmanager
     def write_errors(self) -> Iterator[None]:

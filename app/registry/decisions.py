@@ -1,10 +1,10 @@
 """The log of routers' decisions, and the labels that people give them."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from app.config import Config
 from app.errors import InvalidRequest
 from app.registry.database import Database, cursor_position
 
@@ -31,15 +31,11 @@ class LoggedDecision:
 class DecisionStore:
     """Keeps each router's newest decisions. One that has a label stays until the log is cleared."""
 
-    def __init__(self, database: Database, config: Config) -> None:
+    def __init__(self, database: Database) -> None:
         self._database = database
-        self._max_rows = {
-            name: router.decision_log.max_rows
-            for name, router in config.routers.items()
-            if router.decision_log
-        }
 
-    def save(self, decisions: list[LoggedDecision]) -> None:
+    def save(self, decisions: list[LoggedDecision], max_rows: Mapping[str, int]) -> None:
+        """Add decisions, and keep only each router's newest `max_rows` without a label."""
         with self._database.write() as connection:
             connection.executemany(
                 """INSERT OR IGNORE INTO decisions VALUES (NULL, :id, :owner, :router, :created, :text,
@@ -50,10 +46,12 @@ class DecisionStore:
                 """DELETE FROM decisions WHERE position IN (
                     SELECT position FROM decisions WHERE router = ? AND (feedback IS NULL) = 1
                     ORDER BY position DESC LIMIT -1 OFFSET ?)""",
-                [(name, self._max_rows.get(name, 0)) for name in {each.router for each in decisions}],
+                [(name, max_rows.get(name, 0)) for name in {each.router for each in decisions}],
             )
 
-    def set_feedback(self, owner: str | None, decision_id: str, label: str | None) -> bool:
+    def set_feedback(
+        self, owner: str | None, decision_id: str, label: str | None, max_rows: Mapping[str, int]
+    ) -> bool:
         """Label a decision of `owner`'s, or anyone's if that is None. Returns whether it is in the log."""
         with self._database.write() as connection:
             found = connection.execute(
@@ -67,7 +65,7 @@ class DecisionStore:
                 "SELECT count(*) FROM decisions WHERE router = ? AND (feedback IS NULL) = 0", (router,)
             ).fetchone()
             is_new = found["feedback"] is None and label is not None
-            if owner and is_new and labelled >= self._max_rows.get(router, _LAST):
+            if owner and is_new and labelled >= max_rows.get(router, _LAST):
                 raise InvalidRequest(
                     f"The log of '{router}' has {labelled} labels, which is its `max_rows`. "
                     "Export it and clear it, or raise the limit.",

@@ -3,7 +3,6 @@
 import errno
 import os
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,7 +20,6 @@ class DiskSpace:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._reserve = folder, folder / RESERVE_FILE
-        self._lock = threading.RLock()
 
     @property
     def reserve_bytes(self) -> int:
@@ -48,7 +46,7 @@ class DiskSpace:
 
     def fill_reserve(self) -> None:
         """Give the reserve's file its size, or as much of that as is free."""
-        with self._lock, suppress(OSError):
+        with suppress(OSError):
             held = self._reserve.stat().st_size if self._reserve.exists() else 0
             if (missing := min(self.reserve_bytes - held, self._measure()[1])) > 0:
                 self._reserve.touch(mode=0o600)
@@ -58,14 +56,13 @@ class DiskSpace:
     @contextmanager
     def lend_reserve(self) -> Iterator[None]:
         """Free the reserve's file for the block, if the disk is full."""
-        with self._lock:
-            if is_needed := not self.has_room(0):
-                self._reserve.unlink(missing_ok=True)
-            try:
-                yield
-            finally:
-                if is_needed:
-                    self.fill_reserve()
+        if is_needed := not self.has_room(0):
+            self._reserve.unlink(missing_ok=True)
+        try:
+            yield
+        finally:
+            if is_needed:
+                self.fill_reserve()
 
     def _measure(self) -> tuple[int, int]:
         """Return the disk's total and free bytes. One that does not tell counts as endless."""

@@ -1,18 +1,17 @@
 """What the registry tells an ingress replica, and what an ingress replica can ask of it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, TypeVarTuple
+from typing import Literal, Protocol
 
-from app.messages import AdapterFiles, AdapterState, ModelInfo, Result
+from app.messages import AdapterFiles, AdapterState, ModelInfo
 from app.metrics import MetricSamples
-from app.registry.catalog import AdapterEntry, Catalog
+from app.registry.catalog import AdapterEntry, Catalog, Version
 from app.registry.changes import Change
-from app.registry.responses import StoredResponse
+from app.registry.storage import StorageClient
 
 RequestCounts = dict[str, tuple[int, int]]  # one ingress replica's running and queued requests, by deployment
 Spending = Mapping[tuple[str, str], int]  # what it has charged to rate limits, by a key's digest and the unit
-Arguments = TypeVarTuple("Arguments")
 Phase = Literal["loading", "ready", "sleeping", "failed", "unloading", "unloaded"]
 
 
@@ -66,23 +65,11 @@ class RegistrySnapshot:
     not_lasting: str | None = None  # why changes would be lost, and so are refused
 
 
-class ResponseStoreClient(Protocol):
-    """The calls to the registry's `ResponseStore`, which every ingress replica shares."""
-
-    async def put(self, owner: str, stored: StoredResponse) -> bool: ...
-
-    async def get(self, owner: str, response_id: str) -> StoredResponse | None: ...
-
-    async def get_items(self, owner: str, item_ids: list[str]) -> dict[str, bytes]: ...
-
-    async def delete(self, owner: str, response_id: str) -> bool: ...
-
-
 class RegistryClient(Protocol):
     """The gateway's calls to the registry. `refresh`, `look_up` and `change` also update its view."""
 
     @property
-    def responses(self) -> ResponseStoreClient: ...
+    def storage(self) -> StorageClient: ...
 
     async def refresh(self) -> None:
         """Fetch a new snapshot."""
@@ -96,8 +83,14 @@ class RegistryClient(Protocol):
     async def change(self, change: Change) -> None:
         """Save a change to the catalog."""
 
-    async def run(self, method: Callable[[Any, *Arguments], Result], *args: *Arguments) -> Result:
-        """Call a method of one of the registry's `Stores`."""
+    async def hold_version(self, upload: str, version: Version) -> str:
+        """Keep the files that storage has unpacked from an upload, and return their folder."""
+
+    async def release_version(self, digest: str) -> None:
+        """End a push. The files that were held are deleted, unless the catalog has them now."""
+
+    async def wake_batches(self) -> None:
+        """Announce a new batch to the ingress replicas."""
 
     async def metrics(self) -> MetricSamples:
         """The metrics of all replicas, with this one's up to this moment."""

@@ -10,6 +10,7 @@ from pathlib import Path
 import platformdirs
 
 from app.errors import LoadError
+from app.registry.database import WRITE_LOCK
 from app.registry.disk_space import RESERVE_FILE
 
 logger = logging.getLogger("ray.serve")
@@ -17,7 +18,7 @@ logger = logging.getLogger("ray.serve")
 SERVER_ID = "ROUNDHOUSE_SERVER_ID"
 _LOCK_FILE = "server.lock"
 _FOLDERS = ("files", "uploads", "versions")
-_FILES = ("registry.json", "state.db", "state.db-journal", RESERVE_FILE, _LOCK_FILE)
+_FILES = ("registry.json", "state.db", "state.db-journal", RESERVE_FILE, WRITE_LOCK, _LOCK_FILE)
 
 
 def data_folder() -> Path:

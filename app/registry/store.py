@@ -1,5 +1,6 @@
 """The only writer of the catalog."""
 
+import math
 import sqlite3
 import threading
 import time
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from app.config import INGRESS, REGISTRY, Config, check_routers
 from app.errors import InvalidRequest, LoadError, ModelUnavailable
+from app.registry import storage
 from app.registry.adapter_folders import WatchedFolder, check_source, read_digest, read_if_stable
 from app.registry.bases import BaseModels
 from app.registry.batches.records import pending_versions
@@ -39,9 +41,10 @@ class CatalogStore:
     def __init__(self, config: Config, state_dir: Path, revisions: Mapping[str, str | None]) -> None:
         self.catalog = Catalog()
         self.database = Database(state_dir.absolute())
-        self.versions = VersionStore(self.database, config.max_upload_mib)
+        self.versions = VersionStore(self.database)
         self._config, self._bases = config, BaseModels(config, revisions)
-        self.warnings: list[str] = []  # of the other stores, to be published with ours
+        self._other_warnings: tuple[str, ...] = ()
+        self._swept_at = -math.inf
         self._lock = threading.Lock()
         with self.database.read() as connection:
             self._revision = saved_revision(connection)
@@ -67,23 +70,27 @@ class CatalogStore:
             for base, generator in config.generators.items()
             if generator.adapter_dir
         ]
-        self.scan(verify_all=True)
+        self.scan()
 
-    def scan(self, verify_all: bool = False) -> None:
+    def scan(self, other_warnings: tuple[str, ...] = ()) -> None:
         """Read the watched folders again, and any change that another registry has saved.
 
-        It also verifies the files of the versions that were incomplete, or of all.
+        It also verifies the files of the versions that were incomplete, and now and then of all.
+        `other_warnings` are published with the catalog's own.
         """
         with self._lock:
+            self._other_warnings = other_warnings
+            if is_due := time.monotonic() >= self._swept_at + storage.SWEEP_PERIOD_S:
+                self._swept_at = time.monotonic()
             with suppress(LoadError), self.database.read() as connection:  # a change will report an error
                 self._read_saved_if_changed(connection)
             for folder in self._folders:
                 folder.scan()
             incomplete = self.versions.incomplete
-            self.versions.verify(
-                each for each in self._saved.versions if verify_all or each.digest in incomplete
-            )
+            self.versions.verify(each for each in self._saved.versions if is_due or each.digest in incomplete)
             self._publish()
+            if is_due:
+                self.versions.sweep()
 
     def look_up(self, name: str) -> None:
         """Read the files of `name` again, because a request found the catalog out of date."""
@@ -171,7 +178,7 @@ class CatalogStore:
         } | saved.adapters
         served = {n: a for n, a in adapters.items() if n not in taken and a.base in config.generators}
 
-        warnings = self.warnings + [warning for folder in self._folders for warning in folder.warnings]
+        warnings = [*self._other_warnings, *(each for folder in self._folders for each in folder.warnings)]
         unserved = [adapter for name, adapter in adapters.items() if name not in served]
         unserved += [
             watched

@@ -1,6 +1,5 @@
 """The files of pushed versions, each set in a folder of `state_dir/versions` that is named by its digest."""
 
-import re
 import shutil
 import threading
 import time
@@ -9,13 +8,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from app.errors import InvalidRequest, LoadError, ModelUnavailable
+from app.errors import LoadError, ModelUnavailable
 from app.registry.catalog import AdapterEntry, Version
 from app.registry.database import Database
-from app.registry.unpacking import unpack
-from app.registry.uploads import UploadStore
+from app.registry.uploads import unpacked_folder
 from app.sources.folders import sync
-from app.sources.pushed import Kind, folder_digest, list_files
+from app.sources.pushed import folder_digest, list_files
 
 CHUNK_BYTES = 4 * 2**20
 _UNUSED = ".roundhouse-unused"  # the suffix of an empty file beside a folder that may be deleted
@@ -23,24 +21,44 @@ INCOMPLETE = "Its files are missing or incomplete. Restore `versions/` in `state
 _PUSH_TIMEOUT_S = 3600  # after which another registry's push is taken to have been abandoned
 
 
-class VersionStore:
-    """Adds, reads and deletes the folders of versions. A folder is whole before it gets its name.
+class VersionFiles:
+    """Reads the folders of versions."""
+
+    def __init__(self, database: Database) -> None:
+        self._database, self._folder = database, database.folder / "versions"
+
+    def folder_of(self, digest: str) -> Path:
+        return self._folder / digest
+
+    def sizes(self, digest: str) -> dict[str, int]:
+        """Return the size of each of a version's files, by its path in the folder."""
+        folder = self.folder_of(digest)
+        if not folder.is_dir():
+            raise LoadError(f"There is no folder {folder}.")
+        return {path.relative_to(folder).as_posix(): path.stat().st_size for path in list_files(folder)}
+
+    def read(self, digest: str, path: str, offset: int) -> bytes:
+        try:
+            with (self.folder_of(digest) / path).open("rb") as file:
+                file.seek(offset)
+                return file.read(CHUNK_BYTES)
+        except OSError as error:
+            raise LoadError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+
+class VersionStore(VersionFiles):
+    """Adds and deletes the folders of versions. A folder is whole before it gets its name.
 
     Only a folder that was marked as unused is ever deleted. Any other may be the user's, or belong to a newer
     `state.db` than the one that has been restored.
     """
 
-    def __init__(self, database: Database, max_mib: float) -> None:
-        self.uploads = UploadStore(database)
-        self._database, self._folder = database, database.folder / "versions"
-        self._max_bytes = max_mib * 2**20
+    def __init__(self, database: Database) -> None:
+        super().__init__(database)
         self.in_use: set[str] = set()  # the digests of the saved versions
         self.incomplete: set[str] = set()  # those of them whose files are not all there
         self._lock = threading.Lock()
         self._pushing = Counter[str]()  # the digests that are stored, and not yet in the catalog
-
-    def folder_of(self, digest: str) -> Path:
-        return self._folder / digest
 
     def adapter_entry(self, base: str, version: Version) -> AdapterEntry:
         return AdapterEntry(
@@ -55,26 +73,15 @@ class VersionStore:
             recorded_base=version.recorded_base,
         )
 
-    def add(self, kind: Kind, upload: str, names: list[str]) -> tuple[Version, str]:
-        """Store an upload whose parts have these names, and return it with its folder.
+    def hold(self, upload: str, version: Version) -> str:
+        """Move a version that was unpacked from an upload into its folder, and return that.
 
         The folder is kept until `release` is called for it, and then for as long as a version has it.
         """
-        parts = [(name, self.uploads.path_of(upload, part)) for part, name in enumerate(names)]
-        staging = self.uploads.folder_of(upload) / "unpacked"
-        with self._database.write_errors():
-            try:
-                unpack(kind, parts, staging, self._max_bytes, self._database.space.check_room)
-            except LoadError as error:
-                raise InvalidRequest(without_folder(error.message, staging.name), "files") from None
-            files = list_files(staging)
-            size = sum(path.stat().st_size for path in files)
-            version = Version(folder_digest(staging), int(time.time()), size)
-            sync(*files, *{path.parent for path in files})
-            with self._lock:
-                self._move_into_place(staging, version.digest)
-                self._pushing[version.digest] += 1
-        return version, str(self.folder_of(version.digest))
+        with self._database.write_errors(), self._lock:
+            self._move_into_place(unpacked_folder(self._database, upload), version.digest)
+            self._pushing[version.digest] += 1
+        return str(self.folder_of(version.digest))
 
     def verify(self, versions: Iterable[Version]) -> None:
         """Update `incomplete` from the size of these versions' files. A replica checks their content."""
@@ -85,7 +92,7 @@ class VersionStore:
             (self.incomplete.discard if size == version.bytes else self.incomplete.add)(version.digest)
 
     def check_present(self, digest: str) -> None:
-        """Raise if the folder has gone since `add`, as it can when the registry restarts meanwhile."""
+        """Raise if the folder has gone since `hold`, as it can when the registry restarts meanwhile."""
         if not self.folder_of(digest).is_dir():
             raise ModelUnavailable("The registry restarted during the push. Send it again.")
 
@@ -128,21 +135,6 @@ class VersionStore:
                     shutil.rmtree(self.folder_of(digest))
                 self._marker(digest).unlink()
 
-    def sizes(self, digest: str) -> dict[str, int]:
-        """Return the size of each of a version's files, by its path in the folder."""
-        folder = self.folder_of(digest)
-        if not folder.is_dir():
-            raise LoadError(f"There is no folder {folder}.")
-        return {path.relative_to(folder).as_posix(): path.stat().st_size for path in list_files(folder)}
-
-    def read(self, digest: str, path: str, offset: int) -> bytes:
-        try:
-            with (self.folder_of(digest) / path).open("rb") as file:
-                file.seek(offset)
-                return file.read(CHUNK_BYTES)
-        except OSError as error:
-            raise LoadError(f"Cannot read {error.filename}: {error.strerror}.") from error
-
     def _move_into_place(self, staging: Path, digest: str) -> None:
         folder = self.folder_of(digest)
         self._folder.mkdir(mode=0o700, exist_ok=True)
@@ -153,9 +145,3 @@ class VersionStore:
         shutil.rmtree(folder, ignore_errors=True)  # pushing again repairs a damaged folder
         staging.rename(folder)
         sync(self._folder)
-
-
-def without_folder(message: str, name: str) -> str:
-    """Rewrite an error about the folder `name`, whose path means nothing to the user who pushed it."""
-    message = re.sub(rf"/\S*/{name}/", "", message)
-    return re.sub(rf"/\S*/{name}", lambda found: "the upload" if found.start() else "The upload", message)

@@ -155,10 +155,10 @@ def save_state(workspace, out):
 def _add_unfinished_batch(state, like):
     """Add a batch whose lines are all pending. A running server would finish it too soon."""
     from app.config import parse_config
-    from app.registry.stores import Stores
+    from app.registry.storage import Storage
 
     config = parse_config({"models": {"base": {"kind": "generator", "source": "./llama"}}})
-    batches = Stores(config, state, {}).batches
+    batches = Storage(config, state).batches
     batch = batches.get(None, like)
     kept = batch.model_dump(include={"owner", "input_file_id", "endpoint", "created_at"})
     window = {"completion_window": "9999d", "expires_at": int(time.time()) + 9999 * 86400}

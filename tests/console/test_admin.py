@@ -12,51 +12,24 @@ from playwright.sync_api import expect
 
 from app.config import parse_config
 from app.errors import ModelUnavailable
-from app.gateway.gateway import Gateway
 from app.registry.catalog import TeamKey
 from app.registry.keys import key_digest
-from app.registry.state import RegistrySnapshot
-from app.registry.stores import Stores
-from app.registry.usage import Usage, UsageStore
-from app.registry.view import RegistryView
+from app.registry.usage import Usage
 from tests.console.browser import card_of, choose_upload, confirm, enter_key, press, say
 from tests.console.test_pages import HOSTILE
-from tests.http.conftest import READY, ROUTER
-from tests.registry.in_process import adapter_files, zipped
+from tests.http.conftest import ROUTER
+from tests.registry.in_process import Registry, adapter_files, zipped
 from tests.registry.test_store import save
 
 PHONE = {"width": 375, "height": 667}
 
 
-class InProcessRegistry:
-    """The registry's stores, without Ray between them and the gateway."""
-
-    def __init__(self, backend, folder):
-        chat = {"kind": "generator", "source": "org/base", "adapters": {"sql": str(save(folder / "sql", 0))}}
-        auto = ROUTER | {"routes": {"数据": "sql"}, "default": "chat", "min_confidence": 0.6}
-        config = parse_config({"models": {"chat": chat, "auto": auto | {"decision_log": True}}})
-        self.stores = Stores(config, folder / "state", {})
-        states = {"chat": READY, "auto": replace(READY, info=replace(READY.info, labels=("数据", "other")))}
-        view = RegistryView(config, states, self.stores.catalog.catalog)
-        self.gateway = Gateway(view, dict.fromkeys(config.models, backend), self)
-
-    async def look_up(self, name):
-        self.stores.catalog.look_up(name)
-
-    async def change(self, change):
-        self.stores.catalog.apply(change)
-        self.gateway.update(RegistrySnapshot({}, self.stores.catalog.catalog))
-
-    async def run(self, method, *args):
-        return self.stores.run(method, *args)
-
-    async def metrics(self):
-        return dict(self.gateway.meter.samples)
-
-
 @pytest.fixture
 def gateway(backend, tmp_path):
-    return InProcessRegistry(backend, tmp_path).gateway
+    chat = {"kind": "generator", "source": "org/base", "adapters": {"sql": str(save(tmp_path / "sql", 0))}}
+    auto = ROUTER | {"routes": {"数据": "sql"}, "default": "chat", "min_confidence": 0.6}
+    config = parse_config({"models": {"chat": chat, "auto": auto | {"decision_log": True}}})
+    return Registry(config, tmp_path / "state", backend).gateway
 
 
 @pytest.fixture
@@ -272,7 +245,7 @@ def test_usage_is_plotted_by_key_or_model_for_the_chosen_period(visit, gateway):
 
     totals = {(day(1), f"team{n}", "chat"): Usage(1, 100 * n, 0, 0) for n in range(1, 8)}
     totals[day(20), "team1", "sql"] = Usage(3, 1000, 40, 200)
-    gateway.registry.stores.run(UsageStore.save, "ingress", totals)
+    gateway.registry.stores.usage.save("ingress", totals)
     page = visit("/#usage", "secret", admin_key="admin", viewport=PHONE)
     enter_key(page, "admin")
     title, names = page.locator("#usage h2"), page.locator("#usage tbody").first.get_by_role("rowheader")

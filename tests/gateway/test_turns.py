@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextvars import ContextVar
 from unittest.mock import AsyncMock, Mock
 
 import pytest
@@ -22,13 +23,17 @@ def test_a_flood_at_the_registry_delays_neither_the_admin_nor_the_server_and_key
     async def run():
         started, is_free = [], asyncio.Event()
 
-        async def remote(name):
+        async def remote(store, method, name):
             started.append(name)
             if name not in ("admin", "server"):
                 await is_free.wait()
 
-        registry = RegistryConnection(Mock(run=Mock(remote=remote)))
-        call = lambda caller, name: registry.call_for(caller, "run", name, timeout_s=None)  # noqa: E731
+        async def call(caller, name):
+            callers.set(caller)
+            await registry.storage.uploads.discard(name)
+
+        callers, storage = ContextVar("caller"), Mock(call=Mock(remote=remote))
+        registry = RegistryConnection(Mock(call=Mock(remote=AsyncMock(return_value=storage))), callers.get)
         names = [name for name in "abcd" for _ in range(100)] + ["late"]
         flood = asyncio.gather(*(call(team(name), name) for name in names))
         await asyncio.gather(call(Caller(ADMIN), "admin"), call(None, "server"))
@@ -81,7 +86,11 @@ def test_a_poll_times_out_for_a_silent_registry_and_not_for_a_busy_ingress(monke
         return "answer"
 
     monkeypatch.setattr(registry_client, "POLL_TIMEOUT_S", 0.01)
-    registry = RegistryConnection(Mock(busy=Mock(remote=busy), silent=Mock(remote=asyncio.Future)))
-    assert asyncio.run(registry.poll("busy")) == "answer"
+
+    def poll(answer):
+        registry = RegistryConnection(Mock(call=Mock(remote=lambda *_: answer())))
+        return asyncio.run(registry.controller.snapshot("ingress", None, {}))
+
+    assert poll(busy) == "answer"
     with pytest.raises(ModelUnavailable):
-        asyncio.run(registry.poll("silent"))
+        poll(asyncio.Future)

@@ -82,7 +82,7 @@ def make_gateway(backend, **args):
     config = parse_config({"models": MODELS, **args})
     catalog = Catalog("1", {"sql": AdapterEntry("chat", "org/sql", "config", digest="d")})
     view = RegistryView(config, dict.fromkeys(MODELS, READY), catalog)
-    registry = AsyncMock(responses=ResponseStore(config.response_store))
+    registry = AsyncMock(storage=AsyncMock(responses=ResponseStore(config.response_store)))
     return Gateway(view, dict.fromkeys(MODELS, backend), registry)
 
 

@@ -18,9 +18,7 @@ from app.gateway.gateway import Gateway
 from app.http.application import create_app
 from app.http.batches.runner import BatchRunner
 from app.messages import ModelInfo
-from app.registry.responses import ResponseStore
-from app.registry.state import RegistrySnapshot
-from app.registry.stores import Stores
+from app.registry.local import LocalRegistry
 from app.registry.view import RegistryView
 from tests.http.conftest import READY, ScriptedBackend
 
@@ -65,29 +63,21 @@ class TrialBackend(ScriptedBackend):
         return ModelInfo("pushed", "cpu", "float32", "test", 64, labels=self.labels)
 
 
-class Registry:
+class Registry(LocalRegistry):
     """A `RegistryClient` for one gateway."""
 
     def __init__(self, config, state_dir, backend):
-        self.stores, self.responses = Stores(config, state_dir, {}), ResponseStore(config.response_store)
+        super().__init__(config, state_dir)
         state = replace(READY, info=replace(READY.info, labels=TrialBackend.labels))
-        view = RegistryView(config, dict.fromkeys(config.models, state), self.stores.catalog.catalog)
+        view = RegistryView(config, dict.fromkeys(config.models, state), self.catalog_store.catalog)
         self.gateway = Gateway(view, dict.fromkeys(config.models, backend), self)
+        self.scan()
+
+    def scan(self):
+        self.catalog_store.scan(asyncio.run(self.stores.scan()).warnings)
 
     async def refresh(self):
-        catalog, has_batches = self.stores.catalog.catalog, self.stores.batches.has_work
-        self.gateway.update(RegistrySnapshot({}, catalog, has_batches=has_batches))
-
-    async def look_up(self, name):
-        self.stores.catalog.look_up(name)
-        await self.refresh()
-
-    async def change(self, change):
-        self.stores.catalog.apply(change)
-        await self.refresh()
-
-    async def run(self, method, *args):
-        return await asyncio.to_thread(self.stores.run, method, *args)
+        self.gateway.update(self.snapshot())
 
     async def metrics(self):
         return self.gateway.meter.samples

@@ -19,7 +19,7 @@ def admin_routes(admin):
 
 def test_every_admin_route_refuses_an_unknown_query_parameter_or_field(admin):
     admin.put("/v1/adapters/sql", content=zipped(adapter_files(1))).raise_for_status()
-    routes, before = list(admin_routes(admin)), admin.registry.stores.catalog.catalog
+    routes, before = list(admin_routes(admin)), admin.registry.catalog_store.catalog
     assert len(routes) > 25
     for method, url in routes:
         replies = [admin.request(method, url, params={"dry_run": "true"})]
@@ -29,7 +29,7 @@ def test_every_admin_route_refuses_an_unknown_query_parameter_or_field(admin):
             replies += [admin.request(method, url, json={"dry_run": value}) for value in (True, None)]
         for reply in replies:
             assert (reply.status_code, reply.json()["error"]["param"]) == (400, "dry_run"), (method, url)
-    assert admin.registry.stores.catalog.catalog is before
+    assert admin.registry.catalog_store.catalog is before
 
 
 def test_a_key_with_misnamed_limits_is_not_created(admin):

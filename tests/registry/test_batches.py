@@ -13,9 +13,7 @@ from app.config import parse_config
 from app.errors import InvalidRequest, ModelFault
 from app.registry.batches import lifecycle, store
 from app.registry.batches.records import Batch, LineResult, result_line
-from app.registry.files import FileStore
-from app.registry.stores import Stores
-from app.registry.uploads import UploadStore
+from app.registry.storage import Storage
 from tests.registry.in_process import MODELS, bearer, json_lines, serving
 from tests.servers import eventually
 
@@ -186,8 +184,8 @@ def test_a_batch_that_ends_early_keeps_its_results_and_names_the_rest(admin, end
 
 
 def add_batch(stores, name, owner, count):
-    stores.run(UploadStore.write, name, 0, 0, b"\n".join(line(str(n)) for n in range(count)))
-    file = stores.run(FileStore.add_upload, owner, name, "in.jsonl", "batch", None)
+    stores.uploads.write(name, 0, 0, b"\n".join(line(str(n)) for n in range(count)))
+    file = stores.files.add_upload(owner, name, "in.jsonl", "batch", None)
     fields = {"endpoint": "/v1/chat/completions", "completion_window": "24h", "created_at": 0}
     expiry = int(time.time()) + 3600
     stores.batches.create(
@@ -207,7 +205,7 @@ def test_no_line_is_lost_or_doubled_whatever_crashes(tmp_path, monkeypatch, seed
         if rng.random() < 0.2:
             raise KeyboardInterrupt
 
-    add_batch(stores := Stores(config, tmp_path, {}), "b", "api", 60)
+    add_batch(stores := Storage(config, tmp_path), "b", "api", 60)
     monkeypatch.setattr(Batch, "write", write_or_crash)
     running = {"one": {}, "two": {}}
     while stores.batches.get("api", "b").status != "completed":
@@ -218,7 +216,7 @@ def test_no_line_is_lost_or_doubled_whatever_crashes(tmp_path, monkeypatch, seed
             stores.batches.advance()
             assignment = stores.batches.exchange(ingress, results, dict.fromkeys(own.keys() - done, 1))
         except KeyboardInterrupt:
-            stores = Stores(config, tmp_path, {})
+            stores = Storage(config, tmp_path)
             continue
         kept = {key: each for key, each in own.items() if key not in done}
         running[ingress] = {} if rng.random() < 0.1 else kept | {each.id: each for each in assignment.lines}
@@ -231,7 +229,7 @@ def test_no_line_is_lost_or_doubled_whatever_crashes(tmp_path, monkeypatch, seed
 
 def test_each_key_has_its_own_lines_in_flight_and_a_silent_ingress_loses_them(tmp_path, monkeypatch):
     monkeypatch.setattr(store, "_LINES_PER_KEY", 6)
-    stores = Stores(parse_config({"models": MODELS}), tmp_path, {})
+    stores = Storage(parse_config({"models": MODELS}), tmp_path)
     for name, owner in (("a1", "a"), ("a2", "a"), ("a3", "a"), ("b1", "b")):
         add_batch(stores, name, owner, 20)
     stores.batches.advance()
@@ -248,8 +246,8 @@ def test_each_key_has_its_own_lines_in_flight_and_a_silent_ingress_loses_them(tm
 
 
 def test_a_batch_names_every_line_though_its_file_is_deleted_and_it_is_cancelled_at_once(tmp_path):
-    add_batch(stores := Stores(parse_config({"models": MODELS}), tmp_path, {}), "b", "api", 5)
-    stores.run(FileStore.delete, "api", stores.batches.cancel("api", "b").input_file_id)
+    add_batch(stores := Storage(parse_config({"models": MODELS}), tmp_path), "b", "api", 5)
+    stores.files.delete("api", stores.batches.cancel("api", "b").input_file_id)
     while stores.batches.has_work:
         stores.batches.advance()
     [errors] = (tmp_path / "files").iterdir()
@@ -257,7 +255,7 @@ def test_a_batch_names_every_line_though_its_file_is_deleted_and_it_is_cancelled
 
 
 def test_unfinished_batches_count_towards_a_keys_space(tmp_path):
-    stores = Stores(parse_config({"models": MODELS, "max_files_mib": 1}), tmp_path, {})
+    stores = Storage(parse_config({"models": MODELS, "max_files_mib": 1}), tmp_path)
     add_batch(stores, "first", "api", 4000)
     with pytest.raises(InvalidRequest, match="max_files_mib"):
         stores.batches.create(stores.batches.get("api", "first").model_copy(update={"id": "second"}))

@@ -1,5 +1,6 @@
 """The limits on what is stored, and a full disk. That is simulated, because mounting one needs root."""
 
+import asyncio
 import json
 from contextlib import contextmanager, suppress
 
@@ -11,9 +12,7 @@ from app.errors import RequestTooLarge
 from app.registry.batches.records import Batch, LineResult, result_line
 from app.registry.database import Database
 from app.registry.disk_space import RESERVE_FILE, DiskSpace
-from app.registry.files import FileStore
-from app.registry.stores import Stores
-from app.registry.uploads import UploadStore
+from app.registry.storage import Storage
 from tests.registry.in_process import MODELS, json_lines
 from tests.registry.test_batches import add_batch, sdk
 from tests.registry.test_versions import push
@@ -67,9 +66,9 @@ def test_a_full_disk_is_named_takes_nothing_and_can_be_freed(admin, disk):
         push(admin, value)
     admin.post("/v1/keys", json={"name": "team"})
     file = sdk(admin).files.create(file=b"x", purpose="batch")
-    admin.registry.stores.scan()
+    admin.registry.scan()
     disk.fill()
-    admin.registry.stores.scan()
+    admin.registry.scan()
     assert push(admin, 5).status_code == 503
     with pytest.raises(openai.InternalServerError, match="No space left"):
         sdk(admin).files.create(file=b"x", purpose="batch")
@@ -87,9 +86,9 @@ def test_a_full_disk_is_named_takes_nothing_and_can_be_freed(admin, disk):
 
 
 def test_a_batch_leaves_room_and_when_cancelled_on_a_full_disk_keeps_its_results(tmp_path, disk):
-    add_batch(stores := Stores(parse_config({"models": MODELS}), tmp_path, {}), "b", "api", 1000)
+    add_batch(stores := Storage(parse_config({"models": MODELS}), tmp_path), "b", "api", 1000)
     stores.batches.advance()
-    stores.scan()
+    asyncio.run(stores.scan())
     with pytest.raises(Exception, match="No space left"):
         while True:
             answer(stores, 50_000)
@@ -107,7 +106,7 @@ def test_a_batch_leaves_room_and_when_cancelled_on_a_full_disk_keeps_its_results
 
 
 def test_results_count_towards_a_keys_limit_as_they_are_saved(tmp_path):
-    stores = Stores(parse_config({"models": MODELS, "max_files_mib": 1}), tmp_path, {})
+    stores = Storage(parse_config({"models": MODELS, "max_files_mib": 1}), tmp_path)
     add_batch(stores, "b", "api", 1000)
     while stores.batches.has_work:
         stores.batches.advance()
@@ -119,9 +118,9 @@ def test_results_count_towards_a_keys_limit_as_they_are_saved(tmp_path):
 
 
 def test_so_do_the_errors_of_lines_that_are_no_requests(tmp_path):
-    stores = Stores(parse_config({"models": MODELS, "max_files_mib": 1}), tmp_path, {})
-    stores.run(FileStore.write_upload, "api", "u", 0, b"x\n" * 20_000)
-    file = stores.run(FileStore.add_upload, "api", "u", "in.jsonl", "batch", None)
+    stores = Storage(parse_config({"models": MODELS, "max_files_mib": 1}), tmp_path)
+    stores.files.write_upload("api", "u", 0, b"x\n" * 20_000)
+    file = stores.files.add_upload("api", "u", "in.jsonl", "batch", None)
     fields = {"endpoint": "/classify", "completion_window": "24h", "created_at": 0, "expires_at": 0}
     stores.batches.create(Batch(id="b", owner="api", caller="api", input_file_id=file.id, **fields))
     stores.batches.advance()
@@ -130,14 +129,11 @@ def test_so_do_the_errors_of_lines_that_are_no_requests(tmp_path):
 
 
 def test_uploads_count_together_while_they_arrive(tmp_path):
-    run, chunk = (
-        Stores(parse_config({"models": MODELS, "max_files_mib": 1}), tmp_path, {}).run,
-        bytes(600_000),
-    )
+    stores, chunk = Storage(parse_config({"models": MODELS, "max_files_mib": 1}), tmp_path), bytes(600_000)
     for owner in "ab":
-        run(FileStore.write_upload, owner, owner, 0, chunk)
+        stores.files.write_upload(owner, owner, 0, chunk)
     for upload, offset in {"a": len(chunk), "second": 0}.items():
         with pytest.raises(RequestTooLarge):
-            run(FileStore.write_upload, "a", upload, offset, chunk)
-    run(UploadStore.discard, "a")
-    run(FileStore.write_upload, "a", "second", 0, chunk)
+            stores.files.write_upload("a", upload, offset, chunk)
+    stores.uploads.discard("a")
+    stores.files.write_upload("a", "second", 0, chunk)

@@ -33,11 +33,11 @@ def admin(admin):
 def test_a_repeated_change_is_refused(admin, method, path, body):
     query = {"etag": listed(admin, *path.split("/")[:2])["etag"]}
     assert admin.request(method, f"/v1/{path}", json=body, params=query).status_code == 200
-    catalog = admin.registry.stores.catalog.catalog
+    catalog = admin.registry.catalog_store.catalog
 
     reply = admin.request(method, f"/v1/{path}", json=body, params=query)
     assert (reply.status_code, reply.json()["error"]["code"]) == (409, "conflict")
-    assert admin.registry.stores.catalog.catalog is catalog
+    assert admin.registry.catalog_store.catalog is catalog
 
 
 def test_a_key_that_was_made_again_outlasts_a_stale_delete(admin):
@@ -76,7 +76,7 @@ def test_a_switch_names_what_still_serves_the_replaced_version_or_moves_the_alia
     assert admin.post("/v1/adapters/sql/promote", json={"version": 3}).json()["warning"] is None
 
     entry = admin.post("/v1/adapters/sql/rollback", json={"move_aliases": True}).json()
-    assert admin.registry.stores.catalog.catalog.aliases["prod"] == {"sql@2": 90, "chat": 10}
+    assert admin.registry.catalog_store.catalog.aliases["prod"] == {"sql@2": 90, "chat": 10}
     assert [[each["name"] for each in version["used_by"]] for version in entry["versions"]] == [
         [],
         ["prod"],

@@ -6,10 +6,8 @@ import time
 
 import pytest
 
-from app.registry import stores
+from app.registry import storage
 from app.registry.batches.store import KEEP_ENDED_S
-from app.registry.uploads import UploadStore
-from app.registry.versions import VersionStore
 from tests.registry.in_process import adapter_files, serving, zipped
 from tests.registry.test_batches import finish, line, sdk, start
 from tests.registry.test_versions import push, served, stored
@@ -18,13 +16,13 @@ from tests.registry.test_versions import push, served, stored
 @pytest.fixture
 def sweep(monkeypatch):
     """Gives a function that sweeps as if some seconds had passed."""
-    monkeypatch.setattr(stores, "SWEEP_PERIOD_S", 0)
+    monkeypatch.setattr(storage, "SWEEP_PERIOD_S", 0)
 
     def sweep(admin, seconds):
         later = time.time() + seconds
         with monkeypatch.context() as patch:
             patch.setattr(time, "time", lambda: later)
-            admin.registry.stores.scan()
+            admin.registry.scan()
 
     return sweep
 
@@ -63,10 +61,11 @@ def test_what_a_crash_left_of_a_push_is_deleted_once_it_is_old(tmp_path, sweep):
     state = tmp_path / "state"
     with serving(state) as admin:
         push(admin, 1)
-        before, run = stored(state), admin.registry.stores.run
+        before, stores = stored(state), admin.registry.stores
         for value in (1, 2):
-            run(UploadStore.write, f"id{value}", 0, 0, zipped(adapter_files(value)))
-            run(VersionStore.add, "adapter", f"id{value}", [""])
+            stores.uploads.write(f"id{value}", 0, 0, zipped(adapter_files(value)))
+            version = stores.uploads.unpack("adapter", f"id{value}", [""])
+            admin.registry.catalog_store.versions.hold(f"id{value}", version)
     with serving(state) as admin:
         unfinished = stored(state)
         sweep(admin, 60)  # another registry may be at work on it

@@ -9,9 +9,8 @@ from app.encoders.router.examples import LabelledText, read_examples
 from app.errors import RateLimited
 from app.gateway.rate_limits import RateLimiter
 from app.registry.catalog import TeamKey
-from app.registry.decisions import DecisionStore
 from app.registry.keys import STALE_AFTER_S
-from app.registry.usage import Usage, UsageStore
+from app.registry.usage import Usage
 from tests.registry.in_process import MODELS, adapter_files, bearer, json_lines, serving, zipped
 
 CHAT = {"model": "chat", "messages": [{"role": "user", "content": "Hi"}]}
@@ -139,7 +138,7 @@ def test_usage_is_by_key_and_model_and_survives_a_restart(tmp_path):
 def test_usage_that_is_saved_twice_or_out_of_order_counts_once(admin):
     stores, key = admin.registry.stores, ("2030-01-01", "team", "chat")
     for ingress, requests in (("a", 2), ("a", 2), ("a", 1), ("b", 5)):
-        stores.run(UsageStore.save, ingress, {key: Usage(requests)})
+        stores.usage.save(ingress, {key: Usage(requests)})
     assert [row["requests"] for row in admin.get("/v1/usage").json()["data"]] == [7]
 
 
@@ -200,7 +199,7 @@ def test_out_of_scope_has_many_spellings_and_blank_is_none_of_them(admin):
     for spelling in ("Out of scope", " OUT-OF-SCOPE. ", "None of these", ""):
         assert label(admin, decision, spelling).json()["label"] == "out_of_scope"
 
-    admin.registry.stores.run(DecisionStore.set_feedback, None, decision, "Out of scope")  # as released
+    admin.registry.stores.decisions.set_feedback(None, decision, "Out of scope", {})  # as released
     assert json_lines(admin.get("/v1/decisions/export").content) == [{"text": "Hi", "label": ""}]
     states = admin.registry.gateway.view.states
     states["auto"] = replace(states["auto"], info=replace(states["auto"].info, labels=("out of scope",)))

@@ -155,10 +155,10 @@ def test_a_version_keeps_its_base_when_the_generators_source_changes(tmp_path):
             True,
         ]
     with serving(tmp_path, models=on("other/tiny-1b-AWQ")) as admin:
-        assert not admin.registry.stores.catalog.catalog.warnings
+        assert not admin.registry.catalog_store.catalog.warnings
     with serving(tmp_path, models=on("org/tiny-1b-chat")) as admin:
         admin.post("/v1/keys", json={"name": "team"}).raise_for_status()
-        [warning] = admin.registry.stores.catalog.catalog.warnings
+        [warning] = admin.registry.catalog_store.catalog.warnings
         assert "'chat' was 'org/tiny-1b', and 'chat' is now 'org/tiny-1b-chat'" in warning
         assert (
             served(admin, "sql").target.adapter.recorded_base.source == "org/tiny-1b"
@@ -250,7 +250,7 @@ def test_only_the_admin_can_push_and_only_to_a_free_name(admin, tmp_path):
 
 def test_a_router_is_reloaded_for_each_change_of_version(admin):
     def desired():
-        catalog = admin.registry.stores.catalog.catalog
+        catalog = admin.registry.catalog_store.catalog
         return catalog.desired_load_id("auto"), "auto" in catalog.router_folders
 
     admin.put("/v1/routers/auto", content=zipped(ROUTER), params={"promote": False}).raise_for_status()

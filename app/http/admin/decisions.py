@@ -18,7 +18,6 @@ from app.http.inputs import GatewayDep
 from app.http.replies import Json
 from app.protocol.objects import RequestBody
 from app.records import normalize_label
-from app.registry.decisions import DecisionStore
 from app.registry.keys import current_caller
 
 router = APIRouter(tags=["Routing"])
@@ -47,9 +46,10 @@ async def give_feedback(body: FeedbackRequest, gateway: GatewayDep) -> Json:
     if label is not None and _means_out_of_scope(label, known):
         label = OUT_OF_SCOPE
     await gateway.records.save()
+    max_rows = gateway.config.decision_log_rows
     for wait_s in _ARRIVAL_WAITS_S if gateway.view.ingress_replicas > 1 else (0,):
         await asyncio.sleep(wait_s)
-        if await gateway.registry.run(DecisionStore.set_feedback, owner, body.decision_id, label):
+        if await gateway.registry.storage.decisions.set_feedback(owner, body.decision_id, label, max_rows):
             return Json({"decision_id": body.decision_id, "label": label})
     message = f"There is no decision {body.decision_id!r}. It has left the log, or belongs to another key."
     raise NotFound(message, "decision_id")
@@ -65,7 +65,7 @@ async def list_decisions(
 ) -> Json:
     """List logged decisions, newest first, and each router's labels."""
     await gateway.records.save()
-    rows = await gateway.registry.run(DecisionStore.newest, name, labelled, before, limit + 1)
+    rows = await gateway.registry.storage.decisions.newest(name, labelled, before, limit + 1)
     labels = {each: _labels(gateway, each) for each in gateway.config.routers}
     return Json({"object": "list", "data": rows[:limit], "labels": labels, "has_more": len(rows) > limit})
 
@@ -74,15 +74,13 @@ async def list_decisions(
 async def export_decisions(gateway: GatewayDep, name: RouterQuery = None) -> Response:
     """Return a router's labelled decisions as JSON Lines, which `roundhouse train-router` reads."""
     name = _choose_router(gateway, name)
-    first = await gateway.registry.run(DecisionStore.labelled, name, 0, _EXPORT_PAGE)
+    first = await gateway.registry.storage.decisions.labelled(name, 0, _EXPORT_PAGE)
     spellings = {normalize_label(label): label for label in _labels(gateway, name)}
 
     async def lines(rows: list[dict[str, Any]]) -> AsyncIterator[bytes]:
         while rows:
             yield b"".join(_example(row, spellings) for row in rows if row["text"].strip())
-            rows = await gateway.registry.run(
-                DecisionStore.labelled, name, rows[-1]["position"], _EXPORT_PAGE
-            )
+            rows = await gateway.registry.storage.decisions.labelled(name, rows[-1]["position"], _EXPORT_PAGE)
 
     return StreamingResponse(lines(first), media_type="application/jsonl")
 
@@ -92,7 +90,7 @@ async def clear_decisions(gateway: GatewayDep, name: RouterQuery = None) -> Json
     """Delete a router's logged decisions, with their labels."""
     name = _choose_router(gateway, name)
     await gateway.records.save()
-    return Json({"router": name, "deleted": await gateway.registry.run(DecisionStore.clear, name)})
+    return Json({"router": name, "deleted": await gateway.registry.storage.decisions.clear(name)})
 
 
 def _choose_router(gateway: Gateway, name: str | None) -> str:

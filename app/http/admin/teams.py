@@ -20,7 +20,6 @@ from app.registry.catalog import TeamKey
 from app.registry.changes import AddKey, RevokeKey
 from app.registry.etags import key_etag
 from app.registry.keys import RESERVED_NAMES, current_caller, key_digest, new_secret
-from app.registry.usage import UsageStore
 
 router = APIRouter(tags=["Teams"])
 _ADMIN_ONLY = [Depends(require_admin)]
@@ -84,7 +83,7 @@ async def usage(
         key = caller.name
     await gateway.records.save()
     days = str(since or date.min), str(until or date.max)
-    return Json({"object": "list", "data": await gateway.registry.run(UsageStore.query, *days, key, model)})
+    return Json({"object": "list", "data": await gateway.registry.storage.usage.query(*days, key, model)})
 
 
 def _describe(key: TeamKey) -> dict[str, Any]:

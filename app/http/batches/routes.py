@@ -14,7 +14,6 @@ from app.http.replies import Json
 from app.protocol.objects import RequestBody, RequestObject
 from app.registry.batches.input_file import route_of
 from app.registry.batches.records import Batch, Status
-from app.registry.batches.store import BatchStore
 from app.registry.keys import current_caller
 
 router = APIRouter(tags=["Batches"])
@@ -62,8 +61,8 @@ async def create_batch(body: CreateBatchRequest, gateway: GatewayDep) -> Json:
         metadata=body.metadata,
         output_ttl_s=body.output_expires_after.seconds if body.output_expires_after else None,
     )
-    await gateway.registry.run(BatchStore.create, batch)
-    await gateway.registry.refresh()  # which wakes this replica's runner
+    await gateway.registry.storage.batches.create(batch)
+    await gateway.registry.wake_batches()
     return Json(_describe(batch))
 
 
@@ -72,8 +71,8 @@ async def list_batches(
     gateway: GatewayDep, after: str | None = None, limit: Annotated[int, Query(ge=1, le=1000)] = 20
 ) -> Json:
     """List the caller's batches, newest first."""
-    batches = await gateway.registry.run(
-        BatchStore.page, current_caller.get().visible_owner, after, limit + 1
+    batches = await gateway.registry.storage.batches.page(
+        current_caller.get().visible_owner, after, limit + 1
     )
     return page(list(map(_describe, batches)), limit)
 
@@ -82,7 +81,7 @@ async def list_batches(
 async def retrieve_batch(batch_id: str, gateway: GatewayDep) -> Json:
     """Return a batch's status and progress."""
     return Json(
-        _describe(await gateway.registry.run(BatchStore.get, current_caller.get().visible_owner, batch_id))
+        _describe(await gateway.registry.storage.batches.get(current_caller.get().visible_owner, batch_id))
     )
 
 
@@ -90,7 +89,7 @@ async def retrieve_batch(batch_id: str, gateway: GatewayDep) -> Json:
 async def cancel_batch(batch_id: str, gateway: GatewayDep) -> Json:
     """Stop a batch. Its output file has the results so far."""
     return Json(
-        _describe(await gateway.registry.run(BatchStore.cancel, current_caller.get().visible_owner, batch_id))
+        _describe(await gateway.registry.storage.batches.cancel(current_caller.get().visible_owner, batch_id))
     )
 
 

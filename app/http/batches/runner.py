@@ -14,7 +14,6 @@ from app.errors import RoundhouseError
 from app.gateway.gateway import Gateway
 from app.http.guard import BATCH_CALLER
 from app.registry.batches.records import Line, LineId, LineResult, result_line
-from app.registry.batches.store import BatchStore
 from app.registry.keys import RESERVED_NAMES, Caller
 
 logger = logging.getLogger("ray.serve")
@@ -60,7 +59,7 @@ class BatchRunner:
     def _start_advancing(self) -> None:
         async def advance() -> None:
             try:
-                await self._registry.run(BatchStore.advance)
+                await self._registry.storage.batches.advance()
             except RoundhouseError as error:
                 logger.warning("A batch cannot go on yet: %s", error.message)
             await asyncio.sleep(_PERIOD_S)
@@ -71,7 +70,7 @@ class BatchRunner:
     async def _exchange(self) -> None:
         results = [task.result() for _, task in self._running.values() if task.done()]
         unfinished = {key: len(line.body) for key, (line, task) in self._running.items() if not task.done()}
-        assignment = await self._registry.run(BatchStore.exchange, self._id, results, unfinished)
+        assignment = await self._registry.storage.batches.exchange(self._id, results, unfinished)
         for result in results:
             del self._running[result.id]
         for line in assignment.lines:
@@ -82,7 +81,7 @@ class BatchRunner:
         revoked = {line.id[0]: line.owner for line, _ in self._running.values() if self._is_revoked(line)}
         self._stop(set(revoked))
         for batch, owner in revoked.items():
-            await self._registry.run(BatchStore.cancel, owner, batch)
+            await self._registry.storage.batches.cancel(owner, batch)
 
     async def _wait_for_result(self) -> None:
         if tasks := [task for _, task in self._running.values()]:

@@ -16,7 +16,7 @@ from app.http.responses.request import ResponsesRequest
 from app.protocol.fields import MAX_MESSAGES
 from app.registry.keys import current_caller
 from app.registry.responses import StoredResponse
-from app.registry.state import ResponseStoreClient
+from app.registry.storage import ResponseClient
 
 logger = logging.getLogger(__name__)
 _ITEMS = TypeAdapter(list[ConversationItem])
@@ -29,7 +29,7 @@ _WHY_MISSING = (
 class ResponseHistory:
     """The stored responses that one caller may see."""
 
-    store: ResponseStoreClient
+    store: ResponseClient
     owner: str
     enabled: bool
 
@@ -87,7 +87,7 @@ def _parse(items: list[bytes]) -> list[ConversationItem]:
 
 async def _get_history(gateway: GatewayDep) -> ResponseHistory:
     return ResponseHistory(
-        gateway.registry.responses, current_caller.get().id, bool(gateway.config.response_store)
+        gateway.registry.storage.responses, current_caller.get().id, bool(gateway.config.response_store)
     )
 
 
