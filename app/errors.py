@@ -32,7 +32,11 @@ class ContextLengthExceeded(InvalidRequest):
 
 
 class InvalidApiKey(RoundhouseError):
-    """A key is required and the request lacks it."""
+    """A key is required and the request lacks it. `reason` lets a client tell the causes apart."""
+
+    def __init__(self, message: str, reason: str = "unknown_key") -> None:
+        super().__init__(message)
+        self.reason = reason
 
 
 class Forbidden(RoundhouseError):

@@ -1,5 +1,6 @@
 """The HTTP client of the commands that call a running server."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,10 +9,10 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import httpx2
-import openai
 
 from app.errors import ConfigError, LoadError, RemoteError
 
+TIMED_OUT = "timed_out"  # the code of an error when the server did not answer in time
 _API_KEY, _ADMIN_KEY = "ROUNDHOUSE_API_KEY", "ROUNDHOUSE_ADMIN_KEY"
 _CONNECT_TIMEOUT_S = 5
 _STATUS_TIMEOUT_S = 15  # these routes never wait on a model
@@ -19,72 +20,56 @@ _READ_TIMEOUT_S = 600  # an answer may wait for a sleeping model to load
 
 
 class Connection:
-    """A client of a running server, which reports each failure as a one-line error."""
+    """A client of a running server, which raises each failure as a RemoteError that says what to do."""
 
     def __init__(self, url: str, prefer_admin: bool = True) -> None:
         self.url = _normalize_url(url)
         self._keys = {name: key for name in (_API_KEY, _ADMIN_KEY) if (key := _read_key(name))}
         if _API_KEY in self._keys and not prefer_admin:
             self._keys.pop(_ADMIN_KEY, None)
-        first, *second = self._keys.values() or ["none"]  # the server takes whichever allows more
+        # Of two keys, the server takes the one that allows more.
+        headers = dict(zip(("Authorization", "X-Api-Key"), self._keys.values(), strict=False))
+        if headers:
+            headers["Authorization"] = f"Bearer {headers['Authorization']}"
         on_loopback = urlsplit(self.url).hostname in ("127.0.0.1", "::1", "localhost")
-        self.openai = openai.OpenAI(
-            base_url=f"{self.url}/v1",
-            api_key=first,
-            default_headers={"X-Api-Key": second[0]} if second else None,
-            max_retries=0,
-            timeout=openai.Timeout(_READ_TIMEOUT_S, connect=_CONNECT_TIMEOUT_S),
-            http_client=openai.DefaultHttpxClient(trust_env=not on_loopback),  # a proxy cannot reach loopback
-        )
+        # A proxy from the environment could not reach loopback.
+        self.http = httpx2.Client(headers=headers, follow_redirects=True, trust_env=not on_loopback)
 
     def status(self) -> dict[str, Any]:
-        with self.translate_errors():
-            try:
-                status = self._get("/status")
-            except (openai.NotFoundError, ValueError):
-                status = None
-        if not (isinstance(status, dict) and isinstance(status.get("models"), dict)):
-            raise RemoteError(f"{self.url} answers, but not as Roundhouse does. Check --url.")
+        try:
+            status = self.request("GET", "/status", timeout_s=_STATUS_TIMEOUT_S)
+        except RemoteError as error:
+            raise self._not_roundhouse() if error.status == 404 else error from None
+        if not isinstance(status.get("models"), dict):
+            raise self._not_roundhouse()
         return status
 
     def is_ready(self) -> bool:
-        with self.translate_errors():
-            try:
-                self._get("/ready")
-            except openai.InternalServerError:
-                return False
-        return True
+        try:
+            return bool(self.request("GET", "/ready", timeout_s=_STATUS_TIMEOUT_S))
+        except RemoteError as error:
+            if error.status != 503:
+                raise
+            return False
 
-    def request(
-        self, method: str, path: str, body: Any = None, query: dict[str, Any] | None = None, files: Any = None
-    ) -> Any:
-        """Call a route, and return its JSON. With `files`, the body is sent as a form."""
-        options: Any = {"params": query or {}}
-        if files:
-            options["headers"] = {"Content-Type": "multipart/form-data"}
-        content = {"body": body, "files": files} if method in ("POST", "PUT") else {}
-        with self.translate_errors():
-            send = getattr(self.openai, method.lower())
-            reply = send(self.url + path, cast_to=object, options=options, **content)
-        if not isinstance(reply, dict):
-            raise RemoteError(f"{self.url} answers, but not as Roundhouse does. Check --url.")
-        return reply
+    def request(self, method: str, path: str, **options: Any) -> dict[str, Any]:
+        """Call a route, and return its JSON. `options` are those of `stream`."""
+        with self.stream(method, path, **options) as response, suppress(ValueError):
+            if isinstance(reply := json.loads(response.read()), dict):
+                return reply
+        raise self._not_roundhouse()
 
     def download(self, path: str, out: Path, **query: str) -> int:
         """Save a reply as the file `out` once all of it has arrived, and return its number of lines."""
         is_special = out.exists() and (out.is_symlink() or not out.is_file())  # such as /dev/stdout
         lines, partial = 0, out if is_special else out.with_name(f".{out.name}.partial")
-        options: Any = {"params": query, "headers": {"X-Stainless-Raw-Response": "stream"}}
         try:
-            with self.translate_errors(), partial.open("wb") as file:
-                reply: Any = self.openai.get(self.url + path, cast_to=object, options=options)
-                for chunk in reply.iter_bytes():
+            with partial.open("wb") as file, self.stream("GET", path, params=query) as response:
+                for chunk in response.iter_bytes():
                     file.write(chunk)
                     lines += chunk.count(b"\n")
             if not is_special:
                 partial.replace(out)
-        except httpx2.HTTPError as error:
-            raise RemoteError(f"The download from {self.url} broke off: {error}.") from None
         except OSError as error:
             raise LoadError(f"Cannot write {out}: {error.strerror}.") from None
         finally:
@@ -94,44 +79,48 @@ class Connection:
         return lines
 
     @contextmanager
-    def translate_errors(self) -> Iterator[None]:
-        """Re-raise an error of the OpenAI SDK as a RemoteError that tells the user what to do."""
+    def stream(
+        self, method: str, path: str, timeout_s: float | None = _READ_TIMEOUT_S, **options: Any
+    ) -> Iterator[httpx2.Response]:
+        """Call a route, and yield its response with the body still unread. `options` are those of httpx."""
+        timeout = httpx2.Timeout(timeout_s, connect=_CONNECT_TIMEOUT_S)
         try:
-            yield
-        except openai.APIError as error:
-            raise RemoteError(self._error_message(error), status=getattr(error, "status_code", 502)) from None
+            with self.http.stream(method, self.url + path, timeout=timeout, **options) as response:
+                if response.is_error:
+                    raise self._refusal(response)
+                yield response
+        except httpx2.TimeoutException:
+            message = f"{self.url} did not answer in time. Check --url, and the server's own output."
+            raise RemoteError(message, code=TIMED_OUT) from None
+        except httpx2.HTTPError as error:
+            cause = str(error).rpartition("] ")[2].rstrip(".") or "no connection"  # without "[Errno 111]"
+            if not isinstance(error, httpx2.ConnectError):
+                raise RemoteError(f"The connection to {self.url} broke off ({cause}).") from None
+            raise RemoteError(
+                f"No server answers at {self.url} ({cause}). "
+                "Start one with `roundhouse serve`, or give its address with --url."
+            ) from None
 
-    def _get(self, path: str) -> object:
-        timeout = openai.Timeout(_STATUS_TIMEOUT_S, connect=_CONNECT_TIMEOUT_S)
-        return self.openai.get(self.url + path, cast_to=object, options={"timeout": timeout})
-
-    def _error_message(self, error: openai.APIError) -> str:
+    def _refusal(self, response: httpx2.Response) -> RemoteError:
+        status, error = response.status_code, {}
+        with suppress(LookupError, TypeError, ValueError):  # a proxy or another program may have answered
+            error = dict(json.loads(response.read())["error"])
         match error:
-            case openai.APITimeoutError():
-                return f"{self.url} did not answer in time. Check --url, and the server's own output."
-            case openai.APIConnectionError():
-                cause = str(error.__cause__ or "").rpartition("] ")[2].rstrip(".") or "no connection"
-                return (
-                    f"No server answers at {self.url} ({cause}). "
-                    "Start one with `roundhouse serve`, or give its address with --url."
-                )
-            case openai.AuthenticationError(body={"message": str(message)}) if (
-                "missing or wrong" not in message
-            ):
-                if "needs the admin key" in message:
-                    return f"This needs the admin key of {self.url}. Set {_ADMIN_KEY} to the server's own."
-                return " ".join(message.split())
-            case openai.AuthenticationError() if self._keys:
-                return (
-                    f"{self.url} refused the key in {' and '.join(self._keys)}. Set it to the server's own."
-                )
-            case openai.AuthenticationError():
-                return f"{self.url} needs a key. Set {_API_KEY} to the server's own."
-            case openai.APIError(body={"message": str(message)}):
-                return " ".join(message.split())
-            case openai.APIStatusError():
-                return f"{self.url} answered {error.status_code}. Check --url, and the server's own output."
-        return " ".join(error.message.split())
+            case {"reason": "admin_key_required"}:
+                message = f"This needs the admin key of {self.url}. Set {_ADMIN_KEY} to the server's own."
+            case {"reason": "unknown_key"} if self._keys:
+                variables = " and ".join(self._keys)
+                message = f"{self.url} refused the key in {variables}. Set it to the server's own."
+            case {"reason": "unknown_key"}:
+                message = f"{self.url} needs a key. Set {_API_KEY} to the server's own."
+            case {"message": str(text)}:
+                message = " ".join(text.split())
+            case _:
+                message = f"{self.url} answered {status}. Check --url, and the server's own output."
+        return RemoteError(message, None, status, str(error.get("code")), response.headers.get("Retry-After"))
+
+    def _not_roundhouse(self) -> RemoteError:
+        return RemoteError(f"{self.url} answers, but not as Roundhouse does. Check --url.")
 
 
 def _read_key(variable: str) -> str:

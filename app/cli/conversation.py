@@ -1,11 +1,11 @@
 """The conversation that `roundhouse chat` holds."""
 
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from openai import Stream
-from openai.types.chat import ChatCompletionChunk
+import httpx2
 
 from app.cli.connection import Connection
 from app.cli.terminal import escape_controls, print_note
@@ -53,11 +53,15 @@ class Conversation:
     def ask(self, question: str) -> None:
         """Send a question and print the answer. An interrupted answer stays in the history."""
         message, answer = {"role": "user", "content": question}, ""
+        messages = [*self._system_messages, *self._history, message]
+        body = {"model": self.model, "messages": messages, "stream": True, **self._options}
         try:
-            with self._server.translate_errors(), self._send(message) as stream:
-                for text in self._stream_text(stream):
+            with self._server.stream("POST", "/v1/chat/completions", json=body) as response:
+                for text in self._stream_text(response):
                     answer += text
                     print(escape_controls(text), end="", flush=True)
+        except UnicodeEncodeError:
+            raise InvalidRequest("The prompt is not UTF-8 text. Check the terminal's encoding.") from None
         finally:
             if answer:
                 self._history += [message, {"role": "assistant", "content": answer}]
@@ -67,32 +71,26 @@ class Conversation:
         elif not self._finish_reason:
             raise RemoteError(f"The answer broke off. Check that {self._server.url} is still running.")
 
-    def _send(self, message: dict[str, str]) -> Stream[ChatCompletionChunk]:
-        messages: list[Any] = [*self._system_messages, *self._history, message]
-        try:
-            stream: Stream[ChatCompletionChunk] = self._server.openai.chat.completions.create(
-                model=self.model, messages=messages, stream=True, **self._options
-            )
-        except UnicodeEncodeError:
-            raise InvalidRequest("The prompt is not UTF-8 text. Check the terminal's encoding.") from None
-        return stream
-
-    def _stream_text(self, stream: Stream[ChatCompletionChunk]) -> Iterator[str]:
+    def _stream_text(self, response: httpx2.Response) -> Iterator[str]:
         """Yield the answer's text, and print the route and the reasoning to standard error."""
         self._finish_reason: str | None = None
         in_reasoning = False
-        for index, chunk in enumerate(stream):
-            if index == 0 and chunk.model != self.model:
-                print_note(_describe_route(self.model, chunk.model, stream.response.headers))
-            for choice in chunk.choices:
-                self._finish_reason = choice.finish_reason or self._finish_reason
-                if reasoning := getattr(choice.delta, "reasoning_content", None):
+        chunks = (json.loads(event.data) for event in httpx2.EventSource(response) if event.data != "[DONE]")
+        for index, chunk in enumerate(chunks):
+            if "error" in chunk:
+                raise RemoteError(chunk["error"]["message"])
+            if index == 0 and chunk["model"] != self.model:
+                print_note(_describe_route(self.model, chunk["model"], response.headers))
+            for choice in chunk["choices"]:
+                self._finish_reason = choice.get("finish_reason") or self._finish_reason
+                if reasoning := choice["delta"].get("reasoning_content"):
                     print_note(reasoning if in_reasoning else f"[thinking] {reasoning}", end="")
                     in_reasoning = True
-                if in_reasoning and (choice.delta.content or self._finish_reason):
+                text = choice["delta"].get("content") or ""
+                if in_reasoning and (text or self._finish_reason):
                     print_note("\n")
                     in_reasoning = False
-                yield choice.delta.content or ""
+                yield text
 
 
 def _describe_route(requested: str, served: str, headers: Mapping[str, str]) -> str:

@@ -51,7 +51,7 @@ def push(arguments: argparse.Namespace) -> None:
     query = {"promote": not arguments.no_promote}
     if arguments.kind == "adapter":
         query |= arguments.settings(arguments, server, files, entries)
-    entry = upload(server, "PUT", _path(arguments), "files", files, query=query)
+    entry = upload(server, "PUT", _path(arguments), "files", files, params=query)
     [pushed] = [each for each in entry["versions"] if each["version"] == entry["version"]]
     print_line(
         f"Pushed version {entry['version']} of {entry['name']}, with the fingerprint {pushed['fingerprint']}."
@@ -76,19 +76,19 @@ def list_versions(arguments: argparse.Namespace) -> None:
 def promote(arguments: argparse.Namespace) -> None:
     """Make a version the current one."""
     body = {key: getattr(arguments, key) for key in ("version", "move_aliases", "ignore_base_mismatch")}
-    _print_current(connect(arguments).request("POST", f"{_path(arguments)}/promote", body=body))
+    _print_current(connect(arguments).request("POST", f"{_path(arguments)}/promote", json=body))
 
 
 def rollback(arguments: argparse.Namespace) -> None:
     """Go back to the version that was current before, or to the one that is named."""
     body = {"version": arguments.version, "move_aliases": arguments.move_aliases}
-    _print_current(connect(arguments).request("POST", f"{_path(arguments)}/rollback", body=body))
+    _print_current(connect(arguments).request("POST", f"{_path(arguments)}/rollback", json=body))
 
 
 def prune(arguments: argparse.Namespace) -> None:
     """Delete the named versions, or else the old ones that nothing uses and no rollback goes to."""
     body = {"keep": arguments.keep, "versions": arguments.versions or None}
-    entry = connect(arguments).request("POST", f"{_path(arguments)}/prune", body=body)
+    entry = connect(arguments).request("POST", f"{_path(arguments)}/prune", json=body)
     print_line(f"Deleted versions of {entry['name']}: {', '.join(map(str, entry['pruned'])) or 'none'}.")
 
 

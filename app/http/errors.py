@@ -7,7 +7,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
-from app.errors import InvalidRequest, Overloaded, RoundhouseError, http_status
+from app.errors import InvalidApiKey, InvalidRequest, Overloaded, RoundhouseError, http_status
 from app.http.replies import Json
 from app.protocol.headers import retry_after
 from app.protocol.validation import invalid_body, message_of
@@ -34,7 +34,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         status, code, message = 500, "internal_error", "The server failed. Its log has the cause."
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     counts = {"running": error.running, "queued": error.queued} if isinstance(error, Overloaded) else {}
-    return status, {"message": message, "type": kind, "param": param, "code": code, **counts}
+    reason = {"reason": error.reason} if isinstance(error, InvalidApiKey) else {}
+    return status, {"message": message, "type": kind, "param": param, "code": code, **counts, **reason}
 
 
 def describe_as_anthropic(error: Exception) -> dict[str, Any]:

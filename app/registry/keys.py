@@ -104,10 +104,14 @@ class ApiKeys:
     def check_admin(self, caller: Caller) -> None:
         if not self.admin:
             raise InvalidApiKey(
-                "Routes that change the server are off. Start it with ROUNDHOUSE_ADMIN_KEY set."
+                "Routes that change the server are off. Start it with ROUNDHOUSE_ADMIN_KEY set.",
+                "admin_disabled",
             )
         if not caller.is_admin:
-            raise InvalidApiKey("This route needs the admin key. Send it as 'Authorization: Bearer KEY'.")
+            raise InvalidApiKey(
+                "This route needs the admin key. Send it as 'Authorization: Bearer KEY'.",
+                "admin_key_required",
+            )
 
 
 def environment_keys(variables: Mapping[str, str]) -> tuple[str | None, str | None]:
@@ -139,7 +143,7 @@ def _is_loopback(host: str | None) -> bool:
 def check_not_revoked(key: TeamKey, keys: Mapping[str, TeamKey]) -> None:
     """Raise unless the catalog's `keys` still allow `key`."""
     if key.digest not in keys or keys[key.digest].revoked:
-        raise InvalidApiKey(f"The key '{key.name}' has been revoked.")
+        raise InvalidApiKey(f"The key '{key.name}' has been revoked.", "revoked_key")
 
 
 def _matches(offered: Sequence[bytes], key: str | None) -> bool:

@@ -30,6 +30,13 @@ CHATS = [
 CHATS = [[{"role": role, "content": text} for role, text in chat] for chat in CHATS]
 
 
+def connection_to(local):
+    server = Connection("http://roundhouse")
+    server.http = local.openai._client
+    server.http.headers.update(local.openai.auth_headers)
+    return server
+
+
 @torch.no_grad()
 def reference_loss(model, tokenizer, chats):
     """The loss of one padded batch, in which only each answer and its end-of-turn token have labels."""
@@ -53,8 +60,7 @@ def test_the_loss_is_that_of_transformers_and_peft_under_the_adapters_system_pro
         base, {"sql": {"source": adapter, "system_prompt": SYSTEM["content"]}}, arithmetic="exact"
     ) as local:
         local.openai.put("/aliases/canary", body={"targets": {"sql": 1}}, cast_to=object)
-        server = Connection("http://roundhouse")
-        server.openai = local.openai
+        server = connection_to(local)
         clients = [
             ModelClient(server, name, {"max_tokens": 2}, retries=0) for name in ("base", "sql", "canary")
         ]
@@ -85,8 +91,7 @@ def test_the_loss_of_a_sharegpt_row_with_tools_is_that_of_transformers(tmp_path,
     row = {"conversations": [{"from": role, "value": text} for role, text in turns.items()][:length]}
     (path := tmp_path / "a.json").write_text(json.dumps([row | {"tools": json.dumps([tool])}]))
     with LocalClient(base, arithmetic="exact") as local:
-        server = Connection("http://roundhouse")
-        server.openai = local.openai
+        server = connection_to(local)
         client = ModelClient(server, "base", {"max_tokens": 2}, retries=0)
         [summary] = summarize(run_examples([client], read_dataset(path)))
 

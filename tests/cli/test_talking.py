@@ -10,9 +10,12 @@ from app.cli.connection import Connection
 from app.cli.conversation import Conversation
 from app.errors import ConfigError, RemoteError
 from tests.cli.running import refusal, roundhouse, stand_in
+from tests.console.conftest import Site
+from tests.http.conftest import ScriptedBackend, make_gateway
 from tests.servers import free_port
 
 JSON = {"Content-Type": "application/json"}
+EVENTS = {"Content-Type": "text/event-stream"}
 STATUS = {
     "models": {
         "chat": {"kind": "generator", "state": "ready", "adapters": {"sql": "f"}},
@@ -33,7 +36,11 @@ def saying(*deltas, finish="stop"):
         requests.append(json.loads(body))
         choices = [*({"delta": delta} for delta in deltas), {"delta": {}, "finish_reason": finish}]
         events = [f"data: {json.dumps({'model': 'sql', 'choices': [choice]})}\n\n" for choice in choices]
-        return 200, {"X-Route-Label": "d%C3%A9%1B", "X-Route-Confidence": "0.9"}, "".join(events).encode()
+        return (
+            200,
+            EVENTS | {"X-Route-Label": "d%C3%A9%1B", "X-Route-Confidence": "0.9"},
+            "".join(events).encode(),
+        )
 
     with stand_in(answer) as url:
         yield url, requests
@@ -66,6 +73,32 @@ def test_a_conversation_remembers_switches_forgets_and_outlives_a_mistake(monkey
 def test_an_answer_that_breaks_off_is_an_error():
     with saying({"content": "Ye"}, finish=None) as (url, _), pytest.raises(RemoteError, match="broke off"):
         Conversation(Connection(url), "sql", None, {}).ask("Well?")
+
+
+def test_an_error_in_the_stream_is_shown():
+    error = 200, EVENTS, b'data: {"error": {"message": "The replica died."}}\n\n'
+    server = stand_in(lambda _, body: error if body else (200, JSON, json.dumps(STATUS).encode()))
+    with server as url, pytest.raises(RemoteError, match="The replica died"):
+        Conversation(Connection(url), "sql", None, {}).ask("Well?")
+
+
+@pytest.mark.parametrize(
+    ("key", "admin_key", "advice"),
+    [
+        ("", "admin", "needs a key. Set ROUNDHOUSE_API_KEY"),
+        ("guess", "admin", "refused the key in ROUNDHOUSE_API_KEY"),
+        ("secret", "admin", "needs the admin key of .* Set ROUNDHOUSE_ADMIN_KEY"),
+        ("secret", None, "Start it with ROUNDHOUSE_ADMIN_KEY set"),
+    ],
+)
+def test_a_refused_key_names_the_variable_to_set(monkeypatch, key, admin_key, advice):
+    monkeypatch.setenv("ROUNDHOUSE_API_KEY", key)
+    site = Site(make_gateway(ScriptedBackend()), "secret", "", admin_key)
+    try:
+        with pytest.raises(RemoteError, match=advice):
+            Connection(site.url).request("GET", "/v1/keys")
+    finally:
+        site.stop()
 
 
 def test_status_exits_with_3_and_the_cause_while_a_model_is_down():

@@ -33,7 +33,7 @@ def _set(arguments: argparse.Namespace) -> None:
     targets: dict[str, float] = {}
     for name, weight in (each for group in arguments.targets for each in group):
         targets[name] = targets.get(name, 0) + weight
-    reply = connect(arguments).request("PUT", _path(arguments), body={"targets": targets})
+    reply = connect(arguments).request("PUT", _path(arguments), json={"targets": targets})
     shares = (f"{100 * weight / sum(targets.values()):.3g}% to {name}" for name, weight in targets.items())
     print_line(f"{arguments.name} sends {', '.join(shares)}.")
     print_warning(reply)

@@ -63,12 +63,14 @@ def _start(server: "Connection", arguments: argparse.Namespace) -> str:
     from app.cli.uploading import upload
 
     path = arguments.file
-    server.request("GET", "/v1/batches", query={"limit": 1})  # so that a wrong key is found before the upload
-    file = upload(server, "POST", "/v1/files", "file", {path.name: path}, body={"purpose": "batch"})
+    server.request(
+        "GET", "/v1/batches", params={"limit": 1}
+    )  # so that a wrong key is found before the upload
+    file = upload(server, "POST", "/v1/files", "file", {path.name: path}, data={"purpose": "batch"})
     body = {"input_file_id": file["id"], "completion_window": arguments.window}
     try:
         batch = server.request(
-            "POST", "/v1/batches", body=body | {"endpoint": arguments.endpoint or _endpoint(path)}
+            "POST", "/v1/batches", json=body | {"endpoint": arguments.endpoint or _endpoint(path)}
         )
     except RemoteError:
         server.request("DELETE", f"/v1/files/{file['id']}")

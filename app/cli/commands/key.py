@@ -37,7 +37,7 @@ def _create(arguments: argparse.Namespace) -> None:
         name for names in arguments.models for name in names.replace(",", " ").split()
     ]
     body = {"name": arguments.name, "models": models} | {key: getattr(arguments, key) for key in _LIMITS}
-    reply = connect(arguments).request("POST", "/v1/keys", body=body)
+    reply = connect(arguments).request("POST", "/v1/keys", json=body)
     print_note(f"This is the key '{arguments.name}'. It cannot be shown again.")
     print_line(reply["key"])
     print_warning(reply)
@@ -53,7 +53,7 @@ def _list(arguments: argparse.Namespace) -> None:
 def _revoke(arguments: argparse.Namespace) -> None:
     """Revoke a key. Its open requests and its batches end too."""
     path = f"/v1/keys/{quote(arguments.name, safe='')}"
-    reply = connect(arguments).request("DELETE", path, query={"purge": arguments.purge})
+    reply = connect(arguments).request("DELETE", path, params={"purge": arguments.purge})
     print_line(f"Revoked {arguments.name}.")
     print_warning(reply)
 

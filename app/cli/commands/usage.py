@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     """Show the requests and tokens of each key, model and day. A team's key sees only its own."""
     query = {key: value for key in ("since", "until", "key", "model") if (value := getattr(arguments, key))}
-    reply = connect(arguments).request("GET", "/v1/usage", query=query)
+    reply = connect(arguments).request("GET", "/v1/usage", params=query)
     rows = reply["data"]
     if arguments.json:
         print(json.dumps(rows, indent=2))

@@ -1,5 +1,6 @@
 """Asks a server for a model's answer to an example, and for the loss of the expected answer."""
 
+import json
 import time
 import uuid
 from collections.abc import Mapping
@@ -7,10 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-import httpx2
-import openai
-
-from app.cli.connection import Connection
+from app.cli.connection import TIMED_OUT, Connection
 from app.cli.evaluation.dataset import ChatExample
 from app.cli.evaluation.turns import Message, message_text
 from app.errors import RemoteError
@@ -61,9 +59,7 @@ class ModelClient:
 
     def warm_up(self) -> None:
         """Load the model with an untimed request, or raise a RemoteError if it cannot answer a chat."""
-        with self._server.translate_errors():
-            listing = self._server.openai.get("/models", cast_to=object)
-        if not (isinstance(listing, dict) and "data" in listing):
+        if "data" not in (listing := self._server.request("GET", "/v1/models")):
             raise RemoteError(f"{self._server.url} answers, but lists no models. Check --url.")
         kinds = {card["id"]: card.get("kind") for card in listing["data"]}
         # A salt keeps this model from reusing the prefix cache of another name or an earlier run.
@@ -84,8 +80,8 @@ class ModelClient:
             return replace(answer, loss_error="A remote model cannot score a given answer.")
         try:
             return self._with_loss(answer, example, [*example.messages, example.expected])
-        except openai.APIError as error:
-            return replace(answer, loss_error=self._describe(error), is_outage=_is_retried(error))
+        except RemoteError as error:
+            return replace(answer, loss_error=error.message, is_outage=_is_retried(error))
 
     def _may_reach_remote_model(self, kinds: dict[str, str | None]) -> bool:
         if kinds.get(self.name) not in ("alias", "router"):
@@ -97,9 +93,8 @@ class ModelClient:
         body = {"model": self.name, "messages": example.messages, "tools": example.tools}
         try:
             reply = self._post("/v1/chat/completions", body | sampling | self._local_options)
-        except openai.APIError as error:
-            is_outage = getattr(error, "status_code", None) not in _ROW_STATUSES
-            return Answer(error=self._describe(error), is_outage=is_outage)
+        except RemoteError as error:
+            return Answer(error=error.message, is_outage=error.status not in _ROW_STATUSES)
         choice, served_by = reply.body["choices"][0], reply.body["model"]
         is_warm = served_by in self._warm_models  # a first answer may have waited for a load
         self._warm_models.add(served_by)
@@ -131,46 +126,28 @@ class ModelClient:
         return replace(answer, loss=Loss(-sum(logprobs), len(logprobs)))
 
     def _post(self, path: str, body: dict[str, Any], headers: dict[str, str] | None = None) -> _Response:
-        """Send a request, and retry it while the server is busy or away.
-
-        The SDK's own retries are not used, because their waits would count as latency.
-        """
+        """Send a request, and retry it while the server is busy or away. The waits are not latency."""
         body = {key: value for key, value in body.items() if value is not None}
         attempt = 0
         while True:
             start = time.perf_counter()
             try:
-                response = self._server.openai.post(
-                    self._server.url + path,
-                    body=body,
-                    cast_to=httpx2.Response,
-                    options={"headers": headers or {}},
-                )
-            except openai.APIError as error:
+                with self._server.stream("POST", path, json=body, headers=headers) as response:
+                    content = response.read()
+                return _Response(json.loads(content), response.headers, time.perf_counter() - start)
+            except RemoteError as error:
                 if attempt == self._retries or not _is_retried(error):
                     raise
                 time.sleep(_retry_wait(error, attempt))
                 attempt += 1
-            else:
-                latency_s = time.perf_counter() - start
-                return _Response(response.json(), response.headers, latency_s)
-
-    def _describe(self, error: openai.APIError) -> str:
-        try:
-            with self._server.translate_errors():
-                raise error
-        except RemoteError as translated:
-            return translated.message
 
 
-def _is_retried(error: openai.APIError) -> bool:
-    if isinstance(error, openai.APIStatusError):
-        return error.status_code in _RETRIED_STATUSES
-    return not isinstance(error, openai.APITimeoutError)  # it has waited for minutes already
+def _is_retried(error: RemoteError) -> bool:
+    return error.status in _RETRIED_STATUSES and error.code != TIMED_OUT  # a timeout took minutes already
 
 
-def _retry_wait(error: openai.APIError, attempt: int) -> float:
+def _retry_wait(error: RemoteError, attempt: int) -> float:
     """Return an exponential backoff in seconds, or the server's `Retry-After` if that is longer."""
-    asked = error.response.headers.get("Retry-After", "") if isinstance(error, openai.APIStatusError) else ""
+    asked = error.retry_after or ""
     seconds = float(asked) if asked.replace(".", "", 1).isdecimal() else 0
     return min(max(seconds, _FIRST_RETRY_WAIT_S * 2.0**attempt), MAX_RETRY_WAIT_S)

@@ -1,5 +1,5 @@
 // Requests to the server. Every failure is an Error whose message can be shown as it is.
-// If the server refused the request, the error also has its `status`.
+// If the server refused the request, the error also has its `status`, and for a refused key the `reason`.
 
 import { askForKey, currentKey, isAskingForKey, keyAccepted, keyUnchecked } from "./key.js";
 
@@ -104,5 +104,5 @@ async function checked(response) {
   if (response.ok) return response;
   const { error } = await response.json().catch(() => ({})); // a proxy's error is no JSON
   const message = error?.message ?? error ?? `The server answered with status ${response.status}.`;
-  throw Object.assign(new Error(message), { status: response.status });
+  throw Object.assign(new Error(message), { status: response.status, reason: error?.reason });
 }

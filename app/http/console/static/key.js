@@ -35,8 +35,8 @@ export const keepKey = (key) => sessionStorage.setItem(SLOT, key);
 export const forgetKey = () => sessionStorage.removeItem(SLOT);
 
 /** Resolves when a key is entered. The dialog stays until `keyAccepted`, because that key may be wrong too. */
-export async function askForKey({ message }) {
-  complaint.textContent = currentKey() && (message.includes("revoked") ? message : "That key is wrong.");
+export async function askForKey({ message, reason }) {
+  complaint.textContent = currentKey() && (reason === "revoked_key" ? message : "That key is wrong.");
   forgetKey();
   if (!dialog.open) dialog.showModal();
   field.select();

@@ -58,7 +58,7 @@ function fail(error) {
 }
 
 /** A server without an admin key refuses every key, and its message names the variable to set. */
-const isWrongKey = ({ status, message }) => status === 401 && !message.includes("ROUNDHOUSE_ADMIN_KEY");
+const isWrongKey = ({ status, reason }) => status === 401 && reason !== "admin_disabled";
 
 unlock.addEventListener("submit", async (event) => {
   event.preventDefault();
