@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 from app.config import GeneratorConfig
 from app.engine.loading import load_base_model
 from app.kernels.interface import Span
-from app.memory import weight_nbytes
+from app.kernels.memory import weight_nbytes
 from app.sources import fetch
 from benchmarks.servers import CORES
 

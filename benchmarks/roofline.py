@@ -19,14 +19,14 @@ from numba.core import cgutils
 
 from app.config import GeneratorConfig
 from app.engine.model_runner import ModelSpec
-from app.kernels import kernels_for
 from app.kernels.cpu.jit import I64
 from app.kernels.cpu.quantized import emitter
 from app.kernels.cpu.quantized.dots import Dot
 from app.kernels.cpu.quantized.product import program_for
 from app.kernels.cpu.quantized.simd import HOST, VectorBuilder
 from app.kernels.interface import Span
-from app.memory import weight_nbytes
+from app.kernels.memory import weight_nbytes
+from app.kernels.selection import kernels_for
 from app.models.interface import LoadOptions
 from app.models.registry import load_decoder
 from app.quantization.quantizers import INT8

@@ -12,7 +12,7 @@ from app.encoders.reranker import Reranker
 from app.encoders.router.classifier import Classifier
 from app.engine.async_engine import AsyncEngine
 from app.errors import LoadError, RoundhouseError
-from app.memory import return_memory
+from app.kernels.memory import return_memory
 from app.messages import AdapterFiles
 from app.sources.adapter_files import adapter_digest
 

@@ -14,11 +14,11 @@ import torch
 
 from app import sources
 from app.config import Config
-from app.devices import IN_USERS_PROCESS
 from app.engine.async_engine import AsyncEngine
 from app.errors import InvalidRequest
 from app.gateway.backend import OnStart
 from app.gateway.gateway import Gateway
+from app.kernels.devices import IN_USERS_PROCESS
 from app.messages import Delta, GenerateRequest, Result, Started, UnaryRequest
 from app.metrics import MetricSamples
 from app.models.checkpoint import read_config

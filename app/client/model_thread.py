@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from app.config import Config
 from app.errors import ModelUnavailable, RoundhouseError
-from app.memory import return_memory
+from app.kernels.memory import return_memory
 
 if TYPE_CHECKING:
     from app.client.backend import LocalBackend

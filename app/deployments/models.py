@@ -15,7 +15,7 @@ from app.deployments.replica import ConfigT, ModelReplica, UnaryStream
 from app.deployments.reports import ReplicaReport
 from app.deployments.streaming import Outboxes, StreamAddress
 from app.errors import ModelIdentityMismatch, RoundhouseError
-from app.memory import return_memory
+from app.kernels.memory import return_memory
 from app.messages import (
     Accepted,
     AdapterFiles,

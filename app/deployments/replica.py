@@ -25,7 +25,7 @@ from app.deployments.registry import POLL_TIMEOUT_S, poll_registry
 from app.deployments.reports import ReplicaReport, ReportReply
 from app.deployments.resources import check_gpu, claim_resources, node_suffix
 from app.errors import LoadError, ModelUnavailable, RoundhouseError
-from app.memory import return_memory, trim_heap
+from app.kernels.memory import return_memory, trim_heap
 from app.messages import Accepted, AdapterFiles, ModelInfo, Result, Target
 from app.registry.state import DesiredState
 from app.sources.folders import cache_warning

@@ -7,7 +7,7 @@ import sys
 import psutil
 import ray
 
-from app.memory import limit_gpu_memory
+from app.kernels.memory import limit_gpu_memory
 
 
 def claim_resources(threads: int | None) -> int:

@@ -131,6 +131,6 @@ class EncoderBatcher(ABC, Generic[ConfigT, ModelT, RequestT, InputT, ResultT]):
 
 
 def _device_for_torch(config: EncoderConfig) -> str:
-    from app.devices import pick_device
+    from app.kernels.devices import pick_device
 
     return pick_device(config).type

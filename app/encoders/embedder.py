@@ -1,6 +1,5 @@
 """The embedder, which turns texts or token ids into vectors."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,10 +8,11 @@ import numpy as np
 from app.config import EmbedderConfig
 from app.encoders.batcher import EncoderBatcher
 from app.encoders.micro_batches import FloatArray, normalize
-from app.encoders.models.prompts import EmbeddingPrompt, PoolingParams, PromptsByName
-from app.encoders.models.tokenizer import EncoderTokenizer, TokenizedInput, count_tokens
+from app.encoders.models.loaded import EmbedderModel
+from app.encoders.models.prompts import EmbeddingPrompt, PoolingParams
+from app.encoders.models.tokenizer import TokenizedInput, count_tokens
 from app.errors import InvalidRequest
-from app.messages import Embeddings, EmbedRequest, ModelInfo
+from app.messages import Embeddings, EmbedRequest
 
 
 @dataclass(frozen=True)
@@ -20,16 +20,6 @@ class EmbeddingInput(TokenizedInput):
     """A tokenized text, with how to pool it."""
 
     pooling: PoolingParams
-
-
-@dataclass(frozen=True)
-class EmbedderModel:
-    """An embedder's model, ready to serve."""
-
-    info: ModelInfo
-    prompts: PromptsByName
-    tokenizers: dict[EmbeddingPrompt, EncoderTokenizer]
-    run: Callable[[list[list[int]], PoolingParams], FloatArray]
 
 
 class Embedder(EncoderBatcher[EmbedderConfig, EmbedderModel, EmbedRequest, EmbeddingInput, Embeddings]):

@@ -8,8 +8,6 @@ from typing import Any, TypeVar
 import numpy as np
 
 from app.config import EmbedderConfig, RerankerConfig
-from app.devices import dtype_name, pick_device
-from app.encoders.embedder import EmbedderModel
 from app.encoders.micro_batches import FloatArray
 from app.encoders.model_cache import can_use_onnx
 from app.encoders.models.checkpoint import copy_mapped_weights, pick_encoder_dtype
@@ -17,13 +15,15 @@ from app.encoders.models.cross_encoder import TEST_QUERY, PairEncoder
 from app.encoders.models.embedding import CustomEmbeddingModel, PretrainedEmbeddingModel
 from app.encoders.models.exported import OnnxEmbeddings, OnnxScores, padded_pairs, padded_sequences
 from app.encoders.models.files import describe_error, model_files
+from app.encoders.models.loaded import EmbedderModel, RerankerModel
 from app.encoders.models.quantized import quantize_linear_layers
 from app.encoders.models.sentence_encoder import TEST_TEXTS
 from app.encoders.models.tokenizer import PairTokenizer
 from app.encoders.onnx_graph import Inputs, OnnxGraph, load_graph
-from app.encoders.reranker import RerankerModel
 from app.errors import LoadError
+from app.kernels.devices import pick_device
 from app.messages import ModelInfo
+from app.quantization.formats import dtype_name
 from app.sources import fingerprint
 
 ModelT = TypeVar("ModelT", EmbedderModel, RerankerModel)

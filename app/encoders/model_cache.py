@@ -34,7 +34,7 @@ def can_use_onnx(config: EncoderConfig) -> bool:
         return config.device == "cpu"
     if sys.platform == "linux" and os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # Ray gave it no GPU
         return True
-    from app.devices import pick_device
+    from app.kernels.devices import pick_device
 
     return pick_device(config).type == "cpu"
 

@@ -1,23 +1,13 @@
 """The reranker, which scores documents against a query with a cross-encoder."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 from app.config import RerankerConfig
 from app.encoders.batcher import EncoderBatcher
 from app.encoders.micro_batches import FloatArray
-from app.encoders.models.tokenizer import PairTokenizer, TokenizedPair, count_tokens
-from app.messages import ModelInfo, RerankRequest, Scores
-
-
-@dataclass(frozen=True)
-class RerankerModel:
-    """A reranker's model, ready to serve."""
-
-    info: ModelInfo
-    tokenizer: PairTokenizer
-    run: Callable[[list[TokenizedPair]], FloatArray]  # returns [pairs, 2]: each score, and its logit
+from app.encoders.models.loaded import RerankerModel
+from app.encoders.models.tokenizer import TokenizedPair, count_tokens
+from app.messages import RerankRequest, Scores
 
 
 class Reranker(EncoderBatcher[RerankerConfig, RerankerModel, RerankRequest, TokenizedPair, Scores]):

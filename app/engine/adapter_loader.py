@@ -9,8 +9,8 @@ from app import sources
 from app.engine.model_runner import ModelRunner
 from app.engine.served_model import ServedModel
 from app.errors import LoadError, RoundhouseError
+from app.kernels.memory import trim_heap
 from app.lora.cache import LoadResult
-from app.memory import trim_heap
 from app.messages import AdapterFiles
 from app.sources.adapter_files import (
     adapter_fingerprint,

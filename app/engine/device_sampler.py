@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from app.devices import upload
 from app.engine.sampler import Sampler, TokenMask
+from app.kernels.devices import upload
 
 FLOAT32_MAX = torch.finfo(torch.float32).max
 SEARCH_BLOCK = 512

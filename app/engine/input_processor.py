@@ -13,7 +13,7 @@ from app.engine.served_model import ServedModel
 from app.engine.steering import RequestSteering, resolve_steering
 from app.errors import ContextLengthExceeded, InvalidRequest
 from app.messages import ChatPrompt, GenerateRequest, Prompt, SamplingParams, TextPrompt
-from app.prompts import prompt_param
+from app.messages.prompts import prompt_param
 from app.text.detokenizer import IncrementalDetokenizer
 from app.text.grammar import CompiledGrammars, compile_grammars
 from app.text.output_format import OutputSpec

@@ -23,8 +23,8 @@ from app.engine.speculation.mtp import MtpDrafter
 from app.engine.speculation.speculator import Speculator
 from app.engine.steering import load_directions
 from app.errors import LoadError
-from app.kernels import kernels_for
 from app.kernels.interface import NO_STATE, Kernels, Span
+from app.kernels.selection import kernels_for
 from app.models.checkpoint import attention_spec, checkpoint_fingerprint, read_config
 from app.models.interface import Decoder, LoadOptions
 from app.models.native import NativeDecoder

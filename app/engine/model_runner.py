@@ -7,13 +7,13 @@ from typing import Any, Protocol, Self
 
 from torch import Tensor
 
-from app.devices import dtype_name
 from app.kernels.interface import Span
+from app.kernels.memory import available_gpu_bytes, device_memory_bytes
 from app.lora.loading import LoRAAdapter, load_adapter
-from app.memory import available_gpu_bytes, device_memory_bytes
 from app.messages import AdapterFiles
 from app.models.interface import Decoder, Logits
 from app.models.steering import steering_hooks
+from app.quantization.formats import dtype_name
 from app.sources.steering_files import Direction
 
 LogitsFuture = Future[Logits] | Future[Tensor]  # a batch's logits, on the host or still on the GPU

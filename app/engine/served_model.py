@@ -6,7 +6,7 @@ from app.config import GeneratorConfig
 from app.errors import InvalidRequest
 from app.kernels.interface import LoRAHandle
 from app.messages import Prompt
-from app.prompts import MAX_TRUNCATED_SIZE, check_size
+from app.messages.prompts import MAX_TRUNCATED_SIZE, check_size
 from app.text.loading import GenerationDefaults
 from app.text.template_profile import TemplateProfile
 from app.text.tokenizer import Tokenizer

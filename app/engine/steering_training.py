@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from app.config import GeneratorConfig
-from app.devices import pick_device
 from app.engine.steering import direction_shape
 from app.errors import InvalidRequest, LoadError
-from app.kernels import kernels_for
+from app.kernels.devices import pick_device
 from app.kernels.interface import NO_STATE, Activations, BatchMetadata, Span
+from app.kernels.selection import kernels_for
 from app.messages import ChatPrompt, TextPrompt
 from app.models.checkpoint import attention_spec, read_config
 from app.models.interface import LoadOptions

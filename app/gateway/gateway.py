@@ -32,8 +32,8 @@ from app.messages import (
     TokenizeRequest,
     UnaryRequest,
 )
+from app.messages.prompts import MAX_TRUNCATED_SIZE, check_size
 from app.metrics import Meter
-from app.prompts import MAX_TRUNCATED_SIZE, check_size
 from app.registry.keys import Caller, current_caller
 from app.registry.state import IngressReport, RegistryClient, RegistrySnapshot, RequestCounts
 from app.registry.usage import Usage

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from app.devices import upload
+from app.kernels.devices import upload
 from app.kernels.interface import (
     SILU,
     Activation,

@@ -3,8 +3,8 @@
 import torch
 
 from app.config import GeneratorConfig
-from app.devices import pick_device, pick_dtype, set_torch_threads
 from app.errors import LoadError
+from app.kernels.devices import pick_device, pick_dtype, set_torch_threads
 from app.kernels.interface import DEFAULT_ATTENTION_SPEC, AttentionSpec, Kernels
 from app.kernels.reference import ReferenceKernels
 

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from app.devices import upload
+from app.kernels.devices import upload
 from app.kernels.interface import AttentionSpec, PackedWeight, rounding_eps
 from app.quantization.formats import Matrix, QuantizedTensor, StoredMatrix, dense, fuse
 

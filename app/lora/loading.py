@@ -9,6 +9,7 @@ from torch import Tensor
 
 from app.errors import LoadError
 from app.kernels.interface import LoRAHandle, LoRALayerWeights
+from app.kernels.memory import weight_nbytes
 from app.lora import layouts
 from app.lora.adapted_weight import AdaptedWeight
 from app.lora.config import PeftAdapterConfig, read_fields
@@ -16,7 +17,6 @@ from app.lora.embeddings import read_embeddings
 from app.lora.grouped import read_grouped
 from app.lora.tensors import AdapterTensors, read_tensors
 from app.lora.tinker import from_tinker
-from app.memory import weight_nbytes
 from app.models.interface import Decoder, Projection
 from app.models.lora_weights import Correction, EmbeddingLoRA, LoRAWeights, ReplacedRows
 from app.sources.adapter_files import CONFIG, INTERLEAVED_ROPE, weights_file

@@ -7,7 +7,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from app.errors import LoadError
 from app.kernels.interface import DEFAULT_ATTENTION_SPEC, AttentionSpec
-from app.models.layers.rope import rope_settings
+from app.models.rope import rope_settings
 from app.sources import fingerprint
 from app.sources.model_config import (
     GGUF_INDEX,

@@ -3,18 +3,16 @@
 It reads the model's final hidden state at a position, and the embedding of the token that came next.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from app.errors import LoadError
 from app.kernels.interface import Activations, PackedWeight
 from app.models.layers.batch import ForwardBatch, RMSNorm
 from app.models.layers.block import Sublayer
-from app.models.loader import ModuleLoader
-
-if TYPE_CHECKING:
-    from app.models.native import NativeDecoder
+from app.models.layers.loader import ModuleLoader
 
 # DeepSeek saves it as a further layer. These give Qwen's tensors the same names.
 _QWEN_NAMES = {
@@ -49,9 +47,15 @@ class MtpLayer:
     target_hidden_states: Activations = None  # those of every row of the model's latest step
 
     @classmethod
-    def load(cls, model: "NativeDecoder", load: ModuleLoader, source: Path) -> Self:
+    def load(
+        cls,
+        load: ModuleLoader,
+        source: Path,
+        index: int,
+        load_layer: Callable[[ModuleLoader, int], list[Sublayer]],
+    ) -> Self:
         """Load the layer from the model's own folder, or from another folder or file. It takes no LoRA."""
-        index, tensors = model.config.num_hidden_layers, load.tensors
+        tensors = load.tensors
         if source != tensors.source:
             tensors = tensors.beside(source)
         prefix = f"model.layers.{index}."
@@ -67,7 +71,7 @@ class MtpLayer:
             load.norm("enorm"),
             load.norm("hnorm"),
             load.linear(2 * load.hidden_size, {"eh_proj": load.hidden_size}),
-            model.layer(load, index),
+            load_layer(load, index),
             load.norm("shared_head.norm"),
             load.inventory.num_parameters - before,
         )

@@ -12,13 +12,13 @@ import torch
 from transformers import PreTrainedConfig
 
 from app.kernels.interface import Activations, BatchMetadata, Kernels, Span
+from app.models import rope
 from app.models.checkpoint import max_model_len, text_config
 from app.models.interface import Decoder, LoadOptions, NamedModules, Projection
-from app.models.layers import rope
 from app.models.layers.batch import ForwardBatch
 from app.models.layers.block import Residual, Sublayer, with_hooks
+from app.models.layers.loader import Inventory, ModuleLoader
 from app.models.layers.mlp import MixtureOfExperts
-from app.models.loader import Inventory, ModuleLoader
 from app.models.mtp import MtpLayer, mtp_modules
 from app.models.steering import Hooks
 from app.models.tensors import CheckpointTensors, Renames
@@ -64,7 +64,9 @@ class NativeDecoder(Decoder):
         ties = getattr(config, "tie_word_embeddings", False) or self.config.tie_word_embeddings
         self.modules = self._named_modules(self._load_embeddings(tensors, ties), layers)
         self.num_parameters = inventory.num_parameters + self.is_last * self.modules.lm_head.num_parameters
-        self.mtp = MtpLayer.load(self, load, options.mtp) if options.mtp else None
+        self.mtp = (
+            MtpLayer.load(load, options.mtp, config.num_hidden_layers, self.layer) if options.mtp else None
+        )
         tensors.check_all_used([*self.modules.in_other_stages, *inventory.unused, *mtp_modules(self.config)])
 
         self.attention_specs = [attention.spec for attention in inventory.attention]

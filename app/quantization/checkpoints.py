@@ -14,8 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from app.devices import dtype_name
-from app.quantization.formats import E2M1, GROUP_SIZES, QuantizedTensor, WeightFormat, split_bits
+from app.quantization.formats import E2M1, GROUP_SIZES, QuantizedTensor, WeightFormat, dtype_name, split_bits
 
 Tensors = dict[str, Tensor]
 Config = dict[str, Any]  # the checkpoint's `quantization_config`

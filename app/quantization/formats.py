@@ -155,3 +155,7 @@ def _concatenate(run: list[Matrix]) -> Matrix:
 def split_bits(packed: Tensor, bits: int, dim: int = -1) -> Tensor:
     """Split each byte into fields of `bits`, lowest first, which lie along a new dimension at `dim`."""
     return torch.stack([(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], dim)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -7,7 +7,7 @@ import tokenizers
 
 from app.errors import ContextLengthExceeded, InvalidRequest
 from app.messages import ChatPrompt, Prompt, TextPrompt
-from app.prompts import prompt_param
+from app.messages.prompts import prompt_param
 from app.sources.known_tokens import END_TOKENS, ROLE_TOKENS
 from app.text.chat_template import ChatTemplate, ChatTemplateConfig
 from app.text.escaping import ESCAPE, ChatEscaper, possible_controls

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from app.devices import dtype_name
+from app.quantization.formats import dtype_name
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ import torch
 from transformers.utils import logging
 
 from app.config import BackendConfig
-from app.devices import pick_dtype
 from app.encoders.models.files import describe_error
-from app.memory import limit_gpu_memory
+from app.kernels.devices import pick_dtype
+from app.kernels.memory import limit_gpu_memory
 from benchmarks.gpu import embedder, generator, kernels, router
 from benchmarks.gpu.report import Report
 from benchmarks.gpu.results import Check, Result

@@ -3,11 +3,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from app import memory
 from app.config import GeneratorConfig
 from app.engine.kv_cache.sizing import kv_cache_gb
 from app.errors import LoadError
-from app.memory import available_gpu_bytes, device_memory_bytes, limit_gpu_memory
+from app.kernels import memory
+from app.kernels.memory import available_gpu_bytes, device_memory_bytes, limit_gpu_memory
 
 GB = 2**30
 

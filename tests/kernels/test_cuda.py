@@ -12,12 +12,12 @@ import torch
 from tests.kernels.triton_device import DEVICE, DTYPES  # isort: skip (it skips the module where there is no Triton)
 
 from app.config import GeneratorConfig
-from app.kernels import kernels_for
 from app.kernels.cuda import CudaKernels, attention, elementwise, graphs, selfcheck
 from app.kernels.cuda.metadata import BUCKETS, CudaMetadata, max_table_size
 from app.kernels.cuda.quantized import CudaMatrix
 from app.kernels.interface import NO_STATE, AttentionSpec, LoRALayerWeights, RoutingSpec, ScanSpec, Span
 from app.kernels.reference import ReferenceKernels
+from app.kernels.selection import kernels_for
 from app.quantization.formats import QuantizedTensor, StoredMatrix
 from tests.kernels.formats import FORMATS
 from tests.kernels.test_cpu import attention_of

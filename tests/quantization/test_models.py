@@ -12,9 +12,9 @@ from app.engine.loading import load_base_model
 from app.errors import LoadError
 from app.kernels.cpu import CpuKernels
 from app.kernels.interface import Span
+from app.kernels.memory import weight_nbytes
 from app.kernels.reference import ReferenceKernels
 from app.lora.loading import load_adapter
-from app.memory import weight_nbytes
 from app.models import tensors as checkpoint_tensors
 from app.quantization.formats import QuantizedTensor
 from app.quantization.quantizers import quantizer_for

@@ -17,7 +17,7 @@ from app.cli.evaluation.turns import (
     parse_tool,
 )
 from app.errors import LoadError
-from app.records import RecordSchema, on_line, open_records
+from app.sources.records import RecordSchema, on_line, open_records
 
 MAX_FILE_MIB = 512
 

@@ -8,9 +8,9 @@ import torch
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from app.config import EncoderConfig
-from app.devices import pick_dtype
 from app.encoders.models.files import module_folders
 from app.errors import LoadError
+from app.kernels.devices import pick_dtype
 
 ModelT = TypeVar("ModelT", bound=torch.nn.Module)
 _OVERFLOW_FLOAT16 = ("gemma", "t5")  # in their `model_type`

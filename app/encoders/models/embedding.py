@@ -6,7 +6,6 @@ import numpy as np
 import torch
 
 from app.config import EmbedderConfig
-from app.devices import dtype_name
 from app.encoders.micro_batches import FloatArray, pad
 from app.encoders.models.checkpoint import copy_mapped_weights, load_tokenizer
 from app.encoders.models.custom_module import build_module
@@ -16,6 +15,7 @@ from app.encoders.models.quantized import quantize_linear_layers
 from app.encoders.models.sentence_encoder import TEST_TEXTS, SentenceEncoder, same_direction
 from app.encoders.models.tokenizer import EncoderTokenizer
 from app.errors import LoadError, ModelFault
+from app.quantization.formats import dtype_name
 from app.sources import fingerprint
 
 DEFAULT_MAX_LENGTH = 512  # a tokenizer's own limit may be far above a custom module's, or absent

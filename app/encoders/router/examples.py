@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from app.records import Record, RecordSchema, normalize_label, on_line, open_records
+from app.sources.records import Record, RecordSchema, normalize_label, on_line, open_records
 
 MAX_FEATURE = 1e30  # leaves room for arithmetic in float32
 

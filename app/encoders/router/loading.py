@@ -6,7 +6,6 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from app.config import RouterConfig
-from app.devices import dtype_name
 from app.encoders.models.checkpoint import load_tokenizer
 from app.encoders.models.custom_module import build_module
 from app.encoders.models.files import model_files, module_folders
@@ -22,6 +21,7 @@ from app.encoders.router.heads import TrainedHead
 from app.encoders.router.inputs import RouterInputSpec, RouterTokenizer
 from app.encoders.router.served_heads import LogitHead
 from app.errors import LoadError
+from app.quantization.formats import dtype_name
 from app.sources import fingerprint
 
 EncoderT = TypeVar("EncoderT", SentenceEncoder, LogitEncoder)

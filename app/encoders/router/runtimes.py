@@ -8,7 +8,6 @@ import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 
 from app.config import RouterConfig
-from app.devices import dtype_name, pick_device
 from app.encoders.micro_batches import token_budget
 from app.encoders.models.checkpoint import copy_mapped_weights, pick_encoder_dtype
 from app.encoders.models.encoder import Encoder
@@ -22,7 +21,9 @@ from app.encoders.router.loading import load_router_model
 from app.encoders.router.parity import ParityCheck, checks_for_buckets, checks_for_shapes
 from app.encoders.router.runners import ClassifierModel, OnnxRunner
 from app.errors import LoadError
+from app.kernels.devices import pick_device
 from app.messages import ModelInfo
+from app.quantization.formats import dtype_name
 from app.sources import fingerprint
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from app.encoders.router.examples import LabelledText, conflict_warnings, read_examples
 from app.encoders.router.served_heads import OUT_OF_SCOPE
 from app.errors import LoadError
-from app.records import normalize_label
+from app.sources.records import normalize_label
 
 OUT_OF_SCOPE_NAME = "out_of_scope"  # another way to write the empty label
 

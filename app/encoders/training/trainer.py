@@ -12,7 +12,6 @@ from sentence_transformers import SentenceTransformer
 from tqdm import tqdm
 
 from app.config import RouterConfig
-from app.devices import pick_device
 from app.encoders.micro_batches import FloatArray
 from app.encoders.models.checkpoint import load_pretrained
 from app.encoders.models.files import load_errors
@@ -30,6 +29,7 @@ from app.encoders.training.fine_tuning import FineTuningArgs, fine_tune, freeze,
 from app.encoders.training.report import TrainingReport
 from app.encoders.training.seen_texts import read_seen, text_hash, write_seen
 from app.errors import LoadError
+from app.kernels.devices import pick_device
 from app.sources import fetch
 
 NUM_FOLDS = 5

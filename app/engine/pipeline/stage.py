@@ -13,10 +13,10 @@ from app import sources
 from app.config import GeneratorConfig
 from app.engine.model_runner import ModelSpec, add_steering
 from app.errors import ModelFault, OutOfMemory, RoundhouseError
-from app.kernels import kernels_for
 from app.kernels.interface import Span
+from app.kernels.memory import trim_heap, weight_nbytes
+from app.kernels.selection import kernels_for
 from app.lora.loading import LoRAAdapter, load_adapter
-from app.memory import trim_heap, weight_nbytes
 from app.messages import AdapterFiles
 from app.models.checkpoint import attention_spec, checkpoint_fingerprint, read_config
 from app.models.interface import LoadOptions

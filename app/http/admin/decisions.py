@@ -17,8 +17,8 @@ from app.http.guard import require_admin
 from app.http.inputs import GatewayDep
 from app.http.replies import Json
 from app.protocol.objects import RequestBody
-from app.records import normalize_label
 from app.registry.keys import current_caller
+from app.sources.records import normalize_label
 
 router = APIRouter(tags=["Routing"])
 _ADMIN_ONLY = [Depends(require_admin)]

@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from app.devices import upload
 from app.kernels.cuda import elementwise, experts, lora, recurrent, selfcheck
 from app.kernels.cuda.attention import paged_attention, rotate_and_store
 from app.kernels.cuda.experts import GroupTiles
@@ -17,6 +16,7 @@ from app.kernels.cuda.graphs import CudaGraphRunner
 from app.kernels.cuda.lora import CudaLoRA
 from app.kernels.cuda.metadata import CudaMetadata
 from app.kernels.cuda.quantized import CudaMatrix
+from app.kernels.devices import upload
 from app.kernels.interface import (
     SILU,
     Activation,

@@ -9,7 +9,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from app.devices import upload
+from app.kernels.devices import upload
 from app.kernels.interface import NO_STATE, Span, lora_segments, steering_scales, window_spans
 from app.kernels.torch_storage import BLOCK_SIZE
 

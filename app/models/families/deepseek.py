@@ -11,9 +11,9 @@ from app.models.families.llama import LlamaModel
 from app.models.layers.batch import ForwardBatch, RMSNorm
 from app.models.layers.block import Module
 from app.models.layers.caches import PagedAttention
+from app.models.layers.loader import ModuleLoader
 from app.models.layers.mlp import Experts, GatedMLP, MixtureOfExperts, Router
-from app.models.layers.rope import Rope
-from app.models.loader import ModuleLoader
+from app.models.rope import Rope
 
 _LATENT_NORM_EPS = 1e-6  # whatever the config's is
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from app.kernels.interface import GELU_TANH, Activations, AttentionSpec
+from app.models import rope
 from app.models.families.qwen import Qwen3Model
-from app.models.layers import rope
 from app.models.layers.batch import ForwardBatch
 from app.models.layers.block import Module, Residual, Sublayer
+from app.models.layers.loader import ModuleLoader
 from app.models.layers.mlp import GatedMLP
-from app.models.layers.rope import Rope
-from app.models.loader import ModuleLoader
+from app.models.rope import Rope
 
 
 class Gemma3Model(Qwen3Model):

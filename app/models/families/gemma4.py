@@ -9,8 +9,8 @@ from app.models.families.gemma3 import Gemma3Model
 from app.models.layers.batch import ForwardBatch, Parameter, QKNorm, RMSNorm
 from app.models.layers.block import Module, Sublayer
 from app.models.layers.caches import PagedAttention
+from app.models.layers.loader import ModuleLoader
 from app.models.layers.mlp import Experts, GatedMLP, Router
-from app.models.loader import ModuleLoader
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from app.kernels.interface import Activations, AttentionSpec, PackedWeight, Rout
 from app.models.families.llama import LlamaModel
 from app.models.layers.batch import ForwardBatch, Parameter, RMSNorm
 from app.models.layers.block import Module, Residual, Sublayer
+from app.models.layers.loader import ModuleLoader
 from app.models.layers.mlp import Experts, GatedMLP, MixtureOfExperts, Router
 from app.models.layers.recurrent import CausalConv, Scan
-from app.models.layers.rope import Rope
-from app.models.loader import ModuleLoader
+from app.models.rope import Rope
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from app.models.families.llama import LlamaModel
 from app.models.layers.attention import Attention
 from app.models.layers.batch import ForwardBatch
 from app.models.layers.block import Module, Residual, Sublayer
+from app.models.layers.loader import ModuleLoader
 from app.models.layers.mlp import Experts, GatedMLP, MixtureOfExperts, Router
 from app.models.layers.recurrent import CausalConv
-from app.models.loader import ModuleLoader
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from app.kernels.interface import AttentionSpec
 from app.models.checkpoint import attention_spec
 from app.models.layers.attention import Attention
 from app.models.layers.block import Module, Residual, Sublayer
+from app.models.layers.loader import ModuleLoader
 from app.models.layers.mlp import GatedMLP
-from app.models.layers.rope import Rope
-from app.models.loader import ModuleLoader
 from app.models.native import NativeDecoder
+from app.models.rope import Rope
 
 
 class LlamaModel(NativeDecoder):

@@ -9,8 +9,8 @@ from app.models.families.llama import LlamaModel
 from app.models.layers.attention import Attention
 from app.models.layers.batch import ForwardBatch
 from app.models.layers.block import Module
+from app.models.layers.loader import ModuleLoader
 from app.models.layers.mlp import Experts, MixtureOfExperts, Router
-from app.models.loader import ModuleLoader
 
 
 class MistralModel(LlamaModel):

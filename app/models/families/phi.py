@@ -3,8 +3,8 @@
 from app.models.families.mistral import MistralModel
 from app.models.layers.attention import Attention
 from app.models.layers.block import Module
+from app.models.layers.loader import ModuleLoader
 from app.models.layers.mlp import GatedMLP
-from app.models.loader import ModuleLoader
 
 
 class Phi3Model(MistralModel):

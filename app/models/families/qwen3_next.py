@@ -8,9 +8,9 @@ from app.models.families.qwen import has_experts, qwen_mixture
 from app.models.layers.batch import ForwardBatch, RMSNorm
 from app.models.layers.block import Module, Residual, Sublayer
 from app.models.layers.caches import PagedAttention
+from app.models.layers.loader import ModuleLoader
 from app.models.layers.mlp import GatedMLP
 from app.models.layers.recurrent import CausalConv, Scan
-from app.models.loader import ModuleLoader
 
 
 @dataclass(frozen=True)

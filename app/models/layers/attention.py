@@ -6,8 +6,8 @@ from typing import Self
 from app.kernels.interface import Activations, AttentionSpec, PackedWeight
 from app.models.layers.batch import ForwardBatch
 from app.models.layers.caches import PagedAttention
-from app.models.layers.rope import Rope
-from app.models.loader import ModuleLoader
+from app.models.layers.loader import ModuleLoader
+from app.models.rope import Rope
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import torch
 
 from app.kernels.interface import Activations, AttentionSpec, Kernels, KVCache
 from app.models.layers.batch import ForwardBatch, QKNorm
-from app.models.layers.rope import Rope
+from app.models.rope import Rope
 
 
 @dataclass

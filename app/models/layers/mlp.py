@@ -6,7 +6,7 @@ from typing import Self
 from app.kernels.interface import SILU, Activation, Activations, GroupedWeight, PackedWeight, RoutingSpec
 from app.models.layers.batch import ForwardBatch
 from app.models.layers.block import Module
-from app.models.loader import ModuleLoader
+from app.models.layers.loader import ModuleLoader
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 from app.kernels.interface import Activations, ScanSpec
 from app.models.layers.batch import ForwardBatch
 from app.models.layers.caches import RecurrentState
-from app.models.loader import ModuleLoader
+from app.models.layers.loader import ModuleLoader
 
 
 @dataclass(frozen=True)

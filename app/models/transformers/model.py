@@ -9,8 +9,8 @@ import torch
 from accelerate import init_empty_weights
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig
 
-from app.devices import upload
 from app.errors import LoadError
+from app.kernels.devices import upload
 from app.kernels.interface import Activations, Kernels, Span
 from app.models.checkpoint import max_model_len
 from app.models.interface import Decoder, LoadOptions, NamedModules

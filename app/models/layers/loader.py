@@ -12,7 +12,7 @@ from app.models.expert_tensors import take_experts
 from app.models.interface import ExpertsInfo, LatentProjection, Projection
 from app.models.layers.batch import Parameter, QKNorm, RMSNorm
 from app.models.layers.caches import PagedAttention, RecurrentState
-from app.models.layers.rope import Rope
+from app.models.rope import Rope
 from app.models.tensors import CheckpointTensors
 from app.quantization.formats import dense
 

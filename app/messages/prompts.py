@@ -1,7 +1,7 @@
 """Refuses a prompt whose length alone shows that it cannot fit, since passing on megabytes is slow."""
 
 from app.errors import ContextLengthExceeded
-from app.messages import ChatPrompt, Prompt, TextPrompt
+from app.messages.generation import ChatPrompt, Prompt, TextPrompt
 
 MAX_TRUNCATED_SIZE = 2**21  # characters or tokens of an input that is to be truncated
 

@@ -43,7 +43,3 @@ def upload(values: ArrayLike, dtype: torch.dtype, device: torch.device) -> torch
     """Copy values to the device through pinned memory, so that the copy does not wait for a busy GPU."""
     host = torch.from_numpy(np.asarray(values)).to(dtype)
     return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device)
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
