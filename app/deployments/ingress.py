@@ -29,7 +29,8 @@ from app.http.batches.runner import BatchRunner
 from app.metrics import MetricSamples
 from app.registry.catalog import AdapterEntry, Version
 from app.registry.changes import Change
-from app.registry.keys import STALE_AFTER_S, check_exposure, current_caller, environment_keys
+from app.registry.context import current_request, is_in_request
+from app.registry.keys import STALE_AFTER_S, check_exposure, environment_keys
 from app.registry.state import IngressReport, RegistrySnapshot
 from app.registry.view import RegistryView
 
@@ -49,7 +50,9 @@ class Ingress:
         filter_serve_log()
         limit_http_server()
         self._id = serve.get_replica_context().replica_tag
-        connection = RegistryConnection(registry, lambda: current_caller.get(None))
+        connection = RegistryConnection(
+            registry, lambda: current_request().caller if is_in_request() else None
+        )
         self._controller, self.storage = connection.controller, connection.storage
         snapshot: RegistrySnapshot = await registry.snapshot.remote(self._id, IngressReport(), {})
         assert snapshot.catalog

@@ -18,8 +18,8 @@ def rank_replicas(request: GenerateRequest, loads: Mapping[str, int], slots: int
     """Order the replicas by adapter affinity, then by prompt prefix. Much busier ones go last."""
     adapter = request.target.adapter.digest if request.target.adapter else ""
     # A retry gets another order, or it would reach the replica that has just refused it.
-    prefix = repr((adapter, request.cache_salt, _conversation_prefix(request), request.attempt))
-    has_affinity = adapter and not request.attempt
+    prefix = repr((adapter, request.cache_salt, _conversation_prefix(request), request.attempt.number))
+    has_affinity = adapter and not request.attempt.number
     preferred = max(loads, key=lambda replica: _hash(adapter, replica)) if has_affinity else None
     max_load = min(loads.values()) + max(2, slots // 4) - 1
     return sorted(

@@ -103,9 +103,9 @@ def make_engine_request(
 ) -> EngineRequest:
     """Build one choice's sequence, sampler and output processor, which passes its events to `send`.
 
-    After a failover, the choice resumes from the tokens in `request.progress`.
+    After a failover, the choice resumes from the tokens in `request.attempt.progress`.
     """
-    vocabulary, spec, progress = model.vocabulary, prompt.grammars.spec, request.progress.get(choice)
+    vocabulary, spec, progress = model.vocabulary, prompt.grammars.spec, request.attempt.progress.get(choice)
     special, stop_strings = vocabulary.special_tokens, request.stop or model.defaults.stop_strings
     shown_tokens = model.tokenizer.marker_tokens if request.skip_special_tokens else special.keys()
     hidden = (
@@ -161,9 +161,9 @@ def make_engine_request(
 
 
 def _stream_interval(request: GenerateRequest) -> float:
-    if not (request.stream or request.attempt):  # a retry must soon show that it makes progress
+    if not (request.stream or request.attempt.number):  # a retry must soon show that it makes progress
         return NON_STREAMING_INTERVAL_S
-    return OVERLOADED_INTERVAL_S if request.is_overloaded else STREAM_INTERVAL_S
+    return OVERLOADED_INTERVAL_S if request.attempt.is_overloaded else STREAM_INTERVAL_S
 
 
 def _token_masker(model: ServedModel, prompt: TokenizedPrompt) -> TokenMasker:

@@ -58,7 +58,7 @@ class ParentRequest:
         prompts: list[TokenizedPrompt],
     ) -> None:
         self._core, self._model, self._request, self._prompts = core, model, request, prompts
-        finished = {choice for choice, progress in request.progress.items() if progress.finished}
+        finished = {choice for choice, progress in request.attempt.progress.items() if progress.finished}
         self._waiting = deque(choice for choice in range(len(prompts) * request.n) if choice not in finished)
         self.running: dict[int, EngineRequest] = {}
         self._events = asyncio.Queue[OutputEvent]()
@@ -75,10 +75,12 @@ class ParentRequest:
             index = (choice := self._waiting[0]) // request.n
             if any(other // request.n == index for other in self._prefilling):
                 return
-            if index not in self._prompt_outputs and choice not in request.progress:
+            if index not in self._prompt_outputs and choice not in request.attempt.progress:
                 self._prompt_outputs[index] = prompt_outputs(self._model, request, self._prompts[index])
                 self._prefilling.add(choice)
-            about_prompt = PromptOutputs() if choice in request.progress else self._prompt_outputs[index]
+            about_prompt = (
+                PromptOutputs() if choice in request.attempt.progress else self._prompt_outputs[index]
+            )
             child = make_engine_request(
                 self._model, request, self._prompts[index], choice, about_prompt, self._send
             )
@@ -112,7 +114,7 @@ class ParentRequest:
                     sum(prompt.truncated for prompt in self._prompts),
                 )
             # Usage counts each prompt's cache hit once: for its first choice, and not again after a failover.
-            if event.choice % self._request.n == 0 and event.choice not in self._request.progress:
+            if event.choice % self._request.n == 0 and event.choice not in self._request.attempt.progress:
                 self._cached_tokens[event.choice] = event.cached_tokens
 
     def abort(self) -> None:

@@ -34,7 +34,7 @@ from app.messages import (
 )
 from app.messages.prompts import MAX_TRUNCATED_SIZE, check_size
 from app.metrics import Meter
-from app.registry.keys import Caller, current_caller
+from app.registry.context import current_request
 from app.registry.state import IngressReport, RegistryClient, RegistrySnapshot, RequestCounts
 from app.registry.usage import Usage
 from app.registry.view import RegistryView
@@ -57,7 +57,7 @@ class Gateway:
     """Sends each request to the deployment that serves its model.
 
     `generate` and `route` take any name. The other methods take a target that `resolve` returned. Each
-    acts for `current_caller`.
+    acts for the current request's caller.
     """
 
     def __init__(self, view: RegistryView, backends: Mapping[str, Backend], registry: RegistryClient) -> None:
@@ -90,9 +90,9 @@ class Gateway:
         """This ingress replica's running and queued requests."""
         return {name: (admission.running, admission.queued) for name, admission in self.admission.items()}
 
-    async def count_request(self, caller: Caller) -> None:
+    async def count_request(self) -> None:
         """Count a request of any kind towards its key's rate, or raise. Each protocol calls this first."""
-        await self._teams.admit_any(caller)
+        await self._teams.admit_any(current_request())
 
     @asynccontextmanager
     async def generate(self, request: GenerateRequest) -> AsyncIterator[Generation]:
@@ -117,11 +117,9 @@ class Gateway:
     @asynccontextmanager
     async def _generate_on(self, chosen: Candidate) -> AsyncIterator[Generation]:
         """Admit a request to one model, call that model with retries, and meter the result."""
-        caller, name = current_caller.get(), chosen.request.target.model
-        request, retry = (
-            self._teams.isolate(caller, chosen.request),
-            self._retry_policy(chosen.request.target),
-        )
+        context, name = current_request(), chosen.request.target.model
+        caller, request = context.caller, self._teams.isolate(context, chosen.request)
+        retry = self._retry_policy(request.target)
         admission, ticket = self.admission[retry.deployment], self._ticket(name, request.priority)
         with RequestMeter(self.meter, request.target) as meter:
             self._check_sizes(name, request.prompts)
@@ -139,10 +137,10 @@ class Gateway:
 
     async def call(self, request: UnaryRequest[Result]) -> Result:
         """Answer a request that has a single result, and charge it to the caller."""
-        is_first = await self._teams.admit(caller := current_caller.get())
+        is_first = await self._teams.admit(context := current_request())
         result = await self._call(request)
         if usage := usage_of(result):
-            self._teams.charge(caller, request.target.model, replace(usage, requests=int(is_first)))
+            self._teams.charge(context.caller, request.target.model, replace(usage, requests=int(is_first)))
         return result
 
     async def _call(self, request: UnaryRequest[Result]) -> Result:
@@ -167,7 +165,7 @@ class Gateway:
         A key that may use a router or an alias may use whatever they choose.
         """
         if not is_routed:
-            current_caller.get().check_may_use(target.model)
+            current_request().caller.check_may_use(target.model)
         if not self.view.is_servable(target.model):  # it may be newer than our view
             await self.registry.look_up(target.model)
         target = self.view.resolve_alias(target)
@@ -182,7 +180,7 @@ class Gateway:
         while True:  # routers form no cycles
             candidate = candidates.pop(0)
             target = await self.resolve(candidate.request.target, is_routed=bool(candidate.decision))
-            await self._teams.admit(current_caller.get())
+            await self._teams.admit(current_request())
             request = replace(candidate.request, target=target)
             candidate, name = replace(candidate, request=request), request.target.model
             if candidate.has_fallback and not dry_run and self.view.is_down(name):
@@ -197,19 +195,19 @@ class Gateway:
 
     async def classify(self, request: ClassifyRequest) -> tuple[Classification, list[RouteDecision]]:
         """A router's probabilities for some texts, and its decision for each, charged to the caller."""
-        await self._teams.admit(caller := current_caller.get())
+        await self._teams.admit(context := current_request())
         classification, decisions = await self._classify(request, dry_run=False)
-        self._teams.charge(caller, request.target.model, Usage(1, classification.tokens))
+        self._teams.charge(context.caller, request.target.model, Usage(1, classification.tokens))
         return classification, decisions
 
     async def _classify(
         self, request: ClassifyRequest, dry_run: bool
     ) -> tuple[Classification, list[RouteDecision]]:
         """Classify and decide, and log the decisions if the router does. A single text's result is cached."""
-        caller, name = current_caller.get(), request.target.model
+        context, name = current_request(), request.target.model
         fingerprint = self.view.fingerprint(name)
-        # A live request must not wait for the result of a batch's line, which may have no slot for long.
-        scope = self._teams.cache_scope(caller), caller.is_batch
+        # A live request must not wait for an offline request's result, as that may get no slot for long.
+        scope = self._teams.cache_scope(context.caller), context.is_offline
         classification = await self._classifications.get(
             key=hashlib.sha256(repr((fingerprint, scope, request)).encode()).digest(),
             compute=lambda: self._call(request),
@@ -218,7 +216,7 @@ class Gateway:
         routing, info = cast(Routing, self.view.routing(name)), self.view.info(name)
         decisions = decide(routing, classification, info.min_confidence if info else None)
         if self.config.routers[name].decision_log and not dry_run:
-            log = partial(self.records.add_decision, caller, request)
+            log = partial(self.records.add_decision, context.caller, request)
             decisions = list(map(log, request.texts, decisions))
         return classification, decisions
 
@@ -230,7 +228,7 @@ class Gateway:
     async def trial_load(self, deployment: str, request: UnaryRequest[Result]) -> Result:
         """Send a request for weights that are not in the catalog yet, to see whether a replica loads them."""
         # As a model of its own, it finds a place in a queue that another has filled.
-        ticket = Ticket(f"{request.target.model}@", key=self._teams.fair_share_key(current_caller.get()))
+        ticket = Ticket(f"{request.target.model}@", key=self._teams.fair_share_key(current_request().caller))
         async with self._admit(deployment, ticket, kinds=(request.kind,)) as on_start:
             return await self._backends[deployment].call(request, on_start)
 
@@ -255,13 +253,15 @@ class Gateway:
 
     def _ticket(self, name: str, priority: int = 0) -> Ticket:
         """The caller's claim on a slot for the model `name`."""
-        caller, catalog = current_caller.get(), self.view.catalog
+        context, catalog = current_request(), self.view.catalog
         deployment, adapter = self.view.deployment_of(name), catalog.adapter(name)
         has_adapters = adapter or any(entry.base == deployment for entry in catalog.adapters.values())
         limit = adapter and adapter.max_concurrent_requests
         own_limit = math.ceil(limit / self.view.ingress_replicas) if limit else math.inf
         model = unversioned(name) if has_adapters else None
-        return Ticket(model, own_limit, priority, self._teams.fair_share_key(caller), caller.is_batch)
+        return Ticket(
+            model, own_limit, priority, self._teams.fair_share_key(context.caller), context.is_offline
+        )
 
     @asynccontextmanager
     async def _admit(self, name: str, ticket: Ticket, kinds: tuple[str, ...]) -> AsyncIterator[OnStart]:

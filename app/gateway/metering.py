@@ -7,7 +7,7 @@ from typing import Self
 from app.errors import RemoteError, RoundhouseError, http_status, is_outage
 from app.messages import Classification, Delta, Embeddings, Scores, Started, Target
 from app.metrics import Meter
-from app.registry.keys import current_caller
+from app.registry.context import current_request
 from app.registry.usage import Usage
 
 REFUSED = "refused"  # an alias's outcome for a request that was itself at fault
@@ -27,7 +27,7 @@ class RequestMeter:
         self._arrival, self._outcome = time.monotonic(), "cancelled"
         self._error: Exception | None = None
         self._charge: Callable[[Usage], None] | None = None
-        self._is_live = not current_caller.get().is_batch  # a batch's waits say nothing about latency
+        self._is_live = not current_request().is_offline  # an offline request's latency means nothing
         self._is_remote = False
         self._uncounted_deltas = 0  # of a remote model, which gives its counts only at the end
 

@@ -18,7 +18,7 @@ from app.errors import (
 from app.gateway.admission import AdmissionController
 from app.gateway.backend import Backend
 from app.gateway.dispatch import Ticket
-from app.messages import AdapterFiles, Delta, GenerateRequest, Progress, Started, Target
+from app.messages import AdapterFiles, Attempt, Delta, GenerateRequest, Progress, Started, Target
 from app.metrics import Meter
 from app.registry.state import RegistryClient
 from app.registry.view import RegistryView
@@ -165,13 +165,12 @@ async def generate_with_retry(
         await ticket.dispatched.wait()
         if started is None:  # a resumed stream keeps its prompt, as it keeps its weights
             prompted = retry.with_system_prompt(request)
+        is_overloaded = bool(admission.queued) or (may_pause and not request.stream)
         attempt = replace(
             prompted,
             stream=request.stream or may_pause,
             target=retry.next_target(),
-            progress=dict(progress),
-            attempt=retry.attempt,
-            is_overloaded=bool(admission.queued) or (may_pause and not request.stream),
+            attempt=Attempt(retry.attempt, dict(progress), is_overloaded),
         )
         try:
             async with retry.next_attempt(), aclosing(retry.backend.generate(attempt)) as events:

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 
@@ -12,14 +11,13 @@ from app.gateway.rate_limits import RateLimiter
 from app.gateway.records import RecordBuffer
 from app.gateway.turns import Pacer
 from app.messages import GenerateRequest
+from app.registry.context import RequestContext
 from app.registry.keys import Caller, check_not_revoked
 from app.registry.usage import Usage
 from app.registry.view import RegistryView
 
-_BATCH_PRIORITY = 2**63 - 1  # the lowest that a request can have
+_OFFLINE_PRIORITY = 2**63 - 1  # the lowest that a request can have
 _REFUSAL_S = 0.02  # so a key gets 50 refusals a second, beyond which they are held back
-# A request can call several models, and counts once. Each has a `Caller` object of its own.
-_admitted: ContextVar[Caller | None] = ContextVar("admitted", default=None)
 
 
 class TeamPolicy:
@@ -29,19 +27,19 @@ class TeamPolicy:
         self.limiter = RateLimiter()
         self._view, self._records, self._refusals = view, records, Pacer()
 
-    async def admit_any(self, caller: Caller) -> None:
-        """Count a request to any route towards its key's rate, or raise. A batch's lines do not count."""
-        if caller.key and not caller.is_batch:
-            await self._pace_refusal(caller, partial(self.limiter.admit_any, caller.key))
+    async def admit_any(self, context: RequestContext) -> None:
+        """Count a request to any route towards its key's rate, or raise. Offline requests do not count."""
+        if (key := context.caller.key) and not context.is_offline:
+            await self._pace_refusal(context.caller, partial(self.limiter.admit_any, key))
 
-    async def admit(self, caller: Caller) -> bool:
-        """Count a request towards its key's rate, or raise. Returns False if it has been counted already."""
-        if _admitted.get() is caller:
+    async def admit(self, context: RequestContext) -> bool:
+        """Count a request to a model towards its key's rate, or raise. Returns False if it was counted."""
+        if context.is_counted:
             return False
-        if caller.key:
-            self.check_not_revoked(caller)
-            await self._pace_refusal(caller, partial(self.limiter.admit, caller.key, caller.is_batch))
-        _admitted.set(caller)
+        if key := context.caller.key:
+            self.check_not_revoked(context.caller)
+            await self._pace_refusal(context.caller, partial(self.limiter.admit, key, context.is_offline))
+        context.is_counted = True
         return True
 
     async def _pace_refusal(self, caller: Caller, admit: Callable[[], None]) -> None:
@@ -70,14 +68,14 @@ class TeamPolicy:
         """What a caller's cache entries are kept apart by. A hit would show what another team has asked."""
         return caller.key.digest if caller.key and not self._view.config.share_prefix_cache else None
 
-    def isolate(self, caller: Caller, request: GenerateRequest) -> GenerateRequest:
+    def isolate(self, context: RequestContext, request: GenerateRequest) -> GenerateRequest:
         """Give a team's request a prefix cache of its own, and no priority over others' requests."""
         model = self._view.config.models[self._view.deployment_of(request.target.model)]
-        if caller.is_batch and not isinstance(model, RemoteConfig):  # most other servers refuse a priority
-            request = replace(request, priority=_BATCH_PRIORITY)
-        elif caller.key:
+        if context.is_offline and not isinstance(model, RemoteConfig):  # most servers refuse a priority
+            request = replace(request, priority=_OFFLINE_PRIORITY)
+        elif context.caller.key:
             request = replace(request, priority=max(0, request.priority))
-        if scope := self.cache_scope(caller):
+        if scope := self.cache_scope(context.caller):
             salt = hashlib.sha256(repr((scope, request.cache_salt)).encode()).hexdigest()
             request = replace(request, cache_salt=salt)
         return request

@@ -15,10 +15,9 @@ from app.gateway.gateway import Gateway
 from app.grpc.errors import grpc_status
 from app.grpc.reading import Context, MessageBudget, MessageReader
 from app.grpc.wire import parse
-from app.messages import current_request_id
-from app.protocol.headers import CLIENT_TIMEOUT_S, offered_keys, set_request_context
-from app.protocol.ignored import IgnoredInputs, current_ignored
-from app.registry.keys import ApiKeys, current_caller
+from app.protocol.headers import CLIENT_TIMEOUT_S, begin_request, loggable_id, offered_keys
+from app.protocol.ignored import ignored_headers
+from app.registry.keys import ApiKeys
 
 logger = logging.getLogger("ray.serve")
 
@@ -26,11 +25,12 @@ logger = logging.getLogger("ray.serve")
 class Call:
     """One call in progress: its metadata, and the way to answer it."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, is_strict: bool) -> None:
         self.context = context
         pairs: Any = context.invocation_metadata() or ()
         # The values are in Latin-1, as HTTP's headers are. Binary ones are left out.
         self.metadata = {key: text.encode().decode("latin-1") for key, text in pairs if isinstance(text, str)}
+        self.request = begin_request({"x-request-id": uuid.uuid4().hex} | self.metadata, is_strict)
         self.trailers: dict[str, str] = {}
 
     @property
@@ -38,15 +38,16 @@ class Call:
         """The weights that the client has pinned the call to."""
         return self.metadata.get("x-model-fingerprint") or None
 
-    def identify(self, request_id: str = "") -> None:
-        """Set the call's session and its id, which is the metadata's, or else this one, or else random."""
-        set_request_context({"x-request-id": request_id or uuid.uuid4().hex} | self.metadata)
+    def identify(self, request_id: str) -> None:
+        """Take the call's id from its message, unless its metadata has given one."""
+        if request_id and "x-request-id" not in self.metadata:
+            self.request.id = loggable_id(request_id)
 
     async def send_headers(self, headers: dict[str, str]) -> None:
         """Send the reply's headers as metadata, with the request's id and what has been ignored."""
+        headers = headers | ignored_headers(self.request)
         pairs = [(key.lower(), value) for key, value in headers.items() if value]
-        pairs += [(key.decode(), value.decode()) for key, value in current_ignored.get().headers()]
-        await self.context.send_initial_metadata((*pairs, ("x-request-id", current_request_id.get())))
+        await self.context.send_initial_metadata((*pairs, ("x-request-id", self.request.id)))
 
     async def send(self, reply: Message) -> None:
         try:
@@ -80,12 +81,10 @@ class CallRunner:
         """
 
         async def answer(call: Call) -> None:
-            call.identify()
-            current_ignored.set(IgnoredInputs(self._gateway.config.strict_requests))
             data: bytes | None = b""
             if needs_key:
-                current_caller.set(caller := self._keys.authenticate(offered_keys(call.metadata)))
-                await self._gateway.count_request(caller)
+                caller = call.request.caller = self._keys.authenticate(offered_keys(call.metadata))
+                await self._gateway.count_request()
                 data = await self._reader.read(call.context, caller.id)
             if data is None:
                 raise InvalidRequest("The call has no request message.")
@@ -105,7 +104,8 @@ class CallRunner:
             await asyncio.wait(self._open)
 
     async def _run(self, name: str, answer: Callable[[Call], Awaitable[None]], context: Context) -> None:
-        call, code, arrival = Call(context), grpc.StatusCode.CANCELLED, time.monotonic()
+        call = Call(context, self._gateway.config.strict_requests)
+        code, arrival = grpc.StatusCode.CANCELLED, time.monotonic()
         self._open.add(ended := asyncio.get_running_loop().create_future())
         try:
             await answer(call)
@@ -121,5 +121,5 @@ class CallRunner:
             self._open.remove(ended)
             ended.set_result(None)
             milliseconds = 1000 * (time.monotonic() - arrival)
-            logger.info("%s -- gRPC %s %s %.1fms", current_request_id.get(), name, code.name, milliseconds)
+            logger.info("%s -- gRPC %s %s %.1fms", call.request.id, name, code.name, milliseconds)
         context.set_trailing_metadata(tuple(call.trailers.items()))

@@ -3,7 +3,8 @@
 from app.errors import InvalidRequest, ModelIdentityMismatch, ModelNotFound, ModelNotLoaded, ModelUnavailable
 from app.gateway.gateway import Gateway
 from app.messages import Target
-from app.registry.keys import ANONYMOUS, current_caller
+from app.registry.context import current_request
+from app.registry.keys import ANONYMOUS
 from app.registry.selections import LoadedName, Selection
 
 _MAX_NAMES_IN_ERROR = 8
@@ -17,7 +18,7 @@ class ModelSelector:
 
     async def load(self, name: str, by_localai: bool) -> None:
         """Select a name, or raise if the caller cannot be served by it."""
-        view, caller = self._gateway.view, current_caller.get()
+        view, caller = self._gateway.view, current_request().caller
         target = view.with_weights(await self._gateway.resolve(Target(name)))  # a broken adapter raises
         deployment = view.deployment_of(target.model)
         if (state := view.states[deployment]).phase == "failed" and not state.replicas:
@@ -29,10 +30,10 @@ class ModelSelector:
 
     async def free(self, name: str | None) -> Selection:
         """Undo one load, and return what is left."""
-        return await self._gateway.registry.storage.selections.free(current_caller.get().id, name)
+        return await self._gateway.registry.storage.selections.free(current_request().caller.id, name)
 
     async def selection(self) -> Selection:
-        return await self._gateway.registry.storage.selections.get(current_caller.get().id)
+        return await self._gateway.registry.storage.selections.get(current_request().caller.id)
 
     async def choose(self, kind: str, named: str | None, identity: str) -> str:
         """Return the name that a call for a model of this kind goes to. It is never other than `identity`."""

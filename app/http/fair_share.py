@@ -12,7 +12,7 @@ from app.gateway.turns import Pacer, Turns
 from app.http.errors import error_response, route_path
 from app.http.guard import OPEN_ROUTES
 from app.http.uploads import is_upload
-from app.registry.keys import current_caller
+from app.registry.context import current_request
 
 _READS_AT_ONCE, _UPLOADS_AT_ONCE = 2, 16  # of one caller
 _READ_SHARE = 0.5  # of the time, which one caller's GET requests may take
@@ -32,7 +32,7 @@ class FairShareMiddleware:
         if scope["type"] != "http" or route_path(scope) in OPEN_ROUTES:
             await self._app(scope, receive, send)
             return
-        caller = current_caller.get()
+        caller = current_request().caller
         async with AsyncExitStack() as turn:
 
             async def end_turn_and_send(message: Message) -> None:
@@ -40,7 +40,7 @@ class FairShareMiddleware:
                 await send(message)
 
             try:
-                await scope["app"].state.gateway.count_request(caller)
+                await scope["app"].state.gateway.count_request()
                 if scope["method"] == "GET":
                     await turn.enter_async_context(self._turn_to_read(caller.id))
                 elif is_upload(scope):

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import AsyncExitStack, suppress
 
 from fastapi import Request
+from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -12,9 +13,10 @@ from app.http.admin.unknown_input import refuse_unknown_input
 from app.http.bodies import BodyReader
 from app.http.errors import error_response, route_path
 from app.http.uploads import is_upload
-from app.protocol.headers import CLIENT_TIMEOUT_S, offered_keys, set_request_context
-from app.protocol.ignored import IgnoredInputs, current_ignored
-from app.registry.keys import ApiKeys, current_caller
+from app.protocol.headers import CLIENT_TIMEOUT_S, begin_request, offered_keys
+from app.protocol.ignored import ignored_headers
+from app.registry.context import current_request
+from app.registry.keys import ApiKeys
 
 OPEN_ROUTES = ("/health", "/ready")  # probes carry no key
 BATCH_CALLER = "roundhouse.batch_caller"  # in the ASGI scope of a batch's line, which has no host and no key
@@ -38,14 +40,16 @@ class GuardMiddleware:
             return
         request = Request(scope, receive)
         # Serve adds `X-Request-Id` if the client did not, and repeats it in the reply.
-        set_request_context(request.headers)
+        context = begin_request(request.headers, self._strict)
         if route_path(scope) in OPEN_ROUTES:  # they answer at once, and read no body
             await self._app(scope, receive, send)
             return
         async with AsyncExitStack() as stack:
             try:
-                offered = offered_keys(request.headers)
-                current_caller.set(scope.get(BATCH_CALLER) or self._keys.authenticate(offered))
+                context.is_offline = BATCH_CALLER in scope
+                context.caller = scope.get(BATCH_CALLER) or self._keys.authenticate(
+                    offered_keys(request.headers)
+                )
                 if is_upload(scope):  # its route reads the body, within limits of its own
                     await self._app(scope, receive, send)
                     return
@@ -61,11 +65,9 @@ class GuardMiddleware:
     async def _serve_while_connected(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         """Run the route until the client disconnects. Serve does so too, but a header can switch that off."""
 
-        current_ignored.set(ignored := IgnoredInputs(self._strict))
-
         async def send_with_timeout(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], *ignored.headers()]
+                MutableHeaders(scope=message).update(ignored_headers(current_request()))
             timer = asyncio.get_running_loop().call_later(CLIENT_TIMEOUT_S, handler.cancel)
             try:
                 await send(message)
@@ -95,5 +97,5 @@ async def _cancel_and_wait(handler: asyncio.Future[None]) -> None:
 
 async def require_admin(request: Request) -> None:
     """A FastAPI dependency that raises unless the request has the admin key, and only input that is known."""
-    request.app.state.keys.check_admin(current_caller.get())
+    request.app.state.keys.check_admin(current_request().caller)
     await refuse_unknown_input(request)

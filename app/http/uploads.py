@@ -16,7 +16,7 @@ from app.gateway.gateway import Gateway
 from app.http.errors import route_path
 from app.http.forms import FormPart, read_form
 from app.protocol.headers import CLIENT_TIMEOUT_S
-from app.registry.keys import current_caller
+from app.registry.context import current_request
 
 _CHUNK_BYTES, _MAX_FIELDS = 2**20, 32
 _UPLOAD_ROUTES = re.compile(r"POST /v1/files|PUT /v1/(adapters|routers)/.*")
@@ -46,7 +46,7 @@ async def receive_upload(request: Request, gateway: Gateway, max_files: int) -> 
     """Receive a form's files, or a body that is one file. What the block does not use is deleted after it."""
     request = Request(request.scope, _with_limits(request, gateway.config.max_upload_mib))
     is_stored_file = route_path(request.scope) == "/v1/files"
-    writer = _UploadWriter(gateway, current_caller.get().id if is_stored_file else None, max_files)
+    writer = _UploadWriter(gateway, current_request().caller.id if is_stored_file else None, max_files)
     upload, content_type = writer.upload, request.headers.get("Content-Type", "")
     try:
         if content_type.lower().startswith("multipart/"):

@@ -9,7 +9,6 @@ from app.messages.base import (
     Result,
     Target,
     UnaryRequest,
-    current_request_id,
 )
 from app.messages.encoders import (
     Classification,
@@ -22,6 +21,7 @@ from app.messages.encoders import (
 )
 from app.messages.generation import (
     EFFORT_BUDGETS,
+    Attempt,
     ChatPrompt,
     Constraint,
     Delta,
@@ -47,6 +47,7 @@ __all__ = [
     "Accepted",
     "AdapterFiles",
     "AdapterState",
+    "Attempt",
     "BaseIdentity",
     "ChatPrompt",
     "Classification",
@@ -77,5 +78,4 @@ __all__ = [
     "ToolChoice",
     "TrialLoadRequest",
     "UnaryRequest",
-    "current_request_id",
 ]

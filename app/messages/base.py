@@ -1,13 +1,11 @@
 """What every request has: the model and the weights that it expects."""
 
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import ClassVar, Generic, Literal, TypeVar
 
 from app.errors import ModelIdentityMismatch
 
 Result = TypeVar("Result")
-current_request_id: ContextVar[str] = ContextVar("request_id", default="")  # set where a request comes in
 
 
 @dataclass(frozen=True)

@@ -96,6 +96,15 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class Attempt:
+    """The gateway's state of a generation, as of one call to a replica."""
+
+    number: int = 0  # how many calls have failed before this one
+    progress: dict[int, Progress] = field(default_factory=dict)  # by choice, when it is resumed
+    is_overloaded: bool = False  # whether requests were queueing for its model when it was sent
+
+
+@dataclass(frozen=True)
 class GenerateRequest:
     """A request for `n` choices of each prompt, numbered prompt by prompt and all from the same weights."""
 
@@ -129,10 +138,7 @@ class GenerateRequest:
     truncation_side: Literal["left", "right"] = "left"  # the side that is cut off
     prompt_logprobs: int | None = None
     return_token_ids: bool = False
-    # The gateway sets these.
-    progress: dict[int, Progress] = field(default_factory=dict)  # by choice, when it is resumed
-    attempt: int = 0
-    is_overloaded: bool = False  # whether requests were queueing for its model when it was sent
+    attempt: Attempt = field(default_factory=Attempt)  # set by the gateway; all the rest is the client's
 
     @property
     def prompts(self) -> tuple[Prompt, ...]:

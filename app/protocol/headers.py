@@ -5,17 +5,26 @@ from urllib.parse import quote
 
 from app.errors import RateLimited, RemoteError, RoundhouseError, http_status
 from app.gateway.routing import RouteDecision
-from app.messages import Classification, Embeddings, Scores, current_request_id
-from app.registry.view import current_session
+from app.messages import Classification, Embeddings, Scores
+from app.registry.context import RequestContext
 
 CLIENT_TIMEOUT_S = 60.0  # for a client that neither sends nor reads
 _SESSION_HEADERS = ("x-session-id", "session-id", "session_id", "x-claude-code-session-id")
 
 
-def set_request_context(headers: Mapping[str, str]) -> None:
-    """Set the current request's id and session from its headers."""
-    current_request_id.set(quote(headers.get("x-request-id", "")[:128], safe=":"))
-    current_session.set(next(filter(None, map(headers.get, _SESSION_HEADERS)), None))
+def begin_request(headers: Mapping[str, str], is_strict: bool) -> RequestContext:
+    """Create the context of a request that has just come in, and make it the current one."""
+    session = next(filter(None, map(headers.get, _SESSION_HEADERS)), None)
+    context = RequestContext(
+        loggable_id(headers.get("x-request-id", "")), session=session, is_strict=is_strict
+    )
+    context.activate()
+    return context
+
+
+def loggable_id(request_id: str) -> str:
+    """Return a client's id for its request as one short word."""
+    return quote(request_id[:128], safe=":")
 
 
 def offered_keys(headers: Mapping[str, str]) -> list[bytes]:

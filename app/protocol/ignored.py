@@ -13,46 +13,35 @@ With `strict_requests`, whatever would be named in `X-Ignored` is refused instea
 
 import difflib
 from collections.abc import Collection
-from contextvars import ContextVar
-from dataclasses import dataclass, field
 from urllib.parse import quote
 
 from app.errors import InvalidRequest
+from app.registry.context import RequestContext, current_request
 
 _MAX_NAMES = 32  # in the header, which proxies limit
 _MAX_NAME_LENGTH = 100
 _MISSPELLING_SIMILARITY = 0.85  # `temprature` is a misspelling of `temperature`, and `top_a` none of `top_p`
 
 
-@dataclass
-class IgnoredInputs:
-    """The parts of one request that it is answered without."""
-
-    strict: bool
-    names: dict[str, None] = field(default_factory=dict)
-
-    def headers(self) -> list[tuple[bytes, bytes]]:
-        """Return the ASGI header that names them, if there are any."""
-        quoted = [quote(name, safe="$:/", errors="replace") for name in self.names]
-        return [(b"x-ignored", ", ".join(quoted).encode())] if quoted else []
-
-
-current_ignored: ContextVar[IgnoredInputs] = ContextVar("ignored_inputs")  # set where a request comes in
+def ignored_headers(context: RequestContext) -> dict[str, str]:
+    """Return the header that names a request's ignored inputs, if there are any."""
+    quoted = [quote(name, safe="$:/", errors="replace") for name in context.ignored]
+    return {"x-ignored": ", ".join(quoted)} if quoted else {}
 
 
 def ignore(name: str, reason: str = "this server does not support it") -> None:
     """Go on without a part of the current request, or refuse the request if the server is strict."""
-    ignored, name = current_ignored.get(), name[:_MAX_NAME_LENGTH]
-    if ignored.strict:
+    context, name = current_request(), name[:_MAX_NAME_LENGTH]
+    if context.is_strict:
         message = f"{name!a} would be ignored, because {reason}, and `strict_requests` is on."
         raise InvalidRequest(message, ascii(name)[1:-1])
-    if len(ignored.names) < _MAX_NAMES:
-        ignored.names[name] = None
+    if len(context.ignored) < _MAX_NAMES:
+        context.ignored[name] = None
 
 
 def ignore_unknown_key(key: str, known: Collection[str]) -> None:
     """Go on without an unknown key, unless it looks like a misspelling of a known one."""
-    key, names = key[:_MAX_NAME_LENGTH], current_ignored.get().names
+    key, names = key[:_MAX_NAME_LENGTH], current_request().ignored
     if key in names or len(names) == _MAX_NAMES:  # comparing spellings is too slow to do for every message
         return
     by_letters = {_letters(name): name for name in known}

@@ -18,7 +18,7 @@ from pydantic import (
 
 from app.errors import InvalidRequest
 from app.protocol.ignored import ignore, ignore_unknown_key
-from app.registry.view import current_session
+from app.registry.context import current_request
 
 T = TypeVar("T")
 _MAX_UNKNOWN_KEYS = 64  # in one object
@@ -128,13 +128,13 @@ class RequestBody(RequestObject):
     @classmethod
     def _note_session(cls, data: Any) -> Any:
         """Take the session that an alias sticks to from the body, if no header has named one."""
-        if isinstance(data, dict) and current_session.get() is None:
+        if isinstance(data, dict) and (context := current_request()).session is None:
             metadata = data.get("metadata")
             anthropic_user = metadata.get("user_id") if isinstance(metadata, dict) else None
             keys = "session_id", "user", "safety_identifier", "prompt_cache_key"
             names = [*map(data.get, keys), anthropic_user]
-            current_session.set(
-                next((str(name) for name in names if name and isinstance(name, str | int)), None)
+            context.session = next(
+                (str(name) for name in names if name and isinstance(name, str | int)), None
             )
         return data
 

@@ -5,7 +5,6 @@ import ipaddress
 import secrets
 import socket
 from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass
 
 from app.config import Config, unversioned
@@ -26,7 +25,6 @@ class Caller:
 
     name: str = ANONYMOUS
     key: TeamKey | None = None
-    is_batch: bool = False  # whether the request is a line of one of their batches
 
     @property
     def id(self) -> str:
@@ -53,9 +51,6 @@ class Caller:
             raise ModelNotAllowed(
                 f"The key '{self.name}' may not use {model[:200]!r}. It may use: {listed}.", "model"
             )
-
-
-current_caller: ContextVar[Caller] = ContextVar("caller", default=Caller())  # noqa: B039  (it is frozen)
 
 
 def new_secret() -> str:

@@ -5,23 +5,20 @@ import math
 import random
 import time
 from collections.abc import Mapping
-from contextvars import ContextVar
 from dataclasses import replace
 from typing import TypeVar
 
 from app.config import Config, Routing, unversioned
 from app.errors import LoadError, ModelNotFound
-from app.messages import ChatPrompt, ModelInfo, Target, current_request_id
+from app.messages import ChatPrompt, ModelInfo, Target
 from app.registry.catalog import AliasWeights, Catalog
-from app.registry.keys import current_caller
+from app.registry.context import current_request
 from app.registry.state import ModelState, RegistrySnapshot, RequestCounts
 from app.sources.adapter_files import adapter_fingerprint
 from app.sources.digests import steered_fingerprint
 
 PromptT = TypeVar("PromptT")
 _MAX_NAMES_IN_ERROR = 50
-# A request's user or conversation, if it names one. An alias gives all of its requests the same target.
-current_session: ContextVar[str | None] = ContextVar("session", default=None)
 
 
 class RegistryView:
@@ -80,7 +77,7 @@ class RegistryView:
         for name, adapter in self.catalog.adapters.items():
             if adapter.digest and adapter.base in groups:
                 groups[adapter.base].append(name)
-        caller = current_caller.get()
+        caller = current_request().caller
         granted = caller.key.models or () if caller.key else ()
         versions = [name for name in granted if name != unversioned(name) and self.is_servable(name)]
         names = (name for group in [*groups.values(), self.catalog.aliases] for name in group)
@@ -89,7 +86,7 @@ class RegistryView:
     def first_of_kind(self, kind: str) -> str | None:
         """The config's first model of a kind that the caller may use."""
         names = (name for name, model in self.config.models.items() if model.kind == kind)
-        return next(filter(current_caller.get().may_use, names), None)
+        return next(filter(current_request().caller.may_use, names), None)
 
     def is_servable(self, name: str) -> bool:
         adapter = self.catalog.adapter(name)
@@ -154,7 +151,9 @@ class RegistryView:
             for name in filter(self.is_servable, weights):
                 if self.fingerprint(name) == target.fingerprint:
                     return Target(name, target.fingerprint, alias=alias)
-        return Target(choose_target(alias, weights, current_session.get()), target.fingerprint, alias=alias)
+        return Target(
+            choose_target(alias, weights, current_request().session), target.fingerprint, alias=alias
+        )
 
     def with_weights(self, target: Target, check_fingerprint: bool = True) -> Target:
         """Add the files of the adapter that a target names, if any, and the fingerprint to expect."""
@@ -162,7 +161,7 @@ class RegistryView:
         adapter = self.catalog.adapter(target.model)
         if adapter and not adapter.files:
             raise LoadError(f"Adapter '{target.model}': {adapter.error}")
-        return Target(target.model, fingerprint, adapter.files if adapter else None, current_request_id.get())
+        return Target(target.model, fingerprint, adapter.files if adapter else None, current_request().id)
 
 
 def choose_target(alias: str, weights: AliasWeights, session: str | None) -> str:

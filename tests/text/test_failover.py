@@ -130,7 +130,7 @@ def test_suspects_share_one_wait_for_a_replacement():
         waits = 0
 
         async def generate(self, request):
-            if not request.attempt:
+            if not request.attempt.number:
                 yield Started("abc", 1, 0)
                 raise ReplicaLost("lost")
             await asyncio.sleep(0.6)  # far longer than the time between the five losses

@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 from app.errors import LoadError
 from app.kernels.cpu.backend import CpuKernels
-from app.messages import Progress
+from app.messages import Attempt, Progress
 from tests.checkpoints import SMOLLM, save_adapter
 from tests.models.families import RECURRENT, save_family
 from tests.models.parity import expected
@@ -78,7 +78,9 @@ def test_after_preemption_and_after_a_failover(start, models, family):
     model.check(answers := both(generator))
     assert generator.stats()["preemptions"] > 0
 
-    resumed = request("a", max_tokens=NEW_TOKENS, progress={0: Progress(answers[1].tokens[:17])})
+    resumed = request(
+        "a", max_tokens=NEW_TOKENS, attempt=Attempt(progress={0: Progress(answers[1].tokens[:17])})
+    )
     assert (
         alone(start(model.base, model.adapters, kv_cache_gb=0.01), resumed).tokens == answers[1].tokens[17:]
     )

@@ -17,7 +17,7 @@ from app.http.guard import require_admin
 from app.http.inputs import GatewayDep
 from app.http.replies import Json
 from app.protocol.objects import RequestBody
-from app.registry.keys import current_caller
+from app.registry.context import current_request
 from app.sources.records import normalize_label
 
 router = APIRouter(tags=["Routing"])
@@ -39,7 +39,7 @@ class FeedbackRequest(RequestBody):
 @router.post("/v1/feedback", dependencies=[Depends(refuse_unknown_input)])
 async def give_feedback(body: FeedbackRequest, gateway: GatewayDep) -> Json:
     """Label the decision that a reply's `X-Decision-Id` names. A key can label only its own decisions."""
-    owner, label = current_caller.get().visible_owner, body.label and body.label.strip()
+    owner, label = current_request().caller.visible_owner, body.label and body.label.strip()
     if body.label and not label:
         raise InvalidRequest(f"The label is blank. Give a label, '{OUT_OF_SCOPE}', or null.", "label")
     known = [each for name in gateway.config.routers for each in _labels(gateway, name)]

@@ -16,7 +16,7 @@ from app.http.replies import Json
 from app.messages import AdapterState, ModelInfo
 from app.metrics import Labels, Meter, SampleKey, to_prometheus
 from app.registry.catalog import AdapterEntry
-from app.registry.keys import current_caller
+from app.registry.context import current_request
 from app.registry.state import ModelState
 
 router = APIRouter(tags=["Status"])
@@ -51,7 +51,7 @@ async def ready(gateway: GatewayDep) -> Json:
 async def status(gateway: GatewayDep) -> Json:
     """Describe the models. A key that is limited to some sees those, and its adapters' generators."""
     view, catalog = gateway.view, gateway.view.catalog
-    caller, names = current_caller.get(), view.names
+    caller, names = current_request().caller, view.names
     owners = {view.deployment_of(name) for name in names if name not in catalog.aliases}
     described = {name: _describe(gateway, name) for name in view.states if name in owners}
     rest = {
@@ -90,7 +90,7 @@ async def _render(samples: Iterable[tuple[SampleKey, float]]) -> AsyncIterator[b
     series = defaultdict[tuple[str, Labels], dict[SampleKey, float]](dict)
     for key, value in samples:
         series[key[:2]][key] = value
-    may_use = current_caller.get().may_use
+    may_use = current_request().caller.may_use
     visible = [
         key for key in series if all(may_use(name) for label, name in key[1] if label in _MODEL_LABELS)
     ]
@@ -110,7 +110,7 @@ def _describe(gateway: Gateway, name: str) -> dict[str, Any]:
     config, state, routing = view.config.models[name], view.states[name], view.routing(name)
     running, queued = view.total_requests(name, gateway.request_counts())
     info = asdict(state.info) if state.info else dict.fromkeys(field.name for field in fields(ModelInfo))
-    may_use = current_caller.get().may_use
+    may_use = current_request().caller.may_use
     adapters = {
         key: each for key, each in view.catalog.adapters.items() if each.base == name and may_use(key)
     }

@@ -18,8 +18,9 @@ from app.http.replies import Json
 from app.protocol.objects import FailFastList, RequestBody
 from app.registry.catalog import TeamKey
 from app.registry.changes import AddKey, RevokeKey
+from app.registry.context import current_request
 from app.registry.etags import key_etag
-from app.registry.keys import RESERVED_NAMES, current_caller, key_digest, new_secret
+from app.registry.keys import RESERVED_NAMES, key_digest, new_secret
 
 router = APIRouter(tags=["Teams"])
 _ADMIN_ONLY = [Depends(require_admin)]
@@ -76,7 +77,7 @@ async def usage(
     model: str | None = None,
 ) -> Json:
     """Return the requests and tokens of each key, model and day in UTC. Only the admin sees others' keys."""
-    caller = current_caller.get()
+    caller = current_request().caller
     if not caller.is_admin:
         if key not in (None, caller.name):
             raise Forbidden(f"The key '{caller.name}' may see only its own usage.", "key")

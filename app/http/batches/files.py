@@ -11,8 +11,8 @@ from app.errors import InvalidRequest
 from app.http.inputs import GatewayDep
 from app.http.replies import Json
 from app.http.uploads import multipart_schema, receive_upload
+from app.registry.context import current_request
 from app.registry.files import CHUNK_BYTES, StoredFile
-from app.registry.keys import current_caller
 
 router = APIRouter(tags=["Batches"])
 _FORM = multipart_schema(
@@ -39,7 +39,7 @@ async def create_file(request: Request, gateway: GatewayDep) -> Json:
         purpose, ttl = upload.fields.get("purpose", "batch")[:64], upload.fields.get(_TTL_FIELD)
         if ttl is not None and not (ttl.isascii() and ttl.isdigit() and len(ttl) < 10 and int(ttl)):
             raise InvalidRequest(f"'{_TTL_FIELD}' must be a whole number above 0.", "expires_after")
-        owner, ttl_s = current_caller.get().id, int(ttl) if ttl else None
+        owner, ttl_s = current_request().caller.id, int(ttl) if ttl else None
         file = await gateway.registry.storage.files.add_upload(owner, upload.id, filename, purpose, ttl_s)
     return Json(_describe(file))
 
@@ -53,7 +53,7 @@ async def list_files(
     order: Literal["asc", "desc"] = "desc",
 ) -> Json:
     """List the caller's files."""
-    owner = current_caller.get().visible_owner
+    owner = current_request().caller.visible_owner
     files = await gateway.registry.storage.files.page(owner, purpose, after, limit + 1, order == "asc")
     return page(list(map(_describe, files)), limit)
 
@@ -62,14 +62,14 @@ async def list_files(
 async def retrieve_file(file_id: str, gateway: GatewayDep) -> Json:
     """Describe a file."""
     return Json(
-        _describe(await gateway.registry.storage.files.get(current_caller.get().visible_owner, file_id))
+        _describe(await gateway.registry.storage.files.get(current_request().caller.visible_owner, file_id))
     )
 
 
 @router.get("/v1/files/{file_id}/content")
 async def download_file(file_id: str, gateway: GatewayDep) -> Response:
     """Return a file's content."""
-    file = await gateway.registry.storage.files.get(current_caller.get().visible_owner, file_id)
+    file = await gateway.registry.storage.files.get(current_request().caller.visible_owner, file_id)
     first = await gateway.registry.storage.files.read(file, 0)  # so that a missing file is still a 404
 
     async def chunks() -> AsyncIterator[bytes]:
@@ -84,7 +84,7 @@ async def download_file(file_id: str, gateway: GatewayDep) -> Response:
 @router.delete("/v1/files/{file_id}")
 async def delete_file(file_id: str, gateway: GatewayDep) -> Json:
     """Delete a file."""
-    await gateway.registry.storage.files.delete(current_caller.get().visible_owner, file_id)
+    await gateway.registry.storage.files.delete(current_request().caller.visible_owner, file_id)
     return Json({"id": file_id, "object": "file", "deleted": True})
 
 

@@ -14,7 +14,7 @@ from app.http.replies import Json
 from app.protocol.objects import RequestBody, RequestObject
 from app.registry.batches.input_file import route_of
 from app.registry.batches.records import Batch, Status
-from app.registry.keys import current_caller
+from app.registry.context import current_request
 
 router = APIRouter(tags=["Batches"])
 ENDPOINTS = (
@@ -48,7 +48,7 @@ async def create_batch(body: CreateBatchRequest, gateway: GatewayDep) -> Json:
     endpoint = next((each for each in ENDPOINTS if route_of(each) == route_of(body.endpoint)), None)
     if endpoint is None:
         raise InvalidRequest(f"'endpoint' must be one of {', '.join(ENDPOINTS)}.", "endpoint")
-    caller, now, window = current_caller.get(), int(time.time()), body.completion_window
+    caller, now, window = current_request().caller, int(time.time()), body.completion_window
     batch = Batch(
         id=f"batch_{uuid.uuid4().hex}",
         owner=caller.id,
@@ -72,7 +72,7 @@ async def list_batches(
 ) -> Json:
     """List the caller's batches, newest first."""
     batches = await gateway.registry.storage.batches.page(
-        current_caller.get().visible_owner, after, limit + 1
+        current_request().caller.visible_owner, after, limit + 1
     )
     return page(list(map(_describe, batches)), limit)
 
@@ -81,7 +81,9 @@ async def list_batches(
 async def retrieve_batch(batch_id: str, gateway: GatewayDep) -> Json:
     """Return a batch's status and progress."""
     return Json(
-        _describe(await gateway.registry.storage.batches.get(current_caller.get().visible_owner, batch_id))
+        _describe(
+            await gateway.registry.storage.batches.get(current_request().caller.visible_owner, batch_id)
+        )
     )
 
 
@@ -89,7 +91,9 @@ async def retrieve_batch(batch_id: str, gateway: GatewayDep) -> Json:
 async def cancel_batch(batch_id: str, gateway: GatewayDep) -> Json:
     """Stop a batch. Its output file has the results so far."""
     return Json(
-        _describe(await gateway.registry.storage.batches.cancel(current_caller.get().visible_owner, batch_id))
+        _describe(
+            await gateway.registry.storage.batches.cancel(current_request().caller.visible_owner, batch_id)
+        )
     )
 
 

@@ -100,7 +100,7 @@ class BatchRunner:
 
     async def _run_line(self, line: Line) -> LineResult:
         """Send a line until it has an answer. It waits out a 429 for as long as that takes."""
-        caller = Caller(line.caller, self._view.catalog.keys.get(line.owner), is_batch=True)
+        caller = Caller(line.caller, self._view.catalog.keys.get(line.owner))
         request_id, retry_waits_s = f"req_{uuid.uuid4().hex}", list(_RETRY_WAITS_S)
         while True:
             reply = await self._send(line, caller, request_id)

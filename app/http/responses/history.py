@@ -14,7 +14,7 @@ from app.http.inputs import GatewayDep
 from app.http.responses.items import ConversationItem, ItemReference
 from app.http.responses.request import ResponsesRequest
 from app.protocol.fields import MAX_MESSAGES
-from app.registry.keys import current_caller
+from app.registry.context import current_request
 from app.registry.responses import StoredResponse
 from app.registry.storage import ResponseClient
 
@@ -87,7 +87,7 @@ def _parse(items: list[bytes]) -> list[ConversationItem]:
 
 async def _get_history(gateway: GatewayDep) -> ResponseHistory:
     return ResponseHistory(
-        gateway.registry.storage.responses, current_caller.get().id, bool(gateway.config.response_store)
+        gateway.registry.storage.responses, current_request().caller.id, bool(gateway.config.response_store)
     )
 
 
