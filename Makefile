@@ -1,6 +1,6 @@
 PYTHON ?= python3
 CONFIG ?= serve_config.yaml
-SCENARIOS ?= ramp overload kills soak
+SCENARIOS ?= ramp overload soak
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 INSTALLED := .venv/.installed
@@ -20,7 +20,7 @@ test-slow: browser $(NODE_MODULES) $(HARNESS)
 	$(PYTEST) -m slow
 
 scenarios: $(INSTALLED)
-	$(BIN)/python -m benchmarks.cluster $(SCENARIOS)
+	$(BIN)/python -m benchmarks cluster $(SCENARIOS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

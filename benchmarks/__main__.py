@@ -1,64 +1,32 @@
-"""Roundhouse against a peer on the same weights and cores, then each feature against its absence."""
+"""Runs a benchmark. `python -m benchmarks NAME --help` describes it, and lists its options."""
 
 import argparse
-import asyncio
-import re
-import shlex
-from pathlib import Path
+import sys
+from importlib import import_module
 
-from benchmarks import report
-from benchmarks.contenders import Contender, LlamaServer, Roundhouse, Running
-from benchmarks.llama_cpp import LlamaCpp
-from benchmarks.versus_itself import EXPERIMENTS
-from benchmarks.versus_peer import ROWS, compare
-
-
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    peer = parser.add_mutually_exclusive_group()
-    peer.add_argument(
-        "--llama-server",
-        type=Path,
-        metavar="PATH",
-        help="a natively built llama-server, with llama-quantize beside it",
-    )
-    peer.add_argument("--url", help=f"{Running.__doc__} Choose the rows that it can serve with --only.")
-    parser.add_argument(
-        "--llama-source", type=Path, metavar="DIR", help="its source, for the GGUF converters"
-    )
-    parser.add_argument(
-        "--llama-options", type=shlex.split, default=[], metavar="TEXT", help="more flags for it"
-    )
-    parser.add_argument("--only", default="", metavar="REGEX", help="run the rows whose titles match")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--plot", type=Path, metavar="PNG")
-    arguments = parser.parse_args()
-    if arguments.llama_server and not arguments.llama_source:
-        parser.error("--llama-server needs --llama-source")
-    return arguments
-
-
-async def main(arguments: argparse.Namespace) -> None:
-    llama_cpp = LlamaCpp(arguments.llama_server, arguments.llama_source) if arguments.llama_server else None
-    contenders: list[Contender] = [Roundhouse(llama_cpp)]
-    if llama_cpp:
-        contenders.append(LlamaServer(llama_cpp, arguments.llama_options))
-    if arguments.url:
-        contenders.append(Running(arguments.url))
-
-    rows = [row for row in ROWS if re.search(arguments.only, row.title) and (llama_cpp or not row.setup.gguf)]
-    compared = {}
-    async for row, results in compare(rows, contenders, arguments.repeats):
-        compared[row.title] = results
-        print(report.table(row.title, results), flush=True)
-    if arguments.plot:
-        report.plot(compared, arguments.plot)
-
-    for title, experiment in EXPERIMENTS.items():
-        if re.search(arguments.only, title):
-            repeats = [figures async for figures in experiment(arguments.repeats)]
-            print(report.table(title, {Roundhouse.name: repeats}), flush=True)
-
+# Each module has `main(parser)`. Only the chosen one is imported, as `gpu` must run without Ray.
+MODULES = {
+    "compare": "compare",
+    "versus-peft": "versus_peft",
+    "startup": "startup",
+    "isolation": "isolation",
+    "teams": "teams",
+    "cluster": "cluster",
+    "hosts": "hosts.scenario",
+    "roofline": "roofline",
+    "quality": "quality",
+    "pipeline": "pipeline",
+    "steering": "steering",
+    "templates": "templates",
+    "router": "router",
+    "router-runtimes": "router_runtimes",
+    "gpu": "gpu.__main__",
+}
 
 if __name__ == "__main__":
-    asyncio.run(main(parse_arguments()))
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("name", choices=MODULES, metavar="NAME", help=", ".join(MODULES))
+    name = parser.parse_args(sys.argv[1:2]).name
+    del sys.argv[1]
+    module = import_module(f"benchmarks.{MODULES[name]}")
+    module.main(argparse.ArgumentParser(prog=f"{parser.prog} {name}", description=module.__doc__))

@@ -7,16 +7,15 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 
-import httpx
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from app.kernels.cpu.expert_files import SUFFIX
 from app.sources import cache_folder
 from benchmarks.inputs import GRANITE, GRANITE_MOE, Words, random_expert_adapters
-from benchmarks.load import Body, Client
 from benchmarks.servers import application, generator, roundhouse
 from benchmarks.workloads import TOKENS_OUT, Figures, Generate
+from tests.load import Body, Client, call
 from tests.servers import replicas_among
 
 EXPERTS_GB = 24 * 32 * 3 * 1024 * 512 * 8.5 / 8 / 2**30  # all of the Granite MoE's, in int8
@@ -89,27 +88,26 @@ def expert_cache(share: float) -> Callable[[int], AsyncIterator[Figures]]:
         model = generator(GRANITE_MOE, expert_cache_gb=share * EXPERTS_GB, quantization="int8")
         with roundhouse(application({"base": model})) as server, _without_page_cache():
             [replica] = replicas_among(server.processes, "base")
-            with httpx.Client(base_url=server.url.removesuffix("/v1"), timeout=600, trust_env=False) as http:
+            root = server.url.removesuffix("/v1")
 
-                def counters() -> list[float]:
-                    time.sleep(2)  # for the replica's next report
-                    engine = http.get("/status").json()["models"]["base"]["engine"]
-                    return [engine["expert_hits"], engine["expert_misses"], replica.io_counters().read_bytes]
+            def counters() -> list[float]:
+                time.sleep(2)  # for the replica's next report
+                engine = call("GET", f"{root}/status").json()["models"]["base"]["engine"]
+                return [engine["expert_hits"], engine["expert_misses"], replica.io_counters().read_bytes]
 
-                for repeat in range(repeats):
-                    messages = [{"role": "user", "content": QUESTIONS[repeat % len(QUESTIONS)]}]
-                    body = {"model": "base", "messages": messages, "temperature": 0, "max_tokens": TOKENS_OUT}
-                    before, began = counters(), time.perf_counter()
-                    reply = http.post("/v1/chat/completions", json=body | {"ignore_eos": True})
-                    seconds = time.perf_counter() - began
-                    reply.raise_for_status()
-                    hits, misses, nbytes = (new - old for new, old in zip(counters(), before, strict=True))
-                    yield {
-                        "tokens/s": TOKENS_OUT / seconds,
-                        "hit rate": hits / (hits + misses),
-                        "read from disk, GB/s": nbytes / seconds / 1e9,
-                        "generator's memory, GB": replica.memory_full_info().pss / 1e9,
-                    }
+            for repeat in range(repeats):
+                messages = [{"role": "user", "content": QUESTIONS[repeat % len(QUESTIONS)]}]
+                body = {"model": "base", "messages": messages, "temperature": 0, "max_tokens": TOKENS_OUT}
+                before, began = counters(), time.perf_counter()
+                call("POST", f"{root}/v1/chat/completions", json=body | {"ignore_eos": True})
+                seconds = time.perf_counter() - began
+                hits, misses, nbytes = (new - old for new, old in zip(counters(), before, strict=True))
+                yield {
+                    "tokens/s": TOKENS_OUT / seconds,
+                    "hit rate": hits / (hits + misses),
+                    "read from disk, GB/s": nbytes / seconds / 1e9,
+                    "generator's memory, GB": replica.memory_full_info().pss / 1e9,
+                }
 
     return experiment
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from benchmarks import servers
 from benchmarks.inputs import ENCODER, random_adapters
 from benchmarks.llama_cpp import LlamaCpp
-from benchmarks.load import Body
+from tests.load import Body
 from tests.servers import free_port
 
 

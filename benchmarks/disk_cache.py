@@ -8,9 +8,9 @@ from pathlib import Path
 
 from app.sources import cache_folder
 from benchmarks.inputs import SMALL, Words
-from benchmarks.load import Body, Client, Stream, completion
 from benchmarks.servers import application, generator, roundhouse
 from benchmarks.workloads import Figures
+from tests.load import Body, Client, Stream, completion
 
 PROMPT_TOKENS = 2000
 

@@ -1,5 +1,6 @@
 """What one client's heavy or abusive request costs the others, at a usual size and at ten times that."""
 
+import argparse
 import asyncio
 import json
 import multiprocessing
@@ -10,11 +11,9 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-import aiohttp
-
 from benchmarks.inputs import ENCODER, SMALL
-from benchmarks.load import completion
-from benchmarks.servers import Server, application, generator, roundhouse
+from benchmarks.servers import Server, application, generator, parse_with_settings, roundhouse
+from tests.load import Client, Stream, completion
 from tests.servers import replicas_among
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -82,7 +81,6 @@ class Bystanders:
     """A stream and a health probe, which note their longest waits, and the server's peak memory."""
 
     def __init__(self, server: Server) -> None:
-        self._url = server.url
         self._processes = [p for name in ("ingress", "base") for p in replicas_among(server.processes, name)]
         self.reset()
 
@@ -94,23 +92,19 @@ class Bystanders:
     def growth_mb(self) -> float:
         return (self._peak_bytes - self._usual_bytes) / 1e6
 
-    async def stream(self, session: aiohttp.ClientSession) -> None:
-        while True:
-            async with session.post(
-                f"{self._url}/completions", json=completion("Once", 1000, model="base")
-            ) as reply:
-                last = time.perf_counter()
-                async for _ in reply.content:
-                    self.stream_gap, last = (
-                        max(self.stream_gap, time.perf_counter() - last),
-                        time.perf_counter(),
-                    )
+    async def stream(self, client: Client) -> None:
+        def note_gap(stream: Stream) -> None:
+            last_two = stream.arrivals[-2:]
+            self.stream_gap = max(self.stream_gap, last_two[-1] - last_two[0])
 
-    async def probe(self, session: aiohttp.ClientSession) -> None:
+        while True:
+            await client.stream(completion("Once", 1000, model="base"), note_gap)
+
+    async def probe(self, client: Client) -> None:
         while True:
             began = time.perf_counter()
-            async with session.get(self._url.replace("/v1", "/health")):
-                self.health_wait = max(self.health_wait, time.perf_counter() - began)
+            await client.probe("/health")
+            self.health_wait = max(self.health_wait, time.perf_counter() - began)
             self._peak_bytes = max(self._peak_bytes, self._resident_bytes())
             await asyncio.sleep(0.02)
 
@@ -122,7 +116,7 @@ def _row(title: str, *cells: object) -> str:
     return title.ljust(44) + "".join(f"{cell:>16}" for cell in cells)
 
 
-async def main() -> None:
+async def measure() -> None:
     models = {"base": generator(SMALL), "embed": {"kind": "embedder", "source": ENCODER}}
     sender = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
     with roundhouse(application(models)) as server, sender:
@@ -132,8 +126,8 @@ async def main() -> None:
             asyncio.get_running_loop(),
         )
         await loop.run_in_executor(sender, _send, port, "3,000 content parts", 1)  # it imports this module
-        async with aiohttp.ClientSession() as session:
-            tasks = [asyncio.create_task(each(session)) for each in (bystanders.stream, bystanders.probe)]
+        async with Client(server.url) as client:
+            tasks = [asyncio.create_task(each(client)) for each in (bystanders.stream, bystanders.probe)]
             await asyncio.sleep(1)
             print(_row("", "status", "seconds", "/health, ms", "stream gap, ms", "growth, MB"))
             for name in REQUESTS:
@@ -152,5 +146,6 @@ async def main() -> None:
                 task.cancel()
 
 
-if __name__ == "__main__":
-    asyncio.run(main())
+def main(parser: argparse.ArgumentParser) -> None:
+    parse_with_settings(parser)
+    asyncio.run(measure())

@@ -1,5 +1,6 @@
-"""A model in stages against the same model whole: `python -m benchmarks.pipeline`."""
+"""The weights that each pipeline stage holds, and how far the logits are from the whole model's."""
 
+import argparse
 from contextlib import closing
 from pathlib import Path
 
@@ -19,7 +20,8 @@ from benchmarks.inputs import SMALL, Words, random_adapters
 CHUNKS = [(0, 40), (40, 63), (63, 64)]  # two of prefill, and a step of decoding
 
 
-def main() -> None:
+def main(parser: argparse.ArgumentParser) -> None:
+    parser.parse_args()
     text, [adapter] = Words(SMALL, 0).tokens(CHUNKS[-1][1]), random_adapters(SMALL, 1).values()
     with closing(_load(stages=0)) as whole:
         expected = _logits(whole, text, adapter)
@@ -54,7 +56,3 @@ def _logits(runner: ModelRunner, text: list[int], adapter: Path) -> Logits:
         spans = [Span(start, end - start, range(i * blocks, (i + 1) * blocks), loras[i]) for i in (0, 1)]
         steps.append(runner.execute_model(text[start:end] * 2, spans, list(range(2 * (end - start)))))
     return np.concatenate([step.result() for step in steps])
-
-
-if __name__ == "__main__":
-    main()

@@ -4,12 +4,10 @@ import os
 from collections.abc import AsyncIterator
 from unittest import mock
 
-import httpx
-
 from benchmarks.inputs import SMALL, Words
-from benchmarks.load import Body, Client, closed_loop, completion
 from benchmarks.servers import application, generator, roundhouse
 from benchmarks.workloads import Figures
+from tests.load import Body, Client, call, closed_loop, completion
 from tests.servers import replicas_among
 
 _ADMIN_KEY = "benchmark"
@@ -25,8 +23,9 @@ async def power_limit(repeats: int) -> AsyncIterator[Figures]:
 
             async def run(percent: int, bodies: list[Body]) -> tuple[float, list[str]]:
                 """Return the cores that the replica used, and its texts."""
-                url, admin = f"{server.url}/generators/base/power", {"Authorization": f"Bearer {_ADMIN_KEY}"}
-                httpx.put(url, json={"power_percent": percent}, headers=admin).raise_for_status()
+                call(
+                    "PUT", f"{server.url}/generators/base/power", _ADMIN_KEY, json={"power_percent": percent}
+                )
                 before = sum(replica.cpu_times()[:2])
                 streams, seconds = await closed_loop(client.stream, bodies, len(bodies))
                 return (sum(replica.cpu_times()[:2]) - before) / seconds, sorted(s.text for s in streams)

@@ -43,8 +43,7 @@ def log_probabilities(settings: Settings, windows: list[list[int]]) -> tuple[tor
     return rows, weight_nbytes(runner._decoder.modules)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.quality", description=__doc__)
+def main(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a model with 16-bit weights")
     parser.add_argument("files", nargs="*", help="quantised versions of it, such as GGUF files")
     parser.add_argument("--windows", type=int, default=4, help=f"of {WINDOW} tokens each")
@@ -67,7 +66,3 @@ def main() -> None:
             rows, figures = measure(settings | change)
             divergence = F.kl_div(rows, reference, reduction="batchmean", log_target=True)
             print(f"  {change}: {figures}, KL {divergence:.5f}", flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -75,8 +75,7 @@ def bandwidth_limit(memory: np.ndarray) -> float:
     return memory.nbytes / min(on_threads(len(memory), read) for read in reads for _ in range(2))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.roofline", description=__doc__)
+def main(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", help="a model")
     parser.add_argument("--arithmetic", default="fast")
     parser.add_argument("--quantization")
@@ -127,7 +126,3 @@ def measure(config: GeneratorConfig, threads: int) -> None:
             f"{products / time_s / peak:.0%} of {peak / 1e9:.0f} G multiply-adds/s, "
             f"{nbytes / time_s / bandwidth:.0%} of {bandwidth / 1e9:.1f} GB/s"
         )
-
-
-if __name__ == "__main__":
-    main()

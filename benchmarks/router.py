@@ -1,16 +1,11 @@
-"""Trains a router with `roundhouse train-router`, and scores a real server's `/classify` on other rows.
-
-python -m benchmarks.router train.csv val.csv [--source MODEL] [--fine-tune]
-"""
+"""Trains a router with `roundhouse train-router`, and scores a real server's `/classify` on other rows."""
 
 import argparse
-import json
 import resource
 import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
@@ -19,13 +14,14 @@ from typing import Any
 from app.encoders.router.examples import LabelledText
 from app.encoders.training.example_files import read_example_files
 from benchmarks.servers import application, roundhouse
+from tests.load import call
 
 SOURCE = "sentence-transformers/all-MiniLM-L6-v2"
 BATCH = 64
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to train-router.")
+def main(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Other options go to train-router."
     parser.add_argument("train", type=Path)
     parser.add_argument("validation", type=Path)
     parser.add_argument("--source", default=SOURCE)
@@ -75,10 +71,5 @@ def _classify(url: str, batch: list[LabelledText]) -> list[tuple[str, Any]]:
     """Each true label, with the server's decision."""
     context = {"history": batch[0].history, "features": batch[0].features}
     body = {"model": "router", "input": [example.text for example in batch]} | context
-    request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
-    with urllib.request.urlopen(request, timeout=120) as reply:
-        return list(zip([example.label for example in batch], json.load(reply)["data"], strict=True))
-
-
-if __name__ == "__main__":
-    main()
+    decisions = call("POST", url, json=body).json()["data"]
+    return list(zip([example.label for example in batch], decisions, strict=True))

@@ -1,7 +1,4 @@
-"""One decision by DistilBERT at 32 tokens, on ONNX Runtime and eagerly, in alternation and with no server.
-
-python -m benchmarks.router_runtimes [--threads N]
-"""
+"""One decision by DistilBERT at 32 tokens, on ONNX Runtime and eagerly, in alternation and with no server."""
 
 import argparse
 import statistics
@@ -19,8 +16,7 @@ REQUEST = ClassifyRequest(Target("router"), ["a fine cast in a dull story " * TO
 ROUNDS, CALLS = 20, 10
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=int, default=CORES)
     threads = parser.parse_args().threads
     routers = {runtime: _load(runtime, threads) for runtime in ("eager", "onnx")}
@@ -47,7 +43,3 @@ def _milliseconds(router: Classifier) -> float:
         router.classify(REQUEST)
         times.append(1000 * (time.perf_counter() - began))
     return statistics.median(times)
-
-
-if __name__ == "__main__":
-    main()

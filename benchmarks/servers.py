@@ -1,11 +1,12 @@
 """Starting and stopping the servers under test, on loopback."""
 
+import argparse
+import copy
 import os
 import signal
 import subprocess
 import tempfile
 import time
-import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,9 +17,11 @@ import psutil
 import yaml
 
 from cluster.local import signal_all
+from tests.load import RequestFailed, call
 from tests.servers import ROUNDHOUSE, free_port, serve_file
 
 CORES = psutil.cpu_count(logical=False) or 1
+_settings: dict[str, Any] = {}  # from the command line, for each model that does not set them itself
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Server:
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
-        """Even an idle Ray takes some of the CPU."""
+        """Stop its processes meanwhile, because even an idle Ray takes some of the CPU."""
         processes = self.processes
         try:
             signal_all(processes, signal.SIGSTOP)
@@ -77,10 +80,23 @@ def running(command: list[str], port: int, ready_route: str) -> Iterator[Server]
 
 def _answers(url: str) -> bool:
     try:
-        urllib.request.urlopen(url, timeout=5).close()
-    except OSError:
+        call("GET", url, timeout=5)
+    except RequestFailed:
         return False
     return True
+
+
+def parse_with_settings(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """Parse the command line. Its `--arithmetic` and `--speculation` apply to each later `roundhouse`."""
+    parser.add_argument("--arithmetic", choices=["fast", "exact"], help="of every model")
+    parser.add_argument(
+        "--speculation", type=yaml.safe_load, metavar="YAML", help="of every generator, such as `off`"
+    )
+    arguments = parser.parse_args()
+    for key in ("arithmetic", "speculation"):
+        if (value := getattr(arguments, key)) is not None:
+            _settings[key] = value
+    return arguments
 
 
 def generator(source: str, adapters: dict[str, Path] | None = None, **keys: Any) -> dict[str, Any]:
@@ -95,7 +111,11 @@ def application(models: dict[str, dict[str, Any]]) -> dict[str, Any]:
 
 @contextmanager
 def roundhouse(config: dict[str, Any]) -> Iterator[Server]:
-    port = free_port()
+    port, config = free_port(), copy.deepcopy(config)
+    for model in config["applications"][0]["args"]["models"].values():
+        for key, value in _settings.items():
+            if key == "arithmetic" or model["kind"] == "generator":
+                model.setdefault(key, value)
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
         yaml.safe_dump(config | {"http_options": {"host": "127.0.0.1", "port": port}}, file)
         with running([*map(str, ROUNDHOUSE), file.name], port, "/ready") as server:

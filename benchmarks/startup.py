@@ -1,5 +1,6 @@
 """How long the default config takes to be ready, the memory of all its processes, and waking from zero."""
 
+import argparse
 import os
 import subprocess
 import sys
@@ -7,10 +8,10 @@ import tempfile
 import time
 from pathlib import Path
 
-import openai
 import yaml
 
-from benchmarks.servers import Server, roundhouse
+from benchmarks.servers import Server, parse_with_settings, roundhouse
+from tests.load import call
 
 _IMPORTS = "import torch, transformers.models.llama.modeling_llama"
 
@@ -23,17 +24,17 @@ def _time_imports() -> float:
 
 def _ask(server: Server, model: str) -> float:
     """Return the seconds that a first request takes."""
-    client, began = openai.OpenAI(base_url=server.url, api_key="unused"), time.perf_counter()
+    began = time.perf_counter()
     if model == "embed":
-        client.embeddings.create(model=model, input="Hello")
+        call("POST", f"{server.url}/embeddings", json={"model": model, "input": "Hello"})
     else:
-        client.chat.completions.create(
-            model=model, messages=[{"role": "user", "content": "Hello"}], max_tokens=16
-        )
+        body = {"model": model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 16}
+        call("POST", f"{server.url}/chat/completions", json=body)
     return time.perf_counter() - began
 
 
-def main() -> None:
+def main(parser: argparse.ArgumentParser) -> None:
+    parse_with_settings(parser)
     config = yaml.safe_load(Path("serve_config.yaml").read_bytes())
     with tempfile.TemporaryDirectory() as cache:
         os.environ["ROUNDHOUSE_CACHE"] = cache
@@ -53,7 +54,3 @@ def main() -> None:
             time.sleep(10)  # until Ray has ended the workers that it started early
             for model in ("embed", "chat"):
                 print(f"Waking '{model}' from zero replicas, and answering: {_ask(server, model):.1f} s")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,5 +1,6 @@
 """What steering costs, and as a program, what the demo direction does to the length of answers."""
 
+import argparse
 import asyncio
 import statistics
 import tempfile
@@ -123,5 +124,6 @@ async def print_answer_lengths() -> None:
             print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
-if __name__ == "__main__":
+def main(parser: argparse.ArgumentParser) -> None:
+    parser.parse_args()
     asyncio.run(print_answer_lengths())

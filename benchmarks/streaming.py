@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.cluster.traffic import Caller, errors, goodput, having, latency, open_loop
 from benchmarks.inputs import SMALL, Words
-from benchmarks.load import Body, Client, closed_loop, completion
 from benchmarks.servers import application, generator, roundhouse
 from benchmarks.workloads import TOKENS_OUT, Figures
+from tests.load import Body, Client, closed_loop, completion, errors, goodput, having, latency, open_loop
 
 
 def _application(slots: int, **limits: int) -> dict[str, Any]:
@@ -77,7 +76,7 @@ async def under_overload(repeats: int) -> AsyncIterator[Figures]:
     config["applications"][0]["args"]["models"]["base"]["max_queue_wait_s"] = 8
     bodies = (completion(words.tokens(128), TOKENS_OUT, model="base") for _ in itertools.count())
     with roundhouse(config) as server:
-        async with Caller(server.url) as caller:
+        async with Client(server.url) as caller:
             await closed_loop(caller.attempt, itertools.islice(bodies, 16), 16)
             for _ in range(repeats):
                 capacity = goodput((await closed_loop(caller.attempt, itertools.islice(bodies, 64), 16))[0])

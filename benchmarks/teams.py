@@ -5,19 +5,15 @@ import asyncio
 import json
 import os
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
 
-import aiohttp
-import openai
-
-from benchmarks.cluster.promises import Figures, describe
 from benchmarks.inputs import ENCODER, SMALL
-from benchmarks.load import Body, Client, closed_loop, completion
-from benchmarks.servers import Server, generator, roundhouse
+from benchmarks.servers import Server, generator, parse_with_settings, roundhouse
+from tests.load import Body, Client, call, closed_loop, completion
+from tests.scenarios.promises import Figures, describe
 from tests.servers import replicas_among, serve_file
 
 _ADMIN_KEY = "admin"
@@ -30,26 +26,40 @@ def _prompts(count: int, tokens: int = _TOKENS) -> Iterable[Body]:
 
 
 def _new_key(server: Server, name: str) -> str:
-    admin = openai.OpenAI(base_url=server.url, api_key=_ADMIN_KEY)
-    return str(admin.post("/keys", body={"name": name}, cast_to=object)["key"])
+    return str(call("POST", f"{server.url}/keys", _ADMIN_KEY, json={"name": name}).json()["key"])
 
 
-def _start_batch(client: openai.OpenAI, endpoint: str, bodies: Iterable[Body]) -> str:
-    with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as lines:
-        lines.writelines(json.dumps({"custom_id": str(n), "body": b}) + "\n" for n, b in enumerate(bodies))
-        lines.flush()
-        file = client.files.create(file=Path(lines.name), purpose="batch")
-    return client.batches.create(input_file_id=file.id, endpoint=endpoint, completion_window="24h").id
+class Batches:
+    """One key's calls to the Batch API."""
 
+    def __init__(self, server: Server, key: str) -> None:
+        self._url, self._key = server.url, key
 
-def _wait(client: openai.OpenAI, batch: str, on_poll: Callable[[int], None] = lambda _: None) -> float:
-    """Return the seconds until a batch has ended. `on_poll` gets the number of lines that are done."""
-    began = time.perf_counter()
-    while (state := client.batches.retrieve(batch)).status not in ("completed", "cancelled"):
-        on_poll(state.request_counts.completed)
-        time.sleep(0.5)
-    assert state.status == "cancelled" or not state.request_counts.failed
-    return time.perf_counter() - began
+    def start(self, endpoint: str, bodies: Iterable[Body]) -> str:
+        lines = "".join(json.dumps({"custom_id": str(n), "body": b}) + "\n" for n, b in enumerate(bodies))
+        file = self._call("POST", "files", files={"file": ("a.jsonl", lines)}, data={"purpose": "batch"})
+        body = {"input_file_id": file["id"], "endpoint": endpoint, "completion_window": "24h"}
+        return str(self._call("POST", "batches", json=body)["id"])
+
+    def wait(self, batch: str, on_poll: Callable[[int], None] = lambda _: None) -> float:
+        """Return the seconds until a batch has ended. `on_poll` gets the number of lines that are done."""
+        began = time.perf_counter()
+        while (state := self._call("GET", f"batches/{batch}"))["status"] not in ("completed", "cancelled"):
+            on_poll(state["request_counts"]["completed"])
+            time.sleep(0.5)
+        assert state["status"] == "cancelled" or not state["request_counts"]["failed"]
+        return time.perf_counter() - began
+
+    def cancel(self, batch: str) -> None:
+        self._call("POST", f"batches/{batch}/cancel")
+        self.wait(batch)
+
+    def output(self, batch: str) -> bytes:
+        file = self._call("GET", f"batches/{batch}")["output_file_id"]
+        return call("GET", f"{self._url}/files/{file}/content", self._key).content
+
+    def _call(self, method: str, route: str, **options: Any) -> Any:
+        return call(method, f"{self._url}/{route}", self._key, **options).json()
 
 
 async def _live(server: Server, key: str, title: str) -> Figures:
@@ -71,8 +81,7 @@ async def _throughput(server: Server, key: str | None) -> float:
 async def _flood(server: Server, key: str) -> None:
     async def send(client: Client) -> None:
         for body in _prompts(10**6, tokens=1000):
-            with suppress(RuntimeError, aiohttp.ClientError):  # a 429 or a 504
-                await client.stream(body)
+            await client.attempt(body)  # it may get a 429 or a 504
             await asyncio.sleep(1)
 
     async with Client(server.url, key) as client:
@@ -84,17 +93,17 @@ async def sharing(server: Server) -> Figures:
     figures = {"16 clients before any key exists, tokens/s": await _throughput(server, None)}
     live, other = _new_key(server, "live"), _new_key(server, "other")
     figures["16 clients with a team's key, tokens/s"] = await _throughput(server, other)
-    sdk = openai.OpenAI(base_url=server.url, api_key=other)
+    batches = Batches(server, other)
     await asyncio.sleep(3)  # until the server counts as idle
     figures["a batch alone, tokens/s"] = (
-        192 * _TOKENS / _wait(sdk, _start_batch(sdk, "/v1/completions", _prompts(192)))
+        192 * _TOKENS / batches.wait(batches.start("/v1/completions", _prompts(192)))
     )
     figures |= await _live(server, live, "one client alone")
 
-    batch = _start_batch(sdk, "/v1/completions", _prompts(2000, tokens=200))
+    batch = batches.start("/v1/completions", _prompts(2000, tokens=200))
     await asyncio.sleep(5)
     figures |= await _live(server, live, "beside a batch")
-    _wait(sdk, sdk.batches.cancel(batch).id)
+    batches.cancel(batch)
 
     flood = asyncio.create_task(_flood(server, other))
     await asyncio.sleep(5)
@@ -104,7 +113,7 @@ async def sharing(server: Server) -> Figures:
 
 
 def memory(server: Server, lines: int) -> Figures:
-    sdk = openai.OpenAI(base_url=server.url, api_key=_ADMIN_KEY)
+    batches = Batches(server, _ADMIN_KEY)
     processes = {name: replicas_among(server.processes, name)[0] for name in ("registry", "ingress")}
     peaks: dict[str, float] = {}
 
@@ -115,22 +124,21 @@ def memory(server: Server, lines: int) -> Figures:
 
     before = {f"{name} before, MB": process.memory_info().rss / 1e6 for name, process in processes.items()}
     bodies = ({"model": "embed", "input": f"This is sentence number {n}."} for n in range(lines))
-    seconds = _wait(sdk, batch := _start_batch(sdk, "/v1/embeddings", bodies), sample)
-    with sdk.files.with_streaming_response.content(sdk.batches.retrieve(batch).output_file_id) as output:
-        for number, line in enumerate(output.iter_lines()):
-            assert json.loads(line)["custom_id"] == str(number)
-            if number % 1000 == 0:
-                sample(lines)
-        megabytes = int(output.headers["Content-Length"]) / 1e6
-    figures = {"lines": number + 1, "lines a second": lines / seconds, "output file, MB": megabytes}
+    seconds = batches.wait(batch := batches.start("/v1/embeddings", bodies), sample)
+    with ThreadPoolExecutor(1) as pool:
+        download = pool.submit(batches.output, batch)
+        while not wait([download], timeout=0.05).done:
+            sample(lines)
+    output = download.result()
+    assert [int(json.loads(line)["custom_id"]) for line in output.splitlines()] == list(range(lines))
+    figures = {"lines": lines, "lines a second": lines / seconds, "output file, MB": len(output) / 1e6}
     return figures | dict(sorted((before | peaks).items()))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.teams", description=__doc__)
+def main(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("part", choices=["sharing", "memory"])
     parser.add_argument("--lines", type=int, default=50_000, help="default: %(default)s")
-    arguments = parser.parse_args()
+    arguments = parse_with_settings(parser)
     os.environ["ROUNDHOUSE_ADMIN_KEY"] = _ADMIN_KEY
     if arguments.part == "sharing":
         with roundhouse(serve_file({"base": generator(SMALL)})) as server:
@@ -138,7 +146,3 @@ def main() -> None:
     else:
         with roundhouse(serve_file({"embed": {"kind": "embedder", "source": ENCODER}})) as server:
             print(describe(memory(server, arguments.lines)))
-
-
-if __name__ == "__main__":
-    main()

@@ -186,8 +186,7 @@ def base_model(folder: Path) -> tuple[ServedModel, Any]:
     return ServedModel("", GeneratorConfig(source=SMALL), 32768, tokenizer), oracle
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.templates", description=__doc__)
+def main(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, help="a folder of .jinja files")
     paths = sorted(parser.parse_args().folder.glob("*.jinja"))
     with tempfile.TemporaryDirectory() as folder:
@@ -198,7 +197,3 @@ def main() -> None:
         print(f"{path.stem:50}", *(f"{value:13}" for value in astuple(result)), flush=True)
     for column in ("calls", "reasoning", "messages"):
         print(f"{column}: {dict(Counter(getattr(result, column) for result in results))}")
-
-
-if __name__ == "__main__":
-    main()

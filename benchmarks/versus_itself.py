@@ -19,12 +19,12 @@ from app.sources.adapter_files import adapter_digest
 from benchmarks.architectures import expert_adapters, expert_cache, granite_against_llama
 from benchmarks.disk_cache import after_restart
 from benchmarks.inputs import ENCODER, LARGE, SMALL, Words, random_adapters
-from benchmarks.load import Body, Client, closed_loop, completion
 from benchmarks.power import power_limit
 from benchmarks.servers import CORES, application, generator, roundhouse
 from benchmarks.steering import steering_cost
 from benchmarks.streaming import many_streams, smoothness, under_overload
 from benchmarks.workloads import TOKENS_OUT, Embed, Figures, Generate
+from tests.load import Body, Client, closed_loop, completion
 from tests.servers import replicas_among
 
 Experiment = Callable[[int], AsyncIterator[Figures]]  # takes the number of repeats

@@ -7,8 +7,8 @@ from itertools import product
 
 from benchmarks.contenders import Contender, Endpoint, Setup
 from benchmarks.inputs import ENCODER, GRANITE_MOE, LARGE, LARGEST, SMALL, Words
-from benchmarks.load import Client
 from benchmarks.workloads import Embed, Figures, Generate
+from tests.load import Client
 
 
 @dataclass(frozen=True)

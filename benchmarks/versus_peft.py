@@ -1,5 +1,6 @@
 """16 requests over 8 adapters: Roundhouse over HTTP against PEFT's own mixed-adapter `generate`."""
 
+import argparse
 import asyncio
 import statistics
 import time
@@ -11,8 +12,8 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from benchmarks.inputs import SMALL, Words, random_adapters
-from benchmarks.load import Client, closed_loop, completion
-from benchmarks.servers import application, generator, roundhouse
+from benchmarks.servers import application, generator, parse_with_settings, roundhouse
+from tests.load import Client, closed_loop, completion
 
 CLIENTS, TOKENS_IN, TOKENS_OUT, ROUNDS = 16, 128, 64, 3
 
@@ -46,7 +47,8 @@ def peft(adapters: dict[str, Path], rounds: list[Round]) -> Iterator[float]:
         yield time.perf_counter() - began
 
 
-def main() -> None:
+def main(parser: argparse.ArgumentParser) -> None:
+    parse_with_settings(parser)
     adapters, words = random_adapters(SMALL, 8), Words(SMALL, seed=0)
     names = list(adapters) * (CLIENTS // len(adapters))
     rounds = [[(name, words.tokens(TOKENS_IN)) for name in names] for _ in range(ROUNDS)]
@@ -57,7 +59,3 @@ def main() -> None:
         medians[name] = statistics.median(rates)
         print(f"{name}: {medians[name]:.1f} output tokens/s ({min(rates):.1f} to {max(rates):.1f})")
     print(f"Ratio: {medians['Roundhouse'] / medians['PEFT']:.2f}")
-
-
-if __name__ == "__main__":
-    main()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from benchmarks.inputs import Words
-from benchmarks.load import Body, Client, closed_loop, completion
+from tests.load import Body, Client, closed_loop, completion
 
 Figures = dict[str, float]
 Select = Callable[[int | None], Body]

@@ -13,8 +13,7 @@ from pathlib import Path
 from benchmarks.gpu.shapes import REAL, SHAPES
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+def main(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--shapes", nargs="+", choices=SHAPES, help="default: the real ones, or tiny on the CPU"
     )
@@ -32,10 +31,11 @@ def parse_arguments() -> argparse.Namespace:
     arguments.shapes = arguments.shapes or (REAL if arguments.device == "cuda" else ["tiny"])
     if arguments.out and not arguments.out.parent.is_dir():
         parser.error(f"there is no folder {arguments.out.parent}")
-    return arguments
+    with tempfile.TemporaryDirectory() as scratch:
+        sys.exit(0 if run_suite(arguments, scratch) else 1)
 
 
-def main(arguments: argparse.Namespace, cache: str) -> bool:
+def run_suite(arguments: argparse.Namespace, cache: str) -> bool:
     """Libraries read these variables as they are imported, so the imports come after."""
     os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ.setdefault("ROUNDHOUSE_CACHE", cache)  # what is noted of random weights is of no further use
@@ -57,5 +57,4 @@ def main(arguments: argparse.Namespace, cache: str) -> bool:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        sys.exit(0 if main(parse_arguments(), scratch) else 1)
+    main(argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__))

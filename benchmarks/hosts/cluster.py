@@ -10,12 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import httpx
 import psutil
 
 from app.cli.environment import direct_ingress_variables, private_home
 from app.sources import cache_folder
 from benchmarks.hosts.network import BRIDGE_ADDRESS, Host
+from tests.load import RequestFailed, call
 from tests.servers import BIN, eventually, replicas_among, serve_file, shipped
 
 PORT, ADMIN_KEY = 8000, "admin"
@@ -77,7 +77,6 @@ class HostCluster:
         names = ("head", "worker1", "worker2")
         self.hosts = [Host(name, 10 + index, local) for index, name in enumerate(names)]
         self.head, *self.workers = self.hosts
-        self._http = httpx.Client(timeout=2, trust_env=False)
 
     def start(self, host: Host) -> None:
         (host.files / "ray/ray_current_cluster").unlink(missing_ok=True)  # a new pod would not have it
@@ -123,10 +122,16 @@ class HostCluster:
             (host, each) for host in self.workers for each in replicas_among(host.processes(), deployment)
         ]
 
+    def load_adapter(self, host: Host, name: str, folder: Path | str) -> str:
+        """Add or replace an adapter of `chat` through a worker's ingress, and return its fingerprint."""
+        body = {"lora_name": name, "lora_path": str(folder), "base_model": "chat", "load_inplace": True}
+        reply = call("POST", f"{url_of(host)}/v1/load_lora_adapter", ADMIN_KEY, timeout=60, json=body)
+        return str(reply.json()["fingerprint"])
+
     def get(self, host: Host, route: str) -> Any:
         """Return the JSON from a worker's ingress, or None if it does not answer."""
-        with suppress(httpx.HTTPError):
-            return self._http.get(f"{url_of(host)}{route}").raise_for_status().json()
+        with suppress(RequestFailed):
+            return call("GET", f"{url_of(host)}{route}", timeout=2).json()
         return None
 
     def is_whole(self, replicas: int = 2) -> bool:

@@ -6,11 +6,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
-
-from benchmarks.cluster.promises import Figures, judge
 from benchmarks.hosts.cluster import ADMIN_KEY, HostCluster, url_of
 from benchmarks.hosts.network import Host
+from tests.load import call
+from tests.scenarios.promises import Figures, judge
 from tests.servers import BIN
 
 _BODY = {"prompt": "Hello", "max_tokens": 200, "temperature": 0, "ignore_eos": True}
@@ -22,8 +21,8 @@ def _answers(cluster: HostCluster, model: str) -> set[Answer]:
 
     def ask(host: Host) -> Answer:
         body = _BODY | {"model": model}
-        reply = httpx.post(f"{url_of(host)}/v1/completions", json=body, timeout=300, trust_env=False)
-        return reply.raise_for_status().headers["X-Model-Fingerprint"], reply.json()["choices"][0]["text"]
+        reply = call("POST", f"{url_of(host)}/v1/completions", json=body)
+        return reply.headers["X-Model-Fingerprint"], reply.json()["choices"][0]["text"]
 
     with ThreadPoolExecutor(16) as pool:
         return set(pool.map(ask, cluster.workers * 8))
@@ -39,9 +38,7 @@ def _command(cluster: HostCluster, *arguments: object) -> float:
 
 def _reference(cluster: HostCluster, folder: Path) -> set[Answer]:
     """The answers of an adapter that every host reads from the shared folder."""
-    body = {"lora_name": "reference", "lora_path": str(folder), "base_model": "chat", "load_inplace": True}
-    url, headers = f"{url_of(cluster.workers[0])}/v1/load_lora_adapter", {"X-Api-Key": ADMIN_KEY}
-    httpx.post(url, json=body, headers=headers, timeout=300, trust_env=False).raise_for_status()
+    cluster.load_adapter(cluster.workers[0], "reference", folder)
     return _answers(cluster, "reference")
 
 

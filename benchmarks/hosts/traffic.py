@@ -8,13 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import aiohttp
-
-from benchmarks.cluster.promises import Figures
-from benchmarks.cluster.traffic import Caller, Outcome, completions
-from benchmarks.hosts.cluster import ADMIN_KEY, HostCluster, url_of
+from benchmarks.hosts.cluster import HostCluster, url_of
 from benchmarks.hosts.network import Host
-from benchmarks.load import Body
+from tests.load import Client, Outcome, RequestFailed
+from tests.scenarios.promises import Figures
+from tests.scenarios.rig import completions
 
 _TOKENS = 200
 _PAUSE_S = 0.5  # between one client's requests, so that the cores also have time for repairs
@@ -55,9 +53,9 @@ class Traffic:
 
     async def record_references(self) -> None:
         host = self._cluster.workers[0]
-        async with Caller(f"{url_of(host)}/v1") as caller:
+        async with Client(f"{url_of(host)}/v1") as caller:
             for folder in map(str, self._cluster.adapters):
-                self._versions[fingerprint := await _load_adapter(host, "live", folder)] = folder
+                self._versions[fingerprint := await self._load_adapter(host, "live", folder)] = folder
                 for index, body in enumerate(self.bodies):
                     stream = await caller.stream(body)
                     self._references[stream.fingerprint, index] = stream.text
@@ -65,7 +63,7 @@ class Traffic:
         assert len(set(self._references.values())) == len(self._references)
 
     async def stream(self, host: Host, stop: asyncio.Event, pause_s: float = _PAUSE_S) -> None:
-        async with Caller(f"{url_of(host)}/v1") as caller:
+        async with Client(f"{url_of(host)}/v1") as caller:
             for index, body in itertools.cycle(enumerate(self.bodies)):
                 if stop.is_set():
                     return
@@ -81,10 +79,10 @@ class Traffic:
             if stop.is_set():
                 return
             self._replacements.append(replacement := Replacement(fingerprint, time.perf_counter()))
-            with suppress(aiohttp.ClientError, TimeoutError):
-                await _load_adapter(host, "live", self._versions[fingerprint])
+            with suppress(RequestFailed):
+                await self._load_adapter(host, "live", self._versions[fingerprint])
                 replacement.acknowledged = time.perf_counter()
-                await _load_adapter(host, name := f"added{number}", self._versions[fingerprint])
+                await self._load_adapter(host, name := f"added{number}", self._versions[fingerprint])
                 self.registered.append(name)
             await asyncio.sleep(1)
 
@@ -130,13 +128,5 @@ class Traffic:
             if latest <= r.sent < outcome.ended
         )
 
-
-async def _load_adapter(host: Host, name: str, folder: str) -> str:
-    body: Body = {"lora_name": name, "lora_path": folder, "load_inplace": True}
-    options = {
-        "headers": {"Authorization": f"Bearer {ADMIN_KEY}"},
-        "timeout": aiohttp.ClientTimeout(total=60),
-    }
-    async with aiohttp.request("POST", f"{url_of(host)}/v1/load_lora_adapter", json=body, **options) as reply:
-        reply.raise_for_status()
-        return str((await reply.json())["fingerprint"])
+    async def _load_adapter(self, host: Host, name: str, folder: str) -> str:
+        return await asyncio.to_thread(self._cluster.load_adapter, host, name, folder)

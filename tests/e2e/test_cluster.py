@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import os
 import signal
 import threading
 import time
@@ -12,13 +13,13 @@ from contextlib import ExitStack, contextmanager
 import psutil
 import pytest
 
-from benchmarks.cluster.kills import kills
-from benchmarks.cluster.overload import overload
-from benchmarks.cluster.ramp import ramp
-from benchmarks.cluster.rig import PATIENCE_S, first_to_work, start_rig
-from benchmarks.cluster.soak import soak
-from benchmarks.load import completion
 from cluster.local import signal_all
+from tests.load import completion
+from tests.scenarios.kills import kills
+from tests.scenarios.overload import overload
+from tests.scenarios.ramp import ramp
+from tests.scenarios.rig import PATIENCE_S, first_to_work, start_rig
+from tests.scenarios.soak import soak
 from tests.servers import eventually
 
 pytestmark = pytest.mark.slow
@@ -99,7 +100,7 @@ def test_a_prefix_is_found_where_it_was_cached(rig):
 
 
 def test_streams_outlive_a_replica_and_a_node(rig):
-    figures = asyncio.run(kills(rig, times=1, replicas=2))
+    figures = asyncio.run(kills(rig, times=int(os.environ.get("KILLS", 1)), replicas=2))
     assert figures["streams resumed after a kill"] and figures["streams resumed after the node's loss"]
 
 

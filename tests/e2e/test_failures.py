@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from benchmarks.load import completion
+from tests.load import completion
 from tests.servers import MINILM, eventually, serve_file, start_server
 
 pytestmark = pytest.mark.slow

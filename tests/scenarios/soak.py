@@ -9,10 +9,9 @@ from contextlib import suppress
 
 import psutil
 
-from benchmarks.cluster.promises import Figures, judge
-from benchmarks.cluster.rig import Rig, autoscaled, watch
-from benchmarks.cluster.traffic import Outcome, completions, errors, having, open_loop
-from benchmarks.load import Body
+from tests.load import Body, Outcome, errors, having, open_loop
+from tests.scenarios.promises import Figures, judge
+from tests.scenarios.rig import Rig, autoscaled, completions, watch
 from tests.servers import eventually, title
 
 Memory = dict[str, float]  # MB, by process

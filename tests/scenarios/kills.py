@@ -6,22 +6,15 @@ from collections.abc import Callable
 
 import psutil
 
-from benchmarks.cluster.promises import Figures, judge
-from benchmarks.cluster.rig import Rig, first_to_work
-from benchmarks.cluster.traffic import Caller, Outcome, completions, errors, latency
-from benchmarks.load import Body, closed_loop
+from tests.load import Body, Client, Outcome, closed_loop, errors, latency
+from tests.scenarios.promises import Figures, judge
+from tests.scenarios.rig import Rig, completions, first_to_work
 
 _CLIENTS = 6
-_WORK_S = (
-    0.06,
-    0.09,
-    0.12,
-    0.15,
-    0.18,
-)  # that a victim has done, so that streams are cut at different tokens
+_WORK_S = (0.06, 0.09, 0.12, 0.15, 0.18)  # the CPU time before each kill, to cut streams at different tokens
 
 
-async def kills(rig: Rig, times: int = 20, replicas: int = 4, tokens: int = 200) -> Figures:
+async def kills(rig: Rig, times: int, replicas: int, tokens: int = 200) -> Figures:
     """Each round sends the same requests, and one blow falls while they run.
 
     Replicas are slow to start, so replacements are waited for only when one replica is left.
@@ -75,7 +68,7 @@ async def kills(rig: Rig, times: int = 20, replicas: int = 4, tokens: int = 200)
 
 
 async def _round(
-    caller: Caller,
+    caller: Client,
     bodies: list[Body],
     replicas: list[psutil.Process],
     blow: Callable[[psutil.Process], None],

@@ -3,10 +3,9 @@
 import itertools
 from collections.abc import Sequence
 
-from benchmarks.cluster.promises import Figures, judge
-from benchmarks.cluster.rig import Rig
-from benchmarks.cluster.traffic import completions, errors, goodput, having, latency, open_loop
-from benchmarks.load import Body, closed_loop
+from tests.load import Body, closed_loop, errors, goodput, having, latency, open_loop
+from tests.scenarios.promises import Figures, judge
+from tests.scenarios.rig import Rig, completions
 
 _SLOTS = 8  # and twice as many places in the queue
 

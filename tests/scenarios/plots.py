@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from benchmarks.cluster.traffic import Outcome, having
+from tests.load import Outcome, having
 
 _INK, _REFUSED = "#1f6f8b", "#c8553d"
 

@@ -5,10 +5,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.cluster.promises import Figures, judge
-from benchmarks.cluster.rig import Rig, autoscaled, watch
-from benchmarks.cluster.traffic import Caller, Outcome, completions, errors, having, latency
-from benchmarks.load import Body
+from tests.load import Body, Client, Outcome, errors, having, latency
+from tests.scenarios.promises import Figures, judge
+from tests.scenarios.rig import Rig, autoscaled, completions, watch
 
 _SLOTS = 4  # of a replica, and the autoscaler's target
 _QUEUE = 2  # so short that each step up is refused some requests until its replica is there
@@ -18,7 +17,7 @@ _RETRY_S = 1
 class _Crowd:
     """Clients that each send a request as soon as their last is answered."""
 
-    def __init__(self, caller: Caller, bodies: Iterator[Body]) -> None:
+    def __init__(self, caller: Client, bodies: Iterator[Body]) -> None:
         self.outcomes: list[Outcome] = []
         self._caller, self._bodies = caller, bodies
         self._clients: list[asyncio.Task[None]] = []
@@ -63,7 +62,7 @@ async def ramp(
         watcher.cancel()
 
     if plot:
-        from benchmarks.cluster.plots import plot_ramp  # matplotlib is optional
+        from tests.scenarios.plots import plot_ramp  # matplotlib is optional
 
         plot_ramp(samples, crowd.outcomes, plot)
     answers, failures = having(crowd.outcomes, 200), errors(crowd.outcomes, 429)

@@ -13,13 +13,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.cluster.promises import BrokenPromise, Figures, describe, judge
-from benchmarks.cluster.rig import autoscaled
 from benchmarks.hosts import push
 from benchmarks.hosts.cluster import HostCluster, write_files
 from benchmarks.hosts.faults import Faults
 from benchmarks.hosts.network import add_bridge, run_isolated
 from benchmarks.hosts.traffic import Traffic
+from tests.scenarios.promises import BrokenPromise, Figures, describe, judge
+from tests.scenarios.rig import autoscaled
 
 
 @asynccontextmanager
@@ -99,8 +99,7 @@ async def scenario(cluster: HostCluster, count: int, seed: int) -> Figures:
     return judge(figures, promises)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.hosts", description=__doc__)
+def main(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--faults", type=int, default=200, help="default: %(default)s")
     parser.add_argument("--push", action="store_true", help="push adapters to hosts that share no state")
     parser.add_argument("--seed", type=int, default=0)
@@ -121,7 +120,3 @@ def main() -> None:
         with tempfile.TemporaryDirectory(prefix="rh", dir="/tmp") as temporary:
             write_files(folder := arguments.folder or Path(temporary))
             sys.exit(run_isolated([*sys.orig_argv, f"--inside={folder}"]))
-
-
-if __name__ == "__main__":
-    main()

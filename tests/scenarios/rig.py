@@ -1,6 +1,8 @@
 """The application that the scenarios run against, and the means to watch it and harm it."""
 
 import asyncio
+import itertools
+import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -10,11 +12,12 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.cluster.traffic import MODELS, Caller
 from cluster.local import Cluster, local_cluster
+from tests.load import Body, Client, completion
 from tests.servers import MINILM, eventually, free_port, replicas_among, serve_file
 
 Keys = dict[str, Any]
+MODELS = ("chat", "a", "b")  # the base and its adapters
 PATIENCE_S = 600  # for a replica to start on cores that are busy
 # Serve would put these anywhere, and a stream ends with its ingress replica.
 _ON_THE_HEAD = {"ray_actor_options": {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}}
@@ -43,8 +46,8 @@ class Rig:
             base_url=f"http://127.0.0.1:{self._port}", timeout=PATIENCE_S, trust_env=False
         )
 
-    def caller(self) -> Caller:
-        return Caller(f"{self.http.base_url}/v1")
+    def caller(self) -> Client:
+        return Client(f"{self.http.base_url}/v1")
 
     def deploy(self, **deployments: Keys) -> None:
         """Unless `models` has changed, replicas are kept. Any model but `chat` sleeps by default.
@@ -100,6 +103,13 @@ def start_rig(base: str, adapters: Sequence[str], workers: int) -> Iterator[Rig]
         rig = Rig(cluster, base, adapters)
         with rig.http:
             yield rig
+
+
+def completions(tokens: int, seed: int = 0) -> Iterator[Body]:
+    """Greedy streams for each model in turn, with prompts of 48 tokens that share no prefix."""
+    draws = random.Random(seed)
+    for model in itertools.cycle(MODELS):
+        yield completion(draws.choices(range(100, 8000), k=48), tokens, model=model)
 
 
 def first_to_work(processes: list[psutil.Process], cpu_s: float) -> psutil.Process:
