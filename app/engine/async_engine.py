@@ -23,6 +23,7 @@ from app.messages import (
     Delta,
     DetokenizeRequest,
     GenerateRequest,
+    LoadAdapterRequest,
     ModelInfo,
     Result,
     Started,
@@ -100,12 +101,14 @@ class AsyncEngine:
                 parent.abort()
 
     async def call(self, request: UnaryRequest[Result]) -> Result:
-        """Answer a `TokenizeRequest` or a `DetokenizeRequest`."""
+        """Tokenize, detokenize or load an adapter. Using a target's model is what loads its adapter."""
         async with self._use_model(request.target) as model:
             if isinstance(request, TokenizeRequest):
                 return cast(Result, await asyncio.to_thread(model.tokenize, request.prompt))
-            assert isinstance(request, DetokenizeRequest)
-            return cast(Result, await asyncio.to_thread(model.decode, request.tokens))
+            if isinstance(request, DetokenizeRequest):
+                return cast(Result, await asyncio.to_thread(model.decode, request.tokens))
+            assert isinstance(request, LoadAdapterRequest)
+            return cast(Result, model.fingerprint)
 
     async def preload(self, adapters: list[AdapterFiles]) -> None:
         """Load adapters before they are requested. A failure is only reported in `adapter_states`."""

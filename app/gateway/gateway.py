@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
 
-from app.config import Routing, unversioned
+from app.config import ModelConfig, Routing, unversioned
 from app.errors import InvalidRequest, ModelNotFound, ModelUnavailable, RoundhouseError, is_outage
 from app.gateway.admission import AdmissionController
 from app.gateway.backend import Backend, OnStart
@@ -25,6 +25,7 @@ from app.messages import (
     ClassifyRequest,
     Delta,
     GenerateRequest,
+    ModelInfo,
     Prompt,
     Result,
     Started,
@@ -34,8 +35,11 @@ from app.messages import (
 )
 from app.messages.prompts import MAX_TRUNCATED_SIZE, check_size
 from app.metrics import Meter
+from app.registry.batches.records import Batch
+from app.registry.catalog import TeamKey
 from app.registry.context import current_request
 from app.registry.state import IngressReport, RegistryClient, RegistrySnapshot, RequestCounts
+from app.registry.storage import StorageClient
 from app.registry.usage import Usage
 from app.registry.view import RegistryView
 
@@ -51,6 +55,17 @@ class Generation:
     decision: RouteDecision | None  # set if a router sent the request there
     started: Started
     deltas: AsyncIterator[Delta]
+
+
+@dataclass(frozen=True)
+class ModelDescription:
+    """What serves a model or an adapter, as its replicas last reported."""
+
+    deployment: str  # the model's name, or the name of the adapter's generator
+    config: ModelConfig
+    info: ModelInfo | None  # None until it has been loaded
+    fingerprint: str | None
+    slots: int  # how many requests each replica runs at once
 
 
 class Gateway:
@@ -89,6 +104,32 @@ class Gateway:
     def request_counts(self) -> RequestCounts:
         """This ingress replica's running and queued requests."""
         return {name: (admission.running, admission.queued) for name, admission in self.admission.items()}
+
+    @property
+    def storage(self) -> StorageClient:
+        """The files, batch jobs, responses and selections that callers have stored."""
+        return self.registry.storage
+
+    def team_keys(self) -> Mapping[str, TeamKey]:
+        return self.view.catalog.keys
+
+    def has_stale_keys(self) -> bool:
+        return self.view.is_stale
+
+    def first_of_kind(self, kind: str) -> str | None:
+        """The first model of a kind that the caller may use."""
+        return self.view.first_of_kind(kind)
+
+    def describe(self, name: str) -> ModelDescription:
+        """Describe a model or an adapter. An alias must be resolved first."""
+        view, deployment = self.view, self.view.deployment_of(name)
+        config, state = view.config.models[deployment], view.states[deployment]
+        return ModelDescription(deployment, config, state.info, view.fingerprint(name), state.max_ongoing)
+
+    async def submit(self, job: Batch) -> None:
+        """Save a job of the Batch API, and tell the ingress replicas to run it."""
+        await self.storage.batches.create(job)
+        await self.registry.wake_batches()
 
     async def count_request(self) -> None:
         """Count a request of any kind towards its key's rate, or raise. Each protocol calls this first."""
@@ -227,7 +268,7 @@ class Gateway:
 
     async def trial_load(self, deployment: str, request: UnaryRequest[Result]) -> Result:
         """Send a request for weights that are not in the catalog yet, to see whether a replica loads them."""
-        # As a model of its own, it finds a place in a queue that another has filled.
+        # Use a separate queue key, so that a flood for this adapter cannot block its update.
         ticket = Ticket(f"{request.target.model}@", key=self._teams.fair_share_key(current_request().caller))
         async with self._admit(deployment, ticket, kinds=(request.kind,)) as on_start:
             return await self._backends[deployment].call(request, on_start)

@@ -1,6 +1,7 @@
 """Decides which model a call is for, from what it names and what its caller has loaded."""
 
-from app.errors import InvalidRequest, ModelIdentityMismatch, ModelNotFound, ModelNotLoaded, ModelUnavailable
+from app.admin.status import Status
+from app.errors import InvalidRequest, ModelIdentityMismatch, ModelNotFound, ModelNotLoaded
 from app.gateway.gateway import Gateway
 from app.messages import Target
 from app.registry.context import current_request
@@ -11,29 +12,26 @@ _MAX_NAMES_IN_ERROR = 8
 
 
 class ModelSelector:
-    """Keeps `current_caller`'s loads in the registry, as its next call may reach another ingress replica."""
+    """Keeps each caller's loads in storage, as its next call may reach another ingress replica."""
 
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
 
     async def load(self, name: str, by_localai: bool) -> None:
         """Select a name, or raise if the caller cannot be served by it."""
-        view, caller = self._gateway.view, current_request().caller
-        target = view.with_weights(await self._gateway.resolve(Target(name)))  # a broken adapter raises
-        deployment = view.deployment_of(target.model)
-        if (state := view.states[deployment]).phase == "failed" and not state.replicas:
-            raise ModelUnavailable(f"Model '{deployment}' failed to load: {state.error}")
-        role = view.config.models[deployment].role
+        target, caller = await self._gateway.resolve(Target(name)), current_request().caller
+        Status(self._gateway).check_not_failed(target)
+        role = self._gateway.describe(target.model).config.role
         is_shared = by_localai or caller.name == ANONYMOUS  # one caller, but several models or clients
         model = LoadedName(name, "generator" if role == "router" else role, by_localai, int(is_shared))
-        await self._gateway.registry.storage.selections.add(caller.id, model)
+        await self._gateway.storage.selections.add(caller.id, model)
 
     async def free(self, name: str | None) -> Selection:
         """Undo one load, and return what is left."""
-        return await self._gateway.registry.storage.selections.free(current_request().caller.id, name)
+        return await self._gateway.storage.selections.free(current_request().caller.id, name)
 
     async def selection(self) -> Selection:
-        return await self._gateway.registry.storage.selections.get(current_request().caller.id)
+        return await self._gateway.storage.selections.get(current_request().caller.id)
 
     async def choose(self, kind: str, named: str | None, identity: str) -> str:
         """Return the name that a call for a model of this kind goes to. It is never other than `identity`."""

@@ -9,6 +9,7 @@ from grpc_health.v1 import health, health_pb2_grpc
 from grpc_health.v1.health_pb2 import HealthCheckResponse
 from grpc_reflection.v1alpha import reflection
 
+from app.admin.status import Status
 from app.errors import LoadError
 from app.gateway.gateway import Gateway
 from app.grpc import backend_pb2
@@ -26,7 +27,7 @@ class GrpcServer:
     """Serves a gateway over gRPC, on the running event loop."""
 
     def __init__(self, gateway: Gateway, keys: ApiKeys) -> None:
-        config, self._view = gateway.config, gateway.view
+        config, self._status = gateway.config, Status(gateway)
         options = {
             "grpc.max_receive_message_length": min(math.ceil(config.max_request_mib * 2**20), 2**31 - 1),
             "grpc.so_reuseport": 1,  # the ingress replicas on one node share the port
@@ -84,6 +85,7 @@ class GrpcServer:
             await self._set_health()
 
     async def _set_health(self) -> None:
-        status = HealthCheckResponse.SERVING if self._view.is_ready else HealthCheckResponse.NOT_SERVING
+        is_ready = self._status.readiness()["ready"]
+        status = HealthCheckResponse.SERVING if is_ready else HealthCheckResponse.NOT_SERVING
         for service in (health.OVERALL_HEALTH, SERVICE.full_name):
             await self._health.set(service, status)

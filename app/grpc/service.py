@@ -3,6 +3,7 @@
 import time
 from functools import partial
 
+from app.admin.status import Status
 from app.errors import InvalidRequest, LoadError, ModelNotFound
 from app.gateway.gateway import Gateway
 from app.grpc import backend_pb2 as pb
@@ -65,15 +66,8 @@ class BackendService:
             if not (models := (await self._selector.selection()).models):
                 return pb.StatusResponse(state=pb.StatusResponse.UNINITIALIZED)
             name = models[-1].name
-        view, target = self._gateway.view, await self._gateway.resolve(Target(name))
-        state = view.states[deployment := view.deployment_of(target.model)]
-        is_down = not state.replicas and state.phase not in ("loading", "sleeping")
-        if is_down or not view.is_servable(target.model):
-            return pb.StatusResponse(state=pb.StatusResponse.ERROR)
-        is_busy = state.phase == "loading" or any(
-            view.total_requests(deployment, self._gateway.request_counts())
-        )
-        return pb.StatusResponse(state=pb.StatusResponse.BUSY if is_busy else pb.StatusResponse.READY)
+        activity = Status(self._gateway).activity((await self._gateway.resolve(Target(name))).model)
+        return pb.StatusResponse(state=activity.upper())
 
     async def predict(self, options: pb.PredictOptions, call: Call, stream: bool) -> None:
         arrival, name = time.monotonic(), await self._choose("generator", options, call)
@@ -86,7 +80,7 @@ class BackendService:
         target = await self._resolve("generator", options, call)
         with proto_field_names():
             tokens = await self._gateway.tokenize(target, prompt_of(options, target.model))
-        fingerprint = call.fingerprint or self._gateway.view.fingerprint(target.model)
+        fingerprint = call.fingerprint or self._gateway.describe(target.model).fingerprint
         await _send_headers(call, target, model_headers(fingerprint))
         return pb.TokenizationResponse(length=len(tokens), tokens=tokens)
 

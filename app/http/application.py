@@ -8,6 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
+from app.admin.examples import ExampleValues
 from app.errors import RoundhouseError
 from app.gateway.gateway import Gateway
 from app.http.access_log import AccessLogMiddleware
@@ -84,7 +85,7 @@ class _Application(FastAPI):
         if keys.are_required or keys.admin:
             document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
             document["security"] = [{"key": []}]
-        return with_examples(document, self.state.gateway.view)
+        return with_examples(document, ExampleValues(self.state.gateway).fill_slots())
 
 
 def create_app(
@@ -95,8 +96,8 @@ def create_app(
     app.state.keys = ApiKeys(
         api_key,
         admin_key,
-        lambda: app.state.gateway.view.catalog.keys,
-        lambda: app.state.gateway.view.is_stale,
+        lambda: app.state.gateway.team_keys(),
+        lambda: app.state.gateway.has_stale_keys(),
         is_exposed,
     )
     for routes in _ROUTES:

@@ -62,7 +62,7 @@ async def receive_upload(request: Request, gateway: Gateway, max_files: int) -> 
         yield upload
     finally:
         with suppress(RoundhouseError):  # the registry deletes it later, then
-            await gateway.registry.storage.uploads.discard(upload.id)
+            await gateway.storage.uploads.discard(upload.id)
 
 
 class _UploadWriter:
@@ -70,7 +70,7 @@ class _UploadWriter:
 
     def __init__(self, gateway: Gateway, owner: str | None, max_files: int) -> None:
         self.upload = Upload()
-        self._registry, self._owner, self._max_files = gateway.registry, owner, max_files
+        self._storage, self._owner, self._max_files = gateway.storage, owner, max_files
         self._part: FormPart | None = None
         self._fields, self._offset, self._buffer = 0, 0, bytearray()
 
@@ -107,11 +107,9 @@ class _UploadWriter:
     async def _send(self) -> None:
         offset, chunk = self._offset, self._take()
         if self._owner:
-            await self._registry.storage.files.write_upload(self._owner, self.upload.id, offset, chunk)
+            await self._storage.files.write_upload(self._owner, self.upload.id, offset, chunk)
         else:
-            await self._registry.storage.uploads.write(
-                self.upload.id, len(self.upload.names) - 1, offset, chunk
-            )
+            await self._storage.uploads.write(self.upload.id, len(self.upload.names) - 1, offset, chunk)
         self._offset += len(chunk)
 
     def _take(self) -> bytes:

@@ -249,3 +249,10 @@ class DetokenizeRequest(UnaryRequest[str]):
 
     kind = "generator"
     tokens: list[int]
+
+
+@dataclass(frozen=True)
+class LoadAdapterRequest(UnaryRequest[str]):
+    """A request to load the target's adapter, to see if it can be served. It returns the fingerprint."""
+
+    kind = "generator"

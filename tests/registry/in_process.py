@@ -54,7 +54,7 @@ def json_lines(content):
 class TrialBackend(ScriptedBackend):
     labels, refuses = ("数据", "other"), False
 
-    def detokenize(self, request):
+    def loadadapter(self, request):
         if self.refuses:
             raise LoadError(f"{request.target.adapter.source}/adapter_model.safetensors does not fit.")
         return ""

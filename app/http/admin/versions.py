@@ -1,32 +1,25 @@
 """The routes that push, list, promote, roll back and prune the versions of adapters and routers."""
 
-from collections.abc import Iterable, Mapping
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request
 from pydantic import Field, NonNegativeInt
 
-from app.config import INGRESS, REGISTRY, Name, SystemPrompt
-from app.errors import InvalidRequest, ModelNotFound
-from app.gateway.gateway import Gateway
-from app.gateway.rollout import Rollout
-from app.http.admin.replies import EtagQuery, PathName, changed
-from app.http.admin.routes import choose_base
+from app.admin.versions import Versions
+from app.config import Name, SystemPrompt
+from app.http.admin.inputs import EtagQuery, PathName, RolloutDep
 from app.http.errors import route_path
 from app.http.guard import require_admin
-from app.http.inputs import GatewayDep
+from app.http.inputs import GatewayDep, inject
 from app.http.replies import Json
 from app.http.uploads import multipart_schema, receive_upload
 from app.protocol.objects import FailFastList, RequestBody
-from app.registry.catalog import ORIGINAL, History, Version
-from app.registry.changes import IgnoreBaseMismatch, PruneVersions, SetVersion, UnregisterAdapter
-from app.registry.etags import versions_etag
-from app.registry.references import Reference, references
-from app.registry.view import RegistryView
+from app.registry.changes import PruneVersions, SetVersion, UnregisterAdapter
 
 router = APIRouter(tags=["Versions"], dependencies=[Depends(require_admin)])
 _MAX_FILES = 256
 _FILES = multipart_schema(files={"type": "array", "items": {"type": "string", "format": "binary"}})
+VersionsDep = Annotated[Versions, inject(Versions)]
 PromoteQuery = Annotated[bool, Query(description="Whether the version becomes the current one.")]
 MoveAliases = Annotated[bool, Field(description="Whether aliases of the replaced version get this one too.")]
 
@@ -53,14 +46,10 @@ class PruneRequest(RequestBody):
     versions: Annotated[FailFastList[NonNegativeInt], Field(min_length=1, max_length=1024)] | None = None
 
 
-async def _existing_name(name: PathName, request: Request, gateway: GatewayDep) -> str:
+async def _existing_name(name: PathName, request: Request, versions: VersionsDep) -> str:
     """A FastAPI dependency that returns the path's name, if it is of the path's kind."""
-    if route_path(request.scope).startswith("/v1/routers/"):
-        if name not in gateway.config.routers:
-            routers = ", ".join(gateway.config.routers) or "none"
-            raise ModelNotFound(f"There is no router '{name}'. The config has: {routers}.", "name")
-    elif not gateway.view.catalog.base_of(name):
-        raise ModelNotFound(f"There is no adapter '{name}'.", "name")
+    is_router = route_path(request.scope).startswith("/v1/routers/")
+    versions.check_exists("router" if is_router else "adapter", name)
     return name
 
 
@@ -68,17 +57,15 @@ ExistingName = Annotated[str, Depends(_existing_name)]
 
 
 @router.get("/v1/adapters")
-async def list_adapters(gateway: GatewayDep) -> Json:
+async def list_adapters(versions: VersionsDep) -> Json:
     """List every adapter with its versions."""
-    catalog = gateway.view.catalog
-    names = filter(catalog.base_of, catalog.adapters | catalog.histories)
-    return _listing(gateway.view, names)
+    return Json({"object": "list", "data": versions.describe("adapter")})
 
 
 @router.get("/v1/routers")
-async def list_routers(gateway: GatewayDep) -> Json:
+async def list_routers(versions: VersionsDep) -> Json:
     """List every router with its versions."""
-    return _listing(gateway.view, gateway.config.routers)
+    return Json({"object": "list", "data": versions.describe("router")})
 
 
 @router.put("/v1/adapters/{name:path}", openapi_extra=_FILES)
@@ -86,6 +73,7 @@ async def push_adapter(
     name: PathName,
     request: Request,
     gateway: GatewayDep,
+    rollout: RolloutDep,
     promote: PromoteQuery = True,
     base_model: Name | None = None,
     system_prompt: Annotated[SystemPrompt | None, Query(description="Empty for none.")] = None,
@@ -97,143 +85,60 @@ async def push_adapter(
     A replica loads it first, so one that cannot be served replaces nothing. The settings that are left out
     stay as the current version has them.
     """
-    catalog = gateway.view.catalog
-    if name in {INGRESS, REGISTRY, *gateway.config.models, *catalog.aliases}:
-        raise InvalidRequest(f"The name '{name}' is taken.", "name")
-    base, current = choose_base(gateway, name, base_model), catalog.adapter(name)
-    if current:
-        system_prompt = current.system_prompt if system_prompt is None else system_prompt
-        if max_concurrent_requests is None:
-            max_concurrent_requests = current.max_concurrent_requests
-    replaced = _history(gateway.view, name).current
+    rollout.check_name_is_free(name)
+    given = {"system_prompt": system_prompt, "max_concurrent_requests": max_concurrent_requests}
+    settings = {key: value or None for key, value in given.items() if value is not None}
+    adapter = rollout.new_adapter(name, base_model, ignore_base_mismatch, settings)
     async with receive_upload(request, gateway, _MAX_FILES) as upload:
-        number = await Rollout(gateway, name).push_adapter(
-            upload.id,
-            upload.names,
-            base,
-            promote,
-            system_prompt or None,
-            max_concurrent_requests or None,
-            ignore_base_mismatch,
-        )
-    return _pushed(gateway, name, number, _still_served(gateway.view, name, replaced))
+        return Json(await rollout.push_adapter(name, adapter, upload.id, upload.names, promote))
 
 
 @router.put("/v1/routers/{name:path}", openapi_extra=_FILES)
 async def push_router(
-    name: ExistingName, request: Request, gateway: GatewayDep, promote: PromoteQuery = True
+    name: ExistingName,
+    request: Request,
+    gateway: GatewayDep,
+    rollout: RolloutDep,
+    promote: PromoteQuery = True,
 ) -> Json:
     """Upload a trained router for one of the config's routers. The old one answers until it has loaded."""
     async with receive_upload(request, gateway, _MAX_FILES) as upload:
-        number = await Rollout(gateway, name).push_router(upload.id, upload.names, promote)
-    return _pushed(gateway, name, number)
+        return Json(await rollout.push_router(name, upload.id, upload.names, promote))
 
 
 @router.post("/v1/adapters/{name:path}/rollback")
 @router.post("/v1/routers/{name:path}/rollback")
 async def roll_back(
-    name: ExistingName, gateway: GatewayDep, body: RollbackRequest | None = None, etag: EtagQuery = None
+    name: ExistingName, rollout: RolloutDep, body: RollbackRequest | None = None, etag: EtagQuery = None
 ) -> Json:
     """Go back to an earlier version. The `warning` names whatever still serves the one that is replaced."""
     body = body or RollbackRequest()
-    return await _switch(gateway, SetVersion(name, body.version, move_aliases=body.move_aliases, etag=etag))
+    change = SetVersion(name, body.version, move_aliases=body.move_aliases, etag=etag)
+    return Json(await rollout.set_version(change))
 
 
 @router.post("/v1/adapters/{name:path}/promote")
 @router.post("/v1/routers/{name:path}/promote")
 async def promote_version(
-    name: ExistingName, body: PromoteRequest, gateway: GatewayDep, etag: EtagQuery = None
+    name: ExistingName, body: PromoteRequest, rollout: RolloutDep, etag: EtagQuery = None
 ) -> Json:
     """Make a version the current one."""
-    if body.ignore_base_mismatch:
-        await gateway.registry.change(IgnoreBaseMismatch(name, body.version, etag=etag))
-    return await _switch(gateway, SetVersion(name, body.version, move_aliases=body.move_aliases, etag=etag))
+    change = SetVersion(name, body.version, move_aliases=body.move_aliases, etag=etag)
+    return Json(await rollout.set_version(change, body.ignore_base_mismatch))
 
 
 @router.post("/v1/adapters/{name:path}/prune")
 @router.post("/v1/routers/{name:path}/prune")
 async def prune(
-    name: ExistingName, gateway: GatewayDep, body: PruneRequest | None = None, etag: EtagQuery = None
+    name: ExistingName, versions: VersionsDep, body: PruneRequest | None = None, etag: EtagQuery = None
 ) -> Json:
     """Delete old versions. The current one stays, as do the previous one and any that is named elsewhere."""
-    body, before = body or PruneRequest(), _history(gateway.view, name).versions
-    if before or body.versions:
-        await gateway.registry.change(PruneVersions(name, body.keep, tuple(body.versions or ()), etag=etag))
-    pruned = sorted(before.keys() - _history(gateway.view, name).versions.keys())
-    return changed(gateway, _entry(gateway.view, name) | {"pruned": pruned})
+    body = body or PruneRequest()
+    return Json(await versions.prune(PruneVersions(name, body.keep, tuple(body.versions or ()), etag=etag)))
 
 
 @router.delete("/v1/adapters/{name:path}")
-async def remove_adapter(name: PathName, gateway: GatewayDep, etag: EtagQuery = None) -> Json:
+async def remove_adapter(name: PathName, rollout: RolloutDep, etag: EtagQuery = None) -> Json:
     """Remove an adapter, and delete all its pushed versions."""
-    await gateway.registry.change(UnregisterAdapter(name, delete_versions=True, etag=etag))
-    return changed(gateway, {"name": name, "deleted": True})
-
-
-async def _switch(gateway: Gateway, change: SetVersion) -> Json:
-    view, name = gateway.view, change.name
-    replaced = _history(view, name).current
-    await Rollout(gateway, name).set_version(change)
-    return changed(gateway, _entry(view, name), _still_served(view, name, replaced))
-
-
-def _still_served(view: RegistryView, name: str, replaced: int | None) -> str | None:
-    """A warning if a version is no longer current, and something names it by its number."""
-    found = references(view.config, view.catalog)[f"{name}@{replaced}"]
-    if not found or replaced == _history(view, name).current:
-        return None
-    listed = ", ".join(f"the {each.kind} '{each.name}'" for each in found)
-    return f"Version {replaced} of '{name}' is still served through {listed}."
-
-
-def _pushed(gateway: Gateway, name: str, number: int, warning: str | None = None) -> Json:
-    """The reply to a push, with any warning that the replica had when it loaded the version."""
-    view, entry = gateway.view, _entry(gateway.view, name)
-    adapter = view.catalog.adapter(f"{name}@{number}")
-    state = adapter and view.states[adapter.base].adapters.get(adapter.digest or "")
-    note = state.note if state and state.phase == "loaded" else None  # a failure is that of an earlier push
-    return changed(gateway, entry | {"version": number}, note, warning)
-
-
-def _history(view: RegistryView, name: str) -> History:
-    return view.catalog.histories.get(name) or History(view.catalog.base_of(name), ORIGINAL)
-
-
-def _listing(view: RegistryView, names: Iterable[str]) -> Json:
-    used_by = references(view.config, view.catalog)
-    return Json({"object": "list", "data": [_describe(view, name, used_by) for name in names]})
-
-
-def _entry(view: RegistryView, name: str) -> dict[str, Any]:
-    return _describe(view, name, references(view.config, view.catalog))
-
-
-def _describe(view: RegistryView, name: str, used_by: Mapping[str, list[Reference]]) -> dict[str, Any]:
-    history = _history(view, name)
-    has_original = history.base is None or view.catalog.adapter(f"{name}@{ORIGINAL}")
-    versions: dict[int, Version | None] = {ORIGINAL: None} if has_original else {}
-    return {
-        "name": name,
-        "etag": versions_etag(view.catalog, name),
-        "base_model": history.base,
-        "current": history.current,
-        "previous": history.previous[-1] if history.previous else None,
-        "versions": [
-            _describe_version(view, name, number, version)
-            | {"used_by": [each._asdict() for each in used_by[f"{name}@{number}"]]}
-            for number, version in (versions | history.versions).items()
-        ],
-    }
-
-
-def _describe_version(view: RegistryView, name: str, number: int, version: Version | None) -> dict[str, Any]:
-    described = {"version": number} | {
-        key: getattr(version, key, None) for key in ("digest", "created", "bytes")
-    }
-    if adapter := view.catalog.adapter(model := f"{name}@{number}"):
-        base = adapter.recorded_base and adapter.recorded_base.source
-        own = {"digest": adapter.digest, "system_prompt": adapter.system_prompt, "base_source": base}
-        return described | own | {"model": model, "fingerprint": view.fingerprint(model)}
-    is_current = number == _history(view, name).current
-    fingerprint = view.fingerprint(name) if is_current else getattr(version, "fingerprint", None)
-    return described | {"model": name if is_current else None, "fingerprint": fingerprint}
+    change = UnregisterAdapter(name, delete_versions=True, etag=etag)
+    return Json(await rollout.apply(change, {"name": name, "deleted": True}))

@@ -29,6 +29,6 @@ async def count_tokens(
     """Count a conversation's input tokens, for the model that would answer it."""
     candidate = Candidate(GenerateRequest(Target(body.model, pinned), body.to_chat()))
     chosen = await gateway.route([candidate], dry_run=True)
-    tokens = await gateway.tokenize(chosen.request.target, chosen.request.prompts[0])
-    headers = model_headers(pinned or gateway.view.fingerprint(chosen.request.target.model), chosen.decision)
+    tokens = await gateway.tokenize(target := chosen.request.target, chosen.request.prompts[0])
+    headers = model_headers(pinned or gateway.describe(target.model).fingerprint, chosen.decision)
     return Json({"input_tokens": len(tokens)}, headers=headers)

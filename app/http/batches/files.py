@@ -40,7 +40,7 @@ async def create_file(request: Request, gateway: GatewayDep) -> Json:
         if ttl is not None and not (ttl.isascii() and ttl.isdigit() and len(ttl) < 10 and int(ttl)):
             raise InvalidRequest(f"'{_TTL_FIELD}' must be a whole number above 0.", "expires_after")
         owner, ttl_s = current_request().caller.id, int(ttl) if ttl else None
-        file = await gateway.registry.storage.files.add_upload(owner, upload.id, filename, purpose, ttl_s)
+        file = await gateway.storage.files.add_upload(owner, upload.id, filename, purpose, ttl_s)
     return Json(_describe(file))
 
 
@@ -54,28 +54,27 @@ async def list_files(
 ) -> Json:
     """List the caller's files."""
     owner = current_request().caller.visible_owner
-    files = await gateway.registry.storage.files.page(owner, purpose, after, limit + 1, order == "asc")
+    files = await gateway.storage.files.page(owner, purpose, after, limit + 1, order == "asc")
     return page(list(map(_describe, files)), limit)
 
 
 @router.get("/v1/files/{file_id}")
 async def retrieve_file(file_id: str, gateway: GatewayDep) -> Json:
     """Describe a file."""
-    return Json(
-        _describe(await gateway.registry.storage.files.get(current_request().caller.visible_owner, file_id))
-    )
+    owner = current_request().caller.visible_owner
+    return Json(_describe(await gateway.storage.files.get(owner, file_id)))
 
 
 @router.get("/v1/files/{file_id}/content")
 async def download_file(file_id: str, gateway: GatewayDep) -> Response:
     """Return a file's content."""
-    file = await gateway.registry.storage.files.get(current_request().caller.visible_owner, file_id)
-    first = await gateway.registry.storage.files.read(file, 0)  # so that a missing file is still a 404
+    file = await gateway.storage.files.get(current_request().caller.visible_owner, file_id)
+    first = await gateway.storage.files.read(file, 0)  # so that a missing file is still a 404
 
     async def chunks() -> AsyncIterator[bytes]:
         yield first
         for offset in range(CHUNK_BYTES, file.bytes, CHUNK_BYTES):
-            yield await gateway.registry.storage.files.read(file, offset)
+            yield await gateway.storage.files.read(file, offset)
 
     headers = {"Content-Length": str(file.bytes), "X-Content-Type-Options": "nosniff"}
     return StreamingResponse(chunks(), headers=headers, media_type="application/octet-stream")
@@ -84,7 +83,7 @@ async def download_file(file_id: str, gateway: GatewayDep) -> Response:
 @router.delete("/v1/files/{file_id}")
 async def delete_file(file_id: str, gateway: GatewayDep) -> Json:
     """Delete a file."""
-    await gateway.registry.storage.files.delete(current_request().caller.visible_owner, file_id)
+    await gateway.storage.files.delete(current_request().caller.visible_owner, file_id)
     return Json({"id": file_id, "object": "file", "deleted": True})
 
 

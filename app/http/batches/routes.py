@@ -61,8 +61,7 @@ async def create_batch(body: CreateBatchRequest, gateway: GatewayDep) -> Json:
         metadata=body.metadata,
         output_ttl_s=body.output_expires_after.seconds if body.output_expires_after else None,
     )
-    await gateway.registry.storage.batches.create(batch)
-    await gateway.registry.wake_batches()
+    await gateway.submit(batch)
     return Json(_describe(batch))
 
 
@@ -71,30 +70,22 @@ async def list_batches(
     gateway: GatewayDep, after: str | None = None, limit: Annotated[int, Query(ge=1, le=1000)] = 20
 ) -> Json:
     """List the caller's batches, newest first."""
-    batches = await gateway.registry.storage.batches.page(
-        current_request().caller.visible_owner, after, limit + 1
-    )
+    batches = await gateway.storage.batches.page(current_request().caller.visible_owner, after, limit + 1)
     return page(list(map(_describe, batches)), limit)
 
 
 @router.get("/v1/batches/{batch_id}")
 async def retrieve_batch(batch_id: str, gateway: GatewayDep) -> Json:
     """Return a batch's status and progress."""
-    return Json(
-        _describe(
-            await gateway.registry.storage.batches.get(current_request().caller.visible_owner, batch_id)
-        )
-    )
+    owner = current_request().caller.visible_owner
+    return Json(_describe(await gateway.storage.batches.get(owner, batch_id)))
 
 
 @router.post("/v1/batches/{batch_id}/cancel")
 async def cancel_batch(batch_id: str, gateway: GatewayDep) -> Json:
     """Stop a batch. Its output file has the results so far."""
-    return Json(
-        _describe(
-            await gateway.registry.storage.batches.cancel(current_request().caller.visible_owner, batch_id)
-        )
-    )
+    owner = current_request().caller.visible_owner
+    return Json(_describe(await gateway.storage.batches.cancel(owner, batch_id)))
 
 
 def _describe(batch: Batch) -> dict[str, Any]:

@@ -1,35 +1,12 @@
 """The example request of each operation in `/docs`. `openapi` adds them to the document."""
 
 from dataclasses import dataclass, field
-from enum import Enum
 from typing import Any
+
+from app.admin.examples import Slot
 
 NEW_ID = "NEW_ID"  # `/docs` replaces it with the `id` that the example's `setup` returned
 _NAME = "docs-example"  # of whatever the examples create
-
-
-class Slot(Enum):
-    """A value that is taken from the running server. Its text completes "This server has no"."""
-
-    CHAT_MODEL = "generator"  # which may be a remote one
-    GENERATOR = "local generator"
-    BASE_MODEL = "generator to add an adapter to"
-    EMBEDDER = "embedder"
-    RERANKER = "reranker"
-    ROUTER = "router"
-    ROUTER_FEATURES = "features of a router"
-    ROUTER_THRESHOLD = "threshold of a router"
-    ANY_ENCODER = "embedder, reranker or router"
-    ANY_MODEL = "model"
-    LAST_MODEL = "model to unload"
-    LOGGING_ROUTER = "router with a `decision_log`"
-    ADAPTER = "adapter"
-    PUSHED_ADAPTER = "adapter with a pushed version"
-    ADAPTER_VERSION = "current version of an adapter"
-    PUSHED_ROUTER = "router with a pushed version"
-    ROUTER_VERSION = "current version of a router"
-    ADAPTER_BASE = "generator with an adapter"
-    ADAPTER_SOURCE = "adapter to copy"
 
 
 @dataclass(frozen=True)

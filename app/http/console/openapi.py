@@ -9,18 +9,10 @@ from copy import deepcopy
 from typing import Any
 from urllib.parse import quote
 
-from app.http.console.examples import EXAMPLES, NEW_ID, Example, Slot
-from app.registry.view import RegistryView
+from app.admin.examples import Slot
+from app.http.console.examples import EXAMPLES, NEW_ID, Example
 
 JsonDict = dict[str, Any]
-_KINDS = {
-    Slot.CHAT_MODEL: ("generator", "remote"),
-    Slot.GENERATOR: ("generator",),
-    Slot.EMBEDDER: ("embedder",),
-    Slot.RERANKER: ("reranker",),
-    Slot.ROUTER: ("router",),
-    Slot.ANY_ENCODER: ("embedder", "reranker", "router"),
-}
 
 
 class _EmptySlot(Exception):
@@ -30,9 +22,9 @@ class _EmptySlot(Exception):
         self.slot = slot
 
 
-def with_examples(document: JsonDict, view: RegistryView) -> JsonDict:
+def with_examples(document: JsonDict, values: dict[Slot, Any]) -> JsonDict:
     """Return a copy of `document` with the examples."""
-    paths, values = deepcopy(document["paths"]), _slot_values(view)
+    paths = deepcopy(document["paths"])
     for path, operations in paths.items():
         for method, operation in operations.items():
             if (name := f"{method.upper()} {path}") in EXAMPLES:
@@ -92,52 +84,3 @@ def _filled(value: Any, values: dict[Slot, Any]) -> Any:
         case list():
             return [_filled(item, values) for item in value]
     return value
-
-
-def _slot_values(view: RegistryView) -> dict[Slot, Any]:
-    """Return a value for each slot that this server can fill from the names that the caller may use."""
-    visible = view.names
-    models = {name: view.config.models[name] for name in visible if name in view.config.models}
-
-    def drawbacks(name: str) -> tuple[bool, ...]:
-        state, is_logged = view.states[name], getattr(models[name], "decision_log", True)
-        return (
-            state.phase not in ("ready", "sleeping"),
-            not is_logged,
-            bool(state.info and state.info.features),
-        )
-
-    kinds = {name: models[name].kind for name in sorted(models, key=drawbacks)}
-    adapters = {name: view.catalog.adapters[name] for name in visible if name in view.catalog.adapters}
-    kinds |= dict.fromkeys(adapters, "generator")
-    values: dict[Slot, Any] = {}
-    for slot, fitting in _KINDS.items():
-        values[slot] = next((name for name, kind in kinds.items() if kind in fitting), None)
-    values |= {Slot.ANY_MODEL: next(iter(visible), None), Slot.LAST_MODEL: next(reversed(models), None)}
-    values[Slot.BASE_MODEL] = view.first_of_kind("generator")
-    if adapters:
-        name, adapter = next(iter(adapters.items()))
-        values |= {Slot.ADAPTER: name, Slot.ADAPTER_BASE: adapter.base, Slot.ADAPTER_SOURCE: adapter.source}
-    values |= _router_values(view, values[Slot.ROUTER]) | _version_values(view, set(visible))
-    return {slot: value for slot, value in values.items() if value is not None}
-
-
-def _router_values(view: RegistryView, name: str | None) -> dict[Slot, Any]:
-    if name is None or (routing := view.routing(name)) is None:
-        return {}
-    info = view.info(name)
-    return {
-        Slot.ROUTER_FEATURES: [0.0] * (info.features if info else 0),
-        Slot.ROUTER_THRESHOLD: routing.min_confidence,
-        Slot.LOGGING_ROUTER: name if view.config.routers[name].decision_log else None,
-    }
-
-
-def _version_values(view: RegistryView, visible: set[str]) -> dict[Slot, Any]:
-    values: dict[Slot, Any] = {}
-    for name, history in view.catalog.histories.items():
-        if name in visible and history.base:
-            values |= {Slot.PUSHED_ADAPTER: name, Slot.ADAPTER_VERSION: history.current}
-        elif name in visible:
-            values |= {Slot.PUSHED_ROUTER: name, Slot.ROUTER_VERSION: history.current}
-    return values

@@ -53,7 +53,7 @@ async def classify(
 ) -> Json:
     """Return each text's label, probabilities and route, without generating anything."""
     request = body.to_request(await gateway.resolve(Target(body.model, pinned)))
-    if request.history and (info := gateway.view.info(request.target.model)) and not info.uses_history:
+    if request.history and (info := gateway.describe(request.target.model).info) and not info.uses_history:
         raise InvalidRequest(f"Model '{body.model}' was not trained with history.", "history")
     result, decisions = await gateway.classify(request)
     data = [

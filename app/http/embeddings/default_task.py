@@ -36,10 +36,10 @@ async def _choose_task(body: dict[str, Any], gateway: Gateway) -> Task:
     if isinstance(inputs, dict):
         return tei.TeiSimilarityRequest, tei.similarity
     if isinstance(model, str):
-        deployment = gateway.view.deployment_of((await gateway.resolve(Target(model))).model)
-        embeds = gateway.config.models[deployment].kind == "embedder"
+        target = await gateway.resolve(Target(model))
+        embeds = gateway.describe(target.model).config.kind == "embedder"
     else:
-        embeds = bool(gateway.view.first_of_kind("embedder")) and not _is_batch_of_lists(inputs)
+        embeds = bool(gateway.first_of_kind("embedder")) and not _is_batch_of_lists(inputs)
     return (tei.TeiEmbedRequest, tei.embed) if embeds else (tei.TeiPredictRequest, tei.predict)
 
 

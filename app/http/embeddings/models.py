@@ -7,7 +7,7 @@ from app.messages import Target
 
 async def resolve_or_first(gateway: Gateway, kind: str, model: str | None, fingerprint: str | None) -> Target:
     """Resolve `model`, or if it is None, the config's first model of this kind."""
-    name = gateway.view.first_of_kind(kind) if model is None else model
+    name = gateway.first_of_kind(kind) if model is None else model
     if name is None:
         raise ModelNotFound(f"This server has no {kind}.", "model")
     return await gateway.resolve(Target(name, fingerprint))

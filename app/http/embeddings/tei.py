@@ -118,19 +118,19 @@ async def predict(body: TeiPredictRequest, gateway: GatewayDep, pinned: Fingerpr
 @router.get("/info")
 async def info(gateway: GatewayDep, model: str | None = None) -> Json:
     """Describe an encoder: the one that `model` names, or else the first embedder, reranker or router."""
-    first = filter(None, map(gateway.view.first_of_kind, ("embedder", "reranker", "router")))
+    first = filter(None, map(gateway.first_of_kind, ("embedder", "reranker", "router")))
     if (name := model or next(first, None)) is None:
         raise ModelNotFound("This server has no embedder, reranker or router.", "model")
-    name = gateway.view.deployment_of((await gateway.resolve(Target(name))).model)
-    config, state = gateway.config.models[name], gateway.view.states[name]
+    served = gateway.describe((await gateway.resolve(Target(name))).model)
+    name, config = served.deployment, served.config
     if config.role == "generator":
         raise InvalidRequest(f"Model '{name}' is a generator. /v1/models describes it.", "model")
-    if state.info is None:
+    if served.info is None:
         raise ModelUnavailable(f"Model '{name}' has not been loaded yet.")
-    labels = state.info.labels or ("LABEL_0",)
+    labels = served.info.labels or ("LABEL_0",)
     classifier = {"id2label": dict(enumerate(labels)), "label2id": {x: i for i, x in enumerate(labels)}}
     model_types = {
-        "embedder": {"embedding": {"pooling": state.info.pooling}},
+        "embedder": {"embedding": {"pooling": served.info.pooling}},
         "reranker": {"reranker": classifier},
     }
     max_inputs, truncates = _MAX_PREDICT_INPUTS, False
@@ -139,13 +139,13 @@ async def info(gateway: GatewayDep, model: str | None = None) -> Json:
     return Json(
         {
             "model_id": config.source,
-            "model_sha": state.info.fingerprint,
+            "model_sha": served.info.fingerprint,
             "served_model_name": name,
-            "model_dtype": state.info.dtype,
+            "model_dtype": served.info.dtype,
             "model_type": model_types.get(config.kind, {"classifier": classifier}),
-            "max_concurrent_requests": state.max_ongoing,
-            "max_input_length": state.info.max_length,
-            "max_batch_tokens": max_inputs * state.info.max_length,
+            "max_concurrent_requests": served.slots,
+            "max_input_length": served.info.max_length,
+            "max_batch_tokens": max_inputs * served.info.max_length,
             "max_batch_requests": None,
             "max_client_batch_size": max_inputs,
             "auto_truncate": truncates,

@@ -5,37 +5,26 @@ from typing import Any
 
 from fastapi import APIRouter
 
-from app.http.inputs import GatewayDep
+from app.http.inputs import GatewayDep, StatusDep
 from app.http.replies import Json
 from app.messages import Target
-from app.registry.view import RegistryView
 
 router = APIRouter(tags=["OpenAI"])
 _START_TIME = int(time.time())
 
 
 @router.get("/v1/models")
-async def list_models(gateway: GatewayDep) -> Json:
+async def list_models(status: StatusDep) -> Json:
     """List every model, adapter and alias that the caller may use."""
-    view = gateway.view
-    return Json({"object": "list", "data": [_model_card(view, name) for name in view.names]})
+    return Json({"object": "list", "data": [_model_card(*each) for each in status.summaries().items()]})
 
 
 @router.get("/v1/models/{name:path}")
-async def retrieve_model(name: str, gateway: GatewayDep) -> Json:
+async def retrieve_model(name: str, gateway: GatewayDep, status: StatusDep) -> Json:
     """Describe one model, adapter or alias."""
     await gateway.resolve(Target(name))
-    return Json(_model_card(gateway.view, name))
+    return Json(_model_card(name, status.summary(name)))
 
 
-def _model_card(view: RegistryView, name: str) -> dict[str, Any]:
-    card = {"id": name, "object": "model", "created": _START_TIME, "owned_by": "roundhouse", "parent": None}
-    if targets := view.catalog.aliases.get(name):
-        return card | {"kind": "alias", "max_model_len": None, "fingerprint": None, "targets": targets}
-    deployment, info = view.deployment_of(name), view.info(name)
-    return card | {
-        "parent": None if deployment == name else deployment,
-        "kind": view.config.models[deployment].kind,
-        "max_model_len": info and info.max_length,
-        "fingerprint": view.fingerprint(name),
-    }
+def _model_card(name: str, summary: dict[str, Any]) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": _START_TIME, "owned_by": "roundhouse"} | summary

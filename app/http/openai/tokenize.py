@@ -57,9 +57,9 @@ async def tokenize(body: TokenizationRequest, gateway: GatewayDep, pinned: Finge
     """Return the token ids that the model would be given for a prompt or a chat."""
     target = await gateway.resolve(Target(body.model, pinned))
     tokens = await gateway.tokenize(target, body.to_prompt())
-    info = gateway.view.info(target.model)
-    reply = {"count": len(tokens), "max_model_len": info and info.max_length, "tokens": tokens}
-    return Json(reply, headers=model_headers(pinned or gateway.view.fingerprint(target.model)))
+    model = gateway.describe(target.model)
+    reply = {"count": len(tokens), "max_model_len": model.info and model.info.max_length, "tokens": tokens}
+    return Json(reply, headers=model_headers(pinned or model.fingerprint))
 
 
 @router.post("/detokenize")
@@ -69,4 +69,5 @@ async def detokenize(
     """Return the text of some token ids."""
     target = await gateway.resolve(Target(body.model, pinned))
     text = await gateway.call(DetokenizeRequest(target, body.tokens))
-    return Json({"prompt": text}, headers=model_headers(pinned or gateway.view.fingerprint(target.model)))
+    headers = model_headers(pinned or gateway.describe(target.model).fingerprint)
+    return Json({"prompt": text}, headers=headers)

@@ -87,7 +87,7 @@ def _parse(items: list[bytes]) -> list[ConversationItem]:
 
 async def _get_history(gateway: GatewayDep) -> ResponseHistory:
     return ResponseHistory(
-        gateway.registry.storage.responses, current_request().caller.id, bool(gateway.config.response_store)
+        gateway.storage.responses, current_request().caller.id, bool(gateway.config.response_store)
     )
 
 
