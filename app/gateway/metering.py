@@ -11,7 +11,7 @@ from app.registry.context import current_request
 from app.registry.usage import Usage
 
 REFUSED = "refused"  # an alias's outcome for a request that was itself at fault
-_REMOTE_REFUSALS = (400, 413, 422)  # its 401 or 404 is about our key or our name for the model
+_REMOTE_REFUSALS = (400, 413, 422)  # a remote server's 401 or 404 is the fault of our config, not the client
 
 
 def usage_of(result: object) -> Usage | None:
@@ -29,6 +29,7 @@ class RequestMeter:
         self._charge: Callable[[Usage], None] | None = None
         self._is_live = not current_request().is_offline  # an offline request's latency means nothing
         self._is_remote = False
+        self._awaits_remote = False  # whether a remote server has the request, and may still refuse it
         self._uncounted_deltas = 0  # of a remote model, which gives its counts only at the end
 
     def __enter__(self) -> Self:
@@ -41,7 +42,9 @@ class RequestMeter:
         if self._alias:
             outcome = REFUSED if _is_clients_fault(failure) else outcome
             self._meter.add("alias_requests", alias=self._alias, target=self._name, outcome=outcome)
-        if self._uncounted_deltas:  # each held at least a token
+        if self._awaits_remote and not failure:  # the client left before the first token
+            self._count(Usage(requests=1))
+        if self._uncounted_deltas:  # each delta held at least one token
             self._count(Usage(completion_tokens=self._uncounted_deltas))
 
     def record_result(self, result: object) -> None:
@@ -52,11 +55,16 @@ class RequestMeter:
 
     def record_start(self, started: Started, charge: Callable[[Usage], None]) -> None:
         """Record that a generation has a slot. From here on, `charge` gets its usage as it arises."""
-        self._charge, self._is_remote = charge, not started.fingerprint
-        self._count(Usage(1, started.prompt_tokens, started.cached_tokens))
+        self._charge = charge
+        self._is_remote = self._awaits_remote = not started.fingerprint
+        if not self._is_remote:
+            self._count(Usage(1, started.prompt_tokens, started.cached_tokens))
 
     def record_first_token(self, first: Delta) -> None:
         self._observe("time_to_first_token_seconds", time.monotonic() - self._arrival)
+        if self._awaits_remote:
+            self._awaits_remote = False
+            self._count(Usage(requests=1))
         self._count_tokens(first)
 
     async def record_deltas(

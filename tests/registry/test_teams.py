@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 
 from app.encoders.router.examples import LabelledText, read_examples
-from app.errors import RateLimited
+from app.errors import RateLimited, RemoteError
 from app.gateway.rate_limits import RateLimiter
+from app.messages import Delta, Started, TokenCounts
 from app.registry.catalog import TeamKey
 from app.registry.keys import STALE_AFTER_S
 from app.registry.usage import Usage
@@ -133,6 +134,18 @@ def test_usage_is_by_key_and_model_and_survives_a_restart(tmp_path):
         assert admin.get("/v1/usage?key=admin", headers=key).status_code == 403
         assert admin.get("/v1/usage?until=2020-01-01").json()["data"] == []
         assert admin.get("/v1/usage?since=yesterday").json()["error"]["param"] == "since"
+
+
+def test_a_remote_servers_refusal_is_no_usage(admin):
+    started = Started("", 0, 0)  # a remote model sends this before its server has answered
+    admin.backend.events = [started, RemoteError("Too long.", status=400)]
+    assert chat(admin, {}).status_code == 400
+    assert admin.get("/v1/usage").json()["data"] == []
+
+    admin.backend.events = [started, Delta("Hi", [], "stop", totals=TokenCounts(5, 0, 1, 0))]
+    chat(admin, {}).raise_for_status()
+    [row] = admin.get("/v1/usage").json()["data"]
+    assert (row["requests"], row["prompt_tokens"], row["completion_tokens"]) == (1, 5, 1)
 
 
 def test_usage_that_is_saved_twice_or_out_of_order_counts_once(admin):
