@@ -29,14 +29,14 @@ class BatchJobWorker(ABC):
         """Answer one line's request."""
 
     async def run(self) -> None:
-        """Work whenever there are batches, for ever."""
+        """Work whenever there are jobs, for ever."""
         while True:
             try:
                 if self._view.draining:  # their lines stay pending, and run after the next start
-                    self._stop({batch for batch, _ in self._running})
+                    self._stop({job for job, _ in self._running})
                 elif self._view.has_batches or self._running:
                     self._start_advancing()
-                    await self._cancel_revoked()  # first, because on a full disk the exchange fails
+                    await self._cancel_revoked()  # before the exchange, which fails on a full disk
                     await self._exchange()
             except Exception as error:
                 logger.warning("Batches wait for the registry: %r", error)
@@ -68,8 +68,8 @@ class BatchJobWorker(ABC):
     async def _cancel_revoked(self) -> None:
         revoked = {line.id[0]: line.owner for line, _ in self._running.values() if self._is_revoked(line)}
         self._stop(set(revoked))
-        for batch, owner in revoked.items():
-            await self._store.cancel(owner, batch)
+        for job, owner in revoked.items():
+            await self._store.cancel(owner, job)
 
     async def _wait_for_result(self) -> None:
         if tasks := [task for _, task in self._running.values()]:
@@ -78,8 +78,8 @@ class BatchJobWorker(ABC):
         else:
             await asyncio.sleep(_PERIOD_S)
 
-    def _stop(self, batches: set[str]) -> None:
-        for key in [key for key in self._running if key[0] in batches]:
+    def _stop(self, jobs: set[str]) -> None:
+        for key in [key for key in self._running if key[0] in jobs]:
             self._running.pop(key)[1].cancel()
 
     def _is_revoked(self, line: Line) -> bool:

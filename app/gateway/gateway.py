@@ -35,7 +35,7 @@ from app.messages import (
 )
 from app.messages.prompts import MAX_TRUNCATED_SIZE, check_size
 from app.metrics import Meter
-from app.registry.batches.records import Batch
+from app.registry.batches.records import BatchJob
 from app.registry.catalog import TeamKey
 from app.registry.context import current_request
 from app.registry.state import IngressReport, RegistryClient, RegistrySnapshot, RequestCounts
@@ -126,7 +126,7 @@ class Gateway:
         config, state = view.config.models[deployment], view.states[deployment]
         return ModelDescription(deployment, config, state.info, view.fingerprint(name), state.max_ongoing)
 
-    async def submit(self, job: Batch) -> None:
+    async def submit(self, job: BatchJob) -> None:
         """Save a job of the Batch API, and tell the ingress replicas to run it."""
         await self.storage.batches.create(job)
         await self.registry.wake_batches()
@@ -145,10 +145,10 @@ class Gateway:
         async with AsyncExitStack() as stack:
             while generation is None:
                 try:
-                    chosen = await self.route(candidates)  # this pops it, and leaves any fallbacks
+                    chosen = await self.route(candidates)  # the fallbacks stay in `candidates`
                     try:
                         generation = await stack.enter_async_context(self._generate_on(chosen))
-                    except ModelNotFound:  # it was removed meanwhile, so an alias or a route has moved on
+                    except ModelNotFound:  # the chosen model was just removed, so resolve the name again
                         candidates = [Candidate(request)]
                 except RoundhouseError as error:
                     if not (candidates and (is_outage(error) or isinstance(error, ModelNotFound))):
@@ -280,7 +280,7 @@ class Gateway:
             raise InvalidRequest(f"Router '{name}' only classifies: it has no routes.", "model")
         turns, histories = zip(*map(turn_and_history, request.prompts), strict=True)
         info = self.view.info(name)
-        history = "" if info and not info.uses_history else histories[0]  # unused, it would spoil the cache
+        history = "" if info and not info.uses_history else histories[0]  # for more cache hits
         may_skip = self.config.routers[name].when_unavailable == "default"
         try:
             if not (may_skip and self.view.is_down(name)):

@@ -19,7 +19,7 @@ MAX_LOGGED_CHARACTERS = 4000  # more than a router's longest input holds
 
 
 class RecordBuffer:
-    """One ingress replica's records since they were last saved. Saving them again does no harm."""
+    """One ingress replica's usage and decisions that are not saved yet. Saving is idempotent."""
 
     def __init__(self, registry: RegistryClient, view: RegistryView) -> None:
         self._view = view

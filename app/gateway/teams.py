@@ -17,7 +17,7 @@ from app.registry.usage import Usage
 from app.registry.view import RegistryView
 
 _OFFLINE_PRIORITY = 2**63 - 1  # the lowest that a request can have
-_REFUSAL_S = 0.02  # so a key gets 50 refusals a second, beyond which they are held back
+_REFUSAL_S = 0.02  # a key gets 50 prompt refusals a second, and any more are delayed
 
 
 class TeamPolicy:
@@ -33,7 +33,7 @@ class TeamPolicy:
             await self._pace_refusal(context.caller, partial(self.limiter.admit_any, key))
 
     async def admit(self, context: RequestContext) -> bool:
-        """Count a request to a model towards its key's rate, or raise. Returns False if it was counted."""
+        """Count a request to a model towards its key's rate, or raise. Return False if done before."""
         if context.is_counted:
             return False
         if key := context.caller.key:
@@ -43,7 +43,7 @@ class TeamPolicy:
         return True
 
     async def _pace_refusal(self, caller: Caller, admit: Callable[[], None]) -> None:
-        """Hold back a flood's refusals. Clients that retry at once would otherwise keep the ingress busy."""
+        """Delay a key's refusals if it gets many, so that clients that retry at once cannot flood us."""
         try:
             admit()
         except RateLimited:
@@ -65,7 +65,7 @@ class TeamPolicy:
         return caller.id if self._view.catalog.keys else None
 
     def cache_scope(self, caller: Caller) -> str | None:
-        """What a caller's cache entries are kept apart by. A hit would show what another team has asked."""
+        """Return the namespace of a caller's cache entries. A shared hit would reveal another's prompt."""
         return caller.key.digest if caller.key and not self._view.config.share_prefix_cache else None
 
     def isolate(self, context: RequestContext, request: GenerateRequest) -> GenerateRequest:

@@ -29,5 +29,5 @@ def grpc_status(error: RoundhouseError) -> tuple[StatusCode, str, dict[str, str]
     prefix = "model identity mismatch: " if isinstance(error, ModelIdentityMismatch) else ""  # for LocalAI
     details = (prefix + error.message).encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(errors="ignore")
     trailers = {"x-error-code": name} | ({"retry-after": wait} if (wait := retry_after(error)) else {})
-    # A remote model's server may have written these.
+    # These values may come from a remote model's server, so they are escaped.
     return code, details, {key: quote(value[:100], safe=" ,:") for key, value in trailers.items()}

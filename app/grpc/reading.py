@@ -14,7 +14,7 @@ from app.protocol.headers import CLIENT_TIMEOUT_S
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
 MESSAGES_IN_MEMORY = 4  # of the largest size
-_SMALL_BYTES = 2**16  # such a message is always taken
+_SMALL_BYTES = 2**16  # a message up to this size does not count towards the limit
 _PATIENCE_S, _KEYLESS_PATIENCE_S = 5.0, 0.25
 
 
@@ -62,7 +62,7 @@ class MessageBudget:
 
 
 class KeylessServices(grpc.aio.ServerInterceptor):
-    """Has gRPC's own services, which need no key, each read one small message at a time."""
+    """Limits the health and reflection services, which need no key, to one small message at a time."""
 
     def __init__(self, *names: str) -> None:
         self._readers = {name: MessageReader(1, _KEYLESS_PATIENCE_S) for name in names}

@@ -71,7 +71,7 @@ def generate_request(
         _check_prompt(options)
         fields |= {"prompt": options.Prompt, "logprobs": options.TopLogprobs if wants_logprobs else None}
         request = _validate(CompletionRequest, fields).to_request(fingerprint)
-    return replace(request, max_tokens=fields["max_tokens"])  # a completion's would be 16
+    return replace(request, max_tokens=fields["max_tokens"])  # without a completion's default of 16
 
 
 def prompt_of(options: PredictOptions, model: str) -> Prompt:
@@ -202,7 +202,7 @@ def _message(message: Message, index: int, reader: _JsonReader) -> dict[str, Any
     fields = {field.name: value for field, value in message.ListFields()}
     fields["tool_calls"] = calls = reader.read(f"Messages.{index}.tool_calls", message.tool_calls)
     for call in calls if isinstance(calls, list) else ():
-        if isinstance(call, dict) and call.get("type") == "":  # how Go writes one that was left out
+        if isinstance(call, dict) and call.get("type") == "":  # Go sends an unset type as empty
             del call["type"]
     return fields
 

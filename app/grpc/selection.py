@@ -22,7 +22,7 @@ class ModelSelector:
         target, caller = await self._gateway.resolve(Target(name)), current_request().caller
         Status(self._gateway).check_not_failed(target)
         role = self._gateway.describe(target.model).config.role
-        is_shared = by_localai or caller.name == ANONYMOUS  # one caller, but several models or clients
+        is_shared = by_localai or caller.name == ANONYMOUS  # several clients may be this one caller
         model = LoadedName(name, "generator" if role == "router" else role, by_localai, int(is_shared))
         await self._gateway.storage.selections.add(caller.id, model)
 
@@ -34,12 +34,12 @@ class ModelSelector:
         return await self._gateway.storage.selections.get(current_request().caller.id)
 
     async def choose(self, kind: str, named: str | None, identity: str) -> str:
-        """Return the name that a call for a model of this kind goes to. It is never other than `identity`."""
+        """Return the model that a call goes to. If the call gives an `identity`, it must be that one."""
         if named:
             if identity not in ("", named):
                 raise ModelIdentityMismatch(f"The call names {named[:200]!r}, not {identity[:200]!r}.")
             return named
-        if identity:  # LocalAI sends no second load, even if the first one has been lost
+        if identity:  # use it even if it is not selected, because LocalAI never repeats a load
             try:
                 await self._gateway.resolve(Target(identity))
             except ModelNotFound as error:
@@ -51,7 +51,7 @@ class ModelSelector:
 
 
 def _latest(models: list[LoadedName], kind: str) -> str:
-    """Return the last model of a kind to be loaded, unless the call could be LocalAI's for an earlier one."""
+    """Return the latest loaded model of a kind. Raise if LocalAI may mean one that it loaded earlier."""
     if not (fitting := [model for model in models if model.kind == kind]):
         raise InvalidRequest(f"This method needs a model of kind '{kind}'. Loaded: {names(models)}.")
     if any(model.by_localai for model in fitting[:-1]):

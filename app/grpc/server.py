@@ -20,7 +20,7 @@ from app.registry.keys import ApiKeys
 
 SERVICE = backend_pb2.DESCRIPTOR.services_by_name["Backend"]
 _HEALTH_PERIOD_S = 0.5
-_LAST_WRITES_S = 1  # for the statuses of calls that have just ended
+_LAST_WRITES_S = 1  # the time left at shutdown to send the statuses of calls that have just ended
 
 
 class GrpcServer:
@@ -72,7 +72,7 @@ class GrpcServer:
         return port
 
     async def stop(self, timeout_s: float) -> None:
-        """Refuse new calls, and wait for the open ones. Watches of the health service would never end."""
+        """Refuse new calls, and wait for the open ones, except health watches, which never end."""
         self._health_task.cancel()
         await self._health.enter_graceful_shutdown()
         stopping = asyncio.create_task(self._server.stop(timeout_s))

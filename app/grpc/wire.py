@@ -25,7 +25,7 @@ def parse(message_type: type[MessageT], data: bytes) -> MessageT:
 
 
 def unknown_fields(message: Message) -> list[str]:
-    """Name the fields of a message that our .proto lacks. Only their numbers are sent."""
+    """Name the fields of a message that our .proto lacks, by number, as the wire format has no names."""
     fields = UnknownFieldSet(message)
     return [f"field:{number}" for number in sorted({fields[i].field_number for i in range(len(fields))})]
 

@@ -71,7 +71,7 @@ _EXPOSED_HEADERS = (
 
 class _Application(FastAPI):
     def build_middleware_stack(self) -> ASGIApp:
-        """Wrap everything in CORS and the log. `add_middleware` goes inside the layer that sends a 500."""
+        """Add CORS and the access log outermost. With `add_middleware`, they would miss a 500 reply."""
         stack = super().build_middleware_stack()
         if origins := self.state.gateway.config.cors_origins:
             stack = CORSMiddleware(

@@ -12,7 +12,7 @@ from app.protocol.headers import CLIENT_TIMEOUT_S
 from app.protocol.json_counter import JsonCounter
 
 BODIES_IN_MEMORY = 4  # of the largest size, over all connections
-_SMALL_BYTES = 2**16  # such a body is always taken. The HTTP server buffers as much for each connection.
+_SMALL_BYTES = 2**16  # a body up to this size is never refused, as the HTTP server buffers that much anyway
 
 
 @dataclass(eq=False)

@@ -1,4 +1,4 @@
-"""Keeps one key's requests from taking the ingress away from the others, on every route."""
+"""Keeps one key's requests, on any route, from using up the ingress's time."""
 
 import time
 from collections.abc import AsyncIterator
@@ -21,7 +21,7 @@ _READ_SHARE = 0.5  # of the time, which one caller's GET requests may take
 class FairShareMiddleware:
     """Counts each request towards its key's rate, and has its GET requests and its uploads take turns.
 
-    Other requests wait for a model's slot or for a turn at the registry. A change waits for neither.
+    Other requests need no turn here, as they queue for a model or for storage. Admin changes never queue.
     """
 
     def __init__(self, app: ASGIApp) -> None:
@@ -36,7 +36,9 @@ class FairShareMiddleware:
         async with AsyncExitStack() as turn:
 
             async def end_turn_and_send(message: Message) -> None:
-                await turn.aclose()  # a slow download must not keep it
+                await (
+                    turn.aclose()
+                )  # the turn ends with the reply's start, so a slow download does not hold it
                 await send(message)
 
             try:

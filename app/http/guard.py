@@ -63,7 +63,7 @@ class GuardMiddleware:
                 await self._serve_while_connected(scope, body, receive, send)
 
     async def _serve_while_connected(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
-        """Run the route until the client disconnects. Serve does so too, but a header can switch that off."""
+        """Run the route, and cancel it on a disconnect. A client can turn Serve's own cancellation off."""
 
         async def send_with_timeout(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -86,7 +86,7 @@ class GuardMiddleware:
 
 
 async def _cancel_and_wait(handler: asyncio.Future[None]) -> None:
-    """Cancel the handler once and wait for it, or it could send on a closed reply and fail unnoticed."""
+    """Cancel the handler and wait until it ends, so that it never writes to a reply that is closed."""
     handler.cancel()
     while not handler.done():
         with suppress(asyncio.CancelledError):  # Serve cancels us too for the same disconnect
@@ -96,6 +96,6 @@ async def _cancel_and_wait(handler: asyncio.Future[None]) -> None:
 
 
 async def require_admin(request: Request) -> None:
-    """A FastAPI dependency that raises unless the request has the admin key, and only input that is known."""
+    """A FastAPI dependency that requires the admin key, and refuses unknown parameters."""
     request.app.state.keys.check_admin(current_request().caller)
     await refuse_unknown_input(request)

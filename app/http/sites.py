@@ -62,7 +62,7 @@ class SiteMiddleware:
 
 
 def _cannot_be_rebound(host: str) -> bool:
-    """Whether no stranger's DNS can decide where `host` leads. A request without one is from no browser."""
+    """Whether `host` is safe from DNS rebinding. An empty one is, because browsers always send a host."""
     try:
         ipaddress.ip_address(host)
     except ValueError:

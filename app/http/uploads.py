@@ -1,4 +1,4 @@
-"""Receives uploads, which unlike other bodies are never held in memory, and passes them to the registry."""
+"""Receives uploads, which unlike other bodies are never held in memory, and passes them to storage."""
 
 import asyncio
 import re
@@ -27,14 +27,14 @@ def is_upload(scope: Scope) -> bool:
 
 
 def multipart_schema(**properties: dict[str, Any]) -> dict[str, Any]:
-    """Describe an upload for `/docs`. A route that declared it would read it before checking the key."""
+    """Describe an upload for `/docs`. If a route declared it, FastAPI would read it before the key check."""
     schema = {"type": "object", "properties": properties, "required": list(properties)}
     return {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": schema}}}}
 
 
 @dataclass
 class Upload:
-    """The files of one request, which are in the registry's `UploadStore`, and its other form fields."""
+    """The files of one request, which are in the `UploadStore`, and its other form fields."""
 
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     names: list[str] = field(default_factory=list)  # of its parts, as the client gave them
@@ -61,12 +61,12 @@ async def receive_upload(request: Request, gateway: Gateway, max_files: int) -> 
             raise InvalidRequest("The form has no file.", "file")
         yield upload
     finally:
-        with suppress(RoundhouseError):  # the registry deletes it later, then
+        with suppress(RoundhouseError):  # if this fails, storage's sweep deletes it later
             await gateway.storage.uploads.discard(upload.id)
 
 
 class _UploadWriter:
-    """Sends an upload's files to the registry in chunks. With an `owner`, they count towards its files."""
+    """Sends an upload's files to storage in chunks. With an `owner`, they count towards its files."""
 
     def __init__(self, gateway: Gateway, owner: str | None, max_files: int) -> None:
         self.upload = Upload()

@@ -46,8 +46,8 @@ class Target:
     fingerprint: str | None = None
     adapter: AdapterFiles | None = None
     request_id: str = field(default="", compare=False, repr=False)  # for the replica's log
-    alias: str | None = field(default=None, compare=False, repr=False)  # the one that chose this model
-    steering: str | None = field(default=None, compare=False, repr=False)  # a resumed stream's `Started` one
+    alias: str | None = field(default=None, compare=False, repr=False)  # the alias that chose this model
+    steering: str | None = field(default=None, compare=False, repr=False)  # what a resumed stream began with
 
     def check_name(self, deployment: str) -> None:
         """Raise unless `deployment` is the one that serves this target."""

@@ -122,7 +122,7 @@ class GenerateRequest:
     tool_choice: ToolChoice = ToolChoice()
     constraint: Constraint | None = None
     thinking_budget: int | None = None  # in tokens
-    cache_salt: str | None = None  # only requests with the same one share KV
+    cache_salt: str | None = None  # only requests with the same salt share the prefix cache
     drops_old_turns: bool = False  # whether a chat that is too long is shortened rather than refused
     router_features: tuple[float, ...] = ()
     steering: dict[str, float] | None = None  # the scale of each direction, by name; None: the defaults
@@ -190,7 +190,7 @@ class Logprob:
 
 @dataclass(frozen=True)
 class PackedLogprobs(Sequence[Logprob]):
-    """A prompt's logprobs, each already pickled. As objects, they would hold up the event loops they pass."""
+    """A prompt's logprobs, each already pickled, so that sending them does not block an event loop."""
 
     entries: tuple[bytes, ...]
 

@@ -129,5 +129,5 @@ class BaseChatRequest(BaseGenerationRequest, ChatPromptFields):
         yield from super()._candidates()
         if constraint := self.text.format.constraint("text.format"):
             yield constraint
-        if output_format := self.output_config.format or self.output_format:  # it has no lenient form
+        if output_format := self.output_config.format or self.output_format:  # Anthropic's is always strict
             yield Constraint("json", output_format.json_schema, "output_config.format")

@@ -16,7 +16,7 @@ from app.protocol.openai.structured_outputs import StructuredOutputFields
 MAX_BIASES = 4096
 MAX_TOKENS_NAMES = "max_tokens", "max_output_tokens", "max_new_tokens", "n_predict"
 
-TokenLimit = PositiveInt | Literal[-1]  # -1: only the server's and the context's
+TokenLimit = PositiveInt | Literal[-1]  # -1: up to the server's cap or the end of the context
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TokenIdKey = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]  # the keys of a JSON object are strings
 BadWord = Annotated[str, Field(pattern=r"\S", max_length=256)]

@@ -5,7 +5,7 @@
 | cannot change the answer (`no_op_keys`)                     | It is accepted.                     |
 | asks for what we can do, in any dialect (a field)           | It is done.                         |
 | is a hint that a server may pass over (`hint_keys`)         | It is named in `X-Ignored`.         |
-| would change the answer, and we cannot (`unsupported_keys`) | It is refused, with the way round.  |
+| would change the answer, and we cannot (`unsupported_keys`) | It is refused, with a workaround.   |
 | is an unknown key                                           | As a hint, unless it is misspelt.   |
 
 With `strict_requests`, whatever would be named in `X-Ignored` is refused instead.
@@ -20,7 +20,7 @@ from app.registry.context import RequestContext, current_request
 
 _MAX_NAMES = 32  # in the header, which proxies limit
 _MAX_NAME_LENGTH = 100
-_MISSPELLING_SIMILARITY = 0.85  # `temprature` is a misspelling of `temperature`, and `top_a` none of `top_p`
+_MISSPELLING_SIMILARITY = 0.85  # `temprature` is close enough to `temperature`, but not `top_a` to `top_p`
 
 
 def ignored_headers(context: RequestContext) -> dict[str, str]:

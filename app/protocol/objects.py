@@ -23,7 +23,7 @@ from app.registry.context import current_request
 T = TypeVar("T")
 _MAX_UNKNOWN_KEYS = 64  # in one object
 _MAX_KEYS = 1024  # with those that are null
-# Validation runs on the event loop, which an error for each of a million items would block for seconds.
+# Validation stops at a list's first error, as a million errors would block the event loop for seconds.
 FailFastList = Annotated[list[T], Field(fail_fast=True)]
 NonEmptyList = Annotated[FailFastList[T], Field(min_length=1)]
 TokenIds = NonEmptyList[NonNegativeInt]
@@ -39,7 +39,7 @@ class Unsupported(NamedTuple):
 
 
 def unsupported(remedy: str = "leave it out", **off_values: list[Any]) -> dict[str, Unsupported]:
-    """Return the entries of `unsupported_keys` for some keys that have one way round."""
+    """Return the entries of `unsupported_keys` for keys that share one suggested workaround."""
     return {key: Unsupported(values, remedy) for key, values in off_values.items()}
 
 

@@ -14,7 +14,7 @@ from app.registry.catalog import TeamKey
 # The names in the usage figures of callers who have no team key.
 ADMIN, API, ANONYMOUS = RESERVED_NAMES = ("admin", "api", "anonymous")
 # An ingress replica that has not heard from the registry for this long may have missed a revocation.
-# Replacing a registry, or its node, takes less.
+# A registry that is lost is replaced in less time, even with its node.
 STALE_AFTER_S = 60
 _MAX_NAMES_IN_ERROR = 50
 
@@ -28,12 +28,12 @@ class Caller:
 
     @property
     def id(self) -> str:
-        """What owns the caller's stored things. Those without a key share that of `ROUNDHOUSE_API_KEY`."""
+        """The owner id of what the caller stores. Anonymous callers share that of `ROUNDHOUSE_API_KEY`."""
         return self.key.digest if self.key else ADMIN if self.is_admin else API
 
     @property
     def visible_owner(self) -> str | None:
-        """Whose files, batches and decisions the caller may reach. For the admin it is None: everyone's."""
+        """The owner whose files, jobs and decisions the caller may see, or None if it may see all."""
         return None if self.is_admin else self.id
 
     @property

@@ -12,7 +12,7 @@ import pytest
 from app.config import parse_config
 from app.errors import InvalidRequest, ModelFault
 from app.registry.batches import lifecycle, store
-from app.registry.batches.records import Batch, LineResult, result_line
+from app.registry.batches.records import BatchJob, LineResult, result_line
 from app.registry.storage import Storage
 from tests.registry.in_process import MODELS, bearer, json_lines, serving
 from tests.servers import eventually
@@ -189,7 +189,7 @@ def add_batch(stores, name, owner, count):
     fields = {"endpoint": "/v1/chat/completions", "completion_window": "24h", "created_at": 0}
     expiry = int(time.time()) + 3600
     stores.batches.create(
-        Batch(id=name, owner=owner, caller=owner, input_file_id=file.id, expires_at=expiry, **fields)
+        BatchJob(id=name, owner=owner, caller=owner, input_file_id=file.id, expires_at=expiry, **fields)
     )
 
 
@@ -198,7 +198,7 @@ def test_no_line_is_lost_or_doubled_whatever_crashes(tmp_path, monkeypatch, seed
     rng, config = random.Random(seed), parse_config({"models": MODELS})
     monkeypatch.setattr(lifecycle, "_PAGE_LINES", 7)
     monkeypatch.setattr(store, "_LINES_PER_KEY", 5)
-    write = Batch.write
+    write = BatchJob.write
 
     def write_or_crash(batch, connection):
         write(batch, connection)
@@ -206,7 +206,7 @@ def test_no_line_is_lost_or_doubled_whatever_crashes(tmp_path, monkeypatch, seed
             raise KeyboardInterrupt
 
     add_batch(stores := Storage(config, tmp_path), "b", "api", 60)
-    monkeypatch.setattr(Batch, "write", write_or_crash)
+    monkeypatch.setattr(BatchJob, "write", write_or_crash)
     running = {"one": {}, "two": {}}
     while stores.batches.get("api", "b").status != "completed":
         ingress, own = rng.choice(list(running.items()))

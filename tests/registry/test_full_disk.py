@@ -9,7 +9,7 @@ import pytest
 
 from app.config import parse_config
 from app.errors import RequestTooLarge
-from app.registry.batches.records import Batch, LineResult, result_line
+from app.registry.batches.records import BatchJob, LineResult, result_line
 from app.registry.database import Database
 from app.registry.disk_space import RESERVE_FILE, DiskSpace
 from app.registry.storage import Storage
@@ -122,7 +122,7 @@ def test_so_do_the_errors_of_lines_that_are_no_requests(tmp_path):
     stores.files.write_upload("api", "u", 0, b"x\n" * 20_000)
     file = stores.files.add_upload("api", "u", "in.jsonl", "batch", None)
     fields = {"endpoint": "/classify", "completion_window": "24h", "created_at": 0, "expires_at": 0}
-    stores.batches.create(Batch(id="b", owner="api", caller="api", input_file_id=file.id, **fields))
+    stores.batches.create(BatchJob(id="b", owner="api", caller="api", input_file_id=file.id, **fields))
     stores.batches.advance()
     assert "max_files_mib" in stores.batches.get("api", "b").error
     assert (tmp_path / "state.db").stat().st_size < 2**18

@@ -23,7 +23,7 @@ Rate = Annotated[int, Field(gt=0, le=10**12)]
 
 
 class CreateKeyRequest(RequestBody):
-    """A team's key and its limits. Without a limit, there is none."""
+    """A team's key and its limits. A limit that is left out does not apply."""
 
     name: Name
     models: Annotated[FailFastList[TargetName], Field(max_length=4096)] | None = None

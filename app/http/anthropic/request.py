@@ -65,7 +65,7 @@ class ContextManagement(RequestObject):
     @model_validator(mode="after")
     def _ignore_edits(self) -> Self:
         for edit in self.edits:
-            if edit.get("keep") not in ("all", {"type": "all"}):  # that one would change nothing
+            if edit.get("keep") not in ("all", {"type": "all"}):  # keeping all changes nothing
                 ignore(f"context_management.{edit.get('type')}")
         return self
 

@@ -22,7 +22,7 @@ _TTL_FIELD = "expires_after[seconds]"
 
 
 def page(items: list[dict[str, Any]], limit: int) -> Json:
-    """Return OpenAI's list of the first `limit` items. One more shows that there is another page."""
+    """Return OpenAI's list of the first `limit` items. A further item sets `has_more`."""
     data = items[:limit]
     ends = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
     return Json({"object": "list", "data": data, "has_more": len(items) > limit} | ends)

@@ -13,7 +13,7 @@ from app.http.inputs import GatewayDep
 from app.http.replies import Json
 from app.protocol.objects import RequestBody, RequestObject
 from app.registry.batches.input_file import route_of
-from app.registry.batches.records import Batch, Status
+from app.registry.batches.records import BatchJob, Status
 from app.registry.context import current_request
 
 router = APIRouter(tags=["Batches"])
@@ -49,7 +49,7 @@ async def create_batch(body: CreateBatchRequest, gateway: GatewayDep) -> Json:
     if endpoint is None:
         raise InvalidRequest(f"'endpoint' must be one of {', '.join(ENDPOINTS)}.", "endpoint")
     caller, now, window = current_request().caller, int(time.time()), body.completion_window
-    batch = Batch(
+    job = BatchJob(
         id=f"batch_{uuid.uuid4().hex}",
         owner=caller.id,
         caller=caller.name,
@@ -61,8 +61,8 @@ async def create_batch(body: CreateBatchRequest, gateway: GatewayDep) -> Json:
         metadata=body.metadata,
         output_ttl_s=body.output_expires_after.seconds if body.output_expires_after else None,
     )
-    await gateway.submit(batch)
-    return Json(_describe(batch))
+    await gateway.submit(job)
+    return Json(_describe(job))
 
 
 @router.get("/v1/batches")
@@ -70,8 +70,8 @@ async def list_batches(
     gateway: GatewayDep, after: str | None = None, limit: Annotated[int, Query(ge=1, le=1000)] = 20
 ) -> Json:
     """List the caller's batches, newest first."""
-    batches = await gateway.storage.batches.page(current_request().caller.visible_owner, after, limit + 1)
-    return page(list(map(_describe, batches)), limit)
+    jobs = await gateway.storage.batches.page(current_request().caller.visible_owner, after, limit + 1)
+    return page(list(map(_describe, jobs)), limit)
 
 
 @router.get("/v1/batches/{batch_id}")
@@ -88,7 +88,7 @@ async def cancel_batch(batch_id: str, gateway: GatewayDep) -> Json:
     return Json(_describe(await gateway.storage.batches.cancel(owner, batch_id)))
 
 
-def _describe(batch: Batch) -> dict[str, Any]:
+def _describe(job: BatchJob) -> dict[str, Any]:
     private = {
         "owner",
         "caller",
@@ -101,15 +101,15 @@ def _describe(batch: Batch) -> dict[str, Any]:
         "lines_read",
         "error",
     }
-    counts = {"completed": batch.counts.get("completed", 0), "failed": batch.counts.get("failed", 0)}
-    code, param = ("invalid_file", "input_file_id") if batch.status == "failed" else ("batch_stopped", None)
-    errors = [{"code": code, "message": batch.error, "param": param, "line": None}]
-    return batch.model_dump(exclude=private) | {
+    counts = {"completed": job.counts.get("completed", 0), "failed": job.counts.get("failed", 0)}
+    code, param = ("invalid_file", "input_file_id") if job.status == "failed" else ("batch_stopped", None)
+    errors = [{"code": code, "message": job.error, "param": param, "line": None}]
+    return job.model_dump(exclude=private) | {
         "object": "batch",
-        "request_counts": {"total": sum(batch.counts.values()), **counts},
-        "errors": {"object": "list", "data": errors} if batch.error else None,
+        "request_counts": {"total": sum(job.counts.values()), **counts},
+        "errors": {"object": "list", "data": errors} if job.error else None,
         **{
-            f"{status}_at": batch.entered_at.get(status)
+            f"{status}_at": job.entered_at.get(status)
             for status in get_args(Status)
             if status != "validating"
         },

@@ -17,8 +17,8 @@ from app.registry.batches.records import Line, LineResult, result_line
 from app.registry.keys import Caller
 
 logger = logging.getLogger("ray.serve")
-_RETRY_WAITS_S = (1, 4, 15)  # after a server error, which is then the line's result
-_NOTICES = "x-ignored", "x-truncated", "x-route-fallback"  # they say that a line did not get all it asked
+_RETRY_WAITS_S = (1, 4, 15)  # after a server error; once they are used up, the error is the result
+_NOTICES = "x-ignored", "x-truncated", "x-route-fallback"  # the headers that are kept in a line's result
 
 
 @dataclass

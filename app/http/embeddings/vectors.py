@@ -64,7 +64,7 @@ async def similarity(
     start = time.perf_counter()
     target = await resolve_or_first(gateway, "embedder", body.model, pinned)
     query = await gateway.call(replace(body.to_request(target, [body.query], "query"), normalize=True))
-    target = replace(target, fingerprint=query.fingerprint)  # only vectors from the same weights compare
+    target = replace(target, fingerprint=query.fingerprint)  # all must come from the same weights
     request = replace(body.to_request(target, body.documents, "document"), normalize=True)
     documents = await gateway.call(request)
     cosines = (documents.vectors @ query.vectors[0]).clip(-1, 1)

@@ -156,8 +156,8 @@ def _content_part(block: OutputBlock) -> JsonDict:
 
 
 def _custom_input(arguments: str) -> str:
-    """Return a custom tool's input, as far as the arguments of the function that stands for it go."""
+    """Return a custom tool's input from the arguments, perhaps partial, of its stand-in function."""
     try:
         return str(pydantic_core.from_json(arguments, allow_partial="trailing-strings").get(CUSTOM_INPUT, ""))
-    except (AttributeError, ValueError):  # none yet, or a remote model's that are no JSON object
+    except (AttributeError, ValueError):  # there are no arguments yet, or they are not a JSON object
         return arguments

@@ -1,1 +1,1 @@
-"""The batches of OpenAI's Batch API. The registry keeps their lines, and the ingress replicas run them."""
+"""The jobs of OpenAI's Batch API. Storage keeps each job's lines (requests), and the ingress runs them."""

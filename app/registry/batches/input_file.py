@@ -1,4 +1,4 @@
-"""Reads the lines of a batch's input file. A line that cannot be run becomes an error of its own."""
+"""Reads the lines of a batch job's input file. A line that cannot be run becomes an error of its own."""
 
 import codecs
 from collections.abc import Iterator
@@ -34,14 +34,14 @@ def read_lines(path: Path, endpoint: str, max_bytes: int, skip: int = 0) -> Iter
                 continue
             if line is None:
                 yield InputLine(number, problem=f"It is over the limit of {max_bytes / 2**20:g} MiB.")
-            elif text := line.removeprefix(codecs.BOM_UTF8).strip():  # joined files have a mark each
+            elif text := line.removeprefix(codecs.BOM_UTF8).strip():  # joined files may each have a BOM
                 yield _parse(number, text, endpoint)
 
 
 def _check_format(head: bytes) -> None:
     """Refuse a file whose start shows that it is not JSON Lines, as each line would fail on its own."""
     first_line = head.removeprefix(codecs.BOM_UTF8).lstrip().partition(b"\n")[0].strip()
-    if b"\0" in head[:32]:  # which JSON in UTF-8 never has
+    if b"\0" in head[:32]:  # JSON in UTF-8 has no zero bytes
         found = "is UTF-16 text, or is compressed"
     elif first_line in (b"[", b"{") or first_line.startswith((b"[{", b"[ {")):
         found = "is a JSON array, or is indented"
@@ -80,7 +80,7 @@ def _parse(number: int, text: bytes, endpoint: str) -> InputLine:
     if not isinstance(body, dict):
         return InputLine(number, custom_id, problem="It needs a 'body', which is a JSON object.")
     whole = {key: value for key, value in body.items() if key not in ("stream", "stream_options")}
-    defaults = {"store": False} if endpoint == "/v1/responses" else {}  # or they would fill the store
+    defaults = {"store": False} if endpoint == "/v1/responses" else {}  # a job would fill the store
     return InputLine(number, custom_id, pydantic_core.to_json(defaults | whole))
 
 

@@ -1,4 +1,4 @@
-"""A batch and its lines, as they are saved and as they pass between the registry and an ingress replica."""
+"""A batch job and its lines, as they are saved and as they pass between storage and the ingress."""
 
 import sqlite3
 import time
@@ -14,11 +14,11 @@ Status = Literal[
 ]
 Outcome = Literal["pending", "completed", "failed"]
 IS_OPEN = "status IN ('validating', 'in_progress', 'finalizing', 'cancelling')"
-LineId = tuple[str, int]  # a batch's id, and a line's number in its file
+LineId = tuple[str, int]  # a job's id, and a line's number in its file
 
 
-class Batch(BaseModel):
-    """A batch's request and its progress."""
+class BatchJob(BaseModel):
+    """A job of the Batch API, with its progress. Each line of its input file is one offline request."""
 
     id: str
     owner: str  # the id of the caller who made it
@@ -31,7 +31,7 @@ class Batch(BaseModel):
     metadata: dict[str, Any] | None = None
     output_ttl_s: int | None = None
     status: Status = "validating"
-    entered_at: dict[Status, int] = {}  # when it got each later status
+    entered_at: dict[Status, int] = {}  # when it entered each status after the first
     counts: dict[Outcome, int] = {}  # of its lines
     input_bytes: int = 0
     result_bytes: int = 0  # of the lines that have ended
@@ -39,11 +39,11 @@ class Batch(BaseModel):
     lines_read: int | None = 0  # of the input file; None once all are in the database
     output_file_id: str | None = None
     error_file_id: str | None = None
-    error: str | None = None  # why the whole batch failed, or why the server cancelled it
+    error: str | None = None  # why the whole job failed, or why the server cancelled it
 
     @classmethod
-    def read(cls, connection: sqlite3.Connection, batch_id: str) -> Self:
-        [content] = connection.execute("SELECT batch FROM batches WHERE id = ?", (batch_id,)).fetchone()
+    def read(cls, connection: sqlite3.Connection, job_id: str) -> Self:
+        [content] = connection.execute("SELECT batch FROM batches WHERE id = ?", (job_id,)).fetchone()
         return cls.model_validate_json(content)
 
     def write(self, connection: sqlite3.Connection) -> None:
@@ -62,7 +62,7 @@ class Batch(BaseModel):
 
 @dataclass(frozen=True)
 class Line:
-    """A request of a batch, which an ingress replica is to run."""
+    """A request of a job, which an ingress replica is to run."""
 
     id: LineId
     owner: str
@@ -83,20 +83,20 @@ class LineResult:
 
 @dataclass(frozen=True)
 class Assignment:
-    """The registry's answer to an ingress replica that asks for work."""
+    """Storage's answer to an ingress replica that asks for work."""
 
     lines: list[Line] = field(default_factory=list)
-    stopped: frozenset[str] = frozenset()  # the batches whose lines it must stop running
+    stopped: frozenset[str] = frozenset()  # the jobs whose lines it must stop running
 
 
-def result_bytes(connection: sqlite3.Connection, batch: Batch) -> int:
-    """Return the size of the results of `batch` and its owner's other open batches."""
+def result_bytes(connection: sqlite3.Connection, job: BatchJob) -> int:
+    """Return the size of the results of `job` and its owner's other open jobs."""
     [others] = connection.execute(
         f"""SELECT total(json_extract(batch, '$.result_bytes')) FROM batches
         WHERE {IS_OPEN} AND owner = ? AND id != ?""",
-        (batch.owner, batch.id),
+        (job.owner, job.id),
     ).fetchone()
-    return int(others) + batch.result_bytes
+    return int(others) + job.result_bytes
 
 
 def pending_versions(connection: sqlite3.Connection, name: str) -> frozenset[str]:
