@@ -44,7 +44,7 @@ spec:
             autoscaling_config: {min_replicas: 0, max_replicas: 2, target_ongoing_requests: 12}
           - name: embed
             ray_actor_options: {num_cpus: 2, label_selector: {pool: cpu}}
-            autoscaling_config: {min_replicas: 1, max_replicas: 2, target_ongoing_requests: 2}
+            autoscaling_config: {min_replicas: 1, max_replicas: 2, target_ongoing_requests: 16}
           - name: auto
             ray_actor_options: {num_cpus: 2, label_selector: {pool: cpu}}
           # These two need no CPU, so they could land on a GPU node and keep it from being released.

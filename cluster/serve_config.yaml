@@ -28,7 +28,7 @@ applications:
         ray_actor_options: {num_cpus: 4}
       - name: embed
         ray_actor_options: {num_cpus: 2}
-        autoscaling_config: {min_replicas: 1, max_replicas: 3, target_ongoing_requests: 2}
+        autoscaling_config: {min_replicas: 1, max_replicas: 3, target_ongoing_requests: 16}
       - name: auto
         ray_actor_options: {num_cpus: 2}
       - name: ingress

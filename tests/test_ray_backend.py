@@ -11,7 +11,7 @@ from ray.serve.handle import DeploymentResponseGenerator
 from app.deployments.backend import RayBackend, _Call, _Ending
 from app.deployments.models import GeneratingReplica
 from app.deployments.streaming import StreamAddress
-from app.errors import ModelFault
+from app.errors import ModelFault, ReplicaLost, StreamPaused
 from app.messages import Accepted, Target, TokenizeRequest
 from tests.http.conftest import READY
 
@@ -44,6 +44,22 @@ def test_only_a_call_that_reached_no_model_is_sent_again_and_not_for_ever():
     for attempts in ([failure] * 3, [[Accepted("r"), *failure]]):
         with pytest.raises(ModelFault):
             call_with(*attempts, answer)
+
+
+@pytest.mark.parametrize(
+    ("rest", "releases"), [([], 1), ([StreamPaused("slow")], 1), ([ReplicaLost("lost")], 0)]
+)
+def test_a_slot_is_released_before_the_client_reads_unless_the_call_failed(rest, releases):
+    async def response():
+        for item in [Accepted("r"), *rest]:
+            yield item
+
+    async def run():
+        (call := _Call("m", on_release := Mock())).start(response())
+        await call._reader
+        return on_release.call_count
+
+    assert asyncio.run(run()) == releases
 
 
 def test_a_call_that_is_cancelled_just_as_a_replica_accepts_it_is_stopped():

@@ -88,7 +88,7 @@ class Status(AdminService):
             "queued": queued,
             "load_seconds": state.load_seconds,
             "load_error": state.error,
-            "missing_layers": self._gateway.admission[name].missing_layers,
+            "missing_layers": self._gateway.queues[name].missing_layers,
             **info,
             "adapters": {key: view.fingerprint(key) for key in adapters},
             "adapter_states": {key: _describe_adapter(adapter, state) for key, adapter in adapters.items()},

@@ -23,10 +23,8 @@ from app.config import (
     parse_config,
 )
 from app.config.document import BUILDER, invalid, read_document
-from app.deployments.batching import BATCHES_PER_REPLICA
 from app.encoders.router.examples import read_examples
 from app.errors import ConfigError, LoadError
-from app.gateway.dispatch import FAIR_SHARE
 from app.main import deployment_defaults
 from app.sources.model_config import check_not_adapter, check_not_trainer_output
 
@@ -220,10 +218,7 @@ def _example_problems(path: str, routes: Iterable[str]) -> Iterator[str]:
 
 
 def scaling_warnings(app: ServeApplicationSchema, config: Config) -> Iterator[str]:
-    """Warn of autoscaling targets that no load can reach.
-
-    The autoscaler counts only the requests that run or wait in Ray, and none that were rejected.
-    """
+    """Warn of autoscaling targets that no load can reach, because refused requests are not counted."""
     for deployment in app.deployments:
         options, model = deployment.model_dump(exclude_unset=True), config.models.get(deployment.name)
         if model is None or not options.get("autoscaling_config"):
@@ -234,16 +229,9 @@ def scaling_warnings(app: ServeApplicationSchema, config: Config) -> Iterator[st
         waiting = 0 if not model.queue else math.inf if queue < 0 else queue
         target = scaling.get_target_ongoing_requests()
         for replicas in range(max(scaling.min_replicas, 1), scaling.max_replicas):
-            limits = {"its slots and queue": replicas * slots + waiting}
-            if model.role != "generator":
-                limits["its batches in flight"] = replicas * BATCHES_PER_REPLICA
-            elif isinstance(model, GeneratorConfig) and (model.adapters or model.adapter_dir):
-                limits["the share of one adapter"] = math.ceil(FAIR_SHARE * replicas * slots)
-            cause = min(limits, key=limits.__getitem__)
-            if limits[cause] <= replicas * target:
+            if (admitted := replicas * slots + waiting) <= replicas * target:
                 yield (
-                    f"Warning: '{deployment.name}' will not scale above {replicas}: the autoscaler sees "
-                    f"at most {limits[cause]:g} requests ({cause}). "
-                    f"Lower `target_ongoing_requests` from {target:g}."
+                    f"Warning: '{deployment.name}' will not scale above {replicas}: its slots and queue hold "
+                    f"at most {admitted} requests. Lower `target_ongoing_requests` from {target:g}."
                 )
                 break

@@ -16,7 +16,7 @@ from app import sources
 from app.config import Config
 from app.engine.async_engine import AsyncEngine
 from app.errors import InvalidRequest
-from app.gateway.backend import OnStart
+from app.gateway.backend import OnRelease, OnStart
 from app.gateway.gateway import Gateway
 from app.kernels.devices import IN_USERS_PROCESS
 from app.messages import Delta, GenerateRequest, Result, Started, UnaryRequest
@@ -95,7 +95,7 @@ class LocalBackend(LocalRegistry):
     def reconnect(self) -> None:
         pass
 
-    def generate(self, request: GenerateRequest) -> AsyncGenerator[Started | Delta]:
+    def generate(self, request: GenerateRequest, on_release: OnRelease) -> AsyncGenerator[Started | Delta]:
         return self.generator.generate(request)
 
     async def call(self, request: UnaryRequest[Result], on_start: OnStart) -> Result:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from enum import Enum, auto
 from functools import partial
@@ -14,9 +14,10 @@ from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from app.deployments.batching import IngressBatcher
+from app.deployments.demand import report_demand
 from app.deployments.streaming import Inbox
 from app.errors import ModelFault, ModelUnavailable, ReplicaLost, RoundhouseError, StreamPaused
-from app.gateway.backend import OnStart
+from app.gateway.backend import OnRelease, OnStart
 from app.messages import (
     Accepted,
     ClassifyRequest,
@@ -47,10 +48,10 @@ class _Ending(Enum):
 class _Call:
     """One call to a replica. Its items come from Serve's response and, for a generation, from the inbox."""
 
-    def __init__(self, deployment: str) -> None:
+    def __init__(self, deployment: str, on_release: OnRelease | None = None) -> None:
         self.replica: str | None = None  # once one has accepted it
         self.items = asyncio.Queue[Any]()  # the last is an `_Ending` or an error
-        self._deployment = deployment
+        self._deployment, self._on_release = deployment, on_release
         self._is_resumable = self._has_ended = False
 
     def start(self, response: Any) -> None:
@@ -59,6 +60,9 @@ class _Call:
 
     def receive(self, item: Any) -> None:
         if self._has_ended or item is None:  # see `GeneratingReplica.generate`
+            return
+        if isinstance(item, RoundhouseError):
+            self._end(item)
             return
         if isinstance(item, Accepted):
             self.replica = item.replica
@@ -79,6 +83,10 @@ class _Call:
                 self._response.cancel()
 
     def _end(self, ending: _Ending | RoundhouseError) -> None:
+        """End the call. After an error the request keeps its slot, as it may be sent again."""
+        frees_slot = ending is _Ending.FINISHED or isinstance(ending, StreamPaused)
+        if self._on_release and frees_slot and not self._has_ended:
+            self._on_release()
         self._has_ended = True
         self.items.put_nowait(ending)
 
@@ -90,7 +98,7 @@ class _Call:
                 self.receive(item)
             self._end(_Ending.FINISHED)
         except BackPressureError:
-            # Admission found room, but Ray also counts the requests on their way to a free slot.
+            # The queue found a slot, but Ray also counts the requests on their way to a free slot.
             self._end(_Ending.NOT_TAKEN)
         except DeploymentUnavailableError:
             self._end(ModelUnavailable(f"Model '{name}' failed to load; /status has the cause."))
@@ -124,13 +132,19 @@ class RayBackend:
             elif call.replica in gone:
                 call.cancel(ReplicaLost(f"The replica of '{self._name}' stopped answering."))
 
+    def report_demand(self, demand: Callable[[], int]) -> None:
+        """Have the deployment's autoscaler count `demand()` requests, and not only our calls."""
+        report_demand(self._handle, demand)
+
     def reconnect(self) -> None:
         if self._handle.deployment_name != self._name:  # Serve itself keeps a handle's replicas up to date
             handle = serve.get_deployment_handle(self._name, self._handle.app_name)
             self._handle = handle.options(stream=True)
 
-    async def generate(self, request: GenerateRequest) -> AsyncGenerator[Started | Delta]:
-        async with aclosing(self._stream("generate", request)) as items:
+    async def generate(
+        self, request: GenerateRequest, on_release: OnRelease
+    ) -> AsyncGenerator[Started | Delta]:
+        async with aclosing(self._stream("generate", request, on_release)) as items:
             await anext(items)  # Accepted
             async for item in items:
                 yield item
@@ -147,11 +161,13 @@ class RayBackend:
             [result] = [item async for item in items]
         return result
 
-    async def _stream(self, method: str, argument: Any) -> AsyncGenerator[Any]:
+    async def _stream(
+        self, method: str, argument: Any, on_release: OnRelease | None = None
+    ) -> AsyncGenerator[Any]:
         """Yield the items of a replica's method, and raise those that are errors."""
         send_failures = 0
         while True:
-            with self._inbox.open_stream((call := _Call(self._name)).receive) as address:
+            with self._inbox.open_stream((call := _Call(self._name, on_release)).receive) as address:
                 arguments = [argument, address] if method == "generate" else [argument]
                 call.start(getattr(self._handle, method).remote(*arguments))
                 self._calls[call] = None

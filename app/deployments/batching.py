@@ -19,8 +19,7 @@ Send = Callable[[list[Request], OnStart], Coroutine[Any, Any, list[Outcome]]]
 _TOKENS_PER_UNIT, _CHARACTERS_PER_TOKEN = 64, 4
 _BATCH_UNITS = 64
 _MAX_BATCHED_UNITS = 16  # a larger request is sent alone
-# One batch runs while the next is on its way, and a third exceeds the autoscaler's default target of two.
-BATCHES_PER_REPLICA = 3
+_BATCHES_PER_REPLICA = 3  # one runs while the next is on its way there, and the last is on its way back
 
 
 @dataclass
@@ -62,7 +61,7 @@ class IngressBatcher:
                 max_batch_size=_BATCH_UNITS,
                 batch_size_fn=lambda callers: sum(caller.units for caller in callers),
                 batch_wait_timeout_s=0,
-                max_concurrent_batches=BATCHES_PER_REPLICA * replicas,
+                max_concurrent_batches=_BATCHES_PER_REPLICA * replicas,
             )
             async def batch(callers: list[_PendingCall]) -> list[Outcome]:
                 return await self._send_batch(callers)

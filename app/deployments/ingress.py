@@ -61,6 +61,8 @@ class Ingress:
         inbox, states = Inbox(), self._view.states
         self._backends = {name: RayBackend(name, each, inbox, states[name]) for name, each in handles.items()}
         self._gateway = Gateway(self._view, self._backends, self)
+        for name, backend in self._backends.items():
+            backend.report_demand(self._gateway.queues[name].demand)
         self._refresh_lock = asyncio.Lock()  # or an older snapshot could arrive after a newer one
         self._refreshed_at = 0.0
         self._look_ups: dict[str, asyncio.Task[None]] = {}

@@ -5,7 +5,8 @@ from typing import Protocol
 
 from app.messages import Delta, GenerateRequest, Result, Started, UnaryRequest
 
-OnStart = Callable[[], None]  # called when a replica takes the request out of the queue
+OnStart = Callable[[], None]  # called when a replica begins the request
+OnRelease = Callable[[], None]  # called when a generation no longer takes a replica's slot
 
 
 class Backend(Protocol):
@@ -15,8 +16,11 @@ class Backend(Protocol):
     a RoundhouseError.
     """
 
-    def generate(self, request: GenerateRequest) -> AsyncGenerator[Started | Delta]:
-        """Yield `Started` when the request joins a batch, and then its deltas."""
+    def generate(self, request: GenerateRequest, on_release: OnRelease) -> AsyncGenerator[Started | Delta]:
+        """Yield `Started` when the request joins a batch, and then its deltas.
+
+        `on_release` lets the next request have the slot while a slow client still reads the deltas.
+        """
 
     async def call(self, request: UnaryRequest[Result], on_start: OnStart) -> Result:
         """Answer any other request."""

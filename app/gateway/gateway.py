@@ -11,11 +11,10 @@ from typing import cast
 
 from app.config import ModelConfig, Routing, unversioned
 from app.errors import InvalidRequest, ModelNotFound, ModelUnavailable, RoundhouseError, is_outage
-from app.gateway.admission import AdmissionController
 from app.gateway.backend import Backend, OnStart
 from app.gateway.cache import SingleFlightCache
-from app.gateway.dispatch import Ticket
 from app.gateway.metering import RequestMeter, usage_of
+from app.gateway.queue import RequestQueue, Ticket
 from app.gateway.records import RecordBuffer
 from app.gateway.retry import RETRYABLE, RetryPolicy, Suspects, generate_with_retry
 from app.gateway.routing import Candidate, RouteDecision, common_decision, decide, turn_and_history
@@ -79,20 +78,20 @@ class Gateway:
         self.view, self.config, self.registry = view, view.config, registry
         self.meter, self.records = Meter(), RecordBuffer(registry, view)
         self._teams = TeamPolicy(view, self.records)
-        self.admission = {
-            name: AdmissionController(name, model, view.states[name])
-            for name, model in view.config.models.items()
+        self.queues = {
+            name: RequestQueue(name, model, view.states[name]) for name, model in view.config.models.items()
         }
         self._backends = backends
         self._suspects = {name: Suspects() for name in backends}
         self._classifications = SingleFlightCache[Classification](_CACHED_CLASSIFICATIONS)
 
     def update(self, snapshot: RegistrySnapshot) -> None:
-        """Apply what the registry has sent to the view, each deployment's admission, and the rate limits."""
+        """Apply what the registry has sent to the view, each model's queue, and the rate limits."""
         view = self.view
         view.update(snapshot)
-        for name, admission in self.admission.items():
-            admission.update(view.states[name], view.ingress_replicas, view.requests_elsewhere(name))
+        for name, queue in self.queues.items():
+            config, state = view.config.models[name], view.states[name]
+            queue.update(config, state, view.ingress_replicas, view.requests_elsewhere(name))
         spending = {ingress: peer.spending for ingress, peer in snapshot.peers.items()}
         self._teams.limiter.update(spending, view.catalog.keys)
 
@@ -103,7 +102,7 @@ class Gateway:
 
     def request_counts(self) -> RequestCounts:
         """This ingress replica's running and queued requests."""
-        return {name: (admission.running, admission.queued) for name, admission in self.admission.items()}
+        return {name: (queue.running, queue.queued) for name, queue in self.queues.items()}
 
     @property
     def storage(self) -> StorageClient:
@@ -161,12 +160,12 @@ class Gateway:
         context, name = current_request(), chosen.request.target.model
         caller, request = context.caller, self._teams.isolate(context, chosen.request)
         retry = self._retry_policy(request.target)
-        admission, ticket = self.admission[retry.deployment], self._ticket(name, request.priority)
+        queue, ticket = self.queues[retry.deployment], self._ticket(name, request.priority)
         with RequestMeter(self.meter, request.target) as meter:
             self._check_sizes(name, request.prompts)
             async with (
                 self._admit(name, ticket, kinds=("generator", "remote")) as on_start,
-                aclosing(generate_with_retry(request, retry, admission, ticket)) as events,
+                aclosing(generate_with_retry(request, retry, queue, ticket)) as events,
             ):
                 started = cast(Started, await anext(events))
                 on_start()
@@ -294,15 +293,11 @@ class Gateway:
 
     def _ticket(self, name: str, priority: int = 0) -> Ticket:
         """The caller's claim on a slot for the model `name`."""
-        context, catalog = current_request(), self.view.catalog
-        deployment, adapter = self.view.deployment_of(name), catalog.adapter(name)
-        has_adapters = adapter or any(entry.base == deployment for entry in catalog.adapters.values())
+        context, adapter = current_request(), self.view.catalog.adapter(name)
         limit = adapter and adapter.max_concurrent_requests
         own_limit = math.ceil(limit / self.view.ingress_replicas) if limit else math.inf
-        model = unversioned(name) if has_adapters else None
-        return Ticket(
-            model, own_limit, priority, self._teams.fair_share_key(context.caller), context.is_offline
-        )
+        key = self._teams.fair_share_key(context.caller)
+        return Ticket(unversioned(name), own_limit, priority, key, context.is_offline)
 
     @asynccontextmanager
     async def _admit(self, name: str, ticket: Ticket, kinds: tuple[str, ...]) -> AsyncIterator[OnStart]:
@@ -314,11 +309,11 @@ class Gateway:
             )
         if self.view.draining:
             raise ModelUnavailable("The server is stopping.")
-        async with self.admission[deployment].admit(ticket) as cancel_timeout:
+        async with (queue := self.queues[deployment]).admit(ticket):
 
             def on_start() -> None:
-                cancel_timeout()
-                if not ticket.is_batch:
+                queue.start(ticket)
+                if not ticket.is_offline:
                     self.meter.observe("queue_wait_seconds", time.monotonic() - arrival, model=name)
 
             yield on_start

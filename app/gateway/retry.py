@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from app.errors import (
     LoadError,
@@ -15,9 +16,8 @@ from app.errors import (
     RoundhouseError,
     StreamPaused,
 )
-from app.gateway.admission import AdmissionController
 from app.gateway.backend import Backend
-from app.gateway.dispatch import Ticket
+from app.gateway.queue import RequestQueue, Ticket
 from app.messages import AdapterFiles, Attempt, Delta, GenerateRequest, Progress, Started, Target
 from app.metrics import Meter
 from app.registry.state import RegistryClient
@@ -154,18 +154,19 @@ class RetryPolicy:
 
 
 async def generate_with_retry(
-    request: GenerateRequest, retry: RetryPolicy, admission: AdmissionController, ticket: Ticket
+    request: GenerateRequest, retry: RetryPolicy, queue: RequestQueue, ticket: Ticket
 ) -> AsyncGenerator[Started | Delta]:
     """Yield one `Started` and then the deltas. After a failover or a pause, it resumes where it was."""
     started: Started | None = None
     progress: dict[int, Progress] = {}
-    timeout: float | None = None  # until the first start, the admission controller's own applies
-    may_pause = ticket.is_batch or ticket.key is not None  # that happens at a delta, so they must be frequent
+    timeout: float | None = None  # until the first start, the queue's own applies
+    may_pause = ticket.is_offline or ticket.key is not None  # it can only pause at a delta, so it must stream
+    release = partial(queue.release, ticket)
     while True:
-        await ticket.dispatched.wait()
+        await queue.acquire(ticket)
         if started is None:  # a resumed stream keeps its prompt, as it keeps its weights
             prompted = retry.with_system_prompt(request)
-        is_overloaded = bool(admission.queued) or (may_pause and not request.stream)
+        is_overloaded = bool(queue.queued) or (may_pause and not request.stream)
         attempt = replace(
             prompted,
             stream=request.stream or may_pause,
@@ -173,10 +174,10 @@ async def generate_with_retry(
             attempt=Attempt(retry.attempt, dict(progress), is_overloaded),
         )
         try:
-            async with retry.next_attempt(), aclosing(retry.backend.generate(attempt)) as events:
-                async with asyncio.timeout(timeout and retry.seconds_left(timeout)):
+            async with retry.next_attempt(), aclosing(retry.backend.generate(attempt, release)) as events:
+                async with asyncio.timeout(retry.seconds_left(timeout) if timeout else None):
                     first = await anext(events)
-                admission.dispatcher.mark_started(ticket)
+                queue.start(ticket)
                 if started is None:
                     assert isinstance(first, Started)
                     retry.pin(
@@ -194,7 +195,8 @@ async def generate_with_retry(
                         retry.record_progress()
                     yield delta
                     is_resumable = started.fingerprint and not delta.finish_reason
-                    if may_pause and is_resumable and admission.dispatcher.pause_if_needed(ticket):
+                    if may_pause and is_resumable and queue.should_pause(ticket):
+                        release()
                         raise StreamPaused("Another request needs the slot.")
                 return
         except (StreamPaused, *RETRYABLE) as error:
@@ -202,9 +204,9 @@ async def generate_with_retry(
                 return
             if progress and started and not started.fingerprint:  # a remote model sends no token ids
                 raise
-            timeout = admission.max_queue_wait_s if started and isinstance(error, RETRYABLE) else None
+            timeout = queue.config.max_queue_wait_s if started and isinstance(error, RETRYABLE) else None
             if isinstance(error, RETRYABLE):
                 await retry.recover(error)
         except TimeoutError:
             message = "The replica was lost, and none took over within max_queue_wait_s."
-            raise ModelUnavailable(message + admission.missing_layers_note()) from None
+            raise ModelUnavailable(message + queue.missing_layers_note()) from None

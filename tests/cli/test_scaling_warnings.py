@@ -9,12 +9,17 @@ from app.config import parse_config
     ("model", "deployment", "target", "warning"),
     [
         ({"kind": "generator"}, {}, 12, None),
-        ({"kind": "generator"}, {"max_queued_requests": 4}, 20, "above 1: the autoscaler sees at most 20"),
+        (
+            {"kind": "generator"},
+            {"max_queued_requests": 4},
+            20,
+            "above 1: its slots and queue hold at most 20",
+        ),
         ({"kind": "generator"}, {"max_queued_requests": 6}, 20, "above 2"),
         ({"kind": "generator", "queue": False}, {}, 16, "slots and queue"),
-        ({"kind": "generator", "adapters": {"a": "org/a"}}, {}, 24, "share of one adapter"),
-        ({"kind": "embedder"}, {}, 3, "batches in flight"),
-        ({"kind": "embedder"}, {}, 2, None),
+        ({"kind": "generator", "adapters": {"a": "org/a"}}, {}, 24, None),
+        ({"kind": "embedder"}, {}, 3, None),
+        ({"kind": "embedder"}, {}, 320, "at most 320"),
     ],
 )
 def test_a_target_that_no_load_can_reach_is_pointed_out(model, deployment, target, warning):

@@ -22,10 +22,10 @@ class PausingBackend(ScriptedBackend):
         super().__init__()
         self.open_streams = 0
 
-    async def generate(self, request):
+    async def generate(self, request, on_release):
         self.open_streams += 1
         try:
-            async for event in super().generate(request):
+            async for event in super().generate(request, on_release):
                 if not isinstance(event, threading.Event):
                     yield event
                     continue

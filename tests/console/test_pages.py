@@ -179,7 +179,7 @@ def test_a_stopping_server_says_so_everywhere(visit, gateway):
 def test_a_long_name_does_not_break_the_word_beside_it(visit, gateway):
     name = "acme/" + "a-very-long-name-" * 6 + "v2"
     gateway.config.models[name], gateway.view.states[name] = gateway.config.models["chat"], READY
-    gateway.admission[name] = gateway.admission["chat"]
+    gateway.queues[name] = gateway.queues["chat"]
     page = visit(viewport={"width": 375, "height": 667})
 
     short, long = (card_of(page, each).get_by_text("generator").bounding_box() for each in ("chat", name))

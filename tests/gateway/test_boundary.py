@@ -6,7 +6,7 @@ from pathlib import Path
 import app
 
 PROTOCOLS = "http", "grpc", "protocol"
-INTERNALS = {"view", "registry", "records", "meter", "admission", "queues", "request_counts", "trial_load"}
+INTERNALS = {"view", "registry", "records", "meter", "queues", "request_counts", "trial_load"}
 
 
 def reaches_inside(node):

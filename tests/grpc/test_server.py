@@ -35,7 +35,7 @@ def generate_until_told(client, text="x", pause=0.01):
     """Make the backend stream until `finish` is set. It sets `closed` when it is stopped or ends."""
     finish, closed = threading.Event(), threading.Event()
 
-    async def generate(_):
+    async def generate(*_):
         try:
             yield Started("abc", 5, 0)
             while not finish.is_set():

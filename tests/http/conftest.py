@@ -42,7 +42,7 @@ class ScriptedBackend:
     def reconnect(self):
         self.requests.append("reconnect")
 
-    async def generate(self, request):
+    async def generate(self, request, on_release):
         self.requests.append(request)
         if error := self.failures.get(request.target.model):
             raise error

@@ -73,20 +73,20 @@ def test_a_client_that_stops_reading_loses_its_slot(client, monkeypatch):
     monkeypatch.setattr(guard, "CLIENT_TIMEOUT_S", 0.05)
     body = b'{"model": "chat", "prompt": "Hi", "stream": true}'
     scope = {"type": "http", "method": "POST", "path": "/v1/completions", "query_string": b""}
-    admission, held = client.app.state.gateway.admission["chat"], []
+    queue, held = client.app.state.gateway.queues["chat"], []
 
     async def run():
         inbox = asyncio.Queue()
         inbox.put_nowait({"type": "http.request", "body": body})
 
         async def never(message):
-            held.append(admission.running)
+            held.append(queue.running)
             await asyncio.Future()
 
         await asyncio.wait_for(
             client.app(scope | {"headers": [(b"content-type", b"application/json")]}, inbox.get, never), 10
         )
-        return admission.running
+        return queue.running
 
     assert (asyncio.run(run()), held) == (0, [1])
 

@@ -20,11 +20,11 @@ def test_a_waiting_request_gets_the_version_that_replaced_its_own(admin, model, 
     point_at("sql@2")
     waiting, has_slot, generate = [], asyncio.Event(), admin.backend.generate
 
-    async def generate_later(request):
+    async def generate_later(request, on_release):
         waiting.append(request)
         await has_slot.wait()
         fetch_pushed(request.target.adapter.source)
-        async for event in generate(request):
+        async for event in generate(request, on_release):
             yield event
 
     admin.backend.generate = generate_later

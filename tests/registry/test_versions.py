@@ -12,7 +12,7 @@ import pytest
 from app.cli.uploading import model_files
 from app.config import parse_config
 from app.errors import InvalidRequest
-from app.gateway.dispatch import Ticket
+from app.gateway.queue import Ticket
 from app.registry import adapter_folders
 from app.registry.changes import PruneVersions, RevokeKey
 from app.registry.disk_space import RESERVE_FILE
@@ -326,13 +326,13 @@ def test_sessions_follow_the_weights_and_move_only_to_a_growing_canary():
 
 def test_a_waiting_request_gets_the_system_prompt_of_the_weights_that_answer_it(admin):
     push(admin, 1, system_prompt="One", max_concurrent_requests=1)
-    admission, occupant = admin.registry.gateway.admission["chat"], Ticket("sql")
-    admin.portal.call(admission.dispatcher.add, occupant)
+    queue, occupant = admin.registry.gateway.queues["chat"], Ticket("sql")
+    admin.portal.call(queue.acquire, occupant)
     with ThreadPoolExecutor() as pool:
         waiting = [pool.submit(served, admin, name) for name in ("sql", "sql@1")]
-        eventually(lambda: admission.queued == 1, pause=0.01)  # the occupant counts as the other
+        eventually(lambda: queue.queued == 2, pause=0.01)
         digests = [each["digest"] for each in push(admin, 2, system_prompt="Two").json()["versions"]]
-        admin.portal.call(admission.dispatcher.remove, occupant)
+        admin.portal.call(queue.release, occupant)
         assert all(each.result() for each in waiting)
     sent = {
         (each.target.adapter.digest, each.prompt.messages[0]["content"]) for each in admin.backend.requests

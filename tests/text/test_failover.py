@@ -7,11 +7,13 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
+from app.config import BackendConfig
 from app.errors import ModelUnavailable, ReplicaLost
-from app.gateway.dispatch import Ticket
+from app.gateway.queue import RequestQueue, Ticket
 from app.gateway.retry import RetryPolicy, Suspects, generate_with_retry
 from app.messages import ChatPrompt, Constraint, SamplingParams, Started, Target, ToolChoice
 from app.metrics import Meter
+from app.registry.state import ModelState
 from tests.text.asking import Answer, request
 from tests.text.templates import TOOLS
 
@@ -25,7 +27,7 @@ class Flaky:
     def __init__(self, generators, lives):
         self.generators, self.lives, self.calls = generators, iter(lives), 0
 
-    async def generate(self, request):
+    async def generate(self, request, on_release):
         generator, life = self.generators[min(self.calls, len(self.generators) - 1)], next(self.lives, -1)
         self.calls += 1
         async with aclosing(generator.generate(request)) as events:
@@ -40,9 +42,9 @@ async def events_of(backend, asked, turn, timeout=None):
     view = Mock(deployment_of=lambda name: "base", with_weights=lambda target, check_fingerprint: target)
     view.with_system_prompt = lambda name, prompt: prompt
     retry = RetryPolicy(asked.target, {"base": backend}, view, AsyncMock(), Meter(), {"base": turn})
-    admission = Mock(max_queue_wait_s=timeout, missing_layers_note=str, queued=0)
-    (ticket := Ticket()).dispatched.set()
-    return [event async for event in generate_with_retry(asked, retry, admission, ticket)]
+    config = BackendConfig(source="x", max_queue_wait_s=timeout or 0)
+    queue = RequestQueue("base", config, ModelState("ready", 1, 1, 1))
+    return [event async for event in generate_with_retry(asked, retry, queue, Ticket())]
 
 
 def through(backend, asked, timeout=None):
@@ -89,7 +91,7 @@ def test_a_request_that_crashes_its_replica_fails_alone(start, place):
 
         generator, crashes = start(), 0
 
-        async def generate(self, asked):
+        async def generate(self, asked, on_release):
             crashes = self.crashes
             await asyncio.sleep(0.01)
             self.crashes += asked.prompt == [13] and crashes == self.crashes
@@ -129,7 +131,7 @@ def test_suspects_share_one_wait_for_a_replacement():
     class Gone:
         waits = 0
 
-        async def generate(self, request):
+        async def generate(self, request, on_release):
             if not request.attempt.number:
                 yield Started("abc", 1, 0)
                 raise ReplicaLost("lost")
