@@ -29,6 +29,7 @@ docker:
     - --env RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE=1
     - --env RAY_SERVE_ENABLE_HA_PROXY=1
     - --env RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S=3600
+    - --env RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S=60
 
 file_mounts:
   /tmp/roundhouse: cluster # a folder, as a container would not see changes to a single mounted file

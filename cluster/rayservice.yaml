@@ -108,6 +108,8 @@ spec:
                 - {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
                 # Each change of ingress replicas reloads HAProxy, which would cut streams 120 s later.
                 - {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "3600"}
+                # A client that sends or reads nothing could otherwise hold a connection for an hour.
+                - {name: RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S, value: "60"}
               resources:
                 limits: {cpu: "2", memory: 8Gi}
     workerGroupSpecs:

@@ -14,6 +14,7 @@ import yaml
 from app.cli.config_file import read_config_file
 from app.errors import HTTP_STATUS
 from app.metrics import FAMILIES, Meter, to_prometheus
+from app.protocol.headers import CLIENT_TIMEOUT_S
 from tests.servers import ROOT, shipped
 
 MONITORING = ROOT / "cluster/monitoring"
@@ -119,6 +120,7 @@ def test_the_ray_up_file_fits_rays_schema_and_deploys_its_config():
 def test_ray_up_and_kuberay_set_serve_up_alike():
     given = dict(re.findall(r"--env (RAY_SERVE_\w+)=(\S+)", " ".join(RAY_UP["docker"]["run_options"])))
     assert given == {name: value for name, value in environment("head").items() if "RAY_SERVE_" in name}
+    assert float(given["RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S"]) == CLIENT_TIMEOUT_S
 
 
 def test_the_build_context_is_what_the_dockerfile_copies():

@@ -12,7 +12,6 @@ from huggingface_hub import constants as hub
 from app.registry.state_dir import data_folder
 from app.sources import cache_folder
 
-_PRELOAD = "RAY_preload_python_modules"
 # The user's own environment overrides these.
 _TUNING = {
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
@@ -22,30 +21,22 @@ _TUNING = {
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
     # Its log buffer would hold back a traceback until a thousand more lines are logged.
     "RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE": "1",
-    # By default each Ray process wakes up to a hundred times a second, which takes CPU from the models.
+    # An idle Ray would poll, and collect metrics and events that only its dashboard reads.
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
-    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
     "RAY_get_check_signal_interval_milliseconds": "1000",
-    "RAY_raylet_report_resources_period_milliseconds": "1000",
-    "RAY_gcs_pull_resource_loads_period_milliseconds": "5000",
-    "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
-    "RAY_task_events_report_interval_ms": "0",  # only the dashboard reads them, and it is off
-    "RAY_event_stats": "0",
-    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
-    "LOG_NAME_UPDATE_INTERVAL_S": "30",
-    "REPORTER_UPDATE_INTERVAL_MS": "30000",
-    "RAY_enable_metrics_collection": "0",  # Ray's own, which no agent exports
-    # A worker that is started early waits so long for a replica, and none is kept after that.
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_enable_metrics_collection": "0",
+    # End a worker process that has waited for 8 s without becoming a replica. Each takes 90 MB.
     "RAY_num_workers_soft_limit": "0",
     "RAY_idle_worker_killing_time_threshold_ms": "8000",
     # At Ray's default of 15, the replicas would starve beside any busy program.
     "RAY_worker_niceness": "0",
-    # Ray's agents then end with the raylet, also after a SIGKILL.
+    # Make Ray's agents end with the raylet, even after a SIGKILL.
     "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
     # Under `uv run`, Ray would upload the folder and build a second environment.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     # Import our `app` before a worker puts the working folder, which may have its own, first on its path.
-    _PRELOAD: "app,ray.serve",
+    "RAY_preload_python_modules": "app,ray.serve",
 }
 _PRIVACY = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -58,7 +49,7 @@ def direct_ingress_variables(port: int) -> dict[str, str]:
     """Return the variables that make a single ingress replica listen on `port` itself, with no proxy."""
     return {
         "RAY_SERVE_ENABLE_DIRECT_INGRESS": "1",
-        _PRELOAD: f"{os.environ.get(_PRELOAD) or 'app'},app.deployments.direct_ingress",
+        "RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH": "app.deployments.ray_patches.run_without_proxy",
         "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": str(port),
         "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": str(port + 1),
         # When the replica dies, its replacement must be able to take the same port immediately.
@@ -81,7 +72,7 @@ def private_home(folder: Path) -> dict[str, str]:
     token = folder / ".ray/auth_token"  # Ray would make one too, but announce it at every start
     token.touch(mode=0o600)
     token.write_text(secrets.token_hex(32))
-    # These may not exist yet, and would then be created in `folder`.
+    # Name these folders explicitly. One that does not exist yet would be created in `folder`, and lost.
     lasting = {"HF_HOME": hub.HF_HOME, "ROUNDHOUSE_CACHE": cache_folder(""), "ROUNDHOUSE_DATA": data_folder()}
     return _PRIVACY | {name: str(path) for name, path in (lasting | {"HOME": folder}).items()}
 

@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 import ray
 
-from app.cli.ray_processes import RayNeeds, start_only
+from app.deployments.ray_patches import RayNeeds, patch_local_ray
 from app.errors import RoundhouseError
 
 _CORE_PROCESSES = ("gcs_server", "raylet")  # nothing restarts these
@@ -104,7 +104,7 @@ def local_ray(needs: RayNeeds) -> Iterator[LocalRay]:
 
 def _start(needs: RayNeeds) -> str:
     """Start Ray, and return the folder of its logs."""
-    start_only(needs)
+    patch_local_ray(needs)
     try:
         context: Any = ray.init(
             address="local", include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR
@@ -119,7 +119,7 @@ def _start(needs: RayNeeds) -> str:
 def _kill_descendants() -> None:
     for child in psutil.Process().children():
         with suppress(psutil.NoSuchProcess):
-            child.suspend()  # or the raylet could start a worker after they are listed
+            child.suspend()  # so that the raylet cannot start a worker after we have listed them
     processes = psutil.Process().children(recursive=True)
     for process in processes:
         with suppress(psutil.NoSuchProcess):

@@ -19,10 +19,10 @@ from ray.serve.schema import HTTPOptionsSchema, ServeDeploySchema
 from app.cli.config_file import ConfigFile
 from app.cli.environment import direct_ingress_variables
 from app.cli.local_ray import LocalRay, local_ray
-from app.cli.ray_processes import RayNeeds
 from app.cli.resources import deployment_requirements
 from app.config import INGRESS, REGISTRY
 from app.deployments import controller
+from app.deployments.ray_patches import RayNeeds
 from app.deployments.registry import REPORT_PERIOD_S
 from app.errors import ConfigError, LoadError
 from app.registry.database import Database

@@ -1,11 +1,8 @@
-"""Adds the limits that uvicorn lacks to the HTTP server that Serve starts in an ingress replica."""
+"""Adds the limits that uvicorn lacks to the HTTP servers that Serve starts."""
 
 import asyncio
-import sys
-from collections.abc import Awaitable, Callable
 from typing import Any
 
-from ray.serve._private import replica
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
@@ -13,17 +10,18 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from app.http.uploads import is_upload
 
 MAX_HEAD_BYTES = 2**17  # of a request's URL and headers
-HEAD_TIMEOUT_S = 20.0  # from when a connection opens, or a request begins
+HEAD_TIMEOUT_S = 20.0  # counted from when a connection opens or a request begins
 
 
 class LimitedHttpProtocol(HttpToolsProtocol):
     """uvicorn's protocol, with limits on the size of a request's head and on the time to send it."""
 
     _timer: asyncio.TimerHandle | None = None
-    _head_bytes = 0  # since the parser last made progress in a body, or completed a head
+    _head_bytes = 0  # received since the last complete head or the last piece of a body
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.app = _in_front_of_serve(self.app)
         self._start_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -43,7 +41,7 @@ class LimitedHttpProtocol(HttpToolsProtocol):
                 self._refuse(431, f"The URL and the headers are over {MAX_HEAD_BYTES // 1024} KiB.")
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        """Serve decodes several headers as UTF-8 before we see them, and would answer 500."""
+        """Replace bytes that are not UTF-8, because Serve decodes several headers and would answer 500."""
         super().on_header(name, value if value.isascii() else value.decode(errors="replace").encode())
 
     def on_headers_complete(self) -> None:
@@ -71,7 +69,7 @@ class LimitedHttpProtocol(HttpToolsProtocol):
             self.transport.close()
 
 
-def _in_front_of_serve(app: ASGIApp) -> ASGIApp:
+def _in_front_of_serve(app: Any) -> ASGIApp:
     """Hide Serve's list of routes, which needs no key, and read an upload no faster than it is saved."""
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
@@ -82,18 +80,3 @@ def _in_front_of_serve(app: ASGIApp) -> ASGIApp:
         await (PlainTextResponse("Not Found", 404) if is_hidden else app)(scope, receive, send)
 
     return serve
-
-
-def limit_http_server() -> None:
-    """Patch how Serve starts this replica's HTTP server. Call this in a constructor, which runs first."""
-    replaces_proxy = "app.deployments.direct_ingress" in sys.modules
-    start: Callable[..., Awaitable[Any]] = vars(replica)["start_asgi_http_server"]
-
-    async def start_limited(app: ASGIApp, *args: Any, **options: Any) -> Any:
-        if replaces_proxy:  # as the proxy does, or closed connections would block the port for a minute
-            options["enable_so_reuseport"] = True
-        task, server = await start(_in_front_of_serve(app), *args, **options)
-        server.config.http = LimitedHttpProtocol  # which is read when the task first runs
-        return task, server
-
-    vars(replica).update(start_asgi_http_server=start_limited)

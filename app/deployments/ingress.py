@@ -16,9 +16,8 @@ from ray.serve.handle import DeploymentHandle
 from app.config import Config
 from app.deployments import controller
 from app.deployments.backend import RayBackend
-from app.deployments.http_server import limit_http_server
 from app.deployments.logs import filter_serve_log
-from app.deployments.loopback import confine_to_loopback
+from app.deployments.ray_patches import confine_to_loopback, limit_http_servers
 from app.deployments.registry import POLL_TIMEOUT_S, poll_registry
 from app.deployments.registry_client import RegistryConnection
 from app.deployments.streaming import Inbox
@@ -48,7 +47,7 @@ class Ingress:
     ) -> None:
         confine_to_loopback()
         filter_serve_log()
-        limit_http_server()
+        limit_http_servers()
         self._id = serve.get_replica_context().replica_tag
         connection = RegistryConnection(
             registry, lambda: current_request().caller if is_in_request() else None

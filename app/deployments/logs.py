@@ -8,7 +8,7 @@ def filter_serve_log() -> None:
 
 
 def _is_kept(record: logging.LogRecord) -> bool:
-    """Drop Serve's access lines, which ours replace, and its "rejecting" of a request that only waits."""
+    """Drop Serve's access lines, which ours replace, and "rejecting request" for one that merely waits."""
     if record.funcName == "_record_errors_and_metrics":
         return False
     return "rejecting request" not in str(record.msg)

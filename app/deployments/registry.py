@@ -12,8 +12,8 @@ from ray import serve
 from ray.exceptions import RayError
 
 from app.config import INGRESS, Config
-from app.deployments.loopback import confine_to_loopback
 from app.deployments.polls import PollTracker
+from app.deployments.ray_patches import confine_to_loopback
 from app.deployments.reports import ReplicaReport, ReportReply, ReportTracker
 from app.deployments.state_dir import RegistryFolder
 from app.deployments.storage import start_storage

@@ -20,7 +20,7 @@ from app import sources
 from app.config import BackendConfig, QueueConfig
 from app.deployments.downloads import download_from_registry
 from app.deployments.logs import filter_serve_log
-from app.deployments.loopback import confine_to_loopback
+from app.deployments.ray_patches import confine_to_loopback
 from app.deployments.registry import POLL_TIMEOUT_S, poll_registry
 from app.deployments.reports import ReplicaReport, ReportReply
 from app.deployments.resources import check_gpu, claim_resources, node_suffix
