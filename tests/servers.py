@@ -24,6 +24,8 @@ BIN = Path(sys.executable).parent
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 ROUNDHOUSE = (BIN / "roundhouse", "serve")
 RAY_SERVE_RUN = (BIN / "serve", "run", "--address=local")
+# A model for tests that send it no request. It loads nothing, so its server starts soonest.
+FAR = {"far": {"kind": "remote", "model": "model", "base_url": "http://127.0.0.1:9/v1"}}
 
 
 def serve_file(models, deployments=(), **args):
@@ -81,6 +83,15 @@ class Server:
 
     def status(self, model):
         return self.http.get("/status").json()["models"][model]
+
+    def chat(self, model, question):
+        """The streamed text, the model that gave it, and the headers."""
+        messages = [{"role": "user", "content": question}]
+        stream = self.openai.chat.completions.create(
+            model=model, messages=messages, temperature=0, max_tokens=60, stream=True
+        )
+        chunks = list(stream)
+        return "".join(c.choices[0].delta.content for c in chunks), chunks[0].model, stream.response.headers
 
     def wait_for(self, path, timeout=600):
         """Until GET `path` gives 200."""

@@ -8,9 +8,10 @@ import sys
 from pathlib import Path
 
 import datasets
-import lm_eval
+from lm_eval import evaluator
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.openai_completions import LocalCompletionsAPI
+from lm_eval.tasks import TaskManager
 
 # After most of these answers the model would end its turn.
 QUESTIONS = [
@@ -59,7 +60,10 @@ def tasks():
 
 
 def responses(model, as_chat):
-    result = lm_eval.simple_evaluate(model, tasks=tasks(), apply_chat_template=as_chat, bootstrap_iters=0)
+    manager = TaskManager(include_defaults=False)  # by default it reads thousands of tasks' files
+    result = evaluator.simple_evaluate(
+        model, tasks=tasks(), task_manager=manager, apply_chat_template=as_chat, bootstrap_iters=0
+    )
     return {
         task: [response for sample in samples for response in sample["filtered_resps"]]
         for task, samples in result["samples"].items()
@@ -67,6 +71,7 @@ def responses(model, as_chat):
 
 
 def main(source, url, out):
+    evaluator.add_env_info = lambda results: None  # it would run `pip list` after each evaluation
     models = {
         "transformers": HFLM(source, device="cpu", dtype="float32"),
         "server": LocalCompletionsAPI(f"{url}/v1/completions", model="chat", tokenizer=source),

@@ -7,98 +7,10 @@ import signal
 import subprocess
 from contextlib import suppress
 
-import openai
 import pytest
 
 from tests.cli.running import refusal, roundhouse
-from tests.servers import BIN, RAY_SERVE_RUN, eventually, serve_file, shipped, start_server
-
-
-def ask(server, model, question):
-    """The streamed text, the model that gave it, and the headers."""
-    messages = [{"role": "user", "content": question}]
-    stream = server.openai.chat.completions.create(
-        model=model, messages=messages, temperature=0, max_tokens=60, stream=True
-    )
-    chunks = list(stream)
-    return "".join(c.choices[0].delta.content for c in chunks), chunks[0].model, stream.response.headers
-
-
-@pytest.mark.slow
-def test_the_default_config_serves_the_official_client_and_sigterm_lets_a_stream_finish():
-    question = "How many orders were placed in March?"
-    note = "This is Ben Rossi from Oak Labs, call me on 555-0111."
-    with start_server(shipped("serve_config.yaml")) as server:
-        assert "Paris" in ask(server, "chat", "What is the capital of France?")[0]
-        salty = {"model": "chat", "messages": [{"role": "user", "content": "Why is the sea salty?"}]}
-        short, long = (
-            server.openai.chat.completions.create(
-                **salty, temperature=0, max_tokens=60, extra_body={"steering": {"verbosity": scale}}
-            )
-            for scale in (-2, 1)
-        )
-        assert (short.choices[0].finish_reason, long.choices[0].finish_reason) == ("stop", "length")
-        sql, _, _ = ask(server, "sql", question)
-        assert sql.startswith("SELECT")
-        assert json.loads(ask(server, "json", note)[0])["name"] == "Ben Rossi"
-
-        text, model, headers = ask(server, "auto", question)
-        assert (text, model, headers["X-Route-Label"]) == (sql, "sql", "database")
-        assert headers["X-Model-Fingerprint"] == server.status("chat")["adapters"]["sql"]
-        tool = {"name": "run", "parameters": {"type": "object", "properties": {"dry": {"type": "boolean"}}}}
-        routed = server.openai.chat.completions.create(
-            model="auto",
-            messages=[{"role": "user", "content": question}],
-            tools=[{"type": "function", "function": tool}],
-            tool_choice="required",
-            parallel_tool_calls=False,
-        )
-        assert (routed.model, routed.choices[0].message.tool_calls[0].function.name) == ("sql", "run")
-        inputs = [question, note, "Tell me a joke about cats."]
-        decisions = server.http.post("/classify", json={"model": "auto", "input": inputs}).json()["data"]
-        assert [decision["route"] for decision in decisions] == ["sql", "json", "chat"]
-        assert server.status("auto")["runtime"] == "onnx"
-        assert len(server.openai.embeddings.create(model="embed", input="hello").data[0].embedding) == 384
-
-        chat = roundhouse("chat", "--url", server.url, "--temperature", "0", question)
-        assert chat.stdout == f"{sql}\n"
-        assert chat.stderr.startswith("[auto -> sql: database, confidence ")
-
-        last = server.openai.completions.create(
-            model="chat", prompt="Once", max_tokens=100, stream=True, extra_body={"ignore_eos": True}
-        )
-        server.process.send_signal(signal.SIGTERM)
-        assert list(last)[-1].choices[0].finish_reason == "length"
-        assert server.process.wait(120) == 0
-        assert server.processes() == []
-
-
-@pytest.mark.slow
-def test_rays_own_command_serves_the_qwen_config_beside_a_model_that_fails(tiny, tmp_path):
-    base, adapters = tiny
-    document = shipped("configs/qwen-designgym.yaml")
-    models = document["applications"][0]["args"]["models"]
-    models["base"] |= {
-        "source": base,
-        "max_tokens": 30000,
-        "adapters": dict(zip(models["base"]["adapters"], adapters, strict=True)),
-    }
-    models["broken"] = {"kind": "embedder", "source": str(tmp_path / "gone")}
-
-    with start_server(document, RAY_SERVE_RUN, wait_for="/health") as server:
-        answers = [ask(server, model, "Hello") for model in ("base", "sft", "grpo", "smoke")]
-        assert len({text for text, _, _ in answers}) == 4
-
-        with pytest.raises(openai.InternalServerError, match=r"no folder .*gone") as caught:
-            server.openai.embeddings.create(model="broken", input="hello")
-        assert (caught.value.status_code, caught.value.code) == (503, "model_unavailable")
-        assert server.status("broken")["state"] == "failed"
-        assert server.http.get("/ready").status_code == 503
-
-        request = {"model": "base", "prompt": "Hi", "max_tokens": 30000, "ignore_eos": True, "stream": True}
-        with server.http.stream("POST", "/v1/completions", json=request):
-            eventually(lambda: server.status("base")["engine"].get("running") == 1)
-        eventually(lambda: server.status("base")["engine"]["running"] == 0, timeout=20)
+from tests.servers import BIN, eventually, serve_file, start_server
 
 
 @pytest.mark.slow

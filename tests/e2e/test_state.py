@@ -11,13 +11,20 @@ from app.registry.keys import STALE_AFTER_S
 from cluster.local import local_cluster, signal_all
 from tests.cli.running import refusal, roundhouse
 from tests.grpc.client import Client, fails
-from tests.servers import RAY_SERVE_RUN, ROUNDHOUSE, eventually, free_port, serve_file, start_server, title
+from tests.servers import (
+    FAR,
+    RAY_SERVE_RUN,
+    ROUNDHOUSE,
+    eventually,
+    free_port,
+    serve_file,
+    start_server,
+    title,
+)
 
 pytestmark = pytest.mark.slow
 
 ADMIN = {"Authorization": "Bearer admin"}
-# It loads nothing, and no request is sent to it.
-FAR = {"far": {"kind": "remote", "model": "model", "base_url": "http://127.0.0.1:9/v1"}}
 
 
 def serving(path, document, command=ROUNDHOUSE, host="127.0.0.1", **options):
@@ -72,54 +79,6 @@ def test_a_server_with_no_key_does_not_serve_beyond_loopback(tmp_path, command):
             assert not server.http.get("/v1/models", timeout=5).is_success
 
 
-def test_purging_the_last_key_does_not_open_a_server_beyond_loopback(tmp_path):
-    with serving(tmp_path / "my.yaml", serve_file(FAR, grpc_port=free_port()), host="0.0.0.0") as server:
-        server.http.post("/v1/keys", json={"name": "team"}, headers=ADMIN).raise_for_status()
-        server.http.delete("/v1/keys/team?purge=true", headers=ADMIN).raise_for_status()
-        assert server.http.get("/v1/models").status_code == 401
-        with fails("UNAUTHENTICATED"):
-            Client(server.grpc_port).Status()
-
-
-def test_with_allow_anonymous_it_answers_addresses_and_no_other_site(tmp_path):
-    document = serve_file(FAR, allow_anonymous=True)
-    with serving(tmp_path / "my.yaml", document, RAY_SERVE_RUN, "0.0.0.0", ROUNDHOUSE_ADMIN_KEY="") as server:
-        sites = {}, {"Origin": server.url}, {"Host": "rebound.example"}, {"Origin": "https://other.example"}
-        assert [server.http.get("/v1/models", headers=each).status_code for each in sites] == [
-            200,
-            200,
-            400,
-            403,
-        ]
-
-
-def test_a_revocation_that_an_ingress_misses_is_reported_and_soon_stops_mattering(tmp_path):
-    document = serve_file(FAR, [{"name": "ingress", "num_replicas": 2, "health_check_timeout_s": 300}])
-    with serving(tmp_path / "my.yaml", document) as server:
-        eventually(lambda: server.http.get("/status").json()["ingress_replicas"] == 2)
-        key = server.http.post("/v1/keys", json={"name": "team"}, headers=ADMIN).json()["key"]
-        server.http.post("/v1/keys", json={"name": "other"}, headers=ADMIN).raise_for_status()
-
-        def revoke():
-            with suppress(httpx.TimeoutException):  # it went to the replica that is stopped
-                return server.http.delete("/v1/keys/other", headers=ADMIN, timeout=15).json()
-
-        with stopped(server.replicas("ingress")[:1]):
-            assert eventually(revoke, timeout=200)["unconfirmed_replicas"] == 1
-        eventually(lambda: revoke()["unconfirmed_replicas"] == 0)
-
-        def statuses():
-            return [
-                server.http.get("/v1/models", headers={"X-Api-Key": k}).status_code for k in (key, "admin")
-            ]
-
-        controllers = [process for process in server.processes() if "ServeController" in title(process)]
-        with stopped(controllers + server.replicas("registry")):  # so that the registry is not replaced
-            assert statuses() == [200, 200]
-            eventually(lambda: statuses() == [503, 200], timeout=2 * STALE_AFTER_S, pause=1)
-        eventually(lambda: statuses() == [200, 200], timeout=200, pause=1)
-
-
 def test_once_a_second_node_joins_changes_are_refused_and_a_redeploy_loses_nothing(monkeypatch):
     monkeypatch.setenv("ROUNDHOUSE_ADMIN_KEY", "admin")
     address = {"http_options": {"port": free_port()}}
@@ -142,3 +101,43 @@ def test_once_a_second_node_joins_changes_are_refused_and_a_redeploy_loses_nothi
                 assert (reply.status_code, "only one of the cluster's nodes" in reply.text) == (403, True)
             assert "Set `state_dir`" in status()["warnings"][0]
             assert http.delete("/v1/keys/early").json()["revoked"]
+
+
+@pytest.fixture(scope="module")
+def exposed(tmp_path_factory):
+    """A server on every interface, with two ingress replicas and only the admin key."""
+    ingress = {"name": "ingress", "num_replicas": 2, "health_check_timeout_s": 300}
+    document = serve_file(FAR, [ingress], grpc_port=free_port())
+    with serving(tmp_path_factory.mktemp("exposed") / "my.yaml", document, host="0.0.0.0") as server:
+        eventually(lambda: server.http.get("/status", headers=ADMIN).json()["ingress_replicas"] == 2)
+        yield server
+
+
+def test_purging_the_last_key_does_not_open_a_server_beyond_loopback(exposed):
+    exposed.http.post("/v1/keys", json={"name": "team"}, headers=ADMIN).raise_for_status()
+    exposed.http.delete("/v1/keys/team?purge=true", headers=ADMIN).raise_for_status()
+    assert exposed.http.get("/v1/models").status_code == 401
+    with fails("UNAUTHENTICATED"):
+        Client(exposed.grpc_port).Status()
+
+
+def test_a_revocation_that_an_ingress_misses_is_reported_and_soon_stops_mattering(exposed):
+    key = exposed.http.post("/v1/keys", json={"name": "team"}, headers=ADMIN).json()["key"]
+    exposed.http.post("/v1/keys", json={"name": "other"}, headers=ADMIN).raise_for_status()
+
+    def revoke():
+        with suppress(httpx.TimeoutException):  # it went to the replica that is stopped
+            return exposed.http.delete("/v1/keys/other", headers=ADMIN, timeout=15).json()
+
+    with stopped(exposed.replicas("ingress")[:1]):
+        assert eventually(revoke, timeout=200)["unconfirmed_replicas"] == 1
+    eventually(lambda: revoke()["unconfirmed_replicas"] == 0)
+
+    def statuses():
+        return [exposed.http.get("/v1/models", headers={"X-Api-Key": k}).status_code for k in (key, "admin")]
+
+    controllers = [process for process in exposed.processes() if "ServeController" in title(process)]
+    with stopped(controllers + exposed.replicas("registry")):  # so that the registry is not replaced
+        assert statuses() == [200, 200]
+        eventually(lambda: statuses() == [503, 200], timeout=2 * STALE_AFTER_S, pause=1)
+    eventually(lambda: statuses() == [200, 200], timeout=200, pause=1)

@@ -77,8 +77,8 @@ def ask(server, model, key="admin", **body):
     return server.http.post("/v1/chat/completions", json=body, headers={"Authorization": f"Bearer {key}"})
 
 
-def answer(server, model):
-    reply = ask(server, model)
+def answer(server, model, key="admin"):
+    reply = ask(server, model, key)
     assert reply.status_code == 200, reply.text
     return reply.headers["X-Model-Fingerprint"], reply.json()["choices"][0]["message"]["content"]
 
@@ -304,27 +304,26 @@ def test_endless_batch_lines_yield_to_live_requests(live, tmp_path):
     eventually(lambda: not live.status("tiny")["engine"]["running"])
 
 
-def test_after_sigkill_a_batch_resumes_and_the_rest_is_there(tiny, tmp_path):
-    document, path = config(tiny, tmp_path, 1), batch_file(tmp_path / "in.jsonl", 300, max_tokens=16)
-    with start_server(document, ROUNDHOUSE_ADMIN_KEY="admin") as server:
-        run(server, "adapter", "push", "sql", tiny[1][0])
-        key = run(server, "key", "create", "team").strip()
-        before = answer(server, "sql")
-        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key=key)
-        file = client.files.create(file=path, purpose="batch")
-        batch = client.batches.create(
-            input_file_id=file.id, endpoint="/v1/completions", completion_window="24h"
-        )
-        eventually(lambda: client.batches.retrieve(batch.id).request_counts.completed >= 20)
-        run(server, "usage")
-        assert client.batches.retrieve(batch.id).status == "in_progress"
-        signal_all(server.processes(), signal.SIGKILL)
+def test_after_sigkill_a_batch_resumes_and_the_rest_is_there(live, tiny, folder, tmp_path):
+    """It is the last test, because it kills the server."""
+    path = batch_file(tmp_path / "in.jsonl", 300, max_tokens=16)
+    run(live, "adapter", "push", "sql", tiny[1][0])
+    key, asker = run(live, "key", "create", "team").strip(), new_key(live, "asker")
+    before = answer(live, "sql", asker)
+    eventually(lambda: live.http.get("/v1/usage?key=asker").json()["data"])
+    client = openai.OpenAI(base_url=f"{live.url}/v1", api_key=key)
+    file = client.files.create(file=path, purpose="batch")
+    batch = client.batches.create(input_file_id=file.id, endpoint="/v1/completions", completion_window="24h")
+    eventually(lambda: client.batches.retrieve(batch.id).request_counts.completed >= 20)
+    live.http.get("/v1/usage").raise_for_status()
+    assert client.batches.retrieve(batch.id).status == "in_progress"
+    signal_all(live.processes(), signal.SIGKILL)
 
-    with start_server(document, ROUNDHOUSE_ADMIN_KEY="admin") as server:
+    with start_server(config(tiny, folder, 1), ROUNDHOUSE_ADMIN_KEY="admin") as server:
         assert server.http.get("/v1/models").status_code == 401
-        assert answer(server, "sql") == before
+        assert answer(server, "sql", asker) == before
         run(server, "batch", path, "--resume", batch.id, ROUNDHOUSE_ADMIN_KEY="", ROUNDHOUSE_API_KEY=key)
         usage = {row["key"]: row["requests"] for row in json.loads(run(server, "usage", "--json"))}
     results = [json.loads(line) for line in (tmp_path / "in.results.jsonl").read_text().splitlines()]
     assert [result["custom_id"] for result in results] == list(map(str, range(300)))
-    assert usage["admin"] == 2 and usage["team"] > 280
+    assert usage["asker"] == 2 and usage["team"] > 280

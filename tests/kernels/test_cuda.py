@@ -219,9 +219,8 @@ def test_a_missing_triton_falls_back_loudly(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("capability", "shared_kb"), [("75", 64), ("80", 99), ("90", 99)])  # T4; RTX 30
-def test_they_compile_for_real_gpus(capability, shared_kb, tmp_path, monkeypatch):
+def test_they_compile_for_real_gpus(capability, shared_kb, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     command = [sys.executable, "-m", "tests.kernels.compile_ahead", capability]
     run = subprocess.run(command, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
