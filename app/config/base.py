@@ -13,17 +13,20 @@ from pydantic import (
     NonNegativeFloat,
     PositiveInt,
     StringConstraints,
+    ValidationInfo,
     model_validator,
 )
 
 # The names of the two deployments that serve no model.
 INGRESS = "ingress"
 REGISTRY = "registry"
+ON_ANOTHER_HOST = "on another host"  # a validation context, for a config whose paths are not this host's
 
 
-def _check_home_exists(source: str) -> str:
+def _check_home_exists(source: str, info: ValidationInfo) -> str:
     try:
-        Path(source).expanduser()
+        if info.context != ON_ANOTHER_HOST:
+            Path(source).expanduser()
     except RuntimeError:
         raise ValueError(f"{source!r} is in the home of no user. For your own, begin with '~/'") from None
     return source
