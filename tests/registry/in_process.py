@@ -4,6 +4,7 @@ import asyncio
 import io
 import json
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -74,7 +75,8 @@ class Registry(LocalRegistry):
         self.scan()
 
     def scan(self):
-        self.catalog_store.scan(asyncio.run(self.stores.scan()).warnings)
+        with ThreadPoolExecutor(1) as thread:  # in the console's tests, Playwright's loop runs in this one
+            self.catalog_store.scan(thread.submit(asyncio.run, self.stores.scan()).result().warnings)
 
     async def refresh(self):
         self.gateway.update(self.snapshot())
