@@ -12,7 +12,7 @@ from app.engine.model_runner import ModelRunner
 from app.engine.pipeline.runner import PipelineModelRunner
 from app.kernels.interface import Span
 from app.messages import AdapterFiles
-from app.models.interface import Logits
+from app.models.interface import Logits, ModelInput
 from app.sources import fetch
 from app.sources.adapter_files import adapter_digest
 from benchmarks.inputs import SMALL, Words, random_adapters
@@ -54,5 +54,7 @@ def _logits(runner: ModelRunner, text: list[int], adapter: Path) -> Logits:
     steps = []
     for start, end in CHUNKS:
         spans = [Span(start, end - start, range(i * blocks, (i + 1) * blocks), loras[i]) for i in (0, 1)]
-        steps.append(runner.execute_model(text[start:end] * 2, spans, list(range(2 * (end - start)))))
+        steps.append(
+            runner.execute_model(ModelInput(text[start:end] * 2, spans, list(range(2 * (end - start)))))
+        )
     return np.concatenate([step.result() for step in steps])

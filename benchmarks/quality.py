@@ -17,6 +17,7 @@ from app.config import GeneratorConfig
 from app.engine.loading import load_base_model
 from app.kernels.interface import Span
 from app.kernels.memory import weight_nbytes
+from app.models.interface import ModelInput
 from app.sources import fetch
 from benchmarks.servers import CORES
 
@@ -38,7 +39,10 @@ def log_probabilities(settings: Settings, windows: list[list[int]]) -> tuple[tor
     config = GeneratorConfig(**settings)
     runner: Any = load_base_model(config, fetch(config.source), CORES).runner
     span = Span(0, WINDOW, range(WINDOW // runner.spec.block_size))
-    logits = [runner.execute_model(tokens, [span], list(range(WINDOW - 1))).result() for tokens in windows]
+    logits = [
+        runner.execute_model(ModelInput(tokens, [span], list(range(WINDOW - 1)))).result()
+        for tokens in windows
+    ]
     rows = torch.cat([torch.from_numpy(each).log_softmax(dim=1) for each in logits])
     return rows, weight_nbytes(runner._decoder.modules)
 

@@ -11,6 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import psutil
@@ -27,7 +28,7 @@ from app.kernels.cpu.quantized.simd import HOST, VectorBuilder
 from app.kernels.interface import Span
 from app.kernels.memory import weight_nbytes
 from app.kernels.selection import kernels_for
-from app.models.interface import LoadOptions
+from app.models.interface import LoadOptions, ModelInput
 from app.models.registry import load_decoder
 from app.quantization.quantizers import INT8
 from app.sources import fetch
@@ -119,7 +120,8 @@ def measure(config: GeneratorConfig, threads: int) -> None:
         tokens = list(range(100, 100 + sum(span.length for span in spans)))
         products = len(tokens) * in_layers + len(logits) * decoder.modules.lm_head.num_parameters
         nbytes = weight_bytes + kv_bytes * sum(span.start for span in spans)
-        time_s = statistics.median(seconds(lambda: decoder.forward(tokens, spans, logits)) for _ in range(7))  # noqa: B023
+        step = partial(decoder.forward, ModelInput(tokens, spans, logits))
+        time_s = statistics.median(seconds(step) for _ in range(7))
         peak, bandwidth = arithmetic_limit(dot, threads), bandwidth_limit(memory)
         print(
             f"{name}: {1000 * time_s:.0f} ms, {len(tokens) / time_s:.1f} tokens/s, "

@@ -20,6 +20,7 @@ from app.engine.model_runner import ModelRunner
 from app.engine.steering import direction_shape
 from app.kernels.interface import Span
 from app.messages import ChatPrompt, Delta, GenerateRequest, SamplingParams, Target
+from app.models.interface import ModelInput
 from app.sources import fetch
 from app.sources.steering_files import Direction, write_direction
 from benchmarks.inputs import LARGE, SMALL
@@ -80,7 +81,7 @@ def _time_step(runner: ModelRunner, is_steered: bool, sequences: int, start: int
     ]
     tokens = list(range(100, 100 + sequences * length))
     began = time.perf_counter()
-    runner.execute_model(tokens, spans, list(range(length - 1, len(tokens), length))).result()
+    runner.execute_model(ModelInput(tokens, spans, list(range(length - 1, len(tokens), length)))).result()
     seconds = time.perf_counter() - began
     runner.rest()  # or its threads would spin during the other model's turn
     return seconds

@@ -19,6 +19,7 @@ from app.kernels.cpu import CpuKernels
 from app.kernels.interface import Span
 from app.messages import TextPrompt
 from app.models.checkpoint import checkpoint_fingerprint
+from app.models.interface import ModelInput
 from app.sources.gguf.header import GgufHeader
 from app.sources.gguf.tokenizer import model_tokenizer
 from app.text.loading import TokenizerLoader
@@ -46,7 +47,7 @@ def llama(tmp_path_factory):
 
 def assert_same_logits(file, original):
     decoder = load(sources.fetch(str(file)), CpuKernels(2))
-    logits = decoder.forward(TOKENS, [Span(0, 45, range(3))], list(range(45)))
+    logits = decoder.forward(ModelInput(TOKENS, [Span(0, 45, range(3))], list(range(45))))
     torch.testing.assert_close(torch.from_numpy(logits), expected(original, None), atol=5e-4, rtol=1e-4)
 
 
@@ -292,7 +293,9 @@ def test_a_split_model_is_named_by_any_of_its_parts(tmp_path, llama):
         sorted(tmp_path.glob("m-*")),
     )
     decoders = [load(sources.fetch(str(file)), CpuKernels(1)) for file in (whole, parts[0], parts[2])]
-    logits = [decoder.forward(TOKENS, [Span(0, 45, range(3))], [44]).tolist() for decoder in decoders]
+    logits = [
+        decoder.forward(ModelInput(TOKENS, [Span(0, 45, range(3))], [44])).tolist() for decoder in decoders
+    ]
     assert logits[0] == logits[1] == logits[2]
 
     parts[1].unlink()

@@ -12,7 +12,7 @@ from app.engine.sampler import TokenMask
 from app.engine.scheduler import Schedule
 from app.engine.speculation.drafter import Computed, Drafts
 from app.kernels.interface import Span
-from app.models.interface import Logits
+from app.models.interface import Logits, ModelInput
 
 
 @dataclass(eq=False)
@@ -36,7 +36,7 @@ class ScheduledSequence:
 
     @property
     def computed(self) -> Computed:
-        return Computed(self.request.sequence, self.start, self.first_row, self.request.lora)
+        return Computed(self.request.sequence, self.start, self.first_row)
 
 
 class ScheduledBatch:
@@ -57,7 +57,7 @@ class ScheduledBatch:
             sequence, draft = request.sequence, drafts.get(request.sequence, [])
             num_tokens, first_row = schedule[sequence], len(tokens)
             num_samples = 1 + len(draft) if num_tokens == sequence.num_pending_tokens else 0
-            span = kv_cache.next_span(sequence, num_tokens, len(draft), request.lora, request.steering)
+            span = kv_cache.next_span(sequence, num_tokens, len(draft))
             spans.append(span)
             tokens += sequence.tokens[span.start : span.start + num_tokens] + draft
 
@@ -77,11 +77,11 @@ class ScheduledBatch:
                     sample_rows,
                 )
             )
-        self._inputs = tokens, spans, logits_indices
+        self._inputs = ModelInput(tokens, spans, logits_indices)
 
     def run(self, runner: ModelRunner) -> None:
         """Run the forward pass. A local model has finished when this returns, and a pipeline has begun."""
-        self.logits = runner.execute_model(*self._inputs)
+        self.logits = runner.execute_model(self._inputs)
 
     def valid_sequences(self) -> list[ScheduledSequence]:
         return [scheduled for scheduled in self._sequences if scheduled.is_valid]

@@ -110,7 +110,7 @@ class EngineCore:
     def _run(self, schedule: Schedule) -> None:
         """Add any draft tokens to a schedule, and start its forward pass."""
         # The rows of one adapter lie together, so that its weights are read once.
-        requests = sorted((self._requests[sequence] for sequence in schedule), key=lambda r: r.adapter_key)
+        requests = [self._requests[each] for each in sorted(schedule, key=lambda s: s.cache_key.fingerprint)]
         for request in requests:
             if not request.started:
                 request.started = True

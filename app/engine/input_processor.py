@@ -142,22 +142,15 @@ def make_engine_request(
         params = replace(params, seed=params.seed + choice % request.n)
     sequence = Sequence(
         prompt.token_ids + output_ids,
-        PrefixCacheKey(prompt.steering.cache_fingerprint, request.cache_salt),
+        PrefixCacheKey(model.fingerprint, request.cache_salt, prompt.steering.extra_keys),
         max_length=prompt_length + prompt.max_tokens,
+        lora=model.lora,
+        steering=prompt.steering.scales,
         num_scored_tokens=prompt_length if processor.prompt.scorers else 0,
         priority=request.priority,
     )
     sampler, needs_logits = Sampler(params, prompt_length), request.logprobs is not None
-    return EngineRequest(
-        sequence,
-        model.fingerprint,
-        model.lora,
-        sampler,
-        processor,
-        vocabulary.size,
-        needs_logits,
-        prompt.steering.scales,
-    )
+    return EngineRequest(sequence, sampler, processor, vocabulary.size, needs_logits)
 
 
 def _stream_interval(request: GenerateRequest) -> float:

@@ -26,7 +26,7 @@ from app.errors import LoadError
 from app.kernels.interface import NO_STATE, Kernels, Span
 from app.kernels.selection import kernels_for
 from app.models.checkpoint import attention_spec, checkpoint_fingerprint, read_config
-from app.models.interface import Decoder, LoadOptions
+from app.models.interface import Decoder, LoadOptions, ModelInput
 from app.models.native import NativeDecoder
 from app.models.registry import load_decoder
 from app.quantization.gguf_index import widening_notes
@@ -158,9 +158,9 @@ def _warm_up(
     """Allocate the caches and run one token, which compiles the kernels. Return their warnings."""
     warnings = runner.allocate_kv_cache(context_length, *pool_sizes)
     span = Span(0, 1, [0], state_slots=[NO_STATE, 0] if runner.spec.state_bytes else [])
-    runner.execute_model([0], [span], [0]).result()
+    runner.execute_model(ModelInput([0], [span], [0])).result()
     if num_directions:
-        runner.execute_model([0], [replace(span, steering=[0.0] * num_directions)], [0]).result()
+        runner.execute_model(ModelInput([0], [replace(span, steering=[0.0] * num_directions)], [0])).result()
     return warnings
 
 

@@ -7,11 +7,10 @@ from typing import Any, Protocol, Self
 
 from torch import Tensor
 
-from app.kernels.interface import Span
 from app.kernels.memory import available_gpu_bytes, device_memory_bytes
 from app.lora.loading import LoRAAdapter, load_adapter
 from app.messages import AdapterFiles
-from app.models.interface import Decoder, Logits
+from app.models.interface import Decoder, Logits, ModelInput
 from app.models.steering import steering_hooks
 from app.quantization.formats import dtype_name
 from app.sources.steering_files import Direction
@@ -78,7 +77,7 @@ class ModelRunner(Protocol):
     ) -> list[str]:
         """Do `Decoder.allocate_kv_cache`, and return any warnings from the kernels."""
 
-    def execute_model(self, tokens: list[int], spans: list[Span], logits_indices: list[int]) -> LogitsFuture:
+    def execute_model(self, inputs: ModelInput) -> LogitsFuture:
         """Start a forward pass. In every layer, it sees the KV of all passes that were started before it."""
 
     def load_adapter(self, folder: Path, files: AdapterFiles) -> LoRAAdapter:
@@ -110,14 +109,10 @@ class LocalModelRunner:
         self._decoder.allocate_kv_cache(max_model_len, num_blocks, num_window_blocks, num_states)
         return self._decoder.kernels.warnings
 
-    def execute_model(self, tokens: list[int], spans: list[Span], logits_indices: list[int]) -> LogitsFuture:
-        forward = (
-            self._decoder.forward_on_device
-            if self._decoder.kernels.samples_on_device
-            else self._decoder.forward
-        )
-        logits = Future[Any]()
-        logits.set_result(forward(tokens, spans, logits_indices))
+    def execute_model(self, inputs: ModelInput) -> LogitsFuture:
+        decoder, logits = self._decoder, Future[Any]()
+        forward = decoder.forward_on_device if decoder.kernels.samples_on_device else decoder.forward
+        logits.set_result(forward(inputs))
         return logits
 
     def load_adapter(self, folder: Path, files: AdapterFiles) -> LoRAAdapter:

@@ -6,7 +6,6 @@ from typing import Protocol
 from app.engine.sampler import LogitsRow, Sampler, TokenMask
 from app.engine.sequence import Sequence
 from app.errors import RoundhouseError
-from app.kernels.interface import LoRAHandle
 from app.models.interface import Logits
 
 
@@ -33,14 +32,11 @@ class RequestListener(Protocol):
 
 @dataclass(eq=False)
 class EngineRequest:
-    """One sequence to generate, with its adapter, its sampler and the listener for its tokens."""
+    """One sequence to generate, with its sampler and the listener for its tokens."""
 
     sequence: Sequence
-    adapter_key: str  # equal for requests with the same `lora`; a batch is sorted by it
-    lora: LoRAHandle | None
     sampler: Sampler
     listener: RequestListener
     vocab_size: int | None = None  # an adapter may have resized the vocabulary
     needs_logits: bool = True  # if not, its listener gets None, which saves copying them from the GPU
-    steering: tuple[float, ...] = ()  # see `Span.steering`
     started: bool = False

@@ -3,12 +3,15 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from app.kernels.interface import LoRAHandle, Span
+
 
 class PrefixCacheKey(NamedTuple):
     """What, besides their tokens, two sequences must have in common to share KV."""
 
-    fingerprint: str  # of the weights and the steering that compute the KV
+    fingerprint: str  # of the base model and any adapter
     salt: str | None = None  # keeps tenants apart
+    extra_keys: tuple[object, ...] = ()  # whatever else changes the KV; each is hashed by its `repr`
 
 
 @dataclass(eq=False)
@@ -22,6 +25,8 @@ class Sequence:
     tokens: list[int]  # the prompt, then what has been generated
     cache_key: PrefixCacheKey
     max_length: int  # of prompt and output together
+    lora: LoRAHandle | None = None
+    steering: tuple[float, ...] = ()  # see `Span.steering`
     num_scored_tokens: int = 0  # the prompt's length if its logprobs are wanted
     priority: int = 0  # lower is sooner
     arrival: int = 0  # the scheduler numbers sequences as they come
@@ -32,6 +37,10 @@ class Sequence:
     block_table: list[int] = field(default_factory=list)
     window_table: list[int] = field(default_factory=list)  # if sliding-window layers have their own blocks
     block_hashes: list[bytes] = field(default_factory=list)  # of its full blocks
+
+    def span(self, start: int, length: int, state_slots: list[int]) -> Span:
+        """Return what the model needs in order to compute `length` tokens from position `start`."""
+        return Span(start, length, self.block_table, self.lora, self.window_table, state_slots, self.steering)
 
     @property
     def num_pending_tokens(self) -> int:

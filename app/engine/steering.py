@@ -20,7 +20,7 @@ class RequestSteering:
     scales: tuple[float, ...]  # for `Span.steering`
     header: str  # for `Started.steering`
     model_fingerprint: str  # of the weights and the adapter's defaults, which the reply names
-    cache_fingerprint: str  # of the weights and the directions that apply, which is what the KV depends on
+    extra_keys: tuple[tuple[str, float], ...]  # for the prefix cache: each direction's digest and scale
 
 
 def direction_shape(folder: Path) -> Shape:
@@ -53,7 +53,7 @@ def resolve_steering(model: ServedModel, request: GenerateRequest) -> RequestSte
         tuple(applied.get(name, 0.0) for name in known) if applied else (),
         header,
         steered_fingerprint(model.fingerprint, known, defaults),
-        steered_fingerprint(model.fingerprint, known, applied),
+        tuple((known[name], scale) for name, scale in applied.items()),
     )
 
 

@@ -15,7 +15,7 @@ from app.kernels.interface import NO_STATE, Activations, BatchMetadata, Span
 from app.kernels.selection import kernels_for
 from app.messages import ChatPrompt, TextPrompt
 from app.models.checkpoint import attention_spec, read_config
-from app.models.interface import LoadOptions
+from app.models.interface import LoadOptions, ModelInput
 from app.models.registry import load_decoder
 from app.sources.steering_files import Direction, Site, Vectors
 from app.text.loading import TokenizerLoader
@@ -59,7 +59,7 @@ class ActivationRecorder:
             state_slots = [NO_STATE, *[0] * len(tokens)] if self._decoder.state_bytes else []
             # Hooks run only in a steered batch.
             span = Span(0, len(tokens), blocks, state_slots=state_slots, steering=[0.0])
-            self._decoder.forward_on_device(tokens, [span], [])
+            self._decoder.forward_on_device(ModelInput(tokens, [span], []))
             total += self._latest
             on_prompt()
         return total / np.float32(len(prompts))

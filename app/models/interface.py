@@ -24,6 +24,17 @@ def check_finite(logits: Logits) -> None:
         raise ModelFault("The model gave logits that are not finite. Its weights are damaged or overflow.")
 
 
+class ModelInput(NamedTuple):
+    """All that one forward pass reads. The engine builds it, and runners pass it on to the decoder.
+
+    Whatever differs from one sequence to another, such as its positions and its adapter, is in its span.
+    """
+
+    token_ids: Sequence[int]  # those of each span in turn, without padding
+    spans: Sequence[Span]
+    logits_indices: Sequence[int] = ()  # the rows whose logits are wanted
+
+
 class LoadOptions(NamedTuple):
     """The settings of a generator that decide how its weights are loaded."""
 
@@ -142,15 +153,13 @@ class Decoder(Protocol):
         With `num_window_blocks`, sliding-window layers get that many, which `Span.window_table` addresses.
         """
 
-    def forward_on_device(
-        self, token_ids: Sequence[int], spans: Sequence[Span], logits_indices: list[int]
-    ) -> Activations:
-        """Run one step on the concatenated tokens of `spans`, and return the logits of the given rows.
+    def forward_on_device(self, inputs: ModelInput) -> Activations:
+        """Run one step, and return the logits of the rows that are wanted.
 
         A span's `lora` is a `LoRAWeights`. The logits are as wide as the largest vocabulary among the base
         model and the batch's adapters, and a row's logits past its own vocabulary are meaningless.
         """
 
-    def forward(self, token_ids: Sequence[int], spans: Sequence[Span], logits_indices: list[int]) -> Logits:
+    def forward(self, inputs: ModelInput) -> Logits:
         """Run `forward_on_device`, and copy the logits to the host."""
-        return self.kernels.to_numpy(self.forward_on_device(token_ids, spans, logits_indices))
+        return self.kernels.to_numpy(self.forward_on_device(inputs))

@@ -11,10 +11,10 @@ from typing import Any, ClassVar
 import torch
 from transformers import PreTrainedConfig
 
-from app.kernels.interface import Activations, BatchMetadata, Kernels, Span
+from app.kernels.interface import Activations, BatchMetadata, Kernels
 from app.models import rope
 from app.models.checkpoint import max_model_len, text_config
-from app.models.interface import Decoder, LoadOptions, NamedModules, Projection
+from app.models.interface import Decoder, LoadOptions, ModelInput, NamedModules, Projection
 from app.models.layers.batch import ForwardBatch
 from app.models.layers.block import Residual, Sublayer, with_hooks
 from app.models.layers.loader import Inventory, ModuleLoader
@@ -130,16 +130,10 @@ class NativeDecoder(Decoder):
         sizes = self.config.hidden_size, max_model_len, self._num_directions
         self._graphs = k.capture_graphs(run, *sizes) if self.fits_cuda_graphs else None
 
-    def forward_on_device(
-        self,
-        token_ids: Sequence[int],
-        spans: Sequence[Span],
-        logits_indices: list[int],
-        hidden_states: Activations | None = None,
-    ) -> Activations:
+    def forward_on_device(self, inputs: ModelInput, hidden_states: Activations | None = None) -> Activations:
         """Run one step. A stage that is not the last returns all rows' `hidden_states` for the next one."""
-        batch = ForwardBatch(self.kernels, spans, logits_indices)
-        x = self.embed(token_ids, batch) if hidden_states is None else hidden_states
+        batch = ForwardBatch(self.kernels, inputs.spans, inputs.logits_indices)
+        x = self.embed(inputs.token_ids, batch) if hidden_states is None else hidden_states
         if self._graphs and not batch.corrections:
             x = self._graphs(x, batch.metadata)  # the same layers, which a GPU replays as a CUDA graph
         else:
@@ -149,7 +143,7 @@ class NativeDecoder(Decoder):
         x = batch.rms_norm(x, self._norm)
         if self.mtp:
             self.mtp.target_hidden_states = x
-        return self.logits(self.kernels.gather_rows(x, logits_indices), batch)
+        return self.logits(self.kernels.gather_rows(x, inputs.logits_indices), batch)
 
     def _named_modules(self, embeddings: tuple[Projection, Projection, bool], layers: range) -> NamedModules:
         others = [f"model.layers.{i}" for i in range(self.config.num_hidden_layers) if i not in layers]

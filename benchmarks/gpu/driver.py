@@ -111,11 +111,9 @@ class Driver:
         answers = [Answer(request, self.spec.vocab_size, meter) for request in requests]
         for answer in answers:
             prompt, length, adapter, sampling, _ = answer.request
-            sequence = Sequence(list(prompt), PrefixCacheKey(key := adapter or "base"), len(prompt) + length)
             lora, sampler = self._loras[adapter] if adapter else None, Sampler(sampling, len(prompt))
-            self._engine.submit(
-                EngineRequest(sequence, key, lora, sampler, answer, needs_logits=needs_logits)
-            )
+            sequence = Sequence(list(prompt), PrefixCacheKey(adapter or "base"), len(prompt) + length, lora)
+            self._engine.submit(EngineRequest(sequence, sampler, answer, needs_logits=needs_logits))
         for answer in answers:
             answer.done.result(STEP_TIMEOUT_S)
         return answers

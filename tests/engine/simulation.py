@@ -47,7 +47,8 @@ class FakeModelRunner:
         self.unfinished = []  # (future, logits or error), oldest first; only with several batches in flight
         self.out_of_memory = lambda tokens: False
 
-    def execute_model(self, tokens, spans, logits_indices):
+    def execute_model(self, inputs):
+        tokens, spans, logits_indices = inputs
         prefixes, new_tokens = [], iter(tokens)
         failed = self.out_of_memory(tokens)
         for span in spans:
@@ -210,8 +211,8 @@ class Simulation:
 
     def add(self, tokens, fingerprint, max_length, salt=None):
         key = PrefixCacheKey(fingerprint, salt)
-        sequence = Sequence(tokens, key, max_length)
-        self.requests[sequence] = EngineRequest(sequence, fingerprint, key, GREEDY, Listener(self, sequence))
+        sequence = Sequence(tokens, key, max_length, lora=key)
+        self.requests[sequence] = EngineRequest(sequence, GREEDY, Listener(self, sequence))
         self.core.add_request(self.requests[sequence])
         return sequence
 

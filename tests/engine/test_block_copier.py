@@ -6,6 +6,7 @@ from app.engine.kv_cache.copiers import BlockCopier
 from app.kernels.cpu import CpuKernels
 from app.kernels.interface import Span
 from app.kernels.reference import ReferenceKernels
+from app.models.interface import ModelInput
 from app.models.registry import load_decoder
 from tests.checkpoints import save_weights
 
@@ -33,13 +34,13 @@ def test_a_copied_block_has_all_its_kv_no_stale_memory_and_a_distinct_layout(tmp
         copier = BlockCopier(decoder)
         layouts.add(copier.layout)
 
-        decoder.forward(range(size), [Span(0, size, [0])], [0])
+        decoder.forward(ModelInput(range(size), [Span(0, size, [0])], [0]))
         payload = copier.copy_out(0, 0)
         assert len(payload) == copier.nbytes
         assert not torch.from_numpy(payload).view(kernels.kv_dtype).isnan().any()
         copier.copy_in(2, 2, payload)
         computed, restored = (
-            decoder.forward([7], [Span(size, 1, blocks)], [0]) for blocks in ([0, 1], [2, 3])
+            decoder.forward(ModelInput([7], [Span(size, 1, blocks)], [0])) for blocks in ([0, 1], [2, 3])
         )
         assert np.array_equal(computed, restored)
     assert len(layouts) == len(KERNELS)

@@ -110,8 +110,8 @@ class RunningEngine:
         for name, prompt in requests:
             lora, size = ((each := self.adapter(name)).lora, each.vocab_size) if name else (None, 300)
             key, sampler = name or "base", Sampler(SamplingParams(temperature=0), 0)
-            sequence = Sequence(list(prompt), PrefixCacheKey(key), len(prompt) + length)
-            submitted.append(EngineRequest(sequence, key, lora, sampler, RecordingListener(length), size))
+            sequence = Sequence(list(prompt), PrefixCacheKey(key), len(prompt) + length, lora)
+            submitted.append(EngineRequest(sequence, sampler, RecordingListener(length), size))
         for request in submitted:
             self.engine.submit(request)
         return submitted

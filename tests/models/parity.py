@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from app.kernels.interface import NO_STATE, Span
 from app.lora.loading import load_adapter
-from app.models.interface import LoadOptions
+from app.models.interface import LoadOptions, ModelInput
 from app.models.registry import load_decoder
 
 TOKENS = torch.randint(300, (45,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -50,7 +50,7 @@ def run_together(decoder, loras, texts, cuts=(0, 20, 44, 45), steering=None):
             for i, lora in enumerate(loras)
         ]
         tokens = [token for text in texts for token in text[start:end]]
-        logits = decoder.forward(tokens, spans, list(range(len(tokens))))
+        logits = decoder.forward(ModelInput(tokens, spans, list(range(len(tokens)))))
         pieces.append(torch.from_numpy(logits).unflatten(0, (len(loras), -1)))
     return torch.cat(pieces, dim=1)
 

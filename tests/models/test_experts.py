@@ -18,6 +18,7 @@ from app.kernels.cpu import CpuKernels
 from app.kernels.interface import LoRALayerWeights, Span
 from app.kernels.reference import ReferenceKernels
 from app.lora.loading import load_adapter
+from app.models.interface import ModelInput
 from app.quantization.formats import QuantizedTensor, StoredMatrix
 from app.quantization.quantizers import round_to_int8
 from tests.checkpoints import save_adapter
@@ -220,7 +221,7 @@ def test_the_most_used_experts_are_preloaded_at_the_next_start(sparse):
     for _ in range(2):
         decoder = streaming(sparse, 400_000)
         for _ in range(3):
-            decoder.forward([7], [Span(0, 1, [0])], [0])
+            decoder.forward(ModelInput([7], [Span(0, 1, [0])], [0]))
         misses.append(decoder.kernels.stats()["expert_misses"])
         decoder.kernels.close()
     assert misses[0] > misses[1] == 0

@@ -17,6 +17,7 @@ from app.kernels.cpu import CpuKernels
 from app.kernels.interface import Span
 from app.lora.loading import load_adapter
 from app.models.checkpoint import read_config
+from app.models.interface import ModelInput
 from app.sources.adapter_files import adapter_digest
 from tests.checkpoints import save_adapter, save_weights
 from tests.models.parity import TOKENS, edit_json, expected, load
@@ -34,7 +35,7 @@ def logits(base, folder):
     decoder = load(base, CpuKernels(1))
     adapter = load_adapter(folder, decoder)
     span = Span(0, len(TOKENS), range(-(-len(TOKENS) // decoder.kernels.block_size)), adapter.lora)
-    return decoder.forward(TOKENS, [span], list(range(len(TOKENS)))), adapter.warnings
+    return decoder.forward(ModelInput(TOKENS, [span], list(range(len(TOKENS))))), adapter.warnings
 
 
 def assert_same(base, folder, wanted):

@@ -11,6 +11,7 @@ from app.errors import LoadError
 from app.kernels.cpu import CpuKernels
 from app.kernels.interface import Span
 from app.models.checkpoint import weight_files
+from app.models.interface import ModelInput
 from app.models.native import NativeDecoder
 from app.sources import fetch
 from tests.checkpoints import SMOLLM, save_adapter, save_decoder, save_weights
@@ -101,8 +102,8 @@ def test_a_model_that_would_not_be_exact_is_refused(tmp_path, llama, changes, ca
 def test_loaded_weights_do_not_follow_their_file(tmp_path, kernels, architecture):
     save_weights(tmp_path, architecture, vocab_size=301)
     decoder, path = load(tmp_path, kernels), tmp_path / "model.safetensors"
-    before = decoder.forward(TOKENS, [Span(0, 45, range(3))], [44])
+    before = decoder.forward(ModelInput(TOKENS, [Span(0, 45, range(3))], [44]))
     save_file({name: tensor * 2 for name, tensor in load_file(path).items()}, tmp_path / "other")
     with path.open("r+b") as file:
         file.write((tmp_path / "other").read_bytes())
-    assert (decoder.forward(TOKENS, [Span(0, 45, range(3))], [44]) == before).all()
+    assert (decoder.forward(ModelInput(TOKENS, [Span(0, 45, range(3))], [44])) == before).all()

@@ -13,6 +13,7 @@ from app.kernels.cpu import CpuKernels
 from app.kernels.interface import Span
 from app.kernels.reference import ReferenceKernels
 from app.lora.loading import load_adapter
+from app.models.interface import ModelInput
 from app.quantization.quantizers import round_to_int8
 from tests.checkpoints import save_adapter, save_weights
 from tests.models.parity import TOKENS, assert_parity, expected, load, run_together
@@ -128,8 +129,8 @@ def test_several_such_adapters_with_only_some_rows_wanted(tmp_path, bases, archi
     a, b = (base.adapter(folder, seed=size, vocab_size=size, **saved).lora for folder, size in sizes.items())
     spans = [Span(0, 10, [block], lora) for block, lora in enumerate([a, a, None, b, a])]
 
-    assert base.decoders[0].forward(TOKENS[:10] * 5, spans, []).shape == (0, 310)
-    logits = torch.from_numpy(base.decoders[0].forward(TOKENS[:10] * 5, spans, [19, 29, 39]))
+    assert base.decoders[0].forward(ModelInput(TOKENS[:10] * 5, spans, [])).shape == (0, 310)
+    logits = torch.from_numpy(base.decoders[0].forward(ModelInput(TOKENS[:10] * 5, spans, [19, 29, 39])))
     for ours, (folder, size) in zip(logits[::2], sizes.items(), strict=True):
         exact = expected(base.folder, folder, TOKENS[:10], size)[-1]
         torch.testing.assert_close(ours[:size], exact, atol=5e-4, rtol=1e-4)

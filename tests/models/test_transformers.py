@@ -14,6 +14,7 @@ from app.errors import LoadError
 from app.kernels.cpu import CpuKernels
 from app.kernels.interface import Span
 from app.kernels.reference import ReferenceKernels
+from app.models.interface import ModelInput
 from app.models.transformers.model import TransformersModel
 from app.sources import fetch
 from tests.checkpoints import save_adapter, save_decoder, save_weights
@@ -58,8 +59,10 @@ def test_each_architecture(tmp_path, models, kernels, architecture):
 @pytest.mark.parametrize("architecture", ["gpt2", "gemma2", "gemma3_text", "phi3"])
 def test_a_sequence_goes_on_from_the_blocks_that_another_filled(models, kernels, architecture):
     decoder, size = load(models[architecture], kernels), kernels.block_size
-    decoder.forward(TOKENS[:size] + [7] * 5, [Span(0, size + 5, [4, 2])], [])
-    logits = decoder.forward(TOKENS[size:], [Span(size, 45 - size, [4, 9, 1])], list(range(45 - size)))
+    decoder.forward(ModelInput(TOKENS[:size] + [7] * 5, [Span(0, size + 5, [4, 2])], []))
+    logits = decoder.forward(
+        ModelInput(TOKENS[size:], [Span(size, 45 - size, [4, 9, 1])], list(range(45 - size)))
+    )
     exact = expected(models[architecture], None)[size:]
     torch.testing.assert_close(torch.from_numpy(logits), exact, atol=5e-4, rtol=1e-4)
 
@@ -89,14 +92,14 @@ def test_real_weights(tmp_path):
 
 def test_half_precision_passes_the_check_at_load_and_stays_close(models):
     decoder = load(models["gemma3_text"], ReferenceKernels(torch.device("cpu"), torch.bfloat16))
-    ours = torch.from_numpy(decoder.forward(TOKENS, [Span(0, 45, range(3))], list(range(45))))
+    ours = torch.from_numpy(decoder.forward(ModelInput(TOKENS, [Span(0, 45, range(3))], list(range(45)))))
     exact = expected(models["gemma3_text"], None)
     assert (ours - exact).norm() < 0.05 * exact.norm()
 
 
 def test_int8_stays_close(models):
     decoder = load(models["gpt2"], CpuKernels(2), "int8")
-    ours = torch.from_numpy(decoder.forward(TOKENS, [Span(0, 45, range(3))], list(range(45))))
+    ours = torch.from_numpy(decoder.forward(ModelInput(TOKENS, [Span(0, 45, range(3))], list(range(45)))))
     exact = expected(models["gpt2"], None)
     assert 1e-4 < (ours - exact).norm() / exact.norm() < 0.05
 

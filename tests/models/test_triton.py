@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from app.models.interface import ModelInput
+
 from tests.kernels.triton_device import DEVICE  # isort: skip (it skips the module where there is no Triton)
 
 from app.kernels.cuda import CudaKernels, attention
@@ -58,6 +60,8 @@ def test_other_families_decode_through_graphs(tmp_path, monkeypatch, family):
 def test_a_graph_reads_the_sliding_windows_own_blocks(tmp_path):
     base = save_family(tmp_path, "gemma3")
     decoder = load(base, CudaKernels(DEVICE, torch.float32))
-    decoder.forward(TOKENS[:44], [Span(0, 44, [0, 1, 2], None, [5, 4, 3])], [])
-    logits = decoder.forward(TOKENS[44:], [Span(44, 1, [0, 1, 2], None, [NO_BLOCK, NO_BLOCK, 3])], [0])
+    decoder.forward(ModelInput(TOKENS[:44], [Span(0, 44, [0, 1, 2], None, [5, 4, 3])], []))
+    logits = decoder.forward(
+        ModelInput(TOKENS[44:], [Span(44, 1, [0, 1, 2], None, [NO_BLOCK, NO_BLOCK, 3])], [0])
+    )
     torch.testing.assert_close(torch.from_numpy(logits), expected(base, None)[44:], atol=5e-4, rtol=1e-4)

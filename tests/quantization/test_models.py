@@ -16,6 +16,7 @@ from app.kernels.memory import weight_nbytes
 from app.kernels.reference import ReferenceKernels
 from app.lora.loading import load_adapter
 from app.models import tensors as checkpoint_tensors
+from app.models.interface import ModelInput
 from app.quantization.formats import QuantizedTensor
 from app.quantization.quantizers import quantizer_for
 from tests.checkpoints import save_adapter, save_weights
@@ -56,7 +57,7 @@ def llama(tmp_path_factory):
 
 
 def logits(decoder):
-    return decoder.forward(TOKENS, [Span(0, 45, range(3))], list(range(45)))
+    return decoder.forward(ModelInput(TOKENS, [Span(0, 45, range(3))], list(range(45))))
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])

@@ -64,9 +64,9 @@ def test_logits_come_to_the_host_only_for_logprobs_and_faults(start, on_device, 
 def fail_steps(monkeypatch, error, when):
     start = LocalModelRunner.execute_model
 
-    def failing(self, tokens, spans, wanted):
-        logits = start(self, tokens, spans, wanted)  # so that it has written some KV
-        if when(tokens):
+    def failing(self, inputs):
+        logits = start(self, inputs)  # so that it has written some KV
+        if when(inputs.token_ids):
             raise error
         return logits
 

@@ -96,9 +96,7 @@ def test_the_drafts_are_those_of_transformers_and_the_text_is_unchanged(start, m
     def record(self, counts):
         drafts = propose(self, counts)
         for sequence, draft in drafts.items():
-            proposed["a" if self._predictions[sequence].lora else "base"].append(
-                (list(sequence.tokens), draft)
-            )
+            proposed["a" if sequence.lora else "base"].append((list(sequence.tokens), draft))
         return drafts
 
     monkeypatch.setattr(mtp.MtpDrafter, "propose", record)

@@ -6,12 +6,13 @@ from array import array
 from app.engine.kv_cache.block_pool import BlockPool
 from app.engine.kv_cache.layer_group import LayerGroup
 from app.engine.sequence import PrefixCacheKey, Sequence
-from app.kernels.interface import LoRAHandle, Span
+from app.kernels.interface import Span
 
 
 def hash_cache_key(key: PrefixCacheKey) -> bytes:
     """Return the parent hash of a sequence's first block."""
-    return hashlib.sha256(ascii(tuple(key)).encode()).digest()  # quoted, so that no two keys read alike
+    quoted = ascii((key.fingerprint, key.salt, *key.extra_keys))  # so that no two keys read alike
+    return hashlib.sha256(quoted.encode()).digest()
 
 
 def hash_block(parent_hash: bytes, tokens: list[int]) -> bytes:
@@ -61,19 +62,12 @@ class KVCacheManager:
         sequence.block_table += blocks or []
         return blocks is not None and self.group.allocate(sequence, lookahead)
 
-    def next_span(
-        self,
-        sequence: Sequence,
-        num_tokens: int,
-        num_drafts: int,
-        lora: LoRAHandle | None,
-        steering: tuple[float, ...] = (),
-    ) -> Span:
+    def next_span(self, sequence: Sequence, num_tokens: int, num_drafts: int) -> Span:
         """Return the span of a sequence's next tokens and draft tokens, and count them as in flight."""
         start, length = sequence.num_computed_tokens + sequence.num_in_flight_tokens, num_tokens + num_drafts
         state_slots = self.group.state_slots(sequence, num_tokens, num_drafts)
         sequence.num_in_flight_tokens += length
-        return Span(start, length, sequence.block_table, lora, sequence.window_table, state_slots, steering)
+        return sequence.span(start, length, state_slots)
 
     def commit(self, sequence: Sequence, num_tokens: int) -> None:
         """Count a sequence's next tokens as computed, and add the blocks they fill to the prefix cache."""

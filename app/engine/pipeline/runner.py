@@ -18,10 +18,10 @@ from app.engine.model_runner import LogitsFuture, ModelSpec
 from app.engine.pipeline.executor import Result, StageExecutor
 from app.engine.pipeline.stage import PipelineStage, StageInput
 from app.errors import LoadError
-from app.kernels.interface import Span
 from app.lora.loading import LoRAAdapter
 from app.messages import AdapterFiles
 from app.models.checkpoint import checkpoint_fingerprint, read_config, text_config
+from app.models.interface import ModelInput
 from app.models.registry import NATIVE_MODELS, native_class
 from app.sources.steering_files import Direction
 
@@ -60,7 +60,7 @@ class PipelineModelRunner:
         args = max_model_len, num_blocks, num_window_blocks, num_states, self.spec.block_size
         return list(chain(*self._call_all(PipelineStage.allocate_kv_cache, *args)))
 
-    def execute_model(self, tokens: list[int], spans: list[Span], logits_indices: list[int]) -> LogitsFuture:
+    def execute_model(self, inputs: ModelInput) -> LogitsFuture:
         self._unload_released()
         # Block tables are copied, as the scheduler goes on changing them.
         spans = [
@@ -70,9 +70,9 @@ class PipelineModelRunner:
                 window_table=list(span.window_table),
                 lora=span.lora and span.lora.id,
             )
-            for span in spans
+            for span in inputs.spans
         ]
-        return self._executor.forward(StageInput(next(self._batch_ids), tokens, spans, logits_indices))
+        return self._executor.forward(StageInput(next(self._batch_ids), inputs._replace(spans=spans)))
 
     def load_adapter(self, folder: Path, files: AdapterFiles) -> LoRAAdapter:
         wait(self._unload_released())  # they were evicted to make room for this one

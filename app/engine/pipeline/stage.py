@@ -19,7 +19,7 @@ from app.kernels.selection import kernels_for
 from app.lora.loading import LoRAAdapter, load_adapter
 from app.messages import AdapterFiles
 from app.models.checkpoint import attention_spec, checkpoint_fingerprint, read_config
-from app.models.interface import LoadOptions
+from app.models.interface import LoadOptions, ModelInput
 from app.models.lora_weights import LoRAWeights
 from app.models.registry import load_native_decoder
 from app.sources.adapter_files import adapter_folder, check_content
@@ -36,9 +36,7 @@ class StageInput:
     """A batch, as it is sent to every stage."""
 
     batch_id: int  # consecutive from 0
-    tokens: list[int]
-    spans: list[Span]  # the `lora` of each is an adapter id
-    logits_indices: list[int]
+    inputs: ModelInput  # the `lora` of each span is an adapter id
 
 
 @dataclass(frozen=True)
@@ -99,7 +97,11 @@ class PipelineStage:
             self._next_batch_id += 1
             self._batch_order.notify_all()
             try:
-                output = upstream if isinstance(upstream, RoundhouseError) else self._compute(batch, upstream)
+                output = (
+                    upstream
+                    if isinstance(upstream, RoundhouseError)
+                    else self._compute(batch.inputs, upstream)
+                )
             except torch.OutOfMemoryError as error:
                 output = OutOfMemory(f"Generation failed: {error!r}")
             except Exception as error:
@@ -109,12 +111,12 @@ class PipelineStage:
             raise output
         return output
 
-    def _compute(self, batch: StageInput, hidden: Activations | None) -> Activations:
+    def _compute(self, inputs: ModelInput, hidden: Activations | None) -> Activations:
         k, rows = self._decoder.kernels, None
         if hidden is not None:
             rows = k.from_torch(torch.tensor(hidden, dtype=k.activation_dtype, device=k.device))
-        spans = [self._local_span(span) for span in batch.spans]
-        return k.to_numpy(self._decoder.forward_on_device(batch.tokens, spans, batch.logits_indices, rows))
+        spans = [self._local_span(span) for span in inputs.spans]
+        return k.to_numpy(self._decoder.forward_on_device(inputs._replace(spans=spans), rows))
 
     def _local_span(self, span: Span) -> Span:
         """Translate a span's block tables and adapter id into this stage's own blocks and weights."""

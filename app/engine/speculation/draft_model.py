@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 from app.engine.sequence import Sequence
 from app.engine.speculation.drafter import Drafter, Drafts
 from app.kernels.interface import NO_STATE, Span
-from app.models.interface import Decoder
+from app.models.interface import Decoder, ModelInput
 
 _MAX_PREFILL_RATIO = 8  # prompt tokens that a draft model may read for each token still to be generated
 # A draft model with recurrent layers drafts for so many sequences at a time. Each has two slots: one for
@@ -77,6 +77,6 @@ class ModelDrafter(Drafter):
             spans.append(Span(start, len(new_tokens), sequence.block_table, state_slots=state_slots))
             logits_indices.append(len(tokens) - 1)
         logits = self._decoder.kernels.to_torch(
-            self._decoder.forward_on_device(tokens, spans, logits_indices)
+            self._decoder.forward_on_device(ModelInput(tokens, spans, logits_indices))
         )
         return logits[:, : self._vocab_size].argmax(1).tolist()

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 from app.engine.sequence import Sequence
-from app.kernels.interface import LoRAHandle
 
 Drafts = dict[Sequence, list[int]]
 
@@ -15,7 +14,6 @@ class Computed(NamedTuple):
     sequence: Sequence
     start: int
     first_row: int  # in that batch
-    lora: LoRAHandle | None
 
 
 class Drafter(Protocol):

@@ -21,7 +21,6 @@ class _Prediction(NamedTuple):
 
     hidden_state: Activations  # one row
     position: int  # of that latest token, which the model itself has not yet read
-    lora: LoRAHandle | None
 
 
 class MtpDrafter(Drafter):
@@ -39,9 +38,9 @@ class MtpDrafter(Drafter):
 
     def observe(self, batch: list[Computed]) -> None:
         inputs, rows = {}, list[int]()
-        for sequence, start, first_row, lora in batch:
+        for sequence, start, first_row in batch:
             tokens = sequence.tokens[start + 1 : sequence.num_computed_tokens + 1]
-            inputs[sequence] = start, tokens, lora
+            inputs[sequence] = start, tokens
             rows += range(first_row, first_row + len(tokens))
         if inputs:
             hidden_states = self._kernels.gather_rows(self._layer.target_hidden_states, rows)
@@ -54,33 +53,31 @@ class MtpDrafter(Drafter):
         while predictions:
             rows = torch.cat([self._kernels.to_torch(each.hidden_state) for each in predictions.values()])
             hidden_states, inputs, kept = self._kernels.from_torch(rows), {}, []
-            likeliest = self._likeliest(hidden_states, [each.lora for each in predictions.values()])
-            for row, (sequence, (_, position, lora)) in enumerate(predictions.items()):
+            likeliest = self._likeliest(hidden_states, [sequence.lora for sequence in predictions])
+            for row, (sequence, (_, position)) in enumerate(predictions.items()):
                 if (token := likeliest[row]) is not None:
                     drafts[sequence].append(token)
                     if len(drafts[sequence]) < counts[sequence]:
-                        inputs[sequence] = position, [token], lora
+                        inputs[sequence] = position, [token]
                         kept.append(row)
             predictions = self._run(inputs, self._kernels.gather_rows(hidden_states, kept)) if inputs else {}
         return drafts
 
     def _run(
-        self, inputs: Mapping[Sequence, tuple[int, list[int], LoRAHandle | None]], hidden_states: Activations
+        self, inputs: Mapping[Sequence, tuple[int, list[int]]], hidden_states: Activations
     ) -> dict[Sequence, _Prediction]:
-        """Run the layer on each sequence's (first hidden state's position, following tokens, adapter)."""
+        """Run the layer on each sequence's (first hidden state's position, following tokens)."""
         spans = [
-            Span(start, len(tokens), sequence.block_table, lora, sequence.window_table)
-            for sequence, (start, tokens, lora) in inputs.items()
+            Span(start, len(tokens), sequence.block_table, sequence.lora, sequence.window_table)
+            for sequence, (start, tokens) in inputs.items()
         ]
         batch = ForwardBatch(self._kernels, spans, [])
-        embeddings = self._decoder.embed(
-            [token for _, tokens, _ in inputs.values() for token in tokens], batch
-        )
+        embeddings = self._decoder.embed([token for _, tokens in inputs.values() for token in tokens], batch)
         outputs, predictions, end = self._layer(embeddings, hidden_states, batch), {}, 0
         for sequence, span in zip(inputs, spans, strict=True):
             end += span.length
             last = self._kernels.gather_rows(outputs, [end - 1])
-            predictions[sequence] = _Prediction(last, span.start + span.length, span.lora)
+            predictions[sequence] = _Prediction(last, span.start + span.length)
         return predictions
 
     def _likeliest(self, hidden_states: Activations, loras: list[LoRAHandle | None]) -> list[int | None]:

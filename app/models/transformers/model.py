@@ -13,7 +13,7 @@ from app.errors import LoadError
 from app.kernels.devices import upload
 from app.kernels.interface import Activations, Kernels, Span
 from app.models.checkpoint import max_model_len
-from app.models.interface import Decoder, LoadOptions, NamedModules
+from app.models.interface import Decoder, LoadOptions, ModelInput, NamedModules
 from app.models.steering import Hooks
 from app.models.tensors import CheckpointTensors
 from app.models.transformers.attention import trace_attention
@@ -64,9 +64,8 @@ class TransformersModel(Decoder):
         ]
 
     @torch.inference_mode()
-    def forward_on_device(
-        self, token_ids: Sequence[int], spans: Sequence[Span], logits_indices: list[int]
-    ) -> Activations:
+    def forward_on_device(self, inputs: ModelInput) -> Activations:
+        token_ids, spans, logits_indices = inputs
         context, positions = self._context, [span.start + i for span in spans for i in range(span.length)]
         with (
             context.set_batch(spans, logits_indices, self.kv_caches),
@@ -107,8 +106,10 @@ class TransformersModel(Decoder):
 
         self._model.set_attn_implementation(PAGED_ATTENTION)
         self.allocate_kv_cache(max_model_len=12, num_blocks=2)
-        self.forward(text[:7], [Span(0, 7, [0])], [])
-        packed = self.forward(text[:3] + text[7:], [Span(0, 3, [1]), Span(7, 5, [0])], list(range(3, 8)))
+        self.forward(ModelInput(text[:7], [Span(0, 7, [0])]))
+        packed = self.forward(
+            ModelInput(text[:3] + text[7:], [Span(0, 3, [1]), Span(7, 5, [0])], range(3, 8))
+        )
 
         error = np.linalg.norm(packed - alone) / np.linalg.norm(alone)
         if not error < self.kernels.eps**0.5:  # half of the digits must agree
