@@ -4,7 +4,6 @@ Importing those takes more time and memory than the model does. An entry is a pi
 needs: the tokenizer, the settings, a router's fitted head, and the name and hash of the graph.
 """
 
-import hashlib
 import io
 import os
 import pickle
@@ -18,7 +17,7 @@ from app.config import EncoderConfig, QueueConfig, Routing
 from app.encoders.models.files import model_files
 from app.encoders.onnx_graph import LIBRARIES, OnnxGraph
 from app.sources import cache_entry, fingerprint
-from app.sources.folders import write_atomically
+from app.sources.caches import load_entry, save_entry
 
 # The config's keys that do not change the model.
 _OTHER_KEYS = {"source", "revision", "device", "threads", "decision_log", "when_unavailable"}
@@ -57,8 +56,7 @@ class ModelCache:
                 return OnnxGraph(folder, threads)
 
         with suppress(OSError, ValueError):
-            content = self._file.read_bytes() if self._file else b""
-            if hashlib.sha256(payload := content[32:]).digest() == content[:32]:
+            if self._file and (payload := load_entry(self._file)):
                 return Unpickler(io.BytesIO(payload)).load()
         return None
 
@@ -69,9 +67,9 @@ class ModelCache:
 
         if not self._file or self._file != self._find_entry():  # the files changed while it was loading
             return
-        with suppress(OSError):  # a cache that cannot be written only costs time
+        with suppress(OSError):  # the graph may not have been cached
             Pickler(payload := io.BytesIO()).dump(model)
-            write_atomically(self._file, hashlib.sha256(payload.getvalue()).digest() + payload.getvalue())
+            save_entry(self._file, payload.getvalue())
 
     def _find_entry(self) -> Path | None:
         """Return the entry's file, or None if there can be no cache."""

@@ -1,10 +1,8 @@
 """Runs a model on ONNX Runtime, and caches its export. Only exporting imports torch."""
 
 import shutil
-import tempfile
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +12,7 @@ from numpy.typing import NDArray
 
 from app.encoders.micro_batches import FloatArray
 from app.sources import cache_entry, fingerprint
+from app.sources.folders import staged
 
 if TYPE_CHECKING:
     import torch
@@ -59,13 +58,10 @@ def load_graph(
             shutil.rmtree(entry, ignore_errors=True)
 
     # An entry is a folder, as a large graph keeps its weights beside it. It is verified before it appears.
-    with tempfile.TemporaryDirectory(dir=entry.parent, prefix=".export-") as scratch:
-        staging = Path(scratch, "entry")
+    with staged(entry) as staging:
         staging.mkdir()
         _export(module, staging / GRAPH_FILE, sample)
         verify(graph := OnnxGraph(staging, threads))
-        with suppress(OSError):  # another replica got there first
-            staging.rename(entry)
     graph.folder = entry
     return graph
 

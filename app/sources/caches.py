@@ -1,4 +1,7 @@
-"""Keeps each cache within its size, by deleting the entries that have been unused for longest."""
+"""The entries of the caches. Those unused for longest are deleted, to keep each cache within its size.
+
+No entry is synced to the disk, because its checksum reveals a write that a crash cut short.
+"""
 
 import fcntl
 import os
@@ -7,11 +10,12 @@ import shutil
 import stat
 import tempfile
 import time
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
 from app.errors import ConfigError
-from app.sources.folders import cache_folder, cache_warning
+from app.sources.folders import cache_folder, cache_warning, staged
 
 LIMITS_GB = {"weights": 50, "gguf": 20, "pushed": 10, "onnx": 5, "encoders": 1, "kernels": 1, "digests": 0.02}
 MAX_IDLE_S = 30 * 86400
@@ -20,7 +24,7 @@ _ABANDONED_AFTER_S = 86400
 _TRIM_PERIOD_S = 60
 # Whatever has another name is the user's, and is left alone.
 _ENTRY = re.compile(r"[0-9a-f]{32}(-?[0-9a-f]{32})?")
-_UNFINISHED = re.compile(r"(unfinished-|\.export-|\.[0-9a-f]{32,64}\.)\w{8}")
+_UNFINISHED = re.compile(r"unfinished-\w{8}")
 
 _locks: dict[Path, int] = {}  # the descriptors that hold entries for as long as this process runs
 _next_trims: dict[Path, float] = {}
@@ -37,6 +41,26 @@ def cache_entry(purpose: str, name: str) -> Path:
     if purpose == "gguf" and not path.exists() and cache_warning():  # no model loads without this entry
         return (_temporary_folder() or path.parent) / name
     return path
+
+
+def checksum(data: bytes | memoryview, description: bytes = b"") -> int:
+    """Return the CRC-32 of cached data, and of any description that is needed to read it."""
+    return zlib.crc32(data, zlib.crc32(description))
+
+
+def save_entry(path: Path, content: bytes) -> None:
+    """Write a small entry, followed by its checksum. A cache that cannot be written only costs time."""
+    with suppress(OSError), staged(path) as staging:
+        staging.write_bytes(content + checksum(content).to_bytes(4))
+
+
+def load_entry(path: Path) -> bytes:
+    """Return what `save_entry` wrote, or no bytes if the entry is missing or damaged."""
+    with suppress(OSError):
+        stored = path.read_bytes()
+        if checksum(content := stored[:-4]).to_bytes(4) == stored[-4:]:
+            return content
+    return b""
 
 
 def _temporary_folder() -> Path | None:

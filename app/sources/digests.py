@@ -4,11 +4,9 @@ import hashlib
 import os
 import time
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 
-from app.sources.caches import cache_entry
-from app.sources.folders import write_atomically
+from app.sources.caches import cache_entry, load_entry, save_entry
 
 _MIN_CACHED_SIZE = 2**20  # bytes
 # File times are coarse, so a file younger than this could change again and keep its signature.
@@ -48,13 +46,10 @@ def _digest(path: Path) -> bytes:
         status = os.fstat(file.fileno())
         if status.st_size < _MIN_CACHED_SIZE or time.time_ns() - status.st_ctime_ns < _MIN_CACHED_AGE_NS:
             return hashlib.file_digest(file, "sha256").digest()
-        name = hashlib.sha256(bytes(path.resolve())).hexdigest()
+        entry = cache_entry("digests", hashlib.sha256(bytes(path.resolve())).hexdigest())
         header = f"1 {stat_signature(status)} ".encode()
-        with suppress(OSError):
-            entry = cache_entry("digests", name).read_bytes()
-            if entry[:-32] == header:
-                return entry[-32:]
+        if (cached := load_entry(entry))[:-32] == header:
+            return cached[-32:]
         digest = hashlib.file_digest(file, "sha256").digest()
-    with suppress(OSError):  # a cache that cannot be written only costs time
-        write_atomically(cache_entry("digests", name), header + digest)
+    save_entry(entry, header + digest)
     return digest

@@ -1,9 +1,10 @@
-"""The cache folder, and atomic file writes."""
+"""The cache folder, and the atomic publishing of files and folders."""
 
 import os
 import shutil
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
@@ -31,17 +32,36 @@ def cache_warning() -> str | None:
     )
 
 
+@contextmanager
+def scratch_path(folder: Path) -> Iterator[Path]:
+    """Yield an unused path under `folder`. Whatever is left there at the end is deleted."""
+    with tempfile.TemporaryDirectory(prefix="unfinished-", dir=folder) as scratch:
+        yield Path(scratch, "new")
+
+
+def publish(staging: Path, path: Path) -> None:
+    """Move a finished file or folder to `path`. A file replaces the old one, and a folder yields to it."""
+    try:
+        staging.replace(path)
+    except OSError:
+        if not (staging.is_dir() and path.is_dir()):  # otherwise another process got there first
+            raise
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yield a path at which to write a file or a folder, and publish that as `path` if the block succeeds."""
+    with scratch_path(path.parent) as staging:
+        yield staging
+        publish(staging, path)
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """Replace the file durably. After a crash it holds either the old content or the new."""
-    descriptor, temporary = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(descriptor)
-        Path(temporary).replace(path)
-    finally:
-        Path(temporary).unlink(missing_ok=True)
+    with staged(path) as staging:
+        staging.touch(0o600)
+        staging.write_bytes(content)
+        sync(staging)
     sync(path.parent)
 
 

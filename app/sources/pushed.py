@@ -1,6 +1,5 @@
 """The files of a pushed version: which of a folder's files it has, and how a node comes by them."""
 
-import tempfile
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -10,7 +9,7 @@ from app.errors import LoadError
 from app.sources.adapter_files import CONFIG, WEIGHTS
 from app.sources.caches import cache_entry, delete_entry
 from app.sources.digests import fingerprint, fingerprint_by_name
-from app.sources.folders import cache_folder
+from app.sources.folders import cache_folder, staged
 from app.sources.tokenizer_files import select_tokenizer_files
 
 Kind = Literal["adapter", "router"]
@@ -81,13 +80,11 @@ def fetch_pushed(source: str) -> Path:
     try:
         copy = cache_entry("pushed", f"{_server_id(str(stored.parent))}-{stored.name}")
         if not copy.is_dir():
-            with tempfile.TemporaryDirectory(prefix="unfinished-", dir=copy.parent) as scratch:
-                (staging := Path(scratch, "files")).mkdir(mode=0o700)
+            with staged(copy) as staging:
+                staging.mkdir(mode=0o700)
                 download(stored.name, staging)
                 if folder_digest(staging) != stored.name:
                     raise LoadError(f"The files in the registry's {stored} are not those that were pushed.")
-                with suppress(OSError):  # another replica got there first
-                    staging.rename(copy)
     except OSError as error:
         raise LoadError(f"Cannot copy {stored} to this node's cache: {error.strerror}.") from error
     return copy

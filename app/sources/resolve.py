@@ -2,8 +2,6 @@
 
 import os
 import re
-import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 from app.errors import LoadError
@@ -11,6 +9,7 @@ from app.messages import AdapterFiles
 from app.sources import hub
 from app.sources.caches import cache_entry, hold
 from app.sources.digests import fingerprint
+from app.sources.folders import publish, scratch_path
 from app.sources.pushed import fetch_pushed
 
 _GGUF_CACHE_VERSION = 7  # increment it when the same file would be converted differently
@@ -139,14 +138,13 @@ def _convert_gguf(files: list[Path]) -> Path:
     if folder := next(filter(Path.is_dir, [standalone, linked]), None):
         return folder
 
-    with tempfile.TemporaryDirectory(prefix="unfinished-", dir=standalone.parent) as scratch:
+    with scratch_path(standalone.parent) as staging:
         try:
-            _write_folder(files, staging := Path(scratch) / "model")
+            _write_folder(files, staging)
         except Exception as error:  # a damaged file fails in many ways
             raise LoadError(f"Cannot unpack {files[0]}: {str(error).rstrip('.')}.") from error
         folder = linked if any(staging.glob("*.gguf")) else standalone
-        with suppress(OSError):  # another replica got there first
-            staging.rename(folder)
+        publish(staging, folder)
     return folder
 
 

@@ -16,7 +16,7 @@ NO_OPS = [
     "Stream",
     "stream",
     "graph_pool_handle",
-    "synchronize",
+    "current_stream",
     "get_sync_debug_mode",
     "set_sync_debug_mode",
 ]

@@ -18,6 +18,7 @@ from app.encoders.micro_batches import FloatArray
 from app.encoders.router.eager_runner import EagerRunner
 from app.encoders.router.inputs import RouterBatch
 from app.encoders.router.parity import ParityCheck
+from app.kernels.graph_capture import GraphPool
 
 
 def capture_shapes(max_batch_sizes: dict[int, int]) -> list[tuple[int, int]]:
@@ -60,14 +61,13 @@ class CompiledRunner:
             dynamic=False,  # except for the dimensions that `_static_inputs` marks
             options={"compile_threads": 1},  # so that no pool of worker processes outlives the load
         )
-        stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
-        graphs = {}
+        pool, graphs = GraphPool(), {}
         # A model that cannot be compiled with dynamic shapes is compiled for each shape, however many.
         unlimited = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
         with torch._dynamo.config.patch(unlimited), torch.no_grad():
             # The largest goes first, so that the others fit in the memory that it leaves in the pool.
             for batch in sorted((check.batch for check in checks), key=lambda batch: -batch.ids.size):
-                graphs[batch.shape] = self._capture(batch, stream, pool)
+                graphs[batch.shape] = self._capture(batch, pool)
         self._graphs = dict(sorted(graphs.items()))
         for check in checks:
             check.verify(self)
@@ -79,17 +79,15 @@ class CompiledRunner:
                 return graph.replay(batch)
         raise ValueError(f"no graph holds {batch_size} turns of {length} tokens")
 
-    def _capture(
-        self, batch: RouterBatch, stream: torch.cuda.Stream, pool: torch.cuda._POOL_HANDLE
-    ) -> RouterGraph:
-        inputs, graph = _static_inputs(batch, self.eager.device), torch.cuda.CUDAGraph()
-        torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
+    def _capture(self, batch: RouterBatch, pool: GraphPool) -> RouterGraph:
+        inputs = _static_inputs(batch, self.eager.device)
+
+        def warm_up() -> None:
             self._forward(*inputs)  # compiles, tunes kernels and allocates workspaces
             with _raise_on_sync():
                 self._forward(*inputs)
-            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-                outputs = self._forward(*inputs)
+
+        graph, outputs = pool.capture(lambda: self._forward(*inputs), warm_up)
         return RouterGraph(graph, inputs, outputs)
 
 

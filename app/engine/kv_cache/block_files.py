@@ -10,13 +10,14 @@ import math
 import os
 import re
 import struct
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+
+from app.sources.caches import checksum
 
 Payload = NDArray[np.uint8]
 
@@ -101,7 +102,7 @@ class BlockFiles:
         return _IDENTITY.pack(MAGIC, VERSION, self._layout, block_hash)
 
     def _header(self, block_hash: bytes, payload: Payload) -> bytes:
-        return self._identity(block_hash) + _CHECKSUM.pack(zlib.crc32(payload.data))
+        return self._identity(block_hash) + _CHECKSUM.pack(checksum(payload.data))
 
     @contextmanager
     def _write_lock(self) -> Iterator[int]:

@@ -21,14 +21,14 @@ from app.kernels.cpu.weight_cache import (
     UNREADABLE,
     Bytes,
     Compiler,
-    checksum,
     deserialize,
     entry_path,
+    part_checksum,
+    save_manifest,
     serialize,
-    staged,
     weight_format,
 )
-from app.sources.folders import write_atomically
+from app.sources.folders import staged
 
 logger = logging.getLogger(__name__)
 Packer = Callable[[], list[Part]]  # reads one expert from the checkpoint, and packs it
@@ -78,7 +78,7 @@ class ExpertFile:
     def _parts(self, expert: int, data: Bytes) -> list[Part]:
         record = self._records[expert]
         if expert in self._unverified:
-            if checksum(data[: record["size"]], record["parts"]) != record["checksum"]:
+            if part_checksum(data[: record["size"]], record["parts"]) != record["checksum"]:
                 raise ValueError(f"{self.entry} is damaged")
             self._unverified.discard(expert)
         return [
@@ -124,7 +124,7 @@ def _save(entry: Path, packers: Sequence[Packer]) -> None:
                 described.append((len(data), len(data) + array.nbytes, array.shape, info))
                 data += array.tobytes() + bytes(-array.nbytes % mmap.PAGESIZE)
             record = {"offset": file.tell(), "size": len(data), "parts": described}
-            record["checksum"] = checksum(np.frombuffer(data, np.uint8), described)
+            record["checksum"] = part_checksum(np.frombuffer(data, np.uint8), described)
             records.append(record | {"out_features": sum(part.out_features for part in parts)})
             file.write(data)
-    write_atomically(entry.with_suffix(".json"), json.dumps(records).encode())
+    save_manifest(entry, records)

@@ -10,7 +10,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.caching import FunctionCache
+from numba.core.caching import CompileResultCacheImpl, FunctionCache, UserProvidedCacheLocator
 from numba.core.ccallback import CFunc
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
@@ -40,8 +40,21 @@ numba.config.CACHE_DIR = str(_CACHE)  # type: ignore[attr-defined]
 _OPTIONS: dict[str, Any] = {"fastmath": {"contract", "reassoc", "nsz"}, "error_model": "numpy"}
 
 
+class _Locator(UserProvidedCacheLocator):
+    """Keeps compiled code under `_CACHE`, where every copy of this source finds it, wherever that lies."""
+
+    def get_cache_path(self) -> str:
+        return str(_CACHE / Path(self._py_file).parent.name)
+
+
+class _CacheFiles(CompileResultCacheImpl):
+    _locator_classes = (_Locator,)  # in Numba's other places, code could become stale
+
+
 class _OptionalCache(FunctionCache):
     """Numba's cache of one function, except that a failure to save is no error."""
+
+    _impl_class = _CacheFiles
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         try:
@@ -52,11 +65,8 @@ class _OptionalCache(FunctionCache):
 
 
 def _with_cache(compiled: Any, function: Callable[..., Any]) -> Any:
-    """Cache a function in our folder or not at all. In Numba's other places it could become stale."""
-    with suppress(RuntimeError):  # there is no place at all
-        cache = _OptionalCache(function)  # type: ignore[no-untyped-call]
-        if Path(cache.cache_path).is_relative_to(_CACHE):
-            compiled._cache = cache
+    with suppress(RuntimeError):  # the folder cannot be written
+        compiled._cache = _OptionalCache(function)  # type: ignore[no-untyped-call]
     return compiled
 
 

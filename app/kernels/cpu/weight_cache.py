@@ -6,11 +6,9 @@ An entry is a `.npy` file for each part of a weight, and a manifest, which is wr
 import json
 import logging
 import os
-import tempfile
 import time
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -25,8 +23,8 @@ from app.kernels.cpu.quantized.product import Program, QuantizedPanels
 from app.kernels.cpu.tiles import LAYOUTS
 from app.quantization.formats import WeightFormat
 from app.sources import cache_entry, fingerprint, hold
-from app.sources.caches import MAX_IDLE_S, delete_entry
-from app.sources.folders import write_atomically
+from app.sources.caches import MAX_IDLE_S, checksum, delete_entry
+from app.sources.folders import staged
 
 logger = logging.getLogger(__name__)
 # The errors of a missing or damaged entry.
@@ -99,17 +97,13 @@ def weight_format(info: PartInfo) -> WeightFormat:
     return WeightFormat(**info["format"] | {"codebook": tuple(info["format"]["codebook"])})
 
 
-def checksum(data: Bytes, info: object) -> int:
-    return zlib.crc32(data.data, zlib.crc32(json.dumps([info, data.shape]).encode()))
+def part_checksum(data: Bytes, info: object) -> int:
+    return checksum(data.data, json.dumps([info, data.shape]).encode())
 
 
-@contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """Yield a path to write to, and then move it to `path`. Another process may have the old file mapped."""
-    path.parent.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="unfinished-", dir=path.parent) as scratch:
-        yield (staging := Path(scratch, path.name))
-        staging.replace(path)
+def save_manifest(entry: Path, manifest: object) -> None:
+    with staged(entry.with_suffix(".json")) as path:
+        path.write_text(json.dumps(manifest))
 
 
 def _load(entry: Path, compiler: Compiler) -> list[Part]:
@@ -117,7 +111,7 @@ def _load(entry: Path, compiler: Compiler) -> list[Part]:
     for index, info in enumerate(json.loads(entry.with_suffix(".json").read_bytes())):
         data = np.asarray(np.load(entry.with_suffix(f".{index}.npy"), mmap_mode="c"))
         # This also touches every page, so that the first request does not wait for the disk.
-        if info.pop("checksum") != checksum(data, info):
+        if info.pop("checksum") != part_checksum(data, info):
             raise ValueError(f"{entry} is damaged")
         parts.append(deserialize(data, info, compiler))
     if not parts:
@@ -128,7 +122,7 @@ def _load(entry: Path, compiler: Compiler) -> list[Part]:
 def _save(entry: Path, parts: list[Part]) -> None:
     manifest = []
     for index, (data, info) in enumerate(map(serialize, parts)):
-        with staged(entry.with_suffix(f".{index}.npy")) as path:
-            np.save(path, data)
-        manifest.append(info | {"checksum": checksum(data, info)})
-    write_atomically(entry.with_suffix(".json"), json.dumps(manifest).encode())
+        with staged(entry.with_suffix(f".{index}.npy")) as path, path.open("wb") as file:
+            np.save(file, data)
+        manifest.append(info | {"checksum": part_checksum(data, info)})
+    save_manifest(entry, manifest)

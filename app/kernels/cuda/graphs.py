@@ -1,22 +1,20 @@
 """Captures a decoder's layers as CUDA graphs: for each bucket, with and without LoRA and steering."""
 
-import threading
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import Any
 
 import torch
 
 from app.kernels.cuda.metadata import BUCKETS, CudaMetadata, max_table_size
+from app.kernels.graph_capture import GraphPool
 from app.kernels.interface import Activations, LayerStack
 
 WARM_UP_ROWS = (1, 48, 272)  # steps of prefill are not captured, but their kernels are compiled
 MAX_RANK = 256  # the highest LoRA rank that a graph has scratch memory for
 
 Launch = Callable[[], object]
-_capture_lock = threading.Lock()  # a process may capture only one graph at a time
 
 
 class CudaGraphRunner:
@@ -81,16 +79,9 @@ def graph_capturer(device: torch.device) -> Callable[[Launch], Launch]:
     """Return a function that captures a launch and returns its replay. The interpreter just reruns it."""
     if device.type != "cuda":
         return lambda launch: launch
-    # A stream of its own: cuBLAS keeps a workspace for each, which goes when any graph of that stream does.
-    return partial(_capture, torch.cuda.graph_pool_handle(), torch.cuda.Stream())
+    return partial(_capture, GraphPool())
 
 
-def _capture(pool: Any, stream: torch.cuda.Stream, launch: Launch) -> Launch:
-    graph = torch.cuda.CUDAGraph()
-    with _capture_lock:
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            launch()  # nothing may be compiled or tuned during a capture
-            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-                launch()
+def _capture(pool: GraphPool, launch: Launch) -> Launch:
+    graph, _ = pool.capture(launch, warm_up=launch)
     return lambda: graph.replay()  # looked up each time, so that benchmarks.gpu can count the replays
