@@ -27,6 +27,7 @@ from app.errors import OutOfMemory
 from app.messages import SamplingParams
 
 BLOCK_SIZE, WINDOW = 4, 6
+ONE_HOT = np.eye(2, dtype=np.float32)
 GREEDY = Sampler(SamplingParams(temperature=0), prompt_length=0)
 
 
@@ -65,7 +66,7 @@ class FakeModelRunner:
                     self.window_kv[self.slot(span.window_table, position)] = entry
                 if span.state_slots:
                     self.states[span.state_slots[index + 1]] = entry
-        logits = np.eye(2, dtype=np.float32)[[next_token(prefixes[index]) for index in logits_indices]]
+        logits = ONE_HOT[[next_token(prefixes[index]) for index in logits_indices]]
         self.unfinished.append((future := Future(), OutOfMemory("No memory.") if failed else logits))
         if self.max_in_flight == 1:
             self.finish_oldest()
@@ -209,8 +210,8 @@ class Simulation:
         self.last_schedule = {}
         self._schedule, self.scheduler.schedule = self.scheduler.schedule, self._checked_schedule
 
-    def add(self, tokens, fingerprint, max_length, salt=None):
-        key = PrefixCacheKey(fingerprint, salt)
+    def add(self, tokens, fingerprint, max_length, salt=None, extra_keys=()):
+        key = PrefixCacheKey(fingerprint, salt, extra_keys)
         sequence = Sequence(tokens, key, max_length, lora=key)
         self.requests[sequence] = EngineRequest(sequence, GREEDY, Listener(self, sequence))
         self.core.add_request(self.requests[sequence])
@@ -237,8 +238,9 @@ class Simulation:
         return self.last_schedule
 
     def check_kv(self, sequence, num_tokens):
-        found = [self.runner.kv[self.runner.slot(sequence.block_table, i)] for i in range(num_tokens)]
-        assert found == [(sequence.cache_key, tuple(sequence.tokens[: i + 1])) for i in range(num_tokens)]
+        kv, table, tokens = self.runner.kv, sequence.block_table, tuple(sequence.tokens)
+        found = [kv[table[i // BLOCK_SIZE], i % BLOCK_SIZE] for i in range(num_tokens)]
+        assert found == [(sequence.cache_key, tokens[: i + 1]) for i in range(num_tokens)]
 
     def run_random_requests(self, rng):
         num_blocks = self.kv_cache.num_blocks

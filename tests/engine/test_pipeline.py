@@ -222,7 +222,7 @@ def test_a_stage_that_runs_out_of_memory_gets_smaller_batches(serve, expected, m
     split, compute = serve(3), PipelineStage._compute
 
     def compute_with_little_memory(stage, batch, hidden):
-        if hidden is not None and len(batch.tokens) > 20:
+        if hidden is not None and len(batch.token_ids) > 20:
             raise torch.OutOfMemoryError
         return compute(stage, batch, hidden)
 

@@ -61,12 +61,13 @@ def test_a_prefix_is_reused_only_under_the_same_weights():
         assert simulation.step() == {sequence: num_scheduled}
 
 
-def test_a_prefix_is_reused_only_under_the_same_salt():
-    simulation = Simulation(num_blocks=32, budget=100)
+def test_a_prefix_is_reused_only_under_the_same_salt_and_extra_keys():
+    simulation = Simulation(num_blocks=48, budget=100)
     keys = [("a", None), ("a", ""), ("a", "None"), ("a", "b"), ("ab", ""), ("a", "\ud800")]
+    keys += [("a", None, ("b",)), ("a", None, (("b", 1.0),)), ("a", None, (("b", 2.0),))]
     for num_scheduled in (12, 4):
-        for fingerprint, salt in keys:
-            sequence = simulation.add(list(range(12)), fingerprint, 13, salt)
+        for fingerprint, *others in keys:
+            sequence = simulation.add(list(range(12)), fingerprint, 13, *others)
             assert simulation.step() == {sequence: num_scheduled}
 
 
