@@ -94,7 +94,8 @@ class AsyncEngine:
             prompts = await self._process_inputs(model, request)
             parent = ParentRequest(self._core, self._outputs, model, request, prompts)
             try:
-                parent.submit(max_running=1)  # alone, so that the other choices hit the prefix cache
+                # The first choice starts alone, so that the others hit the prefix cache.
+                parent.submit(max_running=1)
                 while parent.running:
                     yield await parent.next_output()
             finally:

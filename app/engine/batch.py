@@ -20,7 +20,7 @@ class ScheduledSequence:
     """One request's part of a batch."""
 
     request: EngineRequest
-    epoch: int  # its sequence's when it was scheduled; a cancel, preemption or retry starts a new one
+    epoch: int  # the sequence's epoch at scheduling; a cancel, preemption or retry starts a new one
     start: int  # the position of its first token
     first_row: int  # of the batch's tokens
     num_tokens: int  # not counting draft tokens

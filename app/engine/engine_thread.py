@@ -11,8 +11,8 @@ from app.engine.request import EngineRequest
 from app.errors import ReplicaLost
 
 STEP_TIMEOUT_S = 120.0  # after so long on one batch, the engine is reported as unhealthy
-# Shorter rests are saved up. A rest after every step would give the ingress its own time to send that step's
-# tokens, and the engine would then use more than its share of a machine that they both run on.
+# Shorter rests are added up and taken together. If the engine rested after every step, the ingress would send
+# that step's tokens during the rest, and the two together would use more than their share of the machine.
 MIN_REST_S = 0.2
 
 

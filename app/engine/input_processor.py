@@ -31,9 +31,9 @@ from app.text.turns import cut_points, keep_ends, resume_at
 
 _PROMPT_END_TOKENS = 16  # enough to hold a reasoning tag
 _SUPPRESSING_BIAS = -1e6  # it is finite, so that a grammar can still force such a token
-STREAM_INTERVAL_S = 0.005  # so a stream gets a delta at every step, unless steps are shorter than this
+STREAM_INTERVAL_S = 0.005  # the shortest time between a stream's deltas
 OVERLOADED_INTERVAL_S = 0.08  # fewer chunks leave more of the CPU to the model
-NON_STREAMING_INTERVAL_S = 2.0  # such a request's deltas only save work if the replica is lost
+NON_STREAMING_INTERVAL_S = 2.0  # these deltas only let the request resume if the replica is lost
 MAX_PROMPT_LOGPROBS = 2**21  # in a response, with the alternatives and over all choices
 
 
@@ -260,7 +260,7 @@ def _shorten_chat(model: ServedModel, request: GenerateRequest, chat: ChatPrompt
         return resume_at(chat, starts[fewest])
     last = resume_at(chat, starts[-1])
     has_own_limit = request.max_tokens is not None or (request.truncate_prompt_tokens or -1) != -1
-    if not has_own_limit and length(last) < model.context_length:  # the answer makes do with less room
+    if not has_own_limit and length(last) < model.context_length:  # `max_tokens` is lowered instead
         return last
     sizes = range(1, max(len(message["content"]) for message in last.messages))
     most = bisect_left(sizes, True, key=lambda size: length(keep_ends(last, size)) > limit)

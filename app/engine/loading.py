@@ -32,7 +32,7 @@ from app.models.registry import load_decoder
 from app.quantization.gguf_index import widening_notes
 from app.sources.steering_files import Direction
 
-# Prompt tokens in a batch. Running streams pause while they are computed, and a GPU gets through more.
+# The most prompt tokens in a batch. Running streams wait while they are computed, so a CPU takes fewer.
 PREFILL_BUDGET = {"cpu": 128, "mps": 512, "cuda": 4096}
 # A batch of this many tokens is bound by compute and no longer by memory, so draft tokens would slow it.
 FULL_BATCH = {"cpu": 16, "mps": 32, "cuda": 128}
@@ -116,7 +116,7 @@ def _initialize(
     )
     capacity = kv_cache.num_blocks * spec.block_size
     context_length, warnings = _fit_context(config.context_length, spec.max_model_len, cache_gb, capacity)
-    # Past its last position a native draft model only drafts worse, but any other may have no embedding.
+    # A native draft model can run past its own context length. Another may lack position embeddings there.
     if draft and not isinstance(draft, NativeDecoder) and draft.max_model_len < context_length:
         raise LoadError(
             f"The draft model has {draft.max_model_len} positions. Set `context_length` to no more than that."

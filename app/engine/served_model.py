@@ -28,7 +28,7 @@ class ServedModel:
     tokenizer: Tokenizer
     defaults: GenerationDefaults = field(default_factory=GenerationDefaults)
     lora: LoRAHandle | None = None
-    directions: dict[str, str] = field(default_factory=dict)  # the hash of each, in the order of applying
+    directions: dict[str, str] = field(default_factory=dict)  # the steering directions' digests, in order
 
     def __post_init__(self) -> None:
         """Build the grammars' vocabulary now, so that no request waits for that."""

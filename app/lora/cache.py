@@ -30,7 +30,7 @@ class LoadResult(Generic[ModelT]):
 class _CachedAdapter(Generic[ModelT]):
     files: AdapterFiles  # that it is loaded from
     nbytes: int  # an estimate until it is loaded
-    ref_count: int = 1  # its requests, and its load until that ends
+    ref_count: int = 1  # one for each request, and one while it loads
     load_task: asyncio.Task[LoadResult[ModelT]] = field(init=False)
 
 
@@ -103,7 +103,7 @@ class AdapterCache(Generic[ModelT]):
 
     @asynccontextmanager
     async def _hold_entry(self, files: AdapterFiles) -> AsyncIterator[_CachedAdapter[ModelT]]:
-        if files.digest in self._too_large_errors:  # finding that out again would evict all the others
+        if files.digest in self._too_large_errors:  # another attempt would evict all the other adapters
             raise LoadError(self._too_large_errors[files.digest])
         cached = self._entries.get(files.digest)
         nbytes = (

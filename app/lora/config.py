@@ -39,7 +39,7 @@ _IGNORED_KEYS = {
     *(f"{method}_config" for method in ("astra", "corda", "eva", "loftq", "lora_ga")),
     INTERLEAVED_ROPE,
 }
-# These take a part out of the base weights, which PEFT works out again whenever it loads the adapter.
+# These subtract a low-rank part from the base weights. PEFT recomputes it whenever it loads the adapter.
 _RESIDUAL_INITS = ("pissa", "olora")
 _ALLOWED_VALUES: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),

@@ -13,7 +13,7 @@ from app.lora.layouts import PEFT_PREFIX, in_base_layout, is_for_text
 from app.models.interface import NamedModules
 from app.models.tensors import NamedTensors, reject_unused
 
-# PEFT's layers around the model's own. One before a LoRA matrix stays, because it tells two wrappers apart.
+# The wrappers that PEFT puts in names. One just before a LoRA matrix is kept, to tell nested wrappers apart.
 _WRAPPER = re.compile(r"\.(base_layer(?!\.lora_)|token_adapter)(?=\.)")
 # PEFT may save a fully trained module a second time, and also the original that it replaces.
 _DUPLICATE = re.compile(r"\.(modules_to_save|original_module)(?=\.)")

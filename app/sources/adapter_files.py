@@ -11,7 +11,7 @@ from app.sources.model_config import check_not_trainer_output
 from app.sources.tokenizer_files import Files, select_tokenizer_files, tokenizer_files
 
 CONFIG = "adapter_config.json"
-# PEFT takes the first of its two that is there. The third is mlx-lm's.
+# The first two are PEFT's, in its order of preference. The third is mlx-lm's.
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
 INTERLEAVED_ROPE = "roundhouse_interleaved_rope"  # a key in the config of an adapter converted from GGUF
 

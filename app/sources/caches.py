@@ -19,7 +19,7 @@ from app.sources.folders import cache_folder, cache_warning, staged
 
 LIMITS_GB = {"weights": 50, "gguf": 20, "pushed": 10, "onnx": 5, "encoders": 1, "kernels": 1, "digests": 0.02}
 MAX_IDLE_S = 30 * 86400
-_RECENT_S = 600  # an entry that was used since then may still be being read or written
+_RECENT_S = 600  # an entry used this recently may still be being read or written
 _ABANDONED_AFTER_S = 86400
 _TRIM_PERIOD_S = 60
 # Whatever has another name is the user's, and is left alone.
@@ -121,7 +121,7 @@ def _is_held(path: Path) -> bool:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError:
-        return path.is_dir()  # also where the file system cannot tell
+        return path.is_dir()  # a folder also counts as held if the file system has no locks
     finally:
         os.close(descriptor)
     return False

@@ -139,7 +139,7 @@ def _hub_errors(repo: str, revision: str | None, file: str = "") -> Iterator[Non
 
 
 def _explain(error: BaseException, repo: str, revision: str | None, file: str) -> str:
-    # These two only say that the cache had no copy either, so their cause is the real failure.
+    # These two errors only say that the cache has no copy, so the error that caused them is reported.
     if isinstance(error, errors.RevisionResolutionError | errors.LocalEntryNotFoundError):
         error = error.__cause__ or error
     hub = constants.ENDPOINT

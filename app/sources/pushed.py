@@ -19,7 +19,7 @@ _MARKERS = {"adapter": [CONFIG], "router": ["router.json", "config.json"]}
 _ROUTER_SUFFIXES = {".json", ".safetensors", ".txt", ".model", ".codes", ".jinja"}
 _NOT_OF_A_ROUTER = {CONFIG, "trainer_state.json"}
 
-# Copies the version with a digest into an empty folder. A replica sets it.
+# The function that downloads a version, given its digest, into an empty folder. A replica sets it.
 download: Callable[[str, Path], None] | None = None
 
 

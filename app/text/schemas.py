@@ -28,7 +28,7 @@ _NOTHING: Schema = {"enum": []}
 _ONE_SCHEMA = ("items", "additionalProperties", "additionalItems")
 _LISTS_OF_SCHEMAS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
-# No grammar can enforce these. Each has the values with which it rules nothing out.
+# No grammar can enforce these. Each maps to its values that impose no constraint.
 _UNENFORCEABLE: dict[str, tuple[Any, ...]] = {
     "uniqueItems": (False,),
     "propertyNames": (True, {}, {"type": "string"}),

@@ -21,7 +21,7 @@ def loose_pattern(text: str) -> str:
 class ValueSyntax:
     """How values are written, where that is not JSON."""
 
-    quote: str | None = None  # encloses strings, which have no escapes, and keys are bare; None: Python
+    quote: str | None = None  # the quote of unescaped strings, with bare keys; None means Python's syntax
 
 
 @dataclass(frozen=True)

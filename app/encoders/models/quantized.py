@@ -11,7 +11,7 @@ from app.kernels.interface import PackedWeight
 from app.quantization.quantizers import round_to_int8
 
 _GROUP_SIZE = 128
-_MIN_OUTPUTS = 64  # a narrower layer is a head, which costs little and decides much
+_MIN_OUTPUTS = 64  # a narrower layer is a head, which is cheap and sensitive to rounding
 _pools = threading.local()  # forward passes run side by side, and a thread pool takes one caller
 
 

@@ -35,7 +35,7 @@ def mixed_precision(encoder: Encoder, bf16: bool) -> torch.autocast:
 def freeze(encoder: Encoder, layers: int | None) -> torch.nn.Module:
     """Freeze the weights that fine-tuning leaves alone, and return the module that holds the others."""
     transformer = encoder.transformer
-    # The examples hold few of the words, and updating only those would move them away from their synonyms.
+    # Embeddings stay frozen. Updating only the examples' few words would move them away from their synonyms.
     transformer.get_input_embeddings().requires_grad_(False)
     if layers is None:
         return encoder

@@ -16,7 +16,7 @@ class _Copier:
         shapes, dtype = [tuple(tensor.shape[1:]) for tensor in tensors], tensors[0].dtype
         self._tensors = [tensor.view(len(tensor), -1) for tensor in tensors]
         self._widths = [tensor.shape[1] for tensor in self._tensors]
-        self._buffer = self._tensors[0].new_empty(sum(self._widths))  # up front, as a GPU may fill up
+        self._buffer = self._tensors[0].new_empty(sum(self._widths))  # allocated now, before a GPU fills up
         self.nbytes = self._buffer.nbytes
         self.layout = f"{backend} {dtype} {sys.byteorder} {shapes}"
 

@@ -23,7 +23,7 @@ class _Slots:
     wanted: set[int]  # the positions in the prompt to take snapshots at
     held: dict[
         int, int
-    ]  # the other slots, by position: the one to go on from, and those of batches in flight
+    ]  # its other slots, by position: the state that it continues from, and those of batches in flight
     spare: list[int] = field(default_factory=list)  # for the next batch's draft tokens
     snapshots: list[int] = field(default_factory=list)  # the positions that it has added to the prefix cache
 

@@ -10,7 +10,7 @@ from app.engine.model_runner import ModelSpec
 from app.errors import LoadError
 
 WORKSPACE_FRACTION, MIN_WORKSPACE_GB = 0.1, 0.5  # of free GPU memory, kept for activations and CUDA graphs
-# Where memory is shared with other programs, the cache takes a part of it: more only to hold one context.
+# Where other programs share the memory, the cache takes this part of it, or more if one context needs it.
 USUAL_SHARE, MAX_SHARE = 1 / 8, 1 / 4
 USUAL_CONTEXTS, MIN_USUAL_GB = 4, 1.0
 MAX_STATES = 1024  # enough for a GPU's largest batch, and snapshots

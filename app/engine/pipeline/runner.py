@@ -75,7 +75,7 @@ class PipelineModelRunner:
         return self._executor.forward(StageInput(next(self._batch_ids), inputs._replace(spans=spans)))
 
     def load_adapter(self, folder: Path, files: AdapterFiles) -> LoRAAdapter:
-        wait(self._unload_released())  # they were evicted to make room for this one
+        wait(self._unload_released())  # first free the adapters that were evicted to make room
         reference = _AdapterReference(next(self._adapter_ids))
         release = weakref.finalize(reference, self._released_ids.put, reference.id)
         try:
@@ -96,7 +96,7 @@ class PipelineModelRunner:
 
     def _call_all(self, method: Callable[..., Result], *args: Any) -> list[Result]:
         calls = self._broadcast(method, *args)
-        wait(calls)  # before any error is raised, or what a slow stage then loads would never be unloaded
+        wait(calls)  # wait for all before raising, or a slow stage's adapter would never be unloaded
         return [call.result() for call in calls]
 
     def _broadcast(self, method: Callable[..., Result], *args: Any) -> list[Future[Result]]:

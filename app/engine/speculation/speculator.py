@@ -10,7 +10,7 @@ from app.engine.speculation.drafter import Computed, Drafter, Drafts
 
 logger = logging.getLogger(__name__)
 
-# One more token in a batch, as a fraction of a step. Until a batch is full, reading the weights dominates.
+# The cost of one more token in a batch, as a fraction of a step. It is low, as reading the weights dominates.
 VERIFY_COST = 0.15
 
 

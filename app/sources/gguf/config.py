@@ -12,7 +12,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from app.sources.gguf.families import ARCHITECTURES
 from app.sources.gguf.header import GgufHeader
 
-# Keys under any prefix, with which a fork of llama.cpp says that it rotates each layer's input.
+# Forks of llama.cpp use these keys, under any prefix, to say that each layer's input is rotated.
 _ROTATION = re.compile(r"^(?!general\.|tokenizer\.).*(hadamard|rotation)")
 # Settings that the tensors' shapes imply, or that matter only to images, to embedding or to another scaling.
 _HARMLESS = re.compile(

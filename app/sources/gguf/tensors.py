@@ -22,7 +22,7 @@ FLOAT_TYPES = {
     GGMLQuantizationType.F16: torch.float16,
     GGMLQuantizationType.BF16: torch.bfloat16,
 }
-# In these, llama.cpp's RoPE rotates neighbours, and transformers' halves.
+# In these families, llama.cpp's RoPE pairs adjacent features, and transformers' pairs a head's two halves.
 _INTERLEAVED_ROPE = re.compile("llama|mistral|mixtral|ministral3|smollm3|granite.*")
 _DELTA_NET = re.compile("qwen3_next|qwen3_5.*")
 
@@ -188,7 +188,7 @@ def _restore_delta_net(layer: dict[str, GgufMatrix], config: Any) -> None:
                 layer.pop("attn_qkv.weight") + layer.pop("attn_gate.weight"), row_order=order
             )
         return
-    # In Qwen3.5, the value heads of one key head lay together. A file has them in turns.
+    # transformers groups Qwen3.5's value heads by key head, and a GGUF file interleaves them.
     by_head = np.arange(heads).reshape(-1, key_heads).T.flatten()
     by_feature = np.arange(value_size).reshape(heads, -1)[by_head].flatten()
     after_keys = np.concatenate([np.arange(2 * key_size), 2 * key_size + by_feature])

@@ -151,7 +151,7 @@ def _mend_splitting(backend: Tokenizer, name: str) -> None:
 
 def _restore_spellings(bpe: dict[str, Any], tokens: list[str], added: dict[int, str]) -> None:
     """Undo transformers' rewriting of the added tokens that are not ASCII, such as DeepSeek's."""
-    # A rewritten token may have displaced its twin, so the file's tokens fill any gaps.
+    # A rewritten token may have overwritten one with the same text, so the file's tokens fill any gaps.
     id_to_token = dict(enumerate(tokens)) | {index: token for token, index in bpe["vocab"].items()}
     merged = {token for left, right in bpe["merges"] for token in (left, right, left + right)}
     mislabelled = merged - set(tokens)
