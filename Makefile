@@ -8,6 +8,9 @@ LOG := .venv/install.log
 NODE_MODULES := tests/clients/node_modules
 HARNESS := .venv/harness
 
+# Many container images set this. Every process that a test starts would then compile all of our source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: serve test test-slow lint install scenarios browser proto
 
 serve: $(INSTALLED)

@@ -1,5 +1,9 @@
 """Small random models and adapters, saved by transformers and PEFT as real ones are."""
 
+import tempfile
+from functools import cache
+from pathlib import Path
+
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -22,10 +26,20 @@ SHAPE = {
 
 def save_decoder(folder, architecture="llama", dtype=torch.float32, seed=0, **overrides):
     """A random decoder with SmolLM2's tokenizer and chat template."""
-    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
-    save_weights(folder, architecture, dtype, seed, **{"vocab_size": len(tokenizer)} | overrides)
-    tokenizer.save_pretrained(folder)
+    vocab_size, files = _tokenizer_files()
+    save_weights(folder, architecture, dtype, seed, **{"vocab_size": vocab_size} | overrides)
+    for name, content in files.items():
+        Path(folder, name).write_bytes(content)
     return folder
+
+
+@cache
+def _tokenizer_files():
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    with tempfile.TemporaryDirectory() as folder:
+        return len(tokenizer), {
+            Path(file).name: Path(file).read_bytes() for file in tokenizer.save_pretrained(folder)
+        }
 
 
 def save_weights(folder, architecture="llama", dtype=torch.float32, seed=0, **overrides):

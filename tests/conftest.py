@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import tempfile
@@ -28,6 +29,17 @@ TestClient.__init__ = partialmethod(TestClient.__init__, base_url="http://localh
 
 def _uses_shared_server(item):
     return "server" in item.fixturenames and "e2e" in item.path.parts
+
+
+def pytest_configure():
+    gc.disable()  # collecting the tests imports millions of objects, and leaves next to no garbage
+
+
+def pytest_collection_finish():
+    """Keep all that has been imported out of later garbage collections, each of which would take seconds."""
+    gc.freeze()
+    gc.set_threshold(10_000)
+    gc.enable()
 
 
 def pytest_collection_modifyitems(items):

@@ -123,7 +123,7 @@ class ModelThread:
             self.error = error.message if isinstance(error, RoundhouseError) else repr(error)
             logger.error("The model failed to load: %s", self.error)
         self.loaded = None
-        return_memory()
+        return_memory(may_be_frozen=False)  # whatever is frozen is the user's
         atexit.unregister(self.close)
         self._load_ended.set()
 

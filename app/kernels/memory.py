@@ -54,9 +54,10 @@ def trim_heap() -> None:
         trim(0)
 
 
-def return_memory() -> None:
-    """Return the host and GPU memory of a dropped model to the system."""
-    gc.unfreeze()
+def return_memory(may_be_frozen: bool = True) -> None:
+    """Return the host and GPU memory of a dropped model to the system. A replica freezes what it loads."""
+    if may_be_frozen:
+        gc.unfreeze()
     gc.collect()
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         torch.cuda.empty_cache()

@@ -15,6 +15,7 @@ from app.cli.evaluation.metrics import summarize
 from app.cli.evaluation.runner import run_examples
 from app.client import LocalClient
 from tests.checkpoints import save_adapter, save_decoder
+from tests.tokenizer_cache import tokenizer_cache  # noqa: F401
 
 SYSTEM = {"role": "system", "content": "Answer in SQL."}
 CHATS = [

@@ -2,6 +2,7 @@ import pytest
 
 from app.client import LocalClient
 from tests.checkpoints import save_adapter, save_decoder
+from tests.tokenizer_cache import tokenizer_cache  # noqa: F401
 
 
 @pytest.fixture(scope="module")

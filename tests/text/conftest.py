@@ -15,6 +15,7 @@ from app.text.loading import TokenizerLoader
 from tests.checkpoints import save_adapter, save_decoder
 from tests.text.asking import EngineWithAdapters
 from tests.text.templates import TEMPLATES, save_tokenizer, with_template
+from tests.tokenizer_cache import tokenizer_cache  # noqa: F401
 
 
 @pytest.fixture(scope="module")
