@@ -48,7 +48,7 @@ class _Locator(UserProvidedCacheLocator):
 
 
 class _CacheFiles(CompileResultCacheImpl):
-    _locator_classes = (_Locator,)  # in Numba's other places, code could become stale
+    _locator_classes = [_Locator]  # noqa: RUF012  (in Numba's other places, code could become stale)
 
 
 class _OptionalCache(FunctionCache):
