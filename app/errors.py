@@ -75,6 +75,10 @@ class Conflict(RoundhouseError):
     """What the request would change is no longer as its sender saw it."""
 
 
+class DependencyConflict(Conflict):
+    """A change to a model needs another change first."""
+
+
 class RequestTooLarge(RoundhouseError):
     """The body is over the size limit."""
 
@@ -164,6 +168,7 @@ HTTP_STATUS: dict[type[RoundhouseError], tuple[int, str]] = {
     ModelIdentityMismatch: (404, "model_identity_mismatch"),
     RequestTimeout: (408, "request_timeout"),
     Conflict: (409, "conflict"),
+    DependencyConflict: (409, "dependency"),
     ModelNotLoaded: (412, "model_not_loaded"),
     RequestTooLarge: (413, "request_too_large"),
     Overloaded: (429, "overloaded"),

@@ -10,7 +10,7 @@ import yaml
 
 from app import config as types
 from app.cli.config_file import read_config_file
-from app.main import DEFAULTS
+from app.deployments.binding import DEFAULTS
 from tests.servers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -2,8 +2,9 @@
 
 import asyncio
 from contextlib import nullcontext
+from dataclasses import replace
 from types import SimpleNamespace
-from unittest.mock import AsyncMock, Mock
+from unittest.mock import AsyncMock, Mock, patch
 
 import pytest
 from ray.serve.handle import DeploymentResponseGenerator
@@ -35,7 +36,9 @@ def call_with(*attempts):
     handle, inbox = Mock(), Mock()
     inbox.open_stream = lambda _: nullcontext()
     handle.options().call.remote.side_effect = [items(*attempt) for attempt in attempts]
-    return asyncio.run(RayBackend("m", handle, inbox, READY).call(TokenizeRequest(Target("m"), []), Mock()))
+    with patch("ray.serve.get_deployment_handle", return_value=handle):
+        backend = RayBackend("m", inbox, replace(READY, deployment="m", deployments=frozenset("m")), int)
+    return asyncio.run(backend.call(TokenizeRequest(Target("m"), []), Mock()))
 
 
 def test_only_a_call_that_reached_no_model_is_sent_again_and_not_for_ever():
@@ -55,7 +58,7 @@ def test_a_slot_is_released_before_the_client_reads_unless_the_call_failed(rest,
             yield item
 
     async def run():
-        (call := _Call("m", on_release := Mock())).start(response())
+        (call := _Call("m", "m", on_release := Mock())).start(response())
         await call._reader
         return on_release.call_count
 
@@ -64,7 +67,7 @@ def test_a_slot_is_released_before_the_client_reads_unless_the_call_failed(rest,
 
 def test_a_call_that_is_cancelled_just_as_a_replica_accepts_it_is_stopped():
     async def run():
-        read, assignment, call = asyncio.Future(), asyncio.Future(), _Call("m")
+        read, assignment, call = asyncio.Future(), asyncio.Future(), _Call("m", "m")
 
         class Result:
             cancel = read.cancel

@@ -1,6 +1,5 @@
 """Brings a version into service: it is loaded on a replica first, and the old one serves until then."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
@@ -9,7 +8,7 @@ from typing import Any
 from app.admin.service import Reply
 from app.admin.versions import Versions
 from app.config import INGRESS, REGISTRY
-from app.errors import InvalidRequest, LoadError, ModelIdentityMismatch, ModelUnavailable, RoundhouseError
+from app.errors import InvalidRequest, LoadError, ModelIdentityMismatch, RoundhouseError
 from app.messages import LoadAdapterRequest, Target, TrialLoadRequest
 from app.registry.catalog import ORIGINAL, AdapterEntry, Version
 from app.registry.changes import AddVersion, IgnoreBaseMismatch, RegisterAdapter, SetVersion
@@ -17,8 +16,6 @@ from app.registry.histories import number_of
 from app.registry.references import references
 from app.registry.uploads import without_folder
 from app.sources.pushed import Kind
-
-_POLL_S = 0.2
 
 
 class Rollout(Versions):
@@ -77,8 +74,7 @@ class Rollout(Versions):
         async with self._stored("router", upload, parts) as (version, folder):
             info = await self._gateway.trial_load(name, TrialLoadRequest(Target(name), folder))
             version = replace(version, fingerprint=info.fingerprint, labels=info.labels)
-            async with self._swapping(name):
-                number = await self._add(AddVersion(name, None, version, promote))
+            number = await self._add(AddVersion(name, None, version, promote))
         return self._changed(self._entry(name) | {"version": number})
 
     async def set_version(self, change: SetVersion, ignore_base_mismatch: bool = False) -> Reply:
@@ -87,8 +83,7 @@ class Rollout(Versions):
         if ignore_base_mismatch and change.number is not None:
             await self._registry.change(IgnoreBaseMismatch(name, change.number, etag=change.etag))
         await self._registry.look_up(f"{name}@{ORIGINAL}")  # the original's folder may be gone by now
-        async with self._swapping(name):
-            await self._registry.change(change)
+        await self._registry.change(change)
         return self._changed(self._entry(name), self._still_served(name, replaced))
 
     async def _try_adapter(self, name: str, adapter: AdapterEntry) -> None:
@@ -123,18 +118,3 @@ class Rollout(Versions):
         finally:
             with suppress(RoundhouseError):
                 await self._registry.release_version(version.digest)
-
-    @asynccontextmanager
-    async def _swapping(self, name: str) -> AsyncIterator[None]:
-        """Wait until a router has the version that the block sets, and undo that if it fails to load."""
-        view = self._view
-        before, loads = self._history(name), view.catalog.loads.get(name)
-        yield
-        if name not in view.config.routers or view.catalog.loads.get(name) == loads:
-            return
-        while view.states[name].phase == "loading" and view.states[name].replicas:
-            await asyncio.sleep(_POLL_S)
-            await self._registry.refresh()
-        if error := view.states[name].error:
-            await self._registry.change(SetVersion(name, before.current, tuple(before.previous)))
-            raise ModelUnavailable(f"'{name}' keeps its version, because the other failed to load: {error}")

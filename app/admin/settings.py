@@ -1,11 +1,11 @@
-"""Changes a running model: a router's routes, a generator's power, and whether it is loaded."""
+"""Changes a running model: a router's routes, or a generator's power."""
 
 from typing import Any
 
 from app.admin.service import AdminService, Reply
 from app.config import nearest
 from app.errors import InvalidRequest
-from app.registry.changes import SetLoaded, SetPower, SetRouting
+from app.registry.changes import SetPower, SetRouting
 
 
 class Settings(AdminService):
@@ -25,7 +25,3 @@ class Settings(AdminService):
         await self._registry.change(SetPower(name, percent))
         percent = percent or self._view.config.generators[name].power_percent
         return self._changed({"name": name, "power_percent": percent})
-
-    async def set_loaded(self, model: str, loaded: bool) -> Reply:
-        await self._registry.change(SetLoaded(model, loaded))
-        return self._changed({"model": model, "state": self._view.states[model].phase})

@@ -73,6 +73,7 @@ class Status(AdminService):
     def _describe_model(self, name: str) -> Reply:
         view = self._view
         config, state, routing = view.config.models[name], view.states[name], view.routing(name)
+        spec = view.catalog.specs.get(name)
         running, queued = view.total_requests(name, self._gateway.request_counts())
         info = asdict(state.info) if state.info else dict.fromkeys(field.name for field in fields(ModelInfo))
         may_use = current_request().caller.may_use
@@ -81,7 +82,9 @@ class Status(AdminService):
         }
         return {
             "kind": config.kind,
-            "source": view.catalog.router_folders.get(name, config.source),
+            "source": (spec and spec.pushed_folder) or config.source,
+            "origin": "live" if name in view.catalog.live_models else "config",
+            "pending": "loading" if state.is_changing else None,
             "state": state.phase,
             "replicas": state.replicas,
             "running": running,

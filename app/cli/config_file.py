@@ -23,9 +23,9 @@ from app.config import (
     parse_config,
 )
 from app.config.document import BUILDER, invalid, read_document
+from app.deployments.binding import deployment_defaults
 from app.encoders.router.examples import read_examples
 from app.errors import ConfigError, LoadError
-from app.main import deployment_defaults
 from app.sources.model_config import check_not_adapter, check_not_trainer_output
 
 

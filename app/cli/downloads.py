@@ -13,8 +13,8 @@ from app.cli.config_file import ConfigFile
 from app.cli.resources import Requirements, deployment_requirements
 from app.config import GeneratorConfig, ModelConfig
 from app.errors import LoadError, RoundhouseError
-from app.main import wanted_revisions
 from app.models.preflight import check_before_download
+from app.sources.revisions import wanted_revisions
 
 
 @dataclass(frozen=True)

@@ -10,16 +10,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from ray._private.resource_and_label_spec import ResourceAndLabelSpec
-from ray.serve.config import AutoscalingConfig
 from ray.serve.schema import ServeApplicationSchema
 
 from app.cli.config_file import ConfigFile
-from app.config import INGRESS, REGISTRY, Config, GeneratorConfig
-from app.deployments.stages import placement
+from app.config import INGRESS, REGISTRY, Config
+from app.deployments.binding import Resources, bundles_of, default_resources, initial_replicas
 from app.errors import ConfigError
-from app.main import DEFAULTS
-
-Resources = dict[str, float]
 
 _REMEDIES = {
     "CPU": "Lower `num_cpus`, or have fewer replicas or `pipeline_stages`",
@@ -51,43 +47,22 @@ def deployment_requirements(app: ServeApplicationSchema, config: Config) -> dict
     """Return each deployment's requirements: our defaults, overridden by the file's `deployments`."""
     overrides = {deployment.name: deployment.model_dump(exclude_unset=True) for deployment in app.deployments}
     return {
-        name: _requirements(_default_options(name, config) | overrides.get(name, {}), app.runtime_env)
+        name: _requirements(
+            default_resources(config.models.get(name)) | overrides.get(name, {}), app.runtime_env
+        )
         for name in [*config.models, INGRESS, REGISTRY]
     }
 
 
-def _default_options(name: str, config: Config) -> dict[str, Any]:
-    model = config.models.get(name)
-    cpus = DEFAULTS[model.kind][3] if model else 0
-    pipeline = placement(model, cpus) if isinstance(model, GeneratorConfig) and model.pipeline_stages else {}
-    return {"ray_actor_options": {"num_cpus": cpus}} | pipeline
-
-
 def _requirements(options: dict[str, Any], app_env: dict[str, Any]) -> Requirements:
-    actor, replicas = options["ray_actor_options"] or {}, _initial_replicas(options)
-    bundles = options.get("placement_group_bundles") or [_actor_bundle(actor)]
+    actor, replicas = options["ray_actor_options"] or {}, initial_replicas(options)
+    bundles = bundles_of(options)
     nodes = math.ceil(replicas / (options.get("max_replicas_per_node") or replicas or 1))
     if options.get("placement_group_strategy") == "STRICT_SPREAD":
         nodes = max(nodes, len(bundles))
     actor_env = actor.get("runtime_env", {})
     variables = app_env.get("env_vars", {}) | actor_env.get("env_vars", {})
     return Requirements(replicas, bundles, nodes, app_env | actor_env | {"env_vars": variables})
-
-
-def _initial_replicas(options: dict[str, Any]) -> int:
-    if options.get("autoscaling_config"):
-        scaling = AutoscalingConfig(**options["autoscaling_config"])
-        return max(scaling.min_replicas, scaling.initial_replicas or 0)
-    count = options.get("num_replicas")
-    return count if isinstance(count, int) else 1
-
-
-def _actor_bundle(actor: dict[str, Any]) -> Resources:
-    cpus = 1 if actor.get("num_cpus") is None else actor["num_cpus"]
-    bundle = {"CPU": cpus, "GPU": actor.get("num_gpus"), "memory": actor.get("memory")}
-    if kind := actor.get("accelerator_type"):
-        bundle[f"accelerator_type:{kind}"] = 0.001  # how Ray requests an accelerator type
-    return {name: amount for name, amount in (bundle | actor.get("resources", {})).items() if amount}
 
 
 def local_resources() -> Resources:

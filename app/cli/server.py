@@ -9,11 +9,8 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from ray import serve
-from ray.exceptions import RayError
-from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import HTTPOptionsSchema, ServeDeploySchema
 
 from app.cli.config_file import ConfigFile
@@ -21,10 +18,12 @@ from app.cli.environment import direct_ingress_variables
 from app.cli.local_ray import LocalRay, local_ray
 from app.cli.resources import deployment_requirements
 from app.config import INGRESS, REGISTRY
-from app.deployments import controller
+from app.controller.cluster import ApplicationStatus, model_of
+from app.controller.controller import REPORT_PERIOD_S, ControllerClient
+from app.deployments import serve_api
 from app.deployments.ray_patches import RayNeeds
-from app.deployments.registry import REPORT_PERIOD_S
-from app.errors import ConfigError, LoadError
+from app.deployments.registry_client import RegistryConnection
+from app.errors import ConfigError, LoadError, ModelUnavailable
 from app.registry.database import Database
 from app.registry.keys import check_exposure, environment_keys
 from app.registry.saved_state import SavedState
@@ -45,12 +44,12 @@ def run_server(file: ConfigFile) -> None:
         deploy(file.serve)
         printed: set[str] = set()
         while ray.should_run():
-            applications = controller.applications()
+            applications = serve_api.applications()
             for line in _progress(file, applications):
                 if line not in printed:
                     printed.add(line)
                     print(f"[{time.monotonic() - started_at:3.0f} s] {line}", flush=True)
-            if all(app.status == "RUNNING" for app in applications.values()):
+            if all(map(_has_started, applications.values())):
                 asyncio.run(_serve_until_stopped(file, ray))
                 return
             time.sleep(_POLL_S)
@@ -59,8 +58,10 @@ def run_server(file: ConfigFile) -> None:
 async def _serve_until_stopped(file: ConfigFile, ray: LocalRay) -> None:
     """Print the URLs, wait for a signal, and then let the open requests finish."""
     # Use each handle early: its first call blocks until Ray answers, which it may no longer do when we stop.
-    registries = [serve.get_deployment_handle(REGISTRY, app) for app in file.models]
-    warnings = [warning for registry in registries for warning in await registry.warnings.remote()]
+    registries = [
+        RegistryConnection(serve.get_deployment_handle(REGISTRY, app)).controller for app in file.models
+    ]
+    warnings = [warning for registry in registries for warning in await registry.warnings()]
     for warning in filter(None, [*warnings, cache_warning()]):
         print(f"Warning: {warning}", flush=True)
     await asyncio.sleep(REPORT_PERIOD_S)  # until the ingress has heard that the models are ready
@@ -73,19 +74,19 @@ async def _serve_until_stopped(file: ConfigFile, ray: LocalRay) -> None:
         await asyncio.wait([draining], timeout=_POLL_S)
 
 
-async def _drain(registries: list[DeploymentHandle[Any]]) -> None:
+async def _drain(registries: list[ControllerClient]) -> None:
     """Stop admitting requests, and wait until the open ones have finished."""
-    with suppress(RayError, TimeoutError):  # without the registry, open requests cannot be counted
+    with suppress(ModelUnavailable, TimeoutError):  # without the registry, open requests cannot be counted
         while True:
             async with asyncio.timeout(10):
-                if not sum([await registry.drain.remote() for registry in registries]):
+                if not sum([await registry.drain() for registry in registries]):
                     return
             await asyncio.sleep(_POLL_S)
 
 
 def _ray_needs(file: ConfigFile) -> RayNeeds:
-    # Serve has a controller. Each application has a task that builds it, an ingress, a registry and storage.
-    workers = 1 + sum(4 + len(config.models) for config in file.models.values())
+    # Serve has a controller. Each application has a task that builds it, an ingress and a registry.
+    workers = 1 + sum(3 + len(config.models) for config in file.models.values())
     return RayNeeds(workers, runtime_env="runtime_env" in file.serve.model_dump_json(exclude_unset=True))
 
 
@@ -123,24 +124,39 @@ def deploy(config: ServeDeploySchema) -> None:
         tracing_config=config.tracing_config,
         controller_options=config.controller_options,
     )
-    controller.deploy(config)
+    serve_api.deploy(config)
 
 
-def _progress(file: ConfigFile, applications: dict[str, controller.ApplicationStatus]) -> Iterator[str]:
-    """Yield a progress line for each model, or raise a LoadError if a deployment has failed."""
-    for name, app in applications.items():
-        models = file.models[name].models if name in file.models else {}
-        for model, deployment in app.deployments.items():
-            if deployment.failure:
+def _has_started(app: ApplicationStatus) -> bool:
+    """Return whether every deployment is up, but for live changes that have failed."""
+    others = [each.status for each in app.deployments.values() if not each.failure]
+    return app.status == "RUNNING" or (len(others) < len(app.deployments) and set(others) == {"HEALTHY"})
+
+
+def _progress(file: ConfigFile, applications: dict[str, ApplicationStatus]) -> Iterator[str]:
+    """Yield a progress line for each model, or raise a LoadError if one of the config's has failed.
+
+    A live change that fails does not stop the server, as only a running server can undo it.
+    """
+    for app_name, app in applications.items():
+        models = file.models[app_name].models if app_name in file.models else {}
+        for name, deployment in app.deployments.items():
+            model = model_of(name)
+            is_live = model != name
+            if deployment.failure and not is_live:
                 raise LoadError(f"'{model}' failed to load: {deployment.failure}")
-            if "to be scheduled" in deployment.message:  # Serve's warning names the missing resources
+            if deployment.failure:
+                yield f"{model} failed to load: {deployment.failure} Replace or remove it."
+            elif "to be scheduled" in deployment.message:  # Serve's warning names the missing resources
                 yield deployment.message
-            elif model in models and deployment.status == "HEALTHY":
+            elif (is_live or model in models) and deployment.status == "HEALTHY":
                 yield f"{model} is {'ready' if deployment.running else 'asleep until it is asked for'}"
+            elif is_live:
+                yield f"{model} is loading, as it was last set on the running server"
             elif model in models:
                 yield f"{model} is loading {models[model].source}"
-        if app.status == "DEPLOY_FAILED":
-            raise LoadError(f"'{name}' failed to deploy: {app.message}")
+        if app.status == "DEPLOY_FAILED" and not any(each.failure for each in app.deployments.values()):
+            raise LoadError(f"'{app_name}' failed to deploy: {app.message}")
 
 
 def server_url(http: HTTPOptionsSchema) -> str:

@@ -73,7 +73,7 @@ class LocalBackend(LocalRegistry):
         self.gateway = Gateway(view, {self._name: self}, self)
 
     async def preload(self) -> None:
-        await self.generator.preload(self._store.catalog.preloaded(self._name, self._model.preload))
+        await self.generator.preload(self._store.catalog.preloaded(self._name))
 
     def warnings(self) -> list[str]:
         catalog, states = self._store.catalog, self.generator.adapter_states()
@@ -91,9 +91,6 @@ class LocalBackend(LocalRegistry):
             await self.refresh()
 
     # Backend
-
-    def reconnect(self) -> None:
-        pass
 
     def generate(self, request: GenerateRequest, on_release: OnRelease) -> AsyncGenerator[Started | Delta]:
         return self.generator.generate(request)

@@ -81,6 +81,7 @@ class Config(Section):
     models: Annotated[dict[Name, Annotated[ModelConfig, Field(discriminator="kind")]], Field(min_length=1)]
     aliases: dict[Name, Weights] = {}
     state_dir: Source | None = None  # None: see `default_state_dir`
+    model_roots: list[Source] = []  # more folders that models may be loaded from at run time
     allow_anonymous: bool = False  # lets a server that has no key listen beyond loopback
     grpc_port: Annotated[int, Field(ge=1, le=65535)] | None = None  # None: no gRPC
     max_request_mib: PositiveFloat = 64
@@ -156,9 +157,6 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_steering(self) -> Self:
-        for generator in self.generators.values():
-            for name, adapter in generator.adapters.items():
-                self._check_directions(name, name, adapter.steering)
         for name, router in self.routers.items():
             self.check_route_steering(name, router)
         return self
@@ -168,18 +166,9 @@ class Config(Section):
         for route in routing.all_routes:
             for model in route.models:
                 for target in self.aliases.get(model, [model]):
-                    self._check_directions(router, target, route.params.steering)
-
-    def _check_directions(self, user: str, target: str, directions: Iterable[str]) -> None:
-        owner = self.owners.get(unversioned(target), "")
-        if (generator := self.generators.get(owner)) is None:
-            return  # only a request can show what a remote model or a later adapter has
-        for name in directions:
-            if name not in generator.steering:
-                known = ", ".join(generator.steering) or "none"
-                raise ValueError(
-                    f"'{user}' steers with '{name}', but the directions of '{owner}' are: {known}"
-                )
+                    # Only a request can show what a remote model or a later adapter has.
+                    if generator := self.generators.get(self.owners.get(unversioned(target), "")):
+                        generator.check_directions(router, route.params.steering)
 
 
 def parse_config(args: Any) -> Config:
@@ -187,16 +176,18 @@ def parse_config(args: Any) -> Config:
     try:
         return Config.model_validate(args)
     except ValidationError as error:
-        raise ConfigError("\n".join(map(_format_problem, error.errors()))) from None
+        lines = [format_problem(problem, ("args", *problem["loc"])) for problem in error.errors()]
+        raise ConfigError("\n".join(lines)) from None
 
 
-def _format_problem(problem: ErrorDetails) -> str:
-    path = [str(part) for part in problem["loc"]]
-    if len(path) > 2 and path[2] in KINDS:
-        del path[2]  # pydantic adds the union's tag, which is not a key in the file
+def format_problem(problem: ErrorDetails, location: Iterable[str | int]) -> str:
+    """Describe a problem that pydantic found at a path of keys."""
+    path = list(map(str, location))
+    if path[:2] == ["args", "models"] and len(path) > 3 and path[3] in KINDS:
+        del path[3]  # pydantic adds the union's tag, which is not a key in the file
     message = problem["msg"].removeprefix("Value error, ")
     if problem["type"].startswith("union_tag"):
         message = f"'kind' must be one of {', '.join(KINDS)}"
     elif problem["type"] not in ("value_error", "missing"):
         message += f", not {problem['input']!r}"
-    return f"{'.'.join(['args', *path])}: {message}"
+    return f"{'.'.join(path)}: {message}" if path else message

@@ -1,5 +1,6 @@
 """The configs of models that generate text: local generators with their adapters, and remote models."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -188,6 +189,21 @@ class GeneratorConfig(BackendConfig):
             if used and self.pipeline_stages:
                 raise ValueError(f"'pipeline_stages' cannot be combined with '{key}'")
         return self
+
+    @model_validator(mode="after")
+    def _check_steering(self) -> Self:
+        for name, adapter in self.adapters.items():
+            self.check_directions(name, adapter.steering)
+        return self
+
+    def check_directions(self, user: str, directions: Iterable[str]) -> None:
+        """Raise a ValueError if an adapter or a router steers with a direction that this generator lacks."""
+        for name in directions:
+            if name not in self.steering:
+                known = ", ".join(self.steering) or "none"
+                raise ValueError(
+                    f"'{user}' steers with '{name}', but the generator's directions are: {known}"
+                )
 
     def default_steering(self, target: str) -> dict[str, float]:
         """Return the scales that the config gives to every version of the adapter `target`, if it is one."""

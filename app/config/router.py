@@ -109,6 +109,11 @@ def check_routers(routers: Mapping[str, set[str]], roles: Mapping[str, str]) -> 
         for target in sorted(targets):
             if roles[target] != "generator" and not routers.get(target):
                 raise ValueError(f"'{router}' routes to '{target}', which cannot generate text")
+    check_no_cycle(routers)
+
+
+def check_no_cycle(routers: Mapping[str, set[str]]) -> None:
+    """Raise a ValueError if routers lead to each other. Each is given with its targets."""
     try:
         graphlib.TopologicalSorter(routers).prepare()
     except graphlib.CycleError as cycle:

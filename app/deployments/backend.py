@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
 from typing import Any, cast
@@ -16,7 +17,14 @@ from ray.serve.handle import DeploymentHandle
 from app.deployments.batching import IngressBatcher
 from app.deployments.demand import report_demand
 from app.deployments.streaming import Inbox
-from app.errors import ModelFault, ModelUnavailable, ReplicaLost, RoundhouseError, StreamPaused
+from app.errors import (
+    ModelFault,
+    ModelIdentityMismatch,
+    ModelUnavailable,
+    ReplicaLost,
+    RoundhouseError,
+    StreamPaused,
+)
 from app.gateway.backend import OnRelease, OnStart
 from app.messages import (
     Accepted,
@@ -48,10 +56,12 @@ class _Ending(Enum):
 class _Call:
     """One call to a replica. Its items come from Serve's response and, for a generation, from the inbox."""
 
-    def __init__(self, deployment: str, on_release: OnRelease | None = None) -> None:
+    def __init__(self, model: str, deployment: str | None, on_release: OnRelease | None = None) -> None:
+        self.deployment = deployment
         self.replica: str | None = None  # once one has accepted it
         self.items = asyncio.Queue[Any]()  # the last is an `_Ending` or an error
-        self._deployment, self._on_release = deployment, on_release
+        self._model, self._on_release = model, on_release
+        self._response: Any = None
         self._is_resumable = self._has_ended = False
 
     def start(self, response: Any) -> None:
@@ -76,6 +86,8 @@ class _Call:
         """Stop the replica's work, unless the call has ended. The items so far can still be read."""
         if not self._has_ended:
             self._end(ending)
+            if self._response is None:
+                return
             # Serve ignores a cancellation between a replica's acceptance and the reader's next step. So the
             # reader takes that step first, and its own cancellation then reaches the replica.
             asyncio.get_running_loop().call_soon(self._reader.cancel)
@@ -92,7 +104,7 @@ class _Call:
 
     async def _read(self) -> None:
         """Receive the items of Serve's response, with Ray's errors translated into ours."""
-        name = self._deployment
+        name = self._model
         try:
             async for item in self._response:
                 self.receive(item)
@@ -115,39 +127,48 @@ def _fault(name: str) -> ModelFault:
 
 
 class RayBackend:
-    """A `Backend` that calls a deployment through its Ray Serve handle."""
+    """A `Backend` that calls a model's deployment through its Ray Serve handle.
 
-    def __init__(self, name: str, handle: DeploymentHandle[Any], inbox: Inbox, state: ModelState) -> None:
-        self._name, self._inbox, self._state = name, inbox, state
-        self._handle = handle.options(stream=True)
+    When another deployment takes over, the streams that have started stay with theirs.
+    """
+
+    def __init__(self, name: str, inbox: Inbox, state: ModelState, demand: Callable[[], int]) -> None:
+        """`demand` gives the number of requests that the autoscaler is to count."""
+        self._name, self._inbox, self._state, self._demand = name, inbox, state, demand
+        self._handles: dict[str, DeploymentHandle[Any]] = {}  # by deployment
         self._batcher = IngressBatcher(partial(self._call, "encode"))
         self._calls: dict[_Call, None] = {}  # oldest first
+        self.update(state)
 
     def update(self, state: ModelState) -> None:
         """Give up the calls to replicas that are gone. One that hangs or is cut off would never end them."""
-        gone, self._state = self._state.replica_ids - state.replica_ids, state
+        before, self._state = self._state, state
+        gone, usable = before.replica_ids - state.replica_ids, state.deployments
+        self._handles = {name: self._handles.get(name) or self._connect(name) for name in usable}
         for call in self._calls:
-            if call.replica is None and gone:  # it may be on its way there
+            is_replaced = call.deployment == before.deployment != state.deployment
+            if call.replica is None and (is_replaced or call.deployment not in (None, *usable)):
+                # Its target has the old version's fingerprint and adapter.
+                call.cancel(ModelIdentityMismatch(f"'{self._name}' was replaced while the request waited."))
+            elif call.replica is None and gone:  # it may be on its way there
                 call.cancel(_Ending.NOT_TAKEN)
             elif call.replica in gone:
                 call.cancel(ReplicaLost(f"The replica of '{self._name}' stopped answering."))
 
-    def report_demand(self, demand: Callable[[], int]) -> None:
-        """Have the deployment's autoscaler count `demand()` requests, and not only our calls."""
-        report_demand(self._handle, demand)
-
-    def reconnect(self) -> None:
-        if self._handle.deployment_name != self._name:  # Serve itself keeps a handle's replicas up to date
-            handle = serve.get_deployment_handle(self._name, self._handle.app_name)
-            self._handle = handle.options(stream=True)
+    def _connect(self, deployment: str) -> DeploymentHandle[Any]:
+        handle = serve.get_deployment_handle(deployment, _check_exists=False).options(stream=True)
+        report_demand(handle, lambda: self._demand() if deployment == self._state.deployment else 0)
+        return handle
 
     async def generate(
         self, request: GenerateRequest, on_release: OnRelease
     ) -> AsyncGenerator[Started | Delta]:
-        async with aclosing(self._stream("generate", request, on_release)) as items:
-            await anext(items)  # Accepted
+        async with aclosing(
+            self._stream("generate", request, on_release, request.target.deployment)
+        ) as items:
+            accepted = await anext(items)
             async for item in items:
-                yield item
+                yield replace(item, deployment=accepted.deployment) if isinstance(item, Started) else item
 
     async def call(self, request: UnaryRequest[Result], on_start: OnStart) -> Result:
         if not isinstance(request, EmbedRequest | RerankRequest | ClassifyRequest):
@@ -162,14 +183,21 @@ class RayBackend:
         return result
 
     async def _stream(
-        self, method: str, argument: Any, on_release: OnRelease | None = None
+        self, method: str, argument: Any, on_release: OnRelease | None = None, pinned: str | None = None
     ) -> AsyncGenerator[Any]:
-        """Yield the items of a replica's method, and raise those that are errors."""
+        """Yield the items of a replica's method, and raise those that are errors.
+
+        The call goes to the `pinned` deployment while that exists. While the model has none, it waits.
+        """
         send_failures = 0
         while True:
-            with self._inbox.open_stream((call := _Call(self._name, on_release)).receive) as address:
+            call = _Call(
+                self._name, pinned if pinned in self._handles else self._state.deployment, on_release
+            )
+            with self._inbox.open_stream(call.receive) as address:
                 arguments = [argument, address] if method == "generate" else [argument]
-                call.start(getattr(self._handle, method).remote(*arguments))
+                if call.deployment in self._handles:
+                    call.start(getattr(self._handles[call.deployment], method).remote(*arguments))
                 self._calls[call] = None
                 try:
                     while not isinstance(item := await call.items.get(), _Ending):

@@ -14,12 +14,13 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from app.config import Config
-from app.deployments import controller
+from app.config.spec import Body
+from app.deployments import serve_api
 from app.deployments.backend import RayBackend
+from app.deployments.binding import DRAIN_S
 from app.deployments.logs import filter_serve_log
 from app.deployments.ray_patches import confine_to_loopback, limit_http_servers
-from app.deployments.registry import POLL_TIMEOUT_S, poll_registry
-from app.deployments.registry_client import RegistryConnection
+from app.deployments.registry_client import POLL_TIMEOUT_S, RegistryConnection, poll_registry
 from app.deployments.streaming import Inbox
 from app.errors import ModelUnavailable, RoundhouseError
 from app.gateway.gateway import Gateway
@@ -30,11 +31,10 @@ from app.registry.catalog import AdapterEntry, Version
 from app.registry.changes import Change
 from app.registry.context import current_request, is_in_request
 from app.registry.keys import STALE_AFTER_S, check_exposure, environment_keys
-from app.registry.state import IngressReport, RegistrySnapshot
+from app.registry.state import IngressReport, ModelPlan, RegistrySnapshot
 from app.registry.view import RegistryView
 
 logger = logging.getLogger("ray.serve")
-DRAIN_S = 3600  # for a replica that is scaled away to finish its streams; Ray would give it 20
 _MAX_CONCURRENT_LOOK_UPS = 8  # so that a flood of wrong names cannot keep the registry busy
 _LOOK_UP_TIMEOUT_S = 5  # after which a request continues with the view that we have
 
@@ -43,8 +43,9 @@ class Ingress:
     """An ingress replica. It polls the registry for its gateway, and is that gateway's `RegistryClient`."""
 
     async def __init__(  # type: ignore[misc]  # Serve awaits it
-        self, config: Config, handles: dict[str, DeploymentHandle[Any]], registry: DeploymentHandle[Any]
+        self, config: Config, registry: DeploymentHandle[Any], models: list[DeploymentHandle[Any]]
     ) -> None:
+        """`models` only makes the config's deployments part of the application. Backends look them up."""
         confine_to_loopback()
         filter_serve_log()
         limit_http_servers()
@@ -53,19 +54,18 @@ class Ingress:
             registry, lambda: current_request().caller if is_in_request() else None
         )
         self._controller, self.storage = connection.controller, connection.storage
-        snapshot: RegistrySnapshot = await registry.snapshot.remote(self._id, IngressReport(), {})
+        snapshot: RegistrySnapshot = await registry.call.remote("snapshot", self._id, IngressReport(), {})
         assert snapshot.catalog
         self._view = RegistryView(config, snapshot.states, snapshot.catalog)
         self._view.fresh_until = time.monotonic() + STALE_AFTER_S
-        inbox, states = Inbox(), self._view.states
-        self._backends = {name: RayBackend(name, each, inbox, states[name]) for name, each in handles.items()}
+        self._inbox = Inbox()
+        self._backends: dict[str, RayBackend] = {}
         self._gateway = Gateway(self._view, self._backends, self)
-        for name, backend in self._backends.items():
-            backend.report_demand(self._gateway.queues[name].demand)
+        self._update_backends()
         self._refresh_lock = asyncio.Lock()  # or an older snapshot could arrive after a newer one
         self._refreshed_at = 0.0
         self._look_ups: dict[str, asyncio.Task[None]] = {}
-        keys, http = environment_keys(os.environ), await asyncio.to_thread(controller.http_options)
+        keys, http = environment_keys(os.environ), await asyncio.to_thread(serve_api.http_options)
         is_exposed = check_exposure(config, http.host, has_key=any([*keys, snapshot.catalog.keys]))
         self._app = create_app(self._gateway, *keys, is_exposed=is_exposed)
         self._grpc = None
@@ -103,8 +103,17 @@ class Ingress:
             asked_at = time.monotonic()
             self._gateway.update(await self._controller.snapshot(self._id, report, samples))
             self._refreshed_at, self._view.fresh_until = asked_at, asked_at + STALE_AFTER_S
-        for name, backend in self._backends.items():
-            backend.update(self._view.states[name])
+            self._update_backends()
+
+    def _update_backends(self) -> None:
+        """Give each model a backend. That of a removed model lives on only in its open requests."""
+        states = self._view.states
+        for name in self._backends.keys() - states.keys():
+            del self._backends[name]
+        for name, state in states.items():
+            if name not in self._backends:
+                self._backends[name] = RayBackend(name, self._inbox, state, self._gateway.queues[name].demand)
+            self._backends[name].update(state)
 
     async def look_up(self, name: str) -> None:
         name = name[:200]
@@ -119,8 +128,13 @@ class Ingress:
 
     async def change(self, change: Change) -> None:
         await self.refresh()  # our metrics so far are of the time before the change
-        await self._controller.change(self._id, change)
-        await self.refresh()
+        try:
+            await self._controller.change(self._id, change)
+        finally:  # a change that fails may have stopped a model and started it again
+            await self.refresh()
+
+    async def plan_model(self, name: str, body: Body, etag: str | None) -> ModelPlan:
+        return await self._controller.plan_model(name, body, etag)
 
     async def hold_version(self, upload: str, version: Version) -> str:
         return await self._controller.hold_version(upload, version)

@@ -11,8 +11,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from app.config import EmbedderConfig, GeneratorConfig, RemoteConfig, RerankerConfig, RouterConfig
+from app.controller.reports import ReplicaReport
 from app.deployments.replica import ConfigT, ModelReplica, UnaryStream
-from app.deployments.reports import ReplicaReport
 from app.deployments.streaming import Outboxes, StreamAddress
 from app.errors import ModelIdentityMismatch, RoundhouseError
 from app.kernels.memory import return_memory
@@ -68,13 +68,11 @@ class GeneratingReplica(ModelReplica[ConfigT, GeneratingT]):
             yield error
 
     async def _events(self, request: GenerateRequest) -> AsyncGenerator[Event]:
-        async with (
-            self.acquire_engine(request.target) as engine,
-            aclosing(engine.generate(request)) as events,
-        ):
-            yield Accepted(self._id)
-            async for event in events:
-                yield event
+        with self.serving(request.target):
+            async with aclosing(self.engine.generate(request)) as events:
+                yield Accepted(self._id, self._deployment)
+                async for event in events:
+                    yield event
 
 
 class GeneratorReplica(GeneratingReplica[GeneratorConfig, "AsyncEngine"]):
@@ -82,7 +80,7 @@ class GeneratorReplica(GeneratingReplica[GeneratorConfig, "AsyncEngine"]):
 
     def load(self) -> "AsyncEngine":
         check_before_download(
-            self.config.source, self._revisions.get(self.config.source, self.config.revision)
+            self.config.source, self.spec.revisions.get(self.config.source, self.config.revision)
         )
         folder = self.fetch(self.config.source, self.config.revision)
         draft = self.fetch(self.config.draft_model) if self.config.draft_model else None
@@ -95,36 +93,31 @@ class GeneratorReplica(GeneratingReplica[GeneratorConfig, "AsyncEngine"]):
         """Return the config with the hub's steering files replaced by their copies at the pinned commits."""
         steering = dict(self.config.steering)
         for name, entry in self.config.steering.items():
-            if commit := self._revisions.get(entry.source):
+            if commit := self.spec.revisions.get(entry.source):
                 steering[name] = entry.model_copy(update={"source": str(fetch_file(entry.source, commit))})
         return self.config.model_copy(update={"steering": steering})
 
-    async def warm_up(self, engine: "AsyncEngine", adapters: list[AdapterFiles]) -> None:
-        await engine.preload(adapters)
+    async def warm_up(self, adapters: list[AdapterFiles]) -> None:
+        await self.engine.preload(adapters)
 
-    async def close(self, engine: "AsyncEngine") -> None:
-        await self.in_thread(engine.close)
+    def set_power(self, percent: int) -> None:
+        self.engine.set_power(percent)
 
-    def set_power(self, engine: "AsyncEngine", percent: int) -> None:
-        engine.set_power(percent)
-
-    def describe(self, engine: "AsyncEngine", report: ReplicaReport) -> ReplicaReport:
-        return replace(
-            report, stats=engine.stats(), adapters=engine.adapter_states(), power_percent=engine.power_percent
-        )
+    def describe(self, report: ReplicaReport) -> ReplicaReport:
+        stats, adapters = self.engine.stats(), self.engine.adapter_states()
+        return replace(report, stats=stats, adapters=adapters, power_percent=self.engine.power_percent)
 
     async def check_health(self) -> None:
         await super().check_health()
         try:
-            if self.engine and not self.closing:
-                self.engine.check_health()
+            self.engine.check_health()
         except RoundhouseError:
             # Serve would wait for our streams to end. If we die instead, the ingress resumes them elsewhere.
             asyncio.get_running_loop().call_later(1, os._exit, 1)
             raise
 
     async def call(self, request: UnaryRequest[Result]) -> UnaryStream[Result]:
-        async for item in self.stream_result(lambda engine: engine.call(request), request.target):
+        async for item in self.stream_result(lambda: self.engine.call(request), request.target):
             yield item
 
 
@@ -134,23 +127,15 @@ class RemoteReplica(GeneratingReplica[RemoteConfig, RemoteModel]):
     def load(self) -> RemoteModel:
         return RemoteModel(self.name, self.config)
 
-    async def close(self, engine: RemoteModel) -> None:
-        await engine.close()
-
 
 class EncoderReplica(ModelReplica[EmbedderConfig | RerankerConfig | RouterConfig, AnyEncoder]):
     """A replica of an embedder, a reranker or a router's classifier. It takes requests in batches."""
 
     _batches = _requests = 0
 
-    @property
-    def serves_while_loading(self) -> bool:
-        """True for a router. Without it, requests would take its default route, and nobody would notice."""
-        return isinstance(self.config, RouterConfig)
-
     def load(self) -> AnyEncoder:
-        if self._desired.pushed_folder:
-            return self._load_pushed(self._desired.pushed_folder)
+        if self.spec.pushed_folder:
+            return self._load_pushed(self.spec.pushed_folder)
         config, folder = self.config, self.fetch(self.config.source, self.config.revision)
         if isinstance(config, EmbedderConfig):
             from app.encoders.embedder import Embedder
@@ -178,7 +163,7 @@ class EncoderReplica(ModelReplica[EmbedderConfig | RerankerConfig | RouterConfig
             finally:
                 return_memory()
 
-        async for item in self.stream_result(lambda _: self.in_thread(describe), request.target):
+        async for item in self.stream_result(lambda: self.in_thread(describe), request.target):
             yield item
 
     async def encode(self, requests: list[Any]) -> UnaryStream[list[Any]]:
@@ -189,20 +174,20 @@ class EncoderReplica(ModelReplica[EmbedderConfig | RerankerConfig | RouterConfig
             return
         self._batches, self._requests = self._batches + 1, self._requests + len(requests)
         targets = [request.target for request in requests]
-        async for item in self.stream_result(lambda engine: self._run_batch(engine, requests), *targets):
+        async for item in self.stream_result(lambda: self._run_batch(requests), *targets):
             yield item
 
-    def describe(self, engine: AnyEncoder, report: ReplicaReport) -> ReplicaReport:
+    def describe(self, report: ReplicaReport) -> ReplicaReport:
         stats = {"batches": self._batches, "batched_requests": self._requests}
-        return replace(report, stats=stats, info=engine.info)  # a fallback changes it after the load
+        return replace(report, stats=stats)
 
-    async def _run_batch(self, engine: AnyEncoder, requests: list[Any]) -> list[Any]:
+    async def _run_batch(self, requests: list[Any]) -> list[Any]:
         """Run a batch in a thread. That cannot be cancelled, so it checks a flag between forward passes."""
         from app.encoders.micro_batches import cancel_event
 
         cancelled, context = threading.Event(), contextvars.Context()
         context.run(cancel_event.set, cancelled)
         try:
-            return await self.in_thread(context.run, engine.encode, requests)
+            return await self.in_thread(context.run, self.engine.encode, requests)
         finally:
             cancelled.set()

@@ -1,6 +1,7 @@
 """The connection from a replica to the registry's controller and storage."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext, suppress
 from contextvars import Context
@@ -9,15 +10,27 @@ from typing import Any
 from ray.exceptions import RayError
 from ray.serve.handle import DeploymentHandle
 
-from app.deployments.registry import POLL_TIMEOUT_S, ControllerClient
+from app.controller.controller import REPORT_PERIOD_S, ControllerClient
 from app.errors import ModelUnavailable, RoundhouseError
 from app.gateway.turns import Turns
 from app.registry.keys import Caller
 from app.registry.storage import StorageClient
 
+logger = logging.getLogger("ray.serve")
+POLL_TIMEOUT_S = 3.0
 _POLL_STEPS = 30
 _CALLS_PER_CALLER, _CALLS_OF_ALL_CALLERS = 4, 16  # which leaves half of storage's threads to the rest
 _POLLS = ("snapshot", "report")  # the controller answers these at once, so they show whether it is up
+
+
+async def poll_registry(call: Callable[[], Awaitable[None]]) -> None:
+    """Repeat a call to the registry for ever. The caller keeps serving while the registry restarts."""
+    while True:
+        await asyncio.sleep(REPORT_PERIOD_S)
+        try:
+            await call()
+        except Exception as error:
+            logger.warning("The registry did not answer: %r", error)
 
 
 class RegistryConnection:

@@ -6,8 +6,9 @@ import sys
 
 import psutil
 import ray
+from ray._private.utils import get_used_memory
 
-from app.kernels.memory import limit_gpu_memory
+from app.kernels.memory import device_memory_bytes, limit_gpu_memory
 
 
 def claim_resources(threads: int | None) -> int:
@@ -35,6 +36,11 @@ def check_gpu() -> None:
     """Raise if the GPU has faulted. After an illegal memory access, every CUDA call of a process raises."""
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         torch.cuda.current_stream().query()
+
+
+def fits_twice() -> bool:
+    """Return whether this node has the memory for another process like this one. Ray kills at 95%."""
+    return bool(get_used_memory() + psutil.Process().memory_info().rss < 0.9 * device_memory_bytes("cpu"))
 
 
 def node_suffix() -> str:

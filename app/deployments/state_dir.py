@@ -5,12 +5,16 @@ import os
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import psutil
 import ray
+from ray.exceptions import RayError
 
 from app.config import Config
+from app.deployments.storage import start_storage
 from app.registry.state_dir import SERVER_ID, StateDirLock, default_state_dir
+from app.registry.storage import StorageReport
 
 logger = logging.getLogger("ray.serve")
 # Our image sets the first, and KubeRay the second.
@@ -36,6 +40,7 @@ class RegistryFolder:
     """The `state_dir` of an application, which is held for as long as the registry's process lives."""
 
     def __init__(self, config: Config, origin: str, application: str) -> None:
+        self._config, self._storage = config, None
         self._is_default = config.state_dir is None
         self.path = Path(config.state_dir or default_state_dir(origin, application)).expanduser().absolute()
         server = os.environ.get(SERVER_ID) or ray.get_runtime_context().get_session_name()
@@ -56,6 +61,17 @@ class RegistryFolder:
         else:
             return None
         return f"Changes and uploads are refused, as they would be lost: {self.path} {cause}. {remedy}"
+
+    def storage_actor(self, not_lasting: str | None) -> Any:
+        self._storage = self._storage or start_storage(self._config, self.path, not_lasting)
+        return self._storage
+
+    async def scan_storage(self, not_lasting: str | None) -> StorageReport | None:
+        try:
+            report: StorageReport = await self.storage_actor(not_lasting).scan.remote(not_lasting)
+        except RayError:  # Ray restarts it
+            return None
+        return report
 
 
 def _is_on_root_file_system(folder: Path) -> bool:

@@ -16,7 +16,7 @@ from typing import Any, ClassVar, NamedTuple
 import ray
 from ray.exceptions import RayError
 
-from app.deployments.controller import replica_actor
+from app.deployments.serve_api import replica_actor
 from app.errors import ReplicaLost, RoundhouseError
 
 logger = logging.getLogger("ray.serve")

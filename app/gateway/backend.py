@@ -24,6 +24,3 @@ class Backend(Protocol):
 
     async def call(self, request: UnaryRequest[Result], on_start: OnStart) -> Result:
         """Answer any other request."""
-
-    def reconnect(self) -> None:
-        """Look the deployment up by its name again."""

@@ -3,13 +3,14 @@
 import hashlib
 import math
 import time
-from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
 
-from app.config import ModelConfig, Routing, unversioned
+from app.config import Config, ModelConfig, Routing, unversioned
 from app.errors import InvalidRequest, ModelNotFound, ModelUnavailable, RoundhouseError, is_outage
 from app.gateway.backend import Backend, OnStart
 from app.gateway.cache import SingleFlightCache
@@ -75,30 +76,44 @@ class Gateway:
     """
 
     def __init__(self, view: RegistryView, backends: Mapping[str, Backend], registry: RegistryClient) -> None:
-        self.view, self.config, self.registry = view, view.config, registry
+        self.view, self.registry = view, registry
         self.meter, self.records = Meter(), RecordBuffer(registry, view)
         self._teams = TeamPolicy(view, self.records)
-        self.queues = {
-            name: RequestQueue(name, model, view.states[name]) for name, model in view.config.models.items()
-        }
+        self.queues: dict[str, RequestQueue] = {}
+        self._update_queues()
         self._backends = backends
-        self._suspects = {name: Suspects() for name in backends}
+        self._suspects = defaultdict[str, Suspects](Suspects)
+        self._streams = Counter[str | None]()  # the open ones, by the deployment that they began on
         self._classifications = SingleFlightCache[Classification](_CACHED_CLASSIFICATIONS)
+
+    @property
+    def config(self) -> Config:
+        return self.view.config
 
     def update(self, snapshot: RegistrySnapshot) -> None:
         """Apply what the registry has sent to the view, each model's queue, and the rate limits."""
-        view = self.view
-        view.update(snapshot)
-        for name, queue in self.queues.items():
-            config, state = view.config.models[name], view.states[name]
-            queue.update(config, state, view.ingress_replicas, view.requests_elsewhere(name))
+        self.view.update(snapshot)
+        self._update_queues()
         spending = {ingress: peer.spending for ingress, peer in snapshot.peers.items()}
-        self._teams.limiter.update(spending, view.catalog.keys)
+        self._teams.limiter.update(spending, self.view.catalog.keys)
+
+    def _update_queues(self) -> None:
+        view = self.view
+        for name in self.queues.keys() - view.states.keys():
+            self.queues.pop(name).close()
+        for name, config in view.config.models.items():
+            state = view.states[name]
+            if name not in self.queues:
+                self.queues[name] = RequestQueue(name, config, state)
+            self.queues[name].update(config, state, view.ingress_replicas, view.requests_elsewhere(name))
 
     def report(self) -> IngressReport:
         """What this ingress replica tells the registry in a poll."""
         spending, has_unsaved = dict(self._teams.limiter.spent), self.records.has_unsaved
-        return IngressReport(self.view.catalog.version, self.request_counts(), spending, has_unsaved)
+        used = frozenset(
+            filter(None, [*self._streams, *(each.deployment for each in self.view.states.values())])
+        )
+        return IngressReport(self.view.catalog.version, self.request_counts(), spending, has_unsaved, used)
 
     def request_counts(self) -> RequestCounts:
         """This ingress replica's running and queued requests."""
@@ -171,9 +186,19 @@ class Gateway:
                 on_start()
                 meter.record_start(started, partial(self._teams.charge, caller, name))
                 rest = cast(AsyncIterator[Delta], events)
-                meter.record_first_token(first := await anext(rest))
-                deltas = meter.record_deltas(first, rest, partial(self._teams.check_not_revoked, caller))
-                yield Generation(request, chosen.decision, started, deltas)
+                with self._keeping(started.deployment):
+                    meter.record_first_token(first := await anext(rest))
+                    deltas = meter.record_deltas(first, rest, partial(self._teams.check_not_revoked, caller))
+                    yield Generation(request, chosen.decision, started, deltas)
+
+    @contextmanager
+    def _keeping(self, deployment: str | None) -> Iterator[None]:
+        """Keep the controller from deleting a replaced deployment, as a paused stream resumes there."""
+        self._streams += {deployment: 1}
+        try:
+            yield
+        finally:
+            self._streams -= {deployment: 1}
 
     async def call(self, request: UnaryRequest[Result]) -> Result:
         """Answer a request that has a single result, and charge it to the caller."""
@@ -253,7 +278,9 @@ class Gateway:
             compute=lambda: self._call(request),
             should_cache=lambda result: result.fingerprint == fingerprint and len(request.texts) == 1,
         )
-        routing, info = cast(Routing, self.view.routing(name)), self.view.info(name)
+        if (routing := self.view.routing(name)) is None:
+            raise ModelNotFound(f"The router '{name}' was removed meanwhile.", "model")
+        info = self.view.info(name)
         decisions = decide(routing, classification, info.min_confidence if info else None)
         if self.config.routers[name].decision_log and not dry_run:
             log = partial(self.records.add_decision, context.caller, request)

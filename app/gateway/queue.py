@@ -16,7 +16,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from app.config import GeneratorConfig, QueueConfig, name_layers
-from app.errors import ModelUnavailable, Overloaded, QueueTimeout, RoundhouseError
+from app.errors import ModelNotFound, ModelUnavailable, Overloaded, QueueTimeout, RoundhouseError
 from app.registry.state import ModelState
 
 PAUSE_AFTER_S = 1.0  # a slot often comes free by itself, and a paused generation must be prefilled again
@@ -38,7 +38,7 @@ class Ticket:
     has_slot: asyncio.Event = field(default_factory=asyncio.Event)
     is_started: bool = False  # a replica has begun it since it got its slot
     timeout: asyncio.Timeout | None = None  # until it first starts
-    rejection: Overloaded | None = None  # set if another request took its place
+    rejection: RoundhouseError | None = None  # set if it lost its place
 
 
 class _Tickets:
@@ -81,6 +81,12 @@ class RequestQueue:
             for ticket, timeout in self._timeouts().items():
                 timeout.reschedule(self._deadline(ticket))
         self._dispatch()
+
+    def close(self) -> None:
+        """Refuse the requests that have not started, because the model was removed."""
+        for ticket, timeout in self._timeouts().items():
+            ticket.rejection = ModelNotFound(f"The model '{self._name}' was removed.", "model")
+            timeout.reschedule(0)
 
     @property
     def queued(self) -> int:

@@ -83,9 +83,14 @@ class RetryPolicy:
         """Add the system prompt of the adapter's version that `next_target` gives at this moment."""
         return replace(request, prompt=self._view.with_system_prompt(self._requested.model, request.prompt))
 
-    def pin(self, target: Target) -> None:
+    def pin(self, target: Target, started: Started) -> None:
         """Record the weights and steering that a stream has started on. It goes on with those, or ends."""
-        self._resume_target = target
+        self._resume_target = replace(
+            target,
+            fingerprint=started.fingerprint or None,
+            steering=started.steering,
+            deployment=started.deployment,
+        )
 
     @asynccontextmanager
     async def next_attempt(self) -> AsyncIterator[None]:
@@ -143,7 +148,6 @@ class RetryPolicy:
                 raise ModelUnavailable(f"The replica was lost, and no other has the same {same}.") from None
             await asyncio.sleep(_RESUME_BACKOFF_S)
         elif self._backoff_s:  # our view may be stale
-            self.backend.reconnect()
             await asyncio.sleep(self._backoff_s.pop(0))
             if self._requested.fingerprint:  # a client's pin is no reason to read an adapter's files again
                 await self._registry.refresh()
@@ -180,11 +184,7 @@ async def generate_with_retry(
                 queue.start(ticket)
                 if started is None:
                     assert isinstance(first, Started)
-                    retry.pin(
-                        replace(
-                            attempt.target, fingerprint=first.fingerprint or None, steering=first.steering
-                        )
-                    )
+                    retry.pin(attempt.target, first)
                     yield (started := first)
                 received = Counter[int]()  # deltas of this attempt, by choice
                 async for delta in events:

@@ -13,6 +13,7 @@ from app.errors import RoundhouseError
 from app.gateway.gateway import Gateway
 from app.http.access_log import AccessLogMiddleware
 from app.http.admin import aliases, decisions, status, teams, versions
+from app.http.admin import models as admin_models
 from app.http.admin import routes as admin
 from app.http.anthropic import routes as anthropic
 from app.http.batches import files
@@ -52,6 +53,7 @@ _ROUTES = (
     versions,
     aliases,
     admin,
+    admin_models,
     markdown,
 )
 _EXPOSED_HEADERS = (

@@ -48,6 +48,7 @@ class Target:
     request_id: str = field(default="", compare=False, repr=False)  # for the replica's log
     alias: str | None = field(default=None, compare=False, repr=False)  # the alias that chose this model
     steering: str | None = field(default=None, compare=False, repr=False)  # what a resumed stream began with
+    deployment: str | None = field(default=None, compare=False, repr=False)  # where a resumed stream began
 
     def check_name(self, deployment: str) -> None:
         """Raise unless `deployment` is the one that serves this target."""
@@ -102,3 +103,4 @@ class Accepted:
     """The first item of every call to a replica."""
 
     replica: str  # its id
+    deployment: str | None = None

@@ -166,6 +166,7 @@ class Started:
     ignored: tuple[str, ...] = ()  # the schema keywords that are not enforced
     steering: str = ""  # the reply's `X-Steering` header: the directions, their hashes and their scales
     truncated: int = 0  # how many of its prompts were cut
+    deployment: str | None = None  # the ingress fills this in
 
 
 @dataclass(frozen=True)

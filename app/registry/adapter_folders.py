@@ -3,18 +3,21 @@
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Self
 
 from app import sources
 from app.config import NAME_PATTERN, GeneratorConfig
 from app.errors import InvalidRequest, LoadError
 from app.registry.catalog import AdapterEntry
+from app.registry.trust import is_inside
 from app.sources.adapter_files import adapter_digest, tokenizer_files_above
 from app.sources.digests import stat_signature
 
+Generators = Mapping[str, tuple[GeneratorConfig, Mapping[str, str | None]]]  # each with its revisions
 STABLE_AFTER_S = 1.0  # a folder that changed more recently may be in the middle of being copied
 
 
@@ -45,15 +48,8 @@ def check_source(source: str, config: GeneratorConfig) -> str:
     if not sources.is_local(source):
         return source
     configured = [adapter.source for adapter in config.adapters.values() if sources.is_local(adapter.source)]
-    roots = [
-        Path(root).expanduser().resolve()
-        for root in [config.adapter_dir, *config.adapter_roots, *configured]
-        if root
-    ]
-    with suppress(OSError, RuntimeError, ValueError):
-        path = Path(source).expanduser().resolve()
-        if any(path.is_relative_to(root) for root in roots):
-            return str(path)
+    if is_inside(source, filter(None, [config.adapter_dir, *config.adapter_roots, *configured])):
+        return os.path.realpath(Path(source).expanduser())
     raise InvalidRequest(
         "'lora_path' must be a hub id, or lie in the generator's `adapter_dir` or `adapter_roots`.",
         "lora_path",
@@ -98,6 +94,72 @@ class WatchedFolder:
             return 0
         (self.adapters[name], wait), self._stamps[name] = read_if_stable(adapter), stamps
         return wait
+
+
+class DiscoveredAdapters:
+    """The adapters that the generators' configs name, and those in their `adapter_dir`.
+
+    Whatever `previous` has read already is taken from there.
+    """
+
+    def __init__(self, generators: Generators, previous: Self | None) -> None:
+        self._declared = {
+            # Steering stays with the name, whatever its version.
+            name: AdapterEntry(
+                base,
+                origin="config",
+                revision=revisions.get(entry.source),
+                **entry.model_dump(exclude={"steering"}),
+            )
+            for base, (generator, revisions) in generators.items()
+            for name, entry in generator.adapters.items()
+        }
+        self._configured: dict[str, AdapterEntry] = {
+            name: previous._configured[name]
+            if previous and previous._declared.get(name) == entry
+            else read_digest(entry)
+            for name, entry in self._declared.items()
+        }
+        self._folders: dict[tuple[str, str], WatchedFolder] = {}
+        for base, (generator, _) in generators.items():
+            if path := generator.adapter_dir:
+                known = previous._folders.get((base, path)) if previous else None
+                self._folders[base, path] = known or WatchedFolder(base, path)
+                if not known:
+                    self._folders[base, path].scan()
+
+    @property
+    def all(self) -> dict[str, AdapterEntry]:
+        """Each name's adapter. The config's comes first, and then the first folder's."""
+        folders = reversed(self._folders.values())
+        return {name: each for folder in folders for name, each in folder.adapters.items()} | self._configured
+
+    @property
+    def hidden(self) -> list[AdapterEntry]:
+        """The adapters in folders whose name belongs to another."""
+        chosen = self.all
+        return [
+            watched
+            for folder in self._folders.values()
+            for name, watched in folder.adapters.items()
+            if Path(chosen[name].source).expanduser().absolute() != Path(watched.source)
+            or chosen[name].base != watched.base
+        ]
+
+    @property
+    def warnings(self) -> list[str]:
+        return [warning for folder in self._folders.values() for warning in folder.warnings]
+
+    def scan(self) -> None:
+        for folder in self._folders.values():
+            folder.scan()
+
+    def read_again(self, name: str) -> float:
+        """Read one adapter's files again. Returns the seconds until they will count as stable."""
+        wait = 0.0
+        if name in self._configured:
+            self._configured[name], wait = read_if_stable(self._configured[name])
+        return max([wait, *(folder.scan_adapter(name) for folder in self._folders.values())])
 
 
 def _file_stats(folder: Path) -> Iterator[os.stat_result]:

@@ -1,10 +1,9 @@
 """Records which base model each pushed or loaded adapter was added to, and notices when that changes."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
-from app.config import Config
 from app.messages import BaseIdentity
+from app.registry.adapter_folders import Generators
 from app.registry.catalog import AdapterEntry, interned
 from app.registry.saved_state import SavedState
 from app.sources.base_identity import describe_change, identify, is_recorded_base
@@ -13,10 +12,10 @@ from app.sources.base_identity import describe_change, identify, is_recorded_bas
 class BaseModels:
     """The generators' models, as far as the registry's node can see them. Replicas make the final check."""
 
-    def __init__(self, config: Config, revisions: Mapping[str, str | None]) -> None:
+    def __init__(self, generators: Generators) -> None:
         self._sources = {
             name: (generator.source, revisions.get(generator.source, generator.revision))
-            for name, generator in config.generators.items()
+            for name, (generator, revisions) in generators.items()
         }
         self._identities: dict[str, BaseIdentity] = {}
         self._mismatches: dict[tuple[str, BaseIdentity], bool] = {}

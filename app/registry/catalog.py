@@ -1,4 +1,4 @@
-"""The catalog: the adapters, versions, aliases, routes and keys that can change while the server runs."""
+"""The catalog: the models, adapters, versions, aliases, routes and keys that the server has at present."""
 
 from dataclasses import dataclass, field
 from functools import cache
@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator
 
-from app.config import Routing, unversioned
+from app.config import Config, Routing, unversioned
+from app.config.spec import Body, ModelSpec
 from app.messages import AdapterFiles, BaseIdentity
 
 AliasWeights = dict[str, float]  # each target's share of an alias's requests
@@ -97,9 +98,12 @@ class Catalog:
     routing: dict[str, Routing] = field(default_factory=dict)  # overrides of the config's, by router
     histories: dict[str, History] = field(default_factory=dict)  # of the names that were pushed to
     adapter_versions: dict[str, AdapterEntry] = field(default_factory=dict)  # of those, by `name@number`
-    router_folders: dict[str, str] = field(default_factory=dict)  # of each whose current version was pushed
     keys: dict[str, TeamKey] = field(default_factory=dict)  # by digest
     power_percents: dict[str, int] = field(default_factory=dict)  # of every generator
+    config: Config | None = None  # the server's, with the live changes to its models
+    specs: dict[str, ModelSpec] = field(default_factory=dict)  # of those models
+    live_models: frozenset[str] = frozenset()  # the names whose model is not as the config file has it
+    removed_models: dict[str, Body] = field(default_factory=dict)  # the file's models that are not served
 
     def adapter(self, target: str) -> AdapterEntry | None:
         """The adapter that a name stands for, with or without a version."""
@@ -113,11 +117,22 @@ class Catalog:
         known = self.adapters.get(name) or self.histories.get(name)
         return known.base if known else None
 
-    def desired_load_id(self, model: str) -> int | None:
-        """The load that a model's replicas should serve, or None if it is unloaded. Each reload adds one."""
-        return None if model in self.unloaded else self.loads.get(model, 0)
+    def role(self, target: str) -> str | None:
+        """The kind of model that a name stands for, as requests see it. None if there is no such name."""
+        name = next(iter(self.aliases.get(target, [target])))
+        spec = self.specs.get(adapter.base if (adapter := self.adapter(name)) else name)
+        return spec.config.role if spec else None
 
-    def preloaded(self, model: str, preload: bool | list[str]) -> list[AdapterFiles]:
+    def preloaded(self, model: str) -> list[AdapterFiles]:
         """The adapters of a generator that its `preload` names and whose files are complete."""
+        preload = getattr(self.specs[model].config, "preload", False)
         own = {name: each.files for name, each in self.adapters.items() if each.base == model and each.files}
         return [own[name] for name in (own if preload is True else preload or ()) if name in own]
+
+    def new_adapters(self, before: "Catalog") -> dict[str, AdapterEntry]:
+        """The adapters in models' configs that an earlier catalog lacks, or has differently."""
+        return {
+            name: adapter
+            for name, adapter in self.adapters.items()
+            if adapter.origin == "config" and adapter != before.adapters.get(name)
+        }

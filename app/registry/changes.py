@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from app.config.spec import ModelSpec
 from app.registry.catalog import AdapterEntry, AliasWeights, TeamKey, Version
 
 
@@ -45,7 +46,6 @@ class SetVersion(Conditional):
     """A change that makes a version the current one."""
 
     number: int | None  # None: the one that was current before
-    previous: tuple[int, ...] | None = None  # what a rollback is then to go back through, to undo a change
     move_aliases: bool = False  # from the version that is replaced to this one
 
 
@@ -72,6 +72,14 @@ class SetAlias(Conditional):
     """A change that adds, replaces or removes an alias."""
 
     targets: AliasWeights | None  # None removes it
+
+
+@dataclass(frozen=True)
+class SetModel(Conditional):
+    """A change that adds, replaces or removes a model."""
+
+    spec: ModelSpec | None  # None removes it
+    reload: bool = False  # loads it again even if its spec is the same
 
 
 @dataclass(frozen=True)
@@ -118,6 +126,7 @@ Change = (
     | UnregisterAdapter
     | VersionChange
     | SetAlias
+    | SetModel
     | SetLoaded
     | SetRouting
     | SetPower

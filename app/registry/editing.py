@@ -1,16 +1,15 @@
 """Validates and applies changes to the saved state. Nothing here reads or writes a file."""
 
 import time
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from pydantic import ValidationError
 
-from app.config import INGRESS, REGISTRY, Config, Routing, check_routers, unversioned
+from app.config import INGRESS, REGISTRY, Routing, check_routers, unversioned
 from app.errors import InvalidRequest, ModelNotFound, NotFound
 from app.registry import histories
-from app.registry.catalog import ORIGINAL, AdapterEntry, AliasWeights, Catalog, History, TeamKey, Version
+from app.registry.catalog import ORIGINAL, AliasWeights, Catalog, History, TeamKey, Version
 from app.registry.changes import (
     AddKey,
     AddVersion,
@@ -22,28 +21,24 @@ from app.registry.changes import (
     RevokeKey,
     SetAlias,
     SetLoaded,
+    SetModel,
     SetPower,
     SetRouting,
     SetVersion,
     UnregisterAdapter,
 )
 from app.registry.etags import check_etag
+from app.registry.model_editing import edit_model
+from app.registry.models import ServedModels
 from app.registry.references import references
 from app.registry.saved_state import SavedState
 
 
-def as_generators(routers: Mapping[str, set[str]]) -> dict[str, str]:
-    """Give every route target the role of a generator, so that `check_routers` finds only cycles."""
-    return {name: "generator" for targets in routers.values() for name in targets}
-
-
 class StateEditor:
-    """Applies a change to a copy of `saved`. `discovered` holds the config's and the folders' adapters."""
+    """Applies a change to a copy of `saved`."""
 
-    def __init__(
-        self, config: Config, catalog: Catalog, discovered: dict[str, AdapterEntry], saved: SavedState
-    ) -> None:
-        self._config, self._catalog, self._discovered = config, catalog, discovered
+    def __init__(self, models: ServedModels, catalog: Catalog, saved: SavedState) -> None:
+        self._models, self._config, self._catalog = models, models.config, catalog
         self._saved = saved.model_copy(deep=True)
 
     def apply(self, change: Change) -> SavedState:
@@ -64,6 +59,8 @@ class StateEditor:
                 histories.prune(self._history(name), change, self._uses(change))
             case SetAlias(name, targets):
                 self._set_alias(name, targets)
+            case SetModel():
+                edit_model(self._models, self._catalog, self._saved, change)
             case SetLoaded(model, loaded):
                 self._set_loaded(model, loaded)
             case SetRouting(router, keys):
@@ -74,7 +71,6 @@ class StateEditor:
                 self._add_key(key)
             case RevokeKey(name, purge):
                 self._revoke_key(name, purge)
-        self._reload_changed_routers()
         return self._saved
 
     def _register(self, change: RegisterAdapter) -> None:
@@ -101,7 +97,7 @@ class StateEditor:
             self._saved.histories.pop(name, None)
         elif name in self._catalog.histories:
             histories.withdraw(self._saved.histories[name])
-        if discovered := self._discovered.get(name):
+        if discovered := self._models.adapters.all.get(name):
             self._saved.removed[name] = discovered.digest
 
     def _add_version(self, change: AddVersion) -> None:
@@ -133,9 +129,7 @@ class StateEditor:
             if number != ORIGINAL:
                 histories.check_exists(name, history, number, "version")
             histories.promote(history, number)
-        if change.previous is not None:
-            history.previous = [each for each in change.previous if each in (ORIGINAL, *history.versions)]
-        elif not history.base and history.current:
+        if not history.base and history.current:
             self._check_labels(name, history.versions[history.current], "version")
         if history.base and history.current == ORIGINAL:
             original = self._catalog.adapter(f"{name}@{ORIGINAL}")
@@ -162,13 +156,6 @@ class StateEditor:
             raise InvalidRequest(f"No version of '{name}' has been pushed.", "name")
         return self._saved.histories[name]
 
-    def _reload_changed_routers(self) -> None:
-        """Have a router's replicas swap in its current version. An adapter's is named in each request."""
-        for name in self._config.routers:
-            before, after = self._catalog.histories.get(name), self._saved.histories.get(name)
-            if after and not after.base and after.current != (before.current if before else ORIGINAL):
-                self._saved.loads[name] = self._saved.loads.get(name, 0) + 1
-
     def _add_key(self, key: TeamKey) -> None:
         if (existing := self._saved.keys.get(key.name)) and not existing.revoked:
             raise InvalidRequest(f"There is a key '{key.name}' already. Revoke it first.", "name")
@@ -189,7 +176,10 @@ class StateEditor:
         else:
             if name not in self._catalog.aliases:
                 self._check_free(name, "name")
-            kinds = set(map(self._kind, [*targets, *self._existing(self._catalog.aliases.get(name, {}))]))
+            if nested := targets.keys() & self._catalog.aliases.keys():
+                raise InvalidRequest(f"The target '{min(nested)}' is no model or adapter.", "targets")
+            kinds = {*map(self._kind, targets), *map(self._catalog.role, self._catalog.aliases.get(name, ()))}
+            kinds.discard(None)
             if len(kinds) > 1 or "router" in kinds:
                 raise InvalidRequest(
                     "An alias's targets must be and stay of one kind, and no routers.", "targets"
@@ -201,7 +191,7 @@ class StateEditor:
     def _set_loaded(self, model: str, loaded: bool) -> None:
         if model not in self._config.models:
             raise ModelNotFound(
-                f"'{model}' is none of the config's {', '.join(self._config.models)}.", "model"
+                f"'{model}' is none of the models: {', '.join(self._config.models)}.", "model"
             )
         if loaded:
             self._saved.unloaded.discard(model)
@@ -219,8 +209,10 @@ class StateEditor:
                 self._saved.routing[router] = Routing.model_validate(kept | keys)
                 self._config.check_route_steering(router, self._saved.routing[router])
             routers = self._saved.route_targets(self._config)
-            roles = as_generators(routers) | dict.fromkeys(routers, "router")
-            check_routers(routers, roles | {name: self._kind_behind(name) for name in routers[router]})
+            # Only the changed routes are checked. Those of other routers may wait for an adapter.
+            roles = {name: "generator" for targets in routers.values() for name in targets}
+            roles |= dict.fromkeys(routers, "router")
+            check_routers(routers, roles | {name: self._kind(name) for name in routers[router]})
         except ValidationError as error:
             problem = error.errors()[0]
             where = ".".join(map(str, problem["loc"])) or "routes"
@@ -239,16 +231,9 @@ class StateEditor:
         else:
             self._saved.power_percents[generator] = percent
 
-    def _kind_behind(self, name: str) -> str:
-        return self._kind(next(iter(self._catalog.aliases.get(name, [name]))))
-
-    def _existing(self, targets: AliasWeights) -> list[str]:
-        return [name for name in targets if self._catalog.adapter(name) or name in self._config.models]
-
     def _kind(self, target: str) -> str:
-        adapter = self._catalog.adapter(target)
-        if model := self._config.models.get(adapter.base if adapter else target):
-            return model.role
+        if role := self._catalog.role(target):
+            return role
         raise InvalidRequest(f"The target '{target}' is no model or adapter.", "targets")
 
     def _check_base(self, name: str, base: str, param: str) -> None:

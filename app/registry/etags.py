@@ -1,13 +1,14 @@
-"""Tags for the state of a name's versions, an alias or a key. A change that names a stale one is refused."""
+"""Tags for the state of a model, its versions, an alias or a key. A change with a stale one is refused."""
 
 import hashlib
 
 from app.config import unversioned
+from app.config.spec import digest_of
 from app.errors import Conflict
 from app.registry.catalog import Catalog, TeamKey
-from app.registry.changes import Conditional, RevokeKey, SetAlias
+from app.registry.changes import Conditional, RevokeKey, SetAlias, SetModel
 
-ABSENT = "absent"  # the tag of an alias or a key that does not exist, or a name that was never pushed to
+ABSENT = "absent"  # the tag of anything that does not exist, or a name that was never pushed to
 
 
 def versions_etag(catalog: Catalog, name: str) -> str:
@@ -28,6 +29,10 @@ def alias_etag(catalog: Catalog, name: str) -> str:
     return _tag({target: float(weight) for target, weight in weights.items()}) if weights else ABSENT
 
 
+def model_etag(catalog: Catalog, name: str) -> str:
+    return digest_of(catalog.specs[name].body) if name in catalog.specs else ABSENT
+
+
 def key_etag(key: TeamKey | None) -> str:
     return _tag((key.digest, key.revoked)) if key else ABSENT
 
@@ -37,6 +42,8 @@ def check_etag(catalog: Catalog, change: Conditional) -> None:
     match change:
         case SetAlias(name):
             present = alias_etag(catalog, name)
+        case SetModel(name):
+            present = model_etag(catalog, name)
         case RevokeKey(name):
             present = key_etag(next((key for key in catalog.keys.values() if key.name == name), None))
         case _:

@@ -4,18 +4,26 @@ import asyncio
 from pathlib import Path
 
 from app.config import Config
+from app.config.spec import Body
+from app.errors import InvalidRequest
 from app.registry.catalog import AdapterEntry, Version
-from app.registry.changes import Change
-from app.registry.state import RegistrySnapshot
+from app.registry.changes import Change, SetModel
+from app.registry.models import ConfiguredModels
+from app.registry.state import ModelPlan, RegistrySnapshot
 from app.registry.storage import Storage, StorageClient
 from app.registry.store import CatalogStore
+
+_FIXED_MODELS = "Only a server can add, change or remove a model."
 
 
 class LocalRegistry:
     """Holds the catalog and storage in this process. A subclass adds the rest of `RegistryClient`."""
 
     def __init__(self, config: Config, state_dir: Path) -> None:
-        self.catalog_store, self.stores = CatalogStore(config, state_dir, {}), Storage(config, state_dir)
+        self.catalog_store, self.stores = (
+            CatalogStore(ConfiguredModels(config), state_dir),
+            Storage(config, state_dir),
+        )
         self.storage = StorageClient(self.stores.call)
 
     def snapshot(self) -> RegistrySnapshot:
@@ -31,7 +39,12 @@ class LocalRegistry:
     async def inspect(self, adapter: AdapterEntry) -> AdapterEntry:
         return await asyncio.to_thread(self.catalog_store.inspect, adapter)
 
+    async def plan_model(self, name: str, body: Body, etag: str | None) -> ModelPlan:
+        raise InvalidRequest(_FIXED_MODELS)
+
     async def change(self, change: Change) -> None:
+        if isinstance(change, SetModel):
+            raise InvalidRequest(_FIXED_MODELS)
         await asyncio.to_thread(self.catalog_store.apply, change)
         await self.refresh()
 

@@ -1,9 +1,11 @@
 """Finds the aliases, routers and keys that name a model, an adapter or a version."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from app.config import Config
+from app.config import Config, Routing
+from app.errors import DependencyConflict
 from app.registry.catalog import Catalog
 
 
@@ -27,3 +29,33 @@ def references(config: Config, catalog: Catalog) -> defaultdict[str, list[Refere
         for name in names:
             found[name].append(reference)
     return found
+
+
+def check_dependencies(before: Catalog, after: Catalog) -> None:
+    """Raise if a change of models would leave a router or an alias with a target that it cannot use."""
+    known = set(_broken_references(before))
+    for problem in _broken_references(after):
+        if problem not in known:
+            raise DependencyConflict(f"After this change, {problem}. Change that first.")
+
+
+def _broken_references(catalog: Catalog) -> Iterator[str]:
+    config = catalog.config
+    assert config
+    routings = config.routers | catalog.routing
+    for target, referrers in references(config, catalog).items():
+        role = catalog.role(target)
+        for kind, name in referrers:
+            if kind != "key" and role is None:
+                yield f"the {kind} '{name}' would send requests to '{target}', which is no model"
+            elif kind == "router" and role != "generator" and not routings.get(target, Routing()).targets:
+                yield f"'{name}' would route to '{target}', which cannot generate text"
+    for alias, targets in catalog.aliases.items():
+        roles = set(map(catalog.role, targets)) - {None}
+        if len(roles) > 1 or "router" in roles:
+            yield f"the targets of the alias '{alias}' would be of several kinds, or routers"
+    for name, routing in routings.items():
+        try:
+            config.check_route_steering(name, routing)
+        except ValueError as error:
+            yield str(error)

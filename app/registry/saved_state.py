@@ -8,6 +8,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from app.config import Config, Routing
+from app.config.spec import Body
 from app.errors import LoadError
 from app.registry.catalog import AdapterEntry, AliasWeights, History, TeamKey, Version
 from app.registry.database import Database
@@ -22,13 +23,22 @@ def saved_revision(connection: sqlite3.Connection) -> str | None:
     return row["revision"] if row else None
 
 
+class LiveModel(BaseModel):
+    """A model that an admin route has added, replaced or removed."""
+
+    body: Body | None  # None: it was removed
+    revisions: dict[str, str | None] = {}
+    replaces: Body | None = None  # what the config said about its name at that time
+
+
 class SavedState(BaseModel):
     """The changes that admin routes have made on top of the config."""
 
     model_config = ConfigDict(extra="forbid")
 
-    # Format 2 records the base model of each adapter and version. The registry adds those to format 1.
+    # Format 2 has `models`, and the base of each adapter and version, which the registry adds to format 1.
     format: Literal[1, 2] = 2
+    models: dict[str, LiveModel] = {}
     adapters: dict[str, AdapterEntry] = {}
     # Adapters of the config or a folder, hidden while they have this digest.
     removed: dict[str, str | None] = {}

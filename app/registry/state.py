@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
-from app.messages import AdapterFiles, AdapterState, ModelInfo
+from app.config.spec import Body
+from app.messages import AdapterState, ModelInfo
 from app.metrics import MetricSamples
 from app.registry.catalog import AdapterEntry, Catalog, Version
-from app.registry.changes import Change
+from app.registry.changes import Change, SetModel
 from app.registry.storage import StorageClient
 
 RequestCounts = dict[str, tuple[int, int]]  # one ingress replica's running and queued requests, by deployment
@@ -17,7 +18,7 @@ Phase = Literal["loading", "ready", "sleeping", "failed", "unloading", "unloaded
 
 @dataclass(frozen=True)
 class ModelState:
-    """The state of one model's deployment, as the registry last saw it."""
+    """The state of one model, as the registry last saw it."""
 
     phase: Phase
     replicas: int  # those that can answer
@@ -31,15 +32,20 @@ class ModelState:
     scales_to_zero: bool = False
     replica_ids: frozenset[str] = frozenset()  # of all that may have calls, also while they start or drain
     missing_layers: tuple[str, ...] = ()  # as far as a pipeline's replica has reported
+    deployment: str | None = None  # the one that takes new requests, if any does
+    deployments: frozenset[str] = frozenset()  # all that exist, with those that only finish their streams
+    is_changing: bool = False  # another deployment is loading to take over
 
 
 @dataclass(frozen=True)
-class DesiredState:
-    """What the registry tells a model's replica to load."""
+class ModelPlan:
+    """What a request to set a model would do."""
 
-    load_id: int | None  # see `Catalog.desired_load_id`
-    preload: list[AdapterFiles] = field(default_factory=list)
-    pushed_folder: str | None = None  # of a router, in place of the config's source
+    change: SetModel
+    action: Literal["added", "replaced", "updated", "unchanged"]  # an update needs no new deployment
+    differences: dict[str, tuple[Any, Any]]
+    new_adapters: dict[str, AdapterEntry]
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,7 @@ class IngressReport:
     counts: RequestCounts = field(default_factory=dict)
     spending: Spending = field(default_factory=dict)
     has_unsaved_records: bool = False
+    deployments: frozenset[str] = frozenset()  # those that it sends requests to, or has streams on
 
 
 @dataclass(frozen=True)
@@ -81,7 +88,10 @@ class RegistryClient(Protocol):
         """Check an adapter that is to be registered, and add its digest."""
 
     async def change(self, change: Change) -> None:
-        """Save a change to the catalog."""
+        """Save a change to the catalog. If it replaces a model, the new one is loaded first."""
+
+    async def plan_model(self, name: str, body: Body, etag: str | None) -> ModelPlan:
+        """Check a model's new config, and work out the change."""
 
     async def hold_version(self, upload: str, version: Version) -> str:
         """Keep the files that storage has unpacked from an upload, and return their folder."""

@@ -5,16 +5,14 @@ import sqlite3
 import threading
 import time
 import uuid
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from app.config import INGRESS, REGISTRY, Config, check_routers
+from app.config import Config
 from app.errors import InvalidRequest, LoadError, ModelUnavailable
 from app.registry import storage
-from app.registry.adapter_folders import WatchedFolder, check_source, read_digest, read_if_stable
-from app.registry.bases import BaseModels
+from app.registry.adapter_folders import check_source, read_digest, read_if_stable
 from app.registry.batches.records import pending_versions
 from app.registry.catalog import ORIGINAL, AdapterEntry, Catalog, History
 from app.registry.changes import (
@@ -23,54 +21,66 @@ from app.registry.changes import (
     PruneVersions,
     RegisterAdapter,
     SetLoaded,
+    SetModel,
     SetVersion,
     VersionChange,
 )
 from app.registry.database import Database
-from app.registry.editing import StateEditor, as_generators
+from app.registry.editing import StateEditor
+from app.registry.models import ConfiguredModels, ServedModels
+from app.registry.publishing import build_catalog
+from app.registry.references import check_dependencies
 from app.registry.saved_state import SavedState, saved_revision
 from app.registry.versions import INCOMPLETE, VersionStore
 
 
 class CatalogStore:
-    """Builds the catalog from the config, the watched folders and the saved state.
+    """Keeps the catalog up to date with the config, the watched folders and the saved state.
 
     Its methods read and write files, and may be called from any thread. `catalog` is replaced, never changed.
     """
 
-    def __init__(self, config: Config, state_dir: Path, revisions: Mapping[str, str | None]) -> None:
+    def __init__(self, configured: ConfiguredModels, state_dir: Path) -> None:
         self.catalog = Catalog()
-        self.database = Database(state_dir.absolute())
-        self.versions = VersionStore(self.database)
-        self._config, self._bases = config, BaseModels(config, revisions)
+        self._database = Database(state_dir.absolute())
+        self.versions = VersionStore(self._database)
+        self._overtaken: list[str] = []  # warnings about the live changes that the config has replaced
         self._other_warnings: tuple[str, ...] = ()
         self._swept_at = -math.inf
         self._lock = threading.Lock()
-        with self.database.read() as connection:
+        with self._database.read() as connection:
             self._revision = saved_revision(connection)
-            self._saved = SavedState.read(self.database, connection)
-        if self._bases.record(self._saved):
-            self._save_migrated()
-        self._configured = {
-            name: read_digest(
-                AdapterEntry(
-                    base,
-                    origin="config",
-                    revision=revisions.get(entry.source),
-                    **entry.model_dump(
-                        exclude={"steering"}
-                    ),  # that stays with the name, whatever its version
-                )
-            )
-            for base, generator in config.generators.items()
-            for name, entry in generator.adapters.items()
-        }
-        self._folders = [
-            WatchedFolder(base, generator.adapter_dir)
-            for base, generator in config.generators.items()
-            if generator.adapter_dir
-        ]
+            self._saved = SavedState.read(self._database, connection)
+        self._models = ServedModels(configured, self._saved.models)
+        self.configure(configured)
         self.scan()
+
+    @property
+    def configured(self) -> ConfiguredModels:
+        return self._models.configured
+
+    @property
+    def config(self) -> Config:
+        """The server's config, with the live changes to its models."""
+        return self._models.config
+
+    def configure(self, configured: ConfiguredModels) -> None:
+        """Take the config's models, and forget the live changes that it has overtaken."""
+        with self._lock:
+            saved = self._saved
+            self._models = models = ServedModels(configured, saved.models, self._models)
+            overtaken = {name: each for name, each in saved.models.items() if name not in models.changes}
+            self._overtaken += [
+                f"The live change to '{name}' was dropped, because its entry in the config has changed since."
+                for name, change in overtaken.items()
+                if change.body != configured.entry(name)
+            ]
+            saved.models = dict(models.changes)
+            if models.bases.record(saved) or overtaken:  # save that now, before the config can change again
+                with suppress(ModelUnavailable), self._database.write() as connection:
+                    if saved_revision(connection) == self._revision:
+                        saved.write(connection)
+            self._publish()
 
     def scan(self, other_warnings: tuple[str, ...] = ()) -> None:
         """Read the watched folders again, and any change that another registry has saved.
@@ -82,10 +92,9 @@ class CatalogStore:
             self._other_warnings = other_warnings
             if is_due := time.monotonic() >= self._swept_at + storage.SWEEP_PERIOD_S:
                 self._swept_at = time.monotonic()
-            with suppress(LoadError), self.database.read() as connection:  # a change will report an error
+            with suppress(LoadError), self._database.read() as connection:  # a change will report an error
                 self._read_saved_if_changed(connection)
-            for folder in self._folders:
-                folder.scan()
+            self._models.adapters.scan()
             incomplete = self.versions.incomplete
             self.versions.verify(each for each in self._saved.versions if is_due or each.digest in incomplete)
             self._publish()
@@ -100,43 +109,57 @@ class CatalogStore:
 
     def inspect(self, adapter: AdapterEntry) -> AdapterEntry:
         """Check an adapter that an admin route wants to register, and add its digest."""
-        source = check_source(adapter.source, self._config.generators[adapter.base])
+        source = check_source(adapter.source, self.config.generators[adapter.base])
         adapter = read_digest(replace(adapter, source=source))
         if adapter.error:
             raise InvalidRequest(adapter.error, "lora_path")
         return adapter
 
+    def preview(self, change: Change) -> Catalog:
+        """Return the catalog that a change would give, or raise as `apply` would."""
+        with self._lock:
+            saved = self._edit(change)
+        models = self._models.with_changes(saved.models)  # this can download adapters, so it holds no lock
+        with self._lock:
+            return self._check(change, models, saved)
+
     def apply(self, change: Change) -> None:
         """Save a change to disk and publish it. If this raises, nothing has changed."""
         with self._lock:
-            with self.database.write(is_urgent=True) as connection:
+            with self._database.write(is_urgent=True) as connection:
                 if self._read_saved_if_changed(connection):
                     self._publish()
                 if isinstance(change, PruneVersions):
                     change = replace(change, in_batches=pending_versions(connection, change.name))
-                saved = StateEditor(self._config, self.catalog, self._discovered(), self._saved).apply(change)
+                saved = self._edit(change)
                 if isinstance(change, RegisterAdapter | VersionChange | SetLoaded):
-                    self._bases.forget()
-                self._bases.record(saved)
-                if isinstance(change, AddVersion):
-                    self.versions.check_present(change.version.digest)
-                    self.versions.verify([change.version])
-                elif isinstance(change, SetVersion):
-                    self._check_servable(change.name, saved.histories[change.name])
+                    self._models.bases.forget()
+                self._models.bases.record(saved)
+                models = self._models.with_changes(saved.models)
+                self._check(change, models, saved)
                 revision = saved.write(connection)
             dropped = self._saved.digests - saved.digests
-            self._revision, self._saved = revision, saved
+            self._revision, self._saved, self._models = revision, saved, models
             self._publish()
             self.versions.delete(dropped)
 
-    def _save_migrated(self) -> None:
-        """Save what was added to an earlier format now, before the config can change."""
-        with suppress(ModelUnavailable), self.database.write() as connection:
-            if saved_revision(connection) == self._revision:
-                self._saved.write(connection)
+    def _edit(self, change: Change) -> SavedState:
+        return StateEditor(self._models, self.catalog, self._saved).apply(change)
+
+    def _check(self, change: Change, models: ServedModels, saved: SavedState) -> Catalog:
+        """Make the checks that need files or the new catalog, and return that."""
+        if isinstance(change, AddVersion):
+            self.versions.check_present(change.version.digest)
+            self.versions.verify([change.version])
+        elif isinstance(change, SetVersion):
+            self._check_servable(change.name, saved.histories[change.name])
+        catalog = build_catalog(models, saved, self.versions)
+        if isinstance(change, SetModel):
+            check_dependencies(self.catalog, catalog)
+        return catalog
 
     def _check_servable(self, name: str, history: History) -> None:
-        cause = self._bases.mismatch(self.catalog.adapter(name := f"{name}@{history.current}"))
+        cause = self._models.bases.mismatch(self.catalog.adapter(name := f"{name}@{history.current}"))
         if version := history.versions.get(history.current or ORIGINAL):
             self.versions.verify([version])
             cause = INCOMPLETE if version.digest in self.versions.incomplete else cause
@@ -146,114 +169,26 @@ class CatalogStore:
     def _read_saved_if_changed(self, connection: sqlite3.Connection) -> bool:
         if (revision := saved_revision(connection)) in (None, self._revision):
             return False
-        self._revision, self._saved = revision, SavedState.read(self.database, connection)
+        self._revision, self._saved = revision, SavedState.read(self._database, connection)
+        self._models = self._models.with_changes(self._saved.models)
         return True
 
     def _read_again(self, name: str) -> float:
         name = name.removesuffix(f"@{ORIGINAL}")
         with self._lock:
-            waits = [folder.scan_adapter(name) for folder in self._folders]
-            for adapters in (self._saved.adapters, self._configured):
-                if name in adapters:
-                    adapters[name], wait = read_if_stable(adapters[name])
-                    waits.append(wait)
-            if self.catalog.base_of(name) or any(name in folder.adapters for folder in self._folders):
+            discovered, registered = self._models.adapters, self._saved.adapters
+            waits = [discovered.read_again(name)]
+            if name in registered:
+                registered[name], wait = read_if_stable(registered[name])
+                waits.append(wait)
+            if self.catalog.base_of(name) or name in discovered.all:
                 self._publish()
-        return max(waits, default=0)
-
-    def _discovered(self) -> dict[str, AdapterEntry]:
-        watched = {
-            name: found for folder in reversed(self._folders) for name, found in folder.adapters.items()
-        }
-        return watched | self._configured
+        return max(waits)
 
     def _publish(self) -> None:
-        saved, config, discovered = self._saved, self._config, self._discovered()
-        self.versions.in_use = saved.digests
-        taken = {INGRESS, REGISTRY, *config.models}
-        aliases = {n: to for n, to in (config.aliases | saved.aliases).items() if to and n not in taken}
-        taken |= aliases.keys()
-        adapters = {
-            n: a for n, a in discovered.items() if saved.removed.get(n, "") != a.digest
-        } | saved.adapters
-        served = {n: a for n, a in adapters.items() if n not in taken and a.base in config.generators}
-
-        warnings = [*self._other_warnings, *(each for folder in self._folders for each in folder.warnings)]
-        unserved = [adapter for name, adapter in adapters.items() if name not in served]
-        unserved += [
-            watched
-            for folder in self._folders
-            for name, watched in folder.adapters.items()
-            if Path(discovered[name].source).expanduser().absolute() != Path(watched.source)
-            or discovered[name].base != watched.base
-        ]
-        warnings += [
-            f"{a.source} is not served: its name is taken, or its generator is gone." for a in unserved
-        ]
-        histories = {n: each for n, each in saved.histories.items() if self._fits(n, each, taken, served)}
-        warnings += [
-            f"The pushed versions of '{name}' are not served: they do not fit this config."
-            for name in saved.histories.keys() - histories.keys()
-        ]
-        versions = self._adapter_versions(histories, served)
-        served = {name: adapter for name, adapter in served.items() if name not in histories}
-        served |= {n: versions[key] for n, h in histories.items() if (key := f"{n}@{h.current}") in versions}
-        warnings += [
-            f"'{name}' cannot be served. {cause}"
-            for name, adapter in served.items()
-            if (cause := self._bases.mismatch(adapter))
-        ]
-        warnings += [
-            f"'{name}@{number}' cannot be served. {INCOMPLETE}"
-            for name, history in histories.items()
-            for number, version in history.versions.items()
-            if version.digest in self.versions.incomplete
-        ]
-        routing = {name: entry for name, entry in saved.routing.items() if name in config.routers}
-        routers = saved.route_targets(config)
-        try:
-            check_routers(routers, as_generators(routers))
-        except ValueError as error:  # the config has changed since they were saved
-            routing = {}
-            warnings.append(f"The saved routes are not used: with this config, {error}.")
-        catalog = Catalog(
-            version=self.catalog.version,
-            adapters=served,
-            aliases=aliases,
-            loads=saved.loads,
-            unloaded=frozenset(saved.unloaded),
-            warnings=tuple(warnings),
-            routing=routing,
-            histories=histories,
-            adapter_versions=versions,
-            router_folders={
-                name: str(self.versions.folder_of(history.versions[history.current].digest))
-                for name, history in histories.items()
-                if history.current and not history.base
-            },
-            keys={key.digest: key for key in saved.keys.values()},
-            power_percents={
-                name: saved.power_percents.get(name, generator.power_percent)
-                for name, generator in config.generators.items()
-            },
-        )
+        self.versions.in_use = self._saved.digests
+        catalog = build_catalog(self._models, self._saved, self.versions)
+        warnings = (*self._other_warnings, *self._overtaken, *catalog.warnings)
+        catalog = replace(catalog, version=self.catalog.version, warnings=warnings)
         if catalog != self.catalog or not catalog.version:
             self.catalog = replace(catalog, version=uuid.uuid4().hex)
-
-    def _fits(self, name: str, history: History, taken: set[str], originals: dict[str, AdapterEntry]) -> bool:
-        """Whether the config still has the router or the generator that some versions were pushed to."""
-        if history.base is None:
-            return name in self._config.routers
-        same_base = name not in originals or originals[name].base == history.base
-        return history.base in self._config.generators and name not in taken and same_base
-
-    def _adapter_versions(
-        self, histories: dict[str, History], originals: dict[str, AdapterEntry]
-    ) -> dict[str, AdapterEntry]:
-        """An entry for each version of the adapters that were pushed to, by `name@number`."""
-        return {f"{name}@{ORIGINAL}": originals[name] for name in histories if name in originals} | {
-            f"{name}@{number}": self.versions.adapter_entry(history.base, version)
-            for name, history in histories.items()
-            if history.base
-            for number, version in history.versions.items()
-        }

@@ -25,9 +25,9 @@ class RegistryView:
     """Answers questions about names without a call to the registry. It can be a second out of date."""
 
     def __init__(self, config: Config, states: Mapping[str, ModelState], catalog: Catalog) -> None:
-        self.config = config
+        self.config = catalog.config or config
         self.catalog = catalog
-        self.states = {name: states[name] for name in config.models}
+        self.states = {name: states[name] for name in self.config.models}
         self.draining = self.has_batches = False
         self.unconfirmed_replicas = 0
         self.not_lasting: str | None = None
@@ -39,8 +39,8 @@ class RegistryView:
         self.draining, self.has_batches = snapshot.draining, snapshot.has_batches
         self.unconfirmed_replicas, self.not_lasting = snapshot.unconfirmed_replicas, snapshot.not_lasting
         self._peer_counts = [peer.counts for peer in snapshot.peers.values()]
-        for name in self.states.keys() & snapshot.states.keys():  # they differ during a redeploy
-            self.states[name] = snapshot.states[name]
+        self.config, states = self.catalog.config or self.config, self.states | snapshot.states
+        self.states = {name: states[name] for name in self.config.models}
 
     @property
     def is_stale(self) -> bool:
@@ -53,8 +53,10 @@ class RegistryView:
 
     @property
     def is_ready(self) -> bool:
-        """Whether the server is not stopping, and no model is without replicas for a failure or a load."""
-        unserved = {state.phase for state in self.states.values() if not state.replicas}
+        """Whether the server is not stopping, and no model is starting or has failed outside a change."""
+        unserved = {
+            state.phase for state in self.states.values() if not (state.replicas or state.is_changing)
+        }
         return not (self.draining or {"loading", "failed"} & unserved)
 
     def requests_elsewhere(self, name: str) -> int:
@@ -119,7 +121,7 @@ class RegistryView:
         if not adapter.digest:
             return None
         weights = adapter_fingerprint(info.fingerprint, adapter.digest)
-        generator = self.config.generators.get(adapter.base)  # the catalog may be that of a newer config
+        generator = self.config.generators.get(adapter.base)
         defaults = generator.default_steering(name) if generator else {}
         return steered_fingerprint(weights, info.steering or {}, defaults)
 

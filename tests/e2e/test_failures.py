@@ -1,5 +1,6 @@
 """What one server does when its parts hang or die, or are given bad files. The last test kills it."""
 
+import itertools
 import json
 import shutil
 import socket
@@ -81,27 +82,27 @@ def test_a_client_that_stops_reading_frees_its_slot_and_loses_nothing(live):
 
 
 def test_a_router_serves_while_it_reloads_and_outlives_a_bad_file(live, home):
+    numbers = itertools.count()
+
     def reload():
-        """The models that answer until the load is over."""
-        live.http.post("/v1/load_model", json={"model": "auto"}, headers=ADMIN).raise_for_status()
+        """The status of the call, and the models that answer until it returns."""
         answers = set()
-        for number in range(10_000):
-            is_over = live.status("auto")["state"] == "ready"
-            body = {"model": "auto", "prompt": f"a red cat, number {number}", "max_tokens": 1}
-            answers.add(live.http.post("/v1/completions", json=body).raise_for_status().json()["model"])
-            if is_over:
-                return answers
-            time.sleep(0.2)
-        return None
+        with ThreadPoolExecutor() as pool:
+            call = pool.submit(live.http.post, "/v1/load_model", json={"model": "auto"}, headers=ADMIN)
+            while not call.done():
+                body = {"model": "auto", "prompt": f"a red cat, number {next(numbers)}", "max_tokens": 1}
+                answers.add(live.http.post("/v1/completions", json=body).raise_for_status().json()["model"])
+                time.sleep(0.2)
+        return call.result().status_code, answers
 
     before = live.status("auto")["fingerprint"]
     (home / "examples.csv").write_text("text,label\n")
-    assert reload() == {"a"}
-    status = live.status("auto")
-    assert (status["fingerprint"], "examples.csv" in status["load_error"]) == (before, True)
+    assert reload() == (400, {"a"})
+    assert "examples.csv" in eventually(lambda: live.status("auto")["load_error"])
+    assert live.status("auto")["fingerprint"] == before
 
     (home / "examples.csv").write_text(EXAMPLES + "small mouse,pet\n")
-    assert reload() == {"a"}
+    assert reload() == (200, {"a"})
     status = live.status("auto")
     assert (status["fingerprint"] != before, status["load_error"]) == (True, None)
 

@@ -162,22 +162,18 @@ def test_a_model_is_unloaded_and_loaded_again(live):
         assert live.http.get("/health").status_code == 200
         return live.status("chat")["state"] == state
 
-    def address_space():
-        """It counts the KV pool too, of which little has been touched."""
-        return sum(process.memory_info().vms for process in live.replicas("chat"))
-
-    before, loaded = said(ask(live, "chat")), address_space()
+    before = said(ask(live, "chat"))
     order("/v1/unload_model")
     eventually(lambda: reaches("unloaded"))
     assert ask(live, "chat").status_code == 503
-    assert address_space() < loaded - 2 * 0.1 * 2**30
+    eventually(lambda: not live.replicas("chat"))
 
     order("/v1/load_model")
+    assert reaches("ready")
     assert said(ask(live, "chat")) == before
-    eventually(lambda: reaches("ready"))
 
 
-def test_after_sigkill_names_and_kv_are_back_and_a_misrouted_call_recovers(live, tiny, home):
+def test_after_sigkill_names_and_kv_are_back(live, tiny, home):
     prompt = list(range(300, 500))
     load(live, "last", home / "roots/v2").raise_for_status()
     live.http.put("/v1/aliases/final", json={"targets": {"last": 1}}, headers=ADMIN).raise_for_status()
@@ -188,10 +184,7 @@ def test_after_sigkill_names_and_kv_are_back_and_a_misrouted_call_recovers(live,
         with suppress(psutil.NoSuchProcess):
             process.kill()
 
-    document = config(tiny, home, other={"kind": "generator", "source": tiny[0], "dtype": "bfloat16"})
-    document["applications"][0]["import_path"] = "tests.e2e.miswired:build"
-    with start_server(document, RAY_SERVE_RUN) as server:
+    with start_server(config(tiny, home), RAY_SERVE_RUN) as server:
         reply = ask(server, "final", prompt=prompt)
         assert said(reply) == before
         assert reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
-        assert said(ask(server, "other"))[0] == server.status("other")["fingerprint"]

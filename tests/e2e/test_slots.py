@@ -7,7 +7,7 @@ from http.client import HTTPConnection
 import pytest
 
 from app.config import parse_config
-from app.main import deployment_defaults
+from app.deployments.binding import deployment_defaults
 from tests.servers import RAY_SERVE_RUN, ROUNDHOUSE, eventually, serve_file, start_server
 
 GPU = {"ray_actor_options": {"num_gpus": 0.5}}

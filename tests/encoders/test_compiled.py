@@ -10,8 +10,8 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from app.config import RouterConfig
+from app.controller.reports import ReplicaReport
 from app.deployments.models import EncoderReplica
-from app.deployments.reports import ReplicaReport
 from app.encoders.router.classifier import Classifier
 from app.encoders.router.compiled_runner import capture_shapes
 from app.messages import ClassifyRequest, Target
@@ -138,12 +138,13 @@ def test_the_parity_check_allows_for_the_types_rounding(gpu, minilm, dtype, erro
 
 def test_a_later_failure_is_answered_eagerly_and_reported(gpu, minilm, caplog):
     router = voice(minilm)
-    expected, loaded = probs(router), ReplicaReport(0, "ready", info=router.info)
+    expected, loaded = probs(router), ReplicaReport(router.info)
     gpu.before_replay = fail
     for _ in range(2):
         np.testing.assert_allclose(probs(router), expected, atol=1e-5)
 
-    info = EncoderReplica.describe(SimpleNamespace(_batches=0, _requests=0), router, loaded).info
+    replica = SimpleNamespace(engine=router, _report=loaded, _cache_warning=None, describe=lambda same: same)
+    info = EncoderReplica.current_report(replica).info
     assert (loaded.info.runtime, info.runtime) == ("compiled", "eager")
     assert info.fingerprint == loaded.info.fingerprint
     assert info.warnings == (

@@ -39,9 +39,6 @@ class ScriptedBackend:
         self.probs = [0.9, 0.1]
         self.failures = {}  # by model
 
-    def reconnect(self):
-        self.requests.append("reconnect")
-
     async def generate(self, request, on_release):
         self.requests.append(request)
         if error := self.failures.get(request.target.model):

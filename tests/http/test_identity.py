@@ -31,12 +31,7 @@ def test_a_mismatch_makes_the_ingress_refresh_its_view(chat, backend, gateway):
 
     gateway.registry.look_up.side_effect = learn
     assert chat().status_code == 200
-    first, reconnect, second = backend.requests
-    assert (first.target, reconnect, second.target) == (
-        Target("chat", "abc"),
-        "reconnect",
-        Target("chat", "new"),
-    )
+    assert [request.target for request in backend.requests] == [Target("chat", "abc"), Target("chat", "new")]
 
 
 @pytest.mark.parametrize(
@@ -45,7 +40,7 @@ def test_a_mismatch_makes_the_ingress_refresh_its_view(chat, backend, gateway):
 def test_only_a_mismatch_is_retried_and_not_for_ever(chat, backend, error, status, calls):
     backend.events = [error("no")]
     assert chat().status_code == status
-    assert len([request for request in backend.requests if request != "reconnect"]) == calls
+    assert len(backend.requests) == calls
 
 
 def test_an_alias_splits_traffic_by_weight_unless_weights_are_pinned(gateway):

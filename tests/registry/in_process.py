@@ -19,6 +19,7 @@ from app.gateway.gateway import Gateway
 from app.http.application import create_app
 from app.http.batches.runner import BatchRunner
 from app.messages import ModelInfo
+from app.registry.catalog import Catalog
 from app.registry.local import LocalRegistry
 from app.registry.view import RegistryView
 from tests.http.conftest import READY, ScriptedBackend
@@ -90,7 +91,7 @@ def _application(api_key):
     """Building one takes longer than most tests do, so they share it and bring their own gateway."""
     config = parse_config({"models": MODELS})
     return create_app(
-        Gateway(RegistryView(config, dict.fromkeys(MODELS, READY), None), {}, None), api_key, "admin"
+        Gateway(RegistryView(config, dict.fromkeys(MODELS, READY), Catalog()), {}, None), api_key, "admin"
     )
 
 

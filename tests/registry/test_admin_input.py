@@ -21,6 +21,7 @@ def test_every_admin_route_refuses_an_unknown_query_parameter_or_field(admin):
     admin.put("/v1/adapters/sql", content=zipped(adapter_files(1))).raise_for_status()
     routes, before = list(admin_routes(admin)), admin.registry.catalog_store.catalog
     assert len(routes) > 25
+    routes.remove(("PUT", "/v1/models/sql"))  # it has a `dry_run`; see test_live_models.py
     for method, url in routes:
         replies = [admin.request(method, url, params={"dry_run": "true"})]
         if re.fullmatch(r"PUT /v1/(adapters|routers)/\w+", f"{method} {url}"):

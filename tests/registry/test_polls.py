@@ -1,6 +1,6 @@
 """When a change may be acknowledged."""
 
-from app.deployments.polls import PollTracker
+from app.controller.polls import PollTracker
 from app.registry.keys import STALE_AFTER_S
 from app.registry.state import IngressReport
 
@@ -27,7 +27,7 @@ def test_a_draining_ingress_is_waited_for_only_while_it_polls():
 
 def test_an_ingress_that_serve_has_given_up_is_unconfirmed_until_it_signs_off_or_is_stale(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr("app.deployments.polls.time.monotonic", lambda: now[0])
+    monkeypatch.setattr("app.controller.polls.time.monotonic", lambda: now[0])
     polls = PollTracker(timeout_s=5)
     polls.running = {"caller"}
     for ingress in ("caller", "cut off", "ended"):

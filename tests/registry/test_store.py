@@ -22,6 +22,7 @@ from app.registry.changes import (
     SetRouting,
     UnregisterAdapter,
 )
+from app.registry.models import ConfiguredModels
 from app.registry.store import CatalogStore
 from tests.compat.recordings import differences
 from tests.servers import ROOT
@@ -44,7 +45,7 @@ def start(tmp_path, monkeypatch):
     models = {"chat": chat, "embed": {"kind": "embedder", "source": "org/embed"}}
     models["auto"] = {"kind": "router", "source": "org/router", "default": "chat"}
     config = parse_config({"models": models, "aliases": {"prod": {"chat": 1}}})
-    return lambda: CatalogStore(config, tmp_path / "state", {})
+    return lambda: CatalogStore(ConfiguredModels(config), tmp_path / "state")
 
 
 def register(store, name, path, replace=False):
@@ -65,7 +66,7 @@ def test_every_change_survives_a_restart(start, tmp_path):
         store.apply(change)
     catalog = start().catalog
     assert replace(catalog, version="") == replace(store.catalog, version="")
-    assert (set(catalog.adapters), catalog.desired_load_id("embed")) == ({"found", "new"}, None)
+    assert (set(catalog.adapters), catalog.unloaded) == ({"found", "new"}, {"embed"})
     assert catalog.power_percents == {"chat": 40}
 
 
@@ -75,7 +76,7 @@ def test_format_1_opens(start, tmp_path):
     (tmp_path / "state").mkdir()
     (tmp_path / "state/registry.json").write_text(json.dumps(saved | {"removed": {}, "unloaded": ["embed"]}))
     catalog = start().catalog
-    assert (catalog.adapters["x"], catalog.aliases, catalog.desired_load_id("chat")) == (
+    assert (catalog.adapters["x"], catalog.aliases, catalog.loads["chat"]) == (
         AdapterEntry(**adapter, recorded_base=BaseIdentity("org/base")),
         {},
         2,
@@ -195,7 +196,7 @@ def test_saved_routes_that_a_new_config_turns_into_a_cycle_are_set_aside(tmp_pat
         router = {"kind": "router", "source": "org/router"}
         models = {"one": router | {"default": "chat"}, "two": router | {"default": second}}
         models["chat"] = {"kind": "generator", "source": "org/base"}
-        return CatalogStore(parse_config({"models": models}), tmp_path, {})
+        return CatalogStore(ConfiguredModels(parse_config({"models": models})), tmp_path)
 
     store("chat").apply(SetRouting("one", {"default": "two"}))
     catalog = store("one").catalog
@@ -218,10 +219,11 @@ WRITER = """
 import itertools, pathlib, sys
 from app.registry.catalog import AdapterEntry
 from app.registry.changes import RegisterAdapter
+from app.registry.models import ConfiguredModels
 from app.registry.store import CatalogStore
 from app.config import parse_config
 config = parse_config({"models": {"chat": {"kind": "generator", "source": "org/base"}}})
-store = CatalogStore(config, pathlib.Path(sys.argv[1]), {})
+store = CatalogStore(ConfiguredModels(config), pathlib.Path(sys.argv[1]))
 for n in itertools.count(len(store.catalog.adapters)):
     adapter = AdapterEntry("chat", "org/a", "route", system_prompt="x" * 9999)
     store.apply(RegisterAdapter(f"a{n}", adapter, False))

@@ -16,6 +16,7 @@ from app.gateway.queue import Ticket
 from app.registry import adapter_folders
 from app.registry.changes import PruneVersions, RevokeKey
 from app.registry.disk_space import RESERVE_FILE
+from app.registry.models import ConfiguredModels
 from app.registry.store import CatalogStore
 from app.registry.view import choose_target
 from app.sources import pushed
@@ -137,7 +138,7 @@ def test_pruning_keeps_the_rollback_target_and_what_a_key_names(admin):
 def test_pruning_keeps_what_a_batch_waits_for(tmp_path):
     state = shutil.copytree(ROOT / "tests/compat/610e037/state", tmp_path / "state")  # a line waits for sql@1
     config = parse_config({"models": {"base": {"kind": "generator", "source": "org/base"}}})
-    store = CatalogStore(config, state, {})
+    store = CatalogStore(ConfiguredModels(config), state)
     store.apply(RevokeKey("team"))
     with pytest.raises(InvalidRequest, match="the model of an unfinished batch"):
         store.apply(PruneVersions("sql", 0, (1,)))
@@ -173,7 +174,7 @@ def test_released_versions_get_their_base_at_the_first_start(tmp_path):
     state = shutil.copytree(ROOT / "tests/compat/610e037/state", tmp_path / "state")
     for source in ("org/tiny-1b", "org/tiny-1b-chat"):
         config = parse_config({"models": {"base": {"kind": "generator", "source": source}}})
-        catalog = CatalogStore(config, state, {}).catalog
+        catalog = CatalogStore(ConfiguredModels(config), state).catalog
         adapters = [catalog.adapter(name) for name in ("sql@1", "sql@2", "sql@3", "three")]
         assert {adapter.recorded_base.source for adapter in adapters} == {"org/tiny-1b"}
         assert len({id(adapter.recorded_base) for adapter in adapters}) == 1  # so it is sent only once
@@ -248,17 +249,18 @@ def test_only_the_admin_can_push_and_only_to_a_free_name(admin, tmp_path):
     assert stored(tmp_path) == []
 
 
-def test_a_router_is_reloaded_for_each_change_of_version(admin):
-    def desired():
-        catalog = admin.registry.catalog_store.catalog
-        return catalog.desired_load_id("auto"), "auto" in catalog.router_folders
+def test_a_routers_spec_follows_its_version(admin):
+    def spec():
+        return admin.registry.catalog_store.catalog.specs["auto"]
 
+    original = spec()
     admin.put("/v1/routers/auto", content=zipped(ROUTER), params={"promote": False}).raise_for_status()
-    assert desired() == (0, False)
+    assert spec() == original
     admin.post("/v1/routers/auto/promote", json={"version": 1}).raise_for_status()
-    assert desired() == (1, True)
+    assert spec().pushed_folder
+    assert spec().replica_digest != original.replica_digest
     admin.post("/v1/routers/auto/rollback").raise_for_status()
-    assert desired() == (2, False)
+    assert spec() == original
     admin.backend.labels, other = (
         ("a", "b"),
         zipped(ROUTER | {"head.safetensors": adapter_files(1)["adapter_model.safetensors"]}),

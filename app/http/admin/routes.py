@@ -1,4 +1,4 @@
-"""The routes that load adapters and models, and change settings. Each answers once every replica has it."""
+"""The routes that load adapters and change settings. Each answers once every replica has it."""
 
 from typing import Annotated, Any, ClassVar
 
@@ -52,12 +52,6 @@ class SetPowerRequest(RequestBody):
     power_percent: PowerPercent
 
 
-class LoadModelRequest(RequestBody):
-    """A model to load or unload."""
-
-    model: Name
-
-
 @router.post("/v1/load_lora_adapter")
 async def load_adapter(body: LoadLoRAAdapterRequest, rollout: RolloutDep) -> Json:
     """Add or replace an adapter. A replica loads it first, so one that cannot be served replaces nothing."""
@@ -93,15 +87,3 @@ async def set_power(name: PathName, body: SetPowerRequest, settings: SettingsDep
 async def reset_power(name: PathName, settings: SettingsDep) -> Json:
     """Go back to the config's `power_percent`."""
     return Json(await settings.set_power(name, None))
-
-
-@router.post("/v1/load_model")
-async def load_model(body: LoadModelRequest, settings: SettingsDep) -> Json:
-    """Load a model, or load it again from its source. `/status` shows how that goes."""
-    return Json(await settings.set_loaded(body.model, loaded=True))
-
-
-@router.post("/v1/unload_model")
-async def unload_model(body: LoadModelRequest, settings: SettingsDep) -> Json:
-    """Unload a model, once its running requests have finished."""
-    return Json(await settings.set_loaded(body.model, loaded=False))

@@ -1,7 +1,7 @@
 """Refuses what an admin route does not know. A misspelt limit or `dry_run` must never be passed over."""
 
 from collections.abc import Collection, Iterable
-from typing import get_args
+from typing import Any, get_args
 
 import pydantic_core
 from fastapi import Request, params
@@ -28,6 +28,8 @@ async def refuse_unknown_input(request: Request) -> None:
         body = pydantic_core.from_json(content)
     except ValueError:
         body = content
+    if route.body_field and route.body_field.field_info.annotation == dict[str, Any]:
+        return  # a model's config, whose keys are checked as in a file
     if isinstance(body, dict):
         _check_keys(body, _body_keys(route), "field")
     elif body is not None and not route.body_field:

@@ -130,6 +130,11 @@ EXAMPLES = {
     "DELETE /v1/generators/{name}/power": Example(
         parameters={"name": Slot.GENERATOR}, note="**The example resets a real generator's limit.**"
     ),
+    "PUT /v1/models/{name}": Example(
+        {"kind": "remote", "base_url": "http://localhost:8001/v1", "model": "example"},
+        {"name": f"{_NAME}-model"},
+    ),
+    "DELETE /v1/models/{name}": Example(None, {"name": f"{_NAME}-model"}, setup="PUT /v1/models/{name}"),
     "POST /v1/load_model": Example({"model": Slot.LAST_MODEL}),
     "POST /v1/unload_model": Example(
         {"model": Slot.LAST_MODEL},

@@ -1,4 +1,4 @@
-"""What the registry knows of the ingress replicas, from their polls."""
+"""What the controller knows of the ingress replicas, from their polls."""
 
 import time
 from dataclasses import dataclass
@@ -44,6 +44,12 @@ class PollTracker:
         A running replica may not have polled, because this registry has just started or has been replaced.
         """
         return self.running is not None and not self._count_without(version, caller, self.recent())
+
+    def may_use(self, deployment: str) -> bool:
+        """Return whether an ingress replica sends requests to a deployment, or has yet to report."""
+        polls = self.recent()
+        is_unknown = self.running is None or bool(self.running - polls.keys())
+        return is_unknown or any(deployment in poll.report.deployments for poll in polls.values())
 
     def count_unconfirmed(self, version: str, caller: str) -> int:
         """Count the other ingress replicas that may lack a version, and may still accept teams' keys.
