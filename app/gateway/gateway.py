@@ -4,7 +4,7 @@ import hashlib
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,7 +17,7 @@ from app.gateway.cache import SingleFlightCache
 from app.gateway.metering import RequestMeter, usage_of
 from app.gateway.queue import RequestQueue, Ticket
 from app.gateway.records import RecordBuffer
-from app.gateway.retry import RETRYABLE, RetryPolicy, Suspects, generate_with_retry
+from app.gateway.retry import RetryPolicy, Suspects, generate_with_retry
 from app.gateway.routing import Candidate, RouteDecision, common_decision, decide, turn_and_history
 from app.gateway.teams import TeamPolicy
 from app.messages import (
@@ -211,18 +211,19 @@ class Gateway:
     async def _call(self, request: UnaryRequest[Result]) -> Result:
         """Admit, call and meter a request that has a single result. A retry is admitted again."""
         name, retry = request.target.model, self._retry_policy(request.target)
+
+        async def attempt() -> AsyncGenerator[Result]:
+            async with (
+                self._admit(name, self._ticket(name), (request.kind,)) as on_start,
+                retry.next_attempt(),
+            ):
+                result = await retry.backend.call(replace(request, target=retry.next_target()), on_start)
+            yield result
+
         with RequestMeter(self.meter, request.target) as meter:
-            while True:
-                async with self._admit(name, self._ticket(name), kinds=(request.kind,)) as on_start:
-                    try:
-                        async with retry.next_attempt():
-                            attempt = replace(request, target=retry.next_target())
-                            result = await retry.backend.call(attempt, on_start)
-                    except RETRYABLE as error:
-                        await retry.recover(error)
-                    else:
-                        meter.record_result(result)
-                        return result
+            [result] = [each async for each in retry.run(attempt)]
+            meter.record_result(result)
+            return result
 
     async def resolve(self, target: Target, is_routed: bool = False) -> Target:
         """Check that the caller may use a name and that it exists, and replace an alias by one of its models.

@@ -3,10 +3,11 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import cast
 
 from app.errors import (
     LoadError,
@@ -18,15 +19,14 @@ from app.errors import (
 )
 from app.gateway.backend import Backend
 from app.gateway.queue import RequestQueue, Ticket
-from app.messages import AdapterFiles, Attempt, Delta, GenerateRequest, Progress, Started, Target
+from app.messages import AdapterFiles, Attempt, Delta, GenerateRequest, Progress, Result, Started, Target
 from app.metrics import Meter
 from app.registry.state import RegistryClient
 from app.registry.view import RegistryView
 
-RETRYABLE = (ReplicaLost, ModelIdentityMismatch)
-
+_RETRYABLE = (ReplicaLost, ModelIdentityMismatch, StreamPaused)
 _MAX_LOSSES = 8
-# A lost replica ran up to one delta beyond what arrived, so it takes this many to get past where it crashed.
+# A replica can be one delta ahead of the ingress when it dies, so fewer might not get past what crashed it.
 _DELTAS_THAT_SHOW_PROGRESS = 3
 _MISMATCH_BACKOFF_S = (0, 0.1, 0.5)
 # During a redeploy, a stream that is being resumed may meet several replicas with other weights.
@@ -35,17 +35,17 @@ _MAX_RESUME_MISMATCHES, _RESUME_BACKOFF_S = 8, 0.25
 
 @dataclass
 class Suspects:
-    """The queue in which one deployment's suspects take turns. See `RetryPolicy`."""
+    """Retries the requests that may have crashed one model's replica, one at a time."""
 
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
-    cleared_at: float = 0.0  # when one last got through
+    cleared_at: float = 0.0  # when a retried suspect last made progress
 
 
 class RetryPolicy:
     """Decides whether one request is sent again after a failure, and which weights each attempt expects.
 
     A request that loses its replica before it has made progress may be what crashed it. Such suspects are
-    retried one at a time, and one that loses its replica again fails. The others are still waiting then.
+    retried one at a time, so a request that crashes its replica again fails alone.
     """
 
     def __init__(
@@ -61,21 +61,32 @@ class RetryPolicy:
         self.backend = backends[self.deployment]
         self.attempt = 0
         self._requested, self._view, self._registry, self._meter = target, view, registry, meter
-        self._resume_target: Target | None = None
+        self.pinned: Target | None = None  # once a stream has started
         self._adapter: AdapterFiles | None = None  # of the latest attempt
         self._backoff_s = list(_MISMATCH_BACKOFF_S[:1] if target.fingerprint else _MISMATCH_BACKOFF_S)
         self._losses = self._resume_mismatches = 0
-        self._suspects, self._lost_at = suspects[self.deployment], 0.0
+        self._suspects, self._failed_at = suspects[self.deployment], 0.0
         self._is_suspect = self._has_turn = self._has_progressed = False
+
+    async def run(self, attempt: Callable[[], AsyncGenerator[Result]]) -> AsyncGenerator[Result]:
+        """Yield the items of one attempt after another, until one succeeds or no other may follow."""
+        while True:
+            try:
+                async with aclosing(attempt()) as items:
+                    async for item in items:
+                        yield item
+                return
+            except _RETRYABLE as error:
+                await self._recover(error)
 
     def next_target(self) -> Target:
         """Return the target of the next attempt, with its adapter's files and its expected fingerprint.
 
-        Replicas may differ for a while, so the last attempt takes the base weights that it finds. The name,
+        The last attempt accepts any base weights, because replicas can differ during a redeploy. The name,
         an adapter's content and a fingerprint that the client pinned are always checked.
         """
         has_retries_left = bool(self._backoff_s)
-        target = self._resume_target or self._view.with_weights(self._requested, has_retries_left)
+        target = self.pinned or self._view.with_weights(self._requested, has_retries_left)
         self._adapter = target.adapter
         return target
 
@@ -85,7 +96,7 @@ class RetryPolicy:
 
     def pin(self, target: Target, started: Started) -> None:
         """Record the weights and steering that a stream has started on. It goes on with those, or ends."""
-        self._resume_target = replace(
+        self.pinned = replace(
             target,
             fingerprint=started.fingerprint or None,
             steering=started.steering,
@@ -94,7 +105,7 @@ class RetryPolicy:
 
     @asynccontextmanager
     async def next_attempt(self) -> AsyncIterator[None]:
-        """Enclose an attempt. A suspect first waits for its turn."""
+        """Enclose an attempt's call to the backend. A suspect first waits for its turn."""
         self._has_progressed = False
         if self._is_suspect:
             self._has_turn = await self._suspects.turn.acquire()
@@ -123,28 +134,36 @@ class RetryPolicy:
         self._has_progressed, self._is_suspect = True, False
         self._end_turn()
 
-    def seconds_left(self, timeout: float) -> float:
-        """Return what is left of a timeout. It starts at the loss, and again when a suspect gets through."""
-        return max(self._lost_at, self._suspects.cleared_at) + timeout - time.monotonic()
+    def seconds_left(self, timeout: float) -> float | None:
+        """Return how long a started stream may still wait for a replica. A paused one has no limit.
+
+        The timeout runs from the failure, and restarts whenever a suspect that was ahead makes progress.
+        """
+        if not (timeout and self.pinned and self._failed_at):
+            return None
+        return max(self._failed_at, self._suspects.cleared_at) + timeout - time.monotonic()
 
     def _end_turn(self) -> None:
         if self._has_turn:
             self._has_turn = False
             self._suspects.turn.release()
 
-    async def recover(self, error: RoundhouseError) -> None:
+    async def _recover(self, error: RoundhouseError) -> None:
         """Return when the next attempt may be sent, or raise if there is to be none."""
-        self.attempt, self._lost_at = self.attempt + 1, time.monotonic()
+        if isinstance(error, StreamPaused):
+            self._failed_at = 0
+            return
+        self.attempt, self._failed_at = self.attempt + 1, time.monotonic()
         if isinstance(error, ReplicaLost):
             self._losses += 1
             if self._is_suspect or self._losses == _MAX_LOSSES:
                 raise error
             self._is_suspect = not self._has_progressed
             self._meter.add("failovers", model=self.deployment)
-        elif self._resume_target:
+        elif self.pinned:
             self._resume_mismatches += 1
             if self._resume_mismatches == _MAX_RESUME_MISMATCHES:
-                same = "weights and steering" if self._resume_target.steering else "weights"
+                same = "weights and steering" if self.pinned.steering else "weights"
                 raise ModelUnavailable(f"The replica was lost, and no other has the same {same}.") from None
             await asyncio.sleep(_RESUME_BACKOFF_S)
         elif self._backoff_s:  # our view may be stale
@@ -157,38 +176,34 @@ class RetryPolicy:
             raise error
 
 
-async def generate_with_retry(
+def generate_with_retry(
     request: GenerateRequest, retry: RetryPolicy, queue: RequestQueue, ticket: Ticket
 ) -> AsyncGenerator[Started | Delta]:
     """Yield one `Started` and then the deltas. After a failover or a pause, it resumes where it was."""
-    started: Started | None = None
+    prompted, release = request, partial(queue.release, ticket)
     progress: dict[int, Progress] = {}
-    timeout: float | None = None  # until the first start, the queue's own applies
     may_pause = ticket.is_offline or ticket.key is not None  # it can only pause at a delta, so it must stream
-    release = partial(queue.release, ticket)
-    while True:
+
+    async def attempt() -> AsyncGenerator[Started | Delta]:
+        nonlocal prompted
         await queue.acquire(ticket)
-        if started is None:  # a resumed stream keeps its prompt, as it keeps its weights
+        if not retry.pinned:  # a resumed stream keeps its prompt, as it keeps its weights
             prompted = retry.with_system_prompt(request)
         is_overloaded = bool(queue.queued) or (may_pause and not request.stream)
-        attempt = replace(
-            prompted,
-            stream=request.stream or may_pause,
-            target=retry.next_target(),
-            attempt=Attempt(retry.attempt, dict(progress), is_overloaded),
+        state = Attempt(retry.attempt, dict(progress), is_overloaded)
+        sent = replace(
+            prompted, stream=request.stream or may_pause, target=retry.next_target(), attempt=state
         )
         try:
-            async with retry.next_attempt(), aclosing(retry.backend.generate(attempt, release)) as events:
-                async with asyncio.timeout(retry.seconds_left(timeout) if timeout else None):
-                    first = await anext(events)
+            async with retry.next_attempt(), aclosing(retry.backend.generate(sent, release)) as events:
+                async with asyncio.timeout(retry.seconds_left(queue.config.max_queue_wait_s)):
+                    started = cast(Started, await anext(events))
                 queue.start(ticket)
-                if started is None:
-                    assert isinstance(first, Started)
-                    retry.pin(attempt.target, first)
-                    yield (started := first)
+                if not retry.pinned:
+                    retry.pin(sent.target, started)
+                    yield started
                 received = Counter[int]()  # deltas of this attempt, by choice
-                async for delta in events:
-                    assert isinstance(delta, Delta)
+                async for delta in cast(AsyncIterator[Delta], events):
                     progress.setdefault(delta.choice, Progress()).add(delta)
                     received[delta.choice] += 1
                     if received[delta.choice] == _DELTAS_THAT_SHOW_PROGRESS:
@@ -198,15 +213,14 @@ async def generate_with_retry(
                     if may_pause and is_resumable and queue.should_pause(ticket):
                         release()
                         raise StreamPaused("Another request needs the slot.")
-                return
-        except (StreamPaused, *RETRYABLE) as error:
+        except _RETRYABLE as error:
             if sum(choice.finished for choice in progress.values()) == len(request.prompts) * request.n:
                 return
-            if progress and started and not started.fingerprint:  # a remote model sends no token ids
-                raise
-            timeout = queue.config.max_queue_wait_s if started and isinstance(error, RETRYABLE) else None
-            if isinstance(error, RETRYABLE):
-                await retry.recover(error)
+            if progress and retry.pinned and not retry.pinned.fingerprint:  # a remote model sends no ids
+                raise ModelUnavailable(error.message) from None
+            raise
         except TimeoutError:
             message = "The replica was lost, and none took over within max_queue_wait_s."
             raise ModelUnavailable(message + queue.missing_layers_note()) from None
+
+    return retry.run(attempt)
