@@ -19,7 +19,7 @@ from llvmlite import binding, ir
 from numba.core import cgutils
 
 from app.config import GeneratorConfig
-from app.engine.model_runner import ModelSpec
+from app.engine.model_runner import DecoderSpec
 from app.kernels.cpu.jit import I64
 from app.kernels.cpu.quantized import emitter
 from app.kernels.cpu.quantized.dots import Dot
@@ -106,7 +106,7 @@ def measure(config: GeneratorConfig, threads: int) -> None:
     memory = np.ones((threads, 2**27 // threads), np.int64)
     in_layers, kv_bytes = (
         sum(each.num_parameters for each in projections),
-        ModelSpec.from_decoder(decoder).kv_bytes_per_token,
+        DecoderSpec.from_decoder(decoder).kv_bytes_per_token,
     )
     weight_bytes = weight_nbytes([decoder.modules.lm_head, projections])
     steps = {f"prefill of {PROMPT} tokens": ([Span(0, PROMPT, tables[0])], [PROMPT - 1])}

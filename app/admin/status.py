@@ -20,17 +20,17 @@ class Status(AdminService):
     def activity(self, name: str) -> Literal["ready", "busy", "error"]:
         """Return whether a model or an adapter is idle, is loading or has requests, or cannot answer."""
         view = self._view
-        state = view.states[deployment := view.deployment_of(name)]
+        state = view.states[owner := view.owner_of(name)]
         if not (view.is_servable(name) and (state.replicas or state.phase in ("loading", "sleeping"))):
             return "error"
-        has_requests = any(view.total_requests(deployment, self._gateway.request_counts()))
+        has_requests = any(view.total_requests(owner, self._gateway.request_counts()))
         return "busy" if state.phase == "loading" or has_requests else "ready"
 
     def check_not_failed(self, target: Target) -> None:
         """Raise if the target's adapter cannot be read, or if its model failed to load."""
-        deployment = self._view.deployment_of(self._view.with_weights(target).model)
-        if (state := self._view.states[deployment]).phase == "failed" and not state.replicas:
-            raise ModelUnavailable(f"Model '{deployment}' failed to load: {state.error}")
+        owner = self._view.owner_of(self._view.with_weights(target).model)
+        if (state := self._view.states[owner]).phase == "failed" and not state.replicas:
+            raise ModelUnavailable(f"Model '{owner}' failed to load: {state.error}")
 
     def summaries(self) -> dict[str, Reply]:
         """Return the summary of each name that the caller may use."""
@@ -48,7 +48,7 @@ class Status(AdminService):
             }
         model = self._gateway.describe(name)
         return {
-            "parent": None if model.deployment == name else model.deployment,
+            "parent": None if model.owner == name else model.owner,
             "kind": model.config.kind,
             "max_model_len": model.info and model.info.max_length,
             "fingerprint": model.fingerprint,
@@ -58,7 +58,7 @@ class Status(AdminService):
         """Describe the server, with the models that the caller may use and its adapters' generators."""
         view, catalog = self._view, self._view.catalog
         caller, names = current_request().caller, view.names
-        owners = {view.deployment_of(name) for name in names if name not in catalog.aliases}
+        owners = {view.owner_of(name) for name in names if name not in catalog.aliases}
         described = {name: self._describe_model(name) for name in view.states if name in owners}
         return {
             "models": described,

@@ -116,7 +116,7 @@ class Config(Section):
 
     @property
     def owners(self) -> dict[str, str]:
-        """The deployment that serves each model and adapter in the config, by name."""
+        """The generator of each adapter in the config, and each model's own name."""
         return dict(self._names())
 
     def _names(self) -> Iterable[tuple[str, str]]:

@@ -13,7 +13,7 @@ from app.engine.core import EngineCore
 from app.engine.engine_thread import EngineThread
 from app.engine.kv_cache.disk import DiskStorage
 from app.engine.kv_cache.sizing import kv_cache_gb, plan_cache
-from app.engine.model_runner import LocalModelRunner, ModelRunner, ModelSpec
+from app.engine.model_runner import DecoderSpec, LocalModelRunner, ModelRunner
 from app.engine.pipeline.executor import StageExecutor, ThreadStageExecutor
 from app.engine.pipeline.runner import PipelineModelRunner
 from app.engine.scheduler import Scheduler
@@ -146,7 +146,7 @@ def _initialize(
     return LoadedBaseModel(runner, scheduler, speculator, context_length, fingerprint, warnings, digests)
 
 
-def _default_speculation(config: GeneratorConfig, spec: ModelSpec) -> SpeculationConfig:
+def _default_speculation(config: GeneratorConfig, spec: DecoderSpec) -> SpeculationConfig:
     """Turn prompt lookup on where it was measured to cost under 2% on text that copies nothing."""
     is_cheap = spec.runtime == "numba" and not config.pipeline_stages
     return SpeculationConfig() if is_cheap else SpeculationConfig(max_draft_tokens=0)

@@ -19,7 +19,7 @@ LogitsFuture = Future[Logits] | Future[Tensor]  # a batch's logits, on the host 
 
 
 @dataclass(frozen=True)
-class ModelSpec:
+class DecoderSpec:
     """The facts about a loaded model that the engine needs to size its KV cache and its batches."""
 
     vocab_size: int
@@ -66,7 +66,7 @@ def add_steering(decoder: Decoder, directions: list[Direction]) -> None:
 class ModelRunner(Protocol):
     """A model that runs batches, and holds their KV tensors and LoRA weights."""
 
-    spec: ModelSpec
+    spec: DecoderSpec
     max_in_flight: int  # how many batches it can work on at once
 
     def add_steering(self, directions: list[Direction]) -> None:
@@ -97,7 +97,7 @@ class LocalModelRunner:
     max_in_flight = 1
 
     def __init__(self, decoder: Decoder) -> None:
-        self.spec = ModelSpec.from_decoder(decoder)
+        self.spec = DecoderSpec.from_decoder(decoder)
         self._decoder = decoder
 
     def add_steering(self, directions: list[Direction]) -> None:

@@ -61,7 +61,7 @@ class Generation:
 class ModelDescription:
     """What serves a model or an adapter, as its replicas last reported."""
 
-    deployment: str  # the model's name, or the name of the adapter's generator
+    owner: str  # the model's name, or the name of the adapter's generator
     config: ModelConfig
     info: ModelInfo | None  # None until it has been loaded
     fingerprint: str | None
@@ -136,9 +136,9 @@ class Gateway:
 
     def describe(self, name: str) -> ModelDescription:
         """Describe a model or an adapter. An alias must be resolved first."""
-        view, deployment = self.view, self.view.deployment_of(name)
-        config, state = view.config.models[deployment], view.states[deployment]
-        return ModelDescription(deployment, config, state.info, view.fingerprint(name), state.max_ongoing)
+        view, owner = self.view, self.view.owner_of(name)
+        config, state = view.config.models[owner], view.states[owner]
+        return ModelDescription(owner, config, state.info, view.fingerprint(name), state.max_ongoing)
 
     async def submit(self, job: BatchJob) -> None:
         """Save a job of the Batch API, and tell the ingress replicas to run it."""
@@ -175,7 +175,7 @@ class Gateway:
         context, name = current_request(), chosen.request.target.model
         caller, request = context.caller, self._teams.isolate(context, chosen.request)
         retry = self._retry_policy(request.target)
-        queue, ticket = self.queues[retry.deployment], self._ticket(name, request.priority)
+        queue, ticket = self.queues[retry.owner], self._ticket(name, request.priority)
         with RequestMeter(self.meter, request.target) as meter:
             self._check_sizes(name, request.prompts)
             async with (
@@ -235,7 +235,7 @@ class Gateway:
         if not self.view.is_servable(target.model):  # it may be newer than our view
             await self.registry.look_up(target.model)
         target = self.view.resolve_alias(target)
-        self.view.deployment_of(target.model)  # raises ModelNotFound
+        self.view.owner_of(target.model)  # raises ModelNotFound
         return target
 
     async def route(self, candidates: list[Candidate], dry_run: bool = False) -> Candidate:
@@ -293,12 +293,12 @@ class Gateway:
         self._check_sizes(target.model, [prompt])
         return await self.call(TokenizeRequest(target, self.view.with_system_prompt(target.model, prompt)))
 
-    async def trial_load(self, deployment: str, request: UnaryRequest[Result]) -> Result:
+    async def trial_load(self, owner: str, request: UnaryRequest[Result]) -> Result:
         """Send a request for weights that are not in the catalog yet, to see whether a replica loads them."""
         # Use a separate queue key, so that a flood for this adapter cannot block its update.
         ticket = Ticket(f"{request.target.model}@", key=self._teams.fair_share_key(current_request().caller))
-        async with self._admit(deployment, ticket, kinds=(request.kind,)) as on_start:
-            return await self._backends[deployment].call(request, on_start)
+        async with self._admit(owner, ticket, kinds=(request.kind,)) as on_start:
+            return await self._backends[owner].call(request, on_start)
 
     async def _ask_router(self, request: GenerateRequest, routing: Routing, dry_run: bool) -> RouteDecision:
         """Classify a request's prompts. Only `when_unavailable: default` lets them pass unclassified."""
@@ -329,15 +329,15 @@ class Gateway:
 
     @asynccontextmanager
     async def _admit(self, name: str, ticket: Ticket, kinds: tuple[str, ...]) -> AsyncIterator[OnStart]:
-        """Check the kind of the model `name`, and hold a slot of its deployment or a place in its queue."""
-        arrival, deployment = time.monotonic(), self.view.deployment_of(name)
-        if (kind := self.config.models[deployment].kind) not in kinds:
+        """Check the kind of the model `name`, and hold a slot of its owner or a place in its queue."""
+        arrival, owner = time.monotonic(), self.view.owner_of(name)
+        if (kind := self.config.models[owner].kind) not in kinds:
             raise InvalidRequest(
                 f"Model '{name}' is of kind '{kind}'; this route needs kind '{kinds[0]}'.", "model"
             )
         if self.view.draining:
             raise ModelUnavailable("The server is stopping.")
-        async with (queue := self.queues[deployment]).admit(ticket):
+        async with (queue := self.queues[owner]).admit(ticket):
 
             def on_start() -> None:
                 queue.start(ticket)

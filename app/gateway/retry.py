@@ -57,15 +57,15 @@ class RetryPolicy:
         meter: Meter,
         suspects: Mapping[str, Suspects],
     ) -> None:
-        self.deployment = view.deployment_of(target.model)
-        self.backend = backends[self.deployment]
+        self.owner = view.owner_of(target.model)
+        self.backend = backends[self.owner]
         self.attempt = 0
         self._requested, self._view, self._registry, self._meter = target, view, registry, meter
         self.pinned: Target | None = None  # once a stream has started
         self._adapter: AdapterFiles | None = None  # of the latest attempt
         self._backoff_s = list(_MISMATCH_BACKOFF_S[:1] if target.fingerprint else _MISMATCH_BACKOFF_S)
         self._losses = self._resume_mismatches = 0
-        self._suspects, self._failed_at = suspects[self.deployment], 0.0
+        self._suspects, self._failed_at = suspects[self.owner], 0.0
         self._is_suspect = self._has_turn = self._has_progressed = False
 
     async def run(self, attempt: Callable[[], AsyncGenerator[Result]]) -> AsyncGenerator[Result]:
@@ -159,7 +159,7 @@ class RetryPolicy:
             if self._is_suspect or self._losses == _MAX_LOSSES:
                 raise error
             self._is_suspect = not self._has_progressed
-            self._meter.add("failovers", model=self.deployment)
+            self._meter.add("failovers", model=self.owner)
         elif self.pinned:
             self._resume_mismatches += 1
             if self._resume_mismatches == _MAX_RESUME_MISMATCHES:

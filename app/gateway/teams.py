@@ -70,7 +70,7 @@ class TeamPolicy:
 
     def isolate(self, context: RequestContext, request: GenerateRequest) -> GenerateRequest:
         """Give a team's request a prefix cache of its own, and no priority over others' requests."""
-        model = self._view.config.models[self._view.deployment_of(request.target.model)]
+        model = self._view.config.models[self._view.owner_of(request.target.model)]
         if context.is_offline and not isinstance(model, RemoteConfig):  # most servers refuse a priority
             request = replace(request, priority=_OFFLINE_PRIORITY)
         elif context.caller.key:

@@ -50,10 +50,10 @@ class Target:
     steering: str | None = field(default=None, compare=False, repr=False)  # what a resumed stream began with
     deployment: str | None = field(default=None, compare=False, repr=False)  # where a resumed stream began
 
-    def check_name(self, deployment: str) -> None:
-        """Raise unless `deployment` is the one that serves this target."""
-        if (self.adapter.base if self.adapter else self.model) != deployment:
-            raise ModelIdentityMismatch(f"This replica serves '{deployment}', not '{self.model}'.")
+    def check_name(self, owner: str) -> None:
+        """Raise unless `owner` is the model that serves this target."""
+        if (self.adapter.base if self.adapter else self.model) != owner:
+            raise ModelIdentityMismatch(f"This replica serves '{owner}', not '{self.model}'.")
 
     def check(self, loaded: str) -> None:
         """Raise if the target expects other weights than the `loaded` fingerprint."""

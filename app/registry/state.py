@@ -11,7 +11,7 @@ from app.registry.catalog import AdapterEntry, Catalog, Version
 from app.registry.changes import Change, SetModel
 from app.registry.storage import StorageClient
 
-RequestCounts = dict[str, tuple[int, int]]  # one ingress replica's running and queued requests, by deployment
+RequestCounts = dict[str, tuple[int, int]]  # one ingress replica's running and queued requests, by model
 Spending = Mapping[tuple[str, str], int]  # what it has charged to rate limits, by a key's digest and the unit
 Phase = Literal["loading", "ready", "sleeping", "failed", "unloading", "unloaded"]
 

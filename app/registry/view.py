@@ -60,11 +60,11 @@ class RegistryView:
         return not (self.draining or {"loading", "failed"} & unserved)
 
     def requests_elsewhere(self, name: str) -> int:
-        """How many requests the other ingress replicas have open with a deployment."""
+        """How many requests the other ingress replicas have open with a model."""
         return sum(sum(counts.get(name, ())) for counts in self._peer_counts)
 
     def total_requests(self, name: str, own: RequestCounts) -> tuple[int, int]:
-        """A deployment's running and queued requests: this ingress replica's `own` plus the others'."""
+        """A model's running and queued requests: this ingress replica's `own` plus the others'."""
         counts = [each.get(name, (0, 0)) for each in (own, *self._peer_counts)]
         running, queued = map(sum, zip(*counts, strict=True))
         if self._peer_counts:  # each of them counts on the same free slots
@@ -94,24 +94,24 @@ class RegistryView:
         adapter = self.catalog.adapter(name)
         return bool(adapter.files) if adapter else name in self.config.models or name in self.catalog.aliases
 
-    def deployment_of(self, name: str) -> str:
-        """The deployment that serves a model or an adapter. Raises ModelNotFound if there is none."""
-        deployment = adapter.base if (adapter := self.catalog.adapter(name)) else name
-        if deployment not in self.states:
+    def owner_of(self, name: str) -> str:
+        """Return an adapter's generator, or a model's own name. Raises ModelNotFound if there is none."""
+        owner = adapter.base if (adapter := self.catalog.adapter(name)) else name
+        if owner not in self.states:
             if versions := self._versions_of(unversioned(name)):
                 raise ModelNotFound(f"There is no model {name[:200]!r}, but there are: {versions}.", "model")
             names = self.names
             more = ", and more in /v1/models" if len(names) > _MAX_NAMES_IN_ERROR else ""
             listed = ", ".join(names[:_MAX_NAMES_IN_ERROR]) + more
             raise ModelNotFound(f"There is no model {name[:200]!r}. The models are: {listed}.", "model")
-        return deployment
+        return owner
 
     def _versions_of(self, name: str) -> str:
         versions = [key for key in self.catalog.adapter_versions if unversioned(key) == name]
         return ", ".join(versions[-_MAX_NAMES_IN_ERROR:])
 
     def info(self, name: str) -> ModelInfo | None:
-        return self.states[self.deployment_of(name)].info
+        return self.states[self.owner_of(name)].info
 
     def fingerprint(self, name: str) -> str | None:
         """The fingerprint of a model or an adapter, from what its replicas last reported."""
@@ -131,7 +131,7 @@ class RegistryView:
 
     def is_down(self, name: str) -> bool:
         """Whether a model has no ready replica, other than because it is scaling up from zero."""
-        state = self.states[self.deployment_of(name)]
+        state = self.states[self.owner_of(name)]
         return state.phase == "loading" and not state.replicas and not state.scales_to_zero
 
     def with_system_prompt(self, name: str, prompt: PromptT) -> PromptT:

@@ -91,7 +91,7 @@ class HostCluster:
             options += [f"--resources={json.dumps({host.name: 1})}"]
         host.run(BIN / "ray", "start", *common, *options, variables=variables)
 
-    def deploy(self, chat: dict[str, Any], shares_state: bool = True) -> None:
+    def deploy(self, chat: dict[str, Any], shares_state: bool = True, **args: Any) -> None:
         """Deploy `chat`. If `state_dir` is not shared, there is also `split`, with a stage on each worker."""
         model = {"kind": "generator", "source": str(self._base), "threads": 1, "kv_cache_gb": 0.01}
         model |= {"adapter_roots": [str(self.shared / "adapters")], "max_queue_wait_s": 120}
@@ -104,7 +104,7 @@ class HostCluster:
         stages = [{"num_cpus": 0.1, "resources": {host.name: 1}} for host in self.workers]
         models = {"chat": model} | ({} if shares_state else {"split": model | {"pipeline_stages": stages}})
         state_dir = (self.shared if shares_state else self._base.parent) / "state"
-        document = serve_file(models, deployments, state_dir=str(state_dir), allow_anonymous=True)
+        document = serve_file(models, deployments, state_dir=str(state_dir), allow_anonymous=True, **args)
         document |= {"http_options": {"host": "0.0.0.0", "port": PORT}}
         arguments = f"{self.head.address}:6379", json.dumps(document)
         self.head.run(sys.executable, "-c", _DEPLOY, *arguments, variables=self._variables)

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.hosts import push
+from benchmarks.hosts import live, push
 from benchmarks.hosts.cluster import HostCluster, write_files
 from benchmarks.hosts.faults import Faults
 from benchmarks.hosts.network import add_bridge, run_isolated
@@ -102,6 +102,7 @@ async def scenario(cluster: HostCluster, count: int, seed: int) -> Figures:
 def main(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--faults", type=int, default=200, help="default: %(default)s")
     parser.add_argument("--push", action="store_true", help="push adapters to hosts that share no state")
+    parser.add_argument("--live", action="store_true", help="change models while they serve")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--folder", type=Path, help="a short path in which to keep the hosts' files and logs")
     parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
@@ -110,8 +111,8 @@ def main(parser: argparse.ArgumentParser) -> None:
         add_bridge()
         cluster = HostCluster(arguments.inside)
         try:
-            if arguments.push:
-                print(describe(push.scenario(cluster)))
+            if arguments.push or arguments.live:
+                print(describe((push if arguments.push else live).scenario(cluster)))
             else:
                 print(describe(asyncio.run(scenario(cluster, arguments.faults, arguments.seed))))
         except BrokenPromise as broken:

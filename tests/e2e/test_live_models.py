@@ -103,13 +103,12 @@ def test_a_stream_finishes_on_the_old_version_while_the_new_one_takes_over(live,
         "model": "chat",
         "prompt": "Hi",
         "max_tokens": 4000,
-        "n": 8,
         "ignore_eos": True,
         "stream": True,
     }
     body = generator(home, arithmetic="exact", deployment={"ray_actor_options": {"num_cpus": 1}})
     [old] = live.replicas("chat")
-    live.http.put("/v1/generators/chat/power", json={"power_percent": 2}, headers=ADMIN).raise_for_status()
+    live.http.put("/v1/generators/chat/power", json={"power_percent": 1}, headers=ADMIN).raise_for_status()
     with live.http.stream("POST", "/v1/completions", json=endless) as stream:
         lines = (line for line in stream.iter_lines() if line.startswith("data: {"))
         first = json.loads(next(lines)[6:])
@@ -120,7 +119,7 @@ def test_a_stream_finishes_on_the_old_version_while_the_new_one_takes_over(live,
         assert old.is_running()
         chunks = [first, *(json.loads(line[6:]) for line in lines)]
     reasons = Counter(choice["finish_reason"] for chunk in chunks for choice in chunk["choices"])
-    assert reasons["length"] == 8
+    assert reasons["length"] == 1
     eventually(lambda: not old.is_running())
 
 

@@ -39,7 +39,7 @@ class Flaky:
 
 
 async def events_of(backend, asked, turn, timeout=None):
-    view = Mock(deployment_of=lambda name: "base", with_weights=lambda target, check_fingerprint: target)
+    view = Mock(owner_of=lambda name: "base", with_weights=lambda target, check_fingerprint: target)
     view.with_system_prompt = lambda name, prompt: prompt
     retry = RetryPolicy(asked.target, {"base": backend}, view, AsyncMock(), Meter(), {"base": turn})
     config = BackendConfig(source="x", max_queue_wait_s=timeout or 0)

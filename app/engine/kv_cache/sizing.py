@@ -6,7 +6,7 @@ from app.config import GeneratorConfig
 from app.engine.kv_cache.manager import KVCacheManager
 from app.engine.kv_cache.recurrent import RecurrentStates
 from app.engine.kv_cache.sliding_window import SlidingWindowBlocks
-from app.engine.model_runner import ModelSpec
+from app.engine.model_runner import DecoderSpec
 from app.errors import LoadError
 
 WORKSPACE_FRACTION, MIN_WORKSPACE_GB = 0.1, 0.5  # of free GPU memory, kept for activations and CUDA graphs
@@ -28,7 +28,7 @@ class CachePlan(NamedTuple):
     warnings: tuple[str, ...] = ()
 
 
-def kv_cache_gb(config: GeneratorConfig, spec: ModelSpec, context_bytes: int) -> float:
+def kv_cache_gb(config: GeneratorConfig, spec: DecoderSpec, context_bytes: int) -> float:
     """Return the size of the KV cache, given the size of one whole context.
 
     Unless it is configured, it takes all that a share of a GPU has room for, or else a part of the device.
@@ -47,7 +47,7 @@ def kv_cache_gb(config: GeneratorConfig, spec: ModelSpec, context_bytes: int) ->
     return size
 
 
-def _shared_memory_gb(spec: ModelSpec, context_bytes: int) -> float:
+def _shared_memory_gb(spec: DecoderSpec, context_bytes: int) -> float:
     context = context_bytes * (2 if spec.state_bytes else 1) / 2**30  # recurrent states take up to half
     memory = spec.memory_bytes / 2**30
     usual = min(max(USUAL_CONTEXTS * context, MIN_USUAL_GB), USUAL_SHARE * memory)
@@ -55,7 +55,7 @@ def _shared_memory_gb(spec: ModelSpec, context_bytes: int) -> float:
 
 
 def plan_cache(
-    spec: ModelSpec, gb: float, draft_bytes_per_token: int, max_chunk: int, max_in_flight: int, max_len: int
+    spec: DecoderSpec, gb: float, draft_bytes_per_token: int, max_chunk: int, max_in_flight: int, max_len: int
 ) -> CachePlan:
     """Share out `gb`. A sequence has up to `max_len` tokens, and up to `max_chunk` in each batch."""
     size, budget = spec.block_size, int(gb * 2**30)
@@ -80,7 +80,7 @@ def plan_cache(
     return CachePlan(KVCacheManager(num_blocks, size, group), num_window_blocks)
 
 
-def _with_states(spec: ModelSpec, gb: float, block_bytes: int) -> CachePlan:
+def _with_states(spec: DecoderSpec, gb: float, block_bytes: int) -> CachePlan:
     """Give recurrent states up to half of the memory."""
     budget = int(gb * 2**30)
     num_states = min(MAX_STATES, budget // 2 // spec.state_bytes)

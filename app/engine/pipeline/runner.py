@@ -14,7 +14,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from app.config import GeneratorConfig, StageConfig, name_layers
-from app.engine.model_runner import LogitsFuture, ModelSpec
+from app.engine.model_runner import DecoderSpec, LogitsFuture
 from app.engine.pipeline.executor import Result, StageExecutor
 from app.engine.pipeline.stage import PipelineStage, StageInput
 from app.errors import LoadError
@@ -131,7 +131,7 @@ def _split_layers(model: PreTrainedConfig, stages: list[StageConfig]) -> list[ra
     return [range(start, end) for start, end in pairwise(bounds)]
 
 
-def _merge_specs(by_layers: dict[str, ModelSpec]) -> ModelSpec:
+def _merge_specs(by_layers: dict[str, DecoderSpec]) -> DecoderSpec:
     """Return the spec of the whole model, given those of its stages."""
     specs = list(by_layers.values())
     mixed_dtype = ", ".join(f"{spec.dtype} in layers {layers}" for layers, spec in by_layers.items())

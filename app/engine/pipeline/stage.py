@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from app import sources
 from app.config import GeneratorConfig
-from app.engine.model_runner import ModelSpec, add_steering
+from app.engine.model_runner import DecoderSpec, add_steering
 from app.errors import ModelFault, OutOfMemory, RoundhouseError
 from app.kernels.interface import Span
 from app.kernels.memory import trim_heap, weight_nbytes
@@ -43,7 +43,7 @@ class StageInput:
 class StageInfo:
     """What a stage reports once it has loaded its layers."""
 
-    spec: ModelSpec
+    spec: DecoderSpec
     checkpoint_fingerprint: str  # of the files that it found on its own node
     weight_bytes: int
 
@@ -56,7 +56,7 @@ class PipelineStage:
         self._decoder = decoder = load_native_decoder(
             folder, kernels, layers, LoadOptions.from_config(config)
         )
-        spec = ModelSpec.from_decoder(decoder)
+        spec = DecoderSpec.from_decoder(decoder)
         self.info = StageInfo(spec, checkpoint_fingerprint(folder), weight_nbytes(decoder.modules))
         self.adapters: dict[int, LoRAWeights] = {}  # by adapter id
         self._block_ratio = 1  # this stage's KV blocks in one of the pipeline's, which may be larger

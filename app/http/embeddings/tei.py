@@ -122,7 +122,7 @@ async def info(gateway: GatewayDep, model: str | None = None) -> Json:
     if (name := model or next(first, None)) is None:
         raise ModelNotFound("This server has no embedder, reranker or router.", "model")
     served = gateway.describe((await gateway.resolve(Target(name))).model)
-    name, config = served.deployment, served.config
+    name, config = served.owner, served.config
     if config.role == "generator":
         raise InvalidRequest(f"Model '{name}' is a generator. /v1/models describes it.", "model")
     if served.info is None:
