@@ -4,7 +4,6 @@ import asyncio
 from collections import deque
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 from app.engine.engine_thread import EngineThread
 from app.engine.input_processor import TokenizedPrompt, make_engine_request, prompt_outputs
@@ -12,7 +11,7 @@ from app.engine.request import EngineRequest
 from app.engine.served_model import ServedModel
 from app.errors import RoundhouseError
 from app.messages import Delta, GenerateRequest, Started
-from app.text.output_processor import OutputEvent, PromptOutputs
+from app.text.output_processor import ChoiceScheduled, OutputEvent, PromptOutputs
 
 MAX_RUNNING_CHOICES = 8  # of one request, so that it cannot fill the batch
 
@@ -62,7 +61,7 @@ class ParentRequest:
         self._waiting = deque(choice for choice in range(len(prompts) * request.n) if choice not in finished)
         self.running: dict[int, EngineRequest] = {}
         self._events = asyncio.Queue[OutputEvent]()
-        self._send = partial(outputs.add, asyncio.get_running_loop(), self._events)
+        self._outputs, self._loop = outputs, asyncio.get_running_loop()
         self._started = False
         self._cached_tokens: dict[int, int] = {}  # by choice, until its first delta reports them
         self._prompt_outputs: dict[int, PromptOutputs] = {}  # by the prompt's index
@@ -116,6 +115,13 @@ class ParentRequest:
             # Usage counts each prompt's cache hit once: for its first choice, and not again after a failover.
             if event.choice % self._request.n == 0 and event.choice not in self._request.attempt.progress:
                 self._cached_tokens[event.choice] = event.cached_tokens
+
+    def _send(self, event: OutputEvent) -> None:
+        self._outputs.add(self._loop, self._events, event)
+        # Under overload, requests start just before their queue timeout. Unless the ingress hears of the
+        # start before the step, the timeout would cancel the request and waste its prefill.
+        if self._request.attempt.is_overloaded and isinstance(event, ChoiceScheduled):
+            self._outputs.flush()
 
     def abort(self) -> None:
         """Remove the unfinished choices from the engine core."""
