@@ -26,9 +26,13 @@ SHAPE = {
 
 def save_decoder(folder, architecture="llama", dtype=torch.float32, seed=0, **overrides):
     """A random decoder with SmolLM2's tokenizer and chat template."""
-    vocab_size, files = _tokenizer_files()
-    save_weights(folder, architecture, dtype, seed, **{"vocab_size": vocab_size} | overrides)
-    for name, content in files.items():
+    save_weights(folder, architecture, dtype, seed, **{"vocab_size": _tokenizer_files()[0]} | overrides)
+    return add_tokenizer(folder)
+
+
+def add_tokenizer(folder):
+    """Save SmolLM2's tokenizer and chat template in a model's folder."""
+    for name, content in _tokenizer_files()[1].items():
         Path(folder, name).write_bytes(content)
     return folder
 

@@ -19,18 +19,18 @@ def _once(key, build):
 
 @pytest.fixture(scope="module", autouse=True)
 def tokenizer_cache():
-    load, byte_vocabulary = SavedTokenizer._load_with_transformers, vocabulary.ByteVocabulary
+    load, byte_vocabulary = SavedTokenizer.load, vocabulary.ByteVocabulary
 
     def load_once(saved, default_config):
-        if "tokenizer.json" not in saved.files:  # then the caller changes the result
-            return load(saved, default_config)
-        return _once(fingerprint_by_name(saved.files, default_config), lambda: load(saved, default_config))
+        key = fingerprint_by_name(saved.files, default_config)
+        backend, named_tokens = _once(key, lambda: load(saved, default_config))
+        return backend, dict(named_tokens)
 
     def byte_vocabulary_once(backend, size, marker_tokens):
         key = backend.to_str(), backend.encode_special_tokens, size, marker_tokens
         return _once(key, lambda: byte_vocabulary(backend, size, marker_tokens))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(SavedTokenizer, "_load_with_transformers", load_once)
+        patch.setattr(SavedTokenizer, "load", load_once)
         patch.setattr(vocabulary, "ByteVocabulary", byte_vocabulary_once)
         yield

@@ -12,7 +12,7 @@ import torch
 from tests.kernels.triton_device import DEVICE, DTYPES  # isort: skip (it skips the module where there is no Triton)
 
 from app.config import GeneratorConfig
-from app.kernels.cuda import CudaKernels, attention, elementwise, graphs, selfcheck
+from app.kernels.cuda import CudaKernels, attention, graphs, selfcheck
 from app.kernels.cuda.metadata import BUCKETS, CudaMetadata, max_table_size
 from app.kernels.cuda.quantized import CudaMatrix
 from app.kernels.interface import NO_STATE, AttentionSpec, LoRALayerWeights, RoutingSpec, ScanSpec, Span
@@ -203,8 +203,13 @@ def test_a_failed_capture_leaves_the_kernels_and_a_warning(cuda, monkeypatch):
 
 @pytest.mark.parametrize("factor", [1.01, torch.nan])
 def test_a_kernel_that_disagrees_falls_back_loudly(monkeypatch, factor):
-    glu = elementwise.glu
-    monkeypatch.setattr(elementwise, "glu", lambda *args: glu(*args) * factor)
+    class WrongGlu(ReferenceKernels):  # the other kernels are slow in the interpreter, and are checked above
+        name = "triton"
+
+        def glu(self, *args):
+            return CudaKernels.glu(self, *args) * factor
+
+    monkeypatch.setattr("app.kernels.cuda.CudaKernels", WrongGlu)
     kernels = kernels_for(TRITON, 1, SMALL)
     assert kernels.name == "torch"
     assert "fell back" in kernels.warnings[0] and "glu" in kernels.warnings[0]

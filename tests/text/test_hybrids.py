@@ -3,12 +3,11 @@
 from functools import cache, partial
 
 import pytest
-from transformers import AutoTokenizer
 
 from app.errors import LoadError
 from app.kernels.cpu.backend import CpuKernels
 from app.messages import Attempt, Progress
-from tests.checkpoints import SMOLLM, save_adapter
+from tests.checkpoints import add_tokenizer, save_adapter
 from tests.models.families import RECURRENT, save_family
 from tests.models.parity import expected
 from tests.text.asking import PROMPT, alone, request, together
@@ -22,9 +21,9 @@ TIGHT_CACHE_BYTES = {"qwen3.5": {16: 140_000, 32: 150_000}, "gpt-oss": {16: 56_0
 
 class Model:
     def __init__(self, folder, family):
-        tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
-        self.base = save_family(folder / "base", family, vocab_size=len(tokenizer), tie_word_embeddings=False)
-        tokenizer.save_pretrained(self.base)
+        self.base = add_tokenizer(
+            save_family(folder / "base", family, vocab_size=3001, tie_word_embeddings=False)
+        )
         self.adapters = {"a": save_adapter(folder / "a", self.base)}
         self._checked = {}
 
