@@ -15,7 +15,7 @@ class Models(AdminService):
         catalog = self._view.catalog
         models = {
             name: {
-                "config": spec.body,
+                "config": spec.public_body,
                 "origin": "live" if name in catalog.live_models else "config",
                 "etag": model_etag(catalog, name),
             }

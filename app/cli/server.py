@@ -79,7 +79,7 @@ async def _drain(registries: list[ControllerClient]) -> None:
     with suppress(ModelUnavailable, TimeoutError):  # without the registry, open requests cannot be counted
         while True:
             async with asyncio.timeout(10):
-                if not sum([await registry.drain() for registry in registries]):
+                if not any([await registry.drain() for registry in registries]):
                     return
             await asyncio.sleep(_POLL_S)
 

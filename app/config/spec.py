@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Annotated, Any, Self
 
@@ -14,6 +14,7 @@ from app.config.generator import GeneratorConfig
 from app.errors import InvalidRequest
 
 Body = dict[str, Any]  # a model's config, with Ray's keys under "deployment"
+HIDDEN = "(as in the server's config)"
 # Ray's keys that Serve can change without restarting a replica.
 SCALING_KEYS = ("num_replicas", "autoscaling_config", "max_ongoing_requests", "max_queued_requests")
 # The keys of a model that a change can set without loading it again.
@@ -48,6 +49,20 @@ class ModelSpec:
         """The keys that differ from their defaults."""
         keys = self.config.model_dump(mode="json", exclude_defaults=True)
         return {"kind": self.config.kind} | keys | {"deployment": self.options}
+
+    @property
+    def public_body(self) -> Body:
+        """The body without its `runtime_env`, which may hold secrets."""
+        return self.with_runtime_env(HIDDEN).body if self.runtime_env else self.body
+
+    @property
+    def runtime_env(self) -> Any:
+        actor = self.options.get("ray_actor_options")
+        return actor.get("runtime_env") if isinstance(actor, dict) else None
+
+    def with_runtime_env(self, runtime_env: Any) -> Self:
+        actor = self.options["ray_actor_options"] | {"runtime_env": runtime_env}
+        return replace(self, options=self.options | {"ray_actor_options": actor})
 
     @property
     def scaling(self) -> dict[str, Any]:

@@ -71,6 +71,9 @@ class Cluster(Protocol):
     def check_options(self, spec: ModelSpec) -> None:
         """Raise an InvalidRequest unless Ray accepts the spec's options."""
 
+    async def prefetch(self, spec: ModelSpec) -> None:
+        """Download a model's files, if it is certain which node will need them."""
+
     async def room_for(self, spec: ModelSpec, old: ModelSpec | None, old_replicas: int) -> Room:
         """Find room for a spec, or raise. A DependencyConflict means that other models have the room."""
 

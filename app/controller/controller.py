@@ -24,7 +24,7 @@ from app.registry.catalog import AdapterEntry, Version
 from app.registry.changes import AddVersion, Change, RevokeKey, SetLoaded, SetModel, SetPower, SetVersion
 from app.registry.models import ConfiguredModels
 from app.registry.rpc import Client, remote
-from app.registry.state import IngressReport, ModelPlan, RegistrySnapshot
+from app.registry.state import UNAVAILABLE_PHASES, IngressReport, ModelPlan, RegistrySnapshot
 from app.registry.storage import StorageReport
 from app.registry.store import CatalogStore
 
@@ -63,9 +63,9 @@ class Controller:
         self._meter = Meter()
         self._alias_figures = AliasFigures(self._meter, folder.path, self._store.catalog.aliases)
         self._reports, self._polls = ReportTracker(self._meter), PollTracker(_REPLICA_TIMEOUT_S)
-        self._deployer = Deployer(cluster, self._store, self._reports)
+        self._deployer = Deployer(cluster, self._store, self._reports, self._polls.may_use)
         self._model_locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
-        self._rollouts: dict[str, asyncio.Timeout] = {}  # by model. Expiring one abandons it
+        self._abandon: dict[str, asyncio.Timeout] = {}  # by model. Expiring one ends its rollout
         self._threads = ThreadPoolExecutor(32)  # adapters may have to be downloaded
         self._background: dict[Callable[[], Awaitable[None]], asyncio.Future[None]] = {}
         self._draining_since: float | None = None
@@ -74,7 +74,7 @@ class Controller:
     async def start(self) -> None:
         """Deploy the live changes, before Serve can call the application ready without them."""
         await self._refresh()
-        await self._reconcile()
+        await self._deployer.reconcile()
 
     # For model replicas
 
@@ -103,7 +103,7 @@ class Controller:
         self._meter.merge(samples)
         self._cluster.heard_from(ingress)
         await self._refresh()
-        for work in (self._reconcile, self._scan_and_sleep):
+        for work in (self._deployer.reconcile, self._scan_and_sleep):
             if work not in self._background or self._background[work].done():
                 self._background[work] = asyncio.ensure_future(work())
         catalog = self._store.catalog
@@ -136,9 +136,11 @@ class Controller:
     async def plan_model(self, name: str, body: Body, etag: str | None) -> ModelPlan:
         """Check a model's new config. A model that has failed or was unloaded is loaded in any case."""
         state = self._deployer.states(self._store.catalog).get(name)
-        is_down = state is not None and state.phase in ("failed", "unloading", "unloaded")
-        change = SetModel(name, None, reload=is_down, etag=etag)
-        return await self._in_thread(plan_model, self._store, change, body, self._cluster.check_options)
+        if self._model_locks[name].locked():
+            raise Conflict(f"Another change to '{name}' is loading. Wait, or remove or unload the model.")
+        reload = state is not None and state.phase in UNAVAILABLE_PHASES
+        check_options = self._cluster.check_options
+        return await self._in_thread(plan_model, self._store, name, body, check_options, etag, reload)
 
     async def change(self, ingress: str, change: Change) -> None:
         """Apply a change, and wait until the replicas that it affects have it. The caller polls next."""
@@ -169,20 +171,17 @@ class Controller:
         await self._scan_catalog()
         return self._store.catalog.warnings
 
-    async def drain(self) -> int:
-        """Have every ingress replica refuse new work. Returns 0 once all requests are over and saved."""
-        self._draining_since = self._draining_since or time.monotonic()
-        notified_by = self._draining_since + REPORT_PERIOD_S
-        polls, now = self._polls.recent().values(), time.monotonic()
-        requests = sum(
-            max(poll.time < notified_by, sum(map(sum, poll.report.counts.values()))) for poll in polls
-        )
+    async def drain(self) -> bool:
+        """Have every ingress replica refuse new work, and return whether any is still busy."""
+        now, polls = time.monotonic(), self._polls.recent().values()
+        self._draining_since = since = self._draining_since or now
+        has_requests = any(any(map(any, poll.report.counts.values())) for poll in polls)
+        may_take_requests = any(poll.time < since + REPORT_PERIOD_S for poll in polls)
         await self._alias_figures.save()
-        if requests:
+        if has_requests or may_take_requests:
             self._save_deadline = now + _REPLICA_TIMEOUT_S  # a full disk must not keep the server running
-        return requests or (
-            now < self._save_deadline and any(poll.report.has_unsaved_records for poll in polls)
-        )
+            return True
+        return now < self._save_deadline and any(poll.report.has_unsaved_records for poll in polls)
 
     def _model_changed_by(self, change: Change) -> str | None:
         """Return the model that may need another deployment after a change."""
@@ -199,10 +198,10 @@ class Controller:
         A model's changes run one at a time. Removing or unloading it abandons one that is still loading.
         """
         match change:
-            case SetModel(spec=None) | SetLoaded(loaded=False) if model in self._rollouts:
+            case SetModel(spec=None) | SetLoaded(loaded=False) if model in self._abandon:
                 if is_served := model in self._store.catalog.specs:
                     await self._in_thread(self._store.preview, change)  # it may be refused
-                if loading := self._rollouts.pop(model, None):
+                if loading := self._abandon.pop(model, None):
                     loading.reschedule(0)
                 if loading and not is_served:
                     return
@@ -210,16 +209,16 @@ class Controller:
             catalog = await self._in_thread(self._store.preview, change)
             try:
                 async with (
-                    asyncio.timeout(None) as self._rollouts[model],
+                    asyncio.timeout(None) as self._abandon[model],
                     self._deployer.rollout(model, catalog),
                 ):
-                    self._rollouts.pop(model, None)
+                    self._abandon.pop(model, None)
                     await asyncio.to_thread(self._store.apply, change)
             except TimeoutError:
                 raise Conflict(f"'{model}' was removed or unloaded while this change was loading.") from None
             finally:
-                self._rollouts.pop(model, None)
-        await self._reconcile()
+                self._abandon.pop(model, None)
+        await self._deployer.reconcile()
 
     def _has_propagated(self, caller: str, change: Change) -> bool:
         catalog = self._store.catalog
@@ -236,9 +235,6 @@ class Controller:
         await self._deployer.refresh()
         ingress = self._deployer.statuses.get(INGRESS)
         self._polls.running = ingress.running if ingress else set()
-
-    async def _reconcile(self) -> None:
-        await self._deployer.reconcile(self._polls.may_use)
 
     async def _scan_and_sleep(self) -> None:
         """Scan storage and the watched folders, and then sleep so long that this takes 2% of a core."""

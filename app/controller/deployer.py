@@ -8,7 +8,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,6 +25,7 @@ from app.registry.store import CatalogStore
 logger = logging.getLogger("ray.serve")
 POLL_S = 0.25
 _MAX_TRIED_ADAPTERS = 16
+_PAUSED_STREAMS_S = 30  # for which they delay a version that has no room. They may never get a slot again
 
 
 @dataclass
@@ -39,7 +40,10 @@ class _Rollout:
 class Deployer:
     """Keeps Serve's deployments in line with the catalog."""
 
-    def __init__(self, cluster: Cluster, store: CatalogStore, reports: ReportTracker) -> None:
+    def __init__(
+        self, cluster: Cluster, store: CatalogStore, reports: ReportTracker, is_in_use: Callable[[str], bool]
+    ) -> None:
+        self._is_in_use = is_in_use  # whether an ingress replica may need a deployment
         self.statuses: dict[str, DeploymentStatus] = {}
         self._cluster, self._store, self._reports = cluster, store, reports
         self._rollouts: dict[str, _Rollout] = {}  # by model
@@ -49,6 +53,7 @@ class Deployer:
         self._deleted: set[str] = set()
         self._deployed_at: float | None = None
         self._lock = asyncio.Lock()
+        self._room_lock = asyncio.Lock()  # so that no other change takes the room that one has found or made
 
     async def refresh(self) -> None:
         """Fetch the status of the deployments, and the config's `deployments` if it was applied again."""
@@ -100,14 +105,14 @@ class Deployer:
             )
         return states
 
-    async def reconcile(self, is_in_use: Callable[[str], bool]) -> None:
+    async def reconcile(self) -> None:
         """Add the deployments that are missing, update their scaling, and delete those that are not used."""
         async with self._lock:
             catalog, configured = self._store.catalog, self._store.configured.specs
             serving = {model: self.serving(model) for model in catalog.specs}
             loading = {rollout.deployment for rollout in self._rollouts.values()}
             for deployment in (self.statuses.keys() | self._scaling.keys()) - self._wanted():
-                if not is_in_use(deployment) and deployment not in self._wanted():  # we may have waited
+                if not self._is_in_use(deployment) and deployment not in self._wanted():  # we may have waited
                     await self._delete(deployment)
             for model, name in serving.items():
                 spec, as_built = catalog.specs[model], configured[model].scaling if name == model else None
@@ -130,8 +135,14 @@ class Deployer:
         new_adapters = catalog.new_adapters(self._store.catalog).values()
         tried = [each.files for each in new_adapters if each.files][:_MAX_TRIED_ADAPTERS]
         rollout = self._rollouts[model] = _Rollout(new, catalog.preloaded(model) + tried)
+        room_lock = AsyncExitStack()
         try:
+            if old:  # it may have to stop first, and its requests should not wait for a download
+                await self._cluster.prefetch(catalog.specs[model])
+            await room_lock.enter_async_context(self._room_lock)
             replicas = await self._start(model, rollout, old, catalog)
+            if not rollout.stops_old_first:
+                await room_lock.aclose()
             await self._wait_until_loaded(model, new, replicas, catalog)
             self._check_adapters(new, tried)
             yield
@@ -149,6 +160,7 @@ class Deployer:
             raise
         finally:
             del self._rollouts[model]
+            await room_lock.aclose()
 
     async def _start(self, model: str, rollout: _Rollout, old: str | None, catalog: Catalog) -> int:
         """Deploy a new version, and return how many of its replicas must have loaded before it takes over."""
@@ -158,12 +170,19 @@ class Deployer:
         if old and room.fits_instead and not (room.beside and has_memory):
             logger.warning("There is no room for two versions of '%s', so its requests will wait.", model)
             rollout.stops_old_first = True
-            async with self._lock:
-                await self._delete(old)
-            while self._reports.of(old):
-                await asyncio.sleep(POLL_S)
+            await self._stop(old)
         await self._deploy(rollout.deployment, model, catalog, max(1, old_replicas))
         return 1 if rollout.stops_old_first else max(1, room.beside)
+
+    async def _stop(self, deployment: str) -> None:
+        """Delete a deployment that takes no new requests, and wait until its replicas have drained."""
+        deadline = time.monotonic() + _PAUSED_STREAMS_S
+        while self._is_in_use(deployment) and time.monotonic() < deadline:
+            await asyncio.sleep(POLL_S)
+        async with self._lock:
+            await self._delete(deployment)
+        while self._reports.of(deployment):
+            await asyncio.sleep(POLL_S)
 
     async def _find_room(self, model: str, spec: ModelSpec, old_replicas: int) -> Room:
         """Find room for a new version. If it is lacking, wait for any replicas that are being stopped."""

@@ -86,13 +86,12 @@ class RayCluster:
         except (TypeError, ValueError) as error:
             raise InvalidRequest(f"deployment: {error}", "deployment") from None
 
-    async def room_for(self, spec: ModelSpec, old: ModelSpec | None, old_replicas: int) -> Room:
-        nodes = await asyncio.to_thread(_nodes)
-        room = nodes.room_for(spec, old, old_replicas)
-        # The old version may have to stop first, and its requests should not wait for a download.
-        if old and len(nodes.total) == 1 and not spec.pushed_folder:
+    async def prefetch(self, spec: ModelSpec) -> None:
+        if len((await asyncio.to_thread(_nodes)).total) == 1 and not spec.pushed_folder:
             await asyncio.to_thread(_fetch, spec)
-        return room
+
+    async def room_for(self, spec: ModelSpec, old: ModelSpec | None, old_replicas: int) -> Room:
+        return (await asyncio.to_thread(_nodes)).room_for(spec, old, old_replicas)
 
     async def deploy(self, deployment: str, spec: ModelSpec, min_replicas: int = 0) -> None:
         spec = (await asyncio.to_thread(_nodes)).sharing_cpus(spec)

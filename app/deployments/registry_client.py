@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from contextvars import Context
 from typing import Any
 
@@ -13,12 +13,14 @@ from ray.serve.handle import DeploymentHandle
 from app.controller.controller import REPORT_PERIOD_S, ControllerClient
 from app.errors import ModelUnavailable, RoundhouseError
 from app.gateway.turns import Turns
+from app.registry.changes import SetLoaded, SetModel
 from app.registry.keys import Caller
 from app.registry.storage import StorageClient
 
 logger = logging.getLogger("ray.serve")
 POLL_TIMEOUT_S = 3.0
 _POLL_STEPS = 30
+_LOAD_GRACE_S = 30  # a model that loads can slow the controller down, which then still makes the change
 _CALLS_PER_CALLER, _CALLS_OF_ALL_CALLERS = 4, 16  # which leaves half of storage's threads to the rest
 _POLLS = ("snapshot", "report")  # the controller answers these at once, so they show whether it is up
 
@@ -47,13 +49,16 @@ class RegistryConnection:
         self._handle, self._get_caller = handle, get_caller
         self._storage_actor: Any = None
         self._is_down = False
-        self._timeouts: set[asyncio.Timeout] = set()  # of the calls in flight
+        self._timeouts: dict[asyncio.Timeout, float] = {}  # of the calls in flight, each with its grace
         self._turns = Turns(_CALLS_PER_CALLER, _CALLS_OF_ALL_CALLERS)
         self._admin_turns = Turns(2 * _CALLS_PER_CALLER)
 
     async def _call_controller(self, method: str, *args: Any) -> Any:
         send = lambda: self._handle.call.remote(method, *args)  # noqa: E731
-        return await (self._poll(send) if method in _POLLS else self._call(send))
+        if method in _POLLS:
+            return await self._poll(send)
+        loads_model = any(isinstance(each, SetModel | SetLoaded) for each in args)
+        return await self._call(send, _LOAD_GRACE_S if loads_model else 0)
 
     async def _in_turn(self, *args: Any) -> Any:
         """Call storage in the caller's turn, so that one key's flood delays no other key.
@@ -83,24 +88,27 @@ class RegistryConnection:
             result = await _result_of(send, own_timeout)
         except ModelUnavailable:
             self._is_down, self._storage_actor = True, None
-            for timeout in self._timeouts:
-                with suppress(RuntimeError):  # it has expired already
-                    timeout.reschedule(0)
+            for timeout, grace_s in self._timeouts.items():
+                if timeout.when() is None:
+                    timeout.reschedule(asyncio.get_running_loop().time() + grace_s)
             raise
         finally:
             watchdog.cancel()
         self._is_down = False
+        for timeout, grace_s in self._timeouts.items():
+            if grace_s and not timeout.expired():
+                timeout.reschedule(None)
         return result
 
-    async def _call(self, send: Callable[[], Awaitable[Any]]) -> Any:
-        """Wait for a call's result until a poll fails. Files and models can take very long."""
+    async def _call(self, send: Callable[[], Awaitable[Any]], grace_s: float = 0) -> Any:
+        """Wait for a call's result until polls have failed for `grace_s`. Files and models can take long."""
         if self._is_down:
             raise _unavailable()
-        self._timeouts.add(timeout := asyncio.timeout(None))
+        self._timeouts[timeout := asyncio.timeout(None)] = grace_s
         try:
             return await _result_of(send, timeout)
         finally:
-            self._timeouts.remove(timeout)
+            del self._timeouts[timeout]
 
 
 async def _result_of(send: Callable[[], Awaitable[Any]], timeout: asyncio.Timeout) -> Any:

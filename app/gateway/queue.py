@@ -17,12 +17,11 @@ from dataclasses import dataclass, field
 
 from app.config import GeneratorConfig, QueueConfig, name_layers
 from app.errors import ModelNotFound, ModelUnavailable, Overloaded, QueueTimeout, RoundhouseError
-from app.registry.state import ModelState
+from app.registry.state import UNAVAILABLE_PHASES, ModelState
 
 PAUSE_AFTER_S = 1.0  # a slot often comes free by itself, and a paused generation must be prefilled again
 OFFLINE_SHARE = 0.25  # of the free slots while there are live requests, because larger steps are slower
 LIVE_MEMORY_S = 2.0  # so that offline requests do not fill the gap between one client's requests
-_UNAVAILABLE_PHASES = ("failed", "unloading", "unloaded")
 
 
 @dataclass(eq=False)
@@ -119,7 +118,7 @@ class RequestQueue:
     @asynccontextmanager
     async def admit(self, ticket: Ticket) -> AsyncIterator[None]:
         """Admit a request or raise, and wait for a slot. The block times out unless it calls `start`."""
-        if self._state.phase in _UNAVAILABLE_PHASES:
+        if self._state.phase in UNAVAILABLE_PHASES:
             raise self._timeout_error()
         if not ticket.is_offline:
             self._make_room(ticket)
@@ -258,7 +257,7 @@ class RequestQueue:
     @property
     def _timeout(self) -> tuple[str, float | None]:
         """The name and the seconds of the timeout that applies now. None is no limit."""
-        if self._state.phase in _UNAVAILABLE_PHASES:
+        if self._state.phase in UNAVAILABLE_PHASES:
             return "unavailable", 0
         if self._state.phase == "ready":
             return "max_queue_wait_s", self.config.max_queue_wait_s or None
@@ -278,7 +277,7 @@ class RequestQueue:
     def _timeout_error(self) -> RoundhouseError:
         if self._state.phase == "failed":
             return ModelUnavailable(f"Model '{self._name}' failed to load: {self._state.error}")
-        if self._state.phase in _UNAVAILABLE_PHASES:
+        if self._state.phase in UNAVAILABLE_PHASES:
             return ModelUnavailable(f"Model '{self._name}' was unloaded. /v1/load_model brings it back.")
         setting, seconds = self._timeout
         if note := self.missing_layers_note():

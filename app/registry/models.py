@@ -7,9 +7,11 @@ from typing import Any, Self
 
 from app.config import Config, GeneratorConfig
 from app.config.spec import Body, ModelSpec
+from app.errors import Forbidden
 from app.registry.adapter_folders import DiscoveredAdapters
 from app.registry.bases import BaseModels
 from app.registry.saved_state import LiveModel
+from app.registry.trust import check_trusted
 
 
 class ConfiguredModels:
@@ -35,7 +37,17 @@ class ConfiguredModels:
 
     def in_force(self, changes: Mapping[str, LiveModel]) -> dict[str, LiveModel]:
         """Return the changes that the config has not overtaken."""
-        return {name: change for name, change in changes.items() if change.replaces == self.entry(name)}
+        return {name: change for name, change in changes.items() if not self.why_overtaken(name, change)}
+
+    def why_overtaken(self, name: str, change: LiveModel) -> str | None:
+        if change.replaces != self.entry(name):
+            return "its entry in the config has changed since."
+        try:
+            if change.body:
+                check_trusted(ModelSpec.parse(change.body), self.config, self.specs)
+        except Forbidden as error:
+            return f"the config no longer allows it. {error.message}"
+        return None
 
 
 class ServedModels:
@@ -57,7 +69,7 @@ class ServedModels:
         self.bases = BaseModels(self.generators)
 
     def with_changes(self, changes: Mapping[str, LiveModel]) -> Self:
-        is_same = self.configured.in_force(changes) == self.changes
+        is_same = changes == self.changes or self.configured.in_force(changes) == self.changes
         return self if is_same else type(self)(self.configured, changes, self)
 
     @cached_property

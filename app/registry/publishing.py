@@ -71,7 +71,7 @@ def build_catalog(models: ServedModels, saved: SavedState, files: VersionStore) 
         config=config,
         specs=specs,
         live_models=frozenset(models.changes),
-        removed_models={n: each.body for n, each in models.configured.specs.items() if n not in specs},
+        removed_models={n: each.public_body for n, each in models.configured.specs.items() if n not in specs},
     )
 
 

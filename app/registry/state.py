@@ -14,6 +14,7 @@ from app.registry.storage import StorageClient
 RequestCounts = dict[str, tuple[int, int]]  # one ingress replica's running and queued requests, by model
 Spending = Mapping[tuple[str, str], int]  # what it has charged to rate limits, by a key's digest and the unit
 Phase = Literal["loading", "ready", "sleeping", "failed", "unloading", "unloaded"]
+UNAVAILABLE_PHASES = ("failed", "unloading", "unloaded")  # in these, no request waits for the model
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,7 @@ class CatalogStore:
             self._models = models = ServedModels(configured, saved.models, self._models)
             overtaken = {name: each for name, each in saved.models.items() if name not in models.changes}
             self._overtaken += [
-                f"The live change to '{name}' was dropped, because its entry in the config has changed since."
+                f"The live change to '{name}' was dropped, because {configured.why_overtaken(name, change)}"
                 for name, change in overtaken.items()
                 if change.body != configured.entry(name)
             ]

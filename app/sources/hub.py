@@ -36,6 +36,7 @@ class _HubApi(huggingface_hub.HfApi):
 
 def resolve(repo: str, revision: str | None) -> str:
     """Return the commit that a revision points to, or the cached one if the hub will not say."""
+    _check_not_paths(revision or "")
     look_up = partial(_HubApi().resolve_revision, repo, revision=revision)
     with _hub_errors(repo, revision):
         try:
@@ -52,6 +53,7 @@ def resolve(repo: str, revision: str | None) -> str:
 
 def download(repo: str, file: str, revision: str | None, cached_only: bool = False) -> Path:
     """Return the path of `file` or, if that is empty, of a folder with all that the model needs."""
+    _check_not_paths(file, revision or "")
     options: dict[str, Any] = {"local_files_only": True} if cached_only else {}
     with _hub_errors(repo, revision, file):
         if file:
@@ -61,6 +63,13 @@ def download(repo: str, file: str, revision: str | None, cached_only: bool = Fal
         if pickles := _pickle_patterns(folder):
             snapshot(pickles, is_whole=_has_weights)
         return folder
+
+
+def _check_not_paths(*names: str) -> None:
+    """The library looks for a revision or a file in its cache, and would follow one that leads out of it."""
+    for name in names:
+        if name.startswith("/") or ".." in name.split("/"):
+            raise LoadError(f"{name[:200]!r} cannot be a revision or a file on the hub.")
 
 
 def _snapshot(

@@ -4,11 +4,13 @@ import json
 
 import pytest
 
+from app import sources
 from app.config import parse_config
 from app.config.spec import ModelSpec
 from app.controller.planning import plan_model
 from app.deployments.room import Nodes
-from app.errors import Conflict, DependencyConflict, Forbidden, InvalidRequest, ModelNotFound
+from app.encoders.models.files import module_folders
+from app.errors import Conflict, DependencyConflict, Forbidden, InvalidRequest, LoadError, ModelNotFound
 from app.registry.changes import SetAlias, SetModel, SetPower, SetRouting
 from app.registry.etags import model_etag
 from app.registry.models import ConfiguredModels
@@ -39,7 +41,7 @@ def start(tmp_path, monkeypatch):
 
 
 def put(store, name, body, etag=None):
-    plan = plan_model(store, SetModel(name, None, etag=etag), json.loads(json.dumps(body)), lambda spec: None)
+    plan = plan_model(store, name, json.loads(json.dumps(body)), lambda spec: None, etag)
     store.apply(plan.change)
     return plan
 
@@ -92,6 +94,18 @@ def test_what_the_config_trusts_can_be_used_again(start, body):
         ("new", REMOTE | {"timeout_s": "9"}, InvalidRequest, "^timeout_s: "),
         ("new", REMOTE | {"deployment": {"num_replica": 2}}, InvalidRequest, "'num_replicas'"),
         ("new", REMOTE | {"deployment": []}, InvalidRequest, "must be an object"),
+        (
+            "new",
+            {"kind": "embedder", "source": "org/x", "revision": "/etc/passwd"},
+            InvalidRequest,
+            "cannot be",
+        ),
+        (
+            "new",
+            {"kind": "embedder", "source": "org/x", "revision": "../../token"},
+            InvalidRequest,
+            "cannot be",
+        ),
         ("ingress", REMOTE, InvalidRequest, "reserved"),
         ("chat", CHAT | {"adapters": {"sql": "./models/none"}}, InvalidRequest, "adapters.sql: "),
         ("sql", REMOTE, DependencyConflict, "'sql' is taken"),
@@ -136,6 +150,19 @@ def test_the_later_edit_wins_across_restarts(start):
     assert (catalog.specs["chat"].config.dtype, catalog.live_models) == ("bfloat16", {"rank"})
     assert [each.split("'")[1] for each in catalog.warnings] == ["chat", "new"]
     assert start().catalog.specs["chat"].config.dtype == "auto"  # undoing that edit brings nothing back
+
+
+def test_a_change_loses_the_trust_that_the_config_withdraws(start):
+    put(start(), "copy", REMOTE)
+    catalog = start(far=REMOTE | {"api_key_env": None}).catalog
+    assert ("copy" in catalog.specs, "no longer allows it" in catalog.warnings[0]) == (False, True)
+
+
+def test_an_environment_is_kept_but_never_shown(start):
+    shown = (store := start()).catalog.specs["own"].public_body
+    assert put(store, "own", shown | {"max_length": 8}).change.spec.options == ENVIRONMENT
+    differences = put(store, "own", CUSTOM | {"deployment": {}}).differences
+    assert "env_vars" not in str([shown, differences])
 
 
 def test_a_change_that_the_config_catches_up_with_is_dropped_quietly(start):
@@ -196,3 +223,12 @@ def test_one_machine_refuses_what_it_cannot_place():
         Nodes([{"CPU": 2, "GPU": 1}], [{"CPU": 2}]).room_for(spec(num_gpus=1), None, 0)
     with pytest.raises(InvalidRequest, match=r"3 CPU \(2 free\)"):
         Nodes([{"CPU": 2}], [{"CPU": 2}]).room_for(spec(3, num_cpus=1), None, 0)
+
+
+def test_a_hub_model_reaches_no_file_outside_its_folder(tmp_path):
+    with pytest.raises(LoadError, match="cannot be a revision or a file"):
+        sources.fetch_file("org/x:../../../secret.gguf")
+    for path in ("/etc", "a/../.."):
+        (tmp_path / "modules.json").write_text(json.dumps([{"path": path}]))
+        with pytest.raises(LoadError, match="outside its folder"):
+            module_folders(tmp_path)

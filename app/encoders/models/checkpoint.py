@@ -35,6 +35,7 @@ def load_pretrained(
     trust_remote_code: bool,
 ) -> ModelT:
     """Load a checkpoint with one of the model classes of sentence-transformers."""
+    module_folders(folder)  # this checks them, and sentence-transformers does not
     return model_class(
         str(folder),
         device=str(device),

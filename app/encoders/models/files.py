@@ -31,7 +31,10 @@ def module_folders(folder: Path) -> list[Path]:
     listing = folder / "modules.json"
     if not listing.exists():
         return [folder]
-    return [folder / module["path"] for module in json.loads(listing.read_bytes())]
+    paths = [Path(module["path"]) for module in json.loads(listing.read_bytes())]
+    if any(path.is_absolute() or ".." in path.parts for path in paths):
+        raise LoadError(f"{listing} lists a module outside its folder.")
+    return [folder / path for path in paths]
 
 
 def model_files(folder: Path) -> set[Path]:
