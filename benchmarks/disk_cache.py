@@ -44,7 +44,7 @@ async def after_restart(repeats: int) -> AsyncIterator[Figures]:
 
 
 def _drop_from_page_cache(folder: Path) -> None:
-    """So that the blocks really come from the disk, where the system has a way to ask for that."""
+    """Drop the blocks from the page cache, on systems that can, so that they are read from the disk."""
     if hasattr(os, "posix_fadvise"):
         for path in folder.iterdir():
             with path.open("rb") as file:

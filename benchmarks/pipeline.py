@@ -45,7 +45,7 @@ def _load(stages: int) -> ModelRunner:
 
 
 def _logits(runner: ModelRunner, text: list[int], adapter: Path) -> Logits:
-    """After every token, from the base and from the adapter in one batch. The steps overlap if they can."""
+    """Return the logits after every token, for the base and the adapter in one batch."""
     files = AdapterFiles("base", str(adapter), None, adapter_digest(adapter))
     loras, blocks = (
         [None, runner.load_adapter(adapter, files).lora],

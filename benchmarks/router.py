@@ -61,14 +61,14 @@ def score(router: Path, examples: list[LabelledText]) -> None:
 
 
 def _batches(examples: list[LabelledText]) -> Iterator[list[LabelledText]]:
-    """The texts of one request share its history and its features."""
+    """Group the examples into requests, each of which has one history and one set of features."""
     for _, group in groupby(examples, key=lambda example: (example.history, example.features)):
         alike = list(group)
         yield from (alike[start : start + BATCH] for start in range(0, len(alike), BATCH))
 
 
 def _classify(url: str, batch: list[LabelledText]) -> list[tuple[str, Any]]:
-    """Each true label, with the server's decision."""
+    """Return each example's true label with the server's decision."""
     context = {"history": batch[0].history, "features": batch[0].features}
     body = {"model": "router", "input": [example.text for example in batch]} | context
     decisions = call("POST", url, json=body).json()["data"]

@@ -58,7 +58,7 @@ class Outcome:
 
 
 def completion(prompt: list[int] | str, tokens: int, **fields: Any) -> Body:
-    """Exactly `tokens` tokens, greedy and streamed."""
+    """Return a request for exactly `tokens` tokens, greedy and streamed."""
     options = {
         "temperature": 0,
         "ignore_eos": True,
@@ -174,7 +174,7 @@ async def closed_loop(
 async def open_loop(
     send: Callable[[Body], Awaitable[Result]], bodies: Iterator[Body], rate: float, seconds: float
 ) -> list[Result]:
-    """`rate` requests a second, whether or not the earlier ones have been answered."""
+    """Send `rate` requests a second, whether or not the earlier ones have been answered."""
     began, tasks = time.perf_counter(), []
     for index in range(math.ceil(rate * seconds)):
         await asyncio.sleep(began + index / rate - time.perf_counter())
@@ -191,7 +191,7 @@ def errors(outcomes: Sequence[Outcome], *allowed: int) -> list[str]:
 
 
 def latency(outcomes: Sequence[Outcome], percentile: float) -> float:
-    """0 if there are none."""
+    """Return a percentile of the requests' seconds, or 0 if there are none."""
     return float(np.percentile([outcome.seconds for outcome in outcomes] or [0], percentile))
 
 

@@ -30,7 +30,7 @@ def add_url(parser: argparse.ArgumentParser) -> None:
 
 
 def connect(arguments: argparse.Namespace) -> "Connection":
-    """Return a client of the server at `--url`. Its import takes a while, which `--help` should not."""
+    """Return a client of the server at `--url`. The import is late, to keep `--help` fast."""
     from app.cli.connection import Connection
 
     return Connection(arguments.url)

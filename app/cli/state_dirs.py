@@ -42,7 +42,7 @@ def _absolute(path: str | Path, home: Path) -> str:
 
 @contextmanager
 def holding_state_dirs(file: ConfigFile) -> Iterator[None]:
-    """Keep other servers out of each `state_dir`, from before Ray starts and while a registry restarts."""
+    """Lock each `state_dir` before Ray starts, so that it stays locked while a registry restarts."""
     server = os.environ.get(SERVER_ID) or f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(4)}"
     os.environ[SERVER_ID] = server
     with ExitStack() as stack:

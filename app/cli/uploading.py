@@ -19,7 +19,7 @@ def model_files(kind: Kind, source: Path) -> dict[str, Path]:
     source = source.expanduser()
     if source.is_file() and source.suffix not in (".json", ".safetensors", ".bin"):
         return {source.name: source}
-    folder = source.parent if source.is_file() else source  # one of its files stands for the folder
+    folder = source.parent if source.is_file() else source  # naming a file in it also selects the folder
     if not folder.is_dir():
         raise LoadError(f"There is no folder {folder}.")
     paths = {PurePosixPath(p.relative_to(folder).as_posix()): p for p in folder.rglob("*") if p.is_file()}

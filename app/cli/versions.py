@@ -60,7 +60,7 @@ def push(arguments: argparse.Namespace) -> None:
 
 
 def list_versions(arguments: argparse.Namespace) -> None:
-    """List the versions. Version 0 is the one that was not pushed."""
+    """List the versions. Version 0 is the original, from the config or the server's disk."""
     entries = [
         each for each in _entries(connect(arguments), arguments) if arguments.name in (None, each["name"])
     ]
@@ -86,7 +86,7 @@ def rollback(arguments: argparse.Namespace) -> None:
 
 
 def prune(arguments: argparse.Namespace) -> None:
-    """Delete the named versions, or else the old ones that nothing uses and no rollback goes to."""
+    """Delete the named versions, or else the old ones that are neither in use nor a rollback's target."""
     body = {"keep": arguments.keep, "versions": arguments.versions or None}
     entry = connect(arguments).request("POST", f"{_path(arguments)}/prune", json=body)
     print_line(f"Deleted versions of {entry['name']}: {', '.join(map(str, entry['pruned'])) or 'none'}.")

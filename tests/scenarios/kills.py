@@ -15,7 +15,7 @@ _WORK_S = (0.06, 0.09, 0.12, 0.15, 0.18)  # the CPU time before each kill, to cu
 
 
 async def kills(rig: Rig, times: int, replicas: int, tokens: int = 200) -> Figures:
-    """Each round sends the same requests, and one blow falls while they run.
+    """Each round sends the same requests, and kills one replica or node while they run.
 
     Replicas are slow to start, so replacements are waited for only when one replica is left.
     """

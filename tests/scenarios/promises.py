@@ -4,7 +4,7 @@ Figures = dict[str, float]
 
 
 class BrokenPromise(Exception):
-    """The message has the figures too: a miss is a result."""
+    """A scenario failed a check. The message includes its figures."""
 
 
 def describe(figures: Figures) -> str:

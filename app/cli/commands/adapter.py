@@ -47,7 +47,7 @@ def _remove(arguments: argparse.Namespace) -> None:
 def _settings(
     arguments: argparse.Namespace, server: "Connection", files: dict[str, Path], entries: list[dict[str, Any]]
 ) -> dict[str, Any]:
-    """The query parameters of a push that only an adapter has."""
+    """Return the query parameters of a push that apply only to adapters."""
     keys = "base_model", "system_prompt", "max_concurrent_requests", "ignore_base_mismatch"
     settings = {key: getattr(arguments, key) for key in keys}
     if not (arguments.base_model or any(entry["name"] == arguments.name for entry in entries)):
@@ -56,7 +56,7 @@ def _settings(
 
 
 def _trained_on(server: "Connection", files: dict[str, Path]) -> str | None:
-    """The one generator whose source is named like the base in the adapter's config, or like a copy of it."""
+    """Return the generator whose source matches the base model in the adapter's config, if only one does."""
     from app.sources.model_names import ModelName
 
     with suppress(AttributeError, KeyError, OSError, TypeError, ValueError):

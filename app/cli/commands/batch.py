@@ -63,9 +63,7 @@ def _start(server: "Connection", arguments: argparse.Namespace) -> str:
     from app.cli.uploading import upload
 
     path = arguments.file
-    server.request(
-        "GET", "/v1/batches", params={"limit": 1}
-    )  # so that a wrong key is found before the upload
+    server.request("GET", "/v1/batches", params={"limit": 1})  # finds a wrong key before the upload
     file = upload(server, "POST", "/v1/files", "file", {path.name: path}, data={"purpose": "batch"})
     body = {"input_file_id": file["id"], "completion_window": arguments.window}
     try:
@@ -80,7 +78,7 @@ def _start(server: "Connection", arguments: argparse.Namespace) -> str:
 
 
 def _endpoint(path: Path) -> str:
-    """The route of the first line that names one."""
+    """Return the `url` of the first request in the file that has one."""
     with path.open("rb") as file:
         for line in islice(file, 1000):
             with suppress(KeyError, RecursionError, TypeError, ValueError):
@@ -90,7 +88,7 @@ def _endpoint(path: Path) -> str:
 
 
 def _wait(server: "Connection", path: str, batch: dict[str, Any]) -> dict[str, Any]:
-    """Poll until the batch has ended. It outlasts a restart of the server, and so does this."""
+    """Poll until the batch has ended. A batch survives a restart of the server, so polling goes on."""
     from tqdm import tqdm
 
     was_reachable = True

@@ -97,7 +97,7 @@ def _parse_tolerance(text: str) -> tuple[str, float]:
 
 
 def _check_report_path(report: Path, source: Path) -> None:
-    """Refuse a path that cannot take the report now, and not after a long run."""
+    """Check that the report can be written, before a long run begins."""
     try:
         if report.exists() and report.samefile(source):
             raise ConfigError(f"--report would overwrite {source}. Give it another path.")

@@ -126,7 +126,7 @@ class ModelClient:
         return replace(answer, loss=Loss(-sum(logprobs), len(logprobs)))
 
     def _post(self, path: str, body: dict[str, Any], headers: dict[str, str] | None = None) -> _Response:
-        """Send a request, and retry it while the server is busy or away. The waits are not latency."""
+        """Send a request, and retry it if the server is busy or down. Latency leaves out the waits."""
         body = {key: value for key, value in body.items() if value is not None}
         attempt = 0
         while True:

@@ -104,7 +104,7 @@ def _parse_row(
         return None
 
     def take_extra(*names: str) -> Any:
-        """Do the same, unless the user named the prompt's column: the others may then mean anything."""
+        """Take an optional column, unless the user named the prompt's column, which turns guessing off."""
         return take(names) if prompts == PROMPT_COLUMNS else None
 
     prompt = take(prompts)

@@ -14,7 +14,7 @@ from app.cli.evaluation.dataset import ChatExample
 from app.cli.evaluation.runner import Run
 
 Pairs = list[tuple[ChatExample, Answer]]  # one model's part of a run
-_ROUNDING = 1e-9  # so that a change of just the tolerance passes
+_ROUNDING = 1e-9  # lets a change that equals the tolerance pass
 
 
 def canonical_json(text: str) -> str | None:
@@ -164,7 +164,7 @@ def find_regressions(run: Run, tolerances: Mapping[str, float]) -> Iterator[str]
 
 
 def find_shortfalls(summaries: list[Summary], min_exact_match: float) -> Iterator[str]:
-    """Describe each model whose exact match is below the minimum. A baseline beside others is exempt."""
+    """Describe each model whose exact match is below the minimum. The first of several is exempt."""
     for summary in summaries[1:] or summaries:
         if (score := summary.exact_match or 0) < min_exact_match - _ROUNDING:
             yield f"{summary.model}: exact_match is {score:.4g}, and the minimum is {min_exact_match:g}."

@@ -138,5 +138,5 @@ def _add_call_ids(messages: list[Message]) -> None:
                 call["id"] = call["id"] or f"call_{position}_{index}"
             unanswered = deque(call["id"] for call in calls)
         elif message["role"] == "tool" and not message.get("tool_call_id"):
-            # A result follows no call if that is only written in an answer's text.
+            # A result has no matching call if the call was written as plain text in an answer.
             message["tool_call_id"] = unanswered.popleft() if unanswered else f"call_{position}"

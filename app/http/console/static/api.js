@@ -7,7 +7,7 @@ export const ROOT = new URL("..", import.meta.url); // whatever prefix or proxy 
 
 const TIMEOUT_MS = 8000;
 
-/** Only this asks for the key: a 401 to a POST may be a remote model's. */
+/** Gets a path, and asks the user for a key after a 401. `post` does not ask, as its 401 may be a remote model's. */
 export async function get(path) {
   for (;;) {
     const key = currentKey();
@@ -24,7 +24,7 @@ export async function get(path) {
       return checked(response);
     }
     const refusal = await checked(response).catch((error) => error);
-    if (key === currentKey()) await askForKey(refusal); // or else another was entered meanwhile
+    if (key === currentKey()) await askForKey(refusal); // if the key has changed meanwhile, try the new one
   }
 }
 

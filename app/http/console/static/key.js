@@ -22,7 +22,7 @@ form.addEventListener("submit", (event) => {
   complaint.textContent = "";
   keepKey(field.value.trim());
 });
-dialog.addEventListener("cancel", (event) => event.preventDefault()); // nothing works without it
+dialog.addEventListener("cancel", (event) => event.preventDefault()); // the console is of no use without a key
 document.body.append(dialog);
 
 /** A character for each of its UTF-8 bytes, which is the only way that a header can carry them. */

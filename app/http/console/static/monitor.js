@@ -25,7 +25,7 @@ export async function* watch() {
   }
 }
 
-/** They need the registry, which may be restarting while all else works. */
+/** The metrics, or null if the registry is restarting. The rest of the page works without them. */
 const metrics = () =>
   get("metrics")
     .then((response) => response.text())

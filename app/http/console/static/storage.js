@@ -2,7 +2,7 @@
 
 const PREFIX = `roundhouse input 2 ${import.meta.url} `; // the number is that of the format
 
-/** Returns whether there was room. Otherwise nothing is kept, because an older state would pass for this one. */
+/** Returns whether there was room. If not, the older value is removed too, so that it is not restored by mistake. */
 export function save(name, state) {
   try {
     sessionStorage.setItem(PREFIX + name, JSON.stringify(state));

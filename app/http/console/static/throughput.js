@@ -20,7 +20,7 @@ export class Throughput {
     this.#rates = [...this.#rates, rates].slice(-HISTORY);
   }
 
-  /** A mean over a gap would pass for the present rate. */
+  /** Forgets the last sample, because a mean over a gap in the polls would be mistaken for the current rate. */
   interrupt() {
     this.#last = null;
     this.#rates = [];

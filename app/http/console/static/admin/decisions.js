@@ -1,6 +1,6 @@
 // The Decisions page: what a router decided for real requests, to label and export as training examples.
 //
-// The list changes only when the user asks, because rows that moved would get each other's labels.
+// The list changes only when the user asks, because a click on a row that had just moved would label the wrong one.
 
 import { change, download, read, withQuery } from "../api.js";
 import { announce, byId, html, onAction, update } from "../dom.js";

@@ -67,7 +67,7 @@ function create({ team, models, requests, tokens }) {
 
 function showSecret({ name, key: secret, warning }) {
   const shown = html("input", { class: "code", value: secret, readonly: true });
-  const copy = navigator.clipboard && html("button", { type: "button" }, "Copy"); // plain HTTP has it only on localhost
+  const copy = navigator.clipboard && html("button", { type: "button" }, "Copy"); // it needs HTTPS or localhost
   shown.addEventListener("focus", () => shown.select());
   copy?.addEventListener("click", () =>
     navigator.clipboard.writeText(secret).then(

@@ -5,7 +5,7 @@ import { html, update } from "../dom.js";
 import { counted, dotted, field, percent, size } from "../widgets.js";
 import { ask, outcome, suggesting } from "./dialog.js";
 
-// A trainer's folder is mostly these, and the server would only discard them.
+// Files that are not uploaded. They are most of a trainer's folder, and the server would discard them.
 const TRAINING_STATE = /(^|\/)(\.|(optimizer|scheduler|scaler|rng_state|training_args)[^/]*$)/;
 const CHECKPOINT = /^checkpoint-[^/]*\//;
 const MODEL_CONFIG = /^(adapter_config|router|config)\.json$/;
@@ -94,7 +94,7 @@ function chooser(text, attributes, onChoice) {
   button.addEventListener("click", () => input.click());
   input.addEventListener("change", () => {
     if (input.files.length > 0) onChoice([...input.files]);
-    input.value = ""; // so that choosing the same again is a change too
+    input.value = ""; // so that choosing the same files again fires an event
   });
   return [button, input];
 }

@@ -94,7 +94,7 @@ function row({ name, kind, current }, { version, created, bytes, fingerprint, us
 
 const versionName = (version) => (Number(version) === 0 ? "the original" : `version ${version}`);
 
-/** A change at this path is refused if the entry is no longer as it was listed. */
+/** The path of a change, with the etag that makes the server refuse it if the entry has changed. */
 const pathOf = ({ kind, name, etag }, action = "") =>
   withQuery(`v1/${kind}s/${encodeURIComponent(name)}${action}`, { etag });
 
@@ -142,7 +142,7 @@ async function prune(entry, body) {
   return outcome(`Deleted ${counted(reply.pruned.length, "version")} of ${entry.name}.`, reply);
 }
 
-/** The handler gets the entry as it is at the click, and its dialog acts on no other state. */
+/** Gives a handler the entry as it was at the click, so that later polls do not affect its dialog. */
 const withEntry = (handler) => (data) => handler(entries.find(({ name }) => name === data.name), Number(data.version));
 
 onAction(byId("admin-versions"), {

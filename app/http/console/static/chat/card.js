@@ -33,7 +33,7 @@ export class ReplyCard {
     this.#draw();
   }
 
-  /** Tokens may come faster than frames. */
+  /** Draws at most once a frame, because tokens may arrive faster than that. */
   refresh() {
     cancelAnimationFrame(this.#frame);
     this.#frame = requestAnimationFrame(() => this.#draw());

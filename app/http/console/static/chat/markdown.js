@@ -54,7 +54,7 @@ export class Answer {
   }
 }
 
-/** It is judged by its start, as it may be unfinished. */
+/** This looks only at the start of the text, because the answer may be unfinished. */
 const isJson = (text) => /^(\[\s*)*(\{\s*"|\[\s*["{])/.test(text.slice(0, 100));
 
 /** A line that opens a block, and under it an indented one that is no item of a list. */

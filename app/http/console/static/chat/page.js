@@ -23,7 +23,7 @@ export function show({ names }) {
   offered.resolve();
 }
 
-/** Leaves nothing of this user's for the next. */
+/** Clears the chat, so that the next user of this tab does not see it. */
 export function forget() {
   newChat();
   prompt.value = "";
@@ -49,7 +49,7 @@ async function startTurn() {
   Promise.all(turn.columns.map((column) => answer(column, settings))).then(() => takeBackIfUnheard(turn));
 }
 
-/** A message that was stopped before any model began to answer goes back to where it was written. */
+/** A message that was stopped before any model began to answer is put back in the message box. */
 function takeBackIfUnheard(turn) {
   const isUnheard = ({ replies: [reply] }) => reply.finish === "stopped" && reply.firstAt === null;
   if (turns.at(-1) !== turn || !turn.columns.every(isUnheard)) return;

@@ -8,7 +8,7 @@ const filter = byId("model-filter");
 let names = [];
 let chosen = null; // a Set, once there has been something to choose
 
-/** In the order of choosing, less those that the server no longer has. */
+/** The chosen models that the server still has, in the order in which they were chosen. */
 export const chosenModels = () => [...(chosen ?? [])].filter((name) => names.includes(name.split("@")[0]));
 
 /** What to keep over a reload, and give back to `restoreChoice`. */

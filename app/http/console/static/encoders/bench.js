@@ -34,7 +34,7 @@ export class Bench {
     this.#form.querySelector(".absent").hidden = fitting.length > 0;
   }
 
-  /** Scores that stayed would pass for those of the edited input. */
+  /** Clears the scores after an edit, so that they are not mistaken for those of the new input. */
   #discardResult() {
     this.#pending?.abort();
     const [result, button] = [".result", "button"].map((selector) => this.#form.querySelector(selector));
