@@ -9,6 +9,7 @@ from importlib.metadata import version
 from app.cli.commands import (
     adapter,
     alias,
+    apply,
     batch,
     chat,
     check,
@@ -28,7 +29,7 @@ from app.cli.terminal import escape_controls
 from app.errors import RoundhouseError
 
 _COMMANDS = (
-    *(serve, init, check, pull, status, chat),
+    *(serve, init, check, pull, apply, status, chat),
     *(adapter, router, alias, eval, batch, key, usage),
     *(train_router, train_steering, write_checkpoint),
 )

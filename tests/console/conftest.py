@@ -53,13 +53,13 @@ class Site:
     """The application on a port of its own, under a route prefix as Serve would put it."""
 
     def __init__(self, gateway, api_key, prefix, admin_key=None):
-        self._app, self._prefix, self._port = create_app(gateway, api_key, admin_key), prefix, 0
+        self.app, self._prefix, self._port = create_app(gateway, api_key, admin_key), prefix, 0
         self.start()
         self.url = f"http://127.0.0.1:{self._port}{prefix}"
 
     def start(self):
         async def mounted(scope, receive, send):
-            await self._app(scope | {"root_path": self._prefix}, receive, send)
+            await self.app(scope | {"root_path": self._prefix}, receive, send)
 
         listener = socket.create_server(("127.0.0.1", self._port))
         self._port = listener.getsockname()[1]

@@ -1,0 +1,1 @@
+"""What `roundhouse apply` is made of: the application in a file, the plan, and carrying it out."""
