@@ -22,7 +22,7 @@ function navigate() {
   document.title = `${current.textContent} · Roundhouse`;
   document.querySelector("main").scrollTop = 0;
   admin.navigate();
-  if (latest) [usage, admin].forEach((page) => page.show(latest)); // they ask the server only while they are shown
+  if (latest) [models, usage, admin].forEach((page) => page.show(latest)); // they ask the server only while they are shown
 }
 
 function showConnection(error, stopping) {
@@ -34,7 +34,7 @@ function showConnection(error, stopping) {
   byId("forget-key").hidden = !currentKey();
 }
 
-/** It would undo a toggle, or press the button that has taken the place of the first, as Stop does of Send. */
+/** Ignores the second click of a double click. It would undo a toggle, or press the Stop button that replaces Send. */
 function ignoreSecondClick(event) {
   if (event.detail < 2 || !event.target.closest("button")) return;
   event.preventDefault();

@@ -4,15 +4,17 @@ import { byId, html, update } from "../dom.js";
 import { notice } from "../widgets.js";
 
 const OUTCOME_MS = 4000;
-const READING_MS = 50; // more, for each character
+const READING_MS = 50; // added for each character of the text
 
-let refresh;
+const reloads = [];
 let outcomeTimer;
 
 /** A dialog stays until `reload` has resolved, so that the page behind it offers nothing from before the change. */
 export function afterEachChange(reload) {
-  refresh = reload;
+  reloads.push(reload);
 }
+
+const refresh = () => Promise.all(reloads.map((reload) => reload()));
 
 export function report(text, level = "") {
   byId("outcome").className = level;
@@ -25,15 +27,31 @@ export function report(text, level = "") {
  * Opens a form. `submit(elements, signal)` makes the change and gives a sentence to report. If it fails, the form
  * stays open and shows why. `signal` is aborted when the dialog closes. Without `submit`, it only informs.
  * `onDone` is called after a change, once the dialog has closed and given its focus back.
+ * With `preview()`, which gives content, the change can be confirmed only after that has been shown for the form as it is.
  */
-export function ask({ title, content, verb, isDangerous = false, submit, onDone }) {
+export function ask({ title, content, verb, isDangerous = false, isWide = false, preview, submit, onDone }) {
   const closing = new AbortController();
   const complaint = html("div", { class: "stack", role: "alert" });
   const cancel = html("button", { type: "button" }, submit ? "Cancel" : "Done");
   const confirm = submit && html("button", { class: isDangerous ? "primary danger" : "primary" }, verb);
+  const previewed = html("div", { class: "stack preview" });
   const buttons = html("div", { class: "row buttons" }, cancel, confirm);
-  const form = html("form", { class: "stack" }, html("h2", {}, title), content, complaint, buttons);
-  const dialog = html("dialog", { class: "card change", "aria-label": title }, form);
+  const form = html("form", { class: "stack" }, html("h2", {}, title), content, previewed, complaint, buttons);
+  const dialog = html("dialog", { class: `card change ${isWide ? "roomy" : ""}`, "aria-label": title }, form);
+
+  let edits = 0;
+  function showPreview(shown) {
+    previewed.replaceChildren();
+    update(previewed, shown);
+    update(confirm, shown ? verb : "Preview");
+  }
+  if (preview) {
+    showPreview(null);
+    form.addEventListener("input", () => {
+      edits += 1;
+      showPreview(null);
+    });
+  }
 
   cancel.addEventListener("click", () => dialog.close());
   dialog.addEventListener("close", () => {
@@ -46,15 +64,22 @@ export function ask({ title, content, verb, isDangerous = false, submit, onDone 
     confirm.ariaDisabled = "true"; // `disabled` would take its focus away
     update(complaint);
     try {
-      const sentence = await submit(form.elements, closing.signal).finally(refresh);
-      dialog.close();
-      report(sentence);
-      onDone?.();
+      if (preview && !previewed.hasChildNodes()) {
+        const [before, shown] = [edits, await preview()];
+        if (edits === before) showPreview(shown);
+      } else {
+        if (preview) update(cancel, "Close"); // the change has been sent, and cannot be taken back
+        const sentence = await submit(form.elements, closing.signal).finally(refresh);
+        dialog.close();
+        report(sentence);
+        onDone?.();
+      }
     } catch (error) {
       if (dialog.open) update(complaint, notice("error", error.message));
       else report(error.message, "error");
     }
     confirm.ariaDisabled = null;
+    confirm.scrollIntoView({ block: "nearest" }); // a preview or an error may have pushed it out of sight
   });
   document.body.append(dialog);
   dialog.showModal();

@@ -2,15 +2,15 @@
 //
 // Each page has `load(snapshot)`, which fetches its data, and `draw(data, snapshot)`.
 
-import { read } from "../api.js";
 import { byId, update } from "../dom.js";
 import { Feed } from "../feed.js";
-import { currentKey, forHeader, keepKey } from "../key.js";
+import { currentKey } from "../key.js";
 import { notice } from "../widgets.js";
 import * as aliases from "./aliases.js";
 import * as decisions from "./decisions.js";
 import { afterEachChange } from "./dialog.js";
 import * as keys from "./keys.js";
+import { isWrongKey, unlockWith } from "./unlock.js";
 import * as versions from "./versions.js";
 
 const PAGES = { versions, aliases, keys, decisions };
@@ -57,20 +57,16 @@ function fail(error) {
   unlock.elements.key.focus();
 }
 
-/** A server without an admin key refuses every key, and its message names the variable to set. */
-const isWrongKey = ({ status, reason }) => status === 401 && reason !== "admin_disabled";
-
 unlock.addEventListener("submit", async (event) => {
   event.preventDefault();
   const [key, complaint] = [unlock.elements.key.value.trim(), unlock.querySelector("[role=alert]")];
   update(complaint);
   try {
-    await read("v1/aliases", forHeader(key)); // a wrong key must not replace one that works for the other pages
+    await unlockWith(key);
   } catch (error) {
     unlock.elements.key.select();
-    return update(complaint, notice("error", isWrongKey(error) ? "That is not the admin key." : error.message));
+    return update(complaint, notice("error", error.message));
   }
-  keepKey(key);
   unlock.reset();
   refusedKey = null;
   feed.reload();

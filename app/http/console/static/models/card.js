@@ -2,9 +2,9 @@
 
 import { html, svg } from "../dom.js";
 import { HISTORY } from "../throughput.js";
-import { counted, dotted, duration, figure, labelName, notice, percent, stateBadge } from "../widgets.js";
+import { counted, dotted, duration, figure, labelName, notice, percent, stateBadge, tag } from "../widgets.js";
 
-export function modelCard(name, model, { throughput, stopping }) {
+export function modelCard(name, model, { throughput, stopping }, buttons) {
   const generates = ["generator", "remote"].includes(model.kind);
   const adapters = [...Object.keys(model.adapters), ...model.adapters_without_current];
   const rates = throughput.history(generates ? "generated_tokens" : "requests", name, ...adapters);
@@ -30,8 +30,11 @@ export function modelCard(name, model, { throughput, stopping }) {
     html("div", { class: "stack grow" }, problems(model)),
     html("dl", {}, Object.entries(statistics).map(statistic)),
     sparkline(rates),
+    html("footer", { class: "row" }, html("span", { class: "grow" }, origin(model)), buttons),
   );
 }
+
+const origin = (model) => (model.origin === "live" ? tag("set live") : tag("from the config file", "plain"));
 
 const statistic = ([term, value]) => html("div", {}, html("dt", {}, term), html("dd", {}, value));
 
@@ -53,6 +56,8 @@ const routes = (routing) =>
   );
 
 const problems = (model) => [
+  model.pending === "loading" &&
+    notice("hint", `A new version is loading.${model.state === "ready" ? " The old one serves until it is ready." : ""}`),
   model.load_error && notice("error", model.load_error),
   model.missing_layers?.length > 0 && notice("error", `Missing layers: ${model.missing_layers.join(", ")}`),
   model.warnings?.map((warning) => notice("warning", warning)),
