@@ -142,7 +142,7 @@ def _is_same_setting(key: str, running: Any, given: Any) -> bool:
     """Compare a setting. A server chooses a `state_dir` if none is given, and makes it absolute."""
     if key == "state_dir" and running:
         below = re.sub(r"^(~[^/]*|\.\.?)(/\.\.)*(/|$)", "", os.path.normpath(given or "."))
-        return os.path.normpath(running).endswith(below)
+        return os.path.normpath(str(running)).endswith(below)
     return bool(running == given)
 
 
