@@ -8,7 +8,16 @@ import pytest
 import ray
 import uvicorn
 from ray._private import node, services
-from ray.serve._private import controller, deployment_state, http_util, proxy, proxy_state, replica
+from ray.serve._private import (
+    application_state,
+    controller,
+    deployment_state,
+    http_util,
+    proxy,
+    proxy_state,
+    replica,
+    router,
+)
 
 from app.cli import environment
 from app.deployments import ray_patches
@@ -25,6 +34,10 @@ RELIED_ON = {
         (replica, "await start_asgi_http_server("),
         (proxy, "self._start_http_server_task = event_loop.create_task( start_asgi_http_server("),
         (controller, "def get_proxies(self) -> Dict[NodeId, ActorHandle]"),
+    ],
+    "report_demand": [
+        (router, "add_metrics_point( {QUEUED_REQUESTS_KEY: self.num_queued_requests}, timestamp )"),
+        (router, "self.num_requests_sent_to_replicas[replica_id] += 1"),
     ],
     "run_without_proxy": [
         (controller, "call_function_from_import_path(RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH)"),
@@ -68,7 +81,14 @@ def test_every_patch_is_checked_and_gives_its_reason():
     functions = dict(inspect.getmembers(ray_patches, inspect.isfunction))
     patches = {name for name, each in functions.items() if re.search(r" _replace\(\s*\w+,", source(each))}
     assert patches == RELIED_ON.keys()
-    assert {functions[name].__doc__.partition(":")[0] for name in patches} == {"Safety", "Latency", "Memory"}
+    reasons = {functions[name].__doc__.partition(":")[0] for name in patches}
+    assert reasons == {"Safety", "Throughput", "Latency", "Memory"}
+
+
+def test_an_application_still_follows_the_target_state_that_live_models_edit():
+    reconcile = source(application_state.ApplicationState._reconcile_target_deployments)
+    assert "self._target_state.deployment_infos" in reconcile and "self._delete_deployment(" in reconcile
+    assert "build.deployment_infos, config" in source(application_state.ApplicationState.apply_app_config)
 
 
 def test_the_log_lines_that_we_drop_are_still_written():

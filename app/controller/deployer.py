@@ -185,15 +185,15 @@ class Deployer:
             await asyncio.sleep(POLL_S)
 
     async def _find_room(self, model: str, spec: ModelSpec, old_replicas: int) -> Room:
-        """Find room for a new version. If it is lacking, wait for any replicas that are being stopped."""
+        """Find room for a new version. If it is lacking, first wait for the replicas that are being stopped."""
         deadline = time.monotonic() + spec.config.cold_start_timeout_s
-        while True:
-            try:
-                return await self._cluster.room_for(spec, self._store.catalog.specs.get(model), old_replicas)
-            except DependencyConflict:
-                if time.monotonic() > deadline or not self._reports.deployments() - self._wanted():
-                    raise
+        old = self._store.catalog.specs.get(model)
+        while self._reports.deployments() - self._wanted() and time.monotonic() < deadline:
+            with suppress(DependencyConflict):
+                if (room := await self._cluster.room_for(spec, old, old_replicas)).beside:
+                    return room
             await asyncio.sleep(POLL_S)
+        return await self._cluster.room_for(spec, old, old_replicas)
 
     def _wanted(self) -> set[str | None]:
         loading = (rollout.deployment for rollout in self._rollouts.values())

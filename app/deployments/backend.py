@@ -15,7 +15,7 @@ from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from app.deployments.batching import IngressBatcher
-from app.deployments.demand import report_demand
+from app.deployments.ray_patches import report_demand
 from app.deployments.streaming import Inbox
 from app.errors import (
     ModelFault,

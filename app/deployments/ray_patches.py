@@ -1,4 +1,4 @@
-"""Every patch of Ray. Each is needed for safety, or saves at least 15% of latency or memory.
+"""Every patch of Ray. Each is needed for safety, or gains 15% or more in throughput, latency or memory.
 
 Ray has no setting for any of them. tests/test_ray_patches.py fails when Ray's code changes under one.
 """
@@ -9,6 +9,7 @@ import logging
 import os
 import signal
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ from ray.exceptions import RayError
 from ray.serve._private import replica
 from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
 from ray.serve._private.http_util import start_asgi_http_server
+from ray.serve._private.metrics_utils import QUEUED_REQUESTS_KEY
+from ray.serve.handle import DeploymentHandle
 from uvicorn.config import HTTP_PROTOCOLS
 from uvicorn.importer import import_from_string
 
@@ -40,7 +43,7 @@ def _do_nothing(*args: object, **options: object) -> None:
     pass
 
 
-# In the replicas, however Ray was started. Call these in a constructor, before Serve opens any port.
+# In the replicas, however Ray was started. Call the first two before Serve opens any port.
 
 
 def confine_to_loopback() -> None:
@@ -97,6 +100,27 @@ def _limit_proxy(proxy: Any) -> None:
     if hasattr(proxy, "_start_http_server_task"):  # the actor that manages HAProxy has no HTTP server
         protocol = import_from_string(_HTTP_PROTOCOL)
         proxy._start_http_server_task.add_done_callback(set_protocol)
+
+
+def report_demand(handle: DeploymentHandle[Any], demand: Callable[[], int]) -> None:
+    """Throughput: make the samples that a handle sends to the autoscaler add up to `demand()`.
+
+    Serve counts only the handle's calls. That leaves out the requests that have no slot yet, and counts an
+    encoder's batch as one, so a busy model would keep one replica. A policy of our own would not help,
+    because a user's `autoscaling_config` replaces it. Any thread may call `demand`.
+    """
+    router: Any = handle._init_router()
+    metrics = router._asyncio_router._metrics_manager
+    store = metrics.metrics_store
+    add_sample = store.add_metrics_point
+
+    def add_with_demand(sample: dict[Any, float], timestamp: float) -> None:
+        if QUEUED_REQUESTS_KEY in sample:
+            queued = demand() - sum(metrics.num_requests_sent_to_replicas.values())
+            sample = {QUEUED_REQUESTS_KEY: max(queued, sample[QUEUED_REQUESTS_KEY])}
+        add_sample(sample, timestamp)
+
+    _replace(store, "add_metrics_point", add_with_demand)
 
 
 # In Serve's controller, if `roundhouse serve` has one ingress replica.

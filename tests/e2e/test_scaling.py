@@ -28,7 +28,7 @@ def one_or_two(name, target):
 
 
 def test_models_scale_with_the_requests_that_wait_in_the_ingress(tiny):
-    """Ray sees at most 16 calls to the generator and 3 to the embedder, so this fails if `demand.py` does."""
+    """Ray sees at most 16 calls to the generator and 3 to the embedder, so this needs `report_demand`."""
     chat = {"kind": "generator", "source": tiny[0], "max_tokens": 30000, "kv_cache_gb": 0.2, "threads": 1}
     models = {"chat": chat | {"power_percent": 10, "max_queue_wait_s": 0}}
     models["embed"] = {"kind": "embedder", "source": MINILM, "threads": 1, "max_queue_wait_s": 0}
