@@ -185,7 +185,7 @@ class Deployer:
             await asyncio.sleep(POLL_S)
 
     async def _find_room(self, model: str, spec: ModelSpec, old_replicas: int) -> Room:
-        """Find room for a new version. If it is lacking, first wait for the replicas that are being stopped."""
+        """Find room for a new version. If it is lacking, first wait for replicas that are being stopped."""
         deadline = time.monotonic() + spec.config.cold_start_timeout_s
         old = self._store.catalog.specs.get(model)
         while self._reports.deployments() - self._wanted() and time.monotonic() < deadline:
