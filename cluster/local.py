@@ -24,7 +24,7 @@ import psutil
 from app.cli.environment import local_ray_environment
 
 LOOPBACK = "127.0.0.1"
-_HEAD = {"num_cpus": 0, "include_dashboard": False, "no_monitor": True, "dashboard_agent_listen_port": 0}
+_HEAD = {"num_cpus": 0, "include_dashboard": False}
 
 
 class ClusterError(Exception):
@@ -72,7 +72,7 @@ class Cluster:
         del self.nodes[node]
 
     def close(self) -> None:
-        self._driver.kill()  # it may not have made its session yet
+        self._driver.kill()  # by itself, as it may not have started its session yet
         while processes := self.processes():
             _cut_power(processes)
         self._driver.join()
@@ -90,7 +90,7 @@ class Cluster:
 
 @contextmanager
 def local_cluster(workers: int = 2, cpus: int = 1) -> Iterator[Cluster]:
-    """Whatever ends the block, no process of the cluster outlives it."""
+    """Start a cluster, and kill all its processes when the block ends."""
     # The path of a Unix socket, which Ray keeps here, must be short.
     with tempfile.TemporaryDirectory(prefix="rh", dir="/tmp") as folder:
         cluster = Cluster(Path(folder), cpus)
@@ -104,7 +104,7 @@ def local_cluster(workers: int = 2, cpus: int = 1) -> Iterator[Cluster]:
 
 
 def processes_in_session(leader: int | None) -> list[psutil.Process]:
-    """All that the leader has started, orphans too."""
+    """Return every process that the session's leader has started, including orphans."""
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
@@ -120,7 +120,7 @@ def signal_all(processes: list[psutil.Process], signum: int) -> None:
 
 
 def _cut_power(processes: list[psutil.Process]) -> None:
-    signal_all(processes, signal.SIGSTOP)  # first, so that none can report the death of another
+    signal_all(processes, signal.SIGSTOP)  # first, so that no process can report the death of another
     signal_all(processes, signal.SIGKILL)
 
 
@@ -128,13 +128,16 @@ def _cut_power(processes: list[psutil.Process]) -> None:
 
 
 def _drive(folder: Path, pipe: Connection) -> None:
-    """`ray start` joins no cluster while nodes are kept on loopback. `cluster_utils` is made for this."""
+    """Run orders from `pipe` on Ray's `cluster_utils`, because `ray start` cannot join nodes on loopback."""
     os.setsid()
     os.environ["RAY_TMPDIR"] = tempfile.tempdir = str(folder)
     os.environ["ROUNDHOUSE_DATA"] = str(folder / "data")
     with local_ray_environment(), suppress(EOFError):
         from ray import cluster_utils
 
+        from app.deployments.ray_patches import leave_out_unused_processes
+
+        leave_out_unused_processes(needs_runtime_env=True)
         nodes = cluster_utils.Cluster()
         while True:
             order, argument = pipe.recv()
@@ -164,7 +167,7 @@ def _deploy(nodes: Any, document: dict[str, Any]) -> None:
 
 
 def exit_on_signals() -> None:
-    """By default these would end Python on the spot, and leave the nodes running."""
+    """Treat SIGTERM and SIGHUP like Ctrl-C. By default they would leave the nodes running."""
     for signum in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(signum) != signal.SIG_IGN:  # as SIGHUP is under `nohup`
             signal.signal(signum, signal.default_int_handler)

@@ -45,7 +45,7 @@ def pytest_collection_finish():
 def pytest_collection_modifyitems(items):
     """Keep each file's tests in one process, and all users of the shared server in one.
 
-    Those run last, because the server lives to the end, and takes some CPU even when idle.
+    Those run one after another, so that the server is up for no longer than they take.
     """
     items.sort(key=_uses_shared_server)
     for item in items:

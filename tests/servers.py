@@ -48,7 +48,7 @@ def eventually(condition, timeout=60, pause=0.1):
 
 
 def free_port():
-    """Not one that the kernel hands out, as it could do so again before a server has started."""
+    """A port below the kernel's ephemeral range, which it could hand out before the server has started."""
     while True:
         port = 20_000 + secrets.randbelow(10_000)  # between the ports of Ray's workers and of Serve
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
@@ -56,7 +56,7 @@ def free_port():
 
 
 def title(process):
-    """Empty if the process has ended."""
+    """The process's command line, or "" if it has ended."""
     with suppress(psutil.NoSuchProcess):
         return " ".join(process.cmdline())
     return ""
@@ -94,7 +94,7 @@ class Server:
         return "".join(c.choices[0].delta.content for c in chunks), chunks[0].model, stream.response.headers
 
     def wait_for(self, path, timeout=600):
-        """Until GET `path` gives 200."""
+        """Wait until GET `path` gives 200."""
 
         def answers():
             assert self.process.poll() is None, self.output

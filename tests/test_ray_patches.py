@@ -46,7 +46,7 @@ RELIED_ON = {
         (deployment_state, "def get_ingress_membership_version(self)"),
         (controller, ".get_ingress_membership_version()"),
     ],
-    "_leave_out_unused_processes": [
+    "leave_out_unused_processes": [
         (node.Node.start_head_processes, "self.start_monitor()"),
         (node.Node.start_head_processes, "self.start_api_server("),
         (node.Node.start_ray_processes, "self.start_log_monitor()"),

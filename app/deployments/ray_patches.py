@@ -152,12 +152,12 @@ class RayNeeds(NamedTuple):
 
 
 def patch_local_ray(needs: RayNeeds) -> None:
-    _leave_out_unused_processes(needs.runtime_env)
+    leave_out_unused_processes(needs.runtime_env)
     _start_workers_early(min(needs.workers, _MAX_EARLY_WORKERS))
     _block_stop_signals()
 
 
-def _leave_out_unused_processes(needs_runtime_env: bool) -> None:
+def leave_out_unused_processes(needs_runtime_env: bool) -> None:
     """Memory: do not start Ray's autoscaler, dashboard, log forwarder and agents.
 
     This saves 280 MB, which is 27% of a server with one embedder.

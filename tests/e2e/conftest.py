@@ -47,3 +47,16 @@ def server(tiny, steering, tmp_path_factory):
     document = serve_file(models, deployments, max_request_mib=8, grpc_port=free_port())
     with start_server(document, api_key="secret") as server:
         yield server
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item):
+    """Stop the shared server after its last test, because even when idle it takes CPU from the others."""
+    server = item.funcargs.get("server")
+    result = yield
+    users = [
+        each for each in item.session.items if "server" in each.fixturenames and "e2e" in each.path.parts
+    ]
+    if server and item is users[-1]:
+        server.stop()
+    return result
