@@ -7,7 +7,7 @@ from ray.serve._private.common import RUNNING_REQUESTS_KEY, DeploymentID, Replic
 from ray.serve._private.router import RouterMetricsManager
 from ray.serve.config import AutoscalingConfig
 
-from app.deployments.demand import report_demand
+from app.deployments.ray_patches import report_demand
 
 
 @pytest.mark.parametrize(("demand", "total"), [(40, 40), (0, 3)])
