@@ -29,6 +29,10 @@ def add_url(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "If the server needs a key, set ROUNDHOUSE_API_KEY. Changes need ROUNDHOUSE_ADMIN_KEY."
 
 
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print all that the server says")
+
+
 def connect(arguments: argparse.Namespace) -> "Connection":
     """Return a client of the server at `--url`. The import is late, to keep `--help` fast."""
     from app.cli.connection import Connection

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from app.cli.arguments import Subcommands, between, connect
+from app.cli.arguments import Subcommands, add_json, between, connect
 from app.cli.terminal import format_table, format_time, print_line, print_warning
 from app.errors import ModelNotFound
 
@@ -26,7 +26,7 @@ def configure(commands: Subcommands) -> tuple[argparse.ArgumentParser, argparse.
     )
     listing = commands.add("list", list_versions)
     listing.add_argument("name", nargs="?", metavar="NAME")
-    listing.add_argument("--json", action="store_true", help="print all that the server says")
+    add_json(listing)
     promoting = commands.add("promote", promote)
     promoting.set_defaults(ignore_base_mismatch=False)
     for parser, nargs in ((promoting, None), (commands.add("rollback", rollback), "?")):

@@ -51,9 +51,8 @@ class LocalClient:
 
         self._engine_thread, self._adapter_lock = ModelThread(config), threading.Lock()
         transport = InProcessTransport(self._engine_thread)
-        weakref.finalize(
-            transport, self._engine_thread.stop
-        )  # not of `self`, which `client.chat` may outlive
+        # The engine lasts as long as the transport, because `client.chat` may outlive `self`.
+        weakref.finalize(transport, self._engine_thread.stop)
         self.openai = OpenAI(
             base_url="http://roundhouse/v1",
             api_key=LOCAL_KEY,

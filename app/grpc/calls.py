@@ -15,6 +15,7 @@ from app.gateway.gateway import Gateway
 from app.grpc.errors import grpc_status
 from app.grpc.reading import Context, MessageBudget, MessageReader
 from app.grpc.wire import parse
+from app.messages import Target
 from app.protocol.headers import CLIENT_TIMEOUT_S, begin_request, loggable_id, offered_keys
 from app.protocol.ignored import ignored_headers
 from app.registry.keys import ApiKeys
@@ -43,9 +44,9 @@ class Call:
         if request_id and "x-request-id" not in self.metadata:
             self.request.id = loggable_id(request_id)
 
-    async def send_headers(self, headers: dict[str, str]) -> None:
-        """Send the reply's headers as metadata, with the request's id and what has been ignored."""
-        headers = headers | ignored_headers(self.request)
+    async def send_headers(self, target: Target, headers: dict[str, str]) -> None:
+        """Send the reply's headers as metadata, with the model, the request's id and what was ignored."""
+        headers = {"X-Model": target.model} | headers | ignored_headers(self.request)
         pairs = [(key.lower(), value) for key, value in headers.items() if value]
         await self.context.send_initial_metadata((*pairs, ("x-request-id", self.request.id)))
 

@@ -9,7 +9,7 @@ from app.gateway.gateway import Generation
 from app.grpc.backend_pb2 import ChatDelta, Reply, ToolCallDelta
 from app.grpc.calls import Call
 from app.messages import Delta
-from app.protocol.headers import model_headers
+from app.protocol.headers import generation_headers
 from app.protocol.ignored import ignore
 from app.protocol.openai.logprobs import chat_logprobs
 from app.protocol.outputs import UsageCounter, is_large, join_tool_calls, merge_deltas
@@ -24,13 +24,10 @@ class ReplyWriter:
         self._arrival, self._first_token_at = arrival, time.monotonic()
 
     async def write(self) -> None:
-        generation, started = self._generation, self._generation.started
-        for name in started.ignored:
+        generation = self._generation
+        for name in generation.started.ignored:
             ignore(name, "the model's grammar cannot enforce it")
-        headers = {"X-Model": generation.request.target.model, "X-Steering": started.steering}
-        await self._call.send_headers(
-            headers | model_headers(started.fingerprint, generation.decision, started.truncated)
-        )
+        await self._call.send_headers(generation.request.target, generation_headers(generation))
         if not generation.request.stream:
             await self._send(merge_deltas([self._usage.add(delta) async for delta in generation.deltas]))
             return

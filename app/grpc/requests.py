@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 import numpy as np
 import pydantic_core
-from pydantic import ValidationError
 
 from app.errors import InvalidRequest
 from app.grpc.backend_pb2 import Message, PredictOptions
@@ -16,12 +15,10 @@ from app.messages import GenerateRequest, Prompt, TextPrompt
 from app.protocol.fields import MAX_MESSAGES, TEXT_ONLY
 from app.protocol.ignored import ignore
 from app.protocol.json_counter import MAX_VALUES, JsonCounter
-from app.protocol.objects import RequestObject
 from app.protocol.openai.request import ChatCompletionRequest, CompletionRequest
 from app.protocol.tools import ToolChoiceMode
-from app.protocol.validation import invalid_body
+from app.protocol.validation import validate_body
 
-Body = TypeVar("Body", bound=RequestObject)
 _PIECE_LENGTH = 2**18
 # OpenAI's or vLLM's name for each field that is unset when it is 0.
 _SAMPLING_FIELDS = {
@@ -66,11 +63,11 @@ def generate_request(
     if _is_chat(options):
         fields |= _chat_fields(options, reader)
         fields |= {"logprobs": wants_logprobs, "top_logprobs": options.TopLogprobs}
-        request = _validate(ChatCompletionRequest, fields).to_request(fingerprint)
+        request = validate_body(ChatCompletionRequest, fields).to_request(fingerprint)
     else:
         _check_prompt(options)
         fields |= {"prompt": options.Prompt, "logprobs": options.TopLogprobs if wants_logprobs else None}
-        request = _validate(CompletionRequest, fields).to_request(fingerprint)
+        request = validate_body(CompletionRequest, fields).to_request(fingerprint)
     return replace(request, max_tokens=fields["max_tokens"])  # without a completion's default of 16
 
 
@@ -79,7 +76,7 @@ def prompt_of(options: PredictOptions, model: str) -> Prompt:
     check_no_media(options)
     if not _is_chat(options):
         return TextPrompt(options.Prompt)
-    body = _validate(ChatCompletionRequest, _chat_fields(options, _JsonReader()) | {"model": model})
+    body = validate_body(ChatCompletionRequest, _chat_fields(options, _JsonReader()) | {"model": model})
     return body.to_chat(body.messages)
 
 
@@ -131,13 +128,6 @@ class _JsonReader:
             return pydantic_core.from_json(text, allow_inf_nan=False)
         except ValueError as error:
             raise InvalidRequest(f"'{name}' must hold JSON: {error}.") from None
-
-
-def _validate(body_type: type[Body], fields: dict[str, Any]) -> Body:
-    try:
-        return body_type.model_validate(fields)
-    except ValidationError as error:
-        raise invalid_body(fields, error.errors()) from None
 
 
 def _is_chat(options: PredictOptions) -> bool:

@@ -81,13 +81,13 @@ class BackendService:
         with proto_field_names():
             tokens = await self._gateway.tokenize(target, prompt_of(options, target.model))
         fingerprint = call.fingerprint or self._gateway.describe(target.model).fingerprint
-        await _send_headers(call, target, model_headers(fingerprint))
+        await call.send_headers(target, model_headers(fingerprint))
         return pb.TokenizationResponse(length=len(tokens), tokens=tokens)
 
     async def embed(self, options: pb.PredictOptions, call: Call) -> pb.EmbeddingResult:
         target = await self._resolve("embedder", options, call)
         result = await self._gateway.call(EmbedRequest(target, embedding_inputs(options)))
-        await _send_headers(call, target, encoder_headers(result))
+        await call.send_headers(target, encoder_headers(result))
         [vector] = result.vectors.tolist()
         return pb.EmbeddingResult(
             embeddings=vector,
@@ -104,7 +104,7 @@ class BackendService:
         if request.top_n < 0:
             raise InvalidRequest("'top_n' cannot be negative. 0 returns all documents.")
         result = await self._gateway.call(RerankRequest(target, request.query, texts))
-        await _send_headers(call, target, encoder_headers(result))
+        await call.send_headers(target, encoder_headers(result))
         best = (-result.scores).argsort(kind="stable")[: request.top_n or None].tolist()
         return pb.RerankResult(
             usage=pb.Usage(total_tokens=result.tokens, prompt_tokens=result.tokens),
@@ -127,7 +127,3 @@ class BackendService:
                 )
             named = named or request.Metadata.get("model")
         return await self._selector.choose(kind, named, request.ModelIdentity)
-
-
-async def _send_headers(call: Call, target: Target, headers: dict[str, str]) -> None:
-    await call.send_headers({"X-Model": target.model} | headers)

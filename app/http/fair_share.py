@@ -36,9 +36,8 @@ class FairShareMiddleware:
         async with AsyncExitStack() as turn:
 
             async def end_turn_and_send(message: Message) -> None:
-                await (
-                    turn.aclose()
-                )  # the turn ends with the reply's start, so a slow download does not hold it
+                # The turn ends with the reply's start, so that a slow download does not hold it.
+                await turn.aclose()
                 await send(message)
 
             try:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from urllib.parse import quote
 
 from app.errors import RateLimited, RemoteError, RoundhouseError, http_status
+from app.gateway.gateway import Generation
 from app.gateway.routing import RouteDecision
 from app.messages import Classification, Embeddings, Scores
 from app.registry.context import RequestContext
@@ -60,6 +61,12 @@ def model_headers(
         if decision.confidence < decision.threshold:
             headers["X-Route-Below-Threshold"] = f"{decision.threshold:.4f}"
     return headers
+
+
+def generation_headers(generation: Generation) -> dict[str, str]:
+    started = generation.started
+    headers = model_headers(started.fingerprint, generation.decision, started.truncated)
+    return headers | ({"X-Steering": started.steering} if started.steering else {})
 
 
 def encoder_headers(*results: Embeddings | Scores | Classification) -> dict[str, str]:

@@ -1,10 +1,21 @@
 """Turns pydantic's account of an invalid request into one error that names the field."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from app.config import NAME_PATTERN, NAME_RULE, TARGET_PATTERN
 from app.errors import InvalidRequest
+
+Body = TypeVar("Body", bound=BaseModel)
+
+
+def validate_body(body_type: type[Body], body: dict[str, Any]) -> Body:
+    try:
+        return body_type.model_validate(body)
+    except ValidationError as error:
+        raise invalid_body(body, error.errors()) from None
 
 
 def invalid_body(body: dict[str, Any], problems: Iterable[Mapping[str, Any]]) -> InvalidRequest:

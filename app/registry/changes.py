@@ -62,9 +62,8 @@ class PruneVersions(Conditional):
 
     keep: int
     numbers: tuple[int, ...] = ()
-    in_batches: frozenset[str] = (
-        frozenset()
-    )  # the versions that batches' lines wait for; the registry adds them
+    # The registry adds the versions that batches' lines wait for.
+    in_batches: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)

@@ -20,10 +20,8 @@ class LocalRegistry:
     """Holds the catalog and storage in this process. A subclass adds the rest of `RegistryClient`."""
 
     def __init__(self, config: Config, state_dir: Path) -> None:
-        self.catalog_store, self.stores = (
-            CatalogStore(ConfiguredModels(config), state_dir),
-            Storage(config, state_dir),
-        )
+        self.catalog_store = CatalogStore(ConfiguredModels(config), state_dir)
+        self.stores = Storage(config, state_dir)
         self.storage = StorageClient(self.stores.call)
 
     def snapshot(self) -> RegistrySnapshot:

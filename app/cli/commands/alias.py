@@ -6,7 +6,7 @@ import math
 from typing import Any
 from urllib.parse import quote
 
-from app.cli.arguments import Subcommands, connect
+from app.cli.arguments import Subcommands, add_json, connect
 from app.cli.terminal import format_table, print_line, print_warning
 
 
@@ -17,9 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     setting.add_argument(
         "targets", nargs="+", type=_parse_target, metavar="TARGET=WEIGHT", help="such as sql@1=90 sql@2=10"
     )
-    commands.add("list", _list).add_argument(
-        "--json", action="store_true", help="print all that the server says"
-    )
+    add_json(commands.add("list", _list))
     commands.add("remove", _remove).add_argument("name", metavar="NAME")
 
 

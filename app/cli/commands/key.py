@@ -5,7 +5,7 @@ import json
 from typing import Any
 from urllib.parse import quote
 
-from app.cli.arguments import Subcommands, between, connect
+from app.cli.arguments import Subcommands, add_json, between, connect
 from app.cli.terminal import format_table, format_time, print_line, print_note, print_warning
 
 _LIMITS = ("requests_per_minute", "tokens_per_minute")
@@ -18,9 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     create.add_argument("--models", nargs="+", action="extend", metavar="MODEL", help="default: all")
     for flag, short in (("--requests-per-minute", "--rpm"), ("--tokens-per-minute", "--tpm")):
         create.add_argument(flag, short, type=between(1, 10**12, int), metavar="N", help="default: no limit")
-    commands.add("list", _list).add_argument(
-        "--json", action="store_true", help="print all that the server says"
-    )
+    add_json(commands.add("list", _list))
     revoke = commands.add("revoke", _revoke)
     revoke.add_argument("name", metavar="NAME")
     revoke.add_argument("--purge", action="store_true", help="also remove it from the list")

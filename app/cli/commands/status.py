@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from app.cli.arguments import add_url, connect
+from app.cli.arguments import add_json, add_url, connect
 from app.cli.terminal import escape_controls, format_table
 
 NOT_READY = 3  # an exit code: 1 means that the server cannot be reached, and 2 is argparse's
@@ -15,7 +15,7 @@ _COLUMNS = ["kind", "state", "replicas", "running", "queued", "device", "dtype",
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_url(parser)
-    parser.add_argument("--json", action="store_true", help="print all that the server says")
+    add_json(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:

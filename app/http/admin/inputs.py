@@ -4,10 +4,12 @@ from typing import Annotated
 
 from fastapi import Path, Query
 
+from app.admin.models import Models
 from app.admin.rollout import Rollout
 from app.config import NAME_PATTERN
 from app.http.inputs import inject
 
+ModelsDep = Annotated[Models, inject(Models)]
 RolloutDep = Annotated[Rollout, inject(Rollout)]
 PathName = Annotated[str, Path(pattern=NAME_PATTERN)]
 EtagQuery = Annotated[

@@ -4,16 +4,13 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Query
 
-from app.admin.models import Models
 from app.config import Name
-from app.http.admin.inputs import EtagQuery, PathName
+from app.http.admin.inputs import EtagQuery, ModelsDep, PathName
 from app.http.guard import require_admin
-from app.http.inputs import inject
 from app.http.replies import Json
 from app.protocol.objects import RequestBody
 
 router = APIRouter(tags=["Models"], dependencies=[Depends(require_admin)])
-ModelsDep = Annotated[Models, inject(Models)]
 
 
 class LoadModelRequest(RequestBody):

@@ -5,17 +5,14 @@ from typing import Annotated, Any, ClassVar
 from fastapi import APIRouter, Depends
 from pydantic import Field, PositiveInt
 
-from app.admin.settings import Settings
 from app.config import Name, PowerPercent, SystemPrompt
-from app.http.admin.inputs import PathName, RolloutDep
+from app.http.admin.inputs import ModelsDep, PathName, RolloutDep
 from app.http.guard import require_admin
-from app.http.inputs import inject
 from app.http.replies import Json
 from app.protocol.objects import RequestBody
 from app.registry.changes import SetRouting, UnregisterAdapter
 
 router = APIRouter(tags=["Admin"], dependencies=[Depends(require_admin)])
-SettingsDep = Annotated[Settings, inject(Settings)]
 
 
 class LoadLoRAAdapterRequest(RequestBody):
@@ -66,24 +63,24 @@ async def unload_adapter(body: UnloadLoRAAdapterRequest, rollout: RolloutDep) ->
 
 
 @router.patch("/v1/routers/{name:path}")
-async def change_routing(name: PathName, body: UpdateRouterRequest, settings: SettingsDep) -> Json:
+async def change_routing(name: PathName, body: UpdateRouterRequest, models: ModelsDep) -> Json:
     """Change a router's routes or threshold. Each key that is given replaces the router's."""
-    return Json(await settings.set_routing(name, body.model_dump(exclude_unset=True)))
+    return Json(await models.set_routing(name, body.model_dump(exclude_unset=True)))
 
 
 @router.delete("/v1/routers/{name:path}")
-async def reset_routing(name: PathName, settings: SettingsDep) -> Json:
+async def reset_routing(name: PathName, models: ModelsDep) -> Json:
     """Go back to the config's routes and threshold."""
-    return Json(await settings.apply(SetRouting(name, None), {"name": name}))
+    return Json(await models.apply(SetRouting(name, None), {"name": name}))
 
 
 @router.put("/v1/generators/{name:path}/power")
-async def set_power(name: PathName, body: SetPowerRequest, settings: SettingsDep) -> Json:
+async def set_power(name: PathName, body: SetPowerRequest, models: ModelsDep) -> Json:
     """Change the share of time that a generator may compute. Running requests go on at the new pace."""
-    return Json(await settings.set_power(name, body.power_percent))
+    return Json(await models.set_power(name, body.power_percent))
 
 
 @router.delete("/v1/generators/{name:path}/power")
-async def reset_power(name: PathName, settings: SettingsDep) -> Json:
+async def reset_power(name: PathName, models: ModelsDep) -> Json:
     """Go back to the config's `power_percent`."""
-    return Json(await settings.set_power(name, None))
+    return Json(await models.set_power(name, None))

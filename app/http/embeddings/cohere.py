@@ -18,7 +18,7 @@ from app.protocol.headers import encoder_headers
 from app.protocol.objects import NonEmptyList, unsupported
 
 router = APIRouter(tags=["Vectors"])
-_ENCODINGS: dict[str, Callable[[Any], list[Any]]] = {
+ENCODINGS: dict[str, Callable[[Any], list[Any]]] = {
     "float": lambda vectors: vectors.tolist(),
     "base64": lambda vectors: [base64.b64encode(row.tobytes()).decode() for row in vectors.astype("<f4")],
     "binary": lambda vectors: (np.packbits(vectors > 0, axis=1).astype(int) - 128).tolist(),
@@ -61,7 +61,7 @@ async def _embed(
 ) -> Json:
     target = await resolve_or_first(gateway, "embedder", body.model, pinned)
     result = await gateway.call(body.to_request(target, body.texts))
-    by_type = {kind: _ENCODINGS[kind](result.vectors) for kind in set(kinds or ["float"])}
+    by_type = {kind: ENCODINGS[kind](result.vectors) for kind in set(kinds or ["float"])}
     reply = {
         "response_type": "embeddings_by_type" if kinds else "embeddings_floats",
         "embeddings": by_type if kinds else by_type["float"],

@@ -4,14 +4,14 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fastapi import APIRouter
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from app.gateway.gateway import Gateway
 from app.http.embeddings import tei
 from app.http.inputs import FingerprintHeader, GatewayDep
 from app.http.replies import Json
 from app.messages import Target
-from app.protocol.validation import invalid_body
+from app.protocol.validation import validate_body
 
 router = APIRouter(include_in_schema=False)
 Task = tuple[type[BaseModel], Callable[[Any, Gateway, str | None], Awaitable[Json]]]
@@ -21,11 +21,7 @@ Task = tuple[type[BaseModel], Callable[[Any, Gateway, str | None], Awaitable[Jso
 @router.post("/invocations")  # SageMaker's name for it
 async def default_task(body: dict[str, Any], gateway: GatewayDep, pinned: FingerprintHeader = None) -> Json:
     request_type, answer = await _choose_task(body, gateway)
-    try:
-        request = request_type.model_validate(body)
-    except ValidationError as error:
-        raise invalid_body(body, error.errors()) from None
-    return await answer(request, gateway, pinned)
+    return await answer(validate_body(request_type, body), gateway, pinned)
 
 
 async def _choose_task(body: dict[str, Any], gateway: Gateway) -> Task:

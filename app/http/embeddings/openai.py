@@ -1,10 +1,10 @@
 """OpenAI's `/v1/embeddings`."""
 
-import base64
 from typing import Annotated, Literal
 
 from fastapi import APIRouter
 
+from app.http.embeddings.cohere import ENCODINGS
 from app.http.embeddings.fields import EmbeddingFields
 from app.http.embeddings.models import resolve_or_first
 from app.http.inputs import FingerprintHeader, GatewayDep
@@ -28,10 +28,7 @@ async def embeddings(body: EmbeddingRequest, gateway: GatewayDep, pinned: Finger
     """Return an embedding for each input."""
     target = await resolve_or_first(gateway, "embedder", body.model, pinned)
     result = await gateway.call(body.to_request(target, as_batch(body.input)))
-    if body.encoding_format == "base64":
-        vectors = [base64.b64encode(row.tobytes()).decode() for row in result.vectors.astype("<f4")]
-    else:
-        vectors = result.vectors.tolist()
+    vectors = ENCODINGS[body.encoding_format](result.vectors)
     reply = {
         "object": "list",
         "model": target.model,

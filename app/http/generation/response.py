@@ -14,7 +14,7 @@ from app.errors import RoundhouseError
 from app.gateway.gateway import Generation
 from app.http.replies import Json
 from app.messages import Delta
-from app.protocol.headers import model_headers
+from app.protocol.headers import generation_headers
 from app.protocol.ignored import ignore
 from app.protocol.outputs import UsageCounter, is_large
 
@@ -68,11 +68,7 @@ class ResponseWriter(ABC):
     async def respond(self) -> Response:
         """Return a streaming response, or wait for the whole generation and return it as JSON."""
         generation = self.generation
-        headers = model_headers(
-            generation.started.fingerprint, generation.decision, generation.started.truncated
-        )
-        if generation.started.steering:
-            headers["X-Steering"] = generation.started.steering
+        headers = generation_headers(generation)
         if generation.request.stream:
             headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             return StreamingResponse(self._stream(), headers=headers, media_type="text/event-stream")
