@@ -11,7 +11,7 @@ import pytest
 
 from tests.servers import MINILM, RAY_SERVE_RUN, eventually, serve_file, start_server
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("live_models")]
+pytestmark = pytest.mark.slow
 
 ADMIN = {"Authorization": "Bearer admin"}
 ASK = {"prompt": list(range(100, 120)), "temperature": 0, "max_tokens": 4}
