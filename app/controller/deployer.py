@@ -47,7 +47,7 @@ class Deployer:
         self.statuses: dict[str, DeploymentStatus] = {}
         self._cluster, self._store, self._reports = cluster, store, reports
         self._rollouts: dict[str, _Rollout] = {}  # by model
-        self._reload_errors: dict[str, str] = {}  # by the deployment that serves on after a failed reload
+        self._errors: dict[str, str] = {}  # of a failed reload or update, by the deployment that stays
         # These two record our calls to Serve. Applying the config again undoes them.
         self._scaling: dict[str, dict[str, Any] | None] = {}  # by deployment. None: that of a rollout
         self._deleted: set[str] = set()
@@ -95,10 +95,10 @@ class Deployer:
         states, replica_ids = {}, self._reports.replica_ids(self.statuses)
         for model in catalog.specs:
             ids = frozenset(replica_ids.get(model, ()))
-            state = self._state(model, self.serving(model))
+            state = self._state(model, serving := self.serving(model))
             if model in catalog.unloaded:
                 state = replace(state, phase="unloading" if ids else "unloaded")
-            state = replace(state, error=state.error or self._reload_errors.get(state.deployment or ""))
+            state = replace(state, error=state.error or self._errors.get(serving or ""))
             own = frozenset(name for name in self.statuses if model_of(name) == model)
             states[model] = replace(
                 state, replica_ids=ids, deployments=own, is_changing=model in self._rollouts
@@ -117,7 +117,10 @@ class Deployer:
             for model, name in serving.items():
                 spec, as_built = catalog.specs[model], configured[model].scaling if name == model else None
                 if name and name not in loading and self._scaling.get(name, as_built) != spec.scaling:
-                    await self._cluster.deploy(name, spec)
+                    try:
+                        await self._cluster.deploy(name, spec)
+                    except InvalidRequest as error:  # it must not hold up the other models
+                        self._errors[name] = error.message
                     self._deleted.discard(name)
                     self._scaling[name] = spec.scaling
 
@@ -130,6 +133,7 @@ class Deployer:
         """
         new, old = self.deployment_for(model, catalog), self.serving(model)
         if new is None or new == old:
+            await self._check_can_scale(model, catalog)
             yield
             return
         new_adapters = catalog.new_adapters(self._store.catalog).values()
@@ -154,13 +158,18 @@ class Deployer:
                 and isinstance(error, InvalidRequest)
                 and catalog.specs[model] == self._store.catalog.specs[model]
             ):
-                self._reload_errors[old] = error.message
+                self._errors[old] = error.message
             if rollout.stops_old_first and old and isinstance(error, RoundhouseError):
                 await self._bring_back(model, old)
             raise
         finally:
             del self._rollouts[model]
             await room_lock.aclose()
+
+    async def _check_can_scale(self, model: str, catalog: Catalog) -> None:
+        spec, present = catalog.specs.get(model), self._store.catalog.specs.get(model)
+        if spec and present and spec.options.get("num_replicas") != present.options.get("num_replicas"):
+            await self._cluster.room_for(spec, present, self._state(model, self.serving(model)).replicas)
 
     async def _start(self, model: str, rollout: _Rollout, old: str | None, catalog: Catalog) -> int:
         """Deploy a new version, and return how many of its replicas must have loaded before it takes over."""
@@ -248,5 +257,5 @@ class Deployer:
         self._deleted.add(deployment)
         self.statuses.pop(deployment, None)
         self._scaling.pop(deployment, None)
-        self._reload_errors.pop(deployment, None)
+        self._errors.pop(deployment, None)
         self._reports.forget(deployment)

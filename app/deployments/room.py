@@ -22,7 +22,9 @@ class Nodes:
 
     def room_for(self, spec: ModelSpec, old: ModelSpec | None, old_replicas: int) -> Room:
         """Find room for a spec. Only a cluster of several nodes may be expected to grow."""
-        replicas, placed = _replicas(spec), self.sharing_cpus(spec)
+        # A deployment that only scales keeps what each of its replicas reserves.
+        only_scales = old and old.replica_digest == spec.replica_digest and old.scaling != spec.scaling
+        replicas, placed = _replicas(spec), spec if only_scales else self.sharing_cpus(spec)
         once_stopped = _sum([*self.free, *(_bundles(old) * old_replicas if old else [])])
         if len(self.total) == 1 and _count_placed(placed, [once_stopped], replicas) < replicas:
             needed = _sum(_bundles(spec) * replicas).items()

@@ -219,6 +219,8 @@ def test_room_for_a_new_version(total, free, new, beside, fits_instead):
 
 
 def test_one_machine_refuses_what_it_cannot_place():
+    with pytest.raises(DependencyConflict, match=r"2 CPU \(1.5 free\)"):
+        Nodes([{"CPU": 2}], [{"CPU": 0.5}]).room_for(spec(2, num_cpus=1), spec(1, num_cpus=1), 1)
     with pytest.raises(DependencyConflict, match=r"1 GPU \(0 free\)"):
         Nodes([{"CPU": 2, "GPU": 1}], [{"CPU": 2}]).room_for(spec(num_gpus=1), None, 0)
     with pytest.raises(InvalidRequest, match=r"3 CPU \(2 free\)"):
