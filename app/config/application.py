@@ -157,6 +157,8 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_steering(self) -> Self:
+        for name, generator in self.generators.items():
+            generator.check_adapters_steering(name)
         for name, router in self.routers.items():
             self.check_route_steering(name, router)
         return self
@@ -167,8 +169,8 @@ class Config(Section):
             for model in route.models:
                 for target in self.aliases.get(model, [model]):
                     # Only a request can show what a remote model or a later adapter has.
-                    if generator := self.generators.get(self.owners.get(unversioned(target), "")):
-                        generator.check_directions(router, route.params.steering)
+                    if generator := self.generators.get(owner := self.owners.get(unversioned(target), "")):
+                        generator.check_directions(owner, router, route.params.steering)
 
 
 def parse_config(args: Any) -> Config:

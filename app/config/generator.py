@@ -190,19 +190,17 @@ class GeneratorConfig(BackendConfig):
                 raise ValueError(f"'pipeline_stages' cannot be combined with '{key}'")
         return self
 
-    @model_validator(mode="after")
-    def _check_steering(self) -> Self:
+    def check_adapters_steering(self, own_name: str) -> None:
         for name, adapter in self.adapters.items():
-            self.check_directions(name, adapter.steering)
-        return self
+            self.check_directions(own_name, name, adapter.steering)
 
-    def check_directions(self, user: str, directions: Iterable[str]) -> None:
+    def check_directions(self, own_name: str, user: str, directions: Iterable[str]) -> None:
         """Raise a ValueError if an adapter or a router steers with a direction that this generator lacks."""
         for name in directions:
             if name not in self.steering:
                 known = ", ".join(self.steering) or "none"
                 raise ValueError(
-                    f"'{user}' steers with '{name}', but the generator's directions are: {known}"
+                    f"'{user}' steers with '{name}', but the directions of '{own_name}' are: {known}"
                 )
 
     def default_steering(self, target: str) -> dict[str, float]:

@@ -17,6 +17,7 @@ def edit_model(models: ServedModels, catalog: Catalog, saved: SavedState, change
     name, spec, old = change.name, change.spec, models.specs.get(change.name)
     if spec:
         _check_names(name, spec.config, catalog)
+        _check_steering(name, spec.config)
     elif old is None:
         hint = " It is an adapter or an alias." if catalog.role(name) else ""
         raise ModelNotFound(f"There is no model '{name}' with a config of its own.{hint}", "name")
@@ -60,6 +61,14 @@ def _check_names(name: str, model: ModelConfig, catalog: Catalog) -> None:
     ]
     if taken:
         raise DependencyConflict(f"The name '{taken[0]}' is taken. Remove what has it first.", "name")
+
+
+def _check_steering(name: str, model: ModelConfig) -> None:
+    try:
+        if isinstance(model, GeneratorConfig):
+            model.check_adapters_steering(name)
+    except ValueError as error:
+        raise InvalidRequest(f"{error}.", "adapters") from None
 
 
 def _check_routes(name: str, routing: Routing, models: ServedModels, saved: SavedState) -> None:

@@ -108,6 +108,12 @@ def test_what_the_config_trusts_can_be_used_again(start, body):
         ),
         ("ingress", REMOTE, InvalidRequest, "reserved"),
         ("chat", CHAT | {"adapters": {"sql": "./models/none"}}, InvalidRequest, "adapters.sql: "),
+        (
+            "chat",
+            CHAT | {"adapters": {"sql": {"source": "./models/sql", "steering": {"x": 1}}}},
+            InvalidRequest,
+            "steers",
+        ),
         ("sql", REMOTE, DependencyConflict, "'sql' is taken"),
         ("new", CHAT, DependencyConflict, "'sql' is taken"),
         ("chat", CHAT | {"adapters": {}}, DependencyConflict, "'auto' would send requests to 'sql'"),
