@@ -42,7 +42,8 @@ class Embedder(EncoderBatcher[EmbedderConfig, EmbedderModel, EmbedRequest, Embed
         tokenizer = self._model.tokenizers[prompt]
         if request.max_tokens or request.truncate_left:
             tokenizer = tokenizer.with_truncation(request.max_tokens, request.truncate_left)
-        return _with_pooling(tokenizer.encode(request.inputs, truncate), prompt)
+        inputs = tokenizer.encode(request.inputs, truncate)
+        return [EmbeddingInput(item.ids, item.truncated, prompt.pooling) for item in inputs]
 
     def _select_prompt(self, request: EmbedRequest) -> EmbeddingPrompt:
         name, prompts = request.prompt_name, self._model.prompts
@@ -68,7 +69,3 @@ class Embedder(EncoderBatcher[EmbedderConfig, EmbedderModel, EmbedRequest, Embed
         vectors = outputs[:, : request.dimensions]
         vectors = np.ascontiguousarray(normalize(vectors) if request.normalize else vectors)
         return Embeddings(self.info.fingerprint, vectors, *count_tokens(inputs))
-
-
-def _with_pooling(inputs: list[TokenizedInput], prompt: EmbeddingPrompt) -> list[EmbeddingInput]:
-    return [EmbeddingInput(item.ids, item.truncated, prompt.pooling) for item in inputs]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,7 +14,7 @@ from app.encoders.model_cache import can_use_onnx
 from app.encoders.models.checkpoint import copy_mapped_weights, pick_encoder_dtype
 from app.encoders.models.cross_encoder import TEST_QUERY, PairEncoder
 from app.encoders.models.embedding import CustomEmbeddingModel, PretrainedEmbeddingModel
-from app.encoders.models.exported import OnnxEmbeddings, OnnxScores, padded_pairs, padded_sequences
+from app.encoders.models.exported import embed_on_onnx, padded_pairs, padded_sequences, score_on_onnx
 from app.encoders.models.files import describe_error, model_files
 from app.encoders.models.loaded import EmbedderModel, RerankerModel
 from app.encoders.models.quantized import quantize_linear_layers
@@ -67,7 +68,7 @@ def load_embedder(config: EmbedderConfig, folder: Path, threads: int) -> Embedde
     checks = [
         (padded_sequences(batch, encoder.pad_id), model.run(batch, default.pooling)) for batch in batches
     ]
-    return _export(loaded, encoder, checks, threads, lambda graph: OnnxEmbeddings(graph, encoder.pad_id))
+    return _export(loaded, encoder, checks, threads, embed_on_onnx)
 
 
 def load_reranker(config: RerankerConfig, folder: Path, threads: int) -> RerankerModel:
@@ -92,7 +93,7 @@ def load_reranker(config: RerankerConfig, folder: Path, threads: int) -> Reranke
 
     batches = [loaded.tokenizer.encode(TEST_QUERY, texts, truncate=True) for texts in _EXPORT_TEXTS]
     checks = [(padded_pairs(batch, encoder.pad_id), encoder.score(batch)) for batch in batches]
-    return _export(loaded, encoder, checks, threads, lambda graph: OnnxScores(graph, encoder.pad_id))
+    return _export(loaded, encoder, checks, threads, score_on_onnx)
 
 
 def _should_export(
@@ -114,7 +115,7 @@ def _export(
     encoder: Any,
     checks: list[tuple[Inputs, FloatArray]],
     threads: int,
-    runner_for: Callable[[OnnxGraph], Any],
+    run_on_onnx: Callable[..., FloatArray],
 ) -> ModelT:
     """Return the model on ONNX Runtime if that gives the checks' outputs, or else as it is with a warning."""
 
@@ -135,4 +136,4 @@ def _export(
         encoder.transformer.set_attn_implementation(attention)
         warning = f"Running on torch, because the ONNX model failed: {describe_error(error)}"
         return replace(model, info=replace(info, warnings=(*info.warnings, warning)))
-    return replace(model, info=replace(info, runtime="onnx"), run=runner_for(graph))
+    return replace(model, info=replace(info, runtime="onnx"), run=partial(run_on_onnx, graph, encoder.pad_id))

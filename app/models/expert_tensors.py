@@ -17,57 +17,43 @@ def take_experts(
     tensors: CheckpointTensors, info: ExpertsInfo, has_bias: bool
 ) -> tuple[StoredExperts, StoredExperts]:
     """Return the experts' gate and up projections, and their down projections. No matrix is read yet."""
-    hidden, inner = info.hidden_size, info.intermediate_size
+    reader, hidden, inner = _ExpertReader(tensors, info, has_bias), info.hidden_size, info.intermediate_size
     for gate, up, down in EXPERT_MODULES:
         if f"{info.name}.0.{gate}.weight" in tensors:
-            take = partial(_take_modules, tensors, info, has_bias)
-            return take([gate, up], inner, hidden), take([down], hidden, inner)
-    take_stack = partial(_take_stack, tensors, info, has_bias)
-    gate_up_order = info.gate_up_order if info.transposed else None
-    return take_stack("gate_up_proj", 2 * inner, hidden, gate_up_order), take_stack(
-        "down_proj", hidden, inner, None
-    )
+            return reader.modules([gate, up], inner, hidden), reader.modules([down], hidden, inner)
+    gate_up = reader.stack("gate_up_proj", 2 * inner, hidden, info.gate_up_order if info.transposed else None)
+    return gate_up, reader.stack("down_proj", hidden, inner, None)
 
 
-def _take_modules(
-    tensors: CheckpointTensors,
-    info: ExpertsInfo,
-    has_bias: bool,
-    modules: list[str],
-    outputs: int,
-    inputs: int,
-) -> StoredExperts:
-    names = [[f"{info.name}.{expert}.{module}" for module in modules] for expert in range(info.num_experts)]
-    matrices = [
-        [
-            tensors.matrices.stored(name, inputs, tensors.take_matrix(f"{name}.weight", outputs, inputs))
-            for name in own
-        ]
-        for own in names
-    ]
-    if not has_bias:
-        return matrices, None
-    return matrices, torch.stack(
-        [torch.cat([tensors.take(f"{name}.bias", outputs) for name in own]) for own in names]
-    )
+class _ExpertReader:
+    """A reader of one projection of all experts, with a method for each way in which they are saved."""
 
+    def __init__(self, tensors: CheckpointTensors, info: ExpertsInfo, has_bias: bool) -> None:
+        self._tensors, self._info, self._has_bias = tensors, info, has_bias
 
-def _take_stack(
-    tensors: CheckpointTensors,
-    info: ExpertsInfo,
-    has_bias: bool,
-    module: str,
-    outputs: int,
-    inputs: int,
-    order: Tensor | None,
-) -> StoredExperts:
-    name, rows = f"{info.name}.{module}", slice(None) if order is None else order
-    bias = tensors.take(f"{name}_bias", info.num_experts, outputs)[:, rows] if has_bias else None
-    read_expert = tensors.take_stack(name, info.num_experts, outputs, inputs, info.transposed)
+    def modules(self, modules: list[str], outputs: int, inputs: int) -> StoredExperts:
+        tensors, info = self._tensors, self._info
 
-    def read(expert: int) -> Matrix:
-        return read_expert(expert)[rows]
+        def take(name: str) -> StoredMatrix:
+            read = tensors.take_matrix(f"{name}.weight", outputs, inputs)
+            return tensors.matrices.stored(name, inputs, read)
 
-    names = (f"{info.name}.{expert}.{module}" for expert in range(info.num_experts))
-    stored = tensors.matrices.stored
-    return [[stored(own, inputs, partial(read, expert))] for expert, own in enumerate(names)], bias
+        names = [[f"{info.name}.{expert}.{each}" for each in modules] for expert in range(info.num_experts)]
+        matrices = [list(map(take, own)) for own in names]
+        if not self._has_bias:
+            return matrices, None
+        biases = [torch.cat([tensors.take(f"{name}.bias", outputs) for name in own]) for own in names]
+        return matrices, torch.stack(biases)
+
+    def stack(self, module: str, outputs: int, inputs: int, order: Tensor | None) -> StoredExperts:
+        tensors, info = self._tensors, self._info
+        name, rows = f"{info.name}.{module}", slice(None) if order is None else order
+        bias = tensors.take(f"{name}_bias", info.num_experts, outputs)[:, rows] if self._has_bias else None
+        read_expert = tensors.take_stack(name, info.num_experts, outputs, inputs, info.transposed)
+
+        def read(expert: int) -> Matrix:
+            return read_expert(expert)[rows]
+
+        names = (f"{info.name}.{expert}.{module}" for expert in range(info.num_experts))
+        stored = tensors.matrices.stored
+        return [[stored(own, inputs, partial(read, expert))] for expert, own in enumerate(names)], bias

@@ -48,13 +48,30 @@ class IncrementalDetokenizer:
         return stream
 
 
-class StopChecker:
+class _TextFilter:
+    """The base class of a filter that looks for some texts in a stream, and may see only a part of one."""
+
+    _held = ""
+
+    def flush(self) -> str:
+        """Return the text that was held back."""
+        held, self._held = self._held, ""
+        return held
+
+    def _hold_back(self, text: str, targets: list[str]) -> str:
+        """Hold the longest ending that one of the targets starts with, and return the text before it."""
+        undecided = (i for i in range(len(text)) if any(target.startswith(text[i:]) for target in targets))
+        safe_length = next(undecided, len(text))
+        self._held = text[safe_length:]
+        return text[:safe_length]
+
+
+class StopChecker(_TextFilter):
     """Finds the first stop string in streamed text, and holds back text that may be the start of one."""
 
     def __init__(self, stops: tuple[str, ...], include_stop: bool = False) -> None:
         self._include_stop = include_stop
         self._stops = [stop for stop in stops if stop]
-        self._held = ""
         self.stop_string: str | None = None  # the one that was found
 
     @property
@@ -69,38 +86,18 @@ class StopChecker:
             end, start = min(hits)
             self._held, self.stop_string = "", text[start:end]
             return text[: end if self._include_stop else start]
-        safe, self._held = _split_undecided(text, self._stops)
-        return safe
-
-    def flush(self) -> str:
-        """Return the text that was held back."""
-        held, self._held = self._held, ""
-        return held
+        return self._hold_back(text, self._stops)
 
 
-class TextRemover:
+class TextRemover(_TextFilter):
     """Removes some texts from streamed text, and holds back what may be the start of one."""
 
     def __init__(self, unwanted: Collection[str]) -> None:
         self._unwanted = sorted(unwanted, key=len, reverse=True)
-        self._held = ""
 
     def push(self, text: str) -> str:
         """Return the text that is now safe to send."""
         if not self._unwanted:
             return text
         text = re.sub("|".join(map(re.escape, self._unwanted)), "", self._held + text)
-        safe, self._held = _split_undecided(text, self._unwanted)
-        return safe
-
-    def flush(self) -> str:
-        """Return the text that was held back."""
-        held, self._held = self._held, ""
-        return held
-
-
-def _split_undecided(text: str, targets: list[str]) -> tuple[str, str]:
-    """Split a text before its longest ending that one of the targets starts with."""
-    undecided = (i for i in range(len(text)) if any(target.startswith(text[i:]) for target in targets))
-    safe_length = next(undecided, len(text))
-    return text[:safe_length], text[safe_length:]
+        return self._hold_back(text, self._unwanted)

@@ -1,7 +1,6 @@
 """Rewrites a conversation into a form that a chat template renders without refusing or losing any of it."""
 
 import hashlib
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -11,7 +10,7 @@ from typing import Any
 import jinja2
 
 from app.messages import Tool
-from app.text.tool_formats import CALL_TEMPLATES
+from app.text.tool_formats import CALL_TEMPLATES, to_json
 
 Message = dict[str, Any]
 INSTRUCTION_ROLES = ("system", "developer")
@@ -73,7 +72,7 @@ class HistoryStyle:
     def _call(self, call: Message) -> Message:
         function = call["function"]
         if self.arguments_as_text:
-            function = function | {"arguments": _json(function["arguments"])}
+            function = function | {"arguments": to_json(function["arguments"])}
         return call | {"id": self._id(call["id"]), "function": function}
 
     def _result(self, message: Message, names: dict[str, str]) -> Message:
@@ -104,7 +103,7 @@ def with_tool_instructions(
 ) -> list[Message]:
     """Describe the tools in the system prompt, for a template that does not."""
     text = _TOOL_INSTRUCTIONS.format(
-        tools="\n".join(_json(tool["function"]) for tool in tools),
+        tools="\n".join(to_json(tool["function"]) for tool in tools),
         example=_HERMES_EXAMPLE if style.calls_as_text == "hermes" else example,
         results="" if style.renders_results else _RESULTS_NOTE,
     )
@@ -116,13 +115,13 @@ def with_tool_instructions(
 def arrangements(messages: list[Message]) -> Iterator[list[Message]]:
     """Yield a conversation as it is, and then in forms that ask less and less of a template."""
     yield messages
-    as_system = [_with_role(m, "system") if m["role"] in INSTRUCTION_ROLES else m for m in messages]
+    as_system = [m | {"role": "system"} if m["role"] in INSTRUCTION_ROLES else m for m in messages]
     yield as_system
     first, *rest = merge_same_roles(as_system)
-    rest = [_with_role(message, "user") if message["role"] == "system" else message for message in rest]
+    rest = [message | {"role": "user"} if message["role"] == "system" else message for message in rest]
     yield merge_same_roles([first, *rest])
     if first["role"] == "system":
-        yield merge_same_roles([_with_role(first, "user"), *rest])
+        yield merge_same_roles([first | {"role": "user"}, *rest])
 
 
 def merge_same_roles(messages: list[Message]) -> list[Message]:
@@ -135,10 +134,6 @@ def merge_same_roles(messages: list[Message]) -> list[Message]:
         else:
             merged.append(run[-1] | {"content": "\n\n".join(message["content"] for message in run)})
     return merged
-
-
-def _with_role(message: Message, role: str) -> Message:
-    return message | {"role": role}
 
 
 def _one_call_per_turn(messages: list[Message]) -> list[Message]:
@@ -161,13 +156,9 @@ def _one_call_per_turn(messages: list[Message]) -> list[Message]:
 @cache
 def _call_template(format_name: str) -> jinja2.Template:
     environment = jinja2.Environment()
-    environment.filters["tojson"] = _json  # Jinja's own escapes HTML and sorts keys
+    environment.filters["tojson"] = to_json  # Jinja's own escapes HTML and sorts keys
     return environment.from_string(CALL_TEMPLATES[format_name])
 
 
 def _join(separator: str, *texts: str) -> str:
     return separator.join(filter(None, texts))
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -4,11 +4,17 @@ Most formats are derived from a chat template by `format_detection`. This module
 for the `tool_format` key, and for templates that describe tools but cannot write a call.
 """
 
+import json
 import re
 from dataclasses import dataclass
+from typing import Any
 
 WHITESPACE = r"[ \n]{0,2}"  # bounded, or a model under a grammar could write white space for ever
 SAME_NAME = "(?P=name)"  # stands for the tool's name where a format repeats it
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def loose_pattern(text: str) -> str:

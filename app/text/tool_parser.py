@@ -10,7 +10,7 @@ import regex
 
 from app.messages import Tool, ToolCallDelta
 from app.text.schemas import argument_types, json_type
-from app.text.tool_formats import ArgumentFormat, ToolCallFormat, ValueSyntax
+from app.text.tool_formats import ArgumentFormat, ToolCallFormat, ValueSyntax, to_json
 
 T = TypeVar("T")
 # A step of parsing. It yields content and pieces of calls, or None to wait for more text, and returns a T.
@@ -87,7 +87,7 @@ class ToolCallParser:
             if (choice := (yield from self._expect_or_skip(patterns))) is None:
                 break
             index, found = choice
-            yield self._piece(f"{comma}{_dumps(found['key'])}: ")
+            yield self._piece(f"{comma}{to_json(found['key'])}: ")
             before_key, comma = form.before_next_key, ", "
             allowed = types.get(found["key"], types[None])
             if index == len(form.raw_strings) or not (form.marks_strings or "string" in allowed):
@@ -97,7 +97,7 @@ class ToolCallParser:
                 yield from self._read_raw_string(form.raw_strings[index][1])
             else:
                 _, found = yield from self._expect(f"(?s)(?P<text>.*?){_closing(form.raw_strings[index][1])}")
-                yield self._piece(_dumps(_typed(found["text"], allowed)))
+                yield self._piece(to_json(_typed(found["text"], allowed)))
         yield self._piece("}")
 
     def _read_value(self, syntax: ValueSyntax | None) -> Step[None]:
@@ -116,7 +116,7 @@ class ToolCallParser:
             if kind == 0:
                 yield from self._read_raw_string(text) if text == quote else self._read_quoted_string(text)
             else:
-                yield self._piece(_dumps(text) if kind == 1 else PYTHON_LITERALS.get(text, text))
+                yield self._piece(to_json(text) if kind == 1 else PYTHON_LITERALS.get(text, text))
                 depth += (text in ("{", "[")) - (text in ("}", "]"))
             if depth == 0 and not text.isspace():
                 return
@@ -127,7 +127,7 @@ class ToolCallParser:
             kind, found = yield from self._expect(quote, rf"[^\\{quote}]+", r"\\.")
             if kind == 0:
                 break
-            yield self._piece(_dumps(found[0])[1:-1] if kind == 1 else found[0].replace("\\'", "'"))
+            yield self._piece(to_json(found[0])[1:-1] if kind == 1 else found[0].replace("\\'", "'"))
         yield self._piece('"')
 
     def _read_raw_string(self, closing: str) -> Step[None]:
@@ -136,7 +136,7 @@ class ToolCallParser:
         while True:
             found = pattern.search(self.unread, partial=True)
             if text := self._take(found.start() if found else len(self.unread)):
-                yield self._piece(_dumps(text)[1:-1])
+                yield self._piece(to_json(text)[1:-1])
             if found and not found.partial:
                 break
             yield None
@@ -183,7 +183,3 @@ def _typed(text: str, allowed: frozenset[str]) -> Any:
         if kind != "string" and (kind in allowed or (kind == "integer" and "number" in allowed)):
             return value
     return text
-
-
-def _dumps(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

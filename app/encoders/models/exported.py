@@ -1,33 +1,19 @@
 """An embedder's and a reranker's model on ONNX Runtime. Neither needs torch once it is exported."""
 
-from dataclasses import dataclass
-
 from app.encoders.micro_batches import FloatArray, pad
 from app.encoders.models.prompts import PoolingParams
 from app.encoders.models.tokenizer import TokenizedPair
 from app.encoders.onnx_graph import Inputs, OnnxGraph
 
 
-@dataclass(frozen=True)
-class OnnxEmbeddings:
-    """Returns the embeddings of some sequences. The graph has the model's one way of pooling built in."""
-
-    graph: OnnxGraph
-    pad_id: int
-
-    def __call__(self, sequences: list[list[int]], pooling: PoolingParams) -> FloatArray:
-        return self.graph.run(padded_sequences(sequences, self.pad_id))
+def embed_on_onnx(graph: OnnxGraph, pad_id: int, sequences: list[list[int]], _: PoolingParams) -> FloatArray:
+    """Return the embeddings of some sequences. The graph has the model's one way of pooling built in."""
+    return graph.run(padded_sequences(sequences, pad_id))
 
 
-@dataclass(frozen=True)
-class OnnxScores:
-    """Returns [pairs, 2]: each score, and its logit before the activation."""
-
-    graph: OnnxGraph
-    pad_id: int
-
-    def __call__(self, pairs: list[TokenizedPair]) -> FloatArray:
-        return self.graph.run(padded_pairs(pairs, self.pad_id))
+def score_on_onnx(graph: OnnxGraph, pad_id: int, pairs: list[TokenizedPair]) -> FloatArray:
+    """Return [pairs, 2]: each score, and its logit before the activation."""
+    return graph.run(padded_pairs(pairs, pad_id))
 
 
 def padded_sequences(sequences: list[list[int]], pad_id: int) -> Inputs:

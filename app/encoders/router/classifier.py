@@ -27,7 +27,10 @@ class Classifier(EncoderBatcher[RouterConfig, ClassifierModel, ClassifyRequest, 
 
     def __init__(self, name: str, config: RouterConfig, folder: Path, threads: int) -> None:
         super().__init__(name, config, folder, threads)
-        _check_routes(config, self.info.labels)
+        labels = list(self.info.labels)
+        for label in config.routes:
+            if label not in labels:
+                raise LoadError(f"`routes` has '{label}', which is no label. The labels are {labels}.")
 
     def classify(self, request: ClassifyRequest) -> Classification:
         """Return the classification for one request, or raise its error."""
@@ -93,9 +96,3 @@ class Classifier(EncoderBatcher[RouterConfig, ClassifierModel, ClassifyRequest, 
         counts = sum(map(len, inputs)), sum(item.truncated for item in inputs)
         logits = outputs if isinstance(self._model.head, LogitHead) else None
         return Classification(self.info.fingerprint, self.info.labels, probabilities, *counts, logits)
-
-
-def _check_routes(config: RouterConfig, labels: tuple[str, ...]) -> None:
-    for label in config.routes:
-        if label not in labels:
-            raise LoadError(f"`routes` has '{label}', which is no label. The labels are {list(labels)}.")

@@ -47,9 +47,6 @@ class GraniteModel(LlamaModel):
             Residual(load.norm("post_attention_layernorm"), self.feed_forward(load), scale=scale),
         ]
 
-    def mixer(self, load: ModuleLoader, index: int) -> Module:
-        return self.attention(load / "self_attn", index)
-
     def feed_forward(self, load: ModuleLoader) -> Module:
         hidden, inner = load.hidden_size, self.config.intermediate_size
         mlp = GatedMLP.load(load / "mlp", inner, self.config.mlp_bias)

@@ -17,9 +17,13 @@ class LlamaModel(NativeDecoder):
 
     def layer(self, load: ModuleLoader, index: int) -> list[Sublayer]:
         return [
-            Residual(load.norm("input_layernorm"), self.attention(load / "self_attn", index)),
+            Residual(load.norm("input_layernorm"), self.mixer(load, index)),
             Residual(load.norm("post_attention_layernorm"), self.mlp(load / "mlp", index)),
         ]
+
+    def mixer(self, load: ModuleLoader, index: int) -> Module:
+        """Load the module of a layer that mixes tokens. In a hybrid model it may be recurrent."""
+        return self.attention(load / "self_attn", index)
 
     def attention(self, load: ModuleLoader, index: int) -> Module:
         return Attention.load(

@@ -6,7 +6,7 @@ from app.kernels.interface import SIGMOID, Activations, PackedWeight, ScanSpec
 from app.models.families.llama import LlamaModel
 from app.models.families.qwen import has_experts, qwen_mixture
 from app.models.layers.batch import ForwardBatch, RMSNorm
-from app.models.layers.block import Module, Residual, Sublayer
+from app.models.layers.block import Module
 from app.models.layers.caches import PagedAttention
 from app.models.layers.loader import ModuleLoader
 from app.models.layers.mlp import GatedMLP
@@ -76,13 +76,10 @@ class Qwen35Model(LlamaModel):
 
     norm_offset = 1.0
 
-    def layer(self, load: ModuleLoader, index: int) -> list[Sublayer]:
+    def mixer(self, load: ModuleLoader, index: int) -> Module:
         if self.layer_type(index) != "linear_attention":
-            return super().layer(load, index)
-        return [
-            Residual(load.norm("input_layernorm"), self.linear_attention(load / "linear_attn")),
-            Residual(load.norm("post_attention_layernorm"), self.mlp(load / "mlp", index)),
-        ]
+            return super().mixer(load, index)
+        return self.linear_attention(load / "linear_attn")
 
     def attention(self, load: ModuleLoader, index: int) -> Module:
         spec = self.attention_spec(index)
