@@ -105,10 +105,8 @@ def _initialize(
     """Allocate the KV cache, warm up the kernels, and build the scheduler and the speculator."""
     spec, draft_runner = runner.spec, draft and LocalModelRunner(draft)
     slowest, limit = min(spec.devices, key=PREFILL_BUDGET.__getitem__), config.max_batch_tokens
-    budget, draft_bytes = (
-        limit or PREFILL_BUDGET[slowest],
-        draft_runner.spec.kv_bytes_per_token if draft_runner else 0,
-    )
+    budget = limit or PREFILL_BUDGET[slowest]
+    draft_bytes = draft_runner.spec.kv_bytes_per_token if draft_runner else 0
     max_len = config.context_length or spec.max_model_len
     cache_gb = kv_cache_gb(config, spec, max_len * (spec.kv_bytes_per_token + draft_bytes))
     kv_cache, num_window_blocks, num_states, notes = plan_cache(

@@ -58,9 +58,8 @@ class AdapterCache(Generic[ModelT]):
         self._load, self._estimate_bytes, self._max_bytes = load, estimate_bytes, max_bytes
         self._num_loads = self._num_evictions = 0
         self._threads = ThreadPoolExecutor(2)
-        self._downloads = ThreadPoolExecutor(
-            32
-        )  # an estimate fetches the files, which must not hold up others
+        # An estimate fetches the files, which must not hold up others.
+        self._downloads = ThreadPoolExecutor(32)
         self._entries: OrderedDict[str, _CachedAdapter[ModelT]] = OrderedDict()  # least recently used first
         self._waiters: deque[_AdapterWaiter[ModelT]] = deque()
         self._loaded: dict[str, AdapterState] = {}
@@ -105,14 +104,11 @@ class AdapterCache(Generic[ModelT]):
     async def _hold_entry(self, files: AdapterFiles) -> AsyncIterator[_CachedAdapter[ModelT]]:
         if files.digest in self._too_large_errors:  # another attempt would evict all the other adapters
             raise LoadError(self._too_large_errors[files.digest])
-        cached = self._entries.get(files.digest)
-        nbytes = (
-            cached.nbytes
-            if cached
-            else await asyncio.get_running_loop().run_in_executor(
-                self._downloads, self._estimate_bytes, files
-            )
-        )
+        if cached := self._entries.get(files.digest):
+            nbytes = cached.nbytes
+        else:
+            loop = asyncio.get_running_loop()
+            nbytes = await loop.run_in_executor(self._downloads, self._estimate_bytes, files)
         waiter = _AdapterWaiter[ModelT](files, min(nbytes, self._max_bytes))
         self._waiters.append(waiter)
         try:

@@ -116,10 +116,8 @@ class PeftAdapterConfig:
         return self._pattern_value(self._peft.rank_pattern, module, self._peft.r)
 
     def scaling(self, module: str) -> float:
-        alpha, rank = (
-            self._pattern_value(self._peft.alpha_pattern, module, self._peft.lora_alpha),
-            self.rank(module),
-        )
+        alpha = self._pattern_value(self._peft.alpha_pattern, module, self._peft.lora_alpha)
+        rank = self.rank(module)
         return alpha / (math.sqrt(rank) if self._peft.use_rslora else rank)
 
     def _pattern_value(self, pattern: dict[str, Number], module: str, default: Number) -> Number:
@@ -186,11 +184,8 @@ def _check_fields(path: Path, fields: dict[str, Any]) -> tuple[str, ...]:
         unknown.append(key)
     if not fields.get("target_modules") and not fields.get("target_parameters"):
         raise LoadError(f"{path} has no `target_modules`.")
-    return (
-        (f"Its config has keys that PEFT does not know, and ignores: {', '.join(unknown)}.",)
-        if unknown
-        else ()
-    )
+    warning = f"Its config has keys that PEFT does not know, and ignores: {', '.join(unknown)}."
+    return (warning,) if unknown else ()
 
 
 def _release(version: str) -> list[int]:

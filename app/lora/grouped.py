@@ -50,11 +50,9 @@ class _GroupedReader:
         self._saved = tensors.lora_modules
 
     def stacks(self, experts: ExpertsInfo) -> Pairs:
-        hidden, inner, parent = (
-            experts.hidden_size,
-            experts.intermediate_size,
-            experts.name.removesuffix("experts"),
-        )
+        hidden = experts.hidden_size
+        inner = experts.intermediate_size
+        parent = experts.name.removesuffix("experts")
         stacks = {
             "gate_up_proj": (experts.gate_up_id, 2 * inner, hidden),
             "down_proj": (experts.down_id, hidden, inner),
@@ -128,10 +126,8 @@ class _GroupedReader:
 
     def _padded(self, modules: list[str], outputs: int, inputs: int) -> tuple[Tensor, Tensor, float]:
         """Stack the experts' own pairs, padded with zeros to the highest rank, and return their scaling."""
-        config, dtype = (
-            self._config,
-            self._tensors.dtype(f"{min(self._saved.intersection(modules))}.lora_A.weight"),
-        )
+        config = self._config
+        dtype = self._tensors.dtype(f"{min(self._saved.intersection(modules))}.lora_A.weight")
         ranks = {index: config.rank(name) for index, name in enumerate(modules) if config.matches(name)}
         scalings = {index: config.scaling(modules[index]) for index in ranks}
         highest, common = max(ranks.values(), default=1), max(scalings.values(), default=1) or 1

@@ -46,9 +46,7 @@ class ArgumentGrammar:
         self.rules: dict[str, str] = {}
         self.dropped: set[str] = set()
         self._prefix, self._form, self._root = prefix, form, schema
-        self._value_rules: dict[
-            str, str
-        ] = {}  # by schema, so that a recursive schema does not recurse for ever
+        self._value_rules: dict[str, str] = {}  # by schema, so that a recursive one does not recurse for ever
         self._length = 0
         first, following = lark.regex(form.before_first_key), lark.regex(form.before_next_key)
         objects = [each for each in self._alternatives(schema) if each["type"] == "object"]

@@ -102,10 +102,8 @@ class ChatTemplate:
         if not re.search("['\"]developer['\"]", template):
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         if tools and not profile.describes_tools:
-            messages, tools = (
-                with_tool_instructions(messages, tools, profile.call_example, profile.history),
-                [],
-            )
+            messages = with_tool_instructions(messages, tools, profile.call_example, profile.history)
+            tools = []
         effort = _TEMPLATE_EFFORTS.get(chat.reasoning_effort or "")
         options = {"reasoning_effort": effort} if effort and profile.output_format.takes_effort else {}
         options |= chat.template_kwargs
@@ -127,9 +125,8 @@ class ChatTemplate:
         for arranged, arranged_probe in zip(arrangements(messages), arrangements(probe), strict=True):
             try:
                 text = render(arranged)
-                if not words or set(re.findall(r"ProbeInstruction\d+x", render(arranged_probe))) >= {
-                    *words.values()
-                }:
+                kept = re.findall(r"ProbeInstruction\d+x", render(arranged_probe)) if words else []
+                if set(kept) >= set(words.values()):
                     return text
                 lossy = text if lossy is None else lossy
             except ValueError as error:

@@ -22,9 +22,7 @@ from app.text.tool_formats import (
 from app.text.tool_parser import ToolCallParser
 
 Call = tuple[str, dict[str, Any]]  # a tool's name and its arguments
-WriteCalls = Callable[
-    [list[Call]], str
-]  # what a model writes for some calls; it raises ValueError if it cannot
+WriteCalls = Callable[[list[Call]], str]  # returns what a model writes for some calls, or raises ValueError
 
 NAME, NEXT_NAME, CALL_ID = "probe_first", "probe_second", "ProbeId"
 _TEXT, _NEXT_TEXT, _NUMBER, _FLAG, _LIST, _OBJECT = (f"probe_key_{letter}" for letter in "abcdef")

@@ -13,10 +13,8 @@ def fold_spent_patterns(node: dict[str, Any]) -> dict[str, Any]:
     llguidance would let a model begin one more key for such a pattern, and then have no way to end it.
     """
     patterns, listed, required = (node.get(key) for key in ("patternProperties", "properties", "required"))
-    listed, required = (
-        listed if isinstance(listed, dict) else {},
-        required if isinstance(required, list) else [],
-    )
+    listed = listed if isinstance(listed, dict) else {}
+    required = required if isinstance(required, list) else []
     if not isinstance(patterns, dict) or not (keys := [*listed, *map(str, required)]):
         return node
     listed, kept = dict(listed), {}

@@ -14,9 +14,7 @@ class DeclaredFormat:
 
     call_format: ToolCallFormat | None
     reasoning_tags: ReasoningTags | None
-    fields: dict[
-        str, dict[str, Any]
-    ]  # the delimiters of the content, and of reasoning that has no plain tags
+    fields: dict[str, dict[str, Any]]  # the delimiters of the content, and of reasoning without plain tags
 
 
 def read(response_template: dict[str, Any] | None) -> DeclaredFormat:

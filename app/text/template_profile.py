@@ -41,6 +41,7 @@ Render = Callable[..., str]  # takes messages and `apply_chat_template`'s option
 
 _QUESTION, _ANSWER, _REASONING, _RESULT = "ProbeQuestion", "ProbeAnswer", "ProbeReasoning", "ProbeResult"
 _USER = {"role": "user", "content": _QUESTION}
+_ASSISTANT = {"role": "assistant", "content": _ANSWER}
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "tool_plan")
 _EXAMPLE: list[Call] = [("tool_name", {"argument": "value"})]
 
@@ -129,16 +130,16 @@ class TemplateProber:
         style = next((s for s in styles if NAME in self._try(s.adapt([_USER, _calling(ONE_CALL)]))), None)
         self._history = style = style or replace(plain, calls_as_text="hermes")
         result = {"role": "tool", "content": _RESULT, "tool_call_id": f"{CALL_ID}00"}
+        with_result = self._try(style.adapt([_USER, _calling(ONE_CALL), result]), whole=True)
         style = replace(
             style,
-            renders_results=_RESULT
-            in self._try(style.adapt([_USER, _calling(ONE_CALL), result]), whole=True),
+            renders_results=_RESULT in with_result,
             one_call_per_turn=style.renders_calls and not writes_two_calls(self._write_turn),
         )
         for key in _REASONING_KEYS:
             style = replace(style, reasoning_key=key)
             if any(
-                _REASONING in self._with_reasoning(style, turn) for turn in (_answering(), _calling(ONE_CALL))
+                _REASONING in self._with_reasoning(style, turn) for turn in (_ASSISTANT, _calling(ONE_CALL))
             ):
                 both = self._with_reasoning(style, _calling(ONE_CALL) | {"content": _ANSWER})
                 return replace(style, reasoning_excludes_content=style.renders_calls and not both)
@@ -147,11 +148,11 @@ class TemplateProber:
     def _reasoning_and_content(self) -> tuple[ReasoningTags | None, tuple[str, ...]]:
         """Return the tags around reasoning, and any texts that enclose the content."""
         answer, call = (
-            self._with_reasoning(self._history, turn) for turn in (_answering(), _calling(ONE_CALL))
+            self._with_reasoning(self._history, turn) for turn in (_ASSISTANT, _calling(ONE_CALL))
         )
         tags = next((each for each in (THINK, MISTRAL_THINK) if each.start in self._template), None)
         tags = tags or self._derive_tags(answer, call)
-        text = answer if _REASONING in answer else self._try(self._history.adapt([_USER, _answering()]))
+        text = answer if _REASONING in answer else self._try(self._history.adapt([_USER, _ASSISTANT]))
         self._plain_answer = text[len(shared_start(text, self._prompt)) :].partition(_ANSWER)[0]
         before, _, after = self._own_part(text, tags).partition(_ANSWER)
         ending = self._eos.search(after)
@@ -181,7 +182,7 @@ class TemplateProber:
         own = self._own_part(self._write_turn(calls), self._tags)
         if (ending := self._eos.search(own)) is not None:
             return own[: ending.start()]
-        after_answer = self._try(self._history.adapt([_USER, _answering()])).partition(_ANSWER)[2]
+        after_answer = self._try(self._history.adapt([_USER, _ASSISTANT])).partition(_ANSWER)[2]
         return own.removesuffix(after_answer)
 
     def _write_turn(self, calls: list[Call]) -> str:
@@ -203,10 +204,6 @@ class TemplateProber:
         except ValueError:
             return ""
         return text if whole else text.rpartition(_QUESTION)[2]
-
-
-def _answering() -> Message:
-    return {"role": "assistant", "content": _ANSWER}
 
 
 def _calling(calls: list[Call]) -> Message:

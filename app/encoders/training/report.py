@@ -45,11 +45,9 @@ class TrainingReport:
             _write_mistakes(self.test.new, folder / storage.TEST_MISTAKES)
 
     def _held_out_lines(self) -> list[str]:
-        spec, held_out, threshold = (
-            self.data.tokenizer.spec,
-            self.held_out.predictions,
-            self.held_out.threshold,
-        )
+        spec = self.data.tokenizer.spec
+        held_out = self.held_out.predictions
+        threshold = self.held_out.threshold
         no_distance = (
             f"none (it needs {MIN_OUT_OF_SCOPE} held-out rows that are out of scope, and far from the rest)"
         )

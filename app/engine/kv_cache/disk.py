@@ -175,10 +175,8 @@ class DiskCache:
         self._writer.submit(self._write, files, block_hash, payload, priority)
 
     def _set_restorable(self, sequence: Sequence, num_blocks: int) -> None:
-        num_blocks, state = (
-            min(num_blocks, sequence.num_reusable_tokens // self._block_size),
-            self._states[sequence],
-        )
+        num_blocks = min(num_blocks, sequence.num_reusable_tokens // self._block_size)
+        state = self._states[sequence]
         if self._snapshots and not state.lookup:
             num_blocks = max((count for count in state.snapshots if count <= num_blocks), default=0)
         sequence.num_restorable_tokens = num_blocks * self._block_size
@@ -203,9 +201,8 @@ class DiskCache:
             if error := read.exception():
                 self._corrupt += isinstance(error, CorruptBlockFile)
                 state.snapshots.discard(-key)
-                state.num_stored = (
-                    key if key >= 0 else state.num_stored
-                )  # the rest is computed, and written again
+                if key >= 0:
+                    state.num_stored = key  # the rest is computed, and written again
                 self._set_restorable(sequence, state.num_stored)
                 return
             if not self._copy_in(sequence, state, key, read.result()):

@@ -21,9 +21,8 @@ class _Slots:
     working: int  # is updated in place
     prompt_length: int
     wanted: set[int]  # the positions in the prompt to take snapshots at
-    held: dict[
-        int, int
-    ]  # its other slots, by position: the state that it continues from, and those of batches in flight
+    # Its other slots, by position: the state that it continues from, and those of batches in flight.
+    held: dict[int, int]
     spare: list[int] = field(default_factory=list)  # for the next batch's draft tokens
     snapshots: list[int] = field(default_factory=list)  # the positions that it has added to the prefix cache
 

@@ -63,9 +63,8 @@ def plan_cache(
     if spec.state_bytes:
         return _with_states(spec, gb, block_bytes)
     num_blocks = budget // block_bytes
-    needed = (
-        spec.sliding_window + max(size, max_chunk) * (max_in_flight + 1) + _MAX_DRAFT_TOKENS
-    ) // size + 3  # by one sequence
+    held_tokens = spec.sliding_window + max(size, max_chunk) * (max_in_flight + 1) + _MAX_DRAFT_TOKENS
+    needed = held_tokens // size + 3  # the blocks of one sequence
     if not spec.sliding_window or needed >= min(num_blocks, max_len // size):
         return CachePlan(KVCacheManager(num_blocks, size))
 

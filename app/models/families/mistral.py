@@ -53,10 +53,8 @@ class Ministral3Model(MistralModel):
     """A Ministral 3 or Devstral 2 model: Mistral whose attention sharpens in long contexts."""
 
     def attention(self, load: ModuleLoader, index: int) -> Module:
-        plain, rope = (
-            Attention.load(load, self.attention_spec(index), self.rope(index)),
-            self.config.rope_parameters,
-        )
+        plain = Attention.load(load, self.attention_spec(index), self.rope(index))
+        rope = self.config.rope_parameters
         return _SharpenedAttention(
             plain, rope["llama_4_scaling_beta"], rope["original_max_position_embeddings"]
         )

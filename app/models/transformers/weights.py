@@ -44,10 +44,8 @@ def _load_floats(model: Any, modules: dict[str, Any], tensors: CheckpointTensors
 
 def _load_quantized(model: Any, modules: dict[str, Any], tensors: CheckpointTensors) -> MatrixReaders:
     """Take each weight by its name, because transformers would dequantise them all, or need a library."""
-    saved_name, lm_head = (
-        partial(_saved_name, tensors, model.base_model_prefix),
-        model.get_output_embeddings(),
-    )
+    saved_name = partial(_saved_name, tensors, model.base_model_prefix)
+    lm_head = model.get_output_embeddings()
     readers = {}
     for name, module in modules.items():
         if (

@@ -64,10 +64,8 @@ def _check_nothing_is_left(header: GgufHeader, config: PreTrainedConfig) -> None
 def _assumed_settings(header: GgufHeader, config: PreTrainedConfig) -> dict[str, list[Any]]:
     """Return the values with which we compute, for the settings that are not read. Any other must be off."""
     architecture, default_dim = header.architecture, config.hidden_size // config.num_attention_heads
-    head_dim, sliding_dim = (
-        header.get("attention.key_length", default_dim),
-        header.get("attention.key_length_swa"),
-    )
+    head_dim = header.get("attention.key_length", default_dim)
+    sliding_dim = header.get("attention.key_length_swa")
     is_sliding = [kind == "sliding_attention" for kind in getattr(config, "layer_types", None) or ()]
     return {
         "attention.causal": [True],

@@ -130,10 +130,8 @@ def _smollm3(header: GgufHeader) -> Fields:
 
 
 def _gemma4(header: GgufHeader) -> Fields:
-    is_sliding, kv_heads = (
-        header.by_layer("attention.sliding_window_pattern"),
-        header.by_layer("attention.head_count_kv"),
-    )
+    is_sliding = header.by_layer("attention.sliding_window_pattern")
+    kv_heads = header.by_layer("attention.head_count_kv")
     first_full, sizes = is_sliding.index(False), header.by_layer("feed_forward_length")
     divisors = header.rope_factors()["rope_freqs.weight"]  # huge for the features that are not rotated
     full = {"rope_type": "proportional", "partial_rotary_factor": divisors.count(1.0) / len(divisors)}
@@ -219,11 +217,8 @@ def _qwen3_next(header: GgufHeader, model_type: str) -> Fields:
 
 def _gpt_oss(header: GgufHeader) -> Fields:
     fields = _llama_like(header, {"truncate": False} | _rope(header))  # older files do not say so
-    return (
-        fields
-        | _experts(header, "num_local_experts")
-        | {"model_type": "gpt_oss", "sliding_window": header["attention.sliding_window"]}
-    )
+    fields |= _experts(header, "num_local_experts")
+    return fields | {"model_type": "gpt_oss", "sliding_window": header["attention.sliding_window"]}
 
 
 def _deepseek(header: GgufHeader) -> Fields:
@@ -235,26 +230,23 @@ def _deepseek(header: GgufHeader) -> Fields:
     key_dim, value_dim = (
         header.get(f"attention.{x}_length_mla") or header[f"attention.{x}_length"] for x in ("key", "value")
     )
-    return (
-        _llama_like(header, _rope(header, log_multiplier=0.1))
-        | _experts(header, "n_routed_experts")
-        | {
-            "model_type": "deepseek_v3",
-            "num_key_value_heads": header["attention.head_count"],
-            "head_dim": rope_dim,
-            "q_lora_rank": header.get("attention.q_lora_rank"),
-            "kv_lora_rank": header["attention.kv_lora_rank"],
-            "qk_rope_head_dim": rope_dim,
-            "qk_nope_head_dim": key_dim - rope_dim,
-            "v_head_dim": value_dim,
-            "first_k_dense_replace": header["leading_dense_block_count"],
-            "n_shared_experts": header["expert_shared_count"],
-            "n_group": header.get("expert_group_count", groups),
-            "topk_group": header.get("expert_group_used_count", top_groups),
-            "routed_scaling_factor": header.get("expert_weights_scale", 1.0),
-            "norm_topk_prob": header.get("expert_weights_norm", False),
-        }
-    )
+    fields = _llama_like(header, _rope(header, log_multiplier=0.1)) | _experts(header, "n_routed_experts")
+    return fields | {
+        "model_type": "deepseek_v3",
+        "num_key_value_heads": header["attention.head_count"],
+        "head_dim": rope_dim,
+        "q_lora_rank": header.get("attention.q_lora_rank"),
+        "kv_lora_rank": header["attention.kv_lora_rank"],
+        "qk_rope_head_dim": rope_dim,
+        "qk_nope_head_dim": key_dim - rope_dim,
+        "v_head_dim": value_dim,
+        "first_k_dense_replace": header["leading_dense_block_count"],
+        "n_shared_experts": header["expert_shared_count"],
+        "n_group": header.get("expert_group_count", groups),
+        "topk_group": header.get("expert_group_used_count", top_groups),
+        "routed_scaling_factor": header.get("expert_weights_scale", 1.0),
+        "norm_topk_prob": header.get("expert_weights_norm", False),
+    }
 
 
 def _lfm2(header: GgufHeader) -> Fields:
@@ -268,15 +260,12 @@ def _lfm2(header: GgufHeader) -> Fields:
 
 
 def _lfm2_moe(header: GgufHeader) -> Fields:
-    return (
-        _lfm2(header)
-        | _experts(header)
-        | {
-            "model_type": "lfm2_moe",
-            "num_dense_layers": header["leading_dense_block_count"],
-            "use_expert_bias": any("exp_probs_b" in name for name in header.tensors),
-        }
-    )
+    fields = _lfm2(header) | _experts(header)
+    return fields | {
+        "model_type": "lfm2_moe",
+        "num_dense_layers": header["leading_dense_block_count"],
+        "use_expert_bias": any("exp_probs_b" in name for name in header.tensors),
+    }
 
 
 ARCHITECTURES: dict[str, Callable[[GgufHeader], Fields]] = {

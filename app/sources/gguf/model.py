@@ -95,9 +95,5 @@ def _plain_tensors(
         values = matrix.floats().squeeze(1)
         if config.model_type.startswith("gemma") and name.endswith("norm.weight"):
             values = values.float() - 1
-        yield (
-            names[name],
-            values.T
-            if config.model_type == "gpt2" and name.startswith("blk.") and values.ndim == 2
-            else values,
-        )
+        is_transposed = config.model_type == "gpt2" and name.startswith("blk.") and values.ndim == 2
+        yield names[name], values.T if is_transposed else values

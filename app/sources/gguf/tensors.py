@@ -113,10 +113,8 @@ def transformers_tensors(
         if config.model_type in ("granitemoehybrid", "granitemoeshared"):
             _join_shared_mlp(layer)
         if "attn_k_b.weight" in layer:
-            yield (
-                transformers_name(f"{prefix}attn_kv_b.weight", config.model_type),
-                _join_latent_projection(layer, config),
-            )
+            name = transformers_name(f"{prefix}attn_kv_b.weight", config.model_type)
+            yield name, _join_latent_projection(layer, config)
         for own, matrix in _split_experts(layer, config):
             name = transformers_name(prefix + own, config.model_type)
             yield name, matrix if matrix.is_quantized else _restore_floats(name, matrix.floats(), config)
@@ -165,18 +163,14 @@ def _join_latent_projection(layer: dict[str, GgufMatrix], config: Any) -> torch.
 
 
 def _restore_delta_net(layer: dict[str, GgufMatrix], config: Any) -> None:
-    key_heads, heads, value_dim = (
-        config.linear_num_key_heads,
-        config.linear_num_value_heads,
-        config.linear_value_head_dim,
-    )
+    key_heads = config.linear_num_key_heads
+    heads = config.linear_num_value_heads
+    value_dim = config.linear_value_head_dim
     key_size, value_size = key_heads * config.linear_key_head_dim, heads * value_dim
     qkv_size = 2 * key_size + value_size
     if fused := layer.pop("attn_qkv_gate.weight", None):
-        layer["attn_qkv.weight"], layer["attn_gate.weight"] = (
-            fused.rows(0, qkv_size),
-            fused.rows(qkv_size, len(fused)),
-        )
+        layer["attn_qkv.weight"] = fused.rows(0, qkv_size)
+        layer["attn_gate.weight"] = fused.rows(qkv_size, len(fused))
     if fused := layer.pop("ssm_beta_alpha.weight", None):
         layer["ssm_beta.weight"], layer["ssm_alpha.weight"] = fused.split(2)
 
@@ -188,13 +182,14 @@ def _restore_delta_net(layer: dict[str, GgufMatrix], config: Any) -> None:
                 layer.pop("attn_qkv.weight") + layer.pop("attn_gate.weight"), row_order=order
             )
         return
+    if heads <= key_heads:
+        return
     # transformers groups Qwen3.5's value heads by key head, and a GGUF file interleaves them.
     by_head = np.arange(heads).reshape(-1, key_heads).T.flatten()
     by_feature = np.arange(value_size).reshape(heads, -1)[by_head].flatten()
     after_keys = np.concatenate([np.arange(2 * key_size), 2 * key_size + by_feature])
     orders = dict.fromkeys(["ssm_a", "ssm_dt.bias", "ssm_alpha.weight", "ssm_beta.weight"], by_head)
     orders |= {"attn_gate.weight": by_feature, "attn_qkv.weight": after_keys, "ssm_conv1d.weight": after_keys}
-    for name, order in orders.items() if heads > key_heads else ():
+    for name, order in orders.items():
         layer[name] = replace(layer[name], row_order=order)
-    if heads > key_heads:
-        layer["ssm_out.weight"] = replace(layer["ssm_out.weight"], column_order=by_feature)
+    layer["ssm_out.weight"] = replace(layer["ssm_out.weight"], column_order=by_feature)
