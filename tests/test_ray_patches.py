@@ -35,6 +35,10 @@ RELIED_ON = {
         (proxy, "self._start_http_server_task = event_loop.create_task( start_asgi_http_server("),
         (controller, "def get_proxies(self) -> Dict[NodeId, ActorHandle]"),
     ],
+    "_stop_proxies_last": [
+        (controller, "self.proxy_state_manager.shutdown()"),
+        (controller, "self.deployment_state_manager.is_ready_for_shutdown()"),
+    ],
     "report_demand": [
         (router, "add_metrics_point( {QUEUED_REQUESTS_KEY: self.num_queued_requests}, timestamp )"),
         (router, "self.num_requests_sent_to_replicas[replica_id] += 1"),

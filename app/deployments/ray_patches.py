@@ -84,8 +84,9 @@ async def _limit_new_proxies() -> None:
             for proxy in proxies - known:
                 try:
                     await proxy.__ray_call__.remote(_limit_proxy)
+                    await controller.__ray_call__.remote(_stop_proxies_last)
                 except RayError as error:
-                    logger.warning("A proxy of Serve has no limits on headers: %s", error)
+                    logger.warning("A proxy of Serve has no limits on headers, and will not drain: %s", error)
             known = proxies
         await asyncio.sleep(_PROXY_POLL_S)
 
@@ -100,6 +101,20 @@ def _limit_proxy(proxy: Any) -> None:
     if hasattr(proxy, "_start_http_server_task"):  # the actor that manages HAProxy has no HTTP server
         protocol = import_from_string(_HTTP_PROTOCOL)
         proxy._start_http_server_task.add_done_callback(set_protocol)
+
+
+def _stop_proxies_last(controller: Any) -> None:
+    """Safety: when Serve shuts down, keep its proxies until the replicas have finished their requests.
+
+    Serve would kill the proxies first, and so cut off every open request.
+    """
+    proxies, deployments = controller.proxy_state_manager, controller.deployment_state_manager
+
+    def shutdown() -> None:
+        if deployments.is_ready_for_shutdown():
+            type(proxies).shutdown(proxies)
+
+    _replace(proxies, "shutdown", shutdown)
 
 
 def report_demand(handle: DeploymentHandle[Any], demand: Callable[[], int]) -> None:

@@ -1,5 +1,6 @@
 """Ray's own `serve run`, with its proxy in front. It serves the Qwen config, beside a model that fails."""
 
+import signal
 from contextlib import suppress
 
 import httpx
@@ -68,3 +69,19 @@ def test_the_proxy_and_its_replacement_have_the_limits_of_roundhouse_serve(live)
     proxy.kill()
     eventually(lambda: not proxy.is_running())
     check_head_limits()
+
+
+def test_an_open_stream_finishes_after_ctrl_c(live):
+    request = {"model": "base", "prompt": "Hi", "max_tokens": 200, "ignore_eos": True, "stream": True}
+    [generator] = live.replicas("base")
+    with live.http.stream("POST", "/v1/completions", json=request) as stream:
+        next(lines := stream.iter_lines())
+        generator.suspend()  # so that the stream is still open when Serve begins to shut down
+        try:
+            live.process.send_signal(signal.SIGINT)
+            log = next(live.folder.glob("ray/session_latest/logs/serve/controller_[0-9]*.log"))
+            eventually(lambda: "Controller shutdown started" in log.read_text())
+        finally:
+            generator.resume()
+        assert list(filter(None, lines))[-1] == "data: [DONE]"
+    live.process.wait(120)
