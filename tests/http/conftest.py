@@ -67,6 +67,9 @@ class ScriptedBackend:
         scores = np.float32([len(document) for document in request.documents])
         return Scores("def", scores, scores, 7, 0)
 
+    def loadadapter(self, request):
+        pass
+
     def classify(self, request):
         self.requests.append(request)
         if error := self.failures.get(request.target.model):
