@@ -33,7 +33,7 @@ class LiveRegistry(Registry):
         return replace(super().snapshot(), states=states)
 
     async def plan_model(self, name, body, etag):
-        return plan_model(self.catalog_store, SetModel(name, None, etag=etag), body, lambda spec: None)
+        return plan_model(self.catalog_store, name, body, lambda spec: None, etag)
 
     async def change(self, change):
         if isinstance(change, SetModel) and change.spec:
