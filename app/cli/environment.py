@@ -24,6 +24,10 @@ _TUNING = {
     # An idle Ray would poll, and collect metrics and events that only its dashboard reads.
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
     "RAY_get_check_signal_interval_milliseconds": "1000",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
+    "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
+    "RAY_event_stats": "0",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "5000",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_enable_metrics_collection": "0",
     # End a worker process that has waited for 8 s without becoming a replica. Each takes 90 MB.
