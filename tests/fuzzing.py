@@ -20,7 +20,7 @@ KINDS = {
     "/rerank": "reranker",
     "/predict": "router",
 }
-ADMIN_TAGS = {"Admin", "Versions", "Teams"}
+ADMIN_TAGS = {"Admin", "Models", "Versions", "Teams"}
 NEED_AN_ID = ("/v1/batches", "/v1/feedback")  # of something that exists, so no generated request is valid
 LENGTHS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 CONSTRAINTS = (
