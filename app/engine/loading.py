@@ -32,6 +32,8 @@ from app.models.registry import load_decoder
 from app.quantization.gguf_index import widening_notes
 from app.sources.steering_files import Direction
 
+# These enter fingerprints. Change one when the kernels round differently, so that cached KV blocks miss.
+_ARITHMETIC_VERSIONS = {"exact": "exact", "fast": "fast 2"}
 # The most prompt tokens in a batch. Running streams wait while they are computed, so a CPU takes fewer.
 PREFILL_BUDGET = {"cpu": 128, "mps": 512, "cuda": 4096}
 # A batch of this many tokens is bound by compute and no longer by memory, so draft tokens would slow it.
@@ -137,7 +139,7 @@ def _initialize(
         speculator = Speculator(drafter, kv_cache, speculation.max_draft_tokens, full_batch)
 
     fingerprint = checkpoint_fingerprint(
-        folder, spec.dtype, spec.kv_dtype, config.arithmetic, config.quantization
+        folder, spec.dtype, spec.kv_dtype, _ARITHMETIC_VERSIONS[config.arithmetic], config.quantization
     )
     warnings = list(dict.fromkeys(warnings + widening_notes(folder)))
     digests = {name: direction.digest for name, direction in directions.items()}

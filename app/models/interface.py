@@ -41,11 +41,16 @@ class LoadOptions(NamedTuple):
     quantization: str | None = None
     streams_experts: bool = False
     mtp: Path | None = None  # the folder or file with its multi-token-prediction layer
+    may_round_floats: bool = False  # whether the kernels may round float weights as they pack them
 
     @classmethod
     def from_config(cls, config: GeneratorConfig) -> Self:
         """Return a generator's options, apart from `mtp`."""
-        return cls(config.quantization, config.expert_cache_gb is not None)
+        return cls(
+            config.quantization,
+            config.expert_cache_gb is not None,
+            may_round_floats=config.arithmetic == "fast",
+        )
 
 
 @dataclass(frozen=True)

@@ -86,7 +86,7 @@ class NamedTensors:
 class MatrixSource:
     """Makes the `StoredMatrix`es of one model, quantised as the config asks.
 
-    A model with any quantised weights is slow to pack, so its matrices get keys for the cache on disk.
+    Quantised or rounded weights are slow to pack, so their matrices get keys for the cache on disk.
     """
 
     def __init__(self, folder: Path, files: list[Path], options: LoadOptions) -> None:
@@ -94,7 +94,7 @@ class MatrixSource:
         self.saved_as: dict[str, object] = config.get("quantization_config") or {}
         self._quantization = quantization
         self._num_layers = (config.get("text_config") or config).get("num_hidden_layers", 0)
-        is_cached = quantization or self.saved_as or options.streams_experts
+        is_cached = quantization or self.saved_as or options.streams_experts or options.may_round_floats
         self._key = fingerprint([folder / "config.json", *files], quantization) if is_cached else None
 
     def quantizer(self, name: str, in_features: int) -> Quantizer | None:

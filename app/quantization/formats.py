@@ -28,7 +28,7 @@ class WeightFormat(NamedTuple):
     # If this is set, a group's scale and offset are int8 multiples of floats that so many inputs share.
     block_size: int = 0
     codebook: tuple[float, ...] = ()  # the levels of 4-bit codes
-    float_dtype: Literal["float8_e4m3fn", "bfloat16"] | None = None  # if the codes are floats
+    float_dtype: Literal["float8_e4m3fn"] | None = None  # if the codes are floats
 
     @property
     def group_fields(self) -> dict[str, torch.dtype]:
@@ -44,6 +44,10 @@ class WeightFormat(NamedTuple):
         return {f"block_{name}": getattr(torch, self.scale_dtype) for name in names}
 
     @property
+    def code_dtype(self) -> torch.dtype:
+        return torch.uint8 if self.bits <= 8 else torch.int16
+
+    @property
     def block_inputs(self) -> int:
         """The number of inputs that a row is padded to a multiple of."""
         return self.block_size or self.group_size
@@ -54,7 +58,7 @@ class QuantizedTensor:
     """A quantised `[out_features, in_features]` matrix, with each code in an element of its own."""
 
     format: WeightFormat
-    codes: Tensor  # [out_features, padded inputs] of uint8, or of int16 for 16 bits
+    codes: Tensor  # [out_features, padded inputs] of uint8, or of int16 for over 8 bits
     fields: dict[str, Tensor]  # the format's group and block fields, each [out_features, groups or blocks]
     in_features: int
     order: Tensor | None = None  # the input that each column of codes belongs to, if they were reordered
@@ -98,9 +102,9 @@ class QuantizedTensor:
         shape = out_features, blocks * form.block_inputs
         if form.float_dtype:
             floats = torch.randn(shape, generator=generator).to(getattr(torch, form.float_dtype))
-            codes = floats.view(torch.uint8 if form.bits == 8 else torch.int16)
+            codes = floats.view(torch.uint8)
         else:
-            codes = torch.randint(2**form.bits, shape, generator=generator, dtype=torch.uint8)
+            codes = torch.randint(2**form.bits, shape, generator=generator, dtype=form.code_dtype)
 
         def values(dtype: torch.dtype, count: int) -> Tensor:
             uniform = torch.rand(out_features, count, generator=generator) * 2 - 1

@@ -13,31 +13,28 @@ from app.quantization.formats import Matrix, QuantizedTensor, WeightFormat, fuse
 Quantizer = Callable[[Tensor], Matrix]
 
 INT8 = WeightFormat(8, 64, zero=128, scale_dtype="float32")
-BFLOAT16 = WeightFormat(16, 64, float_dtype="bfloat16")
+# Its rounding error is about a quarter of bfloat16's, and a CPU multiplies integers twice as fast as floats.
+INT12 = WeightFormat(12, 64, zero=2048, scale_dtype="float32")
 _CHUNK_VALUES = 2**20  # a float32 copy of a whole matrix could take gigabytes
 
 
 def quantizer_for(quantization: str, name: str, in_features: int, num_layers: int) -> Quantizer:
     """Return the quantizer of one matrix. The name of a tied embedding is that of the LM head."""
     if quantization == "int8":
-        return partial(_in_chunks, partial(round_to_int8, group_size=INT8.group_size))
+        return partial(round_to_nearest, form=INT8)
     return partial(_in_chunks, partial(_fit, bits=_int4_bits(name, in_features, num_layers)))
 
 
-def round_to_int8(weight: Tensor, group_size: int) -> QuantizedTensor:
-    """Round to the nearest of 255 levels, which span the largest magnitude of each group."""
-    groups = _groups(weight, group_size)
-    scales = groups.abs().amax(dim=2).float() / 127
-    codes = (groups / scales.clamp(min=1e-30)[..., None]).round_().add_(128).to(torch.uint8)
-    form = INT8._replace(group_size=group_size)
-    return QuantizedTensor(form, codes.flatten(1), {"scales": scales}, weight.shape[1])
+def round_to_nearest(weight: Tensor, form: WeightFormat) -> Matrix:
+    """Round to evenly spaced levels, which span the largest magnitude of each group."""
 
+    def round_rows(rows: Tensor) -> QuantizedTensor:
+        groups = _groups(rows, form.group_size).to(torch.float32, copy=True)
+        scales = groups.abs().amax(dim=2) / (form.zero - 1)
+        codes = groups.div_(scales.clamp(min=1e-30)[..., None]).round_().add_(form.zero)
+        return QuantizedTensor(form, codes.to(form.code_dtype).flatten(1), {"scales": scales}, rows.shape[1])
 
-def round_to_bfloat16(weight: Tensor) -> QuantizedTensor:
-    """Return a 16-bit weight in the format that bfloat16 dot products take. Its scales are all 1."""
-    codes = _groups(weight.bfloat16(), BFLOAT16.group_size)
-    scales = torch.ones(codes.shape[:2], dtype=torch.float16)
-    return QuantizedTensor(BFLOAT16, codes.flatten(1).view(torch.int16), {"scales": scales}, weight.shape[1])
+    return _in_chunks(round_rows, weight)
 
 
 def _int4_bits(name: str, in_features: int, num_layers: int) -> int:

@@ -1,8 +1,12 @@
 """Runs other CPUs' code on this one, by writing out what each of their instructions computes."""
 
+import ctypes
+import struct
+
+import numpy as np
 from llvmlite import ir
 
-from app.kernels.cpu.jit import I32
+from app.kernels.cpu.jit import I32, I64
 from app.kernels.cpu.quantized.simd import I16, Cpu, VectorBuilder, constant
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
@@ -12,7 +16,8 @@ CPUS = {
     "avx2": Cpu(X86, "haswell", AVX2),
     "avx-vnni": Cpu(X86, "haswell", f"{AVX2},+avxvnni"),
     "avx512": Cpu(X86, "skylake-avx512", AVX512),
-    "avx512-vnni-bf16": Cpu(X86, "cooperlake", f"{AVX512},+avx512vnni,+avx512bf16"),
+    "avx512-vnni": Cpu(X86, "cascadelake", f"{AVX512},+avx512vnni"),
+    "amx": Cpu(X86, "sapphirerapids", f"{AVX512},+avx512vnni,+amx-tile,+amx-int8"),
     "arm": Cpu(ARM, "neoverse-n1", "+neon,+dotprod"),
     "old arm": Cpu(ARM, "cortex-a72", "+neon"),
 }
@@ -36,16 +41,6 @@ def _pmaddubsw(b, a, c):
     return b.trunc(sums, ir.VectorType(I16, sums.type.count))
 
 
-def _dpbf16ps(b, sums, a, c):
-    for shift in (0, 16):
-        top = (
-            b.and_(b.shl(b.bitcast(v, b.ints), constant(b.ints, shift)), constant(b.ints, -65536))
-            for v in (a, c)
-        )
-        sums = b.fadd(sums, b.fmul(*(b.bitcast(each, b.floats) for each in top)))
-    return sums
-
-
 def _permute(b, table, indices, span):
     """Look each index up in the `span` entries of the table that lie beside it."""
     result = table.type(None)
@@ -61,16 +56,60 @@ DEFINITIONS = {
     ("pmaddw.d", "pmadd.wd"): lambda b, a, c: _sum_of_products(b, a, c, 2, unsigned=False),
     ("vpdpbusd",): lambda b, sums, a, c: b.add(sums, _sum_of_products(b, a, c, 4, unsigned=True)),
     ("sdot",): lambda b, sums, a, c: b.add(sums, _sum_of_products(b, a, c, 4, unsigned=False)),
-    ("dpbf16ps",): _dpbf16ps,
+    ("vpdpwssd",): lambda b, sums, a, c: b.add(sums, _sum_of_products(b, a, c, 2, unsigned=False)),
     ("pshuf.b", "tbl1"): lambda b, table, indices: _permute(b, table, indices, 16),
     ("permps", "permvar"): lambda b, table, indices: _permute(b, table, indices, table.type.count),
 }
 
 
+class Amx:
+    """One thread's tile registers. What would fault on a CPU raises here, and leaves a wrong result."""
+
+    def __init__(self):
+        self.tiles = None
+
+    def ldtilecfg(self, address):
+        palette, *shapes = struct.unpack("<B15x16H16B", (config := ctypes.string_at(address, 64)))
+        assert palette == 1 and not any(config[1:16]) and max(shapes[:16]) <= 64 and max(shapes[16:]) <= 16
+        assert not any(shapes[8:16] + shapes[24:])
+        self.tiles = [np.zeros(shape, np.uint8) for shape in zip(shapes[16:], shapes[:16], strict=True)]
+
+    def tilerelease(self):
+        self.tiles = None
+
+    def tilezero(self, tile):
+        self.tiles[tile].fill(0)
+
+    def tileloadd64(self, tile, address, stride):
+        for index, row in enumerate(self.tiles[tile]):
+            ctypes.memmove(row.ctypes.data, address + index * stride, len(row))
+
+    def tilestored64(self, tile, address, stride):
+        for index, row in enumerate(self.tiles[tile]):
+            ctypes.memmove(address + index * stride, row.ctypes.data, len(row))
+
+    def tdpbsud(self, sums, signed, unsigned):
+        a, c = self.tiles[signed].view(np.int8), self.tiles[unsigned]
+        fours = (each.reshape(len(each), -1, 4).astype(np.int32) for each in (a, c))
+        self.tiles[sums].view(np.int32)[:] += np.einsum("mki,kni->mn", *fours)
+
+
 def emulate(monkeypatch):
-    real = VectorBuilder.intrinsic
+    real, amx, callbacks = VectorBuilder.intrinsic, Amx(), []
+
+    def call_back(b, method, arguments):
+        callbacks.append(ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(arguments))(method))
+        address = I64(ctypes.cast(callbacks[-1], ctypes.c_void_p).value)
+        integers = [
+            (b.ptrtoint if isinstance(each.type, ir.PointerType) else b.zext)(each, I64) for each in arguments
+        ]
+        b.call(
+            b.inttoptr(address, ir.FunctionType(ir.VoidType(), [I64] * len(arguments)).as_pointer()), integers
+        )
 
     def intrinsic(b, name, returns, *arguments):
+        if method := getattr(amx, name.removeprefix("x86."), None):
+            return call_back(b, method, arguments)
         for words, definition in DEFINITIONS.items():
             if any(word in name for word in words):
                 return definition(b, *arguments)

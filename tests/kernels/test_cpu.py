@@ -13,7 +13,7 @@ import torch
 from app.kernels.cpu import CpuKernels
 from app.kernels.interface import AttentionSpec, LoRALayerWeights, Span
 from app.kernels.reference import ReferenceKernels
-from app.quantization.quantizers import round_to_int8
+from app.quantization.quantizers import INT8, round_to_nearest
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -73,7 +73,7 @@ def test_weights_are_kept_without_loss(cpu, dtype):
 def test_int8_is_within_half_a_step_and_multiplies_as_its_rounded_weights(inputs, outputs):
     kernels, weight = CpuKernels(2), torch.randn(outputs, inputs).bfloat16()
     weight[-1], weight[:, 64:128] = 0, weight[:, 64:128] * 8
-    matrix = kernels.pack_weight(round_to_int8(weight, 64))
+    matrix = kernels.pack_weight(round_to_nearest(weight, INT8))
     rounded = torch.from_numpy(kernels.embed(matrix, range(outputs)))
     for ours, true in zip(rounded.split(64, dim=1), weight.float().split(64, dim=1), strict=True):
         assert ((ours - true).abs() <= true.abs().amax(1, keepdim=True) / 253.9).all()

@@ -8,7 +8,7 @@ import torch
 from llvmlite import binding
 
 from app.kernels.cpu import CpuKernels
-from app.kernels.cpu.quantized import dots, emitter, product
+from app.kernels.cpu.quantized import amx, dots, emitter, product
 from app.kernels.cpu.quantized.layout import PackedLayout
 from app.kernels.cpu.quantized.simd import HOST
 from app.kernels.interface import Span
@@ -16,7 +16,7 @@ from app.quantization.formats import QuantizedTensor, StoredMatrix, dense
 from tests.kernels.formats import FORMATS
 from tests.kernels.other_cpus import CPUS, emulate
 
-COMMON = ["Q4_K", "Q6_K", "Q8_0"]
+COMMON = ["Q4_K", "Q6_K", "Q8_0", "int12"]
 NAMES = [pytest.param(name, marks=[] if name in COMMON else pytest.mark.slow) for name in FORMATS]
 
 
@@ -55,6 +55,8 @@ def test_the_largest_sums_do_not_overflow_and_nan_stays_in_its_row(name):
     weight = QuantizedTensor.random(form, 32, 256)
     if not form.float_dtype:
         weight.codes[:] = torch.tensor([0, 2**form.bits - 1] * 16)[:, None]
+    if form.block_size:
+        weight.fields["scales"][:] = torch.tensor([-128, -128, 127, 127] * 8)[:, None]
     x = np.float32([[1], [-1], [0], [1]]) * np.ones(256, np.float32)
     x[3, 7] = np.nan
     y = linear(kernels, x, kernels.pack_weight(weight))
@@ -83,8 +85,8 @@ def test_a_fused_weight_may_mix_formats_and_orders_of_inputs():
 
 def test_a_fast_product_that_is_wrong_gives_way_to_the_exact_one(monkeypatch):
     class Wrong(dots.FloatDot):
-        def to_floats(self, b, sums):
-            return b.fneg(sums)
+        def add_block(self, b, total, partial, record, scales):
+            return super().add_block(b, total, b.fneg(partial), record, scales)
 
     monkeypatch.setattr(product, "fastest_dot", Wrong)
     program = product.program_for.__wrapped__(FORMATS["Q8_0"], fast=True)
@@ -101,8 +103,8 @@ def test_a_fast_product_that_is_wrong_gives_way_to_the_exact_one(monkeypatch):
         ("avx-vnni", "Q8_0", "vpdpbusd"),
         ("avx512", "Q4_K", "vpmaddubsw"),
         ("avx512", "int8", "vpmaddwd"),
-        ("avx512-vnni-bf16", "Q6_K", "vpdpbusd"),
-        ("avx512-vnni-bf16", "bfloat16", "vdpbf16ps"),
+        ("avx512-vnni", "Q6_K", "vpdpbusd"),
+        ("avx512-vnni", "int12", "vpdpwssd"),
         ("arm", "Q4_K", "sdot"),
         ("arm", "MXFP4", "sdot"),
         ("old arm", "Q5_0", "fmla"),
@@ -120,3 +122,44 @@ def test_the_code_for_another_cpu_uses_its_instruction_and_is_right(monkeypatch,
     dot.tile_rows, optimize = 2, emitter.optimize  # tall tiles of emulated instructions are slow to compile
     monkeypatch.setattr(emitter, "optimize", lambda module, _: optimize(module, HOST))
     assert product.relative_error(product.Program.compile(dot, cpu)) < 0.02
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "int8"])
+def test_amx_gives_the_bits_of_vnni(monkeypatch, name):
+    cpu, optimize = CPUS["amx"], emitter.optimize
+    layout = PackedLayout(FORMATS[name], cpu.lanes)
+    module, machine = optimize(emitter.emit(amx.AmxDot(layout, cpu), cpu), cpu)
+    assert "tdpbsud" in machine.emit_assembly(module)
+
+    emulate(monkeypatch)
+    monkeypatch.setattr(emitter, "optimize", lambda module, _: optimize(module, HOST))
+    results = []
+    for dot in dots.VnniDot(layout, cpu), amx.AmxDot(layout, cpu):
+        dot.tile_rows = 2
+        compute, expected = product._sample_product(product.Program.compile(dot, cpu), rows=35)
+        results.append(compute())
+    assert error(results[0], expected) < 0.02
+    assert np.array_equal(*results)
+
+
+def test_an_outlier_costs_the_rest_of_its_block_little_precision():
+    weight, kernels = QuantizedTensor.random(FORMATS["Q4_K"], 64, 256), CpuKernels(1, fast=True)
+    weight.fields["scales"][:, 0] = weight.fields["offsets"][:, 0] = 0  # the outlier's group adds nothing
+    x = inputs(8, 256)
+    x[:, 0] = 50
+    assert error(linear(kernels, x, kernels.pack_weight(weight)), x @ weight.dequantize().numpy().T) < 0.015
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_fast_product_with_float_weights_errs_less_than_bfloat16_rounds(dtype):
+    weight, x, kernels = (
+        torch.from_numpy(inputs(90, 500)),
+        inputs(5, 500)[::-1].copy(),
+        CpuKernels(2, fast=True),
+    )
+    y, true = (
+        linear(kernels, x, kernels.pack_weight(weight.to(dtype))),
+        x @ weight.to(dtype).float().numpy().T,
+    )
+    assert error(y, true) < error(x @ weight.bfloat16().float().numpy().T, x @ weight.numpy().T) / 2

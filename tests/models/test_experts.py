@@ -20,7 +20,7 @@ from app.kernels.reference import ReferenceKernels
 from app.lora.loading import load_adapter
 from app.models.interface import ModelInput
 from app.quantization.formats import QuantizedTensor, StoredMatrix
-from app.quantization.quantizers import round_to_int8
+from app.quantization.quantizers import INT8, round_to_nearest
 from tests.checkpoints import save_adapter
 from tests.kernels.formats import FORMATS
 from tests.models.families import save_family
@@ -142,7 +142,7 @@ def test_int8_rounds_the_experts_and_never_the_router(tmp_path):
     tensors = load_file(base / WEIGHTS)
     for name, tensor in tensors.items():
         if tensor.ndim == 2 and ".gate." not in name:
-            tensor.copy_(round_to_int8(tensor, 64).dequantize())
+            tensor.copy_(round_to_nearest(tensor, INT8).dequantize())
     save_file(tensors, shutil.copytree(base, tmp_path / "rounded") / WEIGHTS)
     for _ in ("packed", "from the cache"):
         assert_close(logits(load(base, CpuKernels(2), "int8")), expected(tmp_path / "rounded", None))

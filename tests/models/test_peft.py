@@ -14,7 +14,7 @@ from app.kernels.interface import Span
 from app.kernels.reference import ReferenceKernels
 from app.lora.loading import load_adapter
 from app.models.interface import ModelInput
-from app.quantization.quantizers import round_to_int8
+from app.quantization.quantizers import INT8, round_to_nearest
 from tests.checkpoints import save_adapter, save_weights
 from tests.models.parity import TOKENS, assert_parity, expected, load, run_together
 
@@ -143,7 +143,7 @@ def test_dora_on_an_int8_base_equals_peft_on_the_rounded_weights(tmp_path, bases
     rounded = shutil.copytree(base, tmp_path / "rounded")
     tensors = load_file(base / "model.safetensors")
     for matrix in (tensor for tensor in tensors.values() if tensor.ndim == 2):
-        matrix.copy_(round_to_int8(matrix, 64).dequantize())
+        matrix.copy_(round_to_nearest(matrix, INT8).dequantize())
     save_file(tensors, rounded / "model.safetensors")
 
     decoder = load(base, CpuKernels(1), "int8")

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from app.config import EncoderConfig
 from app.errors import LoadError
 from app.kernels.interface import PackedWeight
-from app.quantization.quantizers import round_to_int8
+from app.quantization.quantizers import INT8, round_to_nearest
 
 _GROUP_SIZE = 128
 _MIN_OUTPUTS = 64  # a narrower layer is a head, which is cheap and sensitive to rounding
@@ -43,7 +43,10 @@ def quantize_linear_layers(model: nn.Module, config: EncoderConfig, device: torc
     kernels = CpuKernels(threads=1, fast=True)
     for name, layer in list(model.named_modules()):
         if type(layer) is nn.Linear and layer.out_features >= _MIN_OUTPUTS:
-            weight, bias = round_to_int8(layer.weight.data, _GROUP_SIZE), layer.bias
+            weight, bias = (
+                round_to_nearest(layer.weight.data, INT8._replace(group_size=_GROUP_SIZE)),
+                layer.bias,
+            )
             model.set_submodule(
                 name, PackedLinear(kernels.pack_weight(weight, None if bias is None else bias.data))
             )

@@ -37,7 +37,7 @@ from app.kernels.interface import (
     window_spans,
 )
 from app.quantization.formats import Matrix, QuantizedTensor, StoredMatrix, WeightFormat, fuse
-from app.quantization.quantizers import round_to_bfloat16
+from app.quantization.quantizers import INT12, round_to_nearest
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,9 @@ class CpuMetadata:
 class CpuKernels:
     """The backend for CPUs. Activations are float32, and weights stay in the format that they come in.
 
-    With `fast`, the base model's products round their activations wherever the CPU gains by that. With
-    `expert_cache_bytes`, experts stay on disk, and so many bytes of them are kept in memory.
+    With `fast`, the base model's products are in integers wherever the CPU gains by that: activations are
+    rounded, and float weights become `INT12`. With `expert_cache_bytes`, experts stay on disk, and so many
+    bytes of them are kept in memory.
     """
 
     name = "numba"
@@ -94,8 +95,7 @@ class CpuKernels:
         self.kv_dtype = kv_dtype
         self.eps = rounding_eps(kv_dtype, torch.int8 if fast else torch.float32)
         self._fast = fast
-        # On Intel's CPUs, bfloat16 dot products measured a third slower than float32 products.
-        self.uses_bfloat16 = fast and bool(HOST.instruction("dot_bfloat16")) and HOST.name.startswith("znver")
+        self._rounds_floats = fast and bool(HOST.instruction("multiply_add_shorts"))
         self._pool = ThreadPool(threads)
         self._pool_state = self._pool.state
         self._expert_cache = None if expert_cache_bytes is None else ExpertCache(expert_cache_bytes)
@@ -115,19 +115,16 @@ class CpuKernels:
         return self._assemble(parts, bias, linear_id)
 
     def _pack_stored(self, matrices: Sequence[StoredMatrix]) -> list[Part]:
-        return [self._pack(self._for_dot_products(each)) for each in fuse([m.read() for m in matrices])]
+        return [self._pack(each) for each in fuse([m.read() for m in matrices])]
 
     def _cache_key(self, matrices: Sequence[StoredMatrix]) -> tuple[str, list[object]] | None:
         """Return the model and the key under which some matrices are cached once packed, if they are."""
         keys = [matrix.cache_key for matrix in matrices if matrix.cache_key]
-        return (keys[0][0], [keys, LANES, self.uses_bfloat16]) if keys else None
-
-    def _for_dot_products(self, weight: Matrix) -> Matrix:
-        if self.uses_bfloat16 and isinstance(weight, torch.Tensor) and weight.itemsize == 2:
-            return round_to_bfloat16(weight)
-        return weight
+        return (keys[0][0], [keys, LANES, self._rounds_floats]) if keys else None
 
     def _pack(self, weight: Matrix) -> Part:
+        if self._rounds_floats and isinstance(weight, torch.Tensor):
+            weight = round_to_nearest(weight, INT12)
         if isinstance(weight, QuantizedTensor):
             return QuantizedPanels.pack(weight, self._program(weight.format))
         return Panels.pack(weight)

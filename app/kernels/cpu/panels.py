@@ -13,7 +13,7 @@ from app.kernels.cpu.jit import LANES, Floats, Ints, c_function, row_at, stack_a
 from app.kernels.cpu.thread_pool import parallel
 from app.kernels.cpu.tiles import LAYOUTS, PANEL, TILE_ROWS, PanelLayout, microkernel
 
-_INPUT_BYTES = 384 * 1024  # of the rows that a task keeps in L2 while the weights stream past
+_INPUT_BYTES = 2**21  # of the rows that a task keeps in the CPU's caches while the weights stream past
 _TASK_WEIGHTS = 32 * 1024  # enough work to be worth claiming
 _WIDTHS = tuple(layout.width for layout in LAYOUTS)
 _ROW_BYTES = tuple(layout.row_bytes for layout in LAYOUTS)

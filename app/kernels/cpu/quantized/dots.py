@@ -1,7 +1,10 @@
-"""The ways to multiply codes by activations: in floats, or with a CPU's integer or bfloat16 products.
+"""The ways to multiply codes by activations: in floats, or with a CPU's integer products.
 
-A row of activations is first prepared as a record for each step of some inputs. A record's scale comes from
-its own values alone, so a row's result does not depend on the rest of the batch.
+A row of activations is first prepared as a record for each step of some inputs. A record depends on its own
+row alone, so a row's result does not depend on the rest of the batch.
+
+A step's products give `sums`. A block's sums are scaled and added up in a `partial`, and that is scaled and
+added to the row's `total`.
 """
 
 from abc import ABC, abstractmethod
@@ -12,28 +15,27 @@ from llvmlite import ir
 
 from app.kernels.cpu.jit import F32, I32
 from app.kernels.cpu.quantized.layout import PackedLayout
-from app.kernels.cpu.quantized.simd import BF16, I16, Cpu, VectorBuilder, constant
+from app.kernels.cpu.quantized.simd import Cpu, VectorBuilder, constant
 
-# A record holds its values' scale, their sum, what the step's sums start from, and then the values.
-SCALE, SUM, START, VALUES = 0, 4, 8, 12
-_BYTE_STEP = 32  # 8-bit activations need a scale for this few inputs to stay accurate
+SCALE, MULTIPLE, SUM, START, VALUES = range(0, 20, 4)  # the offsets of a record's fields
+_BYTE_STEP = 32  # 8-bit activations need a scale for this few inputs. One for 256 costs ten times the KL
 _ROUNDER = 1.5 * 2**23  # adding this to a float leaves the nearest integer in its low bits
 
 
 class Record(NamedTuple):
-    """One step of a prepared row."""
+    """One step of a prepared row. An activation is `scale * multiple * value`."""
 
     scale: ir.Value
-    sum: ir.Value
-    start: ir.Value
+    multiple: ir.Value  # in both halves of an integer
+    sum: ir.Value  # of the activations of its group, up to and including this step's
+    start: ir.Value  # what the step's sums start from
     values: ir.Value
 
 
 class Dot(ABC):
-    """One way to compute a step's sums of `(level - zero) * activation`, for a panel's outputs."""
+    """One way to compute a block's sums of `(level - zero) * activation`, for a panel's outputs."""
 
     value_bytes: int  # of a prepared activation
-    is_scaled = False  # whether a record's scale is needed
 
     def __init__(self, layout: PackedLayout, cpu: Cpu) -> None:
         self.layout, self.format = layout, layout.format
@@ -44,9 +46,14 @@ class Dot(ABC):
     def record_bytes(self) -> int:
         return VALUES + self.step * self.value_bytes
 
+    @property
+    def min_rows_to_decode(self) -> int | None:
+        """The rows from which it pays to decode a panel once for all tiles, if it ever does."""
+        return 3 * self.tile_rows
+
     @abstractmethod
-    def prepare(self, b: VectorBuilder, x: ir.Value) -> Record:
-        """Turn a vector of `step` floats into a record."""
+    def prepare(self, b: VectorBuilder, x: ir.Value, block_largest: ir.Value) -> Record:
+        """Turn a vector of `step` floats into a record, given the largest magnitude in its block."""
 
     @abstractmethod
     def operands(self, b: VectorBuilder, codes: ir.Value) -> Iterator[ir.Value]:
@@ -57,10 +64,24 @@ class Dot(ABC):
         """Add the products of an operand and four bytes of values, which the integers `x` repeat."""
 
     def start(self, b: VectorBuilder, record: ir.Value) -> ir.Value:
-        return b.floats(None)
+        return b.floats([-0.0] * b.cpu.lanes)
 
-    def to_floats(self, b: VectorBuilder, sums: ir.Value) -> ir.Value:
-        return sums
+    def widen_scales(self, b: VectorBuilder, scales: ir.Value) -> ir.Value:
+        """Turn a group's int8 scales into what `add_step` takes."""
+        return b.sitofp(scales, b.floats)
+
+    def empty_partial(self, b: VectorBuilder) -> ir.Value:
+        return b.floats([-0.0] * b.cpu.lanes)  # LLVM leaves out an addition to -0, but not one to 0
+
+    def add_step(
+        self, b: VectorBuilder, partial: ir.Value, sums: ir.Value, record: ir.Value, scales: ir.Value | None
+    ) -> ir.Value:
+        return b.fma(sums, scales, partial) if scales else b.fadd(sums, partial)
+
+    def add_block(
+        self, b: VectorBuilder, total: ir.Value, partial: ir.Value, record: ir.Value, scales: ir.Value
+    ) -> ir.Value:
+        return b.fma(partial, scales, total)
 
 
 class FloatDot(Dot):
@@ -68,51 +89,26 @@ class FloatDot(Dot):
 
     value_bytes = 4
 
-    def prepare(self, b: VectorBuilder, x: ir.Value) -> Record:
-        return Record(F32(1), _sum(b, x), I32(0), x)
+    def prepare(self, b: VectorBuilder, x: ir.Value, block_largest: ir.Value) -> Record:
+        return Record(F32(1), I32(0), _sum(b, x), I32(0), x)
 
     def operands(self, b: VectorBuilder, codes: ir.Value) -> Iterator[ir.Value]:
-        lanes = b.bitcast(b.sub(codes, constant(b.bytes, self.format.zero)), b.ints)
-        bits = 32 // self.layout.lane_inputs
+        lanes = b.bitcast(b.sub(codes, constant(codes.type, self.format.zero)), b.ints)
         for index in range(self.layout.lane_inputs):
-            on_top = b.shl(lanes, constant(b.ints, 32 - bits * (index + 1)))
+            on_top = b.shl(lanes, constant(b.ints, 32 - self.layout.code_bits * (index + 1)))
             yield self._level(b, on_top)
 
     def accumulate(self, b: VectorBuilder, sums: ir.Value, weights: ir.Value, x: ir.Value) -> ir.Value:
-        return b.fma(b.bitcast(x, b.floats), weights, sums)
+        return b.fma(b.bitcast(x, b.floats), b.bitcast(weights, b.floats), sums)
 
     def _level(self, b: VectorBuilder, on_top: ir.Value) -> ir.Value:
         """Return the levels of the codes in the top bits of each lane."""
-        if self.format.float_dtype == "bfloat16":
-            return b.bitcast(b.and_(on_top, constant(b.ints, -(2**16))), b.floats)
         if self.format.float_dtype:
             return _widen_fp8(b, on_top)
-        code = b.ashr(on_top, constant(b.ints, 24))
-        return (
-            _look_up_floats(b, self.format.codebook, code)
-            if self.format.codebook
-            else b.sitofp(code, b.floats)
-        )
-
-
-class BFloat16Dot(Dot):
-    """Products of bfloat16 weights with activations that are rounded to bfloat16."""
-
-    value_bytes = 2
-
-    def prepare(self, b: VectorBuilder, x: ir.Value) -> Record:
-        ints = ir.VectorType(I32, self.step)
-        is_nan = b.fcmp_unordered("uno", x, x)
-        rounded = b.select(is_nan, constant(ints, -1), b.add(b.bitcast(x, ints), constant(ints, 2**15)))
-        halves = b.trunc(b.lshr(rounded, constant(ints, 16)), ir.VectorType(I16, self.step))
-        return Record(F32(1), F32(0), I32(0), halves)
-
-    def operands(self, b: VectorBuilder, codes: ir.Value) -> Iterator[ir.Value]:
-        yield codes
-
-    def accumulate(self, b: VectorBuilder, sums: ir.Value, weights: ir.Value, x: ir.Value) -> ir.Value:
-        pairs = ir.VectorType(BF16, b.shorts.count)
-        return b.apply("dot_bfloat16", b.floats, sums, b.bitcast(weights, pairs), b.bitcast(x, pairs))
+        code = b.ashr(on_top, constant(b.ints, 32 - self.layout.code_bits))
+        if self.format.codebook:
+            return _look_up_floats(b, self.format.codebook, code)
+        return b.sitofp(code, b.floats)
 
 
 class IntegerDot(Dot):
@@ -121,32 +117,41 @@ class IntegerDot(Dot):
     The sums start from `-zero` times the activations' sum, which takes the zero out of the inner loop.
     """
 
-    is_scaled = True
-
     def __init__(self, layout: PackedLayout, cpu: Cpu) -> None:
         super().__init__(layout, cpu)
         self.tile_rows = 8 if cpu.lanes == 16 else 4
-        self.zero, self.top, self._unit, self._table = self.format.zero, 2**self.format.bits - 1, 1.0, []
+        self.zero, top, self._unit, self._table = self.format.zero, 2**self.format.bits - 1, 1.0, []
         if codebook := self.format.codebook:  # it becomes integers, which are exact for all but NF4 and FP4
             is_whole = {unit: all(level % unit == 0 for level in codebook) for unit in (1.0, 0.5)}
             self._unit = next(filter(is_whole.get, is_whole), max(map(abs, codebook)) / 127)
             levels = [round(level / self._unit) for level in codebook]
-            self.zero, self.top = -min(levels), max(levels) - min(levels)
+            self.zero, top = -min(levels), max(levels) - min(levels)
             self._table = [level + self.zero for level in levels]
+        self.max_weight = max(self.zero, top - self.zero)
 
-    def prepare(self, b: VectorBuilder, x: ir.Value) -> Record:
-        ints, limit = ir.VectorType(I32, self.step), F32(2 ** (8 * self.value_bytes - 1) - 1)
-        magnitudes = b.and_(b.bitcast(x, ints), constant(ints, 2**31 - 1))  # as integers, NaN is the largest
-        largest = b.bitcast(b.intrinsic(f"vector.reduce.umax.v{self.step}i32", I32, magnitudes), F32)
-        inverse = b.fdiv(limit, b.intrinsic("maxnum.f32", F32, largest, F32(1e-30)))
-        rounder = constant(x.type, _ROUNDER)
-        rounded = b.sub(
-            *(b.bitcast(v, ints) for v in (b.fma(x, b.broadcast(inverse, self.step), rounder), rounder))
+    @property
+    def min_rows_to_decode(self) -> int | None:
+        return None if self.format.bits == 8 else super().min_rows_to_decode
+
+    @property
+    def max_value(self) -> int:
+        """The largest rounded activation, at which a step's sum still fits in 32 bits."""
+        return int(min(2 ** (8 * self.value_bytes - 1) - 1, (2**31 - 1) // (self.step * self.max_weight)))
+
+    def prepare(self, b: VectorBuilder, x: ir.Value, block_largest: ir.Value) -> Record:
+        scale, multiple = self._choose_scale(b, b.largest_magnitude(x), block_largest)
+        step_scale = b.fmul(scale, b.sitofp(multiple, F32))
+        inverse = b.fdiv(F32(1), b.intrinsic("maxnum.f32", F32, step_scale, F32(1e-30)))
+        ints, rounder = ir.VectorType(I32, self.step), constant(x.type, _ROUNDER)
+        shifted = b.fma(x, b.broadcast(inverse, self.step), rounder)
+        rounded = b.sub(b.bitcast(shifted, ints), b.bitcast(rounder, ints))
+        return Record(
+            b.fmul(scale, F32(self._unit)),
+            b.mul(multiple, I32(2**16 + 1)),
+            b.fmul(b.sitofp(_sum(b, rounded), F32), step_scale),
+            self._start_of(b, rounded),
+            b.trunc(rounded, ir.VectorType(ir.IntType(8 * self.value_bytes), self.step)),
         )
-        scale = b.fdiv(largest, limit)
-        total = b.fmul(b.sitofp(_sum(b, rounded), F32), scale)
-        values = b.trunc(rounded, ir.VectorType(ir.IntType(8 * self.value_bytes), self.step))
-        return Record(b.fmul(scale, F32(self._unit)), total, self._start_of(b, rounded), values)
 
     def operands(self, b: VectorBuilder, codes: ir.Value) -> Iterator[ir.Value]:
         table = self._table * (b.bytes.count // 16)
@@ -155,8 +160,17 @@ class IntegerDot(Dot):
     def start(self, b: VectorBuilder, record: ir.Value) -> ir.Value:
         return b.read_broadcast(record, START, b.ints) if self.zero else b.ints(None)
 
-    def to_floats(self, b: VectorBuilder, sums: ir.Value) -> ir.Value:
-        return b.sitofp(sums, b.floats)
+    def add_step(
+        self, b: VectorBuilder, partial: ir.Value, sums: ir.Value, record: ir.Value, scales: ir.Value | None
+    ) -> ir.Value:
+        factor = b.read_broadcast(record, SCALE, b.floats)
+        return b.fma(b.sitofp(sums, b.floats), b.fmul(factor, scales) if scales else factor, partial)
+
+    def _choose_scale(
+        self, b: VectorBuilder, largest: ir.Value, block_largest: ir.Value
+    ) -> tuple[ir.Value, ir.Value]:
+        """Return a record's scale and its integer multiple."""
+        return b.fdiv(largest, F32(self.max_value)), I32(1)
 
     def _start_of(self, b: VectorBuilder, rounded: ir.Value) -> ir.Value:
         return b.mul(_sum(b, rounded), I32(-self.zero))
@@ -172,7 +186,7 @@ class VnniDot(IntegerDot):
         self.step = min(self.step, _BYTE_STEP)
 
     def accumulate(self, b: VectorBuilder, sums: ir.Value, weights: ir.Value, x: ir.Value) -> ir.Value:
-        return b.apply("dot_bytes", b.ints, sums, weights, b.bitcast(x, b.bytes))
+        return b.apply("dot_bytes", b.ints, sums, b.bitcast(weights, b.bytes), b.bitcast(x, b.bytes))
 
 
 class ArmDot(VnniDot):
@@ -182,7 +196,7 @@ class ArmDot(VnniDot):
         return (b.sub(levels, constant(b.bytes, self.zero)) for levels in super().operands(b, codes))
 
     def accumulate(self, b: VectorBuilder, sums: ir.Value, weights: ir.Value, x: ir.Value) -> ir.Value:
-        return b.apply("dot_signed_bytes", b.ints, sums, weights, b.bitcast(x, b.bytes))
+        return b.apply("dot_signed_bytes", b.ints, sums, b.bitcast(weights, b.bytes), b.bitcast(x, b.bytes))
 
     def start(self, b: VectorBuilder, record: ir.Value) -> ir.Value:
         return b.ints(None)
@@ -192,23 +206,54 @@ class ByteDot(IntegerDot):
     """8-bit activations on AVX2, with two 16-bit sums for each output. Only small levels fit those.
 
     A sum may wrap around on the way. The step is short enough that its final value does not.
+
+    A whole block is summed in integers. Each step's scale is a multiple of one for the block, and the
+    instruction that joins the two sums also applies that multiple and the group's scale.
     """
 
     value_bytes = 1
 
     def __init__(self, layout: PackedLayout, cpu: Cpu) -> None:
         super().__init__(layout, cpu)
-        products = (2**15 - 1) // (127 * max(self.zero, self.top - self.zero))  # that fit in one sum
+        products = (2**15 - 1) // (127 * self.max_weight)  # that fit in one sum
         self.step = min(self.step, _BYTE_STEP, 2 * products // 16 * 16)
+        max_scale = 128 if self.format.block_size else 1
+        max_sum = self.format.block_inputs * 127 * self.max_weight * max_scale
+        self._max_multiple = min((2**15 - 1) // max_scale, (2**31 - 1) // max_sum)
 
     def accumulate(self, b: VectorBuilder, sums: ir.Value, weights: ir.Value, x: ir.Value) -> ir.Value:
-        return b.add_in_order(sums, b.apply("multiply_add_bytes", b.shorts, weights, b.bitcast(x, b.bytes)))
+        pairs = b.apply("multiply_add_bytes", b.shorts, b.bitcast(weights, b.bytes), b.bitcast(x, b.bytes))
+        return b.add_in_order(sums, pairs)
 
     def start(self, b: VectorBuilder, record: ir.Value) -> ir.Value:
         return b.bitcast(super().start(b, record), b.shorts)
 
-    def to_floats(self, b: VectorBuilder, sums: ir.Value) -> ir.Value:
-        return super().to_floats(b, b.apply("multiply_add_shorts", b.ints, sums, constant(b.shorts, 1)))
+    def widen_scales(self, b: VectorBuilder, scales: ir.Value) -> ir.Value:
+        return b.sext(b.pick(scales, [index // 2 for index in range(b.shorts.count)]), b.shorts)
+
+    def empty_partial(self, b: VectorBuilder) -> ir.Value:
+        return b.ints(None)
+
+    def add_step(
+        self, b: VectorBuilder, partial: ir.Value, sums: ir.Value, record: ir.Value, scales: ir.Value | None
+    ) -> ir.Value:
+        factor = b.read_broadcast(record, MULTIPLE, b.shorts)
+        factor = b.mul(factor, b.bitcast(scales, b.shorts)) if scales else factor
+        return b.add(partial, b.apply("multiply_add_shorts", b.ints, sums, factor))
+
+    def add_block(
+        self, b: VectorBuilder, total: ir.Value, partial: ir.Value, record: ir.Value, scales: ir.Value
+    ) -> ir.Value:
+        factor = b.fmul(b.read_broadcast(record, SCALE, b.floats), scales)
+        return b.fma(b.sitofp(partial, b.floats), factor, total)
+
+    def _choose_scale(
+        self, b: VectorBuilder, largest: ir.Value, block_largest: ir.Value
+    ) -> tuple[ir.Value, ir.Value]:
+        most = F32(self._max_multiple)
+        needed = b.intrinsic("ceil.f32", F32, b.fmul(b.fdiv(largest, block_largest), most))
+        multiple = b.intrinsic("maxnum.f32", F32, needed, F32(1))  # 0 / 0 gives 1 too
+        return b.fdiv(block_largest, b.fmul(most, F32(127))), b.fptosi(multiple, I32)
 
     def _start_of(self, b: VectorBuilder, rounded: ir.Value) -> ir.Value:
         halves = ([i for i in range(self.step) if i % 4 // 2 == half] for half in (0, 1))
@@ -217,35 +262,42 @@ class ByteDot(IntegerDot):
 
 
 class ShortDot(IntegerDot):
-    """16-bit activations on AVX2, for levels that would overflow a `ByteDot`."""
+    """16-bit activations on x86, for levels that would overflow products of bytes."""
 
     value_bytes = 2
 
-    def prepare(self, b: VectorBuilder, x: ir.Value) -> Record:
-        even_then_odd = [four + index for four in range(0, self.step, 4) for index in (0, 2, 1, 3)]
-        return super().prepare(b, b.pick(x, even_then_odd))
+    def prepare(self, b: VectorBuilder, x: ir.Value, block_largest: ir.Value) -> Record:
+        if self.layout.code_bits == 8:  # in the order of `operands`
+            x = b.pick(x, [four + index for four in range(0, self.step, 4) for index in (0, 2, 1, 3)])
+        return super().prepare(b, x, block_largest)
 
     def operands(self, b: VectorBuilder, codes: ir.Value) -> Iterator[ir.Value]:
-        [pairs] = (b.bitcast(levels, b.shorts) for levels in super().operands(b, codes))
-        yield b.and_(pairs, constant(b.shorts, 255))
-        yield b.lshr(pairs, constant(b.shorts, 8))
+        [shorts] = (b.bitcast(levels, b.shorts) for levels in super().operands(b, codes))
+        if self.layout.code_bits == 8:
+            yield b.and_(shorts, constant(b.shorts, 255))
+            yield b.lshr(shorts, constant(b.shorts, 8))
+        else:
+            yield shorts
 
     def accumulate(self, b: VectorBuilder, sums: ir.Value, weights: ir.Value, x: ir.Value) -> ir.Value:
-        return b.add_in_order(sums, b.apply("multiply_add_shorts", b.ints, weights, b.bitcast(x, b.shorts)))
+        operands = b.bitcast(weights, b.shorts), b.bitcast(x, b.shorts)
+        if b.cpu.instruction("dot_shorts"):
+            return b.apply("dot_shorts", b.ints, sums, *operands)
+        return b.add_in_order(sums, b.apply("multiply_add_shorts", b.ints, *operands))
 
 
 def fastest_dot(layout: PackedLayout, cpu: Cpu) -> Dot:
     """Return the fastest way in which a CPU can multiply by a format."""
-    if float_dtype := layout.format.float_dtype:
-        has_dot = float_dtype == "bfloat16" and cpu.instruction("dot_bfloat16")
-        return (BFloat16Dot if has_dot else FloatDot)(layout, cpu)
-    if cpu.instruction("dot_bytes"):
-        return VnniDot(layout, cpu)
-    if cpu.instruction("dot_signed_bytes"):
-        return ArmDot(layout, cpu)
-    if cpu.instruction("multiply_add_bytes"):
-        return narrow if (narrow := ByteDot(layout, cpu)).step else ShortDot(layout, cpu)
-    return FloatDot(layout, cpu)
+    if layout.format.float_dtype:
+        return FloatDot(layout, cpu)
+    if layout.code_bits == 8:
+        if cpu.instruction("dot_bytes"):
+            return VnniDot(layout, cpu)
+        if cpu.instruction("dot_signed_bytes"):
+            return ArmDot(layout, cpu)
+        if cpu.instruction("multiply_add_bytes") and (narrow := ByteDot(layout, cpu)).step:
+            return narrow
+    return (ShortDot if cpu.instruction("multiply_add_shorts") else FloatDot)(layout, cpu)
 
 
 def _sum(b: VectorBuilder, vector: ir.Value) -> ir.Value:

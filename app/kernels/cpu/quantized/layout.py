@@ -4,8 +4,9 @@ A panel holds two vectors' worth of outputs. It is a series of blocks, each its 
 A group is its fields, and then its codes, in units of 16 inputs. A field has a value for each output.
 
 A unit is eight vectors of codes: for each four inputs, one for each half of the panel. A 32-bit lane holds
-one output's four codes, which is what integer dot products take. Codes of under eight bits are split into
-planes of 4, 2 or 1 bits, and a stored vector holds one plane of several vectors of codes.
+one output's four codes, which is what integer dot products take. Codes are split into planes of 8, 4, 2 or
+1 bits, and a stored vector holds one plane of several vectors of codes. Codes of over eight bits lie two to a
+lane, so their units have 8 inputs.
 """
 
 from dataclasses import dataclass
@@ -35,12 +36,17 @@ class PackedLayout:
 
     @property
     def planes(self) -> list[int]:
-        """The bits of each plane, from the lowest. A 16-bit code counts as two codes of 8 bits."""
-        return [bits for bits in (8, 4, 2, 1) if min(self.format.bits, 8) & bits]
+        """The bits of each plane, from the lowest."""
+        return [bits for bits in (8, 4, 2, 1) if self.format.bits & bits]
+
+    @property
+    def code_bits(self) -> int:
+        """The width of a code once it is put together."""
+        return 8 if self.format.bits <= 8 else 16
 
     @property
     def lane_inputs(self) -> int:
-        return 2 if self.format.bits == 16 else 4
+        return 32 // self.code_bits
 
     @property
     def unit_inputs(self) -> int:
@@ -48,7 +54,7 @@ class PackedLayout:
 
     @property
     def unit_bytes(self) -> int:
-        return sum(self.planes) * 4 * self.lanes
+        return self.format.bits * self.unit_inputs * self.width // 8
 
     @property
     def groups_per_block(self) -> int:
@@ -87,13 +93,13 @@ class PackedLayout:
     def _planes(self, codes: Tensor) -> Tensor:
         """Return `[panels, units, unit_bytes]`."""
         lanes = self._by_panel(codes).view(torch.int32).mT.contiguous()  # [panels, fours of inputs, outputs]
-        vectors = lanes.view(torch.uint8).view(len(lanes), -1, UNIT_VECTORS, 4 * self.lanes)
+        vectors = lanes.view(codes.dtype).view(len(lanes), -1, UNIT_VECTORS, self.lane_inputs * self.lanes)
         planes = []
         for bits in self.planes:
-            slots = (vectors & (2**bits - 1)).unflatten(2, (bits, -1)).unbind(3)
+            slots = (vectors & (2**bits - 1)).unflatten(2, (-1, self.code_bits // bits)).unbind(3)
             stored = slots[0]
             for index, slot in enumerate(slots[1:], 1):
                 stored = stored | slot << (index * bits)
             planes.append(stored)
-            vectors = vectors >> bits % 8
-        return torch.cat(planes, dim=2).flatten(2)
+            vectors = vectors >> bits % self.code_bits
+        return torch.cat(planes, dim=2).flatten(2).view(torch.uint8)

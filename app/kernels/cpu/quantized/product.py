@@ -1,5 +1,7 @@
 """A packed quantised weight, and the Numba kernels that run its compiled functions on the thread pool."""
 
+import timeit
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple, Self
@@ -12,7 +14,8 @@ from app.errors import LoadError
 from app.kernels.cpu.jit import Floats, Ints, call_function, integer_at, kernel, subroutine
 from app.kernels.cpu.panels import task_shape
 from app.kernels.cpu.quantized import emitter
-from app.kernels.cpu.quantized.dots import Dot, FloatDot, fastest_dot
+from app.kernels.cpu.quantized.amx import AmxDot, request_amx
+from app.kernels.cpu.quantized.dots import Dot, FloatDot, VnniDot, fastest_dot
 from app.kernels.cpu.quantized.layout import PackedLayout
 from app.kernels.cpu.quantized.simd import HOST, Cpu
 from app.kernels.cpu.thread_pool import ThreadPool, parallel
@@ -45,7 +48,7 @@ def program_for(form: WeightFormat, fast: bool) -> Program:
     dot = (fastest_dot if fast else FloatDot)(PackedLayout(form, HOST.lanes), HOST)
     program = Program.compile(dot, HOST)
     if (error := relative_error(program)) <= _MAX_ERROR:
-        return program
+        return _with_amx(program) if isinstance(dot, VnniDot) and request_amx(HOST) else program
     failure = f"{type(dot).__name__} was {error:.1%} off in a self-check on {form.bits}-bit weights"
     if not fast:
         raise LoadError(f"This CPU's kernels are wrong: {failure}.")
@@ -54,12 +57,29 @@ def program_for(form: WeightFormat, fast: bool) -> Program:
 
 def relative_error(program: Program) -> float:
     """Return the error of the worst row of a product with random weights, in tiles of every height."""
+    compute, expected = _sample_product(program, rows=3 * program.dot.tile_rows + 7)
+    return float((np.linalg.norm(compute() - expected, axis=1) / np.linalg.norm(expected, axis=1)).max())
+
+
+def _with_amx(program: Program) -> Program:
+    """Return a program that also uses AMX, if that gives the same bits and takes less time."""
+    tiled = Program.compile(AmxDot(program.dot.layout, HOST), HOST)
+    plain, with_tiles = (_sample_product(each, rows=127)[0] for each in (program, tiled))
+    plain_s, tiled_s = (min(timeit.repeat(each, number=1, repeat=20)) for each in (plain, with_tiles))
+    return tiled if tiled_s < plain_s and np.array_equal(plain(), with_tiles()) else program
+
+
+def _sample_product(program: Program, rows: int) -> tuple[Callable[[], Floats], Floats]:
+    """Return a function that multiplies seeded rows by seeded weights, and the exact result."""
     weight = QuantizedTensor.random(program.dot.format, 70, 512)
-    x = np.random.default_rng(0).standard_normal((3 * program.dot.tile_rows + 7, 512), np.float32)
-    y, expected = np.empty((len(x), 80), np.float32), x @ weight.dequantize().numpy().T
-    packed = QuantizedPanels.pack(weight, program)
-    multiply(ThreadPool(1).state, x, packed.plan, y[:, :70], False)
-    return float((np.linalg.norm(y[:, :70] - expected, axis=1) / np.linalg.norm(expected, axis=1)).max())
+    x = np.random.default_rng(0).standard_normal((rows, 512), np.float32)
+    packed, y, pool = QuantizedPanels.pack(weight, program), np.empty((rows, 80), np.float32), ThreadPool(1)
+
+    def compute() -> Floats:
+        multiply(pool.state, x, packed.plan, y[:, :70], False)
+        return y[:, :70]
+
+    return compute, x @ weight.dequantize().numpy().T
 
 
 @dataclass(frozen=True)
@@ -105,7 +125,8 @@ class QuantizedPanels:
 @subroutine
 def record_bytes(plan: Ints) -> int:
     """Return the size of one row of inputs, in the form that the weight's products take."""
-    return int(plan[INPUTS] // plan[STEP] * plan[RECORD_BYTES])
+    lines = (plan[INPUTS] // plan[STEP] * plan[RECORD_BYTES] + 63) // 64
+    return int((lines | 1) * 64)  # an odd number of cache lines keeps rows out of each other's cache sets
 
 
 @subroutine
@@ -118,7 +139,7 @@ def prepare(x: Floats, plan: Ints, arranged: Floats, record: NDArray[np.uint8]) 
         for column in range(len(x), plan[INPUTS]):
             arranged[column] = 0
         source = np.int64(arranged.ctypes.data)
-    call_function(plan[PREPARE], (source, np.int64(record.ctypes.data), plan[INPUTS] // plan[STEP]))
+    call_function(plan[PREPARE], (source, np.int64(record.ctypes.data), plan[BLOCKS]))
 
 
 @subroutine

@@ -1,6 +1,6 @@
 """A CPU's vector instructions, and a builder of LLVM IR that uses them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -25,7 +25,10 @@ _INSTRUCTIONS = {
         ("avxvnni", 32, "x86.avx512.vpdpbusd.256"),
     ],
     "dot_signed_bytes": [("dotprod", 16, "aarch64.neon.sdot.v4i32.v16i8")],
-    "dot_bfloat16": [("avx512bf16", 64, "x86.avx512bf16.dpbf16ps.512")],  # two products to each float32 sum
+    "dot_shorts": [  # adds two products of 16-bit integers to each 32-bit sum
+        ("avx512vnni", 64, "x86.avx512.vpdpwssd.512"),
+        ("avxvnni", 32, "x86.avx512.vpdpwssd.256"),
+    ],
     "look_up_bytes": [  # in a table of 16, which each 16 bytes of the first operand repeat
         ("avx512bw", 64, "x86.avx512.pshuf.b.512"),
         ("avx2", 32, "x86.avx2.pshuf.b"),
@@ -58,16 +61,6 @@ class Cpu(NamedTuple):
 HOST = Cpu(*TARGET)
 
 
-class _BFloatType(ir.Type):
-    """LLVM's bfloat16, which llvmlite lacks."""
-
-    def _to_string(self) -> str:
-        return "bfloat"
-
-
-BF16 = _BFloatType()
-
-
 class VectorBuilder(ir.IRBuilder):
     """An IR builder whose vectors all have the CPU's width, whatever their elements."""
 
@@ -86,6 +79,12 @@ class VectorBuilder(ir.IRBuilder):
 
     def write(self, value: ir.Value, address: ir.Value, offset: int = 0) -> None:
         self.store(value, self.pointer(address, offset, value.type), align=1)
+
+    def reserve(self, nbytes: ir.Value) -> ir.Value:
+        """Return the address of memory on the stack, at the start of a cache line."""
+        memory = self.alloca(I8, nbytes)
+        memory.align = 64
+        return self.ptrtoint(memory, I64)
 
     def advance(self, address: ir.Value, count: ir.Value, stride: int) -> ir.Value:
         return self.add(address, self.mul(count, I64(stride)))
@@ -109,6 +108,20 @@ class VectorBuilder(ir.IRBuilder):
 
     def fma(self, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
         return self.intrinsic(f"fmuladd.v{c.type.count}f32", c.type, a, b, c)
+
+    def largest_magnitude(self, floats: ir.Value) -> ir.Value:
+        """Return a vector's largest magnitude, or NaN if it has one: as an integer, that is the largest."""
+        ints = ir.VectorType(I32, floats.type.count)
+        magnitudes = self.and_(self.bitcast(floats, ints), constant(ints, 2**31 - 1))
+        return self.bitcast(self.intrinsic(f"vector.reduce.umax.v{ints.count}i32", I32, magnitudes), F32)
+
+    def indices(self, count: int, unrolled: int = 1) -> Iterator[ir.Value]:
+        """Yield the indices of a loop. A short one is unrolled, so that LLVM can drop additions to zero."""
+        if count <= unrolled:
+            yield from map(I64, range(count))
+        else:
+            with cgutils.for_range(self, I64(count)) as loop:
+                yield loop.index
 
     def prefetch(self, address: ir.Value, nbytes: int) -> None:
         for line in range(0, nbytes, 64):  # to read, into L2
