@@ -1,4 +1,4 @@
-"""Roundhouse against a peer on the same weights and cores, then each feature against its absence."""
+"""Roundhouse against its peers on the same weights and cores, then each feature against its absence."""
 
 import argparse
 import asyncio
@@ -7,7 +7,7 @@ import shlex
 from pathlib import Path
 
 from benchmarks import report
-from benchmarks.contenders import Contender, LlamaServer, Roundhouse, Running
+from benchmarks.contenders import Contender, IkLlamaServer, LlamaServer, OpenVino, Roundhouse, Running
 from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.servers import parse_with_settings
 from benchmarks.versus_itself import EXPERIMENTS
@@ -29,12 +29,17 @@ def main(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--llama-options", type=shlex.split, default=[], metavar="TEXT", help="more flags for it"
     )
-    parser.add_argument("--only", default="", metavar="REGEX", help="run the rows whose titles match")
+    parser.add_argument("--ik-server", type=Path, metavar="PATH", help="ik_llama.cpp's llama-server")
+    parser.add_argument("--openvino-python", type=Path, metavar="PATH", help="a Python with openvino-genai")
+    parser.add_argument(
+        "--only", default="", metavar="REGEX", help="run the rows whose titles match, such as Headline"
+    )
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--plot", type=Path, metavar="PNG")
     arguments = parse_with_settings(parser)
     if arguments.llama_server and not arguments.llama_source:
         parser.error("--llama-server needs --llama-source")
+    if (arguments.ik_server or arguments.openvino_python) and not arguments.llama_server:
+        parser.error("The other peers need --llama-server, whose tools make their files")
     asyncio.run(measure(arguments))
 
 
@@ -42,17 +47,17 @@ async def measure(arguments: argparse.Namespace) -> None:
     llama_cpp = LlamaCpp(arguments.llama_server, arguments.llama_source) if arguments.llama_server else None
     contenders: list[Contender] = [Roundhouse(llama_cpp)]
     if llama_cpp:
-        contenders.append(LlamaServer(llama_cpp, arguments.llama_options))
+        contenders.append(LlamaServer(llama_cpp, llama_cpp.server, arguments.llama_options))
+    if llama_cpp and arguments.ik_server:
+        contenders.append(IkLlamaServer(llama_cpp, arguments.ik_server, []))
+    if llama_cpp and arguments.openvino_python:
+        contenders.append(OpenVino(llama_cpp, arguments.openvino_python))
     if arguments.url:
         contenders.append(Running(arguments.url))
 
     rows = [row for row in ROWS if re.search(arguments.only, row.title) and (llama_cpp or not row.setup.gguf)]
-    compared = {}
     async for row, results in compare(rows, contenders, arguments.repeats):
-        compared[row.title] = results
         print(report.table(row.title, results), flush=True)
-    if arguments.plot:
-        report.plot(compared, arguments.plot)
 
     for title, experiment in EXPERIMENTS.items():
         if re.search(arguments.only, title):

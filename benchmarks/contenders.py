@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 from benchmarks import servers
-from benchmarks.inputs import ENCODER, random_adapters
+from benchmarks.inputs import ENCODER, GRANITE_MOE, random_adapters
 from benchmarks.llama_cpp import LlamaCpp
 from tests.load import Body
 from tests.servers import free_port
@@ -17,9 +18,19 @@ class Setup:
     model: str
     adapters: int = 0
     int8: bool = False
-    gguf: str | None = None  # the type of a file that both servers read
+    gguf: str | None = None  # the type of a file that all servers read
     slots: int = 16  # for a server that must set them aside beforehand,
     context: int = 256  # each with room for so many tokens
+    needs_api: bool = False  # whether its requests ask for more than greedy tokens
+
+    @property
+    def file_type(self) -> str:
+        """The type of the GGUF file that a peer reads."""
+        return self.gguf or ("q8_0" if self.int8 else "f16")
+
+    @property
+    def is_short(self) -> bool:
+        return self.context <= 256
 
 
 @dataclass(frozen=True)
@@ -33,11 +44,14 @@ class Endpoint:
 class Contender(Protocol):
     name: str
 
+    def can_serve(self, setup: Setup) -> bool:
+        return True
+
     def serve(self, setup: Setup) -> AbstractContextManager[Endpoint]: ...
 
 
 @dataclass(frozen=True)
-class Roundhouse:
+class Roundhouse(Contender):
     llama_cpp: LlamaCpp | None = None  # makes the GGUF files
     name = "Roundhouse"
 
@@ -56,7 +70,7 @@ class Roundhouse:
 
 
 @dataclass(frozen=True)
-class Running:
+class Running(Contender):
     """Any running OpenAI-compatible server, with the model under its hub id and adapters `lora0` and up."""
 
     url: str
@@ -68,43 +82,64 @@ class Running:
 
 
 @dataclass(frozen=True)
-class LlamaServer:
+class LlamaServer(Contender):
     llama_cpp: LlamaCpp
+    server: Path
     options: list[str]
-    name = "llama-server"
+    name = "llama.cpp"
 
     @contextmanager
     def serve(self, setup: Setup) -> Iterator[Endpoint]:
-        port, model = (
-            free_port(),
-            self.llama_cpp.model(setup.model, setup.gguf or ("q8_0" if setup.int8 else "f16")),
-        )
-        command = [
-            self.llama_cpp.server,
-            "--host",
-            "127.0.0.1",
-            "--port",
-            port,
-            "--model",
-            model,
-            "--offline",
-        ]
-        command += ["--threads", servers.CORES, "--cache-ram", 0]
+        port, model = free_port(), self.llama_cpp.model(setup.model, setup.file_type)
+        command = [self.server, "--host", "127.0.0.1", "--port", port, "--model", model]
+        command += ["--threads", servers.CORES, "--cache-ram", 0, *self.best_options(setup)]
         command += ["--parallel", setup.slots, "--ctx-size", setup.slots * setup.context]
-        if setup.model == ENCODER:
-            command += ["--embeddings"]
-        elif setup.context <= 256:
-            command += ["--flash-attn", "on", "--kv-unified"]  # its quickest for short contexts
         for folder in (random_adapters(setup.model, setup.adapters) if setup.adapters else {}).values():
             command += ["--lora", self.llama_cpp.adapter(setup.model, folder)]
 
         def select(adapter: int | None) -> Body:
-            return {
-                "lora": [{"id": index, "scale": int(index == adapter)} for index in range(setup.adapters)]
-            }
+            scales = [{"id": index, "scale": int(index == adapter)} for index in range(setup.adapters)]
+            return {"lora": scales} if scales else {}
 
         with servers.running([*map(str, command), *self.options], port, "/health") as server:
             yield Endpoint(server.url, select, server.memory, server.suspended)
+
+    def best_options(self, setup: Setup) -> list[str]:
+        if setup.model == ENCODER:
+            return ["--offline", "--embeddings"]
+        return ["--offline", *(["--flash-attn", "on", "--kv-unified"] if setup.is_short else [])]
+
+
+class IkLlamaServer(LlamaServer):
+    """The server of ik_llama.cpp, a fork of llama.cpp. A request cannot choose an adapter."""
+
+    name = "ik_llama.cpp"
+
+    def can_serve(self, setup: Setup) -> bool:
+        return not setup.adapters and setup.model != ENCODER
+
+    def best_options(self, setup: Setup) -> list[str]:
+        return ["--run-time-repack"] if setup.is_short else []
+
+
+@dataclass(frozen=True)
+class OpenVino(Contender):
+    """OpenVINO GenAI, which reads the GGUF files of some dense families, but no adapter for them."""
+
+    llama_cpp: LlamaCpp
+    python: Path
+    name = "OpenVINO"
+
+    def can_serve(self, setup: Setup) -> bool:
+        is_plain = not setup.adapters and not setup.needs_api and setup.model not in (ENCODER, GRANITE_MOE)
+        return is_plain and setup.file_type in ("f16", "q8_0", "q4_k_m")
+
+    @contextmanager
+    def serve(self, setup: Setup) -> Iterator[Endpoint]:
+        port, model = free_port(), self.llama_cpp.model(setup.model, setup.file_type)
+        command = [self.python, Path(__file__).with_name("openvino_server.py"), model, port]
+        with servers.running([*map(str, command)], port, "/") as server:
+            yield Endpoint(server.url, lambda _: {}, server.memory, server.suspended)
 
 
 def _by_name(base: str) -> Callable[[int | None], Body]:

@@ -1,4 +1,4 @@
-"""The same requests to Roundhouse and to a peer, each alone on the machine."""
+"""The same requests to Roundhouse and to its peers, each alone on the machine."""
 
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
@@ -18,34 +18,44 @@ class Row:
     workload: Generate | Embed
 
 
-def _generation(size: str, model: str, gguf: str | None = None) -> list[Row]:
-    setup = Setup(model, adapters=8, gguf=gguf)
-    return [
-        Row(f"{size}, 16 clients over 8 adapters", setup, Generate(16, 16, adapters=8)),
-        Row(f"{size}, 16 clients, base model", setup, Generate(16, 16)),
-        Row(f"{size}, 1 client, 1 adapter", setup, Generate(1, 2, adapters=1)),
-    ]
+def _row(title: str, model: str, gguf: str | None, workload: Generate) -> Row:
+    """Return a row whose servers have one slot for each sequence, which is what suits the peers best."""
+    slots, context = (
+        workload.clients * workload.fields.get("n", 1),
+        -(-(workload.tokens_in + 65) // 256) * 256,
+    )
+    setup = Setup(model, workload.adapters, False, gguf, slots, context, bool(workload.fields))
+    return Row(title, setup, workload)
 
 
+_SAMPLING = {
+    "temperature": 0.8,
+    "top_p": 0.95,
+    "top_k": 0,
+    "min_p": 0,
+    "presence_penalty": 0.5,
+    "logprobs": 5,
+}
+_STRINGS = {"type": "array", "items": {"type": "string", "maxLength": 12}, "minItems": 64}
 ROWS = [
-    *_generation("135M", SMALL),
-    Row("135M int8, 1 client, 1 adapter", Setup(SMALL, 1, int8=True, slots=1), Generate(1, 2, adapters=1)),
-    Row(
-        "135M, context of 2,048, 4 clients over 4 adapters",
-        Setup(SMALL, 4, slots=4, context=2304),
-        Generate(4, 4, 4, 1984),
+    _row("Headline: 1.7B Q4_K_M, 16 clients", LARGEST, "q4_k_m", Generate(16, 16)),
+    _row("Headline: 1.7B Q4_K_M, 16 clients over 8 adapters", LARGEST, "q4_k_m", Generate(16, 16, 8)),
+    _row("Headline: 1.7B Q4_K_M, 1 client", LARGEST, "q4_k_m", Generate(1, 2)),
+    _row("Headline: 1.7B Q4_K_M, a prompt of 2,048", LARGEST, "q4_k_m", Generate(1, 1, 0, 2048)),
+    _row("Headline: Granite MoE Q8_0, 16 clients", GRANITE_MOE, "q8_0", Generate(16, 16)),
+    _row("Headline: Granite MoE Q8_0, 1 client", GRANITE_MOE, "q8_0", Generate(1, 2)),
+    _row("Headline: 360M in 16 bits, 16 clients", LARGE, None, Generate(16, 16)),
+    _row("Headline: 360M in 16 bits, 1 client", LARGE, None, Generate(1, 2)),
+    *(
+        _row(f"1.7B {kind.upper()}, {clients} at once", LARGEST, kind, Generate(clients, clients))
+        for kind in ("q8_0", "iq4_xs")
+        for clients in (1, 4)
     ),
-    *_generation("360M", LARGE),
-    *_generation("1.7B Q4_K_M", LARGEST, "q4_k_m"),
-    Row("1.7B Q4_K_M alone, 16 clients", Setup(LARGEST, gguf="q4_k_m"), Generate(16, 16)),
-    Row(
-        "1.7B Q4_K_M alone, a prompt of 2,048",
-        Setup(LARGEST, gguf="q4_k_m", slots=1, context=2304),
-        Generate(1, 1, 0, 2048),
-    ),
-    *_generation("1.7B Q8_0", LARGEST, "q8_0"),
-    Row("Granite MoE, 16 clients", Setup(GRANITE_MOE, int8=True), Generate(16, 16)),
-    Row("Granite MoE, 1 client", Setup(GRANITE_MOE, int8=True), Generate(1, 2)),
+    _row("135M, 16 clients over 8 adapters", SMALL, None, Generate(16, 16, 8)),
+    _row("135M, a prompt of 8,000", SMALL, None, Generate(1, 1, 0, 8000)),
+    _row("135M, 16 clients that sample", SMALL, None, Generate(16, 16, 0, 16, _SAMPLING)),
+    _row("135M, 16 clients with a schema", SMALL, None, Generate(16, 16, 0, 16, {"json_schema": _STRINGS})),
+    _row("135M, 8 choices", SMALL, None, Generate(1, 2, fields={"n": 8, "temperature": 1})),
     Row("Embedding, 4 clients of 32 texts", Setup(ENCODER, slots=8), Embed(4, 8, 32)),
     Row("Embedding, 32 clients of 1 text", Setup(ENCODER, slots=8), Embed(32, 256, 1)),
     Row("Embedding in int8, 4 clients of 32 texts", Setup(ENCODER, int8=True, slots=8), Embed(4, 8, 32)),
@@ -60,9 +70,8 @@ async def compare(
     """The servers alternate for every repeat, as a shared machine's speed drifts from minute to minute."""
     for setup in dict.fromkeys(row.setup for row in rows):
         with ExitStack() as stack:
-            endpoints = {
-                contender.name: stack.enter_context(contender.serve(setup)) for contender in contenders
-            }
+            able = [contender for contender in contenders if contender.can_serve(setup)]
+            endpoints = {contender.name: stack.enter_context(contender.serve(setup)) for contender in able}
             for row in (row for row in rows if row.setup == setup):
                 results: Results = {name: [] for name in endpoints}
                 for repeat, name in product(range(repeats), endpoints):
@@ -76,6 +85,6 @@ async def _measure_alone(row: Row, endpoint: Endpoint, others: list[Endpoint], w
     with ExitStack() as stack:
         for other in others:
             stack.enter_context(other.suspended())
-        async with Client(endpoint.url) as client:
+        async with Client(endpoint.url, keep_alive=False) as client:  # ik_llama.cpp drops idle connections
             await row.workload.warm_up(client, endpoint.select, words)
             return await row.workload(client, endpoint.select, words) | endpoint.memory()

@@ -1,7 +1,7 @@
 """The work that is timed. A workload gives its figures by name, the one that matters most first."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -21,10 +21,12 @@ class Generate:
     requests: int
     adapters: int = 0  # taken in turn; 0 is the bare model
     tokens_in: int = 128
+    fields: Body = field(default_factory=dict)  # more of each request
 
     def bodies(self, select: Select, words: Words) -> list[Body]:
         choices = [index % self.adapters if self.adapters else None for index in range(self.requests)]
-        return [completion(words.tokens(self.tokens_in), TOKENS_OUT, **select(choice)) for choice in choices]
+        fields = (self.fields | select(choice) for choice in choices)
+        return [completion(words.tokens(self.tokens_in), TOKENS_OUT, **each) for each in fields]
 
     async def warm_up(self, client: Client, select: Select, words: Words) -> None:
         await client.stream(completion(words.tokens(16), 4, **select(None)))

@@ -88,12 +88,12 @@ def _headers(key: str | None) -> dict[str, str]:
 class Client(AbstractAsyncContextManager["Client"]):
     """Sends load, and notes when each piece of an answer arrives. It is light, as it shares the cores."""
 
-    def __init__(self, url: str, key: str | None = None) -> None:
+    def __init__(self, url: str, key: str | None = None, keep_alive: bool = True) -> None:
         self._session = aiohttp.ClientSession(
             url.rstrip("/") + "/",
             headers=_headers(key),
             timeout=aiohttp.ClientTimeout(total=_PATIENCE_S),
-            connector=aiohttp.TCPConnector(limit=0),
+            connector=aiohttp.TCPConnector(limit=0, force_close=not keep_alive),
         )
 
     async def __aexit__(self, *_: object) -> None:
