@@ -32,6 +32,10 @@ from app.config.base import (
 
 MAX_STAGES = 64
 PowerPercent = Annotated[int, Field(ge=1, le=100)]
+# A name, an IPv4 address or an IPv6 address in brackets, and optionally a port.
+HostName = Annotated[
+    str, StringConstraints(to_lower=True, pattern=r"^([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d{1,5})?$")
+]
 ToolFormat = Literal[
     "deepseek_dsml",
     "deepseek_v3",
@@ -129,6 +133,14 @@ class DiskCacheConfig(Section):
     max_gb: PositiveFloat = 10
 
 
+class ImagesConfig(Section):
+    """The limits on a generator's images, and the hosts that they may be fetched from."""
+
+    max_per_request: NonNegativeInt = 64
+    max_pixels: PositiveInt = 2**26  # of one file, before the model's processor resizes it
+    allowed_hosts: list[HostName] = []
+
+
 class SteeringConfig(Section):
     """A steering file of a generator, and the outputs that it is applied to if it is a flat matrix."""
 
@@ -161,6 +173,7 @@ class GeneratorConfig(BackendConfig):
     adapter_cache_gb: PositiveFloat = 2.0
     preload: bool | list[Name] = False
     steering: dict[Name, Annotated[SteeringConfig, BeforeValidator(_expand_source)]] = {}
+    images: ImagesConfig = ImagesConfig()
     context_length: PositiveInt | None = None
     max_tokens: PositiveInt = 4096
     kv_cache_gb: PositiveFloat | None = None  # None: sized for the device and the context

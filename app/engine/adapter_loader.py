@@ -71,6 +71,10 @@ class AdapterLoader:
             tokenizer=tokenizer,
             defaults=self._tokenizers.defaults(own_files),
             lora=adapter.lora,
+            image_reader=base.image_reader
+            and base.image_reader.for_adapter(
+                own_files, tokenizer.vocabulary.backend, adapter.tower, files.digest
+            ),
         )
         warnings = list(adapter.warnings)
         if not is_named:

@@ -1,14 +1,17 @@
 """The engine's asynchronous front end: it takes requests on an event loop and streams their outputs."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import cast
 
 from app.config import GeneratorConfig
 from app.engine.adapter_loader import AdapterLoader
+from app.engine.images.inputs import ImageReader
+from app.engine.images.loading import image_encoder, vision_config
 from app.engine.input_processor import TokenizedPrompt, process_inputs
 from app.engine.loading import load_base_model
 from app.engine.parent_request import ParentRequest, StepOutputs
@@ -25,6 +28,7 @@ from app.messages import (
     GenerateRequest,
     LoadAdapterRequest,
     ModelInfo,
+    Prompt,
     Result,
     Started,
     Target,
@@ -33,6 +37,7 @@ from app.messages import (
 )
 from app.sources.adapter_files import adapter_fingerprint
 from app.sources.digests import fingerprint, steered_fingerprint
+from app.sources.tokenizer_files import tokenizer_files
 from app.text.loading import TokenizerLoader
 
 
@@ -56,6 +61,9 @@ class AsyncEngine:
         base = load_base_model(config, folder, threads, draft, executor)
         spec = base.runner.spec
         tokenizers = TokenizerLoader(folder, spec.vocab_size, config.tool_format)
+        image_reader, vocabulary = None, tokenizers.base.vocabulary.backend
+        if multimodal := vision_config(folder):
+            image_reader = ImageReader.load(multimodal, config.images, tokenizer_files(folder), vocabulary)
         self._base_model = ServedModel(
             fingerprint([], base.fingerprint, tokenizers.fingerprint),
             config,
@@ -63,6 +71,7 @@ class AsyncEngine:
             tokenizers.base,
             tokenizers.defaults(),
             directions=base.directions,
+            image_reader=image_reader,
         )
         profile = self._base_model.profile
         loader = AdapterLoader(self._base_model, folder, base.runner, tokenizers)
@@ -77,13 +86,15 @@ class AsyncEngine:
             max_length=base.context_length,
             tool_format=profile.tool_format,
             steering=base.directions,
+            takes_images=image_reader is not None,
             warnings=tuple(
                 filter(None, [*base.warnings, profile.warning, self._base_model.defaults.warning])
             ),
         )
         self._outputs = StepOutputs()
-        self._grammar_threads = ThreadPoolExecutor(64)  # so that slow grammars cannot hold up tokenization
-        self._core = base.start_engine(self._outputs.flush, config.power_percent)
+        self._slow_threads = ThreadPoolExecutor(64)  # so that grammars and images cannot hold up plain text
+        encoder = image_encoder(config, multimodal, folder, threads) if image_reader else None
+        self._core = base.start_engine(self._outputs.flush, config.power_percent, encoder)
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Started | Delta, None]:
         """Yield `Started` once the request is scheduled, and then the deltas of all its choices.
@@ -105,7 +116,8 @@ class AsyncEngine:
         """Tokenize, detokenize or load an adapter. Using a target's model is what loads its adapter."""
         async with self._use_model(request.target) as model:
             if isinstance(request, TokenizeRequest):
-                return cast(Result, await asyncio.to_thread(model.tokenize, request.prompt))
+                tokenize = partial(model.tokenize, request.prompt, request.cache_salt)
+                return cast(Result, await self._on_thread(tokenize, _is_slow(request.prompt)))
             if isinstance(request, DetokenizeRequest):
                 return cast(Result, await asyncio.to_thread(model.decode, request.tokens))
             assert isinstance(request, LoadAdapterRequest)
@@ -141,7 +153,7 @@ class AsyncEngine:
         """Fail the remaining requests, and stop all threads."""
         self._core.close()
         self._adapters.close()
-        self._grammar_threads.shutdown(cancel_futures=True)
+        self._slow_threads.shutdown(cancel_futures=True)
 
     @asynccontextmanager
     async def _use_model(self, target: Target) -> AsyncIterator[ServedModel]:
@@ -163,8 +175,12 @@ class AsyncEngine:
             raise LoadError(f"Adapter '{target.model}': {error.message}") from None
 
     async def _process_inputs(self, model: ServedModel, request: GenerateRequest) -> list[TokenizedPrompt]:
-        has_grammar = request.constraint or any(
-            isinstance(p, ChatPrompt) and p.tools for p in request.prompts
-        )
-        threads = self._grammar_threads if has_grammar else None
-        return await asyncio.get_running_loop().run_in_executor(threads, process_inputs, model, request)
+        is_slow = bool(request.constraint) or any(map(_is_slow, request.prompts))
+        return await self._on_thread(partial(process_inputs, model, request), is_slow)
+
+    async def _on_thread(self, work: Callable[[], Result], is_slow: bool) -> Result:
+        return await asyncio.get_running_loop().run_in_executor(self._slow_threads if is_slow else None, work)
+
+
+def _is_slow(prompt: Prompt) -> bool:
+    return isinstance(prompt, ChatPrompt) and bool(prompt.tools or prompt.images)

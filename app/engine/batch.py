@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from app.engine.device_sampler import SamplingInput, sample_on_device
+from app.engine.images.batch import image_batch
 from app.engine.kv_cache.manager import KVCacheManager
 from app.engine.model_runner import LogitsFuture, ModelRunner
 from app.engine.request import EngineRequest
@@ -77,7 +78,7 @@ class ScheduledBatch:
                     sample_rows,
                 )
             )
-        self._inputs = ModelInput(tokens, spans, logits_indices)
+        self._inputs = ModelInput(tokens, spans, logits_indices, image_batch(requests, spans))
 
     def run(self, runner: ModelRunner) -> None:
         """Run the forward pass. A local model has finished when this returns, and a pipeline has begun."""

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import torch
 
 from app.engine.batch import ScheduledBatch, ScheduledSequence
+from app.engine.images.encoder import ImageEncoder
 from app.engine.kv_cache.disk import DiskCache, DiskStorage
 from app.engine.model_runner import ModelRunner
 from app.engine.request import EngineRequest
@@ -23,7 +24,7 @@ logger = logging.getLogger(__name__)
 class EngineCore:
     """The engine's inner loop. It never waits for work and takes no locks, so only one thread may drive it.
 
-    After a step that did nothing, wait for `wakeup`: it is set when a batch or a disk read finishes.
+    After a step that did nothing, wait for `wakeup`: it is set when a batch, a read or a tile is done.
     """
 
     def __init__(
@@ -32,9 +33,11 @@ class EngineCore:
         scheduler: Scheduler,
         speculator: Speculator | None,
         disk: DiskStorage | None,
+        image_encoder: ImageEncoder | None = None,
     ) -> None:
         self.wakeup = threading.Event()
         self.batches: deque[ScheduledBatch] = deque()  # in flight, oldest first
+        self.image_encoder = image_encoder
         self._runner = runner
         self._scheduler = scheduler
         self._kv_cache = scheduler.kv_cache
@@ -82,6 +85,7 @@ class EngineCore:
             "accepted_tokens": self._speculator.num_accepted if self._speculator else 0,
             **self._kv_cache.group.stats(),
             **self._runner.stats(),
+            **(self.image_encoder.stats() if self.image_encoder else {}),
         } | (self._disk_cache.stats() if self._disk_cache else {})
 
     def rest(self) -> None:
@@ -96,25 +100,40 @@ class EngineCore:
     def close(self) -> None:
         """Release the model runner, and wait for the disk cache's last writes."""
         self.batches.clear()
+        if self.image_encoder:
+            self.image_encoder.close()
         self._runner.close()
         if self._disk_cache:
             self._disk_cache.close()
 
     def _schedule(self) -> Schedule:
-        """Ask the scheduler for a batch, and ask again whenever the disk cache unblocks a sequence."""
+        """Ask the scheduler for a batch, and again whenever the disk cache or the tower unblocks a sequence."""
         schedule = self._scheduler.schedule()
-        while self._disk_cache and self._disk_cache.restore():
+        while (self._disk_cache and self._disk_cache.restore()) or self._encode_images():
             schedule = self._scheduler.schedule()
         return schedule
+
+    def _encode_images(self) -> bool:
+        """Keep the vision tower at work for the running requests. True if that changed what can be run."""
+        if not self.image_encoder:
+            return False
+        requests = [self._requests[sequence] for sequence in self._scheduler.running if sequence.images]
+        for request in requests:
+            if not request.sequence.is_restoring:
+                self._start(request)  # or it would time out in the queue while its images are encoded
+        return self.image_encoder.update(requests, self.wakeup, self._fail)
+
+    def _start(self, request: EngineRequest) -> None:
+        if not request.started:
+            request.started = True
+            request.listener.on_start(request.sequence.num_computed_tokens)
 
     def _run(self, schedule: Schedule) -> None:
         """Add any draft tokens to a schedule, and start its forward pass."""
         # The rows of one adapter lie together, so that its weights are read once.
         requests = [self._requests[each] for each in sorted(schedule, key=lambda s: s.cache_key.fingerprint)]
         for request in requests:
-            if not request.started:
-                request.started = True
-                request.listener.on_start(request.sequence.num_computed_tokens)
+            self._start(request)
         speculator = None if self._scheduler.oom_limit else self._speculator  # not while memory is short
         try:
             drafts = speculator.propose(schedule) if speculator else {}

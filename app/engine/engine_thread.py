@@ -42,6 +42,8 @@ class EngineThread:
         self._commands: deque[Callable[[], None]] = deque()
         self._closing = False
         self._busy_since: float | None = None  # when it began to run, or to wait for, the oldest batch
+        if core.image_encoder:
+            core.image_encoder.after_work = self._pace_tower
         self._thread = threading.Thread(target=self._loop, name="engine", daemon=True)
         self._thread.start()
 
@@ -108,6 +110,12 @@ class EngineThread:
             self._duty_cycle.add_work(self._busy_since, time.monotonic())
             self._busy_since = None
         return progressed
+
+    def _pace_tower(self, start: float, end: float) -> None:
+        """Count the vision tower's work as the engine's, and rest on the tower's thread."""
+        if self.power_percent < 100:
+            self._duty_cycle.add_work(start, end)
+            time.sleep(self._duty_cycle.rest_seconds(end))
 
     def _wait(self, timeout: float | None = None) -> None:
         self._core.wakeup.wait(timeout)

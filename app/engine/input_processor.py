@@ -3,13 +3,15 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
+from app.engine.images.inputs import PromptImages
 from app.engine.request import EngineRequest
 from app.engine.sampler import Sampler
-from app.engine.sequence import PrefixCacheKey, Sequence
-from app.engine.served_model import ServedModel
+from app.engine.sequence import ImageSpan, PrefixCacheKey, Sequence
+from app.engine.served_model import EncodedPrompt, ServedModel
 from app.engine.steering import RequestSteering, resolve_steering
 from app.errors import ContextLengthExceeded, InvalidRequest
 from app.messages import ChatPrompt, GenerateRequest, Prompt, SamplingParams, TextPrompt
@@ -50,6 +52,7 @@ class TokenizedPrompt:
     echo_text: str | None
     steering: RequestSteering
     truncated: bool
+    images: PromptImages | None
 
 
 def process_inputs(model: ServedModel, request: GenerateRequest) -> list[TokenizedPrompt]:
@@ -68,7 +71,7 @@ def process_inputs(model: ServedModel, request: GenerateRequest) -> list[Tokeniz
     for prompt in request.prompts:
         if isinstance(prompt, ChatPrompt) and request.tool_choice.mode == "none":
             prompt = replace(prompt, tools=())
-        token_ids, truncated = _tokenize(model, request, prompt)
+        (token_ids, images), truncated = _tokenize(model, request, prompt)
         max_tokens = _resolve_max_tokens(model, request, prompt, len(token_ids))
         prompt_end = vocabulary.decode(token_ids[-_PROMPT_END_TOKENS:])
         spec = OutputSpec.for_prompt(request, prompt, model.profile.output_format, prompt_end)
@@ -86,7 +89,16 @@ def process_inputs(model: ServedModel, request: GenerateRequest) -> list[Tokeniz
         params = _resolve_sampling_params(model, request, spec)
         prompts.append(
             TokenizedPrompt(
-                token_ids, max_tokens, eos_tokens, params, grammars, bans, echo_text, steering, truncated
+                token_ids,
+                max_tokens,
+                eos_tokens,
+                params,
+                grammars,
+                bans,
+                echo_text,
+                steering,
+                truncated,
+                images,
             )
         )
     _check_prompt_logprobs(request, sum(len(prompt.token_ids) for prompt in prompts))
@@ -148,9 +160,17 @@ def make_engine_request(
         steering=prompt.steering.scales,
         num_scored_tokens=prompt_length if processor.prompt.scorers else 0,
         priority=request.priority,
+        images=_image_spans(prompt.images) if prompt.images else (),
     )
     sampler, needs_logits = Sampler(params, prompt_length), request.logprobs is not None
-    return EngineRequest(sequence, sampler, processor, vocabulary.size, needs_logits)
+    return EngineRequest(sequence, sampler, processor, vocabulary.size, needs_logits, prompt.images)
+
+
+def _image_spans(images: PromptImages) -> tuple[ImageSpan, ...]:
+    return tuple(
+        ImageSpan(tile.key, int(tile.positions[0]), int(tile.positions[-1]) + 1, images.is_bidirectional)
+        for tile in images.tiles
+    )
 
 
 def _stream_interval(request: GenerateRequest) -> float:
@@ -227,17 +247,24 @@ def _calculator(
     )
 
 
-def _tokenize(model: ServedModel, request: GenerateRequest, prompt: Prompt) -> tuple[list[int], bool]:
-    """Return a prompt's token ids, cut if the request allows that, and whether they were."""
+def _tokenize(model: ServedModel, request: GenerateRequest, prompt: Prompt) -> tuple[EncodedPrompt, bool]:
+    """Encode a prompt, cut if the request allows that, and return whether it was."""
+    encode = partial(model.encode, salt=request.cache_salt)
     if not (request.truncate_prompt_tokens or request.drops_old_turns):
-        return model.encode(prompt), False
-    token_ids, limit = model.encode(prompt, must_fit=False), _prompt_limit(model, request)
-    if len(token_ids) <= limit:
-        return token_ids, False
+        return encode(prompt), False
+    whole, limit = encode(prompt, must_fit=False), _prompt_limit(model, request)
+    if len(token_ids := whole.token_ids) <= limit:
+        return whole, False
     if request.drops_old_turns and isinstance(prompt, ChatPrompt):
-        shorter = model.encode(_shorten_chat(model, request, prompt, limit), must_fit=False)
-        return shorter, len(shorter) < len(token_ids)
-    return token_ids[-limit:] if request.truncation_side == "left" else token_ids[:limit], True
+        shorter = encode(_shorten_chat(model, request, prompt, limit), must_fit=False)
+        return shorter, len(shorter.token_ids) < len(token_ids)
+    if whole.images:
+        raise ContextLengthExceeded(
+            f"The prompt has {len(token_ids)} tokens, and cutting it to {limit} might cut through an image. "
+            "Send `truncation: auto` to drop old turns instead.",
+            "truncate_prompt_tokens",
+        )
+    return EncodedPrompt(token_ids[-limit:] if request.truncation_side == "left" else token_ids[:limit]), True
 
 
 def _prompt_limit(model: ServedModel, request: GenerateRequest) -> int:
@@ -252,7 +279,7 @@ def _shorten_chat(model: ServedModel, request: GenerateRequest, chat: ChatPrompt
     """Drop the fewest old turns that make a chat fit. If the last alone is too long, cut its texts too."""
 
     def length(shorter: ChatPrompt) -> int:
-        return len(model.encode(shorter, must_fit=False))
+        return len(model.encode(shorter, must_fit=False, salt=request.cache_salt).token_ids)
 
     starts = [0, *cut_points(chat)]
     fewest = bisect_left(starts, True, key=lambda start: length(resume_at(chat, start)) <= limit)

@@ -11,6 +11,7 @@ from app import sources
 from app.config import GeneratorConfig, SpeculationConfig
 from app.engine.core import EngineCore
 from app.engine.engine_thread import EngineThread
+from app.engine.images.encoder import ImageEncoder
 from app.engine.kv_cache.disk import DiskStorage
 from app.engine.kv_cache.sizing import kv_cache_gb, plan_cache
 from app.engine.model_runner import DecoderSpec, LocalModelRunner, ModelRunner
@@ -29,6 +30,7 @@ from app.models.checkpoint import attention_spec, checkpoint_fingerprint, read_c
 from app.models.interface import Decoder, LoadOptions, ModelInput
 from app.models.native import NativeDecoder
 from app.models.registry import load_decoder
+from app.models.vision_families import max_bidirectional_tokens
 from app.quantization.gguf_index import widening_notes
 from app.sources.steering_files import Direction
 
@@ -54,9 +56,12 @@ class LoadedBaseModel:
     disk: DiskStorage | None = None
 
     def start_engine(
-        self, after_step: Callable[[], None] = lambda: None, power_percent: int = 100
+        self,
+        after_step: Callable[[], None] = lambda: None,
+        power_percent: int = 100,
+        image_encoder: ImageEncoder | None = None,
     ) -> EngineThread:
-        core = EngineCore(self.runner, self.scheduler, self.speculator, self.disk)
+        core = EngineCore(self.runner, self.scheduler, self.speculator, self.disk, image_encoder)
         return EngineThread(core, after_step, power_percent)
 
 
@@ -111,8 +116,9 @@ def _initialize(
     draft_bytes = draft_runner.spec.kv_bytes_per_token if draft_runner else 0
     max_len = config.context_length or spec.max_model_len
     cache_gb = kv_cache_gb(config, spec, max_len * (spec.kv_bytes_per_token + draft_bytes))
+    max_chunk = max(budget, max_bidirectional_tokens(read_config(folder)))
     kv_cache, num_window_blocks, num_states, notes = plan_cache(
-        spec, cache_gb, draft_bytes, budget, runner.max_in_flight, max_len
+        spec, cache_gb, draft_bytes, max_chunk, runner.max_in_flight, max_len
     )
     capacity = kv_cache.num_blocks * spec.block_size
     context_length, warnings = _fit_context(config.context_length, spec.max_model_len, cache_gb, capacity)

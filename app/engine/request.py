@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from app.engine.images.inputs import PromptImages
 from app.engine.sampler import LogitsRow, Sampler, TokenMask
 from app.engine.sequence import Sequence
 from app.errors import RoundhouseError
@@ -39,4 +40,5 @@ class EngineRequest:
     listener: RequestListener
     vocab_size: int | None = None  # an adapter may have resized the vocabulary
     needs_logits: bool = True  # if not, its listener gets None, which saves copying them from the GPU
+    images: PromptImages | None = None
     started: bool = False

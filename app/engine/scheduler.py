@@ -50,11 +50,12 @@ class Scheduler:
 
         # A prompt is guaranteed only half the budget, so that a long one does not block all behind it.
         half = (self.prefill_budget + 1) // 2
-        prefills = [sequence for sequence in self.running if sequence.num_pending_tokens > 1]
+        prefills = [s for s in self.running if s.num_pending_tokens > 1 and not s.awaits_images]
         while sum(min(s.num_pending_tokens, half) for s in prefills) < self.prefill_budget:
             if not (admitted := self._admit()):
                 break
-            prefills.append(admitted)
+            if not admitted.awaits_images:
+                prefills.append(admitted)
         prefills = [sequence for sequence in prefills if not sequence.is_restoring]
 
         # With all decodes in one batch, a pipeline would have work for only one stage at a time.
@@ -71,6 +72,7 @@ class Scheduler:
                 extra = min(min(sequence.num_pending_tokens, max_chunk) - schedule[sequence], budget)
                 schedule[sequence] += extra
                 budget -= extra
+        schedule |= {s: s.chunk_length(schedule[s]) for s in prefills if s.images}
         return {sequence: num_tokens for sequence, num_tokens in schedule.items() if num_tokens}
 
     def back_off(self, schedule: Schedule) -> bool:

@@ -1,7 +1,7 @@
 """A request's tokens and its progress through the KV cache: all that the scheduler knows about it."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from app.kernels.interface import LoRAHandle, Span
 
@@ -12,6 +12,17 @@ class PrefixCacheKey(NamedTuple):
     fingerprint: str  # of the base model and any adapter
     salt: str | None = None  # keeps tenants apart
     extra_keys: tuple[object, ...] = ()  # whatever else changes the KV; each is hashed by its `repr`
+
+
+@dataclass(eq=False)
+class ImageSpan:
+    """The positions from the first to the last token of one tile of an image."""
+
+    key: bytes  # a hash of the tile, which is a part of its blocks' hashes
+    start: int
+    end: int
+    is_bidirectional: bool = False  # if so, a batch must compute all that is left of it, or none
+    features: Any = None  # the tower's output, from when it is ready until the tokens are computed
 
 
 @dataclass(eq=False)
@@ -29,6 +40,7 @@ class Sequence:
     steering: tuple[float, ...] = ()  # see `Span.steering`
     num_scored_tokens: int = 0  # the prompt's length if its logprobs are wanted
     priority: int = 0  # lower is sooner
+    images: tuple[ImageSpan, ...] = ()
     arrival: int = 0  # the scheduler numbers sequences as they come
     num_computed_tokens: int = 0
     num_in_flight_tokens: int = 0  # draft tokens included
@@ -46,6 +58,14 @@ class Sequence:
     def num_pending_tokens(self) -> int:
         """How many tokens are yet to be scheduled. It is 1 for a sequence that is ready to decode."""
         return len(self.tokens) - self.num_computed_tokens - self.num_in_flight_tokens
+
+    def chunk_length(self, wanted: int) -> int:
+        """Return how many pending tokens to compute instead of `wanted`, to split no bidirectional image."""
+        start = self.num_computed_tokens + self.num_in_flight_tokens
+        for image in self.images:
+            if wanted and image.is_bidirectional and image.start < start + wanted < image.end:
+                return (image.start if image.start > start else image.end) - start
+        return wanted
 
     @property
     def num_remaining_tokens(self) -> int:
@@ -69,3 +89,8 @@ class Sequence:
     def is_restoring(self) -> bool:
         """Whether its prefill should wait for blocks from the disk cache."""
         return self.num_computed_tokens < self.num_restorable_tokens
+
+    @property
+    def awaits_images(self) -> bool:
+        """Whether its prefill should wait for the vision tower."""
+        return any(image.features is None and image.end > self.num_computed_tokens for image in self.images)

@@ -10,17 +10,26 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
 
-from app.config import Config, ModelConfig, Routing, unversioned
+from app.config import Config, GeneratorConfig, ModelConfig, Routing, unversioned
 from app.errors import InvalidRequest, ModelNotFound, ModelUnavailable, RoundhouseError, is_outage
 from app.gateway.backend import Backend, OnStart
 from app.gateway.cache import SingleFlightCache
+from app.gateway.images import fetch_images
 from app.gateway.metering import RequestMeter, usage_of
 from app.gateway.queue import RequestQueue, Ticket
 from app.gateway.records import RecordBuffer
 from app.gateway.retry import RetryPolicy, Suspects, generate_with_retry
-from app.gateway.routing import Candidate, RouteDecision, common_decision, decide, turn_and_history
+from app.gateway.routing import (
+    Candidate,
+    RouteDecision,
+    common_decision,
+    decide,
+    for_images,
+    turn_and_history,
+)
 from app.gateway.teams import TeamPolicy
 from app.messages import (
+    ChatPrompt,
     Classification,
     ClassifyRequest,
     Delta,
@@ -178,6 +187,8 @@ class Gateway:
         queue, ticket = self.queues[retry.owner], self._ticket(name, request.priority)
         with RequestMeter(self.meter, request.target) as meter:
             self._check_sizes(name, request.prompts)
+            if isinstance(request.prompt, ChatPrompt) and request.prompt.images:
+                request = replace(request, prompt=await self._with_image_files(name, request.prompt))
             async with (
                 self._admit(name, ticket, kinds=("generator", "remote")) as on_start,
                 aclosing(generate_with_retry(request, retry, queue, ticket)) as events,
@@ -254,6 +265,8 @@ class Gateway:
             if not (routing := self.view.routing(name)):
                 return candidate
             decision = await self._ask_router(request, routing, dry_run)
+            if isinstance(request.prompt, ChatPrompt) and request.prompt.images:
+                decision = for_images(decision, routing, self._can_see)
             candidates[:0] = candidate.expand(decision)
             if not dry_run:
                 first_choice = candidates[0].request.target.model
@@ -291,7 +304,12 @@ class Gateway:
     async def tokenize(self, target: Target, prompt: Prompt) -> list[int]:
         """The token ids that `generate` would run for this prompt."""
         self._check_sizes(target.model, [prompt])
-        return await self.call(TokenizeRequest(target, self.view.with_system_prompt(target.model, prompt)))
+        if isinstance(prompt, ChatPrompt) and prompt.images:
+            prompt = await self._with_image_files(target.model, prompt)
+        salt = self._teams.cache_scope(current_request().caller)
+        return await self.call(
+            TokenizeRequest(target, self.view.with_system_prompt(target.model, prompt), salt)
+        )
 
     async def trial_load(self, owner: str, request: UnaryRequest[Result]) -> Result:
         """Send a request for weights that are not in the catalog yet, to see whether a replica loads them."""
@@ -318,6 +336,24 @@ class Gateway:
             if not (may_skip and is_outage(error)):
                 raise
         return RouteDecision(None, 0, False, routing.default, skipped=(name,))
+
+    def _can_see(self, name: str) -> bool:
+        """Whether a name may take images. A remote model may, and so may one that has never been loaded."""
+        if weights := self.view.catalog.aliases.get(name):
+            return all(self._can_see(model) for model, weight in weights.items() if weight)
+        if routing := self.view.routing(name):
+            routes = filter(None, [*routing.routes.values(), routing.default])
+            return any(self._can_see(model) for route in routes for model in route.models)
+        info = self.view.is_servable(name) and self.describe(name).info
+        return not info or info.takes_images is not False
+
+    async def _with_image_files(self, name: str, chat: ChatPrompt) -> ChatPrompt:
+        """Check and fetch the images of a chat for a local model. A remote one gets them as they came."""
+        if not isinstance(config := self.describe(name).config, GeneratorConfig):
+            return chat
+        if not self._can_see(name):
+            raise InvalidRequest(f"The request has an image, but model '{name}' takes text only.", "messages")
+        return await fetch_images(chat, config.images, self.config.max_request_mib)
 
     def _ticket(self, name: str, priority: int = 0) -> Ticket:
         """The caller's claim on a slot for the model `name`."""

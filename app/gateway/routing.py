@@ -1,10 +1,12 @@
 """Turns a router's probabilities into the models that should answer, and the request that they get."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from app.config import RouteConfig, RouteParams, Routing, SamplingConfig
 from app.errors import InvalidRequest
 from app.messages import ChatPrompt, Classification, GenerateRequest, Prompt, TextPrompt
+from app.messages.images import without_images
 
 DEFAULT_CONFIDENCE = 0.5
 _MAX_HISTORY_CHARACTERS = 16_000  # more than a router's longest input holds
@@ -70,6 +72,19 @@ def common_decision(decisions: list[RouteDecision]) -> RouteDecision:
     return decisions[0]
 
 
+def for_images(decision: RouteDecision, routing: Routing, can_see: Callable[[str], bool]) -> RouteDecision:
+    """Keep only the models of a decision's route that take images, or else those of the default route."""
+    for route in filter(None, [decision.route, routing.default]):
+        if models := list(filter(can_see, route.models)):
+            return replace(
+                decision, route=route.model_copy(update={"model": models[0], "fallbacks": models[1:]})
+            )
+    raise InvalidRequest(
+        f"The request has an image, but no model of the route {decision.label!r} or of the default route takes images.",
+        "messages",
+    )
+
+
 def turn_and_history(prompt: Prompt) -> tuple[str, str]:
     """What a router classifies: a chat's last user turn, or else its last message, and the earlier turns."""
     match prompt:
@@ -78,7 +93,9 @@ def turn_and_history(prompt: Prompt) -> tuple[str, str]:
         case ChatPrompt(messages):
             last = max((i for i, turn in enumerate(messages) if turn["role"] == "user"), default=-1)
             earlier = [turn["content"] for turn in messages[:last] if turn["role"] in ("user", "assistant")]
-            return messages[last]["content"], joined_history(earlier)
+            return without_images(messages[last]["content"]), joined_history(
+                list(map(without_images, earlier))
+            )
         case _:
             raise InvalidRequest("A router needs text; token ids belong to one model's tokenizer.", "prompt")
 

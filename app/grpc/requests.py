@@ -1,6 +1,6 @@
 """Translates `PredictOptions` into OpenAI's request objects, which validate it, and so into our messages."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, get_args
@@ -12,7 +12,7 @@ from app.errors import InvalidRequest
 from app.grpc.backend_pb2 import Message, PredictOptions
 from app.grpc.wire import unknown_fields
 from app.messages import GenerateRequest, Prompt, TextPrompt
-from app.protocol.fields import MAX_MESSAGES, TEXT_ONLY
+from app.protocol.fields import MAX_MESSAGES, MAX_PARTS, TEXT_ONLY
 from app.protocol.ignored import ignore
 from app.protocol.json_counter import MAX_VALUES, JsonCounter
 from app.protocol.openai.request import ChatCompletionRequest, CompletionRequest
@@ -20,6 +20,7 @@ from app.protocol.tools import ToolChoiceMode
 from app.protocol.validation import validate_body
 
 _PIECE_LENGTH = 2**18
+_MEDIA = ("Images", "Videos", "Audios")
 # OpenAI's or vLLM's name for each field that is unset when it is 0.
 _SAMPLING_FIELDS = {
     "top_k": "TopK",
@@ -73,7 +74,7 @@ def generate_request(
 
 def prompt_of(options: PredictOptions, model: str) -> Prompt:
     """Return the prompt that `Predict` would run."""
-    check_no_media(options)
+    _check_media(options)
     if not _is_chat(options):
         return TextPrompt(options.Prompt)
     body = validate_body(ChatCompletionRequest, _chat_fields(options, _JsonReader()) | {"model": model})
@@ -92,8 +93,13 @@ def embedding_inputs(options: PredictOptions) -> list[str] | list[list[int]]:
     return [tokens]
 
 
-def check_no_media(options: PredictOptions) -> None:
-    for name in ("Images", "Videos", "Audios"):
+def _check_media(options: PredictOptions) -> None:
+    """Refuse any media but the images of a chat."""
+    check_no_media(options, ("Videos", "Audios") if _is_chat(options) else _MEDIA)
+
+
+def check_no_media(options: PredictOptions, names: tuple[str, ...] = _MEDIA) -> None:
+    for name in names:
         if getattr(options, name):
             raise InvalidRequest(f"The call has '{name}', but {TEXT_ONLY}.")
 
@@ -135,7 +141,7 @@ def _is_chat(options: PredictOptions) -> bool:
 
 
 def _check_unsupported(options: PredictOptions) -> None:
-    check_no_media(options)
+    _check_media(options)
     for name, off_values in _UNSUPPORTED.items():
         if getattr(options, name) not in off_values:
             raise InvalidRequest(f"This server does not support '{name}'; leave it at its default.")
@@ -179,13 +185,32 @@ def _chat_fields(options: PredictOptions, reader: _JsonReader) -> dict[str, Any]
     if len(options.Messages) > MAX_MESSAGES:
         raise InvalidRequest(f"'Messages' has over {MAX_MESSAGES:,} entries.")
     choice = options.ToolChoice
+    messages = [_message(message, index, reader) for index, message in enumerate(options.Messages)]
+    if options.Images:
+        _add_images(messages, options.Images)
     return {
-        "messages": [_message(message, index, reader) for index, message in enumerate(options.Messages)],
+        "messages": messages,
         "tools": reader.read("Tools", options.Tools),
         "tool_choice": choice if choice in get_args(ToolChoiceMode) else reader.read("ToolChoice", choice),
         "reasoning_effort": options.Metadata.get("reasoning_effort") or None,
         "chat_template_kwargs": _template_kwargs(options, reader),
     }
+
+
+def _add_images(messages: list[dict[str, Any]], images: Sequence[str]) -> None:
+    """Put images, each in base64 or a URL, before the text of the user's last message."""
+    message = next((each for each in reversed(messages) if each.get("role") == "user"), None)
+    if message is None or len(images) > MAX_PARTS:
+        raise InvalidRequest(f"'Images' takes up to {MAX_PARTS} images, for a message of the user.")
+    urls = (image if ":" in image[:8] else f"data:{_media_type(image)};base64,{image}" for image in images)
+    parts = [{"type": "image_url", "image_url": url} for url in urls]
+    message["content"] = [*parts, {"type": "text", "text": message.get("content", "")}]
+
+
+def _media_type(encoded: str) -> str:
+    """Return the type of an image in base64, which a remote model's server may want to be told."""
+    starts = {"/9j/": "jpeg", "R0lG": "gif", "UklG": "webp"}
+    return f"image/{starts.get(encoded[:4], 'png')}"
 
 
 def _message(message: Message, index: int, reader: _JsonReader) -> dict[str, Any]:

@@ -134,6 +134,19 @@ class Span:
     steering: Sequence[float] = ()  # its scale for each of the model's directions; empty if it is not steered
 
 
+class TokenOverrides(NamedTuple):
+    """What attention would otherwise derive from each token's position. Only prompts with images need it."""
+
+    cos_sin: torch.Tensor | None = None  # [num_tokens, rotated features]: each token's own rotation
+    last_keys: torch.Tensor | None = None  # [num_tokens]: the last position that each sees, within its span
+
+    def of_rows(self, rows: slice) -> "TokenOverrides":
+        return TokenOverrides(*(None if each is None else each[rows] for each in self))
+
+
+NO_OVERRIDES = TokenOverrides()
+
+
 def window_spans(spans: Sequence[Span]) -> list[Span]:
     """Return the spans as sliding-window layers see them, or none if those have no tables of their own."""
     return [Span(span.start, span.length, span.window_table) for span in spans if span.window_table]
@@ -294,7 +307,12 @@ class Kernels(Protocol):
         """
 
     def attention(
-        self, qkv: Activations, cache: KVCache, metadata: BatchMetadata, qk_norm: PackedVector | None = None
+        self,
+        qkv: Activations,
+        cache: KVCache,
+        metadata: BatchMetadata,
+        qk_norm: PackedVector | None = None,
+        overrides: TokenOverrides = NO_OVERRIDES,
     ) -> Activations:
         """Apply RoPE, write the keys and values to the cache, and run causal attention within each sequence.
 

@@ -9,12 +9,14 @@ from torch import Tensor
 
 from app.kernels.devices import upload
 from app.kernels.interface import (
+    NO_OVERRIDES,
     SILU,
     Activation,
     AttentionSpec,
     LayerStack,
     LoRALayers,
     Span,
+    TokenOverrides,
     lora_segments,
     steering_scales,
     window_spans,
@@ -89,13 +91,22 @@ class ReferenceKernels(TorchLayers):
         y.copy_(rows)
 
     def attention(
-        self, qkv: Tensor, cache: TorchKVCache, metadata: ReferenceMetadata, qk_norm: Tensor | None = None
+        self,
+        qkv: Tensor,
+        cache: TorchKVCache,
+        metadata: ReferenceMetadata,
+        qk_norm: Tensor | None = None,
+        overrides: TokenOverrides = NO_OVERRIDES,
     ) -> Tensor:
-        return _attention(qkv, cache, metadata, qk_norm)
+        return _attention(qkv, cache, metadata, qk_norm, overrides)
 
 
 def _attention(
-    qkv: Tensor, cache: TorchKVCache, metadata: ReferenceMetadata, qk_norm: Tensor | None
+    qkv: Tensor,
+    cache: TorchKVCache,
+    metadata: ReferenceMetadata,
+    qk_norm: Tensor | None,
+    overrides: TokenOverrides,
 ) -> Tensor:
     """Compute `Kernels.attention`, one sequence at a time."""
     spec, window, spans = cache.spec, cache.spec.sliding_window, metadata.spans
@@ -104,9 +115,11 @@ def _attention(
     if (norms := cache.qk_norm if qk_norm is None else qk_norm) is not None:
         q, k = _rms_norm(q, norms[0], spec.eps), _rms_norm(k, norms[1], spec.eps)
     if cache.cos_sin is not None:
-        cos_sin = cache.cos_sin[metadata.positions, None].to(qkv)
+        cos_sin = cache.cos_sin[metadata.positions] if overrides.cos_sin is None else overrides.cos_sin
+        cos_sin = cos_sin[:, None].to(qkv)
         q, k = _apply_rope(q, cos_sin), _apply_rope(k, cos_sin)
 
+    last_keys = metadata.positions if overrides.last_keys is None else overrides.last_keys
     outputs, row = [], 0
     for span in (window and window_spans(spans)) or spans:
         rows, first_key = (
@@ -116,7 +129,7 @@ def _attention(
         blocks = torch.tensor(span.block_table)[:, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE)
         slots = blocks.flatten()[first_key : span.start + span.length].to(qkv.device)
         keys, values = (_store_and_read(cache, i, new[rows], slots) for i, new in enumerate((k, v)))
-        mask = qkv.new_ones(span.length, len(slots), dtype=torch.bool).tril(span.start - first_key)
+        mask = torch.arange(first_key, first_key + len(slots), device=qkv.device) <= last_keys[rows, None]
         if window:
             mask = mask.triu(span.start - first_key - window + 1)
         output = _sequence_attention(q[rows], keys, values, mask, spec, cache.sinks)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from app.errors import LoadError
-from app.lora.layouts import is_for_text, spellings
+from app.lora.layouts import is_for_text, is_for_vision, spellings
 from app.lora.settings import EMBEDDING_LAYER_NAMES, LoraSettings, pattern_key
 from app.models.interface import NamedModules
 from app.sources.adapter_files import INTERLEAVED_ROPE
@@ -57,10 +57,19 @@ class PeftAdapterConfig:
     """A PEFT LoRA config, resolved against one base model. An unsupported setting is a `LoadError`."""
 
     def __init__(
-        self, path: Path, fields: dict[str, Any], modules: NamedModules, saved: frozenset[str]
+        self,
+        path: Path,
+        fields: dict[str, Any],
+        modules: NamedModules,
+        saved: frozenset[str],
+        changes_tower: bool = False,
+        is_tower: bool = False,
     ) -> None:
-        """`saved` names the modules that the adapter has LoRA matrices for."""
-        self.path = path
+        """`saved` names the modules that the adapter has LoRA matrices for.
+
+        With `is_tower`, `modules` are those of the vision tower, and otherwise those of the text model.
+        """
+        self.path, self._is_own = path, is_for_vision if is_tower else is_for_text
         self.peft_release = _release(str(fields.get("peft_version")))
         self.warnings = _check_fields(path, fields)
         self._peft = peft = _parse_settings(path, fields)
@@ -84,7 +93,9 @@ class PeftAdapterConfig:
                 self._targets.difference_update(embeddings)
             elif _names_an_embedding(peft.target_modules or ()):
                 self._targets.update(embeddings)
-        if not self._targets and not (saved and (modules.experts or modules.in_other_stages)):
+        if not (self._targets or changes_tower) and not (
+            saved and (modules.experts or modules.in_other_stages)
+        ):
             raise LoadError(f"{path} targets no layer of this model.")
         self.trained_tokens = self._trained_tokens(embeddings)
 
@@ -95,7 +106,7 @@ class PeftAdapterConfig:
     def matches(self, module: str) -> bool:
         """Return whether the config names a linear layer or its weight, whether or not the model has it."""
         is_module = bool(self._peft.target_modules) and _is_target(self._peft, module)
-        return is_for_text(module) and (is_module or self.matches_parameter(f"{module}.weight"))
+        return self._is_own(module) and (is_module or self.matches_parameter(f"{module}.weight"))
 
     def matches_parameter(self, parameter: str) -> bool:
         targets = self._peft.target_parameters or ()

@@ -8,14 +8,15 @@ from torch import Tensor
 
 from app.errors import LoadError
 from app.models.interface import NamedModules
-from app.models.tensors import NOT_FOR_TEXT
+from app.models.tensors import FOR_VISION, NOT_FOR_TEXT, TO_VISION_TOWER
 
 Tensors = dict[str, Tensor]
 PEFT_PREFIX = "base_model.model."
 
 # A multimodal checkpoint's text model was `language_model.model`, and is now `model.language_model`.
 _TEXT_MODEL = re.compile(
-    r"^(language_model\.model|model\.language_model(\.model)?|model)\.(?=layers|embed|norm|per_layer)"
+    r"^(language_model\.model|model\.language_model(\.model)?|model\.text_model|model)"
+    r"\.(?=layers|embed(?!_vision|_audio)|norm|per_layer)"
 )
 # Those of DDP, torch.compile, FSDP and activation checkpointing, and PEFT's own if it was applied twice.
 _TRAINING_WRAPPER = re.compile(
@@ -32,6 +33,18 @@ def is_for_text(name: str) -> bool:
     return not NOT_FOR_TEXT.match(name)
 
 
+def is_for_vision(name: str) -> bool:
+    """Whether a module is a part of a vision tower or of its projector."""
+    return bool(FOR_VISION.match(name))
+
+
+def in_tower_layout(name: str) -> str:
+    """Return the name of a vision tower's module or tensor as transformers has it today."""
+    for pattern, new in TO_VISION_TOWER:
+        name = re.sub(pattern, new, name)
+    return name
+
+
 def in_base_layout(name: str, modules: NamedModules) -> str:
     """Return the name of a module or a tensor as this base model has it, whichever layout it is in."""
     if not (own := _TEXT_MODEL.match(modules.embedding.name)):
@@ -41,7 +54,10 @@ def in_base_layout(name: str, modules: NamedModules) -> str:
 
 def spellings(name: str) -> list[str]:
     """Return a module's name in each layout, any of which an adapter's config may use."""
-    prefixes = ("model.", "model.language_model.", "language_model.model.")
+    if is_for_vision(name):
+        names = name, name.replace("vision_tower.", "vision_tower.vision_model.")
+        return [*names, *(each.removeprefix("model.") for each in names)]
+    prefixes = ("model.", "model.language_model.", "language_model.model.", "model.text_model.")
     return [name, *(_TEXT_MODEL.sub(prefix, name) for prefix in prefixes)]
 
 

@@ -1,25 +1,48 @@
 """Loads a PEFT LoRA adapter. Anything that we would not compute exactly as PEFT does is a `LoadError`."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from app.errors import LoadError
-from app.kernels.interface import LoRAHandle, LoRALayerWeights
+from app.kernels.interface import Kernels, LoRAHandle, LoRALayerWeights
 from app.kernels.memory import weight_nbytes
 from app.lora import layouts
 from app.lora.adapted_weight import AdaptedWeight
 from app.lora.config import PeftAdapterConfig, read_fields
 from app.lora.embeddings import read_embeddings
 from app.lora.grouped import read_grouped
-from app.lora.tensors import AdapterTensors, read_tensors
+from app.lora.tensors import AdapterTensors, read_tensors, split_by_tower
 from app.lora.tinker import from_tinker
-from app.models.interface import Decoder, Projection
+from app.models.interface import Decoder, NamedModules, Projection
 from app.models.lora_weights import Correction, EmbeddingLoRA, LoRAWeights, ReplacedRows
 from app.sources.adapter_files import CONFIG, INTERLEAVED_ROPE, weights_file
+
+
+@dataclass(frozen=True, eq=False)
+class TowerAdapter:
+    """An adapter's changes to the vision tower, as they were saved. The tower may never be loaded."""
+
+    folder: Path
+    fields: dict[str, Any]  # of its config
+    tensors: dict[str, Tensor]
+
+    def pack(self, kernels: Kernels, modules: NamedModules) -> LoRAWeights:
+        """Check the tensors against the tower's modules, and pack them for its kernels."""
+        # The patch embedding is a convolution to PEFT, and a linear layer to us.
+        flat = {
+            name: each.flatten(0 if name.endswith("magnitude_vector") else 1) if each.ndim > 3 else each
+            for name, each in self.tensors.items()
+        }
+        tensors, path = AdapterTensors(self.folder, flat), self.folder / CONFIG
+        config = PeftAdapterConfig(path, self.fields, modules, tensors.lora_modules, True, is_tower=True)
+        weights = _LoRAWeightsBuilder(config, tensors, kernels, modules).build_layers()
+        tensors.check_all_used(())
+        return weights
 
 
 @dataclass(frozen=True)
@@ -31,25 +54,28 @@ class LoRAAdapter:
     vocab_size: int
     nbytes: int  # of memory, beyond what it shares with the base model
     warnings: tuple[str, ...] = ()
+    tower: TowerAdapter | None = None
 
 
 def load_adapter(folder: Path, decoder: Decoder) -> LoRAAdapter:
     """Load an adapter into memory, so that its files may change. Another thread may be running `decoder`."""
     try:
-        config, tensors = _read_as_peft(folder, decoder)
+        config, tensors, tower = _read_as_peft(folder, decoder)
         embedding, lm_head = read_embeddings(config, tensors, decoder)
-        weights = _LoRAWeightsBuilder(config, tensors, decoder).build(embedding, lm_head)
+        builder = _LoRAWeightsBuilder(config, tensors, decoder.kernels, decoder.modules)
+        weights = builder.build(embedding, lm_head)
         tensors.check_all_used(decoder.modules.in_other_stages | decoder.modules.unused)
-        return LoRAAdapter(
-            weights, config.base_model_name, lm_head.size, weight_nbytes(weights), config.warnings
-        )
+        nbytes = weight_nbytes(weights) + 2 * weight_nbytes(tower)  # which is also packed, once it is used
+        return LoRAAdapter(weights, config.base_model_name, lm_head.size, nbytes, config.warnings, tower)
     except LoadError:
         raise
     except Exception as error:  # any config field may hold any value, and each can fail in its own way
         raise LoadError(f"Cannot load the adapter in {folder}: {error!r}") from error
 
 
-def _read_as_peft(folder: Path, decoder: Decoder) -> tuple[PeftAdapterConfig, AdapterTensors]:
+def _read_as_peft(
+    folder: Path, decoder: Decoder
+) -> tuple[PeftAdapterConfig, AdapterTensors, TowerAdapter | None]:
     path, fields = folder / CONFIG, read_fields(folder / CONFIG)
     saved = read_tensors(weights := weights_file(folder))
     if layouts.is_mlx(fields):
@@ -57,18 +83,23 @@ def _read_as_peft(folder: Path, decoder: Decoder) -> tuple[PeftAdapterConfig, Ad
     if fields.get(INTERLEAVED_ROPE):
         saved = layouts.deinterleave_rope(saved, decoder.attention_specs[0].head_dim)
     fields, saved = from_tinker(fields, layouts.with_peft_prefix(saved), decoder.modules)
-    tensors = AdapterTensors(weights, saved, decoder.modules)
-    return PeftAdapterConfig(path, fields, decoder.modules, tensors.lora_modules), tensors
+    text, vision = split_by_tower(weights, saved, decoder.modules)
+    tensors = AdapterTensors(weights, text)
+    config = PeftAdapterConfig(path, fields, decoder.modules, tensors.lora_modules, bool(vision))
+    return config, tensors, TowerAdapter(folder, fields, vision) if vision else None
 
 
 class _LoRAWeightsBuilder:
     """A builder that takes an adapter's tensors layer by layer, and packs them as `LoRAWeights`."""
 
-    def __init__(self, config: PeftAdapterConfig, tensors: AdapterTensors, decoder: Decoder) -> None:
+    def __init__(
+        self, config: PeftAdapterConfig, tensors: AdapterTensors, kernels: Kernels, modules: NamedModules
+    ) -> None:
         self._config, self._tensors = config, tensors
-        self._kernels, self._modules = decoder.kernels, decoder.modules
+        self._kernels, self._modules = kernels, modules
 
-    def build(self, embedding: AdaptedWeight, lm_head: AdaptedWeight) -> LoRAWeights:
+    def build_layers(self) -> LoRAWeights:
+        """Return the weights of everything but the embedding and the LM head."""
         layers = defaultdict(list, read_grouped(self._config, self._tensors, self._modules))
         corrections = defaultdict(list)
         for base in self._modules.projections:
@@ -79,16 +110,18 @@ class _LoRAWeightsBuilder:
                 layers[base.linear_id].append(lora)
             if correction := self._correction(weight, weight.replaced_rows(), lora):
                 corrections[base.linear_id].append(correction)
+        packed = self._kernels.pack_lora(layers, self._modules.num_linear_ids) if layers else None
+        return LoRAWeights(packed, dict(corrections), None, None, self._parameters())
 
+    def build(self, embedding: AdaptedWeight, lm_head: AdaptedWeight) -> LoRAWeights:
+        layers = self.build_layers()
         head_rows, in_other_stages = lm_head.replaced_rows(), self._modules.in_other_stages
         rows = head_rows if embedding.has_same_rows(lm_head) else embedding.replaced_rows()
         runs_embedding, runs_head = (each.base.name not in in_other_stages for each in (embedding, lm_head))
-        return LoRAWeights(
-            packed_lora=self._kernels.pack_lora(layers, self._modules.num_linear_ids) if layers else None,
-            corrections=dict(corrections),
+        return replace(
+            layers,
             embedding=self._embedding_correction(embedding, rows) if runs_embedding else None,
             lm_head=self._correction(lm_head, head_rows, self._lora(lm_head)) if runs_head else None,
-            parameters=self._parameters(),
         )
 
     def _has_saved(self, base: Projection) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from app.errors import LoadError
-from app.lora.layouts import PEFT_PREFIX, in_base_layout, is_for_text
+from app.lora.layouts import PEFT_PREFIX, in_base_layout, in_tower_layout, is_for_text, is_for_vision
 from app.models.interface import NamedModules
 from app.models.tensors import NamedTensors, reject_unused
 
@@ -21,20 +21,11 @@ _ONLY_FOR_TRAINING = re.compile(r"\.lora_(velora|monteclora)_")
 
 
 class AdapterTensors(NamedTensors):
-    """An adapter's tensors, under the base model's names for its modules."""
+    """The tensors of one part of an adapter, under the base model's names for its modules."""
 
-    def __init__(self, path: Path, saved: dict[str, Tensor], modules: NamedModules) -> None:
+    def __init__(self, path: Path, tensors: dict[str, Tensor]) -> None:
         super().__init__(path)
-        reject_unused(path, (key for key in saved if not key.startswith(PEFT_PREFIX)))
-        for key, tensor in saved.items():
-            if _DUPLICATE.search(key) and _DUPLICATE.sub("", key) in saved:
-                continue
-            name = in_base_layout(_WRAPPER.sub("", key.removeprefix(PEFT_PREFIX)), modules)
-            if _ONLY_FOR_TRAINING.search(name) or not is_for_text(name):
-                continue
-            if name in self:
-                raise LoadError(f"{path} has two tensors for {name}.")
-            self._readers[name] = tensor.detach
+        self._readers = {name: tensor.detach for name, tensor in tensors.items()}
 
     @property
     def lora_modules(self) -> frozenset[str]:
@@ -48,6 +39,25 @@ class AdapterTensors(NamedTensors):
 
     def shape(self, name: str) -> torch.Size:
         return self._readers[name]().shape
+
+
+def split_by_tower(
+    path: Path, saved: dict[str, Tensor], modules: NamedModules
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Return the tensors of the text model and those of the vision tower, under the base model's names."""
+    reject_unused(path, (key for key in saved if not key.startswith(PEFT_PREFIX)))
+    named: dict[str, Tensor] = {}
+    for key, tensor in saved.items():
+        if _ONLY_FOR_TRAINING.search(key) or (_DUPLICATE.search(key) and _DUPLICATE.sub("", key) in saved):
+            continue
+        name = in_tower_layout(in_base_layout(_WRAPPER.sub("", key.removeprefix(PEFT_PREFIX)), modules))
+        if name in named:
+            raise LoadError(f"{path} has two tensors for {name}.")
+        named[name] = tensor
+    text = {name: tensor for name, tensor in named.items() if is_for_text(name)}
+    return text, {
+        name: each for name, each in named.items() if modules.has_vision_tower and is_for_vision(name)
+    }
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:

@@ -42,6 +42,7 @@ from app.messages.generation import (
     ToolCallDelta,
     ToolChoice,
 )
+from app.messages.images import ImageInput
 
 __all__ = [
     "EFFORT_BUDGETS",
@@ -60,6 +61,7 @@ __all__ = [
     "Embeddings",
     "FinishReason",
     "GenerateRequest",
+    "ImageInput",
     "LoadAdapterRequest",
     "Logprob",
     "ModelInfo",

@@ -83,6 +83,7 @@ class ModelInfo:
     pooling: str | None = None  # of an embedder
     tool_format: str | None = None  # of a generator
     steering: dict[str, str] | None = None  # of a generator: the hash of each direction, by name
+    takes_images: bool | None = None  # of a generator
     labels: tuple[str, ...] = ()
     uses_history: bool = False  # this and the next two fields are for routers
     features: int = 0

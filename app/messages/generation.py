@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from app.messages.base import Target, UnaryRequest
+from app.messages.images import IMAGE_MARKER, ImageInput
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,14 @@ class ChatPrompt:
     tools: tuple[Tool, ...] = ()
     continue_final_message: bool = False  # the answer goes on from the last message, which is the assistant's
     reasoning_effort: str | None = None  # for the templates and the remote servers that take one
+    images: dict[str, ImageInput] = field(default_factory=dict)  # by the markers that stand in the contents
+
+    def shown_images(self) -> list[ImageInput]:
+        """Return the image at each marker of the messages, in order."""
+        if not self.images:
+            return []
+        markers = (marker for message in self.messages for marker in IMAGE_MARKER.findall(message["content"]))
+        return [self.images[marker] for marker in markers if marker in self.images]
 
 
 @dataclass(frozen=True)
@@ -242,6 +251,7 @@ class TokenizeRequest(UnaryRequest[list[int]]):
 
     kind = "generator"
     prompt: Prompt
+    cache_salt: str | None = None  # only requests with the same salt share processed images
 
 
 @dataclass(frozen=True)

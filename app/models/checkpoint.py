@@ -8,6 +8,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from app.errors import LoadError
 from app.kernels.interface import DEFAULT_ATTENTION_SPEC, AttentionSpec
 from app.models.rope import rope_settings
+from app.models.vision_families import VISION_FAMILIES
 from app.sources import fingerprint
 from app.sources.model_config import (
     GGUF_INDEX,
@@ -16,7 +17,7 @@ from app.sources.model_config import (
     check_not_trainer_output,
 )
 
-_MULTIMODAL = ("gemma3", "gemma4", "lfm2_vl", "llava", "mistral3", "qwen3_5", "qwen3_5_moe")
+_MULTIMODAL = (*VISION_FAMILIES, "lfm2_vl", "llava")
 
 
 def read_config(folder: Path) -> PreTrainedConfig:

@@ -24,6 +24,16 @@ def check_finite(logits: Logits) -> None:
         raise ModelFault("The model gave logits that are not finite. Its weights are damaged or overflow.")
 
 
+class ImageBatch(NamedTuple):
+    """What a forward pass needs beyond tokens, if some of its sequences have images."""
+
+    rows: list[int]  # those of image tokens
+    # [rows, levels, hidden]: their embeddings, and then what Qwen3-VL adds after each of its first layers.
+    features: Tensor | None
+    rope_positions: Tensor | None = None  # [3, num_tokens]: the time, row and column of every token
+    last_keys: Tensor | None = None  # see `TokenOverrides`
+
+
 class ModelInput(NamedTuple):
     """All that one forward pass reads. The engine builds it, and runners pass it on to the decoder.
 
@@ -33,6 +43,7 @@ class ModelInput(NamedTuple):
     token_ids: Sequence[int]  # those of each span in turn, without padding
     spans: Sequence[Span]
     logits_indices: Sequence[int] = ()  # the rows whose logits are wanted
+    images: ImageBatch | None = None
 
 
 class LoadOptions(NamedTuple):
@@ -122,6 +133,7 @@ class NamedModules:
     latent_projections: tuple[LatentProjection, ...] = ()
     unused: frozenset[str] = frozenset()  # modules that take no part in the computation
     in_other_stages: frozenset[str] = frozenset()  # modules that other pipeline stages hold
+    has_vision_tower: bool = False  # one that we run, whose modules are listed apart from these
 
     @property
     def num_linear_ids(self) -> int:

@@ -22,6 +22,7 @@ from app.models.layers.mlp import MixtureOfExperts
 from app.models.mtp import MtpLayer, mtp_modules
 from app.models.steering import Hooks
 from app.models.tensors import CheckpointTensors, Renames
+from app.models.vision_families import vision_family
 from app.quantization.formats import Matrix, dense
 
 
@@ -44,7 +45,7 @@ class NativeDecoder(Decoder):
         layers: range | None = None,
     ) -> None:
         self.config: Any = text_config(config)
-        self.kernels = kernels
+        self.kernels, self._has_vision_tower = kernels, vision_family(config) is not None
         self.vocab_size = self.config.vocab_size
         self.max_model_len = max_model_len(self.config)
         self.kv_caches, self.states = [], []
@@ -117,7 +118,8 @@ class NativeDecoder(Decoder):
         k = self.kernels
         cos_sin = cache(lambda rope: rope and rope.cos_sin(max_model_len).to(k.device))
         for attention in self._inventory.attention:
-            spec = replace(attention.spec, cos_sin=cos_sin(attention.rope))
+            attention.cos_sin = cos_sin(attention.rope)
+            spec = replace(attention.spec, cos_sin=attention.cos_sin)
             attention.kv_cache = k.allocate_kv_cache(
                 spec, (spec.sliding_window and num_window_blocks) or num_blocks
             )
@@ -132,9 +134,9 @@ class NativeDecoder(Decoder):
 
     def forward_on_device(self, inputs: ModelInput, hidden_states: Activations | None = None) -> Activations:
         """Run one step. A stage that is not the last returns all rows' `hidden_states` for the next one."""
-        batch = ForwardBatch(self.kernels, inputs.spans, inputs.logits_indices)
-        x = self.embed(inputs.token_ids, batch) if hidden_states is None else hidden_states
-        if self._graphs and not batch.corrections:
+        batch = ForwardBatch(self.kernels, inputs.spans, inputs.logits_indices, images=inputs.images)
+        x = batch.with_images(self.embed(inputs.token_ids, batch)) if hidden_states is None else hidden_states
+        if self._graphs and not (batch.corrections or batch.images):
             x = self._graphs(x, batch.metadata)  # the same layers, which a GPU replays as a CUDA graph
         else:
             x = batch.run(self._sublayers, x)
@@ -159,6 +161,7 @@ class NativeDecoder(Decoder):
             latent_projections=tuple(loaded.latent_projections),
             unused=frozenset(loaded.unused),
             in_other_stages=frozenset(others),
+            has_vision_tower=self._has_vision_tower,
         )
 
     def _load_embeddings(self, tensors: CheckpointTensors, tied: bool) -> tuple[Projection, Projection, bool]:

@@ -15,6 +15,8 @@ class Rope(NamedTuple):
 
     inv_freq: tuple[float, ...]
     scale: float
+    # Multi-axis RoPE: how many frequencies turn with an image token's time, its row and its column.
+    mrope_section: tuple[int, ...] = ()
 
     @classmethod
     def from_config(cls, config: PreTrainedConfig, head_dim: int, layer_type: str | None = None) -> Self:
@@ -30,6 +32,18 @@ class Rope(NamedTuple):
     def cos_sin(self, max_model_len: int) -> torch.Tensor:
         angles = torch.arange(max_model_len)[:, None] * torch.tensor(self.inv_freq, dtype=torch.float32)
         return torch.cat([angles.cos(), angles.sin()], dim=1) * self.scale
+
+    def with_axes(self, config: PreTrainedConfig, default: list[int]) -> Self:
+        return self._replace(mrope_section=tuple(config.rope_parameters.get("mrope_section", default)))
+
+    def multi_axis_cos_sin(self, table: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        """Return each token's row, given the `cos_sin` table and `[3, num_tokens]` positions.
+
+        The frequencies take turns among the axes. Time gets those that the other two have no use for.
+        """
+        indices = range(len(self.inv_freq))
+        axes = [index % 3 if index // 3 < self.mrope_section[index % 3] else 0 for index in indices]
+        return table.gather(0, positions[axes * 2].T.to(table.device))
 
 
 def rope_settings(config: PreTrainedConfig) -> list[dict[str, Any]]:

@@ -28,13 +28,18 @@ _QUANTIZED_MARKS = (".qweight", ".weight_scale", ".weight_scale_inv", ".weight.a
 _UNNEEDED = ("rotary_emb.inv_freq", ".k_scale", ".v_scale", ".kv_scale", ".input_scale", "activation_scale")
 
 Renames = Sequence[tuple[str, str]]  # regular expressions, and what replaces each
+_VISION_MODULES = "vision_tower|vision_model|visual|multi_modal_projector|connector|embed_vision"
 # The towers of a multimodal model, which take no part in a prompt of text.
-NOT_FOR_TEXT = re.compile(
-    r"(model\.)?(vision_tower|vision_model|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\."
+NOT_FOR_TEXT = re.compile(rf"(model\.)?({_VISION_MODULES}|audio_tower|embed_audio)\.")
+FOR_VISION = re.compile(rf"(model\.)?({_VISION_MODULES})\.")
+# From the names of a vision tower's tensors in older layouts to today's.
+TO_VISION_TOWER: Renames = (
+    (rf"^(?=({_VISION_MODULES})\.)", "model."),
+    (r"^model\.vision_tower\.vision_model\.", "model.vision_tower."),
 )
 _TO_TEXT_MODEL: Renames = (
     (r"^(model\.)?language_model\.(?=lm_head|mtp)", ""),
-    (r"^(model\.)?language_model\.(model\.)?", "model."),
+    (r"^(model\.)?(language|text)_model\.(model\.)?", "model."),
     (r"^(?=(layers|embed_tokens|norm)\.)", "model."),  # a model that was saved without its head
 )
 # The suffixes of a quantised stack's tensors, and what such a tensor is called in a single layer.
@@ -151,6 +156,10 @@ class CheckpointTensors(NamedTensors):
         if source.is_dir():
             return type(self)(source, *self._settings)
         return type(self)(self.source, *self._settings, file=source)
+
+    def keep_only(self, pattern: re.Pattern[str]) -> None:
+        self._readers = {name: read for name, read in self._readers.items() if pattern.match(name)}
+        self._quantized = {name: read for name, read in self._quantized.items() if pattern.match(name)}
 
     def rename(self, renames: Renames) -> None:
         for pattern, new in renames:

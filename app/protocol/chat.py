@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from app.messages import EFFORT_BUDGETS, ChatPrompt, Constraint, GenerateRequest, ToolChoice
+from app.messages import EFFORT_BUDGETS, ChatPrompt, Constraint, GenerateRequest, ImageInput, ToolChoice
 from app.protocol.conversation import Message, join_text
 from app.protocol.dialects import GENERATION_HINTS, NO_OP_KEYS, PROMPT_DEMANDS
 from app.protocol.fields import ContentParts, JsonSchemaFormat, TextOrJsonFormat
@@ -76,7 +76,7 @@ class ChatPromptFields(RequestBody):
         if isinstance(system, list):
             system = [block for block in system if not _BILLING_HEADER.fullmatch(block.text)]
         texts = [text for text in (join_text(system), self.instructions) if text]
-        return [Message("system", texts)] if texts else []
+        return [Message("system", [*texts])] if texts else []
 
     def _build_chat(self, messages: list[Message], **options: Any) -> ChatPrompt:
         """Build a ChatPrompt from the shared fields, and the protocol's own in `options`."""
@@ -89,7 +89,10 @@ class ChatPromptFields(RequestBody):
         )
         enabled = next(({"enable_thinking": each} for each in switches if each is not None), {})
         dicts, kwargs = [message.to_dict() for message in messages], enabled | self.chat_template_kwargs
-        return ChatPrompt(dicts, kwargs, reasoning_effort=self.effort, **options)
+        images = {
+            part.marker: part for each in messages for part in each.parts if isinstance(part, ImageInput)
+        }
+        return ChatPrompt(dicts, kwargs, reasoning_effort=self.effort, images=images, **options)
 
 
 class BaseChatRequest(BaseGenerationRequest, ChatPromptFields):

@@ -1,11 +1,14 @@
 """Converts the messages of any protocol into the form that chat templates take."""
 
+from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, Literal, Protocol
 
 from pydantic import Field
 
+from app.messages import ImageInput
 from app.protocol.objects import RequestObject
 
 
@@ -14,6 +17,15 @@ class HasText(Protocol):
 
     @property
     def text(self) -> str: ...
+
+
+class ImagePart(RequestObject):
+    """The base of each protocol's content part for an image."""
+
+    no_op_keys = frozenset({"cache_control", "prompt_cache_breakpoint"})
+
+    @abstractmethod
+    def to_image(self) -> ImageInput: ...
 
 
 class RefusalPart(RequestObject):
@@ -28,6 +40,17 @@ def join_text(content: str | Sequence[HasText]) -> str:
     return content if isinstance(content, str) else "\n".join(part.text for part in content)
 
 
+def content_parts(content: str | Sequence[HasText | ImagePart]) -> list[str | ImageInput]:
+    """Return the texts and images of a message's content."""
+    if isinstance(content, str):
+        return [content]
+    parts: list[str | ImageInput] = []
+    for is_image, run in groupby(content, key=lambda part: isinstance(part, ImagePart)):
+        group: list[Any] = list(run)
+        parts += [part.to_image() for part in group] if is_image else [join_text(group)]
+    return parts
+
+
 def tool_call(call_id: str, name: str, arguments: dict[str, Any] | str) -> dict[str, Any]:
     """Return a tool call in OpenAI's form. Chat templates take `arguments` as a dict, and clients as JSON."""
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
@@ -38,7 +61,7 @@ class Message:
     """A chat message, or a part of one, in a form that does not depend on the protocol."""
 
     role: str
-    texts: list[str] = field(default_factory=list)
+    parts: list[str | ImageInput] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
     calls: list[dict[str, Any]] = field(default_factory=list)
     name: str | None = None
@@ -48,7 +71,7 @@ class Message:
         """Return the message as a chat template takes it."""
         # Empty values are left out, because templates test whether a key is present.
         extras = {"name": self.name, "reasoning_content": _join(self.reasoning), "tool_calls": self.calls}
-        message = {"role": self.role, "content": _join(self.texts)}
+        message = {"role": self.role, "content": _join(self.parts)}
         result = {} if self.call_id is None else {"tool_call_id": self.call_id}
         return message | result | {key: value for key, value in extras.items() if value}
 
@@ -58,7 +81,7 @@ def merge_consecutive(messages: Iterable[Message]) -> list[Message]:
     merged: list[Message] = []
     for message in messages:
         if merged and merged[-1].role == message.role != "tool":
-            merged[-1].texts += message.texts
+            merged[-1].parts += message.parts
             merged[-1].reasoning += message.reasoning
             merged[-1].calls += message.calls
         else:
@@ -66,6 +89,9 @@ def merge_consecutive(messages: Iterable[Message]) -> list[Message]:
     return merged
 
 
-def _join(texts: list[str]) -> str:
-    """Join the texts that are not empty, with newlines."""
-    return "\n".join(filter(None, texts))
+def _join(parts: Sequence[str | ImageInput]) -> str:
+    """Join the parts that are not empty, with a newline between two texts. An image becomes its marker."""
+    runs = groupby(filter(None, parts), key=lambda part: part if isinstance(part, ImageInput) else None)
+    return "".join(
+        image.marker * len(list(run)) if image else "\n".join(map(str, run)) for image, run in runs
+    )

@@ -16,12 +16,13 @@ from app.protocol.objects import FailFastList, NonEmptyList, RequestObject, T
 
 MAX_DEPTH = 64
 MAX_MESSAGES = 4096
+MAX_PARTS = 256  # of one message
 MAX_TOOLS = 512
 MAX_VALUES = 100_000
-TEXT_ONLY = "models here take text only, and no images, audio or files"
+TEXT_ONLY = "models here take text, and images as parts of a chat's messages, but no audio, video or files"
 ANY_OBJECT_SCHEMA = {"type": "object"}
 _PIECE_LENGTH = 2**18
-_MEDIA_TYPES = re.compile("image|audio|video|file|document")
+_MEDIA_TYPES = re.compile("audio|video|file|document")
 
 
 def _check_size(value: Any, mib: int) -> Any:
@@ -166,7 +167,9 @@ StopString = Annotated[str, Field(max_length=1024)]  # an empty one never matche
 StopStrings = Annotated[FailFastList[StopString], Field(max_length=64)]
 
 MessageList = Annotated[NonEmptyList[T], Field(max_length=MAX_MESSAGES), BeforeValidator(_check_value_count)]
-ContentParts = Annotated[FailFastList[Annotated[T, BeforeValidator(_reject_media)]], Field(max_length=256)]
+ContentParts = Annotated[
+    FailFastList[Annotated[T, BeforeValidator(_reject_media)]], Field(max_length=MAX_PARTS)
+]
 
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 ToolList = Annotated[

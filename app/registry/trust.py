@@ -45,6 +45,10 @@ def check_trusted(spec: ModelSpec, config: Config, configured: Mapping[str, Mode
             raise Forbidden(
                 f"'{key}' needs a model in the server's config that has it, with this {same}.", key
             )
+    hosts = {host for model in models for host in _image_hosts(model)}
+    if unlisted := sorted(set(_image_hosts(spec.config)) - hosts):
+        message = f"'images.allowed_hosts' has {unlisted[0]!r}, which no model in the server's config lists."
+        raise Forbidden(message, "images")
     allowed = [option for each in configured.values() for option in _trusted_options(each.options)]
     for path, value in _trusted_options(spec.options):
         if (path, value) not in allowed:
@@ -63,6 +67,10 @@ def check_trusted(spec: ModelSpec, config: Config, configured: Mapping[str, Mode
 def is_inside(path: str, roots: Iterable[str]) -> bool:
     """Return whether `path` is one of `roots` or lies in one, once all links have been followed."""
     return "\0" not in path and any(_real(path).is_relative_to(_real(root)) for root in roots)
+
+
+def _image_hosts(model: ModelConfig) -> list[str]:
+    return model.images.allowed_hosts if isinstance(model, GeneratorConfig) else []
 
 
 def _real(path: str) -> Path:

@@ -7,7 +7,8 @@ from typing import Any
 
 from app.config import RemoteConfig
 from app.errors import InvalidRequest
-from app.messages import EFFORT_BUDGETS, ChatPrompt, Constraint, GenerateRequest, TextPrompt
+from app.messages import EFFORT_BUDGETS, ChatPrompt, Constraint, GenerateRequest, ImageInput, TextPrompt
+from app.messages.images import split_content
 
 Body = dict[str, Any]
 _VLLM_PARAMETERS = (
@@ -72,7 +73,7 @@ def _check_openai_takes(request: GenerateRequest, body: Body) -> None:
 
 
 def _chat_fields(request: GenerateRequest, chat: ChatPrompt, config: RemoteConfig) -> Body:
-    body: Body = {"messages": [_message(message, config) for message in chat.messages]}
+    body: Body = {"messages": [_message(message, chat, config) for message in chat.messages]}
     if request.logprobs is not None:
         body |= {"logprobs": True, "top_logprobs": request.logprobs}
     if chat.continue_final_message or not chat.add_generation_prompt:
@@ -102,15 +103,24 @@ def _reasoning_effort(budget: int | None) -> str:
     return next((effort for effort, limit in EFFORT_BUDGETS.items() if budget <= limit), "high")
 
 
-def _message(message: dict[str, Any], config: RemoteConfig) -> Body:
+def _message(message: dict[str, Any], chat: ChatPrompt, config: RemoteConfig) -> Body:
     calls = [
         call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
         for call in message.get("tool_calls", ())
     ]
     reasoning = config.dialect == "vllm" and message.get("reasoning_content")
     plain = {key: value for key, value in message.items() if key not in ("tool_calls", "reasoning_content")}
+    parts = split_content(message["content"], chat.images) if chat.images else []
+    if any(isinstance(part, ImageInput) for part in parts):
+        plain["content"] = list(map(_content_part, parts))
     # Newer versions of vLLM read only `reasoning`, and other servers only `reasoning_content`.
     return plain | _non_empty(tool_calls=calls, reasoning_content=reasoning, reasoning=reasoning)
+
+
+def _content_part(part: str | ImageInput) -> Body:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    return {"type": "image_url", "image_url": _non_empty(url=part.url, detail=part.detail)}
 
 
 def _constraint_fields(constraint: Constraint | None) -> Body:

@@ -22,7 +22,7 @@ from app.sources.resolve import find_on_node, is_local
 _NORM = "norm"  # the last one. Quantisers leave it as it is, and a full fine-tune changes it
 _FINAL_NORM = re.compile(r"\D*\b(norm|ln_f|norm_f|final_layer_?norm|embedding_norm)\.weight")
 _LAYER_MATRIX = re.compile(r"\D*\.(\d+)\.(\D+)\.weight")
-_NOT_OF_THE_TEXT_MODEL = re.compile(r"vision|visual|audio|mtp|projector")
+_NOT_OF_THE_TEXT_MODEL = re.compile(r"vision|visual|audio|mtp|projector|connector")
 _FLOATS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _NORM_VALUES, _MATRIX_VALUES, _MAX_MATRICES = 64, 16, 8
 

@@ -14,9 +14,11 @@ VOCABULARY_FILES = (
 )
 # A key in the tokenizer config of a converted GGUF file: its chats get a BOS and an EOS as any text does.
 CHATS_GET_SPECIAL_TOKENS = "roundhouse_chats_get_special_tokens"
+PROCESSOR_CONFIG, IMAGE_PROCESSOR_CONFIG = "processor_config.json", "preprocessor_config.json"
 _NAMES = (
     *(*VOCABULARY_FILES, "added_tokens.json", "special_tokens_map.json", TOKENIZER_CONFIG),
     *("chat_template.jinja", "chat_template.json", GENERATION_CONFIG),
+    *(PROCESSOR_CONFIG, IMAGE_PROCESSOR_CONFIG),
     *("additional_chat_templates/default.jinja", "additional_chat_templates/tool_use.jinja"),
 )
 

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,7 +13,7 @@ import tokenizers
 from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
 from app.errors import InvalidRequest
-from app.messages import ChatPrompt
+from app.messages import ChatPrompt, ImageInput
 from app.text.history import (
     INSTRUCTION_ROLES,
     RESULT_TAGS,
@@ -22,6 +22,7 @@ from app.text.history import (
     tool_schema,
     with_tool_instructions,
 )
+from app.text.images import ContentFormat, probe_content_format
 from app.text.template_profile import TemplateProber
 
 # transformers treats these as its own arguments, `chat_template` among them, and not as template variables.
@@ -76,6 +77,7 @@ class ChatTemplate:
             *config.control_tokens,
             self._variables.get("bos_token", ""),
         }
+        self._content = probe_content_format(self._render_content) if self._default else ContentFormat()
         prober = TemplateProber(
             self._with_tools or "", partial(self._render_probe, self._with_tools), eos_texts
         )
@@ -91,8 +93,11 @@ class ChatTemplate:
         befores = (before for text in self._markup for before in text.split(tag)[:-1])
         return not all(_SENTENCE.search(before[-80:]) for before in befores)
 
-    def apply(self, chat: ChatPrompt) -> str:
-        """Return the prompt, from the first arrangement of the messages in which the template loses none."""
+    def apply(self, chat: ChatPrompt, placeholder: str = "") -> str:
+        """Return the prompt, from the first arrangement of the messages in which the template loses none.
+
+        `placeholder` stands for an image, if the template has nothing of its own for one.
+        """
         profile, template = self.profile, self._with_tools if chat.tools else self._default
         if template is None:
             raise InvalidRequest("This model has no chat template. Use /v1/completions.", "messages")
@@ -111,7 +116,7 @@ class ChatTemplate:
         def render(arranged: list[Message]) -> str:
             return self._render(
                 template,
-                arranged,
+                self._adapt_contents(arranged, chat.images, placeholder),
                 tools=tools or None,
                 add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
                 continue_final_message=chat.continue_final_message,
@@ -139,8 +144,21 @@ class ChatTemplate:
 
     def _render_probe(self, template: str | None, messages: list[Message], **options: Any) -> str:
         """Render a probe and keep its text, because a template may put a tag together from pieces."""
-        self._markup.add(text := self._render(template, messages, **options))
+        self._markup.add(text := self._render(template, self._adapt_contents(messages, {}), **options))
         return text
+
+    def _render_content(self, content: Any) -> str:
+        try:
+            return self._render(self._default, [{"role": "user", "content": content}])
+        except (ValueError, AttributeError):
+            return ""
+
+    def _adapt_contents(
+        self, messages: list[Message], images: Mapping[str, ImageInput], placeholder: str = ""
+    ) -> list[Message]:
+        if self._content.takes_strings and not images:
+            return messages
+        return [self._content.adapt(message, images, placeholder) for message in messages]
 
     def _render(self, template: str | None, messages: list[Message], **options: Any) -> str:
         """Render messages, or raise a ValueError."""

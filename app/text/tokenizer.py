@@ -11,6 +11,7 @@ from app.messages.prompts import prompt_param
 from app.sources.known_tokens import END_TOKENS, ROLE_TOKENS
 from app.text.chat_template import ChatTemplate, ChatTemplateConfig
 from app.text.escaping import ESCAPE, ChatEscaper, possible_controls
+from app.text.images import ImageTexts
 from app.text.infill import InfillFormat
 from app.text.output_format import MISTRAL_THINK, THINK
 from app.text.vocabulary import Vocabulary, encode
@@ -49,10 +50,14 @@ class Tokenizer:
         )
         # Another special marker may open a turn, as gpt-oss's do.
         in_answers = [tags[token] for token in outputs - eos_tokens]
-        output_tags = {tag.content for tag in in_answers if not tag.special or tag.content in _ANSWER_TAGS}
-        self._escaper = ChatEscaper(self.controls, output_tags)
+        self._output_tags = {
+            tag.content for tag in in_answers if not tag.special or tag.content in _ANSWER_TAGS
+        }
+        self._escaper = ChatEscaper(self.controls, self._output_tags)
 
-    def encode(self, prompt: Prompt, max_tokens: float = math.inf) -> list[int]:
+    def encode(
+        self, prompt: Prompt, max_tokens: float = math.inf, images: ImageTexts | None = None
+    ) -> list[int]:
         """Return the token ids of a text or a chat. A prompt that is already ids is only checked.
 
         A long text with well over `max_tokens` is refused without being tokenized in full.
@@ -60,7 +65,7 @@ class Tokenizer:
         if isinstance(prompt, list):
             self.vocabulary.check_token_ids(prompt, "prompt")
             return list(prompt)
-        text, backend = self._render(prompt), self.vocabulary.backend
+        text, backend = self._render(prompt, images), self.vocabulary.backend
         if ESCAPE in text:
             backend = self.vocabulary.unescaping_backend
         if _has_more_tokens(backend, text, max_tokens):
@@ -73,7 +78,7 @@ class Tokenizer:
             raise InvalidRequest(message, prompt_param(prompt))
         return ids
 
-    def _render(self, prompt: ChatPrompt | TextPrompt) -> str:
+    def _render(self, prompt: ChatPrompt | TextPrompt, images: ImageTexts | None) -> str:
         if isinstance(prompt, TextPrompt):
             if not prompt.suffix:
                 return prompt.text
@@ -82,7 +87,11 @@ class Tokenizer:
                     "This model has no fill-in-the-middle tokens, which 'suffix' needs.", "suffix"
                 )
             return self.infill.render(prompt.text, prompt.suffix)
-        text = self.template.apply(self._escaper.escape(prompt))
+        if images:
+            escaper = ChatEscaper(self.controls | {images.placeholder, images.image_token}, self._output_tags)
+            text = images.expand(self.template.apply(escaper.escape(prompt), images.placeholder))
+        else:
+            text = self.template.apply(self._escaper.escape(prompt))
         if self.config.add_special_tokens:  # the template may write them too, and they must come only once
             before, after = self.vocabulary.enclosing_texts
             text = text.removeprefix(before).removesuffix(after)

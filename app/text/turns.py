@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from app.messages import ChatPrompt
+from app.messages.images import IMAGE_MARKER
 from app.text.history import INSTRUCTION_ROLES
 
 
@@ -35,10 +36,17 @@ def keep_ends(chat: ChatPrompt, length: int) -> ChatPrompt:
     messages = [
         message
         if message["role"] in INSTRUCTION_ROLES
-        else message | {"content": message["content"][-length:]}
+        else message | {"content": _end(message["content"], length)}
         for message in chat.messages
     ]
     return replace(chat, messages=messages)
+
+
+def _end(content: str, length: int) -> str:
+    """Return the end of a message's content. An image whose marker would be cut in two is dropped."""
+    start = max(0, len(content) - length)
+    cut = (marker.end() for marker in IMAGE_MARKER.finditer(content) if marker.start() < start < marker.end())
+    return content[next(cut, start) :]
 
 
 def _last_question(chat: ChatPrompt) -> int:

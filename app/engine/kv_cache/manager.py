@@ -105,5 +105,8 @@ class KVCacheManager:
         hashes, size = sequence.block_hashes, self.block_size
         for start in range(len(hashes) * size, (index + 1) * size, size):
             parent_hash = hashes[-1] if hashes else hash_cache_key(sequence.cache_key)
+            for image in sequence.images:  # all images have the same tokens
+                if image.start < start + size and image.end > start:
+                    parent_hash = hashlib.sha256(parent_hash + image.key + b"%d" % image.start).digest()
             hashes.append(hash_block(parent_hash, sequence.tokens[start : start + size]))
         return hashes[index]

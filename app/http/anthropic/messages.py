@@ -4,7 +4,8 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from app.protocol.conversation import Message, join_text, tool_call
+from app.messages import ImageInput
+from app.protocol.conversation import ImagePart, Message, content_parts, tool_call
 from app.protocol.fields import ContentParts, JsonObject, ShortString, ToolName, drop_hosted_items
 from app.protocol.objects import RequestObject
 
@@ -26,6 +27,38 @@ class TextBlock(ContentBlock):
 
     def to_message(self, role: str) -> Message:
         return Message(role, [self.text])
+
+
+class Base64Source(RequestObject):
+    """An image's file, in base64."""
+
+    type: Literal["base64"]
+    media_type: Annotated[str, Field(pattern=r"^[\w.+/-]{1,100}$")]
+    data: str
+
+    @property
+    def url(self) -> str:
+        return f"data:{self.media_type};base64,{self.data}"
+
+
+class UrlSource(RequestObject):
+    """An image's address."""
+
+    type: Literal["url"]
+    url: str
+
+
+class ImageBlock(ImagePart):
+    """An image."""
+
+    type: Literal["image"]
+    source: Base64Source | UrlSource = Field(discriminator="type")
+
+    def to_image(self) -> ImageInput:
+        return ImageInput(self.source.url)
+
+    def to_message(self, role: str) -> Message:
+        return Message(role, [self.to_image()])
 
 
 class ThinkingBlock(ContentBlock):
@@ -61,20 +94,25 @@ class ToolResultBlock(ContentBlock):
 
     type: Literal["tool_result"]
     tool_use_id: ShortString
-    content: str | ContentParts[TextBlock] = ""
+    content: str | ContentParts[Annotated[TextBlock | ImageBlock, Field(discriminator="type")]] = ""
     is_error: bool = False
 
     def to_message(self, role: str) -> Message:
         """Return a tool message. Chat templates have no flag for a failed call, so the text says it."""
-        text = join_text(self.content)
-        return Message("tool", [f"Error: {text}" if self.is_error else text], call_id=self.tool_use_id)
+        parts = content_parts(self.content)
+        if self.is_error:
+            text = parts.pop(0) if parts and isinstance(parts[0], str) else ""
+            parts.insert(0, f"Error: {text}")
+        return Message("tool", parts, call_id=self.tool_use_id)
 
 
 class AnthropicUserMessage(RequestObject):
     """A user or system message, which may hold tool results."""
 
     role: Literal["user", "system"]
-    content: str | ContentParts[Annotated[TextBlock | ToolResultBlock, Field(discriminator="type")]]
+    content: (
+        str | ContentParts[Annotated[TextBlock | ImageBlock | ToolResultBlock, Field(discriminator="type")]]
+    )
 
 
 def _is_hosted(block_type: str) -> bool:
@@ -87,7 +125,10 @@ class AnthropicAssistantMessage(RequestObject):
 
     role: Literal["assistant"]
     content: Annotated[
-        str | ContentParts[Annotated[TextBlock | ThinkingBlock | ToolUseBlock, Field(discriminator="type")]],
+        str
+        | ContentParts[
+            Annotated[TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock, Field(discriminator="type")]
+        ],
         drop_hosted_items(_is_hosted),
     ]
 

@@ -5,7 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from app.http.responses.tools import CUSTOM_INPUT, function_name
-from app.protocol.conversation import Message, RefusalPart, join_text, tool_call
+from app.messages import ImageInput
+from app.protocol.conversation import ImagePart, Message, RefusalPart, content_parts, join_text, tool_call
 from app.protocol.fields import (
     CallArguments,
     ContentParts,
@@ -14,7 +15,7 @@ from app.protocol.fields import (
     ToolName,
     drop_hosted_items,
 )
-from app.protocol.objects import RequestObject
+from app.protocol.objects import RequestObject, unsupported
 
 
 class ResponseTextPart(RequestObject):
@@ -24,6 +25,19 @@ class ResponseTextPart(RequestObject):
 
     type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
     text: str
+
+
+class ResponseImagePart(ImagePart):
+    """An image in an item's content."""
+
+    unsupported_keys = unsupported("send the image as a data URL in 'image_url'", file_id=[])
+
+    type: Literal["input_image"]
+    image_url: str
+    detail: ShortString | None = None
+
+    def to_image(self) -> ImageInput:
+        return ImageInput(self.image_url, self.detail)
 
 
 class ResponseItem(RequestObject):
@@ -39,10 +53,15 @@ class ResponseMessage(ResponseItem):
 
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | ContentParts[Annotated[ResponseTextPart | RefusalPart, Field(discriminator="type")]]
+    content: (
+        str
+        | ContentParts[
+            Annotated[ResponseTextPart | ResponseImagePart | RefusalPart, Field(discriminator="type")]
+        ]
+    )
 
     def to_message(self) -> Message:
-        return Message(self.role, [join_text(self.content)])
+        return Message(self.role, content_parts(self.content))
 
 
 class ResponseReasoningItem(ResponseItem):
@@ -81,11 +100,11 @@ class ResponseFunctionCallOutput(ResponseItem):
 
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: ShortString
-    output: str | ContentParts[ResponseTextPart]
+    output: str | ContentParts[Annotated[ResponseTextPart | ResponseImagePart, Field(discriminator="type")]]
     name: ShortString | None = None
 
     def to_message(self) -> Message:
-        return Message("tool", [join_text(self.output)], name=self.name, call_id=self.call_id)
+        return Message("tool", content_parts(self.output), name=self.name, call_id=self.call_id)
 
 
 class ResponseCustomToolCall(ResponseItem):

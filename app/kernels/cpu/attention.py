@@ -37,8 +37,9 @@ _FLOAT32, _FLOAT16, _INT8 = (
 _MAX_HALF = np.float32(np.finfo(np.float16).max)
 
 # Columns of `token_info`, which has a row for each token: its position, where its sequence's block table
-# starts in `block_tables`, and how many tokens of its span are left.
-POSITION, TABLE_START, REMAINING = range(3)
+# starts in `block_tables`, how many tokens of its span are left, its row of `cos_sin`, and the last position
+# that it attends to.
+POSITION, TABLE_START, REMAINING, ROPE_ROW, LAST_KEY = range(5)
 
 _QUERY_TILE = 48  # rows of scores in a task
 _KEY_TILE = 256  # keys scored at a time. The online softmax spans these tiles, so scratch space is fixed.
@@ -127,17 +128,17 @@ def _rope_and_store(
     """For one token and KV head: apply RoPE, write the queries to `queries`, and cache the key and value."""
     kv_heads, rows, group, dim = queries.shape
     head, row = task // rows, task % rows
-    position = token_info[row, POSITION]
+    position, rope_row = token_info[row, POSITION], token_info[row, ROPE_ROW]
     for index in range(group):
         query = qkv[row, head * group + index]
         if len(qk_norm):
             rms_norm_in_place(query, qk_norm[0], eps)
-        _apply_rope(query, cos_sin, position, scale, queries[head, row, index])
+        _apply_rope(query, cos_sin, rope_row, scale, queries[head, row, index])
 
     key, value = qkv[row, kv_heads * group + head], qkv[row, kv_heads * (group + 1) + head]
     if len(qk_norm):
         rms_norm_in_place(key, qk_norm[1], eps)
-    _apply_rope(key, cos_sin, position, 1.0, key)
+    _apply_rope(key, cos_sin, rope_row, 1.0, key)
     block, slot = block_tables[token_info[row, TABLE_START] + position // PANEL], position % PANEL
     if layout == _INT8:
         row_at(_scales_address(keys, block, head), PANEL)[0, slot] = _to_int8(key)
@@ -210,7 +211,7 @@ def _attend_tile(
     q, output = queries[head, low:high], sums[head, low:high]
     block_table = block_tables[token_info[low // group, TABLE_START] :]
     first_key = max(0, token_info[low // group, POSITION] + 1 - window)
-    length = token_info[(high - 1) // group, POSITION] + 1
+    length = token_info[(high - 1) // group, LAST_KEY] + 1
 
     scores = _scores(len(q), _KEY_TILE + 16)
     stats = _stats(len(q), 2)
@@ -234,11 +235,12 @@ def _attend_tile(
             if layout == _INT8:
                 _apply_scales(block, _scales_address(keys, blocks[i], head))
         for row in range(len(q)):
-            end = token_info[(low + row) // group, POSITION] + 1 - start
+            begin = token_info[(low + row) // group, POSITION] + 1 - window - start
+            end = token_info[(low + row) // group, LAST_KEY] + 1 - start
             padded = scores[row, : len(blocks) * PANEL]
             if softcap:
                 _softcap(padded, np.float32(softcap))
-            _online_softmax(padded, max(0, end - window), max(0, end), stats[row], output[row])
+            _online_softmax(padded, max(0, begin), max(0, end), stats[row], output[row])
         for i in range(first, len(blocks)):
             # Slots past the sequence's end hold stale values, which may be NaN: never read them.
             weights = scores[:, i * PANEL : min(count, (i + 1) * PANEL)]

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from app.kernels.cpu import elementwise, expert_files, lora, recurrent, routing, weight_cache
-from app.kernels.cpu.attention import POSITION, Cache, paged_attention
+from app.kernels.cpu.attention import LAST_KEY, POSITION, ROPE_ROW, Cache, paged_attention
 from app.kernels.cpu.expert_cache import ExpertCache
 from app.kernels.cpu.grouped import CpuGroupedWeight, Groups, ResidentGroups
 from app.kernels.cpu.jit import LANES, Floats, Ints
@@ -23,6 +23,7 @@ from app.kernels.cpu.quantized.simd import HOST
 from app.kernels.cpu.thread_pool import ThreadPool
 from app.kernels.cpu.tiles import LAYOUTS, PANEL, PanelLayout
 from app.kernels.interface import (
+    NO_OVERRIDES,
     SILU,
     Activation,
     AttentionSpec,
@@ -31,6 +32,7 @@ from app.kernels.interface import (
     RoutingSpec,
     ScanSpec,
     Span,
+    TokenOverrides,
     lora_segments,
     rounding_eps,
     steering_scales,
@@ -57,7 +59,7 @@ class CpuKVCache:
 class CpuMetadata:
     """The batch metadata of the CPU kernels."""
 
-    token_info: Ints  # [num_tokens, 3]: see `attention.POSITION`
+    token_info: Ints  # [num_tokens, 5]: see `attention.POSITION`
     block_tables: Ints  # of all sequences, concatenated
     segments: Ints  # [n, 3]: adapter, start row, end row
     lora_table: NDArray[Any]  # [adapters, num_linear_ids, MAX_FUSED_PARTS] of LORA_ENTRY
@@ -191,10 +193,11 @@ class CpuKernels:
         return layers
 
     def build_metadata(self, spans: Sequence[Span]) -> CpuMetadata:
-        token_info: list[tuple[int, int, int]] = []
+        token_info: list[tuple[int, ...]] = []
         block_tables: list[int] = []
         for span in spans:
-            token_info += [(span.start + i, len(block_tables), span.length - i) for i in range(span.length)]
+            end = span.start + span.length
+            token_info += [(at, len(block_tables), end - at, at, at) for at in range(span.start, end)]
             block_tables += span.block_table
         adapters = list(lora_segments(spans))
         segments = [
@@ -285,13 +288,24 @@ class CpuKernels:
         return recurrent.scan(self._pool_state, qkv, gates, parameters, state, bounds, slots, *spec)
 
     def attention(
-        self, qkv: Floats, cache: CpuKVCache, metadata: CpuMetadata, qk_norm: Floats | None = None
+        self,
+        qkv: Floats,
+        cache: CpuKVCache,
+        metadata: CpuMetadata,
+        qk_norm: Floats | None = None,
+        overrides: TokenOverrides = NO_OVERRIDES,
     ) -> Floats:
         arrays = cache.arrays if qk_norm is None else (*cache.arrays[:-1], qk_norm)
         out = np.empty((len(qkv), cache.q_size), np.float32)
         if cache.is_windowed:
             metadata = metadata.windowed or metadata
-        batch = metadata.token_info, metadata.block_tables
+        token_info = metadata.token_info if overrides is NO_OVERRIDES else metadata.token_info.copy()
+        if overrides.cos_sin is not None:
+            arrays = (*arrays[:3], overrides.cos_sin.contiguous().numpy(), *arrays[4:])
+            token_info[:, ROPE_ROW] = np.arange(len(qkv))
+        if overrides.last_keys is not None:
+            token_info[:, LAST_KEY] = overrides.last_keys.numpy()
+        batch = token_info, metadata.block_tables
         paged_attention(self._pool_state, qkv, *arrays, *cache.settings, *batch, out)
         return out
 

@@ -27,7 +27,9 @@ ROTATED_VALUES = 2048  # that one program rotates and stores
 MAX_SLICE = 256  # a tile of more features would not fit in shared memory
 
 
-def paged_attention(queries: Tensor, cache: TorchKVCache, metadata: CudaMetadata) -> Tensor:
+def paged_attention(
+    queries: Tensor, cache: TorchKVCache, metadata: CudaMetadata, last_keys: Tensor | None = None
+) -> Tensor:
     spec, output = cache.spec, torch.empty_like(queries)
     whole = max(MIN_DOT_SIZE, triton.next_power_of_2(spec.head_dim))
     padded = min(whole, MAX_SLICE)
@@ -44,6 +46,7 @@ def paged_attention(queries: Tensor, cache: TorchKVCache, metadata: CudaMetadata
                 cache.sinks,
                 tiles,
                 metadata.block_tables,
+                last_keys,
                 out,
                 stats,
             ),
@@ -92,6 +95,7 @@ def _attend(
     sinks: tl.tensor,
     tiles: tl.tensor,
     block_tables: tl.tensor,
+    last_keys: tl.tensor,
     out: tl.tensor,
     stats: tl.tensor,
     scale: float,
@@ -126,6 +130,10 @@ def _attend(
 
     split, splits = tl.program_id(2), tl.num_programs(2)
     begin, end = tl.maximum(start + 1 - window, 0), start + count
+    last_key = position
+    if last_keys is not None:
+        last_key = tl.load(last_keys + first_row + token, token < count, 0).to(tl.int32)
+        end = tl.max(last_key) + 1
     split_size = tl.cdiv(end - begin, splits * KEYS) * KEYS
     begin += split * split_size
     end = tl.minimum(end, begin + split_size)
@@ -162,7 +170,7 @@ def _attend(
             scores = SOFTCAP * LOG2_E * (2 * tl.sigmoid(scores * (2 / (SOFTCAP * LOG2_E))) - 1)
         if (first_key + KEYS > tl.minimum(start, end)) | (start + count - first_key > window):  # at an edge
             distance = position[:, None] - key[None, :]
-            is_seen = (distance >= 0) & (distance < window) & (key < end)[None, :]
+            is_seen = (key[None, :] <= last_key[:, None]) & (distance < window) & (key < end)[None, :]
             scores = tl.where(is_seen, scores, -float("inf"))
 
         new_max = tl.maximum(row_max, tl.max(scores, 1))
@@ -208,9 +216,16 @@ def _merge(
 
 
 def rotate_and_store(
-    qkv: Tensor, cache: TorchKVCache, metadata: CudaMetadata, qk_norm: Tensor | None
+    qkv: Tensor,
+    cache: TorchKVCache,
+    metadata: CudaMetadata,
+    qk_norm: Tensor | None,
+    cos_sin: Tensor | None = None,
 ) -> Tensor:
-    """Apply the QK norm and RoPE, cache keys and values, and return `[rows, num_heads, head_dim]` queries."""
+    """Apply the QK norm and RoPE, cache keys and values, and return `[rows, num_heads, head_dim]` queries.
+
+    A `cos_sin` has a row for each token, and replaces the cache's table.
+    """
     spec, padded = cache.spec, triton.next_power_of_2(cache.spec.head_dim)
     heads = min(16, max(1, ROTATED_VALUES // padded))
     queries = qkv.new_empty(len(qkv), spec.num_heads, spec.head_dim)
@@ -222,7 +237,7 @@ def rotate_and_store(
             cache.values,
             cache.scales,
             metadata.rows,
-            cache.cos_sin,
+            cache.cos_sin if cos_sin is None else cos_sin.contiguous(),
             qk_norm,
             spec.eps,
         ),
@@ -230,6 +245,7 @@ def rotate_and_store(
         KV_HEADS=spec.num_kv_heads,
         DIM=spec.head_dim,
         ROTARY=spec.head_dim if cache.cos_sin is None else cache.cos_sin.shape[1],
+        ROPE_BY_ROW=cos_sin is not None,
         PADDED=padded,
         BLOCK_H=heads,
     )
@@ -251,6 +267,7 @@ def _rotate_and_store(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     ROTARY: tl.constexpr,
+    ROPE_BY_ROW: tl.constexpr,
     PADDED: tl.constexpr,
     BLOCK_H: tl.constexpr,
 ) -> None:
@@ -274,7 +291,7 @@ def _rotate_and_store(
         x *= inverse_rms * tl.load(weights + dim, inside, 0.0).to(tl.float32)
         other *= inverse_rms * tl.load(weights + partner, inside, 0.0).to(tl.float32)
     if cos_sin is not None:
-        angle = cos_sin + position * ROTARY + dim % (ROTARY // 2)
+        angle = cos_sin + (row if ROPE_BY_ROW else position) * ROTARY + dim % (ROTARY // 2)
         cos, sin = tl.load(angle), tl.load(angle + ROTARY // 2)
         x = tl.where(dim < ROTARY, x * cos + other * tl.where(dim < ROTARY // 2, -sin, sin), x)
 

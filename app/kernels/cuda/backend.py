@@ -18,6 +18,7 @@ from app.kernels.cuda.metadata import CudaMetadata
 from app.kernels.cuda.quantized import CudaMatrix
 from app.kernels.devices import upload
 from app.kernels.interface import (
+    NO_OVERRIDES,
     SILU,
     Activation,
     LayerStack,
@@ -26,6 +27,7 @@ from app.kernels.interface import (
     RoutingSpec,
     ScanSpec,
     Span,
+    TokenOverrides,
 )
 from app.kernels.torch_storage import TorchGroupedWeight, TorchKVCache, TorchStorage, TorchWeight
 from app.quantization.formats import Matrix, QuantizedTensor, WeightFormat, fuse
@@ -209,9 +211,15 @@ class CudaKernels(TorchStorage):
         elementwise.steer(y, directions, metadata.steering, project)
 
     def attention(
-        self, qkv: Tensor, cache: TorchKVCache, metadata: CudaMetadata, qk_norm: Tensor | None = None
+        self,
+        qkv: Tensor,
+        cache: TorchKVCache,
+        metadata: CudaMetadata,
+        qk_norm: Tensor | None = None,
+        overrides: TokenOverrides = NO_OVERRIDES,
     ) -> Tensor:
         if cache.spec.sliding_window:
             metadata = metadata.windowed or metadata
-        queries = rotate_and_store(qkv, cache, metadata, cache.qk_norm if qk_norm is None else qk_norm)
-        return paged_attention(queries, cache, metadata)
+        qk_norm = cache.qk_norm if qk_norm is None else qk_norm
+        queries = rotate_and_store(qkv, cache, metadata, qk_norm, overrides.cos_sin)
+        return paged_attention(queries, cache, metadata, overrides.last_keys)

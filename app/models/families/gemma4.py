@@ -51,7 +51,7 @@ class SharedKVAttention:
         qkv = batch.kernels.concat(
             batch.linear(x, self.q_proj), batch.shared[self.source.spec.sliding_window]
         )
-        return batch.linear(batch.attention(qkv, self.source.kv_cache, self.qk_norm), self.o_proj, residual)
+        return batch.linear(self.source(qkv, batch, self.qk_norm), self.o_proj, residual)
 
 
 @dataclass(frozen=True)
@@ -130,9 +130,11 @@ class Gemma4Model(Gemma3Model):
         return super().layers(load, indices)
 
     def embed(self, token_ids: Sequence[int], batch: ForwardBatch) -> Activations:
-        x, config = super().embed(token_ids, batch), self.config
+        x, config = batch.with_images(super().embed(token_ids, batch)), self.config
         if size := config.hidden_size_per_layer_input:
             known = [token if token < config.vocab_size_per_layer_input else 0 for token in token_ids]
+            for row in batch.images.rows if batch.images else ():
+                known[row] = config.pad_token_id
             looked_up = self.kernels.embed(self._per_layer_table, known) * size**0.5
             projected = batch.linear(x, self._per_layer_projection) * config.hidden_size**-0.5
             inputs = (batch.rms_norm(projected, self._per_layer_norm) + looked_up) * 0.5**0.5
@@ -167,6 +169,7 @@ class Gemma4Model(Gemma3Model):
             load.unit_norm(spec.head_dim),
             load.linear(spec.q_size, outputs, bias),
         )
+        attention.attend.is_always_causal = not spec.sliding_window
         return attention
 
     def attention_spec(self, index: int) -> AttentionSpec:

@@ -1,13 +1,16 @@
-"""The Qwen family: Qwen2, Qwen2.5, Qwen3 and Qwen3-MoE."""
+"""The Qwen family: Qwen2, Qwen2.5, Qwen3, Qwen3-MoE and Qwen3-VL."""
 
+from dataclasses import dataclass
 from typing import Any
 
-from app.kernels.interface import RoutingSpec
+from app.kernels.interface import Activations, RoutingSpec
 from app.models.families.llama import LlamaModel
 from app.models.layers.attention import Attention
-from app.models.layers.block import Module
+from app.models.layers.batch import ForwardBatch
+from app.models.layers.block import Module, Sublayer
 from app.models.layers.loader import ModuleLoader
 from app.models.layers.mlp import Experts, MixtureOfExperts, Router
+from app.models.rope import Rope
 
 
 class Qwen2Model(LlamaModel):
@@ -23,6 +26,30 @@ class Qwen3Model(LlamaModel):
     def attention(self, load: ModuleLoader, index: int) -> Module:
         spec, bias = self.attention_spec(index), self.has_bias
         return Attention.load(load, spec, self.rope(index), bias, bias, qk_norm=True)
+
+
+@dataclass(frozen=True)
+class DeepStack:
+    """A sublayer that adds one level of the vision tower's features to the image tokens, if there is one."""
+
+    level: int
+
+    def __call__(self, x: Activations, batch: ForwardBatch) -> Activations:
+        images = batch.images
+        if images and images.features is not None and self.level < images.features.shape[1]:
+            hidden_states = batch.kernels.to_torch(x)
+            hidden_states[images.rows] += images.features[:, self.level].to(hidden_states)
+        return x
+
+
+class Qwen3VLModel(Qwen3Model):
+    """The text model of Qwen3-VL, whose first layers each get more features of an image."""
+
+    def layer(self, load: ModuleLoader, index: int) -> list[Sublayer]:
+        return [*super().layer(load, index), DeepStack(index + 1)]
+
+    def rope(self, index: int) -> Rope | None:
+        return (rope := super().rope(index)) and rope.with_axes(self.config, default=[24, 20, 20])
 
 
 class Qwen3MoeModel(Qwen3Model):

@@ -11,6 +11,7 @@ from app.models.layers.caches import PagedAttention
 from app.models.layers.loader import ModuleLoader
 from app.models.layers.mlp import GatedMLP
 from app.models.layers.recurrent import CausalConv, Scan
+from app.models.rope import Rope
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,9 @@ class Qwen35Model(LlamaModel):
             load.attention(spec, self.rope(index), load.qk_norm("q_norm", "k_norm", spec.head_dim)),
             load.linear(spec.q_size, {"o_proj": load.hidden_size}, self.has_bias),
         )
+
+    def rope(self, index: int) -> Rope | None:
+        return (rope := super().rope(index)) and rope.with_axes(self.config, default=[11, 11, 10])
 
     def linear_attention(self, load: ModuleLoader) -> Module:
         config = self.config

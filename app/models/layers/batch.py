@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from app.kernels.interface import (
+    NO_OVERRIDES,
     Activations,
     BatchMetadata,
     Kernels,
@@ -22,9 +23,10 @@ from app.kernels.interface import (
     PackedVector,
     PackedWeight,
     Span,
+    TokenOverrides,
     lora_segments,
 )
-from app.models.interface import Projection
+from app.models.interface import ImageBatch, Projection
 from app.models.lora_weights import Correction, LoRAWeights
 
 
@@ -72,7 +74,11 @@ class ForwardBatch:
         spans: Sequence[Span],
         logits_indices: Sequence[int],
         metadata: BatchMetadata | None = None,
+        images: ImageBatch | None = None,
     ) -> None:
+        if images and images.last_keys is not None:
+            images = images._replace(last_keys=images.last_keys.to(kernels.device))
+        self.images = images
         self.kernels, self._spans, self._logits_indices = kernels, spans, logits_indices
         # The kernels get only the packed A and B matrices of each span's `LoRAWeights`.
         self.metadata = metadata or kernels.build_metadata(
@@ -114,6 +120,13 @@ class ForwardBatch:
         x = k.embed(embedding.weight, [min(token, embedding.out_features - 1) for token in token_ids])
         for correction, rows in corrections:
             self._correct_embedding(correction, token_ids[rows], k.to_torch(x)[rows])
+        return x
+
+    def with_images(self, x: Activations) -> Activations:
+        """Put the vision tower's output in the place of the image tokens' embeddings."""
+        if self.images and self.images.features is not None:
+            hidden_states = self.kernels.to_torch(x)
+            hidden_states[self.images.rows] = self.images.features[:, 0].to(hidden_states)
         return x
 
     def rms_norm(self, x: Activations, norm: RMSNorm) -> Activations:
@@ -158,22 +171,28 @@ class ForwardBatch:
             k.to_torch(y)[rows] += saved
         return y
 
-    def attention(self, qkv: Activations, kv_cache: KVCache, qk_norm: QKNorm | None = None) -> Activations:
+    def attention(
+        self,
+        qkv: Activations,
+        kv_cache: KVCache,
+        qk_norm: QKNorm | None = None,
+        overrides: TokenOverrides = NO_OVERRIDES,
+    ) -> Activations:
         """Run paged attention. Rows whose adapter replaces a weight of `qk_norm` are run again."""
         k = self.kernels
         if qk_norm is None:
-            return k.attention(qkv, kv_cache, self.metadata)
+            return k.attention(qkv, kv_cache, self.metadata, None, overrides)
         reruns = [
             (rows, k.to_torch(qkv)[rows].clone(), [qk_norm.query.adapted(lora), qk_norm.key.adapted(lora)])
             for lora, rows in self.corrections
             if qk_norm.query.name in lora.parameters or qk_norm.key.name in lora.parameters
         ]
-        y = k.attention(qkv, kv_cache, self.metadata, qk_norm.packed)
+        y = k.attention(qkv, kv_cache, self.metadata, qk_norm.packed, overrides)
         for rows, inputs, norms in reruns:
             ends = zip(self._spans, accumulate(span.length for span in self._spans), strict=True)
             spans = [replace(span, lora=None) for span, end in ends if rows.start < end <= rows.stop]
-            packed = k.pack_vector(torch.stack(norms))
-            y[rows] = k.attention(k.from_torch(inputs), kv_cache, k.build_metadata(spans), packed)
+            packed, metadata = k.pack_vector(torch.stack(norms)), k.build_metadata(spans)
+            y[rows] = k.attention(k.from_torch(inputs), kv_cache, metadata, packed, overrides.of_rows(rows))
         return y
 
     def logits(self, x: Activations, lm_head: Projection) -> Activations:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from app.kernels.interface import Activations, AttentionSpec, Kernels, KVCache
+from app.kernels.interface import NO_OVERRIDES, Activations, AttentionSpec, Kernels, KVCache, TokenOverrides
+from app.models.interface import ImageBatch
 from app.models.layers.batch import ForwardBatch, QKNorm
 from app.models.rope import Rope
 
@@ -18,9 +19,20 @@ class PagedAttention:
     rope: Rope | None
     qk_norm: QKNorm | None
     kv_cache: KVCache = None  # until it is allocated
+    cos_sin: torch.Tensor | None = None  # and so is this
+    is_always_causal: bool = False  # also in an image whose tokens see each other in other layers
 
-    def __call__(self, qkv: Activations, batch: ForwardBatch) -> Activations:
-        return batch.attention(qkv, self.kv_cache, self.qk_norm)
+    def __call__(self, qkv: Activations, batch: ForwardBatch, qk_norm: QKNorm | None = None) -> Activations:
+        overrides = self._overrides(batch, batch.images) if batch.images else NO_OVERRIDES
+        return batch.attention(qkv, self.kv_cache, qk_norm or self.qk_norm, overrides)
+
+    def _overrides(self, batch: ForwardBatch, images: ImageBatch) -> TokenOverrides:
+        last_keys = None if self.is_always_causal else images.last_keys
+        if images.rope_positions is None or self.rope is None or self.cos_sin is None:
+            return TokenOverrides(None, last_keys)
+        if self.rope not in batch.shared:
+            batch.shared[self.rope] = self.rope.multi_axis_cos_sin(self.cos_sin, images.rope_positions)
+        return TokenOverrides(batch.shared[self.rope], last_keys)
 
 
 @dataclass

@@ -65,7 +65,7 @@ class TransformersModel(Decoder):
 
     @torch.inference_mode()
     def forward_on_device(self, inputs: ModelInput) -> Activations:
-        token_ids, spans, logits_indices = inputs
+        token_ids, spans, logits_indices, _ = inputs
         context, positions = self._context, [span.start + i for span in spans for i in range(span.length)]
         with (
             context.set_batch(spans, logits_indices, self.kv_caches),

@@ -3,10 +3,11 @@
 from collections import deque
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from app.errors import InvalidRequest
-from app.protocol.conversation import Message, RefusalPart, join_text, tool_call
+from app.messages import ImageInput
+from app.protocol.conversation import ImagePart, Message, RefusalPart, content_parts, tool_call
 from app.protocol.fields import (
     MAX_TOOLS,
     TEXT_ONLY,
@@ -26,6 +27,30 @@ class ChatTextPart(RequestObject):
 
     type: Literal["text"]
     text: str
+
+
+class ChatImageUrl(RequestObject):
+    """An image's `data:` URL or its address."""
+
+    url: str
+    detail: ShortString | None = None
+
+
+class ChatImagePart(ImagePart):
+    """An image in a message's content."""
+
+    no_op_keys = ImagePart.no_op_keys | {"uuid"}  # vLLM's cache key; ours is the content's hash
+
+    type: Literal["image_url"]
+    image_url: Annotated[
+        ChatImageUrl, BeforeValidator(lambda url: {"url": url} if isinstance(url, str) else url)
+    ]
+
+    def to_image(self) -> ImageInput:
+        return ImageInput(self.image_url.url, self.image_url.detail)
+
+
+ChatContent = str | ContentParts[Annotated[ChatTextPart | ChatImagePart, Field(discriminator="type")]]
 
 
 class ChatFunctionCall(RequestObject):
@@ -53,11 +78,11 @@ class ChatUserMessage(RequestObject):
     unsupported_keys = unsupported(tool_calls=[[]])
 
     role: Literal["system", "developer", "user"]
-    content: str | ContentParts[ChatTextPart] = ""
+    content: ChatContent = ""
     name: ShortString | None = None
 
     def to_message(self) -> Message:
-        return Message(self.role, [join_text(self.content)], name=self.name)
+        return Message(self.role, content_parts(self.content), name=self.name)
 
 
 class ChatAssistantMessage(RequestObject):
@@ -67,7 +92,9 @@ class ChatAssistantMessage(RequestObject):
     unsupported_keys = unsupported(TEXT_ONLY, audio=[])
 
     role: Literal["assistant"]
-    content: str | ContentParts[Annotated[ChatTextPart | RefusalPart, Field(discriminator="type")]] = ""
+    content: (
+        str | ContentParts[Annotated[ChatTextPart | ChatImagePart | RefusalPart, Field(discriminator="type")]]
+    ) = ""
     refusal: str = ""
     reasoning_content: str = ""
     reasoning: str = ""
@@ -80,19 +107,19 @@ class ChatAssistantMessage(RequestObject):
         if self.function_call:
             calls.append(tool_call("", self.function_call.name, self.function_call.arguments))
         reasoning = self.reasoning_content or self.reasoning
-        return Message(self.role, [join_text(self.content), self.refusal], [reasoning], calls, self.name)
+        return Message(self.role, [*content_parts(self.content), self.refusal], [reasoning], calls, self.name)
 
 
 class ChatToolMessage(RequestObject):
     """The result of a tool call."""
 
     role: Literal["tool", "function"]
-    content: str | ContentParts[ChatTextPart] = ""
+    content: ChatContent = ""
     tool_call_id: ShortString = ""
     name: ShortString | None = None
 
     def to_message(self) -> Message:
-        return Message("tool", [join_text(self.content)], name=self.name, call_id=self.tool_call_id)
+        return Message("tool", content_parts(self.content), name=self.name, call_id=self.tool_call_id)
 
 
 ChatMessage = Annotated[ChatUserMessage | ChatAssistantMessage | ChatToolMessage, Field(discriminator="role")]
