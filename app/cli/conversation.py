@@ -8,6 +8,7 @@ from urllib.parse import unquote
 import httpx2
 
 from app.cli.connection import Connection
+from app.cli.image_files import image_part
 from app.cli.terminal import escape_controls, print_note
 from app.errors import InvalidRequest, ModelNotFound, RemoteError
 
@@ -20,7 +21,8 @@ class Conversation:
     ) -> None:
         self._server, self._options = server, options
         self._system_messages = [{"role": "system", "content": system}] if system else []
-        self._history: list[dict[str, str]] = []
+        self._history: list[dict[str, Any]] = []
+        self._images: list[dict[str, Any]] = []  # for the next question
         self.switch_model(model)
 
     def chat_models(self) -> list[str]:
@@ -48,11 +50,16 @@ class Conversation:
         self.model = model or names[0]
 
     def clear(self) -> None:
-        self._history.clear()
+        self._history, self._images = [], []
+
+    def attach(self, source: str) -> None:
+        """Add an image, by its path or its URL, to the next question."""
+        self._images.append(image_part(source))
 
     def ask(self, question: str) -> None:
         """Send a question and print the answer. An interrupted answer stays in the history."""
-        message, answer = {"role": "user", "content": question}, ""
+        content = [*self._images, {"type": "text", "text": question}] if self._images else question
+        message, answer, self._images = {"role": "user", "content": content}, "", []
         messages = [*self._system_messages, *self._history, message]
         body = {"model": self.model, "messages": messages, "stream": True, **self._options}
         try:

@@ -62,7 +62,7 @@ class NativeDecoder(Decoder):
         self.layer_indices, self._layers = layers, self.layers(load / "model", layers)
         self.add_hooks({}, num_directions=0)
         self._norm = (load / "model").norm(self.final_norm) if self.is_last else None
-        ties = getattr(config, "tie_word_embeddings", False) or self.config.tie_word_embeddings
+        ties = any(getattr(each, "tie_word_embeddings", False) for each in (config, self.config))
         self.modules = self._named_modules(self._load_embeddings(tensors, ties), layers)
         self.num_parameters = inventory.num_parameters + self.is_last * self.modules.lm_head.num_parameters
         self.mtp = (

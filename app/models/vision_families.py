@@ -8,7 +8,7 @@ _MAX_GEMMA4_TOKENS = 1120  # the most that its processor can be set to give an i
 class VisionFamily(NamedTuple):
     """The names of a model's processors in transformers, and how its images become tokens."""
 
-    processor: str
+    processor: str | None  # None for Pixtral's, which cannot be imported without torchvision
     image_processor: str  # the one built on Pillow, which needs no torchvision
     tile_dim: int | None = None  # of `pixel_values`, if the tower encodes an image in separate tiles
     has_mrope: bool = False  # whether an image token's rotary position is its row and its column
@@ -19,7 +19,7 @@ VISION_FAMILIES = {
     "gemma3": VisionFamily("Gemma3Processor", "Gemma3ImageProcessorPil", tile_dim=0),
     "gemma4": VisionFamily("Gemma4Processor", "Gemma4ImageProcessorPil"),
     "idefics3": VisionFamily("Idefics3Processor", "Idefics3ImageProcessorPil", tile_dim=1),
-    "mistral3": VisionFamily("PixtralProcessor", "PixtralImageProcessorPil"),
+    "mistral3": VisionFamily(None, "PixtralImageProcessorPil"),
     "qwen3_5": _QWEN,
     "qwen3_5_moe": _QWEN,
     "qwen3_vl": _QWEN,

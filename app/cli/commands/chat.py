@@ -14,7 +14,7 @@ from app.errors import InvalidRequest, RoundhouseError
 if TYPE_CHECKING:
     from app.cli.conversation import Conversation
 
-_HELP = "Ctrl-C ends an answer, /model NAME switches, /clear forgets, /exit or Ctrl-D leaves."
+_HELP = "Ctrl-C ends an answer, /model NAME switches, /image FILE attaches, /clear forgets, /exit or Ctrl-D leaves."
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_url(parser)
     add("-m", "--model", help="default: the first router that has routes, else the first generator")
     add("--system", metavar="TEXT", help="a system prompt")
+    add("--image", action="append", default=[], metavar="FILE", help="or a URL; it may be repeated")
     add("--temperature", type=between(0, 2), help="default: the model's")
     add("--max-tokens", type=between(1, math.inf, int), metavar="N", help="of each answer")
 
@@ -36,6 +37,8 @@ def run(arguments: argparse.Namespace) -> None:
     options = {key: value for key, value in flags.items() if value is not None}
     server = Connection(arguments.url, prefer_admin=False)
     conversation = Conversation(server, arguments.model, arguments.system, options)
+    for image in arguments.image:
+        conversation.attach(image)
     if arguments.prompt or not sys.stdin.isatty():
         conversation.ask(_read_prompt(arguments.prompt or ["-"]))
     else:
@@ -74,6 +77,8 @@ def _chat_loop(conversation: "Conversation") -> None:
                     conversation.clear()
                 case ["/model", name]:
                     conversation.switch_model(name)
+                case ["/image", _, *_]:
+                    conversation.attach(line.removeprefix("/image").strip().strip("'\""))
                 case [word] if word.startswith("/") and word[1:].isalpha():
                     print_note(f"{_HELP} Models: {', '.join(conversation.chat_models())}")
                 case _:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from app.cli.connection import TIMED_OUT, Connection
 from app.cli.evaluation.dataset import ChatExample
+from app.cli.evaluation.images import has_images
 from app.cli.evaluation.turns import Message, message_text
 from app.errors import RemoteError
 
@@ -114,8 +115,11 @@ class ModelClient:
         prompt = self._post("/tokenize", chat | {"messages": example.messages}, pin).body["tokens"]
         chat |= {"messages": whole_chat, "add_generation_prompt": False}
         whole = self._post("/tokenize", chat, pin).body["tokens"]
-        scoring = model | {"prompt": whole, "echo": True, "logprobs": 0, "max_tokens": 0}
-        scores = self._post("/v1/completions", scoring, pin).body["choices"][0]["logprobs"]
+        if has_images(whole_chat):  # token ids do not say which image they stand for
+            scores = self._score_chat(chat, whole, pin)
+        else:
+            scoring = model | {"prompt": whole, "echo": True, "logprobs": 0, "max_tokens": 0}
+            scores = self._post("/v1/completions", scoring, pin).body["choices"][0]["logprobs"]
 
         # The prompt's last token may merge with the answer's first, so the two need not agree to the end.
         start = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(prompt, whole, strict=False))))
@@ -124,6 +128,16 @@ class ModelClient:
         if not (logprobs := scores["token_logprobs"][max(start, 1) : end]):
             return replace(answer, loss_error="The chat template leaves out the expected answer.")
         return replace(answer, loss=Loss(-sum(logprobs), len(logprobs)))
+
+    def _score_chat(self, chat: dict[str, Any], tokens: list[int], pin: dict[str, str]) -> dict[str, Any]:
+        """Return the logprobs of a chat's tokens, in the form of a text completion's."""
+        reply = self._post("/v1/chat/completions", chat | {"prompt_logprobs": 0, "max_tokens": 1}, pin)
+        pairs = zip(reply.body["prompt_logprobs"], tokens, strict=True)
+        entries = [entry[str(token)] if entry else {} for entry, token in pairs]
+        return {
+            "tokens": [entry.get("decoded_token", "") for entry in entries],
+            "token_logprobs": [entry.get("logprob") for entry in entries],
+        }
 
     def _post(self, path: str, body: dict[str, Any], headers: dict[str, str] | None = None) -> _Response:
         """Send a request, and retry it if the server is busy or down. Latency leaves out the waits."""

@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from app.cli.evaluation.images import with_images
 from app.cli.evaluation.turns import (
     Message,
     as_text,
@@ -80,7 +81,7 @@ def read_dataset(
         for line, fields in islice(records, limit):
             with on_line(line):
                 row = {_column_key(name): value for name, value in fields.items()}
-                examples.append(_parse_row(line, row, prompts, answers, system))
+                examples.append(_parse_row(line, row, prompts, answers, system, path.parent))
         if not examples:
             raise ValueError("it has no rows.")
     return examples
@@ -91,7 +92,12 @@ def _column_key(name: str) -> str:
 
 
 def _parse_row(
-    line: int, row: dict[str, Any], prompts: tuple[str, ...], answers: tuple[str, ...], system: str | None
+    line: int,
+    row: dict[str, Any],
+    prompts: tuple[str, ...],
+    answers: tuple[str, ...],
+    system: str | None,
+    folder: Path,
 ) -> ChatExample:
     used: list[str] = []
 
@@ -132,6 +138,9 @@ def _parse_row(
         messages.insert(0, {"role": "system", "content": system})
     if not any(message["role"] == "user" for message in messages):
         raise ValueError("has no message from the user.")
+    images = take_extra("images", "image") or []
+    images = _as_json(images) or images  # a table's cell may hold a JSON array, or one path
+    messages = with_images(messages, images if isinstance(images, list) else [images], folder)
 
     tools = [
         parse_tool(tool) for name in ("tools", "functions") for tool in _parse_array(take_extra(name), name)

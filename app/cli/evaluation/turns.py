@@ -35,6 +35,11 @@ def is_answer(turn: Any) -> bool:
     return role_of(turn) in ("assistant", _CALL) and bool(turn.keys() & {"content", "value", "tool_calls"})
 
 
+def is_image(part: Message) -> bool:
+    """Return whether a part of a message's content is an image, as OpenAI or transformers writes one."""
+    return part.get("type") in ("image_url", "image")
+
+
 def parse_chat(turns: list[Any]) -> list[Message]:
     """Return the turns as the messages of a request, or raise a ValueError that names the bad one."""
     if not turns:
@@ -46,7 +51,9 @@ def parse_chat(turns: list[Any]) -> list[Message]:
         try:
             message_text(message := _parse_turn(turn, role))
         except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
-            raise ValueError(f"has something other than text or tool calls in message {number}.") from None
+            raise ValueError(
+                f"has something other than text, images or tool calls in message {number}."
+            ) from None
         if message["content"] is None and not message.keys() & {"tool_calls", "function_call"}:
             raise ValueError(f"has no 'content' or 'value' in message {number}.")
         if role == _CALL and messages and messages[-1]["role"] == "assistant":  # one answer in several turns
@@ -69,7 +76,7 @@ def message_text(message: Message) -> str:
     """Return the text of a message. Tool calls are written as a JSON array, without their ids."""
     content = message.get("content") or ""
     if isinstance(content, list):
-        content = "\n".join(part["text"] for part in content)
+        content = "\n".join("[image]" if is_image(part) else part["text"] for part in content)
     functions = [call["function"] for call in message.get("tool_calls") or []]
     if message.get("function_call"):
         functions.append(message["function_call"])
@@ -100,14 +107,16 @@ def _parse_turn(turn: Message, role: str) -> Message:
         if isinstance(content, str) and (reasoning := _REASONING.match(content)):
             message["reasoning_content"], content = reasoning[1].strip(), content[reasoning.end() :]
         role, content, calls = "assistant", None, _list_calls(content)
-    elif role in ("tool", "function") and not _has_text_parts(content):
+    elif role in ("tool", "function") and not _has_parts(content):
         content = as_text(content)
     message |= {"role": role, "content": content}
     return message | {"tool_calls": list(map(_parse_call, _list_calls(calls)))} if calls else message
 
 
-def _has_text_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(isinstance(p, dict) and p.get("type") == "text" for p in content)
+def _has_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(
+        isinstance(part, dict) and (part.get("type") == "text" or is_image(part)) for part in content
+    )
 
 
 def _list_calls(value: Any) -> list[Any]:

@@ -21,7 +21,7 @@ _POLICY = (
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
 )
 # No string becomes markup, except what the `markdown` policy gets from the server's sanitiser.
-_CONSOLE_POLICY = _POLICY + "img-src 'self'; require-trusted-types-for 'script'; trusted-types markdown"
+_CONSOLE_POLICY = _POLICY + "img-src 'self' data:; require-trusted-types-for 'script'; trusted-types markdown"
 _SWAGGER_POLICY = _POLICY + "img-src 'self' data:"
 
 

@@ -2,6 +2,7 @@
 
 import { announce, byId, html } from "../dom.js";
 import { load, save } from "../storage.js";
+import { attached, setAttached, thumbnail } from "./attachments.js";
 import { ReplyCard } from "./card.js";
 import { contextOf, messagesFor } from "./history.js";
 import { chosenModels, offerModels, restoreChoice, savedChoice } from "./picker.js";
@@ -27,6 +28,7 @@ export function show({ names }) {
 export function forget() {
   newChat();
   prompt.value = "";
+  setAttached([]);
   restoreSettings();
   restoreSteering();
   keep();
@@ -36,14 +38,15 @@ export function forget() {
 async function startTurn() {
   const text = prompt.value.trim();
   await offered.promise;
-  if (!text || text !== prompt.value.trim() || running.size > 0) return;
+  if (!(text || attached().length > 0) || text !== prompt.value.trim() || running.size > 0) return;
   const models = chosenModels();
   prompt.setCustomValidity(models.length > 0 ? "" : "Choose a model first.");
   const settings = prompt.reportValidity() && readSettings();
   if (!settings) return;
 
   prompt.value = "";
-  const turn = { text, columns: models.map((model) => ({ model, replies: [] })) };
+  const turn = { text, images: attached(), columns: models.map((model) => ({ model, replies: [] })) };
+  setAttached([]);
   addTurn(turn);
   byId("transcript").scrollTop = 0; // its end, because it is laid out from the bottom
   Promise.all(turn.columns.map((column) => answer(column, settings))).then(() => takeBackIfUnheard(turn));
@@ -55,6 +58,7 @@ function takeBackIfUnheard(turn) {
   if (turns.at(-1) !== turn || !turn.columns.every(isUnheard)) return;
   elements.get(turns.pop()).remove();
   prompt.value = [turn.text, prompt.value].filter(Boolean).join("\n\n");
+  setAttached([...(turn.images ?? []), ...attached()]);
   keep();
 }
 
@@ -65,7 +69,8 @@ function addTurn(turn) {
     column.replies.forEach((reply) => addCard(column, reply));
   }
   const columns = html("div", { class: "columns" }, turn.columns.map((column) => elements.get(column)));
-  elements.set(turn, html("div", { class: "turn" }, html("p", { class: "prompt" }, turn.text), columns));
+  const asked = html("p", { class: "prompt" }, turn.images?.map(thumbnail), turn.text);
+  elements.set(turn, html("div", { class: "turn" }, asked, columns));
   byId("turns").append(elements.get(turn));
 }
 
