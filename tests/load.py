@@ -81,6 +81,11 @@ def call(
     return response
 
 
+def _text_of(choice: Body) -> str | None:
+    """Return the text of a stream's chunk, or None for one that only opens or closes a chat's message."""
+    return str(choice["text"]) if "text" in choice else choice["delta"].get("content") or None
+
+
 def _headers(key: str | None) -> dict[str, str]:
     return {"Authorization": f"Bearer {key}"} if key else {}
 
@@ -101,16 +106,18 @@ class Client(AbstractAsyncContextManager["Client"]):
 
     async def stream(self, body: Body, on_chunk: Callable[[Stream], None] = lambda _: None) -> Stream:
         stream = Stream(time.perf_counter())
-        async with await self._post("completions", body) as response:
+        async with await self._post(
+            "chat/completions" if "messages" in body else "completions", body
+        ) as response:
             async for line in response.content:
                 if line.startswith(b"data: {"):
                     chunk = json.loads(line[6:])
                     if "error" in chunk:
                         raise RequestFailed(str(chunk["error"]))
                     stream.fingerprint = chunk.get("system_fingerprint") or ""
-                    if chunk["choices"]:
+                    if chunk["choices"] and (text := _text_of(chunk["choices"][0])) is not None:
                         stream.arrivals.append(time.perf_counter())
-                        stream.text += chunk["choices"][0]["text"]
+                        stream.text += text
                         on_chunk(stream)
                     if chunk.get("usage"):
                         stream.tokens = chunk["usage"]["completion_tokens"]

@@ -11,7 +11,7 @@ from typing import cast
 from app.config import GeneratorConfig
 from app.engine.adapter_loader import AdapterLoader
 from app.engine.images.inputs import ImageReader
-from app.engine.images.loading import image_encoder, vision_config
+from app.engine.images.loading import image_encoder, seeing_config
 from app.engine.input_processor import TokenizedPrompt, process_inputs
 from app.engine.loading import load_base_model
 from app.engine.parent_request import ParentRequest, StepOutputs
@@ -62,7 +62,7 @@ class AsyncEngine:
         spec = base.runner.spec
         tokenizers = TokenizerLoader(folder, spec.vocab_size, config.tool_format)
         image_reader, vocabulary = None, tokenizers.base.vocabulary.backend
-        if multimodal := vision_config(folder):
+        if multimodal := seeing_config(folder):
             image_reader = ImageReader.load(multimodal, config.images, tokenizer_files(folder), vocabulary)
         self._base_model = ServedModel(
             fingerprint([], base.fingerprint, tokenizers.fingerprint),

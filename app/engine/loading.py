@@ -26,12 +26,13 @@ from app.engine.steering import load_directions
 from app.errors import LoadError
 from app.kernels.interface import NO_STATE, Kernels, Span
 from app.kernels.selection import kernels_for
-from app.models.checkpoint import attention_spec, checkpoint_fingerprint, read_config
+from app.models.checkpoint import attention_spec, checkpoint_fingerprint, read_config, vision_config
 from app.models.interface import Decoder, LoadOptions, ModelInput
 from app.models.native import NativeDecoder
 from app.models.registry import load_decoder
 from app.models.vision_families import max_bidirectional_tokens
 from app.quantization.gguf_index import widening_notes
+from app.sources.model_config import TOWER_WARNING
 from app.sources.steering_files import Direction
 
 # These enter fingerprints. Change one when the kernels round differently, so that cached KV blocks miss.
@@ -116,7 +117,7 @@ def _initialize(
     draft_bytes = draft_runner.spec.kv_bytes_per_token if draft_runner else 0
     max_len = config.context_length or spec.max_model_len
     cache_gb = kv_cache_gb(config, spec, max_len * (spec.kv_bytes_per_token + draft_bytes))
-    max_chunk = max(budget, max_bidirectional_tokens(read_config(folder)))
+    max_chunk = max(budget, max_bidirectional_tokens(vision_config(folder)))
     kv_cache, num_window_blocks, num_states, notes = plan_cache(
         spec, cache_gb, draft_bytes, max_chunk, runner.max_in_flight, max_len
     )
@@ -147,6 +148,7 @@ def _initialize(
     fingerprint = checkpoint_fingerprint(
         folder, spec.dtype, spec.kv_dtype, _ARITHMETIC_VERSIONS[config.arithmetic], config.quantization
     )
+    warnings += [path.read_text() for path in folder.glob(TOWER_WARNING)]
     warnings = list(dict.fromkeys(warnings + widening_notes(folder)))
     digests = {name: direction.digest for name, direction in directions.items()}
     return LoadedBaseModel(runner, scheduler, speculator, context_length, fingerprint, warnings, digests)

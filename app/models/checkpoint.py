@@ -2,16 +2,18 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 
 from app.errors import LoadError
 from app.kernels.interface import DEFAULT_ATTENTION_SPEC, AttentionSpec
 from app.models.rope import rope_settings
-from app.models.vision_families import VISION_FAMILIES
+from app.models.vision_families import VISION_FAMILIES, vision_family
 from app.sources import fingerprint
 from app.sources.model_config import (
     GGUF_INDEX,
+    TOWER_FOLDER,
     check_generator_config,
     check_not_adapter,
     check_not_trainer_output,
@@ -38,6 +40,17 @@ def read_config(folder: Path) -> PreTrainedConfig:
 def text_config(config: PreTrainedConfig) -> PreTrainedConfig:
     """Return the config of a multimodal checkpoint's text model, if that runs alone on a prompt of text."""
     return config.get_text_config() if config.model_type in _MULTIMODAL else config
+
+
+def tower_folder(folder: Path) -> Path:
+    """Return where a checkpoint's vision tower is. A converted GGUF model has it apart from its text model."""
+    return folder / TOWER_FOLDER if (folder / TOWER_FOLDER).is_dir() else folder
+
+
+def vision_config(folder: Path) -> Any:
+    """Return the config of a checkpoint with its vision tower, or None if it has no tower that we run."""
+    config = read_config(tower_folder(folder))
+    return config if vision_family(config) else None
 
 
 def attention_spec(config: PreTrainedConfig) -> AttentionSpec:
@@ -83,4 +96,6 @@ def max_model_len(config: PreTrainedConfig) -> int:
 
 def checkpoint_fingerprint(folder: Path, *settings: object) -> str:
     """Return a hash of the config, the weights and any `settings` that change the model's output."""
+    if (tower := tower_folder(folder)) != folder:
+        settings = (*settings, checkpoint_fingerprint(tower))
     return fingerprint([folder / "config.json", *weight_files(folder)], *settings)

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 
 from app.kernels.interface import Activations, BatchMetadata, Kernels
 from app.models import rope
-from app.models.checkpoint import max_model_len, text_config
+from app.models.checkpoint import max_model_len, text_config, vision_config
 from app.models.interface import Decoder, LoadOptions, ModelInput, NamedModules, Projection
 from app.models.layers.batch import ForwardBatch
 from app.models.layers.block import Residual, Sublayer, with_hooks
@@ -22,7 +22,6 @@ from app.models.layers.mlp import MixtureOfExperts
 from app.models.mtp import MtpLayer, mtp_modules
 from app.models.steering import Hooks
 from app.models.tensors import CheckpointTensors, Renames
-from app.models.vision_families import vision_family
 from app.quantization.formats import Matrix, dense
 
 
@@ -45,7 +44,7 @@ class NativeDecoder(Decoder):
         layers: range | None = None,
     ) -> None:
         self.config: Any = text_config(config)
-        self.kernels, self._has_vision_tower = kernels, vision_family(config) is not None
+        self.kernels, self._has_vision_tower = kernels, vision_config(folder) is not None
         self.vocab_size = self.config.vocab_size
         self.max_model_len = max_model_len(self.config)
         self.kv_caches, self.states = [], []

@@ -34,6 +34,8 @@ def vision_family(config: Any) -> VisionFamily | None:
 
 def max_bidirectional_tokens(config: Any) -> int:
     """Return the most tokens of an image that all attend to each other, or 0 if attention is causal."""
+    if config is None:
+        return 0
     if config.model_type == "gemma3":
         return int(config.mm_tokens_per_image)
     if config.model_type == "gemma4" and config.text_config.use_bidirectional_attention == "vision":

@@ -65,6 +65,14 @@ def download(repo: str, file: str, revision: str | None, cached_only: bool = Fal
         return folder
 
 
+def list_files(repo: str, revision: str | None) -> list[str]:
+    """Return the paths of a repository's files, or none if the hub will not say."""
+    with suppress(httpx2.HTTPError, errors.OfflineModeIsEnabled, ValueError):
+        if info := _describe(repo, revision or "main"):
+            return [each.rfilename for each in info.siblings or ()]
+    return []
+
+
 def _check_not_paths(*names: str) -> None:
     """The library looks for a revision or a file in its cache, and would follow one that leads out of it."""
     for name in names:

@@ -7,6 +7,8 @@ from typing import Any
 from app.errors import LoadError
 
 GGUF_INDEX = "gguf_index.json"  # in a converted folder, it says where the quantised tensors are
+TOWER_FOLDER = "roundhouse-tower"  # in a converted folder, it has the weights of an `mmproj` file
+TOWER_WARNING = "roundhouse-tower.txt"  # or else this says why that file cannot be used
 _QUANT_METHODS = ("awq", "bitsandbytes", "compressed-tensors", "fbgemm_fp8", "fp8", "gguf", "gptq", "mxfp4")
 _ROTATION_KEYS = ("transform_config", "rotation")
 # The remote code of these models is only a copy of what transformers has, shipped for its old versions.

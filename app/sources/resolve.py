@@ -2,7 +2,7 @@
 
 import os
 import re
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from app.errors import LoadError
 from app.messages import AdapterFiles
@@ -10,6 +10,7 @@ from app.sources import hub
 from app.sources.caches import cache_entry, hold
 from app.sources.digests import fingerprint
 from app.sources.folders import publish, scratch_path
+from app.sources.mmproj_files import find_mmproj
 from app.sources.pushed import fetch_pushed
 
 _GGUF_CACHE_VERSION = 7  # increment it when the same file would be converted differently
@@ -76,6 +77,8 @@ def fetch(source: str, revision: str | None = None) -> Path:
     paths = _paths(source, revision)
     if not is_gguf(source):
         return paths[0]
+    if not is_local(source):
+        _download_mmproj(*_split(source), revision)
     folder = _convert_gguf(paths)
     return hold(folder) if (folder / "config.json").is_file() else folder  # an adapter is read only once
 
@@ -122,11 +125,29 @@ def _paths(source: str, revision: str | None, cached_only: bool = False) -> list
     return [hub.download(*_split(part), revision, cached_only) for part in parts]
 
 
+def _download_mmproj(repo: str, file: str, revision: str | None) -> None:
+    """Download a GGUF model's `mmproj` file, which then lies beside it in the hub's cache."""
+    model = PurePosixPath(file)
+    beside = [
+        path.name
+        for path in map(PurePosixPath, hub.list_files(repo, revision))
+        if path.parent == model.parent
+    ]
+    if name := find_mmproj(model.name, beside):
+        hub.download(repo, str(model.with_name(name)), revision)
+
+
+def _mmproj_beside(model: Path) -> list[Path]:
+    name = find_mmproj(model.name, (path.name for path in model.parent.glob("*.gguf") if path.is_file()))
+    return [model.with_name(name)] if name else []
+
+
 def _converted_folders(files: list[Path]) -> tuple[Path, Path]:
     """Return where a GGUF file's conversion is cached: if it stands alone, and if it links to the files.
 
     The first depends only on their content, and the second on their location too.
     """
+    files = files + _mmproj_beside(files[0])
     standalone = cache_entry("gguf", fingerprint(files, _GGUF_CACHE_VERSION))
     locations = (str(file.resolve()) for file in files)
     return standalone, cache_entry("gguf", fingerprint([], standalone.name, *locations))
@@ -143,7 +164,7 @@ def _convert_gguf(files: list[Path]) -> Path:
             _write_folder(files, staging)
         except Exception as error:  # a damaged file fails in many ways
             raise LoadError(f"Cannot unpack {files[0]}: {str(error).rstrip('.')}.") from error
-        folder = linked if any(staging.glob("*.gguf")) else standalone
+        folder = linked if any(staging.rglob("*.gguf")) else standalone
         publish(staging, folder)
     return folder
 
@@ -156,4 +177,4 @@ def _write_folder(files: list[Path], folder: Path) -> None:
     else:
         from app.sources.gguf import model as gguf_model  # it imports torch
 
-        gguf_model.convert(files, folder)
+        gguf_model.convert(files, folder, *_mmproj_beside(files[0]))

@@ -67,7 +67,7 @@ REFUSED = {
     "empty.jsonl": ('{"messages": []}', "line 1 has no messages"),
     "text.jsonl": ('{"messages": "Hi"}', "line 1 should have a JSON array in 'messages'"),
     "no-user.jsonl": (json.dumps({"messages": CHAT[1:]}), "line 1 has no message from the user"),
-    "image.jsonl": (json.dumps({"messages": [user([{"type": "image_url"}])]}), "other than text"),
+    "audio.jsonl": (json.dumps({"messages": [user([{"type": "input_audio"}])]}), "other than text"),
     "number.jsonl": (json.dumps({"messages": [user(5)]}), "other than text"),
     "call.jsonl": ('{"messages": [{"from": "function_call", "value": "f(1)"}]}', "tool calls in message 1"),
     "no-text.jsonl": ('{"messages": [{"from": "human", "text": "Hi"}]}', "no 'content' or 'value'"),

@@ -164,7 +164,8 @@ def test_logprobs_are_openais(client, chat):
     ("fields", "cause"),
     [
         ({"Messages": []}, "Give either 'Prompt' or 'Messages'"),
-        ({"Images": ["aGk="]}, "has 'Images', but models here take text only"),
+        ({"Audios": ["aGk="]}, "has 'Audios', but models here take text"),
+        ({"Messages": [], "Prompt": "Hi", "Images": ["aGk="]}, "images as parts of a chat"),
         ({"Temperature": 3}, "'Temperature': Input should be less than or equal to 2"),
         ({"TopP": float("nan")}, "'TopP': Input should be a finite number"),
         ({"Penalty": -1}, "'Penalty'"),
@@ -221,3 +222,10 @@ def test_reranking_puts_the_best_first(client):
     for fields, name in [({}, "'documents'"), ({"documents": documents, "top_n": -1}, "'top_n'")]:
         with fails("INVALID_ARGUMENT", name):
             rank.Rerank(query="q", **fields)
+
+
+def test_images_go_before_the_users_last_message(asked):
+    prompt = asked(Messages=HI, Images=["/9j/aGk=", "data:image/png;base64,aGk="]).prompt
+    urls = [image.url for image in prompt.shown_images()]
+    assert urls == ["data:image/jpeg;base64,/9j/aGk=", "data:image/png;base64,aGk="]
+    assert prompt.messages[-1]["content"] == "".join(prompt.images) + HI[-1]["content"]

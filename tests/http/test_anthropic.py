@@ -155,9 +155,9 @@ def test_thinking_is_switched_and_bounded(anthropic_sdk, backend, body, switch, 
         ({"tool_choice": {"type": "any"}}, "invalid_request_error", "none that the client runs"),
         ({"tool_choice": {"type": "tool", "name": "bash"}}, "invalid_request_error", "names 'bash'"),
         (
-            {"messages": [{"role": "user", "content": [{"type": "image"}]}]},
+            {"messages": [{"role": "user", "content": [{"type": "document"}]}]},
             "invalid_request_error",
-            "text only",
+            "no audio, video or files",
         ),
     ],
 )

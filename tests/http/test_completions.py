@@ -132,13 +132,13 @@ def test_what_cannot_be_honoured_is_refused_by_name(chat, backend, body, param):
     assert backend.requests == []
 
 
-@pytest.mark.parametrize("kind", ["image_url", "input_audio", "file"])
+@pytest.mark.parametrize("kind", ["video_url", "input_audio", "file"])
 def test_media_are_refused_with_the_reason(chat, kind):
     parts = [{"type": "text", "text": "What is this?"}, {"type": kind, kind: {}}]
     error = chat(messages=[{"role": "user", "content": parts}]).json()["error"]
 
     assert error["param"] == "messages.0.content.1"
-    assert "take text only" in error["message"]
+    assert "no audio, video or files" in error["message"]
 
 
 def test_a_final_message_is_continued_and_tokenized_alike(chat, client, backend):

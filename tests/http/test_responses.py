@@ -119,9 +119,9 @@ def test_a_late_failure_ends_the_stream_with_what_there_was(openai_sdk, backend)
         ({"input": [{"id": "msg_1"}]}, "input", "There is no item"),
         ({"input": [{"type": "telegram"}]}, "input.0.type", "'function_call'"),
         (
-            {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
+            {"input": [{"role": "user", "content": [{"type": "input_file"}]}]},
             "input.0.content.0",
-            "text only",
+            "no audio, video or files",
         ),
         ({"tool_choice": {"type": "web_search"}}, "tool_choice", "forces 'web_search'"),
         ({"tools": [TOOL], "tool_choice": {"type": "function", "name": "g"}}, "tool_choice", "names 'g'"),

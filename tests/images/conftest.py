@@ -25,7 +25,7 @@ def start():
 
     def start(base, adapters=None, **config):
         config = GeneratorConfig(**{"source": str(base), "arithmetic": "exact", "kv_cache_gb": 0.01} | config)
-        started.append(EngineWithAdapters(config, base, adapters or {}, 2))
+        started.append(EngineWithAdapters(config, base, adapters or {}, 2, config.draft_model and base))
         return started[-1]
 
     yield start

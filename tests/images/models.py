@@ -1,10 +1,12 @@
 """A small random model of each family that can see, and what transformers and PEFT compute with it."""
 
 import base64
+import copy
 import io
 import json
 import sys
 from importlib import import_module
+from typing import NamedTuple
 
 import numpy as np
 import tokenizers
@@ -21,10 +23,21 @@ from tests.checkpoints import SHAPE
 from tests.models.families import DELTA_NET, GEMMA4, WINDOWS
 
 SPECIAL = [
-    *("<pad>", "<turn>", "<end>", "<boi>", "<eoi>", "<soft>", "<image>", "<fake_token_around_image>"),
-    *("<global-img>", "<end_of_utterance>", "[IMG_BREAK]", "[IMG_END]", "<|video|>", "<|audio|>"),
+    *(
+        "<pad>",
+        "<turn>",
+        "<end>",
+        "<image>",
+        "<fake_token_around_image>",
+        "<global-img>",
+        "<end_of_utterance>",
+    ),
+    *("<start_of_image>", "<image_soft_token>", "<end_of_image>", "<|image>", "<|image|>", "<image|>"),
+    *("[IMG]", "[IMG_BREAK]", "[IMG_END]", "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"),
+    *("<|video|>", "<|audio|>"),
 ]
-IDS = {token: 256 + index for index, token in enumerate(SPECIAL)}
+IDS = {token: 257 + index for index, token in enumerate(SPECIAL)}
+VOCAB_SIZE = 301
 TOWER = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
 SIGLIP = TOWER | {"image_size": 32, "patch_size": 4}
 QWEN_TOWER = {
@@ -39,74 +52,61 @@ QWEN_TOWER = {
 QWEN_PROCESSOR = {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 4096}}
 TILES = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
 GEMMA4_TOWER = TOWER | {"num_key_value_heads": 1, "head_dim": 8, "patch_size": 4, "use_clipped_linears": True}
+GEMMA4_TOWER |= {"position_embedding_size": 630}
 MROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [3, 2, 1]}
 
-# What the template writes for an image, the config, the image processor's settings and the processor's.
+
+class Family(NamedTuple):
+    in_template: str  # what the template writes for an image
+    tokens: dict
+    text: dict
+    tower: dict
+    image_processor: dict
+    processor: dict = {}  # noqa: RUF012
+    config: dict = {}  # noqa: RUF012
+
+
+IDEFICS = Family(
+    "<image>", {"image": "<image>"}, {"model_type": "llama"}, SIGLIP, TILES, {"image_seq_len": 16}
+)
+QWEN = "<|vision_start|><|image_pad|><|vision_end|>", {"image": "<|image_pad|>"}
 FAMILIES = {
-    "idefics3": (
-        "<image>",
-        {"text_config": {"model_type": "llama"}, "vision_config": SIGLIP, "image_token_id": IDS["<image>"]},
-        TILES,
-        {"image_seq_len": 16},
-    ),
-    "smolvlm": (
-        "<image>",
-        {"text_config": {"model_type": "llama"}, "vision_config": SIGLIP, "image_token_id": IDS["<image>"]},
-        TILES | {"do_image_splitting": False},
-        {"image_seq_len": 16},
-    ),
-    "gemma3": (
-        "<boi>",
-        {
-            "text_config": WINDOWS,
-            "vision_config": SIGLIP | {"vision_use_head": False},
-            "mm_tokens_per_image": 16,
-            **{f"{name}_token_index": IDS[f"<{name}>"] for name in ("boi", "eoi")},
-            "image_token_index": IDS["<soft>"],
-        },
+    "idefics3": IDEFICS,
+    "smolvlm": IDEFICS._replace(image_processor=TILES | {"do_image_splitting": False}),
+    "gemma3": Family(
+        "<start_of_image>",
+        {"boi": "<start_of_image>", "image": "<image_soft_token>", "eoi": "<end_of_image>"},
+        WINDOWS,
+        SIGLIP | {"vision_use_head": False},
         {"size": {"height": 32, "width": 32}},
         {"image_seq_length": 16},
+        {"mm_tokens_per_image": 16},
     ),
-    "gemma4": (
-        "<soft>",
-        {
-            "text_config": GEMMA4
-            | {"hidden_size_per_layer_input": 5, "vocab_size_per_layer_input": 301, "num_kv_shared_layers": 2}
-            | {"use_bidirectional_attention": "vision"},
-            "vision_config": GEMMA4_TOWER,
-            **{f"{name}_token_id": IDS[f"<{name}>"] for name in ("boi", "eoi")},
-        },
+    "gemma4": Family(
+        "<|image|>",
+        {"boi": "<|image>", "image": "<|image|>", "eoi": "<image|>"},
+        GEMMA4
+        | {"hidden_size_per_layer_input": 5, "vocab_size_per_layer_input": VOCAB_SIZE}
+        | {"num_kv_shared_layers": 2, "use_bidirectional_attention": "vision"},
+        GEMMA4_TOWER,
         {"patch_size": 4, "max_soft_tokens": 70},
-        {},
     ),
-    "mistral3": (
-        "<soft>",
-        {
-            "text_config": {"model_type": "mistral"},
-            "vision_config": TOWER
-            | {"model_type": "pixtral", "head_dim": 8, "patch_size": 4, "image_size": 48},
-            "image_token_index": IDS["<soft>"],
-        },
+    "mistral3": Family(
+        "[IMG]",
+        {"image": "[IMG]"},
+        {"model_type": "mistral"},
+        TOWER | {"model_type": "pixtral", "patch_size": 4, "image_size": 48},
         {"size": {"longest_edge": 48}, "patch_size": 4},
-        {"patch_size": 4, "spatial_merge_size": 2, "image_token": "<soft>"},
+        {"patch_size": 4, "spatial_merge_size": 2},
     ),
-    "qwen3_5": (
-        "<boi><soft><eoi>",
-        {
-            "text_config": DELTA_NET | {"rope_parameters": MROPE | {"partial_rotary_factor": 0.5}},
-            "vision_config": QWEN_TOWER,
-        },
+    "qwen3_5": Family(
+        *QWEN,
+        DELTA_NET | {"rope_parameters": MROPE | {"partial_rotary_factor": 0.5}},
+        QWEN_TOWER,
         QWEN_PROCESSOR,
-        {},
     ),
-    "qwen3_vl": (
-        "<boi><soft><eoi>",
-        {
-            "text_config": {"head_dim": 12, "rope_parameters": MROPE},
-            "vision_config": QWEN_TOWER | {"deepstack_visual_indexes": [0, 1]},
-        },
-        QWEN_PROCESSOR,
-        {},
+    "qwen3_vl": Family(
+        *QWEN, {"rope_parameters": MROPE}, QWEN_TOWER | {"deepstack_visual_indexes": [0, 1]}, QWEN_PROCESSOR
     ),
 }
 
@@ -120,32 +120,29 @@ def template(image):
     ).replace("IMAGE", image)
 
 
-def save_vision_model(folder, family):
-    image, config, image_processor, processor = FAMILIES[family]
-    text = SHAPE | {
-        "vocab_size": 301,
-        "pad_token_id": IDS["<pad>"],
-        "eos_token_id": None,
-        "bos_token_id": None,
-    }
-    config = config | {
-        "text_config": text | config["text_config"],
-        "vision_config": {**config["vision_config"]},
-    }
-    if not config.keys() & {"image_token_id", "image_token_index"}:
-        config["image_token_id"] = IDS["<soft>"]
+def save_vision_model(folder, family, spec=None):
+    image, tokens, text, tower, image_processor, processor, config = spec or FAMILIES[family]
+    ids = {"vocab_size": VOCAB_SIZE, "pad_token_id": IDS["<pad>"], "eos_token_id": None, "bos_token_id": None}
+    config = copy.deepcopy(config | {"text_config": SHAPE | ids | text, "vision_config": tower})
+    suffix = "index" if family in ("gemma3", "mistral3") else "id"
+    config |= {f"{name}_token_{suffix}": IDS[token] for name, token in tokens.items()}
     torch.manual_seed(0)
     model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(family, **config))
     for name, parameter in model.named_parameters():  # many start as zeros or ones, which would hide faults
         parameter.data += torch.randn_like(parameter) * (0.1 if "A_log" not in name else 0)
+    for name, limit in model.named_buffers():
+        if name.endswith(("_min", "_max")):
+            limit.fill_(1.5 if name.endswith("_max") else -1.5)
     model.save_pretrained(folder)
 
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
+    alphabet = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "hi"]
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE({each: i for i, each in enumerate(alphabet)}, [("h", "i")])
+    )
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     backend.add_special_tokens(SPECIAL)
-    named = {"image_token": "<soft>", "boi_token": "<boi>", "eoi_token": "<eoi>"}
+    named = {f"{name}_token": token for name, token in tokens.items()}
     named |= dict.fromkeys(["audio_token", "boa_token", "eoa_token"], "<|audio|>")
     tokenizer = TokenizersBackend(tokenizer_object=backend, pad_token="<pad>", extra_special_tokens=named)
     tokenizer.chat_template = template(image)

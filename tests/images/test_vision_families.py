@@ -97,7 +97,9 @@ def test_an_adapter_in_the_layout_of_transformers_4(tmp_path, saved, start):
 def test_an_adapters_own_processor_is_used(tmp_path, saved, start):
     base, _ = saved("idefics3")
     adapter, whole = save_vision_adapter(tmp_path, base), {"do_image_splitting": False}
-    (adapter / "preprocessor_config.json").write_text(json.dumps(FAMILIES["idefics3"][2] | whole))
+    (adapter / "preprocessor_config.json").write_text(
+        json.dumps(FAMILIES["idefics3"].image_processor | whole)
+    )
     engine = start(base, {"a": adapter})
     assert_same(alone(engine, ask("base", ONE_IMAGE)), reference(base, ONE_IMAGE))
     expected = reference(base, ONE_IMAGE, adapter, processor=reference_processor(base, **whole))

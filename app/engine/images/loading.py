@@ -9,18 +9,16 @@ from app.engine.images.encoder import ImageEncoder
 from app.errors import LoadError
 from app.kernels.devices import pick_device
 from app.kernels.selection import kernels_for
-from app.models.checkpoint import checkpoint_fingerprint, read_config
+from app.models.checkpoint import checkpoint_fingerprint, read_config, tower_folder, vision_config
 from app.models.registry import native_class
-from app.models.vision_families import vision_family
 
 if TYPE_CHECKING:
     from app.models.vision.tower import VisionTower
 
 
-def vision_config(folder: Path) -> Any:
-    """Return a checkpoint's config if we can run its vision tower, and otherwise None."""
-    config = read_config(folder)
-    return config if vision_family(config) and native_class(config) else None
+def seeing_config(folder: Path) -> Any:
+    """Return a checkpoint's config if we can run it with its vision tower, and otherwise None."""
+    return vision_config(folder) if native_class(read_config(folder)) else None
 
 
 def image_encoder(config: GeneratorConfig, model_config: Any, folder: Path, threads: int) -> ImageEncoder:
@@ -37,7 +35,8 @@ def _load_tower(
 
     is_compiled = config.runtime == "auto" and pick_device(config).type == "cpu"
     plain = {"runtime": "auto" if is_compiled else "torch", "quantization": None, "expert_cache_gb": None}
-    tower = VisionTower(model_config, folder, kernels_for(config.model_copy(update=plain), threads), threads)
+    kernels = kernels_for(config.model_copy(update=plain), threads)
+    tower = VisionTower(model_config, tower_folder(folder), kernels, threads)
     if checkpoint_fingerprint(folder) != fingerprint:
         raise LoadError(
             f"The files in {folder} have changed since its text model was loaded. Reload the model."

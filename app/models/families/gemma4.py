@@ -134,7 +134,7 @@ class Gemma4Model(Gemma3Model):
         if size := config.hidden_size_per_layer_input:
             known = [token if token < config.vocab_size_per_layer_input else 0 for token in token_ids]
             for row in batch.images.rows if batch.images else ():
-                known[row] = config.pad_token_id
+                known[row] = config.pad_token_id or 0
             looked_up = self.kernels.embed(self._per_layer_table, known) * size**0.5
             projected = batch.linear(x, self._per_layer_projection) * config.hidden_size**-0.5
             inputs = (batch.rms_norm(projected, self._per_layer_norm) + looked_up) * 0.5**0.5

@@ -48,7 +48,8 @@ class ImageProcessor:
         try:
             outputs, text = self._process(image) if self._family.processor else self._process_pixtral(image)
         except ValueError as error:  # such as an extreme aspect ratio
-            raise InvalidRequest(f"This model cannot take an image: {error}", "messages") from None
+            message = f"This model cannot resize an image of {image.width} x {image.height} pixels: {error}"
+            raise InvalidRequest(message[:200], "messages") from None
         tiles = self._split({name: each for name, each in outputs.items() if isinstance(each, Tensor)})
         grid = None
         if self._family.has_mrope:

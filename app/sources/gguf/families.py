@@ -277,6 +277,7 @@ ARCHITECTURES: dict[str, Callable[[GgufHeader], Fields]] = {
     "qwen3moe": lambda header: (
         _llama_like(header) | _experts(header) | {"model_type": "qwen3_moe", "norm_topk_prob": True}
     ),
+    "qwen3vl": lambda header: _llama_like(header) | {"model_type": "qwen3_vl_text"},
     "qwen3next": lambda header: _qwen3_next(header, "qwen3_next"),
     "qwen35": lambda header: _qwen3_next(header, "qwen3_5_text"),
     "qwen35moe": lambda header: _qwen3_next(header, "qwen3_5_moe_text"),

@@ -15,12 +15,13 @@ from gguf import LlamaFileType
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
+from app.sources.gguf import mmproj
 from app.sources.gguf.config import model_config
 from app.sources.gguf.header import ROPE_TENSORS, GgufHeader
 from app.sources.gguf.tensors import GgufMatrix, transformers_tensors, undo_rope_order
 from app.sources.gguf.tokenizer import model_tokenizer
 from app.sources.gguf.tokens import generation_config
-from app.sources.model_config import GGUF_INDEX
+from app.sources.model_config import GGUF_INDEX, TOWER_WARNING
 from app.sources.tokenizer_files import GENERATION_CONFIG
 
 # A model of these types, which transformers may have to run, is checked against transformers' own modules.
@@ -29,8 +30,8 @@ _NAMED_BY_TRANSFORMERS = ("gemma2", "gemma3_text", "gpt2", "llama", "phi3", "qwe
 _DTYPES = {LlamaFileType.ALL_F32: torch.float32, LlamaFileType.MOSTLY_BF16: torch.bfloat16}
 
 
-def convert(files: list[Path], folder: Path) -> None:
-    """Convert a model, which may be split over several files."""
+def convert(files: list[Path], folder: Path, mmproj_file: Path | None = None) -> None:
+    """Convert a model, which may be split over several files, and any vision tower."""
     header = GgufHeader(*files)
     config, generation = model_config(header), generation_config(header)
     matrices = {
@@ -46,6 +47,8 @@ def convert(files: list[Path], folder: Path) -> None:
     floats = {name: each.contiguous() for name, each in tensors.items() if isinstance(each, torch.Tensor)}
     index = {name: each.index_entry() for name, each in tensors.items() if isinstance(each, GgufMatrix)}
 
+    if mmproj_file:
+        _add_tower(mmproj_file, header, config, folder)
     if index:
         config.quantization_config = {"quant_method": "gguf"}
     elif is_plain:
@@ -59,6 +62,21 @@ def convert(files: list[Path], folder: Path) -> None:
         (folder / GGUF_INDEX).write_text(json.dumps(index))
         for number, file in enumerate(files):
             (folder / _link_name(number)).symlink_to(file.resolve())
+
+
+def _add_tower(file: Path, header: GgufHeader, config: PreTrainedConfig, folder: Path) -> None:
+    """Convert an `mmproj` file. If it cannot be used, the model is served as its text model."""
+    folder.mkdir(exist_ok=True)
+    if sections := header.get("rope.dimension_sections"):
+        config.rope_parameters |= {"mrope_section": sections[:3]}
+    try:
+        mmproj.convert(file, header, config, folder)
+    except OSError:
+        raise
+    except Exception as error:  # a damaged file fails in many ways
+        (folder / TOWER_WARNING).write_text(
+            f"It takes no images, as {file.name} cannot be used: {str(error).rstrip('.')}."
+        )
 
 
 def _link_name(number: int) -> str:
