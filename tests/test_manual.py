@@ -25,6 +25,7 @@ HEADINGS = {
     types.GeneratorConfig: [*LOCAL, "`generator`"],
     types.AdapterConfig: ["An adapter"],
     types.SteeringConfig: ["A steering file"],
+    types.ImagesConfig: ["`images`"],
     types.DiskCacheConfig: ["`disk_cache`"],
     types.SpeculationConfig: ["`speculation`"],
     types.StageConfig: ["A stage"],

@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from app.errors import InvalidRequest
+from app.messages.images import is_image_url
 
 MAX_IMAGE_MIB = 256
 
 
 def image_part(source: str, folder: Path = Path()) -> dict[str, Any]:
     """Return the content part for a URL, or for a file whose path may be relative to `folder`."""
-    is_url = source.lower().startswith(("data:", "http://", "https://"))
-    return {"type": "image_url", "image_url": {"url": source if is_url else _data_url(source, folder)}}
+    url = source if is_image_url(source) else _data_url(source, folder)
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def _data_url(source: str, folder: Path) -> str:

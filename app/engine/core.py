@@ -107,7 +107,7 @@ class EngineCore:
             self._disk_cache.close()
 
     def _schedule(self) -> Schedule:
-        """Ask the scheduler for a batch, and again whenever the disk cache or the tower unblocks a sequence."""
+        """Ask the scheduler for a batch, and again when the disk cache or the tower unblocks a sequence."""
         schedule = self._scheduler.schedule()
         while (self._disk_cache and self._disk_cache.restore()) or self._encode_images():
             schedule = self._scheduler.schedule()

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from app.engine.images.inputs import PromptImages
+from app.engine.prompt_images import PromptImages
 from app.engine.request import EngineRequest
 from app.engine.sampler import Sampler
 from app.engine.sequence import ImageSpan, PrefixCacheKey, Sequence

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from app.engine.images.inputs import PromptImages
+from app.engine.prompt_images import PromptImages
 from app.engine.sampler import LogitsRow, Sampler, TokenMask
 from app.engine.sequence import Sequence
 from app.errors import RoundhouseError

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from app.config import GeneratorConfig
-from app.engine.images.inputs import ImageReader, PromptImages
+from app.engine.images.inputs import ImageReader
+from app.engine.prompt_images import PromptImages
 from app.errors import InvalidRequest
 from app.kernels.interface import LoRAHandle
 from app.messages import ChatPrompt, Prompt

@@ -80,7 +80,8 @@ def for_images(decision: RouteDecision, routing: Routing, can_see: Callable[[str
                 decision, route=route.model_copy(update={"model": models[0], "fallbacks": models[1:]})
             )
     raise InvalidRequest(
-        f"The request has an image, but no model of the route {decision.label!r} or of the default route takes images.",
+        f"The request has an image, but no model of the route {decision.label!r} or of the default route "
+        "takes images.",
         "messages",
     )
 

@@ -12,6 +12,7 @@ from app.errors import InvalidRequest
 from app.grpc.backend_pb2 import Message, PredictOptions
 from app.grpc.wire import unknown_fields
 from app.messages import GenerateRequest, Prompt, TextPrompt
+from app.messages.images import is_image_url
 from app.protocol.fields import MAX_MESSAGES, MAX_PARTS, TEXT_ONLY
 from app.protocol.ignored import ignore
 from app.protocol.json_counter import MAX_VALUES, JsonCounter
@@ -202,7 +203,7 @@ def _add_images(messages: list[dict[str, Any]], images: Sequence[str]) -> None:
     message = next((each for each in reversed(messages) if each.get("role") == "user"), None)
     if message is None or len(images) > MAX_PARTS:
         raise InvalidRequest(f"'Images' takes up to {MAX_PARTS} images, for a message of the user.")
-    urls = (image if ":" in image[:8] else f"data:{_media_type(image)};base64,{image}" for image in images)
+    urls = (image if is_image_url(image) else f"data:{_media_type(image)};base64,{image}" for image in images)
     parts = [{"type": "image_url", "image_url": url} for url in urls]
     message["content"] = [*parts, {"type": "text", "text": message.get("content", "")}]
 

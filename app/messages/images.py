@@ -28,6 +28,10 @@ class ImageInput:
         return f"\ufdd0{digest.hexdigest()[:32]}\ufdd1"
 
 
+def is_image_url(text: str) -> bool:
+    return text[:8].lower().startswith(("data:", "http://", "https://"))
+
+
 def split_content(content: str, images: Mapping[str, ImageInput]) -> list[str | ImageInput]:
     """Return a message's texts and images in order, without empty texts."""
     return [images.get(part, part) for part in IMAGE_MARKER.split(content) if part]

@@ -43,7 +43,7 @@ def text_config(config: PreTrainedConfig) -> PreTrainedConfig:
 
 
 def tower_folder(folder: Path) -> Path:
-    """Return where a checkpoint's vision tower is. A converted GGUF model has it apart from its text model."""
+    """Return where a checkpoint's vision tower is. A converted GGUF model has it in a folder of its own."""
     return folder / TOWER_FOLDER if (folder / TOWER_FOLDER).is_dir() else folder
 
 

@@ -4,11 +4,12 @@ from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from app.messages import ImageInput
+from app.messages.images import is_image_url
 from app.protocol.objects import RequestObject
 
 
@@ -26,6 +27,12 @@ class ImagePart(RequestObject):
 
     @abstractmethod
     def to_image(self) -> ImageInput: ...
+
+    @model_validator(mode="after")
+    def _check_scheme(self) -> Self:
+        if not is_image_url(self.to_image().url):
+            raise ValueError("an image's URL must begin with data:, http:// or https://")
+        return self
 
 
 class RefusalPart(RequestObject):
@@ -91,7 +98,8 @@ def merge_consecutive(messages: Iterable[Message]) -> list[Message]:
 
 def _join(parts: Sequence[str | ImageInput]) -> str:
     """Join the parts that are not empty, with a newline between two texts. An image becomes its marker."""
-    runs = groupby(filter(None, parts), key=lambda part: part if isinstance(part, ImageInput) else None)
+    runs = groupby(filter(None, parts), key=lambda part: isinstance(part, str))
     return "".join(
-        image.marker * len(list(run)) if image else "\n".join(map(str, run)) for image, run in runs
+        ("\n" if is_text else "").join(part if isinstance(part, str) else part.marker for part in run)
+        for is_text, run in runs
     )

@@ -124,7 +124,7 @@ from pathlib import Path
 from tests.images.test_vision_families import *
 from tests.images.conftest import EngineWithAdapters, GeneratorConfig
 base = Path({str(saved(family)[0])!r})
-config = GeneratorConfig(source=str(base), runtime="triton", arithmetic="exact", kv_cache_gb=0.01, device="cpu")
+config = GeneratorConfig(source=str(base), runtime="triton", arithmetic="exact", kv_cache_gb=0.01)
 engine = EngineWithAdapters(config, base, {{}}, 1)
 assert engine.info.runtime == "triton", engine.info
 assert_same(alone(engine, ask("base", TWO_IMAGES)), reference(base, TWO_IMAGES))

@@ -14,7 +14,10 @@ from app.errors import InvalidRequest, RoundhouseError
 if TYPE_CHECKING:
     from app.cli.conversation import Conversation
 
-_HELP = "Ctrl-C ends an answer, /model NAME switches, /image FILE attaches, /clear forgets, /exit or Ctrl-D leaves."
+_HELP = (
+    "Ctrl-C ends an answer, /model NAME switches, /image FILE attaches, /clear forgets, "
+    "/exit or Ctrl-D leaves."
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -133,7 +133,7 @@ class ModelClient:
         """Return the logprobs of a chat's tokens, in the form of a text completion's."""
         reply = self._post("/v1/chat/completions", chat | {"prompt_logprobs": 0, "max_tokens": 1}, pin)
         pairs = zip(reply.body["prompt_logprobs"], tokens, strict=True)
-        entries = [entry[str(token)] if entry else {} for entry, token in pairs]
+        entries: list[dict[str, Any]] = [entry[str(token)] if entry else {} for entry, token in pairs]
         return {
             "tokens": [entry.get("decoded_token", "") for entry in entries],
             "token_logprobs": [entry.get("logprob") for entry in entries],

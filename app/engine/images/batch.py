@@ -42,4 +42,4 @@ def image_batch(requests: list[EngineRequest], spans: list[Span]) -> ImageBatch 
 def _extend(of_prompt: NDArray[np.int64], positions: NDArray[np.int64]) -> NDArray[np.int64]:
     """Return the rotary positions of some tokens. Those of the output count on from the prompt's last."""
     in_prompt = np.minimum(positions, of_prompt.shape[1] - 1)
-    return of_prompt[:, in_prompt] + (positions - in_prompt)
+    return np.asarray(of_prompt[:, in_prompt] + (positions - in_prompt))

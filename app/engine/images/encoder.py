@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from app.engine.images.cache import SizedCache
-from app.engine.images.inputs import PromptImages, PromptTile
+from app.engine.prompt_images import PromptImages, PromptTile
 from app.engine.request import EngineRequest
 from app.errors import ModelFault
 from app.lora.loading import TowerAdapter
@@ -126,6 +126,7 @@ class ImageEncoder:
         features = tower.encode(tile.load(), self._loras[adapter] if adapter else None, between_layers)
         if len(features) != len(tile.positions):
             raise ModelFault(
-                f"The vision tower gives {len(features)} tokens where the processor's settings ask for {len(tile.positions)}."
+                f"The vision tower gives {len(features)} tokens where the processor's settings ask for "
+                f"{len(tile.positions)}."
             )
         return features

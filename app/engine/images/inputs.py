@@ -3,7 +3,6 @@
 import hashlib
 import json
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 
 from app.config import ImagesConfig
 from app.engine.images.cache import SizedCache
+from app.engine.prompt_images import PromptImages, PromptTile
 from app.errors import ContextLengthExceeded, InvalidRequest
 from app.kernels.memory import weight_nbytes
 from app.lora.loading import TowerAdapter
@@ -29,23 +29,6 @@ from app.text.tokenizer import Tokenizer
 MAX_LAYOUTS = 4096
 MAX_PIXEL_BYTES = 2**28  # of images that wait for the tower; one that is evicted is decoded again
 MAX_DECODING = 2  # images at a time, as a large one takes hundreds of megabytes
-
-
-class PromptTile(NamedTuple):
-    """One tile of an image in a prompt: what the tower encodes in one run."""
-
-    key: bytes  # a hash of all that decides its features
-    positions: NDArray[np.int64]  # of its tokens, ascending
-    load: Callable[[], Tile]
-
-
-class PromptImages(NamedTuple):
-    """The images of a tokenized prompt."""
-
-    tiles: list[PromptTile]
-    rope_positions: NDArray[np.int64] | None  # [3, prompt tokens], for multi-axis RoPE
-    is_bidirectional: bool  # whether the tokens of a tile all attend to each other
-    adapter: TowerAdapter | None
 
 
 class _Image(NamedTuple):
@@ -83,7 +66,7 @@ class ImageReader:
     def for_adapter(
         self, files: Files, vocabulary: tokenizers.Tokenizer, adapter: TowerAdapter | None, digest: str
     ) -> Self:
-        """Return a reader that shares this one's caches, with any processor that was saved with an adapter."""
+        """Return a reader that shares this one's caches, with any processor that the adapter has."""
         settings = self.settings | _processor_settings(files)
         processor = ImageProcessor(self.model_config, settings, vocabulary)
         digest_if_used = digest if adapter else None
@@ -103,7 +86,7 @@ class ImageReader:
         for image in shown:
             images.append(self._read(files[image], salt))
             if (num_tokens := num_tokens + images[-1].layout.num_tokens) > max_tokens:
-                message = f"The first {len(images)} images take {num_tokens} tokens, which is more than the context holds."
+                message = f"The first {len(images)} images take {num_tokens} tokens, more than the context."
                 raise ContextLengthExceeded(message, "messages")
         processor = self.processor
         texts = ImageTexts(

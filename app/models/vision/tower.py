@@ -40,6 +40,8 @@ class _ImageFeatures(nn.Module):
             )
         for name in [name for name, _ in self.model.named_children() if not FOR_VISION.match(f"{name}.")]:
             delattr(self.model, name)
+        if config.model_type == "mistral3":  # it squeezes this output, which would lose an image of one token
+            self.model.multi_modal_projector.register_forward_hook(lambda _, inputs, output: output[None])
         self._inputs = inspect.signature(self.model.get_image_features).parameters
 
     def forward(self, tile: Tile) -> Tensor:

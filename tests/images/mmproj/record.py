@@ -1,7 +1,7 @@
 """Makes the files in this folder: small random models and their towers, from llama.cpp's converter in Q8_0.
 
-Run `python -m tests.images.mmproj.record LLAMA_CPP_SOURCE`. The weights need no rounding, so each pair of files
-must give the answer that transformers gave for its source, which is saved in `answers.json`.
+Run `python -m tests.images.mmproj.record LLAMA_CPP_SOURCE`. The weights need no rounding, so each pair
+of files must give the answer that transformers gave for its source, which is saved in `answers.json`.
 """
 
 import json
@@ -16,21 +16,22 @@ from tests.images.models import FAMILIES, IDS, MROPE, noise, reference, save_vis
 
 FOLDER = Path(__file__).parent
 MESSAGES = [user("Describe ", noise(40, 28), ".")]
+UNPADDED = {"vocab_size": 257 + len(IDS)}  # the converter cuts Gemma's embedding to its tokenizer's size
 HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 TOWER = {"hidden_size": 32, "intermediate_size": 64, "patch_size": 8}
 QWEN_TOWER = TOWER | {"out_hidden_size": 32, "patch_size": 16}
 QWEN_PROCESSOR = {"patch_size": 16, "size": {"shortest_edge": 2**16, "longest_edge": 2**24}}
-# How each differs from its family's usual test model: in its text model, tower, image processor and processor.
+# How each differs from its family's usual model: in its text model, tower, image processor and processor.
 MODELS = {
     "idefics3": ({}, TOWER, {}, {"image_seq_len": 4}),
     "gemma3": (
-        {"query_pre_attn_scalar": 8, "layer_types": ["sliding_attention"] * 2},
+        {"query_pre_attn_scalar": 8, "layer_types": ["sliding_attention"] * 2} | UNPADDED,
         TOWER | {"patch_size": 4},
         {"image_seq_length": 16},
         {},
     ),
     "gemma4": (
-        {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0},
+        {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0} | UNPADDED,
         TOWER | {"head_dim": 16, "patch_size": 4, "standardize": True, "position_embedding_size": 96},
         {"max_soft_tokens": 280},
         {},
