@@ -19,7 +19,7 @@ from app.models.families.lfm2 import Lfm2Model, Lfm2MoeModel
 from app.models.families.llama import LlamaModel, SmolLM3Model
 from app.models.families.mistral import Ministral3Model, MistralModel, MixtralModel
 from app.models.families.phi import Phi3Model
-from app.models.families.qwen import Qwen2Model, Qwen3Model, Qwen3MoeModel, Qwen3VLModel
+from app.models.families.qwen import Qwen2Model, Qwen3Model, Qwen3MoeModel, Qwen3VLModel, Qwen3VLMoeModel
 from app.models.families.qwen3_next import Qwen3NextModel, Qwen35Model
 from app.models.interface import Decoder, LoadOptions
 from app.models.native import NativeDecoder
@@ -46,6 +46,7 @@ NATIVE_MODELS: dict[str, type[NativeDecoder]] = {
     "qwen3_5_text": Qwen35Model,
     "qwen3_moe": Qwen3MoeModel,
     "qwen3_next": Qwen3NextModel,
+    "qwen3_vl_moe_text": Qwen3VLMoeModel,
     "qwen3_vl_text": Qwen3VLModel,
     "smollm3": SmolLM3Model,
 }

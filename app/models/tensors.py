@@ -166,6 +166,11 @@ class CheckpointTensors(NamedTensors):
             self._readers = {re.sub(pattern, new, name): read for name, read in self._readers.items()}
             self._quantized = {re.sub(pattern, new, name): read for name, read in self._quantized.items()}
 
+    def transpose_if(self, name: str, *shape: int) -> None:
+        """Transpose a stack of matrices if it was saved in this shape and they are not square."""
+        if (read := self._readers.get(name)) and shape[-1] != shape[-2] and read().shape == shape:
+            self._readers[name] = lambda: read().mT
+
     def take(self, name: str, *shape: int) -> Tensor:
         return (
             dense(self.take_matrix(name, *shape)()) if name in self._quantized else super().take(name, *shape)

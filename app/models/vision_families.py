@@ -23,6 +23,7 @@ VISION_FAMILIES = {
     "qwen3_5": _QWEN,
     "qwen3_5_moe": _QWEN,
     "qwen3_vl": _QWEN,
+    "qwen3_vl_moe": _QWEN,
     # SmolVLM2's own processor differs only for videos, and needs a further package.
     "smolvlm": VisionFamily("Idefics3Processor", "SmolVLMImageProcessorPil", tile_dim=1),
 }

@@ -20,7 +20,7 @@ from app.models.vision_families import VISION_FAMILIES
 from app.protocol.openai.request import ChatCompletionRequest
 from app.protocol.validation import validate_body
 from tests.checkpoints import SHAPE
-from tests.models.families import DELTA_NET, GEMMA4, WINDOWS
+from tests.models.families import DELTA_NET, EXPERTS, GEMMA4, SHARED_EXPERT, WINDOWS
 
 SPECIAL = [
     *(
@@ -108,6 +108,10 @@ FAMILIES = {
     "qwen3_vl": Family(
         *QWEN, {"rope_parameters": MROPE}, QWEN_TOWER | {"deepstack_visual_indexes": [0, 1]}, QWEN_PROCESSOR
     ),
+}
+FAMILIES |= {
+    f"{family}_moe": FAMILIES[family]._replace(text=FAMILIES[family].text | experts)
+    for family, experts in [("qwen3_5", SHARED_EXPERT), ("qwen3_vl", EXPERTS)]
 }
 
 
@@ -224,7 +228,9 @@ def reference(folder, messages, adapter=None, max_tokens=8, processor=None):
     processor = processor or reference_processor(folder)
     options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
     inputs = processor.apply_chat_template(json.loads(json.dumps(messages)), **options)
-    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    model = AutoModelForImageTextToText.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager"
+    )
     model = PeftModel.from_pretrained(model, adapter) if adapter else model
     output = model.eval().generate(
         **inputs, do_sample=False, max_new_tokens=max_tokens, return_dict_in_generate=True, output_logits=True

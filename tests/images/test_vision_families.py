@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -92,6 +93,16 @@ def test_an_adapter_in_the_layout_of_transformers_4(tmp_path, saved, start):
     }
     save_file(older, weights)
     assert_same(alone(start(base, {"a": adapter}), ask("a", ONE_IMAGE)), expected)
+
+
+def test_experts_in_the_layout_that_qwen_publishes(tmp_path, saved, start):
+    original, _ = saved("qwen3_vl_moe")
+    weights = shutil.copytree(original, tmp_path / "base") / "model.safetensors"
+    tensors = load_file(weights)
+    stacks = {name: each.mT.contiguous() for name, each in tensors.items() if ".experts." in name}
+    assert stacks["model.language_model.layers.0.mlp.experts.down_proj"].shape == (6, 21, 72)
+    save_file(tensors | stacks, weights)
+    assert_same(alone(start(weights.parent), ask("base", ONE_IMAGE)), reference(original, ONE_IMAGE))
 
 
 def test_an_adapters_own_processor_is_used(tmp_path, saved, start):

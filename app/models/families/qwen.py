@@ -65,6 +65,20 @@ class Qwen3MoeModel(Qwen3Model):
         )
 
 
+class Qwen3VLMoeModel(Qwen3VLModel, Qwen3MoeModel):
+    """The text model of Qwen3-VL-MoE. Qwen's own checkpoints have its stacks of experts transposed."""
+
+    def sliding_window(self, index: int) -> None:
+        return None
+
+    def mlp(self, load: ModuleLoader, index: int) -> Module:
+        config, experts = self.config, f"{load.prefix}experts"
+        inner, hidden = config.moe_intermediate_size, config.hidden_size
+        load.tensors.transpose_if(f"{experts}.gate_up_proj", config.num_experts, hidden, 2 * inner)
+        load.tensors.transpose_if(f"{experts}.down_proj", config.num_experts, inner, hidden)
+        return super().mlp(load, index)
+
+
 def has_experts(config: Any, index: int) -> bool:
     dense_layers, step = getattr(config, "mlp_only_layers", ()), getattr(config, "decoder_sparse_step", 1)
     return bool(getattr(config, "num_experts", 0)) and index not in dense_layers and (index + 1) % step == 0
