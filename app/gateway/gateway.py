@@ -344,8 +344,12 @@ class Gateway:
         if routing := self.view.routing(name):
             routes = filter(None, [*routing.routes.values(), routing.default])
             return any(self._can_see(model) for route in routes for model in route.models)
-        info = self.view.is_servable(name) and self.describe(name).info
-        return not info or info.takes_images is not False
+        if not self.view.is_servable(name):
+            return True
+        model = self.describe(name)
+        if isinstance(model.config, GeneratorConfig) and not model.config.images.max_per_request:
+            return False
+        return not model.info or model.info.takes_images is not False
 
     async def _with_image_files(self, name: str, chat: ChatPrompt) -> ChatPrompt:
         """Check and fetch the images of a chat for a local model. A remote one gets them as they came."""

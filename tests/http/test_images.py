@@ -12,7 +12,7 @@ from app.gateway.routing import RouteDecision, for_images
 from app.messages import ImageInput
 from app.messages.images import split_content
 from app.remote.bodies import translate
-from tests.http.conftest import READY
+from tests.http.conftest import MODELS, READY, make_gateway
 
 URL = "data:image/png;base64,aGk="
 IMAGE = ImageInput(URL)
@@ -102,6 +102,14 @@ def test_a_model_that_cannot_see_is_not_asked(client, chat, backend, model, mess
     reply = chat(model=model, messages=MESSAGES)
     assert (reply.status_code, message in reply.text) == (400, True)
     assert not any(hasattr(each, "prompt") for each in backend.requests)
+
+
+def test_a_router_skips_a_model_whose_config_allows_no_images(client, chat, backend):
+    blind = MODELS["chat"] | {"images": {"max_per_request": 0}}
+    models = MODELS | {"chat": blind, "judge": {"kind": "generator", "source": "org/base"}}
+    models["auto"] = MODELS["auto"] | {"default": "judge"}
+    client.app.state.gateway = make_gateway(backend, models=models)
+    assert chat(model="auto", messages=MESSAGES).json()["model"] == "judge"
 
 
 def test_too_many_images_are_refused(chat):
