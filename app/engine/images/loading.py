@@ -34,9 +34,10 @@ def _load_tower(
     from app.models.vision.tower import VisionTower  # its imports take seconds
 
     is_compiled = config.runtime == "auto" and pick_device(config).type == "cpu"
-    plain = {"runtime": "auto" if is_compiled else "torch", "quantization": None, "expert_cache_gb": None}
+    plain = {"quantization": None, "expert_cache_gb": None, "kv_cache_dtype": "auto"}
+    plain |= {"runtime": "auto" if is_compiled else "torch"}
     kernels = kernels_for(config.model_copy(update=plain), threads)
-    tower = VisionTower(model_config, tower_folder(folder), kernels, threads)
+    tower = VisionTower(model_config, tower_folder(folder), kernels)
     if checkpoint_fingerprint(folder) != fingerprint:
         raise LoadError(
             f"The files in {folder} have changed since its text model was loaded. Reload the model."

@@ -1,16 +1,15 @@
-"""Replacements for a vision tower's linear layers, attention and activations, which use every core."""
+"""Replacements for a vision tower's linear layers, attention and activations, which run on our kernels."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
-from app.kernels.interface import Kernels, Span
+from app.kernels.interface import GELU_TANH, AttentionSpec, Kernels, Span, TokenOverrides
 from app.models.interface import Projection
 from app.models.layers.batch import ForwardBatch
 from app.models.lora_weights import LoRAWeights
@@ -21,31 +20,20 @@ TOWER_ATTENTION = "roundhouse_tower"  # the `attn_implementation` that our atten
 class TowerContext:
     """The state of a tower's current run, which the tower's own code would not pass down to our layers."""
 
-    def __init__(self, kernels: Kernels, threads: int) -> None:
+    def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels
-        # Beside the compiled kernels torch has one thread, so we share its work among threads of our own.
-        self._threads = threads if kernels.name == "numba" else 1
-        self._helpers = ThreadPoolExecutor(max(1, self._threads - 1), "tower")
         self.start(None, lambda: None)
 
     def start(self, lora: LoRAWeights | None, between_layers: Callable[[], None]) -> None:
         self._lora, self.between_layers = lora, between_layers
         self._batches: dict[int, ForwardBatch] = {}
+        self.zeros = cache(lambda *shape: torch.zeros(shape))  # scratch space that the layers share
 
     def batch(self, rows: int) -> ForwardBatch:
         if rows not in self._batches:
-            self._batches[rows] = ForwardBatch(self.kernels, [Span(0, rows, [0], self._lora)], [])
+            blocks = range(-(-rows // self.kernels.block_size))
+            self._batches[rows] = ForwardBatch(self.kernels, [Span(0, rows, blocks, self._lora)], [])
         return self._batches[rows]
-
-    def in_parallel(self, work: Callable[[slice], object], size: int) -> None:
-        """Call `work` on each thread, with its share of `range(size)`."""
-        self.kernels.rest()
-        step = -(-size // self._threads)
-        own, *others = (slice(start, start + step) for start in range(0, size, step))
-        helpers = [self._helpers.submit(torch.inference_mode()(work), share) for share in others]
-        work(own)
-        for helper in helpers:
-            helper.result()
 
 
 class TowerLinear(nn.Module):
@@ -77,18 +65,18 @@ class PatchEmbedding(TowerLinear):
         return super().forward(x.movedim(1, first_feature).flatten(first_feature)).movedim(-1, 1)
 
 
-class ParallelActivation(nn.Module):
-    """An activation function whose rows are shared among the threads."""
+class TowerGELU(nn.Module):
+    """The tanh form of GELU, computed on the CPU kernels as a gated linear unit whose `up` is one."""
 
-    def __init__(self, context: TowerContext, function: nn.Module) -> None:
+    def __init__(self, context: TowerContext) -> None:
         super().__init__()
-        self._context, self._function = context, function
+        self._context = context
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = x.flatten(0, -2)
-        y = torch.empty_like(rows)
-        self._context.in_parallel(lambda share: y[share].copy_(self._function(rows[share])), len(rows))
-        return y.view(x.shape)
+        k, rows, width = self._context.kernels, x.flatten(0, -2), x.shape[-1]
+        gate_up = self._context.zeros(len(rows), 2 * width)
+        gate_up[:, :width] = rows
+        return k.to_torch(k.glu(k.from_torch(gate_up), GELU_TANH._replace(shift=1.0))).view(x.shape)
 
 
 def _tower_attention(
@@ -99,19 +87,24 @@ def _tower_attention(
     attention_mask: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """Map `[batch, heads, tokens, head_dim]` to `[batch, tokens, heads, head_dim]`. It is not causal."""
+    """Run a tile's attention on the CPU kernels. It is not causal, and a mask hides only padding.
+
+    The inputs are `[1, heads, tokens, head_dim]`, and the output is `[1, tokens, heads, head_dim]`.
+    """
     context: TowerContext = module.tower_context
-    if (group := query.shape[1] // key.shape[1]) > 1:
-        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
-    output = query.new_empty(query.transpose(1, 2).shape)
-
-    def attend(heads: slice) -> None:
-        inputs = query[:, heads], key[:, heads], value[:, heads]
-        attended = F.scaled_dot_product_attention(*inputs, attention_mask, scale=options.get("scaling"))
-        output[:, :, heads] = attended.transpose(1, 2)
-
-    context.in_parallel(attend, query.shape[1])
-    return output, None
+    [query], [key], [value] = (each.transpose(1, 2) for each in (query, key, value))
+    k, (tokens, heads, head_dim) = context.kernels, query.shape
+    last_keys = torch.full([tokens], tokens - 1)
+    if attention_mask is not None:  # the order of the keys is free, so the hidden ones go last
+        mask = attention_mask[0, 0, 0]
+        is_hidden = ~mask if mask.dtype == torch.bool else mask < 0
+        order = is_hidden.argsort(stable=True)
+        key, value, last_keys = key[order], value[order], last_keys - is_hidden.sum()
+    spec = AttentionSpec(heads, key.shape[1], head_dim, scale=options.get("scaling"))
+    kv_cache = k.allocate_kv_cache(spec, -(-tokens // k.block_size))
+    qkv = k.from_torch(torch.cat([query, key, value], dim=1).flatten(1))
+    output = context.batch(tokens).attention(qkv, kv_cache, overrides=TokenOverrides(last_keys=last_keys))
+    return k.to_torch(output).view(1, tokens, heads, head_dim), None
 
 
 AttentionInterface.register(TOWER_ATTENTION, _tower_attention)

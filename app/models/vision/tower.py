@@ -17,9 +17,9 @@ from app.models.lora_weights import LoRAWeights
 from app.models.tensors import FOR_VISION, TO_VISION_TOWER, CheckpointTensors
 from app.models.vision.layers import (
     TOWER_ATTENTION,
-    ParallelActivation,
     PatchEmbedding,
     TowerContext,
+    TowerGELU,
     TowerLinear,
 )
 from app.models.vision.processor import Tile
@@ -29,13 +29,13 @@ from app.quantization.formats import StoredMatrix, dense
 class _ImageFeatures(nn.Module):
     """A multimodal model without its text model. Its modules have the names that adapters know them by."""
 
-    def __init__(self, config: Any, dtype: torch.dtype) -> None:
+    def __init__(self, config: Any, dtype: torch.dtype, attention: str) -> None:
         super().__init__()
         with init_empty_weights():
             self.model: Any = AutoModel.from_config(
                 copy.deepcopy(config),
                 dtype=dtype,
-                attn_implementation=TOWER_ATTENTION,
+                attn_implementation=attention,
                 trust_remote_code=False,
             )
         for name in [name for name, _ in self.model.named_children() if not FOR_VISION.match(f"{name}.")]:
@@ -54,10 +54,13 @@ class _ImageFeatures(nn.Module):
 class VisionTower:
     """Computes the embeddings of an image's tokens. One thread at a time may use it."""
 
-    def __init__(self, config: Any, folder: Path, kernels: Kernels, threads: int) -> None:
+    def __init__(self, config: Any, folder: Path, kernels: Kernels) -> None:
         self.kernels = kernels
-        self._context = TowerContext(kernels, threads)
-        self._model = _ImageFeatures(config, kernels.activation_dtype).eval()
+        self._context = TowerContext(kernels)
+        # Beside the CPU kernels torch has one thread, so they take over all of its heavy work.
+        self._is_compiled = kernels.name == "numba"
+        attention = TOWER_ATTENTION if self._is_compiled else "sdpa"
+        self._model = _ImageFeatures(config, kernels.activation_dtype, attention).eval()
         tensors = CheckpointTensors(folder, LoadOptions())
         tensors.rename(TO_VISION_TOWER)
         tensors.keep_only(FOR_VISION)
@@ -100,8 +103,8 @@ class VisionTower:
                     if isinstance(module, nn.Linear)
                     else PatchEmbedding(self._context, projection, module.kernel_size),
                 )
-            elif type(module) in (activations.GELUActivation, activations.GELUTanh):
-                self._model.set_submodule(name, ParallelActivation(self._context, module))
+            elif type(module) is activations.GELUTanh and self._is_compiled:
+                self._model.set_submodule(name, TowerGELU(self._context))
             else:
                 module.tower_context = self._context  # for its attention, if it has one
         return projections
