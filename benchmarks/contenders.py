@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from benchmarks import servers
-from benchmarks.inputs import ENCODER, GRANITE_MOE, random_adapters
+from benchmarks.inputs import ENCODER, GRANITE_MOE, VISION, random_adapters
 from benchmarks.llama_cpp import LlamaCpp
 from tests.load import Body
 from tests.servers import free_port
@@ -94,6 +94,8 @@ class LlamaServer(Contender):
         command = [self.server, "--host", "127.0.0.1", "--port", port, "--model", model]
         command += ["--threads", servers.CORES, "--cache-ram", 0, *self.best_options(setup)]
         command += ["--parallel", setup.slots, "--ctx-size", setup.slots * setup.context]
+        if setup.model == VISION:
+            command += ["--mmproj", self.llama_cpp.mmproj(setup.model)]
         for folder in (random_adapters(setup.model, setup.adapters) if setup.adapters else {}).values():
             command += ["--lora", self.llama_cpp.adapter(setup.model, folder)]
 
@@ -116,7 +118,7 @@ class IkLlamaServer(LlamaServer):
     name = "ik_llama.cpp"
 
     def can_serve(self, setup: Setup) -> bool:
-        return not setup.adapters and setup.model != ENCODER
+        return not setup.adapters and setup.model not in (ENCODER, VISION)
 
     def best_options(self, setup: Setup) -> list[str]:
         return ["--run-time-repack"] if setup.is_short else []

@@ -17,6 +17,7 @@ LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGEST = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 GRANITE = "ibm-granite/granite-4.0-350m"
 GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 RANK = 16
 Shape = tuple[int, int]

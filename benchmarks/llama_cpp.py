@@ -5,6 +5,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from app.sources import cache_folder, fetch
 
 
@@ -23,6 +25,12 @@ class LlamaCpp:
             _run(quantize, self.model(name, "f16"), draft, kind)
             draft.rename(path)
         return path
+
+    def mmproj(self, name: str) -> Path:
+        """Return a model's vision tower in 16 bits, of the type that llama.cpp runs faster on this CPU."""
+        kind = "bf16" if torch.cpu.get_capabilities().get("avx512_bf16") else "f16"
+        path = _path(f"mmproj-{Path(name).name}", kind)
+        return self._convert("convert_hf_to_gguf.py", path, kind, fetch(name), "--mmproj")
 
     def adapter(self, base: str, folder: Path) -> Path:
         path = _path(f"{base}-{folder.name}", "f16")

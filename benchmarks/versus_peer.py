@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from itertools import product
 
 from benchmarks.contenders import Contender, Endpoint, Setup
-from benchmarks.inputs import ENCODER, GRANITE_MOE, LARGE, LARGEST, SMALL, Words
+from benchmarks.image_workloads import BANNER, PHOTO, Interrupt, Look
+from benchmarks.inputs import ENCODER, GRANITE_MOE, LARGE, LARGEST, SMALL, VISION, Words
 from benchmarks.workloads import Embed, Figures, Generate
 from tests.load import Client
 
@@ -15,7 +16,7 @@ from tests.load import Client
 class Row:
     title: str
     setup: Setup
-    workload: Generate | Embed
+    workload: Generate | Look | Interrupt | Embed
 
 
 def _row(title: str, model: str, gguf: str | None, workload: Generate) -> Row:
@@ -37,6 +38,7 @@ _SAMPLING = {
     "logprobs": 5,
 }
 _STRINGS = {"type": "array", "items": {"type": "string", "maxLength": 12}, "minItems": 64}
+_SEEING = Setup(VISION, slots=8, context=1024, needs_api=True)
 ROWS = [
     _row("Headline: 1.7B Q4_K_M, 16 clients", LARGEST, "q4_k_m", Generate(16, 16)),
     _row("Headline: 1.7B Q4_K_M, 16 clients over 8 adapters", LARGEST, "q4_k_m", Generate(16, 16, 8)),
@@ -56,6 +58,9 @@ ROWS = [
     _row("135M, 16 clients that sample", SMALL, None, Generate(16, 16, 0, 16, _SAMPLING)),
     _row("135M, 16 clients with a schema", SMALL, None, Generate(16, 16, 0, 16, {"json_schema": _STRINGS})),
     _row("135M, 8 choices", SMALL, None, Generate(1, 2, fields={"n": 8, "temperature": 1})),
+    Row("Images: 1 client", _SEEING, Look(1, PHOTO)),
+    Row("Images: 8 clients", _SEEING, Look(8, BANNER)),
+    Row("Images: beside a stream", _SEEING, Interrupt()),
     Row("Embedding, 4 clients of 32 texts", Setup(ENCODER, slots=8), Embed(4, 8, 32)),
     Row("Embedding, 32 clients of 1 text", Setup(ENCODER, slots=8), Embed(32, 256, 1)),
     Row("Embedding in int8, 4 clients of 32 texts", Setup(ENCODER, int8=True, slots=8), Embed(4, 8, 32)),

@@ -33,6 +33,7 @@ class Stream:
     arrivals: list[float] = field(default_factory=list)
     text: str = ""
     tokens: int = 0
+    prompt_tokens: int = 0
     fingerprint: str = ""
 
     @property
@@ -57,15 +58,16 @@ class Outcome:
         return self.ended - self.sent
 
 
-def completion(prompt: list[int] | str, tokens: int, **fields: Any) -> Body:
-    """Return a request for exactly `tokens` tokens, greedy and streamed."""
+def completion(prompt: list[int] | str | list[Body], tokens: int, **fields: Any) -> Body:
+    """Return a request for exactly `tokens` tokens, greedy and streamed. The prompt may be a chat."""
     options = {
         "temperature": 0,
         "ignore_eos": True,
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    return {"prompt": prompt, "max_tokens": tokens} | options | fields
+    key = "messages" if prompt and isinstance(prompt[0], dict) else "prompt"
+    return {key: prompt, "max_tokens": tokens} | options | fields
 
 
 def call(
@@ -121,6 +123,7 @@ class Client(AbstractAsyncContextManager["Client"]):
                         on_chunk(stream)
                     if chunk.get("usage"):
                         stream.tokens = chunk["usage"]["completion_tokens"]
+                        stream.prompt_tokens = chunk["usage"]["prompt_tokens"]
         if body.get("ignore_eos") and stream.tokens != body["max_tokens"]:
             raise RequestFailed(f"Asked for {body['max_tokens']} tokens and got {stream.tokens}.")
         return stream
