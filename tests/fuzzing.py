@@ -12,6 +12,7 @@ from hypothesis import strategies
 KINDS = {
     "/v1/embeddings": "embedder",
     "/embed": "embedder",
+    "/embed_sparse": "embedder",
     "/v2/embed": "embedder",
     "/similarity": "embedder",
     "/classify": "router",
@@ -123,7 +124,7 @@ def _bodies(operation, mode, names, examples, seed):
 
 def _reconciled(path, body):
     """`body` less most of the quarrels between its fields, which a JSON Schema cannot rule out."""
-    body = json.loads(json.dumps(body), parse_float=_whole_if_possible)
+    body = json.loads(json.dumps(body), parse_float=_whole_if_possible, object_hook=_as_text_if_image)
     dropped = set([name for name in CONSTRAINTS if body.get(name)][1:])
     if body.get("messages"):
         dropped |= {"prompt", "add_special_tokens"}
@@ -155,6 +156,11 @@ def _reconciled(path, body):
 def _whole_if_possible(number):
     """To JSON Schema 3.0 is an integer; to the server it is not."""
     return int(float(number)) if float(number).is_integer() else float(number)
+
+
+def _as_text_if_image(part):
+    """A random string is no image's URL, and these models cannot see."""
+    return {"type": "text", "text": "An image"} if part.get("type") == "image_url" else part
 
 
 def _renamed(choice, name):
