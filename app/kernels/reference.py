@@ -117,7 +117,7 @@ def _attention(
     if cache.cos_sin is not None:
         cos_sin = cache.cos_sin[metadata.positions] if overrides.cos_sin is None else overrides.cos_sin
         cos_sin = cos_sin[:, None].to(qkv)
-        q, k = _apply_rope(q, cos_sin), _apply_rope(k, cos_sin)
+        q, k = apply_rope(q, cos_sin), apply_rope(k, cos_sin)
 
     last_keys = metadata.positions if overrides.last_keys is None else overrides.last_keys
     outputs, row = [], 0
@@ -170,7 +170,7 @@ def _sequence_attention(
     return (weights.to(v.dtype) @ v[:, None]).flatten(0, 1)
 
 
-def _apply_rope(x: Tensor, cos_sin: Tensor) -> Tensor:
+def apply_rope(x: Tensor, cos_sin: Tensor) -> Tensor:
     cos, sin = cos_sin.chunk(2, dim=-1)
     low, high, unrotated = x.tensor_split([cos.shape[-1], cos_sin.shape[-1]], dim=-1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin, unrotated], dim=-1)

@@ -29,6 +29,9 @@ class WeightFormat(NamedTuple):
     block_size: int = 0
     codebook: tuple[float, ...] = ()  # the levels of 4-bit codes
     float_dtype: Literal["float8_e4m3fn"] | None = None  # if the codes are floats
+    # Each group was multiplied by a Hadamard matrix before it was rounded, and the kernels do the same to its
+    # inputs. That spreads an outlier over its group, which can then share one scale.
+    rotated: bool = False
 
     @property
     def group_fields(self) -> dict[str, torch.dtype]:
@@ -86,7 +89,7 @@ class QuantizedTensor:
         groups *= self._group_values("scales")
         if form.shift == "offsets":
             groups += self._group_values("offsets")
-        weights = levels[:, : self.in_features]
+        weights = (rotate(levels, form.group_size) if form.rotated else levels)[:, : self.in_features]
         return weights if self.order is None else weights[:, self.order.argsort()]
 
     def _group_values(self, name: str) -> Tensor:
@@ -123,6 +126,14 @@ class StoredMatrix(NamedTuple):
 
     read: Callable[[], Matrix]
     cache_key: tuple[str, str] | None = None  # the model's fingerprint and the matrix's name
+
+
+def rotate(rows: Tensor, group_size: int) -> Tensor:
+    """Multiply each group of each row by Sylvester's Hadamard matrix. Its square is `group_size`."""
+    matrix, step = rows.new_ones(1, 1), rows.new_tensor([[1, 1], [1, -1]])
+    while len(matrix) < group_size:
+        matrix = torch.kron(step, matrix)
+    return (rows.reshape(-1, group_size) @ matrix).view(rows.shape)
 
 
 def dense(matrix: Matrix) -> Tensor:

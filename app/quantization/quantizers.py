@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from app.quantization.formats import Matrix, QuantizedTensor, WeightFormat, fuse
+from app.quantization.formats import Matrix, QuantizedTensor, WeightFormat, fuse, rotate
 
 Quantizer = Callable[[Tensor], Matrix]
 
 INT8 = WeightFormat(8, 64, zero=128, scale_dtype="float32")
+ROTATED_INT8 = INT8._replace(rotated=True)  # for encoders, whose activations have larger outliers
 # Its rounding error is about a quarter of bfloat16's, and a CPU multiplies integers twice as fast as floats.
 INT12 = WeightFormat(12, 64, zero=2048, scale_dtype="float32")
 _CHUNK_VALUES = 2**20  # a float32 copy of a whole matrix could take gigabytes
@@ -22,6 +23,8 @@ def quantizer_for(quantization: str, name: str, in_features: int, num_layers: in
     """Return the quantizer of one matrix. The name of a tied embedding is that of the LM head."""
     if quantization == "int8":
         return partial(round_to_nearest, form=INT8)
+    if quantization == "rotated int8":
+        return partial(round_to_nearest, form=ROTATED_INT8)
     return partial(_in_chunks, partial(_fit, bits=_int4_bits(name, in_features, num_layers)))
 
 
@@ -30,6 +33,8 @@ def round_to_nearest(weight: Tensor, form: WeightFormat) -> Matrix:
 
     def round_rows(rows: Tensor) -> QuantizedTensor:
         groups = _groups(rows, form.group_size).to(torch.float32, copy=True)
+        if form.rotated:
+            groups = rotate(groups, form.group_size) / form.group_size
         scales = groups.abs().amax(dim=2) / (form.zero - 1)
         codes = groups.div_(scales.clamp(min=1e-30)[..., None]).round_().add_(form.zero)
         return QuantizedTensor(form, codes.to(form.code_dtype).flatten(1), {"scales": scales}, rows.shape[1])

@@ -1,7 +1,7 @@
 """One weight format of each shape that the kernels tell apart."""
 
 from app.quantization.formats import E2M1, WeightFormat
-from app.quantization.quantizers import INT8, INT12
+from app.quantization.quantizers import INT8, INT12, ROTATED_INT8
 
 UNEVEN_LEVELS = tuple((step / 7.5) ** 3 / 2 + step / 15 for step in (code - 7.5 for code in range(16)))
 FORMATS = {
@@ -14,6 +14,7 @@ FORMATS = {
     "Q5_1": WeightFormat(5, 32, shift="offsets"),
     "AWQ": WeightFormat(4, 128, scale_dtype="bfloat16", shift="zero_points"),
     "int8": INT8,
+    "rotated int8": ROTATED_INT8,
     "NF4": WeightFormat(4, 64, scale_dtype="float32", codebook=UNEVEN_LEVELS),
     "MXFP4": WeightFormat(4, 32, scale_dtype="bfloat16", codebook=E2M1),
     "FP8": WeightFormat(8, 128, scale_dtype="float32", float_dtype="float8_e4m3fn"),

@@ -27,6 +27,7 @@ from app.kernels.cpu.jit import (
     use_widest_vectors,
 )
 from app.kernels.cpu.panels import matmul, panel_bytes
+from app.kernels.cpu.softmax import LOWEST, online_softmax
 from app.kernels.cpu.thread_pool import parallel
 from app.kernels.cpu.tiles import LAYOUTS, PANEL, PanelLayout
 
@@ -43,7 +44,6 @@ POSITION, TABLE_START, REMAINING, ROPE_ROW, LAST_KEY = range(5)
 
 _QUERY_TILE = 48  # rows of scores in a task
 _KEY_TILE = 256  # keys scored at a time. The online softmax spans these tiles, so scratch space is fixed.
-_LOWEST, _MASKED = np.float32(-1e37), np.float32(-2e37)  # a masked score gets no weight even beside _LOWEST
 
 # Spare columns keep the rows out of each other's cache sets.
 _scores = stack_array(_QUERY_TILE * (_KEY_TILE + 16))
@@ -51,7 +51,7 @@ _stats = stack_array(2 * _QUERY_TILE)
 
 
 @subroutine
-def _apply_rope(x: Floats, cos_sin: Floats, position: int, scale: float, out: Floats) -> None:
+def apply_rope(x: Floats, cos_sin: Floats, position: int, scale: float, out: Floats) -> None:
     half, factor = cos_sin.shape[1] // 2, np.float32(scale)
     unrotated, out_unrotated = x[2 * half :], out[2 * half :]
     for i in range(len(unrotated)):
@@ -133,12 +133,12 @@ def _rope_and_store(
         query = qkv[row, head * group + index]
         if len(qk_norm):
             rms_norm_in_place(query, qk_norm[0], eps)
-        _apply_rope(query, cos_sin, rope_row, scale, queries[head, row, index])
+        apply_rope(query, cos_sin, rope_row, scale, queries[head, row, index])
 
     key, value = qkv[row, kv_heads * group + head], qkv[row, kv_heads * (group + 1) + head]
     if len(qk_norm):
         rms_norm_in_place(key, qk_norm[1], eps)
-    _apply_rope(key, cos_sin, rope_row, 1.0, key)
+    apply_rope(key, cos_sin, rope_row, 1.0, key)
     block, slot = block_tables[token_info[row, TABLE_START] + position // PANEL], position % PANEL
     if layout == _INT8:
         row_at(_scales_address(keys, block, head), PANEL)[0, slot] = _to_int8(key)
@@ -146,15 +146,6 @@ def _rope_and_store(
     for i in range(dim):
         _store(keys, block, head, layout, i * PANEL + slot, key[i])
         _store(values, block, head, layout, (i // PANEL * PANEL + slot) * PANEL + i % PANEL, value[i])
-
-
-def _maximum(x: Floats, best: np.float32) -> np.float32:
-    for i in range(len(x)):
-        best = x[i] if x[i] > best else best
-    return best
-
-
-maximum = subroutine(_maximum, fastmath=True)  # this may skip a NaN, but `exp` then propagates it
 
 
 @subroutine
@@ -165,27 +156,6 @@ def _softcap(scores: Floats, softcap: np.float32) -> None:
     for i in range(len(scores)):
         exp_2x = exp(scores[i] * slope)
         scores[i] = softcap * ((exp_2x - one) / (exp_2x + one))
-
-
-@subroutine
-def _online_softmax(scores: Floats, first: int, end: int, stats: Floats, output: Floats) -> None:
-    """Turn whole blocks of one query's scores into weights, masking all outside `first:end`.
-
-    `stats` holds the query's running maximum and sum of weights. `output` is rescaled to the new maximum.
-    """
-    use_widest_vectors()
-    scores[:first].fill(_MASKED)
-    scores[end:].fill(_MASKED)
-    visible = scores[: (end + PANEL - 1) // PANEL * PANEL]  # the same in any batch, and so is its sum
-    new_max, total = maximum(visible, stats[0]), np.float32(0)
-    for i in range(len(visible)):
-        visible[i] = exp(visible[i] - new_max)
-        total += visible[i]
-    scores[len(visible) :].fill(0)
-    rescale = exp(stats[0] - new_max)
-    stats[0], stats[1] = new_max, stats[1] * rescale + total
-    for i in range(len(output)):
-        output[i] *= rescale
 
 
 @parallel
@@ -216,7 +186,7 @@ def _attend_tile(
     scores = _scores(len(q), _KEY_TILE + 16)
     stats = _stats(len(q), 2)
     for row in range(len(q)):
-        stats[row, 0], stats[row, 1] = _LOWEST, 0
+        stats[row, 0], stats[row, 1] = LOWEST, 0
         if len(sinks):
             stats[row, 0], stats[row, 1] = sinks[head * group + (low + row) % group], 1
         output[row].fill(0)
@@ -240,7 +210,7 @@ def _attend_tile(
             padded = scores[row, : len(blocks) * PANEL]
             if softcap:
                 _softcap(padded, np.float32(softcap))
-            _online_softmax(padded, max(0, begin), max(0, end), stats[row], output[row])
+            online_softmax(padded, max(0, begin), max(0, end), 1.0, stats[row], output[row])
         for i in range(first, len(blocks)):
             # Slots past the sequence's end hold stale values, which may be NaN: never read them.
             weights = scores[:, i * PANEL : min(count, (i + 1) * PANEL)]

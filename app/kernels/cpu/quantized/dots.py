@@ -183,7 +183,8 @@ class VnniDot(IntegerDot):
 
     def __init__(self, layout: PackedLayout, cpu: Cpu) -> None:
         super().__init__(layout, cpu)
-        self.step = min(self.step, _BYTE_STEP)
+        if not self.format.rotated:
+            self.step = min(self.step, _BYTE_STEP)
 
     def accumulate(self, b: VectorBuilder, sums: ir.Value, weights: ir.Value, x: ir.Value) -> ir.Value:
         return b.apply("dot_bytes", b.ints, sums, b.bitcast(weights, b.bytes), b.bitcast(x, b.bytes))

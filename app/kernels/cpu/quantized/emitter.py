@@ -54,11 +54,21 @@ def _prepare(b: VectorBuilder, dot: Dot, x: ir.Value, records: ir.Value, blocks:
             group_sum = cgutils.alloca_once_value(b, F32(0))
             for step in b.indices(steps):
                 index = b.advance(step, b.advance(group, block.index, groups), steps)
-                record = dot.prepare(b, read(index, dot.step), largest)
+                values = read(index, dot.step)
+                record = dot.prepare(b, _rotate(b, values) if dot.format.rotated else values, largest)
                 b.store(b.fadd(b.load(group_sum), record.sum), group_sum)
                 fields = record._replace(sum=b.load(group_sum))
                 for offset, value in zip((SCALE, MULTIPLE, SUM, START, VALUES), fields, strict=True):
                     b.write(value, b.advance(records, index, dot.record_bytes), offset)
+
+
+def _rotate(b: VectorBuilder, group: ir.Value) -> ir.Value:
+    """Apply the fast Walsh-Hadamard transform to a vector."""
+    lanes = range(group.type.count)
+    for bit in (1 << power for power in range(len(lanes).bit_length() - 1)):
+        signs = group.type([-1.0 if lane & bit else 1.0 for lane in lanes])
+        group = b.fma(group, signs, b.pick(group, [lane ^ bit for lane in lanes]))
+    return group
 
 
 def _multiply(b: VectorBuilder, dot: Dot, *arguments: ir.Value) -> None:

@@ -7,6 +7,7 @@ from functools import cache
 from typing import NamedTuple, Self
 
 import numpy as np
+import torch
 from llvmlite import binding
 from numpy.typing import NDArray
 
@@ -19,7 +20,7 @@ from app.kernels.cpu.quantized.dots import Dot, FloatDot, VnniDot, fastest_dot
 from app.kernels.cpu.quantized.layout import PackedLayout
 from app.kernels.cpu.quantized.simd import HOST, Cpu
 from app.kernels.cpu.thread_pool import ThreadPool, parallel
-from app.quantization.formats import QuantizedTensor, WeightFormat
+from app.quantization.formats import QuantizedTensor, WeightFormat, rotate
 
 # A weight's plan is an array of integers, which is the cheapest argument to pass to Numba.
 PLAN_SIZE = 12
@@ -117,6 +118,8 @@ class QuantizedPanels:
         """Dequantise some rows of the weight, so that a tied embedding needs no copy of its own."""
         rows = np.empty((len(outputs), self.plan[INPUTS]), np.float32)
         _unpack_rows(self.plan, outputs, rows)
+        if self.format.rotated:
+            rows = rotate(torch.from_numpy(rows), self.format.group_size).numpy()
         if self.order is not None:
             return rows.take(self.order.argsort(), axis=1)
         return np.ascontiguousarray(rows[:, : self.in_features])
