@@ -5,7 +5,7 @@ import statistics
 import time
 
 from app.config import RouterConfig
-from app.encoders.router.classifier import Classifier
+from app.encoders.classifier import Classifier
 from app.messages import ClassifyRequest, Target
 from app.sources import fetch
 from benchmarks.servers import CORES

@@ -36,6 +36,8 @@ def test_an_adapter_is_served_by_its_bases_deployment():
         ({"chat": CHAT, "auto": ROUTER | {"default": "chta"}}, "which is no model (did you mean 'chat'?)"),
         ({"embed": EMBED, "auto": ROUTER | {"default": "embed"}}, "'embed', which cannot generate text"),
         ({"chat": CHAT, "auto": ROUTER | {"routes": {"x": "sql"}}}, "'routes' needs a 'default'"),
+        ({"auto": {"kind": "router"}}, "a router needs a 'source', or the name of a 'classifier'"),
+        ({"embed": EMBED, "auto": {"kind": "router", "classifier": "embed"}}, "which does not classify"),
         ({"a": ROUTER | {"default": "b"}, "b": ROUTER | {"default": "a"}}, "routers form a cycle: a → b → a"),
     ],
 )
@@ -43,3 +45,11 @@ def test_a_mistake_is_named_with_its_path(models, message):
     with pytest.raises(ConfigError) as caught:
         parse_config({"models": models})
     assert message in caught.value.message
+
+
+def test_an_alias_mixes_vector_spaces_only_if_it_is_told_to():
+    models = {"old": EMBED, "rounded": EMBED | {"quantization": "int8"}, "new": EMBED | {"source": "org/new"}}
+    aliases = {"same": {"old": 1, "rounded": 1}, "idle": {"old": 1, "new": 0}, "mixed": {"old": 9, "new": 1}}
+    with pytest.raises(ConfigError, match="'mixed' would split its requests"):
+        parse_config({"models": models, "aliases": aliases})
+    assert parse_config({"models": models, "aliases": aliases, "mixed_vector_aliases": ["mixed"]}).aliases

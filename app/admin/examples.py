@@ -13,6 +13,7 @@ class Slot(Enum):
     GENERATOR = "local generator"
     BASE_MODEL = "generator to add an adapter to"
     EMBEDDER = "embedder"
+    SPARSE_EMBEDDER = "embedder with sparse vectors"
     RERANKER = "reranker"
     ROUTER = "router"
     ROUTER_FEATURES = "features of a router"
@@ -54,13 +55,16 @@ class ExampleValues(AdminService):
                 bool(state.info and state.info.features),
             )
 
-        kinds = {name: models[name].kind for name in sorted(models, key=drawbacks)}
+        kinds = {
+            name: models[name].kind for name in sorted(models, key=drawbacks) if not view.is_sparse(name)
+        }
         adapters = {name: view.catalog.adapters[name] for name in visible if name in view.catalog.adapters}
-        kinds |= dict.fromkeys(adapters, "generator")
+        kinds |= {name: "generator" for name, each in adapters.items() if each.base in view.config.generators}
         values: dict[Slot, Any] = {}
         for slot, fitting in _KINDS.items():
             values[slot] = next((name for name, kind in kinds.items() if kind in fitting), None)
         values |= {Slot.ANY_MODEL: next(iter(visible), None), Slot.LAST_MODEL: next(reversed(models), None)}
+        values[Slot.SPARSE_EMBEDDER] = next(filter(view.is_sparse, models), None)
         values[Slot.BASE_MODEL] = view.first_of_kind("generator")
         if adapters:
             name, adapter = next(iter(adapters.items()))

@@ -30,10 +30,15 @@ class Rollout(Versions):
         self, name: str, base_model: str | None, ignore_base_mismatch: bool, settings: dict[str, Any]
     ) -> AdapterEntry:
         """Return the entry of an adapter's next version, without files. What is not given stays as it is."""
-        catalog, generators = self._view.catalog, list(self._view.config.generators)
-        base = base_model or catalog.base_of(name) or (generators[0] if len(generators) == 1 else "")
-        if base not in generators:
-            raise InvalidRequest(f"'base_model' must be one of the generators: {generators}.", "base_model")
+        catalog, config = self._view.catalog, self._view.config
+        usual = list(config.generators or config.adapter_hosts)
+        base = base_model or catalog.base_of(name) or (usual[0] if len(usual) == 1 else "")
+        if base not in config.adapter_hosts:
+            raise InvalidRequest(f"'base_model' must be one of: {list(config.adapter_hosts)}.", "base_model")
+        if settings.get("system_prompt") and base not in config.generators:
+            raise InvalidRequest(
+                f"'{base}' is no generator, so it takes no 'system_prompt'.", "system_prompt"
+            )
         current = catalog.adapter(name)
         kept = {key: getattr(current, key, None) for key in ("system_prompt", "max_concurrent_requests")}
         return AdapterEntry(base, "", "route", ignore_base_mismatch=ignore_base_mismatch, **(kept | settings))
@@ -71,6 +76,8 @@ class Rollout(Versions):
         return self._changed(reply, note, self._still_served(name, replaced))
 
     async def push_router(self, name: str, upload: str, parts: list[str], promote: bool) -> Reply:
+        if classifier := self._view.config.routers[name].classifier:
+            raise InvalidRequest(f"'{name}' asks '{classifier}', so push a version of that instead.", "name")
         async with self._stored("router", upload, parts) as (version, folder):
             info = await self._gateway.trial_load(name, TrialLoadRequest(Target(name), folder))
             version = replace(version, fingerprint=info.fingerprint, labels=info.labels)
@@ -89,7 +96,14 @@ class Rollout(Versions):
     async def _try_adapter(self, name: str, adapter: AdapterEntry) -> None:
         """Have a replica load an adapter that is not in the catalog yet."""
         assert adapter.files
-        await self._gateway.trial_load(adapter.base, LoadAdapterRequest(Target(name, adapter=adapter.files)))
+        routers = [
+            router for router, config in self._view.config.routers.items() if config.classifier == name
+        ]
+        labels = tuple(
+            label for routing in map(self._view.routing, routers) if routing for label in routing.routes
+        )
+        request = LoadAdapterRequest(Target(name, adapter=adapter.files), labels)
+        await self._gateway.trial_load(adapter.base, request)
 
     async def _add(self, change: AddVersion) -> int:
         """Add a version to the catalog, and return its number."""

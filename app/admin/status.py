@@ -49,13 +49,13 @@ class Status(AdminService):
         model = self._gateway.describe(name)
         return {
             "parent": None if model.owner == name else model.owner,
-            "kind": model.config.kind,
+            "kind": model.kind,
             "max_model_len": model.info and model.info.max_length,
             "fingerprint": model.fingerprint,
         }
 
     def describe(self) -> Reply:
-        """Describe the server, with the models that the caller may use and its adapters' generators."""
+        """Describe the server, with the models that the caller may use and its adapters' base models."""
         view, catalog = self._view, self._view.catalog
         caller, names = current_request().caller, view.names
         owners = {view.owner_of(name) for name in names if name not in catalog.aliases}
@@ -82,7 +82,7 @@ class Status(AdminService):
         }
         return {
             "kind": config.kind,
-            "source": (spec and spec.pushed_folder) or config.source,
+            "source": (spec and spec.pushed_folder) or config.source or getattr(config, "classifier", None),
             "origin": "live" if name in view.catalog.live_models else "config",
             "pending": "loading" if state.is_changing else None,
             "state": state.phase,
@@ -94,7 +94,10 @@ class Status(AdminService):
             "missing_layers": self._gateway.queues[name].missing_layers,
             **info,
             "adapters": {key: view.fingerprint(key) for key in adapters},
-            "adapter_states": {key: _describe_adapter(adapter, state) for key, adapter in adapters.items()},
+            "adapter_states": {
+                key: _describe_adapter(adapter, state) | {"kind": view.catalog.role(key)}
+                for key, adapter in adapters.items()
+            },
             "adapters_without_current": [
                 key
                 for key, history in view.catalog.histories.items()

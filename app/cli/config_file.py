@@ -17,7 +17,7 @@ from app.config import (
     Config,
     CustomModuleConfig,
     GeneratorConfig,
-    ModelConfig,
+    LocalConfig,
     RouterConfig,
     nearest,
     parse_config,
@@ -151,7 +151,7 @@ def _file_problems(app: ServeApplicationSchema, config: Config) -> Iterator[str]
     known = {*config.owners, *config.aliases}
     for referrer, target in config.references:
         if target not in known and not any(
-            _is_in_adapter_dir(target, model) for model in config.generators.values()
+            _is_in_adapter_dir(target, model) for model in config.adapter_hosts.values()
         ):
             yield f"args: '{referrer}' routes to '{target}', which is no model and in no `adapter_dir`"
     for name, model in config.models.items():
@@ -161,7 +161,7 @@ def _file_problems(app: ServeApplicationSchema, config: Config) -> Iterator[str]
             try:
                 if sources.is_local(source):
                     check_not_trainer_output(folder := sources.local_path(source))
-                    if not key.startswith("adapters.") and _needs_whole_model(model):
+                    if not key.startswith("adapters.") and model.kind == "generator":
                         check_not_adapter(folder, model.kind)
             except LoadError as error:
                 yield f"args.models.{name}.{key}: {error.message}"
@@ -171,7 +171,7 @@ def _file_problems(app: ServeApplicationSchema, config: Config) -> Iterator[str]
             and not Path(model.checkpoint).expanduser().is_file()
         ):
             yield f"args.models.{name}.checkpoint: There is no file {Path(model.checkpoint).absolute()}."
-        if isinstance(model, GeneratorConfig):
+        if isinstance(model, LocalConfig):
             yield from (f"args.models.{name}.{line}" for line in _folder_problems(model))
         if isinstance(model, RouterConfig) and model.examples:
             yield from (
@@ -179,19 +179,12 @@ def _file_problems(app: ServeApplicationSchema, config: Config) -> Iterator[str]
             )
 
 
-def _needs_whole_model(model: ModelConfig) -> bool:
-    """Whether its `source` cannot be an adapter. sentence-transformers loads one for an embedding model."""
-    if isinstance(model, RouterConfig):
-        return not (model.examples or model.factory)
-    return model.kind != "embedder"
-
-
-def _folder_problems(model: GeneratorConfig) -> Iterator[str]:
+def _folder_problems(model: LocalConfig) -> Iterator[str]:
     roots = {f"adapter_roots.{index}": root for index, root in enumerate(model.adapter_roots)}
     for key, folder in {"adapter_dir": model.adapter_dir, **roots}.items():
         if folder and not Path(folder).expanduser().is_dir():
             yield f"{key}: There is no folder {Path(folder).absolute()}."
-    for name, steering in model.steering.items():
+    for name, steering in model.steering.items() if isinstance(model, GeneratorConfig) else ():
         try:
             if not sources.is_hub_file(steering.source):
                 sources.fetch_file(steering.source)
@@ -199,10 +192,10 @@ def _folder_problems(model: GeneratorConfig) -> Iterator[str]:
             yield f"steering.{name}: {error.message}"
     for name in [] if isinstance(model.preload, bool) else model.preload:
         if name not in model.adapters and not _is_in_adapter_dir(name, model):
-            yield f"preload: the generator has no adapter '{name}'"
+            yield f"preload: the model has no adapter '{name}'"
 
 
-def _is_in_adapter_dir(name: str, model: GeneratorConfig) -> bool:
+def _is_in_adapter_dir(name: str, model: LocalConfig) -> bool:
     return bool(model.adapter_dir and Path(model.adapter_dir, name).expanduser().is_dir())
 
 

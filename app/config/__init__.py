@@ -1,6 +1,15 @@
 """The typed config: what goes under `args` in a Serve config file."""
 
-from app.config.application import Config, ModelConfig, ResponseStoreConfig, Weights, parse_config
+from app.config.adapters import AdapterConfig, AdapterHostConfig
+from app.config.application import (
+    MIXES_SPACES,
+    Config,
+    LocalConfig,
+    ModelConfig,
+    ResponseStoreConfig,
+    Weights,
+    parse_config,
+)
 from app.config.base import (
     INGRESS,
     MAX_STEERING_SCALE,
@@ -19,9 +28,8 @@ from app.config.base import (
     nearest,
     unversioned,
 )
-from app.config.encoders import CustomModuleConfig, EmbedderConfig, EncoderConfig, RerankerConfig
+from app.config.encoders import CustomModuleConfig, EmbedderConfig, EncoderConfig, InputLimits, RerankerConfig
 from app.config.generator import (
-    AdapterConfig,
     DiskCacheConfig,
     GeneratorConfig,
     ImagesConfig,
@@ -44,11 +52,13 @@ from app.config.router import (
 __all__ = [
     "INGRESS",
     "MAX_STEERING_SCALE",
+    "MIXES_SPACES",
     "NAME_PATTERN",
     "NAME_RULE",
     "REGISTRY",
     "TARGET_PATTERN",
     "AdapterConfig",
+    "AdapterHostConfig",
     "BackendConfig",
     "Config",
     "CustomModuleConfig",
@@ -58,6 +68,8 @@ __all__ = [
     "EncoderConfig",
     "GeneratorConfig",
     "ImagesConfig",
+    "InputLimits",
+    "LocalConfig",
     "ModelConfig",
     "Name",
     "PowerPercent",

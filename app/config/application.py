@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self, get_args
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
+from app.config.adapters import AdapterHostConfig
 from app.config.base import (
     INGRESS,
     REGISTRY,
@@ -65,7 +66,12 @@ def host_name(host: str) -> str:
 
 
 ModelConfig = GeneratorConfig | EmbedderConfig | RerankerConfig | RouterConfig | RemoteConfig
+LocalConfig = GeneratorConfig | EmbedderConfig | RerankerConfig | RouterConfig
 KINDS = [model.model_fields["kind"].default for model in get_args(ModelConfig)]
+
+MIXES_SPACES = "would split its requests among embedders whose vectors cannot be compared"
+_VECTOR_SPACE_KEYS = {"source", "revision", "pooling", "factory", "factory_args", "checkpoint"}
+_ANY, _ANY_ENCODER = "any", "an encoder's adapter"
 
 
 class ResponseStoreConfig(Section):
@@ -80,6 +86,7 @@ class Config(Section):
 
     models: Annotated[dict[Name, Annotated[ModelConfig, Field(discriminator="kind")]], Field(min_length=1)]
     aliases: dict[Name, Weights] = {}
+    mixed_vector_aliases: list[Name] = []  # those that may split requests among different vector spaces
     state_dir: Source | None = None  # None: see `default_state_dir`
     model_roots: list[Source] = []  # more folders that models may be loaded from at run time
     allow_anonymous: bool = False  # lets a server that has no key listen beyond loopback
@@ -100,6 +107,15 @@ class Config(Section):
         return {name: model for name, model in self.models.items() if isinstance(model, GeneratorConfig)}
 
     @property
+    def adapter_hosts(self) -> dict[str, LocalConfig]:
+        """The models that take adapters: all that load weights, but for custom modules."""
+        return {
+            name: model
+            for name, model in self.models.items()
+            if not isinstance(model, RemoteConfig) and model.source and not getattr(model, "factory", None)
+        }
+
+    @property
     def routers(self) -> dict[str, RouterConfig]:
         return {name: model for name, model in self.models.items() if isinstance(model, RouterConfig)}
 
@@ -116,13 +132,13 @@ class Config(Section):
 
     @property
     def owners(self) -> dict[str, str]:
-        """The generator of each adapter in the config, and each model's own name."""
+        """The base model of each adapter in the config, and each model's own name."""
         return dict(self._names())
 
     def _names(self) -> Iterable[tuple[str, str]]:
         for name, model in self.models.items():
             yield name, name
-            if isinstance(model, GeneratorConfig):
+            if isinstance(model, AdapterHostConfig):
                 yield from ((adapter, name) for adapter in model.adapters)
 
     @model_validator(mode="after")
@@ -140,20 +156,56 @@ class Config(Section):
     def _check_routes(self) -> Self:
         routers = {name: router.targets for name, router in self.routers.items()}
         kinds: dict[str, str] = {name: self.models[owner].role for name, owner in self.owners.items()}
+        # Only its files can tell what an encoder's adapter does.
+        kinds |= {
+            name: _ANY_ENCODER for name in kinds.keys() - self.models.keys() if kinds[name] != "generator"
+        }
         for referrer, target in self.references:
             if target not in kinds and target not in self.aliases:
-                if not any(generator.adapter_dir for generator in self.generators.values()):
+                if not (hosts := [model for model in self.adapter_hosts.values() if model.adapter_dir]):
                     hint = nearest(target, kinds)
                     raise ValueError(
                         f"'{referrer}' routes to '{target}', which is no model (did you mean '{hint}'?)"
                     )
-                kinds[target] = "generator"  # it may be an adapter that appears in the folder later
+                is_routed = referrer in routers or all(model.kind == "generator" for model in hosts)
+                kinds[target] = "generator" if is_routed else _ANY  # it may appear in the folder later
         for alias, targets in self.aliases.items():
-            [kinds[alias], *others] = {"router" if name in self.aliases else kinds[name] for name in targets}
+            found = {"router" if name in self.aliases else kinds[name] for name in targets} - {_ANY}
+            found -= {_ANY_ENCODER} if found & {"embedder", "reranker"} else set()
+            [kinds[alias], *others] = found or {"generator"}
             if others or kinds[alias] == "router":
                 raise ValueError(f"the targets of '{alias}' must be of one kind, and no routers or aliases")
         check_routers(routers, kinds)
         return self
+
+    @model_validator(mode="after")
+    def _check_classifiers(self) -> Self:
+        for name, router in self.routers.items():
+            model = self.models.get(target := router.classifier or "")
+            if model and not (model.kind in ("reranker", "router") and model.source):
+                raise ValueError(f"the 'classifier' of '{name}' is '{target}', which does not classify")
+        return self
+
+    @model_validator(mode="after")
+    def _check_vector_spaces(self) -> Self:
+        for alias, weights in self.aliases.items():
+            embedders = {
+                name: weights[name] for name in weights if isinstance(self.models.get(name), EmbedderConfig)
+            }
+            if alias not in self.mixed_vector_aliases and self.has_several_spaces(embedders):
+                raise ValueError(
+                    f"'{alias}' {MIXES_SPACES}. To allow that, list it in 'mixed_vector_aliases'"
+                )
+        return self
+
+    def has_several_spaces(self, weights: dict[str, float]) -> bool:
+        """Return whether some embedders and their adapters, with these shares, give unrelated vectors."""
+        spaces = {
+            model.model_dump_json(include=_VECTOR_SPACE_KEYS) if (model := self.models.get(name)) else name
+            for name, weight in weights.items()
+            if weight
+        }
+        return len(spaces) > 1
 
     @model_validator(mode="after")
     def _check_steering(self) -> Self:

@@ -4,14 +4,28 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import PositiveInt, StringConstraints, model_validator
 
+from app.config.adapters import AdapterHostConfig
 from app.config.base import BackendConfig, Section, Source
 
 
-class EncoderConfig(BackendConfig):
+class EncoderConfig(AdapterHostConfig, BackendConfig):
     """The keys that embedders, rerankers and routers share."""
 
     quantization: Literal["int8"] | None = None
     runtime: Literal["auto", "eager", "onnx"] = "auto"
+
+    @property
+    def sources(self) -> dict[str, str]:
+        return super().sources | self.adapter_sources
+
+    @model_validator(mode="after")
+    def _check_adapters(self) -> Self:
+        for name, adapter in self.adapters.items():
+            if adapter.system_prompt or adapter.steering:
+                raise ValueError(
+                    f"'{name}' has a 'system_prompt' or 'steering', which only a generator takes"
+                )
+        return self
 
 
 class CustomModuleConfig(EncoderConfig):
@@ -31,10 +45,9 @@ class CustomModuleConfig(EncoderConfig):
         for key, needed in needs.items():
             if getattr(self, key) and not getattr(self, needed):
                 raise ValueError(f"'{key}' needs a '{needed}'")
-        if self.factory and self.quantization:
-            raise ValueError(
-                "'quantization' cannot be combined with a 'factory', whose module we do not know"
-            )
+        for key in ("quantization", "adapters", "adapter_dir"):
+            if self.factory and getattr(self, key):
+                raise ValueError(f"'{key}' cannot be combined with a 'factory', whose module we do not know")
         return self
 
 
@@ -50,9 +63,10 @@ class EmbedderConfig(CustomModuleConfig, InputLimits):
     """A model that turns texts into vectors."""
 
     kind: Literal["embedder"] = "embedder"
+    pooling: Literal["cls", "mean", "lasttoken", "splade"] | None = None  # None: the model's own
 
 
 class RerankerConfig(EncoderConfig, InputLimits):
-    """A cross-encoder that scores documents against a query."""
+    """A cross-encoder that scores documents against a query, or any other sequence classifier."""
 
     kind: Literal["reranker"] = "reranker"

@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from app.config.adapters import AdapterHostConfig, expand_source
 from app.config.base import (
     BackendConfig,
     Device,
@@ -24,8 +25,6 @@ from app.config.base import (
     SamplingConfig,
     Section,
     Source,
-    SteeringScales,
-    SystemPrompt,
     expand_switch,
     unversioned,
 )
@@ -148,31 +147,11 @@ class SteeringConfig(Section):
     sites: Annotated[list[Literal["ffn", "attention"]], Field(min_length=1)] = ["ffn"]
 
 
-class AdapterConfig(Section):
-    """A LoRA adapter of a generator."""
-
-    source: Source
-    system_prompt: SystemPrompt | None = None
-    max_concurrent_requests: PositiveInt | None = None
-    steering: SteeringScales = {}
-    ignore_base_mismatch: bool = False  # serves it although its config names another base model
-
-
-def _expand_source(value: Any) -> Any:
-    """Accept a bare source in place of the section of an adapter or a steering file."""
-    return value if isinstance(value, dict | Section) else {"source": value}
-
-
-class GeneratorConfig(BackendConfig):
+class GeneratorConfig(AdapterHostConfig, BackendConfig):
     """A causal language model that we run ourselves, with its LoRA adapters."""
 
     kind: Literal["generator"] = "generator"
-    adapters: dict[Name, Annotated[AdapterConfig, BeforeValidator(_expand_source)]] = {}
-    adapter_dir: Source | None = None
-    adapter_roots: list[Source] = []  # more folders that adapters may be loaded from at run time
-    adapter_cache_gb: PositiveFloat = 2.0
-    preload: bool | list[Name] = False
-    steering: dict[Name, Annotated[SteeringConfig, BeforeValidator(_expand_source)]] = {}
+    steering: dict[Name, Annotated[SteeringConfig, BeforeValidator(expand_source)]] = {}
     images: ImagesConfig = ImagesConfig()
     context_length: PositiveInt | None = None
     max_tokens: PositiveInt = 4096
@@ -241,8 +220,7 @@ class GeneratorConfig(BackendConfig):
         draft = {"speculation.draft_model": self.draft_model} if self.draft_model else {}
         if isinstance(self.mtp, str) and not self.mtp.endswith(".safetensors"):
             draft["speculation.mtp"] = self.mtp
-        adapters = {f"adapters.{name}": adapter.source for name, adapter in self.adapters.items()}
-        return super().sources | draft | adapters
+        return super().sources | draft | self.adapter_sources
 
 
 class RemoteConfig(QueueConfig):

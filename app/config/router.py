@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from app.config.base import SamplingConfig, Section, SteeringScales, TargetName, expand_switch
+from app.config.base import SamplingConfig, Section, Source, SteeringScales, TargetName, expand_switch
 from app.config.encoders import CustomModuleConfig
 
 
@@ -74,6 +74,8 @@ class RouterConfig(CustomModuleConfig, Routing):
     """A text classifier whose label chooses the model that answers a request."""
 
     kind: Literal["router"] = "router"
+    source: Source = ""  # none with a `classifier`
+    classifier: TargetName | None = None  # another model or an adapter, which decides in this one's place
     examples: str | None = None
     labels: list[str] = []  # the names of a factory module's logits, in order
     features: NonNegativeInt = 0  # how many numeric features a factory module takes
@@ -81,6 +83,10 @@ class RouterConfig(CustomModuleConfig, Routing):
     buckets: Annotated[list[PositiveInt], Field(min_length=1)] = [16, 32, 64, 128, 256]
     decision_log: Annotated[DecisionLogConfig | None, BeforeValidator(expand_switch)] = None
     when_unavailable: Literal["wait", "default"] = "wait"  # `default`: skip the router, and take that route
+
+    @property
+    def sources(self) -> dict[str, str]:
+        return {} if self.classifier else super().sources
 
     def for_pushed(self, folder: str) -> Self:
         """Return this config for a pushed version, which is a whole router and may run no code."""
@@ -90,6 +96,11 @@ class RouterConfig(CustomModuleConfig, Routing):
 
     @model_validator(mode="after")
     def _check_runtime_and_factory(self) -> Self:
+        if not (self.source or self.classifier):
+            raise ValueError("a router needs a 'source', or the name of a 'classifier'")
+        for key in ("source", "examples", "factory", "adapters", "adapter_dir") if self.classifier else ():
+            if getattr(self, key):
+                raise ValueError(f"a router with a 'classifier' loads no model, so it takes no '{key}'")
         if self.runtime == "onnx" and (
             self.device in ("cuda", "mps") or self.dtype not in ("auto", "float32")
         ):

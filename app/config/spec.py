@@ -8,9 +8,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, TypeAdapter, ValidationError
 
+from app.config.adapters import AdapterHostConfig
 from app.config.application import ModelConfig, format_problem
 from app.config.base import QueueConfig
-from app.config.generator import GeneratorConfig
 from app.errors import InvalidRequest
 
 Body = dict[str, Any]  # a model's config, with Ray's keys under "deployment"
@@ -19,7 +19,7 @@ HIDDEN = "(as in the server's config)"
 SCALING_KEYS = ("num_replicas", "autoscaling_config", "max_ongoing_requests", "max_queued_requests")
 # The keys of a model that a change can set without loading it again.
 _NO_RELOAD = {*QueueConfig.model_fields, "adapter_dir", "adapter_roots", "preload", "power_percent"}
-_NO_RELOAD |= {"default", "min_confidence", "decision_log", "when_unavailable"}
+_NO_RELOAD |= {"default", "min_confidence", "classifier", "decision_log", "when_unavailable"}
 _MODEL: TypeAdapter[ModelConfig] = TypeAdapter(Annotated[ModelConfig, Field(discriminator="kind")])
 
 
@@ -75,7 +75,7 @@ class ModelSpec:
         revisions = dict(self.revisions)
         if "routes" in keys:
             keys["routes"] = sorted(keys["routes"])  # a replica checks that it has these labels
-        if isinstance(self.config, GeneratorConfig):  # a request brings its adapter, but not its steering
+        if isinstance(self.config, AdapterHostConfig):  # a request brings its adapter, but not its steering
             adapters = self.config.adapters
             keys["adapters"] = {name: each.steering for name, each in adapters.items() if each.steering}
             for adapter in adapters.values():

@@ -28,11 +28,9 @@ from app.errors import (
 from app.gateway.backend import OnRelease, OnStart
 from app.messages import (
     Accepted,
-    ClassifyRequest,
     Delta,
-    EmbedRequest,
+    EncoderRequest,
     GenerateRequest,
-    RerankRequest,
     Result,
     Started,
     UnaryRequest,
@@ -171,7 +169,7 @@ class RayBackend:
                 yield replace(item, deployment=accepted.deployment) if isinstance(item, Started) else item
 
     async def call(self, request: UnaryRequest[Result], on_start: OnStart) -> Result:
-        if not isinstance(request, EmbedRequest | RerankRequest | ClassifyRequest):
+        if not isinstance(request, EncoderRequest):
             return cast(Result, await self._call("call", request, on_start))
         return cast(Result, await self._batcher.submit(request, on_start, self._state.replicas))
 

@@ -9,7 +9,14 @@ from ray import serve
 
 from app.errors import RoundhouseError
 from app.gateway.backend import OnStart
-from app.messages import ClassifyRequest, EmbedRequest, RerankRequest, UnaryRequest
+from app.messages import (
+    ClassifyPairsRequest,
+    ClassifyRequest,
+    EmbedRequest,
+    RerankRequest,
+    SparseEmbedRequest,
+    UnaryRequest,
+)
 
 Request = UnaryRequest[Any]
 Outcome = Any  # a request's result, or a RoundhouseError
@@ -86,10 +93,10 @@ class IngressBatcher:
 
 def _estimate_units(request: Request) -> int:
     match request:
-        case EmbedRequest(_, inputs):
+        case EmbedRequest(_, inputs) | SparseEmbedRequest(_, inputs):
             sizes = [len(item) * (1 if isinstance(item, str) else _CHARACTERS_PER_TOKEN) for item in inputs]
-        case RerankRequest(_, query, documents):
-            sizes = [len(query) + len(document) for document in documents]
+        case RerankRequest() | ClassifyPairsRequest():
+            sizes = [len(query) + len(document) for query, document in request.pairs]
         case ClassifyRequest(_, texts):
             sizes = [len(text) for text in texts]
     return 1 + sum(size // _CHARACTERS_PER_TOKEN + 2 for size in sizes) // _TOKENS_PER_UNIT

@@ -7,14 +7,14 @@ from ray.serve.config import AutoscalingConfig
 
 from app.config import GeneratorConfig, ModelConfig
 from app.config.spec import ModelSpec
-from app.deployments.models import EncoderReplica, GeneratorReplica, RemoteReplica
+from app.deployments.models import DelegatingReplica, EncoderReplica, GeneratorReplica, RemoteReplica
 from app.deployments.pipeline import PipelineReplica
 from app.deployments.stages import placement
 
 Resources = dict[str, float]
 
 DRAIN_S = 3600  # for a replica that is stopped to finish its streams; Ray would give it 20
-_ON_A_GPU = "generator on a GPU"
+_ON_A_GPU, _DELEGATING = "generator on a GPU", "router with a classifier"
 # Each kind's replica class, and its default max_ongoing_requests, max_queued_requests and num_cpus.
 # The CPUs are small, so that any handful of models can be placed on a laptop.
 DEFAULTS: dict[str, tuple[type[Any], int, int, float]] = {
@@ -23,6 +23,7 @@ DEFAULTS: dict[str, tuple[type[Any], int, int, float]] = {
     "embedder": (EncoderReplica, 64, 256, 0.1),
     "reranker": (EncoderReplica, 64, 256, 0.1),
     "remote": (RemoteReplica, 128, 256, 0),
+    _DELEGATING: (DelegatingReplica, 16, 256, 0.1),
     "router": (EncoderReplica, 16, 256, 0.1),
 }
 _AFFINITY: dict[str, Any] = {"request_router_class": "app.deployments.placement:AffinityRouter"}
@@ -34,7 +35,7 @@ NO_ACCESS_LOG = {"enable_access_log": False}  # the ingress logs each request al
 def deployment_defaults(model: ModelConfig, overrides: dict[str, Any]) -> tuple[type[Any], int, int, float]:
     """Return a model's row of `DEFAULTS`. `overrides` is its entry under the config's `deployments`."""
     if not isinstance(model, GeneratorConfig):
-        return DEFAULTS[model.kind]
+        return DEFAULTS[_DELEGATING if getattr(model, "classifier", None) else model.kind]
     if model.pipeline_stages:
         has_gpu = any("GPU" in bundle for bundle in placement(model, 0)["placement_group_bundles"])
     else:

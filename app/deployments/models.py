@@ -14,13 +14,14 @@ from app.config import EmbedderConfig, GeneratorConfig, RemoteConfig, RerankerCo
 from app.controller.reports import ReplicaReport
 from app.deployments.replica import ConfigT, ModelReplica, UnaryStream
 from app.deployments.streaming import Outboxes, StreamAddress
-from app.errors import ModelIdentityMismatch, RoundhouseError
+from app.errors import RoundhouseError
 from app.kernels.memory import return_memory
 from app.messages import (
     Accepted,
     AdapterFiles,
     Delta,
     GenerateRequest,
+    LoadAdapterRequest,
     ModelInfo,
     Result,
     Started,
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
     from app.encoders.batcher import EncoderBatcher
     from app.engine.async_engine import AsyncEngine
 
-AnyEncoder: TypeAlias = "EncoderBatcher[Any, Any, Any, Any, Any]"
+AnyEncoder: TypeAlias = "EncoderBatcher[Any]"
 Event = Accepted | Started | Delta
 GeneratingT = TypeVar("GeneratingT", "AsyncEngine", RemoteModel)
 
@@ -128,6 +129,19 @@ class RemoteReplica(GeneratingReplica[RemoteConfig, RemoteModel]):
         return RemoteModel(self.name, self.config)
 
 
+class DelegatingRouter:
+    """The engine of a router with a `classifier`. It has no weights, as the gateway asks that model."""
+
+    info = ModelInfo("", "cpu", "", "classifier", max_length=0, uses_history=True)
+
+
+class DelegatingReplica(ModelReplica[RouterConfig, DelegatingRouter]):
+    """A replica that only lets such a router be loaded, unloaded and reported like any other model."""
+
+    def load(self) -> DelegatingRouter:
+        return DelegatingRouter()
+
+
 class EncoderReplica(ModelReplica[EmbedderConfig | RerankerConfig | RouterConfig, AnyEncoder]):
     """A replica of an embedder, a reranker or a router's classifier. It takes requests in batches."""
 
@@ -145,33 +159,36 @@ class EncoderReplica(ModelReplica[EmbedderConfig | RerankerConfig | RouterConfig
             from app.encoders.reranker import Reranker
 
             return Reranker(self.name, config, folder, self.cores)
-        from app.encoders.router.classifier import Classifier
+        from app.encoders.classifier import Classifier
 
         return Classifier(self.name, config, folder, self.cores)
 
     def _load_pushed(self, source: str) -> AnyEncoder:
-        from app.encoders.router.classifier import Classifier
+        from app.encoders.classifier import Classifier
 
         assert isinstance(self.config, RouterConfig)
         folder = fetch_pushed(source)
         return Classifier(self.name, self.config.for_pushed(str(folder)), folder, self.cores)
 
-    async def call(self, request: TrialLoadRequest) -> UnaryStream[ModelInfo]:
-        def describe() -> ModelInfo:
+    async def warm_up(self, adapters: list[AdapterFiles]) -> None:
+        await self.engine.load_adapters(adapters)
+
+    async def call(self, request: TrialLoadRequest | LoadAdapterRequest) -> UnaryStream[ModelInfo | str]:
+        def describe(folder: str) -> ModelInfo:
             try:
-                return self._load_pushed(request.folder).info
+                return self._load_pushed(folder).info
             finally:
                 return_memory()
 
-        async for item in self.stream_result(lambda: self.in_thread(describe), request.target):
+        async def answer() -> ModelInfo | str:
+            if isinstance(request, LoadAdapterRequest):
+                return await self.engine.try_adapter(request)
+            return await self.in_thread(describe, request.folder)
+
+        async for item in self.stream_result(answer, request.target):
             yield item
 
     async def encode(self, requests: list[Any]) -> UnaryStream[list[Any]]:
-        if requests[0].kind != self.config.kind:
-            yield ModelIdentityMismatch(
-                f"This replica serves '{self.name}', not '{requests[0].target.model}'."
-            )
-            return
         self._batches, self._requests = self._batches + 1, self._requests + len(requests)
         targets = [request.target for request in requests]
         async for item in self.stream_result(lambda: self._run_batch(requests), *targets):
@@ -179,15 +196,17 @@ class EncoderReplica(ModelReplica[EmbedderConfig | RerankerConfig | RouterConfig
 
     def describe(self, report: ReplicaReport) -> ReplicaReport:
         stats = {"batches": self._batches, "batched_requests": self._requests}
-        return replace(report, stats=stats)
+        adapters = self.engine.adapters
+        return replace(report, stats=stats | adapters.stats(), adapters=adapters.states())
 
     async def _run_batch(self, requests: list[Any]) -> list[Any]:
         """Run a batch in a thread. That cannot be cancelled, so it checks a flag between forward passes."""
         from app.encoders.micro_batches import cancel_event
 
+        adapters = await self.engine.load_adapters([request.target.adapter for request in requests])
         cancelled, context = threading.Event(), contextvars.Context()
         context.run(cancel_event.set, cancelled)
         try:
-            return await self.in_thread(context.run, self.engine.encode, requests)
+            return await self.in_thread(context.run, self.engine.encode, requests, adapters)
         finally:
             cancelled.set()

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from threadpoolctl import threadpool_limits
 
 T = TypeVar("T")
+_thread = threading.local()
 
 
 def limit_threads(threads: int) -> None:
@@ -29,12 +30,14 @@ class ForwardExecutor:
     thread each (inter-op parallelism). `serial` rules that out, and keeps every call on the same thread.
     """
 
-    def __init__(self, threads: int, serial: bool = False) -> None:
+    def __init__(self, threads: int, serial: bool = False, torch_threads: int | None = None) -> None:
         self._threads = threads
         self._serial = serial
         self._callers: set[int] = set()
-        self._intra_op = ThreadPoolExecutor(1, initializer=_set_intra_op_threads, initargs=(threads,))
-        self._inter_op = ThreadPoolExecutor(threads, initializer=_set_intra_op_threads, initargs=(1,))
+        self._intra_op = ThreadPoolExecutor(
+            1, initializer=_set_intra_op_threads, initargs=(torch_threads or threads,)
+        )
+        self._inter_op = ThreadPoolExecutor(threads, initializer=_start_side_by_side)
 
     @contextmanager
     def active_caller(self) -> Iterator[None]:
@@ -48,6 +51,16 @@ class ForwardExecutor:
     def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
         side_by_side = not self._serial and len(self._callers) >= self._threads > 1
         return (self._inter_op if side_by_side else self._intra_op).submit(function, *arguments)
+
+
+def is_side_by_side() -> bool:
+    """Return whether this is one of the threads that each run a whole pass alone."""
+    return hasattr(_thread, "is_side_by_side")
+
+
+def _start_side_by_side() -> None:
+    _thread.is_side_by_side = True
+    _set_intra_op_threads(1)
 
 
 def _set_intra_op_threads(count: int) -> None:

@@ -1,7 +1,7 @@
 """Splits a batch into micro-batches, each of which is one forward pass, and pads them."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from contextvars import ContextVar
@@ -45,7 +45,7 @@ def group_by_length(lengths: list[int], budget: int) -> Iterator[list[int]]:
 
 
 def run_micro_batches(
-    forward: Callable[[list[T]], FloatArray], inputs: list[T], micro_batches: Iterable[list[int]]
+    forward: Callable[[list[T]], Iterable[FloatArray]], inputs: list[T], micro_batches: Iterable[list[int]]
 ) -> list[FloatArray]:
     """Call `forward` on each micro-batch of indices, and return the outputs in the order of `inputs`."""
     outputs: dict[int, FloatArray] = {}
@@ -56,17 +56,17 @@ def run_micro_batches(
     return [outputs[index] for index in range(len(inputs))]
 
 
-def halve_on_oom(forward: Callable[[list[T]], FloatArray], inputs: list[T]) -> FloatArray:
+def halve_on_oom(forward: Callable[[list[T]], Iterable[FloatArray]], inputs: list[T]) -> Sequence[FloatArray]:
     """Call `forward`, and split the inputs in half for as long as the GPU runs out of memory."""
     # The error's traceback holds the activations, so the retry must happen outside the handler.
     with suppress(getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)):
-        return forward(inputs)
+        return list(forward(inputs))
     if len(inputs) == 1:
         raise ModelFault(
             "The GPU ran out of memory on a single input. Shorten it, or leave the model more of the GPU."
         )
     half = len(inputs) // 2
-    return np.concatenate([halve_on_oom(forward, inputs[:half]), halve_on_oom(forward, inputs[half:])])
+    return [*halve_on_oom(forward, inputs[:half]), *halve_on_oom(forward, inputs[half:])]
 
 
 def pad(sequences: list[list[int]], pad_id: int, length: int | None = None) -> tuple[IntArray, IntArray]:

@@ -1,35 +1,15 @@
-"""The reranker, which scores documents against a query with a cross-encoder."""
-
-from pathlib import Path
+"""The reranker, which scores documents against a query, and classifies texts and pairs of texts."""
 
 from app.config import RerankerConfig
 from app.encoders.batcher import EncoderBatcher
-from app.encoders.micro_batches import FloatArray
-from app.encoders.models.loaded import RerankerModel
-from app.encoders.models.tokenizer import TokenizedPair, count_tokens
-from app.messages import RerankRequest, Scores
+from app.encoders.tasks import Task
 
 
-class Reranker(EncoderBatcher[RerankerConfig, RerankerModel, RerankRequest, TokenizedPair, Scores]):
-    """A loaded cross-encoder, which serves batches of rerank requests."""
+class Reranker(EncoderBatcher[RerankerConfig]):
+    """A loaded cross-encoder, which serves batches of requests for it and for its adapters."""
 
-    input_noun = "document"
+    def _load(self) -> Task:
+        from app.encoders.loading import load_task
 
-    def _load(self, folder: Path, threads: int) -> RerankerModel:
-        from app.encoders.loading import load_reranker
-
-        return load_reranker(self._config, folder, threads)
-
-    def _tokenize(self, request: RerankRequest) -> list[TokenizedPair]:
-        self._check_count(len(request.documents), self._config.max_inputs, "documents")
-        truncate = self._config.truncate if request.truncate is None else request.truncate
-        limits = request.max_tokens, request.truncate_left, request.max_document_tokens
-        return self._model.tokenizer.with_truncation(*limits).encode(
-            request.query, request.documents, truncate
-        )
-
-    def _forward(self, inputs: list[TokenizedPair]) -> FloatArray:
-        return self._model.run(inputs)
-
-    def _postprocess(self, _: RerankRequest, inputs: list[TokenizedPair], outputs: FloatArray) -> Scores:
-        return Scores(self.info.fingerprint, outputs[:, 0], outputs[:, 1], *count_tokens(inputs))
+        task, self._native = load_task(self._config, self._folder, self._threads)
+        return task

@@ -8,10 +8,10 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, M
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import cast
+from typing import Any, TypeVar, cast
 
-from app.config import Config, GeneratorConfig, ModelConfig, Routing, unversioned
-from app.errors import InvalidRequest, ModelNotFound, ModelUnavailable, RoundhouseError, is_outage
+from app.config import Config, GeneratorConfig, ModelConfig, RouterConfig, Routing, unversioned
+from app.errors import InvalidRequest, LoadError, ModelNotFound, ModelUnavailable, RoundhouseError, is_outage
 from app.gateway.backend import Backend, OnStart
 from app.gateway.cache import SingleFlightCache
 from app.gateway.images import fetch_images
@@ -52,6 +52,8 @@ from app.registry.storage import StorageClient
 from app.registry.usage import Usage
 from app.registry.view import RegistryView
 
+RequestT = TypeVar("RequestT", bound=UnaryRequest[Any])
+
 _CACHED_CLASSIFICATIONS = 4096
 _MAX_CHARACTERS_PER_TOKEN = 64  # on average, which is far beyond any language
 
@@ -70,7 +72,8 @@ class Generation:
 class ModelDescription:
     """What serves a model or an adapter, as its replicas last reported."""
 
-    owner: str  # the model's name, or the name of the adapter's generator
+    owner: str  # the model's name, or the name of the adapter's base model
+    kind: str  # the model's, or what the adapter does
     config: ModelConfig
     info: ModelInfo | None  # None until it has been loaded
     fingerprint: str | None
@@ -139,15 +142,16 @@ class Gateway:
     def has_stale_keys(self) -> bool:
         return self.view.is_stale
 
-    def first_of_kind(self, kind: str) -> str | None:
+    def first_of_kind(self, kind: str, sparse: bool = False) -> str | None:
         """The first model of a kind that the caller may use."""
-        return self.view.first_of_kind(kind)
+        return self.view.first_of_kind(kind, sparse)
 
     def describe(self, name: str) -> ModelDescription:
         """Describe a model or an adapter. An alias must be resolved first."""
         view, owner = self.view, self.view.owner_of(name)
         config, state = view.config.models[owner], view.states[owner]
-        return ModelDescription(owner, config, state.info, view.fingerprint(name), state.max_ongoing)
+        kind = config.kind if owner == name else view.catalog.role(name) or config.kind
+        return ModelDescription(owner, kind, config, state.info, view.fingerprint(name), state.max_ongoing)
 
     async def submit(self, job: BatchJob) -> None:
         """Save a job of the Batch API, and tell the ingress replicas to run it."""
@@ -214,7 +218,7 @@ class Gateway:
     async def call(self, request: UnaryRequest[Result]) -> Result:
         """Answer a request that has a single result, and charge it to the caller."""
         is_first = await self._teams.admit(context := current_request())
-        result = await self._call(request)
+        result = await self._call(await self._to_classifier(request))
         if usage := usage_of(result):
             self._teams.charge(context.caller, request.target.model, replace(usage, requests=int(is_first)))
         return result
@@ -225,7 +229,7 @@ class Gateway:
 
         async def attempt() -> AsyncGenerator[Result]:
             async with (
-                self._admit(name, self._ticket(name), (request.kind,)) as on_start,
+                self._admit(name, self._ticket(name), (request.kind, *request.other_kinds)) as on_start,
                 retry.next_attempt(),
             ):
                 result = await retry.backend.call(replace(request, target=retry.next_target()), on_start)
@@ -284,22 +288,34 @@ class Gateway:
     ) -> tuple[Classification, list[RouteDecision]]:
         """Classify and decide, and log the decisions if the router does. A single text's result is cached."""
         context, name = current_request(), request.target.model
-        fingerprint = self.view.fingerprint(name)
+        asked = await self._to_classifier(request)
+        fingerprint = self.view.fingerprint(asked.target.model)
         # A live request must not wait for an offline request's result, as that may get no slot for long.
         scope = self._teams.cache_scope(context.caller), context.is_offline
         classification = await self._classifications.get(
-            key=hashlib.sha256(repr((fingerprint, scope, request)).encode()).digest(),
-            compute=lambda: self._call(request),
+            key=hashlib.sha256(repr((fingerprint, scope, asked)).encode()).digest(),
+            compute=lambda: self._call(asked),
             should_cache=lambda result: result.fingerprint == fingerprint and len(request.texts) == 1,
         )
-        if (routing := self.view.routing(name)) is None:
-            raise ModelNotFound(f"The router '{name}' was removed meanwhile.", "model")
-        info = self.view.info(name)
-        decisions = decide(routing, classification, info.min_confidence if info else None)
-        if self.config.routers[name].decision_log and not dry_run:
+        self.view.owner_of(name)  # raises ModelNotFound if it was removed meanwhile
+        routing, router = self.view.routing(name) or Routing(), self.config.routers.get(name)
+        if router and router.classifier and (unknown := routing.routes.keys() - set(classification.labels)):
+            raise LoadError(
+                f"'{name}' has a route for '{min(unknown)}', which is no label of '{router.classifier}'."
+            )
+        decisions = decide(routing, classification)
+        if router and router.decision_log and not dry_run:
             log = partial(self.records.add_decision, context.caller, request)
             decisions = list(map(log, request.texts, decisions))
         return classification, decisions
+
+    async def _to_classifier(self, request: RequestT) -> RequestT:
+        """Address a request to a router's `classifier`, if its model is a router that has one."""
+        model = self.config.models.get(request.target.model)
+        if not (isinstance(model, RouterConfig) and model.classifier and request.kind != "generator"):
+            return request
+        target = await self.resolve(Target(model.classifier, request.target.fingerprint), is_routed=True)
+        return replace(request, target=target)
 
     async def tokenize(self, target: Target, prompt: Prompt) -> list[int]:
         """The token ids that `generate` would run for this prompt."""
@@ -315,7 +331,7 @@ class Gateway:
         """Send a request for weights that are not in the catalog yet, to see whether a replica loads them."""
         # Use a separate queue key, so that a flood for this adapter cannot block its update.
         ticket = Ticket(f"{request.target.model}@", key=self._teams.fair_share_key(current_request().caller))
-        async with self._admit(owner, ticket, kinds=(request.kind,)) as on_start:
+        async with self._admit(owner, ticket, kinds=(request.kind, *request.other_kinds)) as on_start:
             return await self._backends[owner].call(request, on_start)
 
     async def _ask_router(self, request: GenerateRequest, routing: Routing, dry_run: bool) -> RouteDecision:
@@ -371,10 +387,12 @@ class Gateway:
     async def _admit(self, name: str, ticket: Ticket, kinds: tuple[str, ...]) -> AsyncIterator[OnStart]:
         """Check the kind of the model `name`, and hold a slot of its owner or a place in its queue."""
         arrival, owner = time.monotonic(), self.view.owner_of(name)
-        if (kind := self.config.models[owner].kind) not in kinds:
-            raise InvalidRequest(
-                f"Model '{name}' is of kind '{kind}'; this route needs kind '{kinds[0]}'.", "model"
-            )
+        kind = self.config.models[owner].kind
+        # Only the replica knows all that an encoder's adapter can do.
+        is_left_to_replica = owner != name and "generator" not in (kind, kinds[0])
+        if kind not in kinds and not is_left_to_replica:
+            message = f"Model '{name}' is of kind '{self.describe(name).kind}'"
+            raise InvalidRequest(f"{message}; this route needs kind '{kinds[0]}'.", "model")
         if self.view.draining:
             raise ModelUnavailable("The server is stopping.")
         async with (queue := self.queues[owner]).admit(ticket):

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import Self
 
 from app.errors import RemoteError, RoundhouseError, http_status, is_outage
-from app.messages import Classification, Delta, Embeddings, Scores, Started, Target
+from app.messages import Delta, EncoderResult, Started, Target
 from app.metrics import Meter
 from app.registry.context import current_request
 from app.registry.usage import Usage
@@ -16,7 +16,7 @@ _REMOTE_REFUSALS = (400, 413, 422)  # a remote server's 401 or 404 is the fault 
 
 def usage_of(result: object) -> Usage | None:
     """The usage of a request that has a single result. Tokenizing has none."""
-    return Usage(1, result.tokens) if isinstance(result, Embeddings | Scores | Classification) else None
+    return Usage(1, result.tokens) if isinstance(result, EncoderResult) else None
 
 
 class RequestMeter:

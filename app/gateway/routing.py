@@ -48,10 +48,12 @@ class Candidate:
         ]
 
 
-def decide(routing: Routing, classification: Classification, calibrated: float | None) -> list[RouteDecision]:
+def decide(routing: Routing, classification: Classification) -> list[RouteDecision]:
     """Decide for each classified text. The empty label means "none of these"."""
     threshold = next(
-        value for value in (routing.min_confidence, calibrated, DEFAULT_CONFIDENCE) if value is not None
+        value
+        for value in (routing.min_confidence, classification.min_confidence, DEFAULT_CONFIDENCE)
+        if value is not None
     )
     decisions = []
     for probs in classification.probs:

@@ -12,7 +12,7 @@ from app.http.replies import Json
 from app.protocol.headers import retry_after
 from app.protocol.validation import invalid_body, message_of
 
-_TEI_ROUTES = ("/", "/embed", "/info", "/invocations", "/predict", "/rerank", "/similarity")
+_TEI_ROUTES = ("/", "/embed", "/embed_sparse", "/info", "/invocations", "/predict", "/rerank", "/similarity")
 _COHERE_ROUTES = ("/v1/embed", "/v1/rerank", "/v2/embed", "/v2/rerank")
 _TEI_TYPES = {400: "Validation", 413: "Validation", 429: "Overloaded", 503: "Unhealthy"}
 _ANTHROPIC_ROUTES = "/v1/messages"  # and all below it

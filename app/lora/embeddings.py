@@ -7,11 +7,11 @@ from app.errors import LoadError
 from app.lora.adapted_weight import AdaptedWeight
 from app.lora.config import PeftAdapterConfig
 from app.lora.tensors import AdapterTensors
-from app.models.interface import Decoder, NamedModules
+from app.models.interface import Adaptable, NamedModules
 
 
 def read_embeddings(
-    config: PeftAdapterConfig, tensors: AdapterTensors, decoder: Decoder
+    config: PeftAdapterConfig, tensors: AdapterTensors, decoder: Adaptable
 ) -> tuple[AdaptedWeight, AdaptedWeight]:
     """Return the adapter's embedding and LM head, with its vocabulary size and its trained rows."""
     modules = decoder.modules

@@ -18,7 +18,7 @@ from app.lora.embeddings import read_embeddings
 from app.lora.grouped import read_grouped
 from app.lora.tensors import AdapterTensors, read_tensors, split_by_tower
 from app.lora.tinker import from_tinker
-from app.models.interface import Decoder, NamedModules, Projection
+from app.models.interface import Adaptable, Decoder, NamedModules, Projection
 from app.models.lora_weights import Correction, EmbeddingLoRA, LoRAWeights, ReplacedRows
 from app.sources.adapter_files import CONFIG, INTERLEAVED_ROPE, weights_file
 
@@ -61,16 +61,21 @@ def load_adapter(folder: Path, decoder: Decoder) -> LoRAAdapter:
     """Load an adapter into memory, so that its files may change. Another thread may be running `decoder`."""
     try:
         config, tensors, tower = _read_as_peft(folder, decoder)
-        embedding, lm_head = read_embeddings(config, tensors, decoder)
-        builder = _LoRAWeightsBuilder(config, tensors, decoder.kernels, decoder.modules)
-        weights = builder.build(embedding, lm_head)
-        tensors.check_all_used(decoder.modules.in_other_stages | decoder.modules.unused)
-        nbytes = weight_nbytes(weights) + 2 * weight_nbytes(tower)  # which is also packed, once it is used
-        return LoRAAdapter(weights, config.base_model_name, lm_head.size, nbytes, config.warnings, tower)
+        adapter = pack_adapter(config, tensors, Adaptable(decoder.kernels, decoder.modules))
+        nbytes = adapter.nbytes + 2 * weight_nbytes(tower)  # which is also packed, once it is used
+        return replace(adapter, nbytes=nbytes, tower=tower)
     except LoadError:
         raise
     except Exception as error:  # any config field may hold any value, and each can fail in its own way
         raise LoadError(f"Cannot load the adapter in {folder}: {error!r}") from error
+
+
+def pack_adapter(config: PeftAdapterConfig, tensors: AdapterTensors, model: Adaptable) -> LoRAAdapter:
+    """Pack an adapter's tensors for a model's kernels. One that the model has no use for is a `LoadError`."""
+    embedding, lm_head = read_embeddings(config, tensors, model)
+    weights = _LoRAWeightsBuilder(config, tensors, *model).build(embedding, lm_head)
+    tensors.check_all_used(model.modules.in_other_stages | model.modules.unused)
+    return LoRAAdapter(weights, config.base_model_name, lm_head.size, weight_nbytes(weights), config.warnings)
 
 
 def _read_as_peft(

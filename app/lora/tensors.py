@@ -37,9 +37,6 @@ class AdapterTensors(NamedTensors):
     def dtype(self, name: str) -> torch.dtype:
         return self._readers[name]().dtype
 
-    def shape(self, name: str) -> torch.Size:
-        return self._readers[name]().shape
-
 
 def split_by_tower(
     path: Path, saved: dict[str, Tensor], modules: NamedModules

@@ -21,7 +21,7 @@ class BaseIdentity:
 class AdapterFiles:
     """Where an adapter's files are. Each request carries this, so replicas keep no list of adapters."""
 
-    base: str  # the generator's name
+    base: str  # the name of the model that it adapts
     source: str
     revision: str | None
     digest: str  # of the content that the request expects
@@ -96,6 +96,7 @@ class UnaryRequest(Generic[Result]):
     """A request that has a single result, where a generation has a stream."""
 
     kind: ClassVar[str]  # the kind of model that can answer it
+    other_kinds: ClassVar[tuple[str, ...]] = ()  # that can too
     target: Target
 
 

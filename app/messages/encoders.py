@@ -33,6 +33,29 @@ class Embeddings:
 
 
 @dataclass(frozen=True)
+class SparseEmbedRequest(UnaryRequest["SparseEmbeddings"]):
+    """A request for SPLADE's weights of each input. Its fields are those of an `EmbedRequest`."""
+
+    kind = "embedder"
+    inputs: list[str] | list[list[int]]
+    truncate: bool | None = None
+    prompt_name: str | None = None
+    truncate_left: bool = False
+    max_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class SparseEmbeddings:
+    """The result of a `SparseEmbedRequest`."""
+
+    fingerprint: str
+    indices: list[NDArray[np.int32]]  # for each input, the ids of the tokens that have a weight
+    values: list[NDArray[np.float32]]
+    tokens: int
+    truncated: int
+
+
+@dataclass(frozen=True)
 class RerankRequest(UnaryRequest["Scores"]):
     """A request for the relevance of each document to a query."""
 
@@ -43,6 +66,10 @@ class RerankRequest(UnaryRequest["Scores"]):
     truncate_left: bool = False
     max_tokens: int | None = None  # of a pair; a limit below the model's own
     max_document_tokens: int | None = None  # documents are cut to this, whatever `truncate` says
+
+    @property
+    def pairs(self) -> list[tuple[str, str]]:
+        return [(self.query, document) for document in self.documents]
 
 
 @dataclass(frozen=True)
@@ -66,23 +93,37 @@ class Scores:
 class ClassifyRequest(UnaryRequest["Classification"]):
     """A request for a router's probabilities. The history and the features apply to each of the texts."""
 
-    kind = "router"
+    kind, other_kinds = "router", ("reranker",)
     texts: list[str]
-    truncate: bool = False
+    truncate: bool | None = None  # None: as the model's config says, and for a router not at all
     history: str = ""  # the earlier turns, oldest first, joined by new lines
     features: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
+class ClassifyPairsRequest(UnaryRequest["Classification"]):
+    """A request for the labels of pairs of texts, as in NLI. Its other fields are a `RerankRequest`'s."""
+
+    kind, other_kinds = "reranker", ("router",)
+    pairs: list[tuple[str, str]]
+    truncate: bool | None = None
+    truncate_left: bool = False
+    max_tokens: int | None = None
+    max_document_tokens: int | None = None
+
+
+@dataclass(frozen=True)
 class Classification:
-    """The result of a `ClassifyRequest`."""
+    """The result of a `ClassifyRequest` or a `ClassifyPairsRequest`."""
 
     fingerprint: str
     labels: tuple[str, ...]
-    probs: NDArray[np.float32]  # [texts, labels]
+    probs: NDArray[np.float32]  # [texts, labels]; a regression model's are its raw outputs
     tokens: int = 0
     truncated: int = 0  # how many texts were cut
     logits: NDArray[np.float32] | None = None  # [texts, labels]; a head that was fitted here has none
+    min_confidence: float | None = None  # as calibrated in training
+    ignores_history: bool = False  # whether the model was trained without one
 
 
 @dataclass(frozen=True)
@@ -91,3 +132,7 @@ class TrialLoadRequest(UnaryRequest[ModelInfo]):
 
     kind = "router"
     folder: str  # in the registry's `state_dir`
+
+
+EncoderRequest = EmbedRequest | SparseEmbedRequest | RerankRequest | ClassifyRequest | ClassifyPairsRequest
+EncoderResult = Embeddings | SparseEmbeddings | Scores | Classification

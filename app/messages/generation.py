@@ -266,4 +266,5 @@ class DetokenizeRequest(UnaryRequest[str]):
 class LoadAdapterRequest(UnaryRequest[str]):
     """A request to load the target's adapter, to see if it can be served. It returns the fingerprint."""
 
-    kind = "generator"
+    kind, other_kinds = "generator", ("embedder", "reranker", "router")
+    labels: tuple[str, ...] = ()  # that a classifier must have

@@ -142,6 +142,13 @@ class NamedModules:
         return 1 + max(ids, default=0)
 
 
+class Adaptable(NamedTuple):
+    """What the adapter loader needs of a decoder or an encoder."""
+
+    kernels: Kernels
+    modules: NamedModules
+
+
 class Decoder(Protocol):
     """A decoder-only language model with a paged KV cache: a `NativeDecoder` or a `TransformersModel`."""
 

@@ -62,6 +62,9 @@ class NamedTensors:
     def __contains__(self, name: str) -> bool:
         return name in self._readers
 
+    def shape(self, name: str) -> torch.Size:
+        return self._readers[name]().shape
+
     def take(self, name: str, *shape: int) -> Tensor:
         """Remove and return a tensor, which must have this shape and a floating-point type."""
         return self._read_floats(name, self._pop(name), shape)

@@ -6,7 +6,7 @@ from urllib.parse import quote
 from app.errors import RateLimited, RemoteError, RoundhouseError, http_status
 from app.gateway.gateway import Generation
 from app.gateway.routing import RouteDecision
-from app.messages import Classification, Embeddings, Scores
+from app.messages import EncoderResult
 from app.registry.context import RequestContext
 
 CLIENT_TIMEOUT_S = 60.0  # for a client that neither sends nor reads
@@ -69,6 +69,6 @@ def generation_headers(generation: Generation) -> dict[str, str]:
     return headers | ({"X-Steering": started.steering} if started.steering else {})
 
 
-def encoder_headers(*results: Embeddings | Scores | Classification) -> dict[str, str]:
+def encoder_headers(*results: EncoderResult) -> dict[str, str]:
     """Return the headers of a reply that is made of these results, all from one model."""
     return model_headers(results[0].fingerprint, truncated=sum(result.truncated for result in results))

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Self
 
 from app import sources
-from app.config import NAME_PATTERN, GeneratorConfig
+from app.config import NAME_PATTERN, LocalConfig
 from app.errors import InvalidRequest, LoadError
 from app.registry.catalog import AdapterEntry
 from app.registry.trust import is_inside
-from app.sources.adapter_files import adapter_digest, tokenizer_files_above
+from app.sources.adapter_files import adapter_digest, read_kind, tokenizer_files_above
 from app.sources.digests import stat_signature
 
-Generators = Mapping[str, tuple[GeneratorConfig, Mapping[str, str | None]]]  # each with its revisions
+AdapterHosts = Mapping[str, tuple[LocalConfig, Mapping[str, str | None]]]  # each with its revisions
 STABLE_AFTER_S = 1.0  # a folder that changed more recently may be in the middle of being copied
 
 
@@ -25,10 +25,11 @@ def read_digest(adapter: AdapterEntry) -> AdapterEntry:
     """Return the entry with its files' current digest. If they are incomplete, it keeps the last one."""
     try:
         revision = adapter.revision or sources.resolve_revision(adapter.source, None)
-        digest = adapter_digest(sources.fetch(adapter.source, revision))
+        digest = adapter_digest(folder := sources.fetch(adapter.source, revision))
+        kind = read_kind(folder)
     except LoadError as error:
         return replace(adapter, error=error.message)
-    return replace(adapter, revision=revision, digest=digest, error=None)
+    return replace(adapter, revision=revision, digest=digest, error=None, kind=kind)
 
 
 def read_if_stable(adapter: AdapterEntry) -> tuple[AdapterEntry, float]:
@@ -43,7 +44,7 @@ def read_if_stable(adapter: AdapterEntry) -> tuple[AdapterEntry, float]:
     return read_digest(adapter), 0
 
 
-def check_source(source: str, config: GeneratorConfig) -> str:
+def check_source(source: str, config: LocalConfig) -> str:
     """Check that an admin route may load an adapter from `source`, and return it as it is to be stored."""
     if not sources.is_local(source):
         return source
@@ -51,13 +52,13 @@ def check_source(source: str, config: GeneratorConfig) -> str:
     if is_inside(source, filter(None, [config.adapter_dir, *config.adapter_roots, *configured])):
         return os.path.realpath(Path(source).expanduser())
     raise InvalidRequest(
-        "'lora_path' must be a hub id, or lie in the generator's `adapter_dir` or `adapter_roots`.",
+        "'lora_path' must be a hub id, or lie in the base model's `adapter_dir` or `adapter_roots`.",
         "lora_path",
     )
 
 
 class WatchedFolder:
-    """A generator's `adapter_dir`. A subfolder is read again once its files have stopped changing."""
+    """A model's `adapter_dir`. A subfolder is read again once its files have stopped changing."""
 
     def __init__(self, base: str, path: str) -> None:
         self.adapters: dict[str, AdapterEntry] = {}
@@ -97,12 +98,12 @@ class WatchedFolder:
 
 
 class DiscoveredAdapters:
-    """The adapters that the generators' configs name, and those in their `adapter_dir`.
+    """The adapters that the models' configs name, and those in their `adapter_dir`.
 
     Whatever `previous` has read already is taken from there.
     """
 
-    def __init__(self, generators: Generators, previous: Self | None) -> None:
+    def __init__(self, hosts: AdapterHosts, previous: Self | None) -> None:
         self._declared = {
             # Steering stays with the name, whatever its version.
             name: AdapterEntry(
@@ -111,8 +112,8 @@ class DiscoveredAdapters:
                 revision=revisions.get(entry.source),
                 **entry.model_dump(exclude={"steering"}),
             )
-            for base, (generator, revisions) in generators.items()
-            for name, entry in generator.adapters.items()
+            for base, (host, revisions) in hosts.items()
+            for name, entry in host.adapters.items()
         }
         self._configured: dict[str, AdapterEntry] = {
             name: previous._configured[name]
@@ -121,8 +122,8 @@ class DiscoveredAdapters:
             for name, entry in self._declared.items()
         }
         self._folders: dict[tuple[str, str], WatchedFolder] = {}
-        for base, (generator, _) in generators.items():
-            if path := generator.adapter_dir:
+        for base, (host, _) in hosts.items():
+            if path := host.adapter_dir:
                 known = previous._folders.get((base, path)) if previous else None
                 self._folders[base, path] = known or WatchedFolder(base, path)
                 if not known:
@@ -171,4 +172,6 @@ def _file_stats(folder: Path) -> Iterator[os.stat_result]:
             elif not entry.name.startswith("checkpoint-"):
                 yield from map(Path.stat, Path(entry).glob("*.jinja"))
                 yield from map(Path.stat, Path(entry).glob("adapter*"))
+                if entry.name == "encoder" or entry.name[0].isdigit():  # an encoder's modules
+                    yield from map(Path.stat, Path(entry).rglob("*"))
         yield from map(Path.stat, tokenizer_files_above(folder).values())

@@ -3,19 +3,19 @@
 from dataclasses import replace
 
 from app.messages import BaseIdentity
-from app.registry.adapter_folders import Generators
+from app.registry.adapter_folders import AdapterHosts
 from app.registry.catalog import AdapterEntry, interned
 from app.registry.saved_state import SavedState
 from app.sources.base_identity import describe_change, identify, is_recorded_base
 
 
 class BaseModels:
-    """The generators' models, as far as the registry's node can see them. Replicas make the final check."""
+    """The adapters' base models, as far as the registry can see them. Replicas make the final check."""
 
-    def __init__(self, generators: Generators) -> None:
+    def __init__(self, hosts: AdapterHosts) -> None:
         self._sources = {
-            name: (generator.source, revisions.get(generator.source, generator.revision))
-            for name, (generator, revisions) in generators.items()
+            name: (host.source, revisions.get(host.source, host.revision))
+            for name, (host, revisions) in hosts.items()
         }
         self._identities: dict[str, BaseIdentity] = {}
         self._mismatches: dict[tuple[str, BaseIdentity], bool] = {}
@@ -26,7 +26,7 @@ class BaseModels:
         self._mismatches.clear()
 
     def record(self, saved: SavedState) -> bool:
-        """Give its generator's model to each adapter and version without one. Returns whether any was."""
+        """Give its base model to each adapter and version without one. Returns whether any was."""
         is_changed = False
         for name, adapter in saved.adapters.items():
             if not adapter.recorded_base and adapter.base in self._sources:
@@ -40,7 +40,7 @@ class BaseModels:
         return is_changed
 
     def mismatch(self, adapter: AdapterEntry | None) -> str | None:
-        """Return why an adapter cannot be served, if its generator is known to have another model now."""
+        """Return why an adapter cannot be served, if its base is known to be another model now."""
         if not (adapter and (recorded := adapter.recorded_base)):
             return None
         present = self._identity(adapter.base)
@@ -50,7 +50,7 @@ class BaseModels:
             return None
         return describe_change(adapter.base, recorded, present, adapter.origin == "push")
 
-    def _identity(self, generator: str) -> BaseIdentity:
-        if generator not in self._identities:
-            self._identities[generator] = interned(identify(*self._sources[generator]))
-        return self._identities[generator]
+    def _identity(self, host: str) -> BaseIdentity:
+        if host not in self._identities:
+            self._identities[host] = interned(identify(*self._sources[host]))
+        return self._identities[host]

@@ -9,6 +9,7 @@ from pydantic import AfterValidator
 from app.config import Config, Routing, unversioned
 from app.config.spec import Body, ModelSpec
 from app.messages import AdapterFiles, BaseIdentity
+from app.sources.encoder_adapters import AdapterKind
 
 AliasWeights = dict[str, float]  # each target's share of an alias's requests
 ORIGINAL = 0  # the number of the version that was not pushed: the config's, a folder's or a route's
@@ -25,7 +26,7 @@ RecordedBase = Annotated[BaseIdentity, AfterValidator(interned)]
 
 @dataclass(frozen=True)
 class AdapterEntry:
-    """An adapter in the catalog: its generator, where its files are, and its settings."""
+    """An adapter in the catalog: its base model, where its files are, and its settings."""
 
     base: str
     source: str
@@ -37,6 +38,7 @@ class AdapterEntry:
     max_concurrent_requests: int | None = None
     ignore_base_mismatch: bool = False
     recorded_base: RecordedBase | None = None  # of one that a route added, as it outlasts the config
+    kind: AdapterKind | None = None  # as its files say; None if it does what its base does
 
     @property
     def files(self) -> AdapterFiles | None:
@@ -59,13 +61,14 @@ class Version:
     labels: tuple[str, ...] = field(default=(), compare=False)  # a router's
     ignore_base_mismatch: bool = field(default=False, compare=False)  # an adapter's
     recorded_base: RecordedBase | None = field(default=None, compare=False)  # an adapter's, once saved
+    kind: AdapterKind | None = field(default=None, compare=False)  # an adapter's
 
 
 @dataclass
 class History:
     """The pushed versions of one name, by number."""
 
-    base: str | None  # an adapter's generator, or None for a router
+    base: str | None  # an adapter's base model, or None for a router
     current: int | None  # None: the name is served only with a version
     versions: dict[int, Version] = field(default_factory=dict)
     previous: list[int] = field(default_factory=list)  # a rollback goes to the last of these
@@ -113,7 +116,7 @@ class Catalog:
         return self.adapter_versions.get(target)
 
     def base_of(self, name: str) -> str | None:
-        """The generator of the adapter `name`, even if none of its versions is current."""
+        """The base model of the adapter `name`, even if none of its versions is current."""
         known = self.adapters.get(name) or self.histories.get(name)
         return known.base if known else None
 
@@ -121,10 +124,18 @@ class Catalog:
         """The kind of model that a name stands for, as requests see it. None if there is no such name."""
         name = next(iter(self.aliases.get(target, [target])))
         spec = self.specs.get(adapter.base if (adapter := self.adapter(name)) else name)
-        return spec.config.role if spec else None
+        role = spec.config.role if spec else None
+        if not adapter or role in (None, "generator"):
+            return role
+        return adapter.kind or ("classifier" if role == "router" else role)
+
+    def mixes_spaces(self, weights: AliasWeights) -> bool:
+        """Whether an alias with these targets would give vectors that cannot be compared with each other."""
+        embedders = {name: weight for name, weight in weights.items() if self.role(name) == "embedder"}
+        return bool(self.config and self.config.has_several_spaces(embedders))
 
     def preloaded(self, model: str) -> list[AdapterFiles]:
-        """The adapters of a generator that its `preload` names and whose files are complete."""
+        """The adapters of a model that its `preload` names and whose files are complete."""
         preload = getattr(self.specs[model].config, "preload", False)
         own = {name: each.files for name, each in self.adapters.items() if each.base == model and each.files}
         return [own[name] for name in (own if preload is True else preload or ()) if name in own]

@@ -71,6 +71,7 @@ class SetAlias(Conditional):
     """A change that adds, replaces or removes an alias."""
 
     targets: AliasWeights | None  # None removes it
+    mix_vector_spaces: bool = False  # whether they may be embedders whose vectors cannot be compared
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from app.config import INGRESS, REGISTRY, Routing, check_routers, unversioned
+from app.config import INGRESS, MIXES_SPACES, REGISTRY, Routing, check_routers, unversioned
 from app.errors import InvalidRequest, ModelNotFound, NotFound
 from app.registry import histories
 from app.registry.catalog import ORIGINAL, AliasWeights, Catalog, History, TeamKey, Version
@@ -57,8 +57,8 @@ class StateEditor:
                 histories.ignore_base_mismatch(name, self._history(name), number)
             case PruneVersions(name):
                 histories.prune(self._history(name), change, self._uses(change))
-            case SetAlias(name, targets):
-                self._set_alias(name, targets)
+            case SetAlias(name, targets, mix_vector_spaces):
+                self._set_alias(name, targets, mix_vector_spaces or name in self._config.mixed_vector_aliases)
             case SetModel():
                 edit_model(self._models, self._catalog, self._saved, change)
             case SetLoaded(model, loaded):
@@ -76,6 +76,7 @@ class StateEditor:
     def _register(self, change: RegisterAdapter) -> None:
         name, previous = change.name, self._catalog.adapters.get(change.name)
         self._check_base(name, change.adapter.base, "lora_name")
+        self._check_same_kind(name, change.adapter.kind, "lora_path")
         if previous and not change.replace and previous.digest not in (None, change.adapter.digest):
             raise InvalidRequest(
                 f"'{name}' is loaded already. Set 'load_inplace' to replace it.", "lora_name"
@@ -104,6 +105,7 @@ class StateEditor:
         name, saved = change.name, self._saved
         if change.base:
             self._check_base(name, change.base, "name")
+            self._check_same_kind(name, change.version.kind, "files")
         elif change.promote:
             self._check_labels(name, change.version, "files")
         if name in saved.histories and name not in self._catalog.histories:
@@ -168,7 +170,7 @@ class StateEditor:
         if purge:
             del self._saved.keys[name]
 
-    def _set_alias(self, name: str, targets: AliasWeights | None) -> None:
+    def _set_alias(self, name: str, targets: AliasWeights | None, may_mix: bool) -> None:
         if targets is None:
             if name not in self._catalog.aliases:
                 raise ModelNotFound(f"There is no alias '{name}'.", "name")
@@ -184,6 +186,9 @@ class StateEditor:
                 raise InvalidRequest(
                     "An alias's targets must be and stay of one kind, and no routers.", "targets"
                 )
+            if self._catalog.mixes_spaces(targets) and not may_mix:
+                message = f"'{name}' {MIXES_SPACES}. To allow that, set 'mix_vector_spaces'."
+                raise InvalidRequest(message, "mix_vector_spaces")
         self._saved.aliases[name] = targets
         if targets is None and name not in self._config.aliases:
             del self._saved.aliases[name]
@@ -242,6 +247,13 @@ class StateEditor:
             self._check_free(name, param)
         elif known != base:
             raise InvalidRequest(f"'{name}' is an adapter of '{known}'. Unload it first.", param)
+
+    def _check_same_kind(self, name: str, kind: str | None, param: str) -> None:
+        """Check that new files do what the adapter does now, which its clients and aliases rely on."""
+        current = self._catalog.adapter(name)
+        if current and current.kind and kind not in (None, current.kind):
+            message = f"'{name}' is of kind '{current.kind}', and these files are of kind '{kind}'."
+            raise InvalidRequest(f"{message} Give them another name.", param)
 
     def _check_free(self, name: str, param: str) -> None:
         catalog = self._catalog

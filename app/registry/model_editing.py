@@ -1,6 +1,14 @@
 """Applies the change of a model to the saved state."""
 
-from app.config import INGRESS, REGISTRY, GeneratorConfig, ModelConfig, RouterConfig, Routing
+from app.config import (
+    INGRESS,
+    REGISTRY,
+    AdapterHostConfig,
+    GeneratorConfig,
+    ModelConfig,
+    RouterConfig,
+    Routing,
+)
 from app.config.router import check_no_cycle
 from app.errors import DependencyConflict, InvalidRequest, ModelNotFound
 from app.registry import histories
@@ -50,7 +58,7 @@ def edit_model(models: ServedModels, catalog: Catalog, saved: SavedState, change
 
 def _check_names(name: str, model: ModelConfig, catalog: Catalog) -> None:
     """Check that the model and its adapters take no name from anything else."""
-    adapters = list(model.adapters) if isinstance(model, GeneratorConfig) else []
+    adapters = list(model.adapters) if isinstance(model, AdapterHostConfig) else []
     if name in adapters or {INGRESS, REGISTRY} & {name, *adapters}:
         raise InvalidRequest(f"A name is used twice, or is the reserved '{INGRESS}' or '{REGISTRY}'.", "name")
     taken = [name] if name in catalog.aliases or catalog.base_of(name) else []

@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
-from app.config import Config, GeneratorConfig
+from app.config import Config
 from app.config.spec import Body, ModelSpec
 from app.errors import Forbidden
-from app.registry.adapter_folders import DiscoveredAdapters
+from app.registry.adapter_folders import AdapterHosts, DiscoveredAdapters
 from app.registry.bases import BaseModels
 from app.registry.saved_state import LiveModel
 from app.registry.trust import check_trusted
@@ -64,9 +64,9 @@ class ServedModels:
             else:
                 self.specs[name] = replace(ModelSpec.parse(change.body), revisions=change.revisions)
         self.adapters: DiscoveredAdapters = DiscoveredAdapters(
-            self.generators, previous.adapters if previous else None
+            self.hosts, previous.adapters if previous else None
         )
-        self.bases = BaseModels(self.generators)
+        self.bases = BaseModels(self.hosts)
 
     def with_changes(self, changes: Mapping[str, LiveModel]) -> Self:
         is_same = changes == self.changes or self.configured.in_force(changes) == self.changes
@@ -79,6 +79,8 @@ class ServedModels:
         return self.configured.config.model_copy(update={"models": models})
 
     @property
-    def generators(self) -> dict[str, tuple[GeneratorConfig, dict[str, str | None]]]:
-        """Each generator's config and revisions."""
-        return {name: (model, self.specs[name].revisions) for name, model in self.config.generators.items()}
+    def hosts(self) -> AdapterHosts:
+        """The config and the revisions of each model that takes adapters."""
+        return {
+            name: (model, self.specs[name].revisions) for name, model in self.config.adapter_hosts.items()
+        }

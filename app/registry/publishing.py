@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from app.config import INGRESS, REGISTRY, Config, Routing
+from app.config import INGRESS, MIXES_SPACES, REGISTRY, Config, Routing
 from app.config.router import check_no_cycle
 from app.registry.catalog import ORIGINAL, AdapterEntry, Catalog, History
 from app.registry.models import ServedModels
@@ -13,13 +13,13 @@ from app.registry.versions import INCOMPLETE, VersionStore
 def build_catalog(models: ServedModels, saved: SavedState, files: VersionStore) -> Catalog:
     """Return a catalog without a `version`. What is saved but does not fit the models is left out of it."""
     config = models.config
-    taken = {INGRESS, REGISTRY, *config.models}
+    hosts, taken = config.adapter_hosts, {INGRESS, REGISTRY, *config.models}
     aliases = {name: to for name, to in (config.aliases | saved.aliases).items() if to and name not in taken}
     taken |= aliases.keys()
 
     found = {n: a for n, a in models.adapters.all.items() if saved.removed.get(n, "") != a.digest}
     found |= saved.adapters
-    originals = {n: a for n, a in found.items() if n not in taken and a.base in config.generators}
+    originals = {n: a for n, a in found.items() if n not in taken and a.base in hosts}
     histories = {n: each for n, each in saved.histories.items() if _fits(n, each, config, taken, originals)}
     versions = {f"{name}@{ORIGINAL}": originals[name] for name in histories if name in originals} | {
         f"{name}@{number}": files.adapter_entry(history.base, version)
@@ -54,7 +54,7 @@ def build_catalog(models: ServedModels, saved: SavedState, files: VersionStore) 
         ),
         *routing_warnings,
     ]
-    return Catalog(
+    catalog = Catalog(
         adapters=adapters,
         aliases=aliases,
         loads=saved.loads,
@@ -73,16 +73,27 @@ def build_catalog(models: ServedModels, saved: SavedState, files: VersionStore) 
         live_models=frozenset(models.changes),
         removed_models={n: each.public_body for n, each in models.configured.specs.items() if n not in specs},
     )
+    return _without_mixed_aliases(
+        catalog, config.aliases.keys() - saved.aliases.keys() - {*config.mixed_vector_aliases}
+    )
+
+
+def _without_mixed_aliases(catalog: Catalog, names: set[str]) -> Catalog:
+    """Leave out those of some aliases whose adapters have turned out to be of different vector spaces."""
+    mixed = sorted(name for name in names if catalog.mixes_spaces(catalog.aliases.get(name, {})))
+    warnings = [f"'{name}' is not served: it {MIXES_SPACES}. See `mixed_vector_aliases`." for name in mixed]
+    aliases = {name: weights for name, weights in catalog.aliases.items() if name not in mixed}
+    return replace(catalog, aliases=aliases, warnings=(*catalog.warnings, *warnings))
 
 
 def _fits(
     name: str, history: History, config: Config, taken: set[str], originals: dict[str, AdapterEntry]
 ) -> bool:
-    """Return whether the router or the generator that some versions were pushed to is still there."""
+    """Return whether the router or the base model that some versions were pushed to is still there."""
     if history.base is None:
         return name in config.routers
     same_base = name not in originals or originals[name].base == history.base
-    return history.base in config.generators and name not in taken and same_base
+    return history.base in config.adapter_hosts and name not in taken and same_base
 
 
 def _saved_routing(models: ServedModels, saved: SavedState) -> tuple[dict[str, Routing], list[str]]:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from app.config import Config, Routing
+from app.config import MIXES_SPACES, Config, Routing
 from app.errors import DependencyConflict
 from app.registry.catalog import Catalog
 
@@ -20,7 +20,10 @@ def references(config: Config, catalog: Catalog) -> defaultdict[str, list[Refere
     """Return what refers to each name, as it is written: `sql` and `sql@2` are two names. Keys come last."""
     routings = config.routers | catalog.routing
     targets = (
-        {Reference("router", name): list(routing.targets) for name, routing in routings.items()}
+        {
+            Reference("router", name): [*routing.targets, *_classifier(config, name)]
+            for name, routing in routings.items()
+        }
         | {Reference("alias", name): list(weights) for name, weights in catalog.aliases.items()}
         | {Reference("key", k.name): list(k.models or ()) for k in catalog.keys.values() if not k.revoked}
     )
@@ -29,6 +32,12 @@ def references(config: Config, catalog: Catalog) -> defaultdict[str, list[Refere
         for name in names:
             found[name].append(reference)
     return found
+
+
+def _classifier(config: Config, name: str) -> list[str]:
+    """Return the name that decides for a router, if it is one and has a `classifier`."""
+    router = config.routers.get(name)
+    return [router.classifier] if router and router.classifier else []
 
 
 def check_dependencies(before: Catalog, after: Catalog) -> None:
@@ -48,12 +57,17 @@ def _broken_references(catalog: Catalog) -> Iterator[str]:
         for kind, name in referrers:
             if kind != "key" and role is None:
                 yield f"the {kind} '{name}' would send requests to '{target}', which is no model"
+            elif kind == "router" and target in _classifier(config, name):
+                if role in ("embedder", "generator") or _classifier(config, target):
+                    yield f"the classifier of '{name}' would be '{target}', which does not classify"
             elif kind == "router" and role != "generator" and not routings.get(target, Routing()).targets:
                 yield f"'{name}' would route to '{target}', which cannot generate text"
     for alias, targets in catalog.aliases.items():
         roles = set(map(catalog.role, targets)) - {None}
         if len(roles) > 1 or "router" in roles:
             yield f"the targets of the alias '{alias}' would be of several kinds, or routers"
+        if alias not in config.mixed_vector_aliases and catalog.mixes_spaces(targets):
+            yield f"the alias '{alias}' {MIXES_SPACES}"
     for name, routing in routings.items():
         try:
             config.check_route_steering(name, routing)

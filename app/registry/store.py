@@ -109,7 +109,7 @@ class CatalogStore:
 
     def inspect(self, adapter: AdapterEntry) -> AdapterEntry:
         """Check an adapter that an admin route wants to register, and add its digest."""
-        source = check_source(adapter.source, self.config.generators[adapter.base])
+        source = check_source(adapter.source, self.config.adapter_hosts[adapter.base])
         adapter = read_digest(replace(adapter, source=source))
         if adapter.error:
             raise InvalidRequest(adapter.error, "lora_path")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from app import sources
-from app.config import Config, GeneratorConfig, ModelConfig, nearest
+from app.config import AdapterHostConfig, Config, GeneratorConfig, ModelConfig, nearest
 from app.config.spec import SCALING_KEYS, ModelSpec
 from app.errors import Forbidden, InvalidRequest
 
@@ -81,8 +81,9 @@ def _local_paths(model: ModelConfig) -> Iterator[tuple[str, str]]:
     """Yield every path that the model would read, with its key."""
     either = dict(model.sources)
     paths = {key: getattr(model, key, None) for key in ("examples", "checkpoint", "adapter_dir")}
-    if isinstance(model, GeneratorConfig):
+    if isinstance(model, AdapterHostConfig):
         paths |= {f"adapter_roots.{index}": root for index, root in enumerate(model.adapter_roots)}
+    if isinstance(model, GeneratorConfig):
         files = {f"steering.{name}": each.source for name, each in model.steering.items()}
         paths |= {key: file for key, file in files.items() if not sources.is_hub_file(file)}
         if isinstance(model.mtp, str) and model.mtp not in either.values():

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from app.errors import LoadError
 from app.registry.archives import ARCHIVE_ERRORS, Member, open_members, verify_zip
-from app.sources.adapter_files import adapter_digest
+from app.sources.adapter_files import adapter_digest, served_files
 from app.sources.pushed import Kind, list_files, select_files
 
 # sentence-transformers imports whatever `modules.json` and a dense layer's config name.
@@ -36,6 +36,8 @@ def unpack(
         _check_weights(path)
     if kind == "adapter":
         adapter_digest(folder)  # this raises if a file is missing or cut short
+        for unused in set(list_files(folder)) - set(served_files(folder).values()):
+            unused.unlink()
     else:
         _check_names_no_code(folder)
 

@@ -11,6 +11,7 @@ from app.errors import InvalidRequest, LoadError
 from app.registry.catalog import Version
 from app.registry.database import Database
 from app.registry.unpacking import unpack
+from app.sources.encoder_adapters import kind_in
 from app.sources.folders import sync
 from app.sources.pushed import Kind, folder_digest, list_files
 
@@ -59,9 +60,11 @@ class UploadStore:
                 raise InvalidRequest(without_folder(error.message, folder.name), "files") from None
             files = list_files(folder)
             sync(*files, *{path.parent for path in files})
-            return Version(
-                folder_digest(folder), int(time.time()), sum(file.stat().st_size for file in files)
+            size, role = (
+                sum(file.stat().st_size for file in files),
+                kind_in(folder) if kind == "adapter" else None,
             )
+            return Version(folder_digest(folder), int(time.time()), size, kind=role)
 
     def discard(self, upload: str) -> None:
         """Delete what is left of an upload."""

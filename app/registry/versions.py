@@ -71,6 +71,7 @@ class VersionStore(VersionFiles):
             max_concurrent_requests=version.max_concurrent_requests,
             ignore_base_mismatch=version.ignore_base_mismatch,
             recorded_base=version.recorded_base,
+            kind=version.kind,
         )
 
     def hold(self, upload: str, version: Version) -> str:

@@ -85,17 +85,22 @@ class RegistryView:
         names = (name for group in [*groups.values(), self.catalog.aliases] for name in group)
         return [*filter(caller.may_use, names), *versions]
 
-    def first_of_kind(self, kind: str) -> str | None:
-        """The config's first model of a kind that the caller may use."""
-        names = (name for name, model in self.config.models.items() if model.kind == kind)
+    def first_of_kind(self, kind: str, sparse: bool = False) -> str | None:
+        """The config's first model of a kind that the caller may use, if possible as `sparse` as asked."""
+        names = [name for name, model in self.config.models.items() if model.kind == kind]
+        names.sort(key=lambda name: self.is_sparse(name) != sparse)
         return next(filter(current_request().caller.may_use, names), None)
+
+    def is_sparse(self, model: str) -> bool:
+        """Whether a model is known to give sparse vectors."""
+        return getattr(self.states[model].info or self.config.models[model], "pooling", None) == "splade"
 
     def is_servable(self, name: str) -> bool:
         adapter = self.catalog.adapter(name)
         return bool(adapter.files) if adapter else name in self.config.models or name in self.catalog.aliases
 
     def owner_of(self, name: str) -> str:
-        """Return an adapter's generator, or a model's own name. Raises ModelNotFound if there is none."""
+        """Return an adapter's base model, or a model's own name. Raises ModelNotFound if there is none."""
         owner = adapter.base if (adapter := self.catalog.adapter(name)) else name
         if owner not in self.states:
             if versions := self._versions_of(unversioned(name)):

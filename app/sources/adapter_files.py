@@ -1,24 +1,37 @@
 """Lists, validates and hashes the files of a LoRA adapter, without importing torch."""
 
 import json
+import re
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
+from typing import TypeVar
 
 from app.errors import LoadError, ModelIdentityMismatch
 from app.messages import AdapterFiles
+from app.sources import encoder_adapters
 from app.sources.digests import fingerprint, fingerprint_by_name
+from app.sources.encoder_adapters import (
+    AdapterKind,
+    is_head,
+    kind_in,
+    safetensors_header,
+    select_encoder_files,
+)
 from app.sources.model_config import check_not_trainer_output
 from app.sources.tokenizer_files import Files, select_tokenizer_files, tokenizer_files
 
-CONFIG = "adapter_config.json"
+CONFIG = encoder_adapters.CONFIG
 # The first two are PEFT's, in its order of preference. The third is mlx-lm's.
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
 INTERLEAVED_ROPE = "roundhouse_interleaved_rope"  # a key in the config of an adapter converted from GGUF
+_WHOLE_MODEL = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
+T = TypeVar("T")
 
 
 def adapter_folder(folder: Path) -> Path:
     """Return the folder with an adapter's weights. PEFT saves those of a named adapter in a subfolder."""
-    if (folder / CONFIG).is_file():
+    if (folder / CONFIG).is_file() or is_head(folder):
         return folder
     found = [path.parent for path in sorted(folder.glob(f"[!.]*/{CONFIG}"))]
     named = [path for path in found if not path.name.startswith("checkpoint-")]
@@ -55,8 +68,45 @@ def weights_file(folder: Path) -> Path:
 
 def served_files(folder: Path) -> Files:
     """Return every file that serving the adapter reads."""
-    weights = weights_file(inner := adapter_folder(folder))
-    return {CONFIG: inner / CONFIG, weights.name: weights} | adapter_tokenizer_files(folder)
+    if is_head(inner := adapter_folder(folder)):
+        return select_head_files(_files_in(inner))
+    weights, described = weights_file(inner), select_encoder_files(_files_in(inner)) if kind_in(inner) else {}
+    return {CONFIG: inner / CONFIG, weights.name: weights} | adapter_tokenizer_files(folder) | described
+
+
+def select_head_files(files: Mapping[str, T]) -> dict[str, T]:
+    """Return the files of a SetFit model or a trained router, whose encoder is whole, a LoRA or left out."""
+    prefix = f"{encoder_adapters.ROUTER_ENCODER}/" if encoder_adapters.ROUTER_MANIFEST in files else ""
+    body = {name.removeprefix(prefix): file for name, file in files.items() if name.startswith(prefix)}
+    weights = {
+        name: file
+        for name, file in body.items()
+        if name in (CONFIG, *WEIGHTS) or _WHOLE_MODEL.fullmatch(name)
+    }
+    kept = weights | select_tokenizer_files(body, {}) | select_encoder_files(body)
+    head = {name: files[name] for name in encoder_adapters.HEAD_FILES if name in files}
+    return head | {prefix + name: file for name, file in kept.items()}
+
+
+def read_kind(folder: Path) -> AdapterKind | None:
+    """Return whether an adapter embeds, reranks or classifies. None means that it does what its base does."""
+    return kind_in(adapter_folder(folder))
+
+
+def estimate_bytes(folder: Path) -> int:
+    """Estimate an adapter's memory as the size of its own weights."""
+    try:
+        files = served_files(folder).values()
+        return sum(
+            file.stat().st_size for file in files if file.name in (*WEIGHTS, *encoder_adapters.HEAD_FILES)
+        )
+    except OSError as error:
+        raise LoadError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+
+def _files_in(folder: Path) -> Files:
+    found = (path for pattern in ("*", "*/*", "*/*/*") for path in folder.glob(pattern) if path.is_file())
+    return {path.relative_to(folder).as_posix(): path for path in found}
 
 
 def adapter_digest(folder: Path) -> str:
@@ -96,12 +146,7 @@ def _is_complete(path: Path) -> bool:
 
 
 def _declared_size(path: Path) -> int:
-    """Return the file size that a safetensors header implies.
-
-    The library would memory-map the file, and reading a mapped file that is truncated kills the process.
-    """
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(min(length, 2**27)))
+    """Return the file size that a safetensors header implies."""
+    length, header = safetensors_header(path)
     ends = [tensor["data_offsets"][1] for name, tensor in header.items() if name != "__metadata__"]
     return int(8 + length + max(ends, default=0))

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 # Enough to load any model that we serve, and none of the ONNX, TensorFlow or training copies beside it.
 _ALLOW_PATTERNS = ["*.safetensors", "*.json", "*.jinja", "*.txt", "*.model", "*.py", "adapter_model.bin"]
+_ALLOW_PATTERNS += ["model_head.pkl"]  # SetFit's
 _IGNORE_PATTERNS = ["onnx/*", "openvino/*", "original/*", "checkpoint-*", "consolidated*"]
 _WEIGHT_SUFFIXES = (".safetensors", ".bin")
 

@@ -54,9 +54,7 @@ def check_not_adapter(folder: Path, kind: str) -> None:
     elif (folder / "modules.json").exists():  # sentence-transformers loads it with its base
         return
     else:
-        remedy = (
-            f"A {kind} takes none. Merge it with PEFT's `merge_and_unload()`, and save it with its tokenizer"
-        )
+        remedy = "Its base model does not run on our kernels, so merge it with PEFT's `merge_and_unload()`"
     raise LoadError(f"{folder} is a LoRA adapter, not a whole model. {remedy}.")
 
 

@@ -6,16 +6,17 @@ from pathlib import Path, PurePosixPath
 from typing import Literal
 
 from app.errors import LoadError
-from app.sources.adapter_files import CONFIG, WEIGHTS
+from app.sources.adapter_files import CONFIG, WEIGHTS, select_head_files
 from app.sources.caches import cache_entry, delete_entry
 from app.sources.digests import fingerprint, fingerprint_by_name
+from app.sources.encoder_adapters import HEAD_MARKERS, SETFIT_HEAD, select_encoder_files
 from app.sources.folders import cache_folder, staged
 from app.sources.tokenizer_files import select_tokenizer_files
 
 Kind = Literal["adapter", "router"]
 
 # The file that marks a model's folder. A router is one of `train-router`'s, or a transformers classifier.
-_MARKERS = {"adapter": [CONFIG], "router": ["router.json", "config.json"]}
+_MARKERS = {"adapter": [CONFIG, *HEAD_MARKERS], "router": ["router.json", "config.json"]}
 _ROUTER_SUFFIXES = {".json", ".safetensors", ".txt", ".model", ".codes", ".jinja"}
 _NOT_OF_A_ROUTER = {CONFIG, "trainer_state.json"}
 
@@ -34,9 +35,16 @@ def select_files(kind: Kind, paths: Collection[PurePosixPath]) -> dict[PurePosix
         {str(path.relative_to(folder)): path for path in visible if path.is_relative_to(folder)}
         for folder in (root, root.parent)
     )
-    if kind == "adapter":
+    if any(name in inside for name in HEAD_MARKERS) and kind == "adapter":
+        kept = select_head_files(inside)
+    elif kind == "adapter":
         weights = [name for name in WEIGHTS if name in inside][:1]
         kept = {name: inside[name] for name in (CONFIG, *weights)} | select_tokenizer_files(inside, above)
+        kept |= select_encoder_files(inside)  # the server drops these again if it is an LLM's
+    elif f"encoder/{CONFIG}" in inside:
+        raise LoadError(
+            "This router's encoder is a LoRA. Push it as an adapter, and make that a router's `classifier`."
+        )
     else:
         kept = {name: path for name, path in inside.items() if _is_router_file(PurePosixPath(name))}
     return {path: PurePosixPath(name) for name, path in kept.items()}
@@ -45,7 +53,8 @@ def select_files(kind: Kind, paths: Collection[PurePosixPath]) -> dict[PurePosix
 def _model_folder(kind: Kind, paths: list[PurePosixPath]) -> PurePosixPath:
     folders = {path.parent for path in paths if path.name in _MARKERS[kind]}
     if not folders:
-        raise LoadError(f"There is no {' or '.join(_MARKERS[kind])}, so this is no {kind}.")
+        named = _MARKERS[kind][: 1 if kind == "adapter" else 2]
+        raise LoadError(f"There is no {' or '.join(named)}, so this is no {kind}.")
     depth = min(len(folder.parts) for folder in folders)
     first, *others = sorted(folder for folder in folders if len(folder.parts) == depth)
     if others:
@@ -57,7 +66,7 @@ def _model_folder(kind: Kind, paths: list[PurePosixPath]) -> PurePosixPath:
 def _is_router_file(path: PurePosixPath) -> bool:
     if path.name in _NOT_OF_A_ROUTER or any(part.startswith("checkpoint-") for part in path.parts):
         return False
-    return path.suffix in _ROUTER_SUFFIXES or path.match("pytorch_model*.bin")
+    return path.suffix in _ROUTER_SUFFIXES or path.match("pytorch_model*.bin") or path.name == SETFIT_HEAD
 
 
 def list_files(folder: Path) -> list[Path]:

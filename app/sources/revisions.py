@@ -7,7 +7,7 @@ from app.sources.resolve import is_hub_file, is_local, resolve_revision
 
 def wanted_revisions(model: ModelConfig) -> dict[str, str | None]:
     """Return every source of the model, with the revision that the config asks of it."""
-    if isinstance(model, RemoteConfig):
+    if isinstance(model, RemoteConfig) or not model.source:
         return {}
     return dict.fromkeys(model.sources.values()) | {model.source: model.revision}
 

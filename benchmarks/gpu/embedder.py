@@ -23,7 +23,7 @@ BATCH_SIZES = (32, 128)  # the library's default, and one that keeps a large GPU
 
 def examine(fields: dict[str, Any], folder: Path, setting: Setting) -> Iterator[Result]:
     model, work = Encoder.save(folder, AutoModel, fields, setting), setting.work
-    config = EmbedderConfig(runtime="eager", source=str(folder), **setting.placement)
+    config = EmbedderConfig(source=str(folder), **setting.placement)
     embedder = Embedder("embedder", config, folder, setting.threads)
     yield runs_on("embedder", embedder.info.runtime, "packed", embedder.info.warnings)
 

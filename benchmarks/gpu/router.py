@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from app.config import RouterConfig
-from app.encoders.router.classifier import Classifier
+from app.encoders.classifier import Classifier
 from app.messages import ClassifyRequest, Target
 from benchmarks.gpu.results import Figure, Outputs, Result, agreement, contrast, runs_on
 from benchmarks.gpu.setting import Setting

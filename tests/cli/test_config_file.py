@@ -100,10 +100,11 @@ def test_check_names_the_checkpoints_of_a_trainers_folder(path, tmp_path):
         read_config_file(path)
 
 
-@pytest.mark.parametrize(
-    ("kind", "remedy"), [("generator", "under `adapters`"), ("router", "Merge it"), ("reranker", "Merge it")]
-)
-def test_an_adapter_is_no_source(path, kind, remedy):
-    path.write_text(yaml.safe_dump(serve_file({"m": {"kind": kind, "source": "./demos/sql"}})))
-    with pytest.raises(ConfigError, match=f"m.source: .* is a LoRA adapter, not a whole model. .*{remedy}"):
+def test_an_adapter_is_a_source_of_an_encoder_but_not_of_a_generator(path):
+    models = {kind: {"kind": kind, "source": "./demos/sql"} for kind in ("reranker", "router", "generator")}
+    path.write_text(yaml.safe_dump(serve_file(models)))
+    with pytest.raises(
+        ConfigError, match=r"generator.source: .* is a LoRA adapter.*under `adapters`"
+    ) as caught:
         read_config_file(path)
+    assert caught.value.message.count("is a LoRA adapter") == 1

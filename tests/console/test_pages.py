@@ -111,7 +111,7 @@ def test_documents_are_ranked_and_a_text_is_classified(visit, backend):
     expect(classification.locator("li")).to_have_text(["数据90%", "other10%"])
     expect(classification).to_contain_text("数据 · confident · goes to sql")
     backend.failures["judge"] = ModelUnavailable("It did not load.")
-    classification.get_by_label("Router").select_option("judge")
+    classification.get_by_label("Classifier").select_option("judge")
     page.get_by_role("button", name="Classify").click()
     expect(classification.locator(".result")).to_have_text("It did not load.")
 
@@ -136,7 +136,7 @@ def test_a_long_text_is_cut_as_a_chat_would_be_and_the_input_outlasts_a_reload(v
     backend.classify = lambda request: replace(classify(request), truncated=int(request.truncate))
     page = visit("/#encoders")
     form = page.locator("#classification")
-    form.get_by_label("Router").select_option("judge")
+    form.get_by_label("Classifier").select_option("judge")
     form.get_by_label("Text").fill("Long")
     page.reload()
     press(page, "Classify")

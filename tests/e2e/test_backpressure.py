@@ -93,7 +93,7 @@ def test_an_embedders_limits_count_client_requests_and_spare_one_that_has_starte
         return server.http.post("/embed", json={"model": "narrow", "texts": texts}).status_code
 
     with ThreadPoolExecutor() as pool:
-        bulk = pool.submit(embed, ["word " * 250] * 120)
+        bulk = pool.submit(embed, [f"{n} " + "word " * 250 for n in range(120)])
         eventually(lambda: load(server, "narrow") == (1, 0, 0))
         small = list(pool.map(embed, [["one"], ["two"]]))
 

@@ -16,6 +16,7 @@ from tests.console.browser import (
     run_example,
     watched_page,
 )
+from tests.encoders.adapters import save_masked_lm
 from tests.servers import BIN, MINILM, serve_file, start_server
 
 pytestmark = pytest.mark.slow
@@ -44,6 +45,11 @@ def live(tiny, home):
     models = {
         "chat": {"kind": "generator", "source": base, "kv_cache_gb": 0.1, "adapters": {"a": adapters[0]}},
         "auto": router | {"routes": {"pet": "a"}, "default": "chat", "decision_log": True},
+        "sparse": {
+            "kind": "embedder",
+            "source": str(save_masked_lm(home / "mlm", MINILM)),
+            "pooling": "splade",
+        },
         "embed": {"kind": "embedder", "source": MINILM},
         "rank": {"kind": "reranker", "source": RERANKER},
     }

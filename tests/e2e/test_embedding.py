@@ -6,6 +6,8 @@ from sentence_transformers import SentenceTransformer
 
 from tests.servers import MINILM, eventually
 
+ROUNDING = 7e-4  # of 12-bit weights. Within this in each of 384 values, the cosine is over 0.9999.
+
 
 @pytest.fixture(scope="module")
 def oracle():
@@ -19,7 +21,7 @@ def embed(server, texts, **options):
 def test_the_official_client_gets_the_vectors_of_sentence_transformers(server, oracle):
     texts = ["A train leaves the shed.", "东京"]
     reply = server.openai.embeddings.create(model="embed", input=texts)
-    np.testing.assert_allclose([item.embedding for item in reply.data], oracle.encode(texts), atol=1e-4)
+    np.testing.assert_allclose([item.embedding for item in reply.data], oracle.encode(texts), atol=ROUNDING)
 
 
 def test_in_a_crowd_each_request_gets_its_own_answer_or_its_own_error(server, oracle):
@@ -31,7 +33,7 @@ def test_in_a_crowd_each_request_gets_its_own_answer_or_its_own_error(server, or
         if text.startswith("long"):
             assert (reply.status_code, reply.json()["error"]["code"]) == (400, "context_length_exceeded")
         else:
-            np.testing.assert_allclose(reply.json()["data"][0]["embedding"], expected, atol=1e-4)
+            np.testing.assert_allclose(reply.json()["data"][0]["embedding"], expected, atol=ROUNDING)
 
 
 @pytest.mark.slow
@@ -51,6 +53,6 @@ def test_embed_and_similarity_default_to_the_embedder_and_cut_long_texts(server,
     embedded = server.http.post("/embed", json={"texts": texts}).json()
     similar = server.http.post("/similarity", json={"query": texts[0], "documents": texts[1:]}).json()
 
-    np.testing.assert_allclose(embedded["embeddings"], vectors, atol=1e-4)
-    np.testing.assert_allclose(similar["scores"], vectors[1:] @ vectors[0], atol=1e-4)
+    np.testing.assert_allclose(embedded["embeddings"], vectors, atol=ROUNDING)
+    np.testing.assert_allclose(similar["scores"], vectors[1:] @ vectors[0], atol=ROUNDING)
     assert (embedded["dim"], embedded["count"], embedded["truncated"], similar["truncated"]) == (384, 3, 1, 1)

@@ -57,7 +57,7 @@ def front(server, tmp_path_factory):
                 "routes": {"deep": deep},
                 "default": "far",
             },
-            "rank": {"kind": "reranker", "source": RERANKER},
+            "rank": {"kind": "reranker", "source": RERANKER, "arithmetic": "exact"},
             "projected": projected,
         }
         with start_server(serve_file(models), FAR_KEY="secret", ROUNDHOUSE_ADMIN_KEY="admin") as front:

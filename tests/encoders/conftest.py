@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
-from app.encoders import batcher
+from app.encoders import classifier
 from app.sources import fetch
 
 
@@ -25,7 +25,7 @@ def private_process_state(tmp_path_factory):
     threads = torch.get_num_threads()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ROUNDHOUSE_CACHE", str(tmp_path_factory.mktemp("cache")))
-        patch.setattr(batcher, "gc", Mock())  # a full collection takes longer than most of these loads
+        patch.setattr(classifier, "gc", Mock())  # a full collection takes longer than most of these loads
         yield
     torch.set_num_threads(threads)
 
@@ -53,7 +53,10 @@ def tiny(tmp_path, tokenizer_folder):
             "initializer_range": 0.3,
         }
         torch.manual_seed(seed)
-        auto.from_config(AutoConfig.for_model(architecture, **shape | overrides)).save_pretrained(folder)
+        model = auto.from_config(AutoConfig.for_model(architecture, **shape | overrides))
+        for vector in (weight for weight in model.parameters() if weight.ndim == 1):
+            vector.data += 0.2 * torch.randn_like(vector)  # biases of 0 and norms of 1 would hide mistakes
+        model.save_pretrained(folder)
         return shutil.copytree(tokenizer_folder, folder, dirs_exist_ok=True)
 
     return save

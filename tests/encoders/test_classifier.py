@@ -9,9 +9,9 @@ import torch
 from transformers import AutoModelForSequenceClassification, pipeline
 
 from app.config import RouterConfig
-from app.encoders import batcher, onnx_graph
-from app.encoders.router import runners, runtimes
-from app.encoders.router.classifier import Classifier
+from app.encoders import classifier
+from app.encoders.classifier import Classifier
+from app.encoders.router import onnx_graph, runners, runtimes
 from app.errors import ContextLengthExceeded, InvalidRequest, LoadError, ModelFault, ModelIdentityMismatch
 from app.messages import ClassifyRequest, Target
 
@@ -232,7 +232,7 @@ def test_the_torch_model_is_freed_once_onnx_serves(checkpoint, cache, monkeypatc
         return onnx_graph.load_graph(encoder, *arguments)
 
     monkeypatch.setattr(runtimes, "load_graph", watched)
-    monkeypatch.setattr(batcher, "gc", gc)
+    monkeypatch.setattr(classifier, "gc", gc)
     router = load(checkpoint)
     assert router.info.runtime == "onnx"
     assert {weight() is None for weight in weights} == {True}

@@ -12,7 +12,7 @@ from transformers import AutoModelForSequenceClassification
 from app.config import RouterConfig
 from app.controller.reports import ReplicaReport
 from app.deployments.models import EncoderReplica
-from app.encoders.router.classifier import Classifier
+from app.encoders.classifier import Classifier
 from app.encoders.router.compiled_runner import capture_shapes
 from app.messages import ClassifyRequest, Target
 from tests.encoders.graphs import FakeGpu

@@ -16,7 +16,7 @@ from app.encoders.embedder import Embedder
 from app.errors import ContextLengthExceeded, InvalidRequest, LoadError, ModelFault, ModelIdentityMismatch
 from app.messages import EmbedRequest, Target
 from app.sources import fetch
-from tests.encoders.embedding import TEXTS, ask, embed, load
+from tests.encoders.embedding import FAMILIES, TEXTS, ask, embed, load
 
 
 def rewrite_weights(folder, change):
@@ -54,16 +54,26 @@ def test_vectors_match_sentence_transformers(embedder, oracle):
     ],
 )
 @pytest.mark.slow
-def test_other_published_models(source, monkeypatch):
+def test_other_published_models(source):
     folder, texts = fetch(source), TEXTS[:5]
     oracle = SentenceTransformer(str(folder), device="cpu", local_files_only=True)
     expected = oracle.encode(texts, normalize_embeddings=True)
-    # Reading these large files again, to load them and to hash them, would double the test's time.
-    monkeypatch.setattr("app.encoders.models.sentence_encoder.load_pretrained", lambda *_: oracle)
-    monkeypatch.setattr("app.encoders.models.embedding.model_files", lambda _: [])
     embedder = load(folder)
     np.testing.assert_allclose(embed(embedder, texts).vectors, expected, atol=1e-5)
     assert embedder.info.max_length == oracle.max_seq_length
+
+
+def test_the_default_arithmetic_keeps_the_vectors(minilm, embedder, oracle):
+    fast = load(minilm, arithmetic="fast")
+    assert np.vecdot(embed(fast, TEXTS).vectors, oracle.encode(TEXTS)).min() > 0.9999
+    assert fast.info.fingerprint != embedder.info.fingerprint
+
+
+def test_the_runtime_can_be_transformers(tiny):
+    folder = tiny()
+    eager, onnx = load(folder, runtime="eager"), load(folder, runtime="onnx")
+    assert (eager.info.runtime, onnx.info.runtime, len(onnx.info.warnings)) == ("padded", "packed", 1)
+    np.testing.assert_allclose(embed(eager, TEXTS).vectors, embed(onnx, TEXTS).vectors, atol=1e-5)
 
 
 def test_dimensions_and_the_prompts_of_a_model_that_has_none(embedder, oracle):
@@ -84,13 +94,11 @@ def test_unnormalised_vectors_skip_the_normalize_module(embedder, oracle):
 @pytest.mark.parametrize(
     ("architecture", "options", "runtime"),
     [
-        ("distilbert", {}, "packed"),
-        ("electra", {}, "packed"),
-        ("roberta", {"pad_token_id": 0}, "packed"),
-        ("xlm-roberta", {"pad_token_id": 0}, "packed"),
-        ("mpnet", {}, "padded"),
-        ("bert", {"is_decoder": True}, "padded"),  # causal, which only the check at load finds out
+        *((name, options, "packed") for name, options in FAMILIES.items()),
+        ("albert", {}, "padded"),
+        ("bert", {"is_decoder": True}, "padded"),
     ],
+    ids=str,
 )
 def test_plain_encoders(tiny, architecture, options, runtime):
     folder = tiny(architecture, **options)
@@ -174,7 +182,7 @@ def test_nan_fails_only_the_request_that_meets_it(tiny, oracle):
 
 
 def test_a_small_call_waits_for_one_micro_batch_of_a_bulk_call(embedder, monkeypatch):
-    forward, submit = embedder._forward, embedder._executor.submit
+    forward, submit = embedder.task.runner.forward, embedder.task.runner.executor.submit
     submitted, release, sizes = Queue(), threading.Event(), []
 
     def held_forward(rows):
@@ -187,10 +195,10 @@ def test_a_small_call_waits_for_one_micro_batch_of_a_bulk_call(embedder, monkeyp
         submitted.put(future)
         return future
 
-    monkeypatch.setattr(embedder, "_forward", held_forward)
-    monkeypatch.setattr(embedder._executor, "submit", announced_submit)
+    monkeypatch.setattr(embedder.task.runner, "forward", held_forward)
+    monkeypatch.setattr(embedder.task.runner.executor, "submit", announced_submit)
     with ThreadPoolExecutor() as callers:
-        for inputs in (["word " * 30] * 64, ["small"]):
+        for inputs in ([f"{'word ' * 29}{index}" for index in range(64)], ["small"]):
             callers.submit(embed, embedder, inputs)
             submitted.get(timeout=60)
         release.set()
@@ -235,7 +243,7 @@ def test_load_errors_give_the_cause(tiny):
     with pytest.raises(LoadError, match="no tokenizer files"):
         load(folder)
     (folder / "model.safetensors").write_bytes(b"half a download")
-    with pytest.raises(LoadError, match="cannot be loaded: SafetensorError"):
+    with pytest.raises(LoadError, match=r"Cannot read .*model\.safetensors"):
         load(folder)
 
 

@@ -6,28 +6,28 @@ import numpy as np
 import pytest
 
 from app.config import RerankerConfig, RouterConfig
+from app.encoders.classifier import Classifier
 from app.encoders.reranker import Reranker
-from app.encoders.router.classifier import Classifier
 from app.errors import LoadError
 from app.messages import ClassifyRequest, RerankRequest, Target
 from app.sources import fetch
 from tests.encoders.embedding import TEXTS, embed, load
 
-ROUNDINGS = [{}, {"quantization": "int8"}]
+ROUNDINGS = [{"arithmetic": "exact"}, {"arithmetic": "fast", "quantization": "int8"}]
 
 
 def test_vectors_stay_close_whatever_their_batch_and_thread(minilm):
     exact, rounded = (load(minilm, **options) for options in ROUNDINGS)
     vectors = embed(rounded, TEXTS).vectors
     cosines = np.vecdot(vectors, embed(exact, TEXTS).vectors)
-    assert 0.995 < cosines.min() < 1 - 1e-6
+    assert 0.999 < cosines.min() < 1 - 1e-6
     assert rounded.info.fingerprint != exact.info.fingerprint
 
     with ThreadPoolExecutor(3) as pool:
         alone = np.concatenate(
             [each.vectors for each in pool.map(lambda text: embed(rounded, [text]), TEXTS)]
         )
-    assert np.vecdot(alone, vectors).min() > 0.9995  # torch's attention rounds otherwise in another batch
+    np.testing.assert_array_equal(alone, vectors)
 
 
 @pytest.mark.slow

@@ -8,9 +8,9 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from app.config import RerankerConfig, RouterConfig
+from app.encoders.classifier import Classifier
 from app.encoders.micro_batches import halve_on_oom
 from app.encoders.reranker import Reranker
-from app.encoders.router.classifier import Classifier
 from app.errors import ModelFault
 from app.messages import ClassifyRequest, RerankRequest, Target
 from tests.encoders.embedding import ask, load
@@ -19,7 +19,7 @@ MAX_TOKENS = 40  # tokens in a pass
 
 
 def embedder(folder, **options):
-    model = load(folder, **options)
+    model = load(folder, runtime="eager", **options)
     return lambda *requests: model.encode(list(map(ask, requests))), "vectors"
 
 
@@ -69,4 +69,4 @@ def test_a_failed_pass_is_freed_before_its_halves_run():
             raise torch.OutOfMemoryError
         return np.array(items)
 
-    assert halve_on_oom(forward, list(range(7))).tolist() == list(range(7))
+    assert halve_on_oom(forward, list(range(7))) == list(range(7))

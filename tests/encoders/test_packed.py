@@ -10,11 +10,11 @@ from sentence_transformers.sentence_transformer.modules import Dense, Pooling, T
 from transformers import AutoModelForSequenceClassification
 
 from app.config import EmbedderConfig, RerankerConfig
-from app.encoders.models import packed
-from app.encoders.models.checkpoint import pick_encoder_dtype
+from app.encoders.models.dtypes import pick_encoder_dtype
 from app.encoders.reranker import Reranker
+from app.kernels import encoder
 from app.messages import RerankRequest, Target
-from tests.encoders.embedding import TEXTS, embed, load
+from tests.encoders.embedding import FAMILIES, TEXTS, embed, load
 
 pytestmark = pytest.mark.slow
 
@@ -26,7 +26,6 @@ class Flash:
 
     def __init__(self):
         self.calls = []  # the tokens of each
-        self.leaks = False
 
     def __call__(self, query, key, value, cu_seqlens, cu_seqlens_k, max_seqlen, *_, scale=None, **__):
         if query.dtype == torch.float32:
@@ -37,16 +36,15 @@ class Flash:
         output = torch.full_like(query, torch.nan)
         for start, end in pairwise(cu_seqlens.tolist()):
             own = slice(start, min(end, start + max_seqlen))
-            seen = slice(None) if self.leaks else own
-            scores = torch.einsum("qhd,khd->hqk", query[own].float(), key[seen].float())
+            scores = torch.einsum("qhd,khd->hqk", query[own].float(), key[own].float())
             weights = (scores * (scale or query.shape[2] ** -0.5)).softmax(-1)
-            output[own] = torch.einsum("hqk,khd->qhd", weights, value[seen].float())
+            output[own] = torch.einsum("hqk,khd->qhd", weights, value[own].float())
         return output, *(torch.empty(0) for _ in range(4))
 
 
 @pytest.fixture
 def flash(monkeypatch):
-    monkeypatch.setattr(packed, "VARLEN_DEVICES", {"cpu"})
+    monkeypatch.setattr(encoder, "VARLEN_DEVICES", {"cpu"})
     kernel = Flash()
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_flash_attention_forward", kernel, "CPU")
@@ -81,17 +79,10 @@ def test_every_pooling_and_a_dense_layer(flash, tiny, tmp_path, mode):
     assert min_cosine(embedder, tmp_path / "model") > 0.9999
 
 
-@pytest.mark.parametrize(
-    ("dtype", "leaks", "cause"),
-    [("float32", False, "only support fp16"), ("float16", True, "results differ")],
-)
-def test_a_kernel_that_fails_or_errs_leaves_the_model_padded(flash, minilm, dtype, leaks, cause):
-    flash.leaks = leaks
-    embedder = load(minilm, dtype=dtype)
-    [warning] = embedder.info.warnings
-    assert embedder.info.runtime == "padded"
-    assert cause in warning
-    assert min_cosine(embedder, minilm, TEXTS[:4]) > 0.9999
+@pytest.mark.parametrize("architecture", FAMILIES)
+def test_each_family_runs_on_the_torch_kernels(flash, tiny, architecture):
+    folder = tiny(architecture, **SHAPE | FAMILIES[architecture])
+    assert min_cosine(load(folder, dtype="float16"), folder) > 0.9999
 
 
 def test_a_reranker_takes_the_same_path(flash, tiny):

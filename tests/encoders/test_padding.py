@@ -23,7 +23,7 @@ SHAPES = {
     "convbert": SIZES | {"embedding_size": 16, "intermediate_size": 24},  # it convolves over the padding
     "bart": {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "decoder_start_token_id": 2},
 }
-# The architecture, the config's `pad_token_id`, the tokenizer's, and the runtime.
+# The architecture, the config's `pad_token_id`, the tokenizer's, and a router's runtime.
 CASES = [
     ("llama", 0, 2, "onnx"),
     ("llama", None, None, "onnx"),
@@ -91,10 +91,13 @@ def test_a_router(tmp_path, case):
 @pytest.mark.parametrize("case", CASES[1:] + READ_PADDING, ids=str)
 def test_a_reranker(tmp_path, case):
     saved = Checkpoint(tmp_path, case, labels=1)
-    reranker = test_reranker.load(tmp_path, runtime=saved.runtime)
-    assert reranker.info.runtime == {"onnx": "onnx", "eager": "padded", "auto": "unbatched"}[saved.runtime]
-    [scores] = reranker.encode([test_reranker.ask(saved.texts, "c d")])
-    np.testing.assert_allclose(scores.logits, saved.logits("c d")[:, 0], atol=1e-4)
+    fallback = "unbatched" if case in READ_PADDING else "padded"
+    runtimes = {"eager": fallback} | ({"auto": "packed"} if SHAPES[case[0]] is DECODER else {})
+    for runtime, expected in runtimes.items():
+        reranker = test_reranker.load(tmp_path, runtime=runtime)
+        assert reranker.info.runtime == expected
+        [scores] = reranker.encode([test_reranker.ask(saved.texts, "c d")])
+        np.testing.assert_allclose(scores.logits, saved.logits("c d")[:, 0], atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +110,8 @@ def test_an_embedder(tmp_path, case, mode):
     oracle = SentenceTransformer(modules=[Transformer(str(tmp_path)), Pooling(16, mode)], device="cpu")
     oracle.save(str(folder := tmp_path / "embedder"), create_model_card=False)
     oracle.tokenizer.pad_token, oracle.tokenizer.padding_side = "</s>", "right"
-    vectors = embedding.embed(
-        embedding.load(folder, runtime=saved.runtime), saved.texts, normalize=False
-    ).vectors
-    np.testing.assert_allclose(vectors, oracle.encode(saved.texts, batch_size=1), atol=1e-4)
+    for runtime in ("auto", "eager"):
+        vectors = embedding.embed(
+            embedding.load(folder, runtime=runtime), saved.texts, normalize=False
+        ).vectors
+        np.testing.assert_allclose(vectors, oracle.encode(saved.texts, batch_size=1), atol=1e-4)

@@ -17,7 +17,7 @@ def saved(folder, modules, **options):
 
 @pytest.mark.parametrize(
     ("architecture", "include_prompt", "runtime"),
-    [("bert", True, "packed"), ("bert", False, "packed"), ("mpnet", False, "padded")],
+    [("bert", True, "packed"), ("bert", False, "packed"), ("albert", False, "padded")],
 )
 def test_prompts_of_every_name_in_one_batch(tiny, tmp_path, architecture, include_prompt, runtime):
     modules = [Transformer(str(tiny(architecture))), Pooling(24, MODES, include_prompt=include_prompt)]

@@ -1,23 +1,21 @@
 import numpy as np
 import pytest
-from peft import LoraConfig, get_peft_model
 from sentence_transformers import CrossEncoder
 from transformers import AutoModelForSequenceClassification
 
 from app.config import RerankerConfig
-from app.encoders.models.tokenizer import PairTokenizer
+from app.encoders.models.tokenizer import PairTokenizer, copy_backend
 from app.encoders.reranker import Reranker
 from app.errors import ContextLengthExceeded, InvalidRequest, LoadError, ModelIdentityMismatch
 from app.messages import RerankRequest, Target
 from app.sources import fetch
-from tests.encoders import test_classifier
-from tests.encoders.embedding import TEXTS
+from tests.encoders.embedding import FAMILIES, TEXTS
 
 QUERY = "Where are locomotives kept?"
 
 
 def load(folder, **options):
-    config = RerankerConfig(source=str(folder), device="cpu", **{"runtime": "eager"} | options)
+    config = RerankerConfig(source=str(folder), device="cpu", **{"arithmetic": "exact"} | options)
     return Reranker("rerank", config, folder, threads=1)
 
 
@@ -56,11 +54,11 @@ def test_scores_match_cross_encoder(reranker, oracle):
 
 @pytest.mark.parametrize("max_length", [12, 13])
 def test_pairs_are_cut_as_the_tokenizer_cuts_them(oracle, max_length):
-    tokenizer = PairTokenizer(oracle.tokenizer, max_length)
+    tokenizer = PairTokenizer(copy_backend(oracle.tokenizer), max_length)
     texts = [" ".join("abcdefghijklmnop"[:length]) for length in range(17)]
     for query in texts:
         expected = oracle.tokenizer([query] * len(texts), texts, truncation=True, max_length=max_length)
-        pairs = tokenizer.encode(query, texts, truncate=True)
+        pairs = tokenizer.encode([(query, text) for text in texts], truncate=True)
         assert [pair.ids for pair in pairs] == expected.input_ids
         assert [pair.type_ids for pair in pairs] == expected.token_type_ids
 
@@ -68,12 +66,11 @@ def test_pairs_are_cut_as_the_tokenizer_cuts_them(oracle, max_length):
 @pytest.mark.parametrize(
     ("architecture", "options", "runtime"),
     [
-        ("distilbert", {}, "packed"),
-        ("xlm-roberta", {"pad_token_id": 0}, "packed"),
+        *((name, options, "packed") for name, options in FAMILIES.items()),
         ("albert", {}, "padded"),
     ],
+    ids=str,
 )
-@pytest.mark.slow
 def test_other_architectures_with_the_default_sigmoid(tiny, architecture, options, runtime):
     folder = tiny(architecture, AutoModelForSequenceClassification, num_labels=1, **options)
     reranker, request = load(folder), ask(TEXTS[:5])
@@ -101,11 +98,11 @@ def test_a_bad_request_fails_alone(reranker, oracle, bad, kind, message):
     np.testing.assert_allclose(healthy.scores, predict(oracle, ask(["a shed"])), atol=1e-4)
 
 
-def test_only_a_model_with_one_trained_score_loads(tiny):
+def test_only_a_model_with_one_trained_score_reranks(tiny):
     with pytest.raises(LoadError, match="no scoring head"):
         load(tiny())
-    with pytest.raises(LoadError, match="gives 3 scores"):
-        load(tiny(auto=AutoModelForSequenceClassification, seed=1, num_labels=3))
+    [error] = load(tiny(auto=AutoModelForSequenceClassification, seed=1, num_labels=3)).encode([ask(["a"])])
+    assert (type(error), "gives 3 scores" in error.message) == (InvalidRequest, True)
 
 
 def test_a_request_may_lower_the_limits_or_cut_on_the_left(reranker, oracle):
@@ -118,11 +115,3 @@ def test_a_request_may_lower_the_limits_or_cut_on_the_left(reranker, oracle):
     kept = ["one two three", "one two three", "six seven eight"]
     scores = [outcome.scores[0] for outcome in reranker.encode(lowered)]
     np.testing.assert_allclose(scores, predict(oracle, ask(kept, "sheds")), atol=1e-4)
-
-
-@pytest.mark.parametrize("loader", [load, test_classifier.load])
-def test_a_classifiers_lora_is_named_as_the_cause(tiny, tmp_path, loader):
-    base = AutoModelForSequenceClassification.from_pretrained(tiny(auto=AutoModelForSequenceClassification))
-    get_peft_model(base, LoraConfig(task_type="SEQ_CLS")).save_pretrained(tmp_path / "lora")
-    with pytest.raises(LoadError, match="is a LoRA adapter, not a whole model"):
-        loader(tmp_path / "lora")

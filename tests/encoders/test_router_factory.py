@@ -6,7 +6,7 @@ import torch
 from transformers import AutoTokenizer
 
 from app.config import RouterConfig
-from app.encoders.router.classifier import Classifier
+from app.encoders.classifier import Classifier
 from app.encoders.router.runners import OnnxRunner
 from app.errors import InvalidRequest, LoadError, ModelFault
 from app.messages import ClassifyRequest, Target

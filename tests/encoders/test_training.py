@@ -107,7 +107,7 @@ def test_a_fine_tuned_router_stands_alone_and_reports(tiny, tmp_path, capsys):
     assert repr(ODD_LABEL) in "".join(ElementTree.parse(tmp_path / "moved/report.svg").getroot().itertext())
 
 
-@pytest.mark.parametrize("precision", [[], ["--bf16"]])
+@pytest.mark.parametrize("precision", [["--no-bf16"], ["--bf16"]])
 def test_only_the_last_layers_are_fine_tuned(tiny, examples, tmp_path, precision):
     source, out = tiny(), tmp_path / "router"
     train(examples, source, out, "--fine-tune", "--layers", "1", *precision)
@@ -166,8 +166,8 @@ def test_a_router_is_replaced_whole_or_not_at_all(folder, tmp_path):
 
 
 def test_a_later_format_is_refused(tmp_path):
-    (tmp_path / "router.json").write_text('{"roundhouse_router": 3}')
-    with pytest.raises(LoadError, match="has format 3, and this version reads formats up to 2"):
+    (tmp_path / "router.json").write_text('{"roundhouse_router": 4}')
+    with pytest.raises(LoadError, match="has format 4, and this version reads formats up to 3"):
         load(tmp_path)
 
 

@@ -5,7 +5,7 @@ import json
 
 from app.cli.commands import train_router
 from app.config import RouterConfig
-from app.encoders.router.classifier import Classifier
+from app.encoders.classifier import Classifier
 from app.messages import ClassifyRequest, Target
 
 

@@ -12,7 +12,17 @@ from fastapi.testclient import TestClient
 from app.config import parse_config
 from app.gateway.gateway import Gateway
 from app.http.application import create_app
-from app.messages import AdapterFiles, Classification, Delta, Embeddings, ModelInfo, Scores, Started, Target
+from app.messages import (
+    AdapterFiles,
+    Classification,
+    Delta,
+    Embeddings,
+    ModelInfo,
+    Scores,
+    SparseEmbeddings,
+    Started,
+    Target,
+)
 from app.registry.catalog import AdapterEntry, Catalog
 from app.registry.responses import ResponseStore
 from app.registry.state import ModelState
@@ -36,7 +46,7 @@ class ScriptedBackend:
     def __init__(self):
         self.requests = []
         self.events = [Started("abc", 5, 2), Delta("Hel", [1]), Delta("", [2]), Delta("lo", [3, 4], "stop")]
-        self.probs = [0.9, 0.1]
+        self.probs, self.min_confidence = [0.9, 0.1], None
         self.failures = {}  # by model
 
     async def generate(self, request, on_release):
@@ -67,6 +77,16 @@ class ScriptedBackend:
         scores = np.float32([len(document) for document in request.documents])
         return Scores("def", scores, scores, 7, 0)
 
+    def classifypairs(self, request):
+        self.requests.append(request)
+        logits = np.float32([[len(second)] for _, second in request.pairs])
+        return Classification("def", ("LABEL_0",), 1 / (1 + np.exp(-logits)), 7, 0, logits)
+
+    def sparseembed(self, request):
+        self.requests.append(request)
+        count = len(request.inputs)
+        return SparseEmbeddings("def", [np.int32([4, 9])] * count, [np.float32([0.5, 2])] * count, 7, 0)
+
     def loadadapter(self, request):
         pass
 
@@ -75,7 +95,7 @@ class ScriptedBackend:
         if error := self.failures.get(request.target.model):
             raise error
         probs = [self.probs[::-1] if text == "other" else self.probs for text in request.texts]
-        return Classification("abc", ("数据", "other"), np.float32(probs))
+        return Classification("abc", ("数据", "other"), np.float32(probs), min_confidence=self.min_confidence)
 
 
 def make_gateway(backend, **args):

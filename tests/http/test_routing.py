@@ -109,11 +109,11 @@ def test_a_decision_is_forgotten_with_its_weights_but_not_with_its_routes(chat, 
 
 
 @pytest.mark.parametrize(("configured", "model"), [(None, "chat"), (0.6, "sql")])
-def test_the_configs_threshold_wins_over_the_calibrated_one(chat, gateway, configured, model):
+def test_the_configs_threshold_wins_over_the_calibrated_one(chat, gateway, backend, configured, model):
     gateway.view.catalog.routing["auto"] = Routing(
         routes={"数据": "sql"}, default="chat", min_confidence=configured
     )
-    gateway.update(RegistrySnapshot({"auto": replace(READY, info=replace(READY.info, min_confidence=0.95))}))
+    backend.min_confidence = 0.95
     assert chat(model="auto").json()["model"] == model
 
 

@@ -118,6 +118,8 @@ def test_similarity_takes_parameters_and_embeddings_needs_no_version(client, bac
 
 def test_the_bare_url_classifies_on_a_server_without_an_embedder(client, monkeypatch):
     monkeypatch.setattr(
-        type(client.app.state.gateway.view), "first_of_kind", lambda _, kind: {"router": "auto"}.get(kind)
+        type(client.app.state.gateway.view),
+        "first_of_kind",
+        lambda _, kind, sparse: {"router": "auto"}.get(kind),
     )
     assert client.post("/", json={"inputs": "other"}).json()[0]["label"] == "other"

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(kind="adapter", settings=_settings)
     push, promote = versions.configure(commands := Subcommands(parser))
-    push.add_argument("--base-model", metavar="NAME", help="the generator, if the server has several")
+    push.add_argument("--base-model", metavar="NAME", help="the model to adapt, if its files do not tell")
     push.add_argument("--system-prompt", metavar="TEXT", help="default: that of the current version")
     push.add_argument(
         "--max-concurrent-requests", type=between(0, 10**6, int), metavar="N", help="0 for no limit"
@@ -56,13 +56,24 @@ def _settings(
 
 
 def _trained_on(server: "Connection", files: dict[str, Path]) -> str | None:
-    """Return the generator whose source matches the base model in the adapter's config, if only one does."""
+    """Return the model whose source matches the base model in the adapter's config, if only one does."""
+    from app.sources.encoder_adapters import CONFIG, kind_in
     from app.sources.model_names import ModelName
 
     with suppress(AttributeError, KeyError, OSError, TypeError, ValueError):
-        base = json.loads(files["adapter_config.json"].read_bytes())["base_model_name_or_path"]
-        models = server.status()["models"]
-        sources = {name: model["source"] for name, model in models.items() if model["kind"] == "generator"}
+        file, key = (
+            ("router.json", "source") if "router.json" in files else (CONFIG, "base_model_name_or_path")
+        )
+        base = json.loads(files[file].read_bytes())[key]
+        models, kind = server.status()["models"], kind_in(files[file].parent)
+        # Of an embedder and a router on the same model, the embedder shares its passes with its adapters.
+        kinds = (
+            [("embedder", "reranker"), ("router",)] if kind else [("generator",), ("embedder", "reranker")]
+        )
+        hosts = (
+            {name: each["source"] for name, each in models.items() if each["kind"] in own} for own in kinds
+        )
+        sources = next(filter(None, hosts), {})
         alike = [name for name, source in sources.items() if Path(source).name == Path(base).name]
         copies = [name for name in sources if ModelName.parse(sources[name]).matches(ModelName.parse(base))]
         [name] = alike or copies

@@ -17,6 +17,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     setting.add_argument(
         "targets", nargs="+", type=_parse_target, metavar="TARGET=WEIGHT", help="such as sql@1=90 sql@2=10"
     )
+    setting.add_argument(
+        "--mix-vector-spaces", action="store_true", help="allow embedders whose vectors cannot be compared"
+    )
     add_json(commands.add("list", _list))
     commands.add("remove", _remove).add_argument("name", metavar="NAME")
 
@@ -31,7 +34,8 @@ def _set(arguments: argparse.Namespace) -> None:
     targets: dict[str, float] = {}
     for name, weight in (each for group in arguments.targets for each in group):
         targets[name] = targets.get(name, 0) + weight
-    reply = connect(arguments).request("PUT", _path(arguments), json={"targets": targets})
+    body = {"targets": targets, "mix_vector_spaces": arguments.mix_vector_spaces}
+    reply = connect(arguments).request("PUT", _path(arguments), json=body)
     shares = (f"{100 * weight / sum(targets.values()):.3g}% to {name}" for name, weight in targets.items())
     print_line(f"{arguments.name} sends {', '.join(shares)}.")
     print_warning(reply)

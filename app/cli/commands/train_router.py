@@ -10,7 +10,8 @@ from app.cli.terminal import escape_controls, print_note
 from app.errors import ConfigError
 
 EPOCHS = 2
-LEARNING_RATE = 1e-4
+LEARNING_RATE, LORA_LEARNING_RATE = 1e-4, 1e-3
+LORA_RANK = 16
 REGRESSION = 3  # an exit code: 1 means that training failed, and 2 is argparse's
 
 
@@ -27,9 +28,30 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--out", required=True, type=Path, metavar="DIR", help="a new folder, or a router's to replace")
     add("--fine-tune", action="store_true", help="train the encoder too, not only a head")
     add("--epochs", type=positive, help=f"of --fine-tune (default: {EPOCHS})")
-    add("--learning-rate", type=between(1e-9, 1), help=f"of --fine-tune (default: {LEARNING_RATE})")
-    add("--layers", type=positive, metavar="N", help="fine-tune only the last N layers (default: all)")
-    add("--bf16", action="store_true", help="train in mixed precision, for hardware that has bfloat16")
+    add(
+        "--learning-rate",
+        type=between(1e-9, 1),
+        help=f"of --fine-tune (default: {LEARNING_RATE}, or {LORA_LEARNING_RATE} with --lora)",
+    )
+    add(
+        "--layers",
+        type=positive,
+        metavar="N",
+        help="fine-tune the last N layers (default: as many as have 30 million weights)",
+    )
+    add(
+        "--lora",
+        type=between(1, 1024, int),
+        nargs="?",
+        const=LORA_RANK,
+        metavar="RANK",
+        help=f"fine-tune a LoRA, so that the folder is an adapter of --source (default rank: {LORA_RANK})",
+    )
+    add(
+        "--bf16",
+        action=argparse.BooleanOptionalAction,
+        help="train in mixed precision (default: with --fine-tune, if the hardware has bfloat16)",
+    )
     add(
         "--give-up",
         type=between(0, 100),
@@ -68,6 +90,7 @@ def run(arguments: argparse.Namespace) -> None:
     from app.encoders.training.example_files import read_example_files
 
     is_checked = arguments.fail_on_regression or arguments.tolerance is not None
+    arguments.fine_tune |= bool(arguments.lora)
     _check_options(arguments, is_checked)
     files = read_example_files(arguments.examples, arguments.test)
     for note in files.notes:
@@ -82,9 +105,8 @@ def run(arguments: argparse.Namespace) -> None:
     from app.encoders.training.fine_tuning import FineTuningArgs
     from app.encoders.training.trainer import EvaluationArgs, RegressionError, TrainingArgs, train_router
 
-    schedule = FineTuningArgs(
-        arguments.epochs or EPOCHS, arguments.learning_rate or LEARNING_RATE, arguments.layers
-    )
+    rate = arguments.learning_rate or (LORA_LEARNING_RATE if arguments.lora else LEARNING_RATE)
+    schedule = FineTuningArgs(arguments.epochs or EPOCHS, rate, arguments.layers, arguments.lora)
     args = TrainingArgs(arguments.give_up / 100, schedule if arguments.fine_tune else None, arguments.bf16)
     tolerance = (arguments.tolerance or 0) / 100 if is_checked else None
     baseline = _find_baseline(arguments, is_checked)
@@ -98,6 +120,8 @@ def run(arguments: argparse.Namespace) -> None:
         print_note(f"The new router is worse than the one in {baseline}, so it was not saved. {error}")
         sys.exit(REGRESSION)
     print(f"{report}\nServe it with `kind: router` and `source: {arguments.out.absolute()}`.")
+    if arguments.lora:
+        print(f"It is also an adapter of {arguments.source}, which `roundhouse adapter push` takes.")
 
 
 def _check_options(arguments: argparse.Namespace, is_checked: bool) -> None:

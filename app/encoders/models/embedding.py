@@ -1,4 +1,4 @@
-"""The two kinds of model behind an embedder: a pretrained checkpoint, and the user's own module."""
+"""The two embedding models that run in torch: a pretrained checkpoint, and the user's own module."""
 
 from pathlib import Path
 
@@ -7,13 +7,14 @@ import torch
 
 from app.config import EmbedderConfig
 from app.encoders.micro_batches import FloatArray, pad
-from app.encoders.models.checkpoint import copy_mapped_weights, load_tokenizer
+from app.encoders.models.checkpoint import copy_mapped_weights
 from app.encoders.models.custom_module import build_module
 from app.encoders.models.files import describe_error, model_files
 from app.encoders.models.prompts import NO_PROMPTS, PoolingParams
 from app.encoders.models.quantized import quantize_linear_layers
 from app.encoders.models.sentence_encoder import TEST_TEXTS, SentenceEncoder, same_direction
-from app.encoders.models.tokenizer import EncoderTokenizer
+from app.encoders.models.tokenizer import EncoderTokenizer, copy_backend
+from app.encoders.models.vocabulary import load_tokenizer
 from app.errors import LoadError, ModelFault
 from app.quantization.formats import dtype_name
 from app.sources import fingerprint
@@ -22,7 +23,9 @@ DEFAULT_MAX_LENGTH = 512  # a tokenizer's own limit may be far above a custom mo
 
 
 class PretrainedEmbeddingModel:
-    """A sentence-transformers or transformers checkpoint, run on packed batches where it allows them."""
+    """A sentence-transformers or transformers checkpoint, as that library runs it."""
+
+    warnings: tuple[str, ...] = ()
 
     def __init__(
         self, config: EmbedderConfig, folder: Path, device: torch.device, dtype: torch.dtype
@@ -33,18 +36,13 @@ class PretrainedEmbeddingModel:
         self.prompts = encoder.prompts
         self.pooling = encoder.pooling_name
         self.max_length = encoder.resolve_max_length(config.max_length)
-        self.runtime = (
-            "unbatched" if encoder.is_unbatched else "packed" if encoder.enable_packing() else "padded"
-        )
-        self.warnings = encoder.warnings
+        self.runtime = "unbatched" if encoder.is_unbatched else "padded"
         quantize_linear_layers(encoder.transformer, config, device)
         self.fingerprint = fingerprint(
             model_files(folder), dtype_name(dtype), self.max_length, config.quantization
         )
 
     def run(self, sequences: list[list[int]], pooling: PoolingParams) -> FloatArray:
-        if self.runtime == "packed":
-            return self.encoder.run_packed(sequences, pooling)
         return self.encoder.run_padded(sequences, pooling=pooling)
 
 
@@ -67,7 +65,7 @@ class CustomEmbeddingModel:
         self._device = device
         self._pad_id: int = tokenizer.pad_token_id or 0
         self.max_length: int = config.max_length or min(tokenizer.model_max_length, DEFAULT_MAX_LENGTH)
-        self.tokenizer = EncoderTokenizer(tokenizer, self.max_length)
+        self.tokenizer = EncoderTokenizer(copy_backend(tokenizer), self.max_length)
         settings = tokenizer.backend_tokenizer.to_str(), self._pad_id, dtype_name(dtype), self.max_length
         self.fingerprint = fingerprint([], module_fingerprint, *settings)
 

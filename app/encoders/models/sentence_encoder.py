@@ -12,9 +12,8 @@ from sentence_transformers.sentence_transformer.modules import Normalize, Transf
 from app.encoders.micro_batches import FloatArray, normalize
 from app.encoders.models.checkpoint import check_no_missing_weights, load_pretrained, missing_weights
 from app.encoders.models.encoder import Encoder
-from app.encoders.models.packed import packed_inputs, try_packing
 from app.encoders.models.prompts import PoolingParams, read_prompts
-from app.encoders.models.tokenizer import EncoderTokenizer
+from app.encoders.models.tokenizer import EncoderTokenizer, copy_backend
 from app.errors import LoadError
 
 # Texts of mixed lengths, on which two ways of running a model are compared as it loads.
@@ -41,7 +40,7 @@ class SentenceEncoder(Encoder):
         self.pooling_name = next((mode for mode in modes if isinstance(mode, str)), None)
         self.prompts = read_prompts(model)
         self.prompt = self.prompts[None].text
-        self.input_tokenizer = EncoderTokenizer(self.tokenizer, self.max_length)
+        self.input_tokenizer = EncoderTokenizer(copy_backend(self.tokenizer), self.max_length)
         self._truncate_dim = model.truncate_dim
         self.eval()
 
@@ -65,22 +64,6 @@ class SentenceEncoder(Encoder):
     ) -> torch.Tensor:
         inputs = {"input_ids": ids, "attention_mask": mask}
         return self.run_rows(lambda rows: self._pool(self.first(rows), pooling), inputs)
-
-    def enable_packing(self) -> bool:
-        """Prepare the encoder for `run_packed` if that matches `run_padded`, and return whether it does."""
-        inputs, dtype = self._test_inputs(), self.transformer.dtype
-        expected = self.run_padded(inputs)
-        return try_packing(self, lambda: same_direction(self.run_packed(inputs), expected, dtype))
-
-    @torch.inference_mode()
-    def run_packed(self, sequences: list[list[int]], pooling: PoolingParams | None = None) -> FloatArray:
-        inputs = packed_inputs(self, sequences)
-        seq_lens, cu_seqlens = inputs["packing"]
-        # The Pooling module could derive this itself, but would have to sync with the device.
-        seq_idx = self.to_tensor(np.repeat(np.arange(len(sequences)), seq_lens))[None]
-        hidden_states = self.transformer(**inputs).last_hidden_state  # [1, tokens, dim]
-        features = {"token_embeddings": hidden_states, "cu_seq_lens_q": cu_seqlens, "seq_idx": seq_idx}
-        return self._pool(features, pooling).cpu().numpy()
 
     def _pool(self, features: dict[str, Any], pooling: PoolingParams | None) -> torch.Tensor:
         """Run the pooling and dense layers in float32. Without `pooling`, the default prompt's applies."""

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import groupby
 from typing import TYPE_CHECKING, Self, TypeVar
 
@@ -27,16 +28,10 @@ class TokenizedInput:
 
     ids: list[int]
     truncated: bool
+    type_ids: list[int] | None = None  # of a pair
 
     def __len__(self) -> int:
         return len(self.ids)
-
-
-@dataclass(frozen=True)
-class TokenizedPair(TokenizedInput):
-    """A query and a document as one sequence, with its `token_type_ids`."""
-
-    type_ids: list[int]
 
 
 def count_tokens(inputs: Sequence[TokenizedInput]) -> tuple[int, int]:
@@ -82,16 +77,14 @@ class EncoderTokenizer:
     Truncation keeps the start of an input, or on request its end. With `keep_end` it cuts the middle out.
     """
 
-    def __init__(
-        self, tokenizer: "PreTrainedTokenizerBase", max_length: int, prompt: str = "", keep_end: bool = False
-    ) -> None:
-        self.backend = copy_backend(tokenizer)
+    def __init__(self, backend: Tokenizer, max_length: int, prompt: str = "", keep_end: bool = False) -> None:
+        self.backend = backend
         self._keep_end = keep_end
         self._vocab_size: int = self.backend.get_vocab_size()
         self._configure(max_length, prompt)
 
     def with_settings(self, max_length: int, prompt: str) -> Self:
-        """Return a copy with other settings. It shares the vocabulary, which can take a second to copy."""
+        """Return a copy with other settings. It shares the backend."""
         tokenizer = copy.copy(self)
         tokenizer._configure(max_length, prompt)
         return tokenizer
@@ -173,15 +166,21 @@ class EncoderTokenizer:
 
 
 class PairTokenizer:
-    """A thread-safe tokenizer for query-document pairs. It tokenizes a query once for all its documents."""
+    """A thread-safe tokenizer for pairs of texts. It tokenizes a query once for all its documents."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", max_length: int, prompt: str = "") -> None:
-        self._tokenizer = copy_backend(tokenizer)
+    def __init__(self, backend: Tokenizer, max_length: int, prompt: str = "", has_types: bool = True) -> None:
+        self._tokenizer = backend
         self._max_length = max_length
         self._prompt = prompt
+        self._has_types = has_types
         self._truncate_left = False
         self._max_document_tokens: int | None = None
+        self._budget = max_length - self._measure_template()  # for the two texts together
+        if self._budget < 2:
+            raise LoadError(f"A limit of {max_length} tokens leaves no room for a query and a document.")
 
+    def _measure_template(self) -> int:
+        """Find what goes around the two texts, and return its number of tokens."""
         # The template has a (sequence id, token id, type id) for each part of a pair. The sequence id is 0
         # for the query, 1 for the document and None for a special token.
         sample = self._tokenizer.encode("a", "b")
@@ -190,10 +189,7 @@ class PairTokenizer:
         for sequence_id, run in groupby(tokens, key=lambda token: token[0]):
             parts = list(run)
             self._template += parts if sequence_id is None else parts[:1]
-
-        self._budget: int = max_length - sample.sequence_ids.count(None)  # for the two texts together
-        if self._budget < 2:
-            raise LoadError(f"A limit of {max_length} tokens leaves no room for a query and a document.")
+        return int(sample.sequence_ids.count(None))
 
     def with_truncation(self, max_tokens: int | None, left: bool, max_document_tokens: int | None) -> Self:
         """Return a copy that has lower limits, or that cuts off the start of a text and not its end."""
@@ -205,11 +201,14 @@ class PairTokenizer:
             raise _no_room(tokenizer._max_length)
         return tokenizer
 
-    def encode(self, query: str, documents: list[str], truncate: bool) -> list[TokenizedPair]:
-        first = self._encode_text(self._prompt + query, "The query", "query", truncate)
-        pairs = []
-        for index, document in enumerate(documents):
-            limit = self._max_document_tokens
+    def encode(self, pairs: Sequence[tuple[str, str]], truncate: bool) -> list[TokenizedInput]:
+        """Tokenize pairs of a query and a document."""
+        encode_query = cache(
+            lambda query: self._encode_text(self._prompt + query, "The query", "query", truncate)
+        )
+        tokenized, limit = [], self._max_document_tokens
+        for index, (query, document) in enumerate(pairs):
+            first = encode_query(query)
             second = self._encode_text(document, f"Document {index}", "documents", truncate or bool(limit))
             if limit and len(second) > limit:
                 second = TokenizedInput(second.ids[:limit], truncated=True)
@@ -219,25 +218,33 @@ class PairTokenizer:
                 raise _too_long(size, self._max_length, "query" if len(first) > self._budget else "documents")
             truncated = excess > 0 or first.truncated or second.truncated
             kept = _longest_first(first.ids, second.ids, self._budget, self._truncate_left)
-            pairs.append(self._join(kept, truncated))
-        return pairs
+            tokenized.append(joined := self._join((query, document), kept, truncated))
+            if joined.truncated and not (truncated or truncate):
+                raise _too_long(f"The prompt for document {index} is too long", self._max_length, "documents")
+            if not joined.ids:
+                raise InvalidRequest(f"The query and document {index} have no tokens.", "documents")
+        return tokenized
 
     def _encode_text(self, text: str, subject: str, param: str, truncate: bool) -> TokenizedInput:
-        limit = self._max_length * MAX_CHARACTERS_PER_TOKEN
-        if len(text) > limit and not truncate:
+        is_clipped = len(kept := self._clip(text)) < len(text)
+        if is_clipped and not truncate:
             raise _too_long(f"{subject} has {len(text)} characters", self._max_length, param)
-        check_unicode(kept := _cut(text, limit, self._truncate_left), subject, param)
+        check_unicode(kept, subject, param)
         [encoding] = self._tokenizer.encode_batch_fast([kept], add_special_tokens=False)
-        return TokenizedInput(encoding.ids, truncated=len(text) > limit)
+        return TokenizedInput(encoding.ids, is_clipped)
 
-    def _join(self, sequences: tuple[list[int], list[int]], truncated: bool) -> TokenizedPair:
+    def _clip(self, text: str) -> str:
+        return _cut(text, self._max_length * MAX_CHARACTERS_PER_TOKEN, self._truncate_left)
+
+    def _join(self, texts: Sequence[str], kept: Sequence[list[int]], truncated: bool) -> TokenizedInput:
+        """Return one sequence for two texts, of which the tokens in `kept` fit."""
         ids: list[int] = []
         type_ids: list[int] = []
         for sequence_id, token_id, type_id in self._template:
-            part = [token_id] if sequence_id is None else sequences[sequence_id]
+            part = [token_id] if sequence_id is None else kept[sequence_id]
             ids += part
             type_ids += [type_id] * len(part)
-        return TokenizedPair(ids, truncated, type_ids)
+        return TokenizedInput(ids, truncated, type_ids if self._has_types else None)
 
 
 def _longest_first(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
+from tokenizers import Tokenizer
 
 from app.config import RouterConfig
 from app.encoders.micro_batches import FloatArray, IntArray, pad
@@ -12,12 +13,11 @@ from app.encoders.models.tokenizer import (
     MAX_CHARACTERS_PER_TOKEN,
     EncoderTokenizer,
     check_unicode,
+    copy_backend,
 )
 from app.encoders.router.examples import LabelledText
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
     from app.encoders.models.encoder import Encoder
 
 
@@ -68,13 +68,13 @@ class RouterTokenizer:
     """A thread-safe tokenizer for router inputs. Truncation cuts a text's middle, and a history's start."""
 
     def __init__(
-        self, tokenizer: "PreTrainedTokenizerBase", max_length: int, spec: RouterInputSpec, prompt: str = ""
+        self, backend: Tokenizer, pad_id: int | None, max_length: int, spec: RouterInputSpec, prompt: str = ""
     ) -> None:
         self.spec = spec
         self.max_length = max_length
-        self._pad_id: int = tokenizer.pad_token_id or 0
+        self._pad_id: int = pad_id or 0
         self._prompt = prompt
-        self._text_tokenizer = EncoderTokenizer(tokenizer, max_length, prompt, keep_end=True)
+        self._text_tokenizer = EncoderTokenizer(backend, max_length, prompt, keep_end=True)
         self._history_tokenizer = self._text_tokenizer.backend
         # Special tokens and the prompt start every sequence, up to where two texts first differ.
         a, b = (self._history_tokenizer.encode(prompt + letter).ids for letter in "ab")
@@ -82,7 +82,8 @@ class RouterTokenizer:
 
     @classmethod
     def for_encoder(cls, encoder: "Encoder", config: RouterConfig, spec: RouterInputSpec) -> Self:
-        return cls(encoder.tokenizer, min(encoder.max_length, max(config.buckets)), spec, encoder.prompt)
+        max_length = min(encoder.max_length, max(config.buckets))
+        return cls(copy_backend(encoder.tokenizer), encoder.pad_id, max_length, spec, encoder.prompt)
 
     def encode(
         self, texts: list[str], history: str, features: tuple[float, ...], truncate: bool

@@ -6,12 +6,14 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from app.config import RouterConfig
-from app.encoders.models.checkpoint import load_tokenizer
+from app.encoders.logits import LogitHead
 from app.encoders.models.custom_module import build_module
 from app.encoders.models.files import model_files, module_folders
 from app.encoders.models.quantized import quantize_linear_layers
 from app.encoders.models.sentence_encoder import SentenceEncoder
 from app.encoders.models.sequence_classifier import LogitEncoder
+from app.encoders.models.tokenizer import copy_backend
+from app.encoders.models.vocabulary import load_tokenizer
 from app.encoders.router import storage
 from app.encoders.router.dataset import RouterDataset
 from app.encoders.router.eager_runner import EagerRunner
@@ -19,10 +21,10 @@ from app.encoders.router.examples import conflict_warnings, read_examples
 from app.encoders.router.fitting import fit_head
 from app.encoders.router.heads import TrainedHead
 from app.encoders.router.inputs import RouterInputSpec, RouterTokenizer
-from app.encoders.router.served_heads import LogitHead
 from app.errors import LoadError
 from app.quantization.formats import dtype_name
 from app.sources import fingerprint
+from app.sources.encoder_adapters import encoder_folder
 
 EncoderT = TypeVar("EncoderT", SentenceEncoder, LogitEncoder)
 
@@ -41,7 +43,7 @@ class RouterModel(NamedTuple):
 def load_router_model(
     config: RouterConfig, folder: Path, device: torch.device, dtype: torch.dtype
 ) -> RouterModel:
-    source = storage.encoder_folder(folder)
+    source = encoder_folder(folder)
     if config.factory:
         return _from_factory(config, source, device, dtype)
 
@@ -79,7 +81,8 @@ def _from_factory(
         raise LoadError(f"`labels` has a name twice: {config.labels}.")
     pretrained = load_tokenizer(module_folders(folder)[0], config.trust_remote_code)
     spec = RouterInputSpec(uses_history=True, default_features=(0.0,) * config.features)
-    tokenizer = RouterTokenizer(pretrained, min(pretrained.model_max_length, max(config.buckets)), spec)
+    max_length = min(pretrained.model_max_length, max(config.buckets))
+    tokenizer = RouterTokenizer(copy_backend(pretrained), pretrained.pad_token_id, max_length, spec)
 
     module, module_fingerprint = build_module(config)
     weights_key = fingerprint([], module_fingerprint, dtype_name(dtype), config.features)

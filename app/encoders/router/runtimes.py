@@ -9,15 +9,15 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTens
 
 from app.config import RouterConfig
 from app.encoders.micro_batches import token_budget
-from app.encoders.models.checkpoint import copy_mapped_weights, pick_encoder_dtype
+from app.encoders.models.checkpoint import copy_mapped_weights
+from app.encoders.models.dtypes import pick_encoder_dtype
 from app.encoders.models.encoder import Encoder
-from app.encoders.onnx_graph import OnnxGraph, load_graph
-from app.encoders.router import storage
 from app.encoders.router.compiled_runner import CompiledRunner, capture_shapes
 from app.encoders.router.eager_runner import EagerRunner
 from app.encoders.router.heads import TrainedHead
 from app.encoders.router.inputs import RouterBatch
 from app.encoders.router.loading import load_router_model
+from app.encoders.router.onnx_graph import OnnxGraph, load_graph
 from app.encoders.router.parity import ParityCheck, checks_for_buckets, checks_for_shapes
 from app.encoders.router.runners import ClassifierModel, OnnxRunner
 from app.errors import LoadError
@@ -25,12 +25,13 @@ from app.kernels.devices import pick_device
 from app.messages import ModelInfo
 from app.quantization.formats import dtype_name
 from app.sources import fingerprint
+from app.sources.encoder_adapters import encoder_folder
 
 
 def load_classifier(name: str, config: RouterConfig, folder: Path, threads: int) -> ClassifierModel:
     """Load a router on ONNX Runtime, as CUDA graphs or eagerly. The last is the others' fallback."""
     device = pick_device(config)
-    dtype = pick_encoder_dtype(config, device, storage.encoder_folder(folder))
+    dtype = pick_encoder_dtype(config, device, encoder_folder(folder))
     runtime = _pick_runtime(config, device, dtype)
     parts = load_router_model(config, folder, device, dtype)
     eager, tokenizer = parts.eager, parts.tokenizer

@@ -11,9 +11,11 @@ from pydantic import BaseModel, Field
 from app.encoders.router.heads import TrainedHead
 from app.encoders.router.inputs import RouterInputSpec
 from app.errors import LoadError
+from app.sources.encoder_adapters import ROUTER_ENCODER, ROUTER_HEAD, ROUTER_MANIFEST, is_only_adapter
 
 FORMAT = 2  # format 1 is the same, but never has a distance score
-MANIFEST, HEAD, ENCODER = "router.json", "head.safetensors", "encoder"
+LORA_FORMAT = 3  # the same again, with a LoRA in place of the encoder's weights
+MANIFEST, HEAD, ENCODER = ROUTER_MANIFEST, ROUTER_HEAD, ROUTER_ENCODER
 REPORT, PLOT = "report.txt", "report.svg"
 MISTAKES, TEST_MISTAKES = "mistakes.csv", "test_mistakes.csv"
 
@@ -39,17 +41,12 @@ def is_router(folder: Path) -> bool:
     return (folder / MANIFEST).is_file()
 
 
-def encoder_folder(folder: Path) -> Path:
-    """Return the folder of a trained router's encoder, or `folder` itself if it is not a trained router."""
-    return folder / ENCODER if is_router(folder) else folder
-
-
 def read_head(folder: Path) -> tuple[TrainedHead, float]:
     """Return the head and its calibrated confidence threshold."""
     content = (folder / MANIFEST).read_bytes()
-    if (found := Versioned.model_validate_json(content).roundhouse_router) not in (1, FORMAT):
+    if (found := Versioned.model_validate_json(content).roundhouse_router) not in (1, FORMAT, LORA_FORMAT):
         raise LoadError(
-            f"The router in {folder} has format {found}, and this version reads formats up to {FORMAT}."
+            f"The router in {folder} has format {found}, and this version reads formats up to {LORA_FORMAT}."
         )
     manifest = Manifest.model_validate_json(content)
     state = safetensors.torch.load((folder / HEAD).read_bytes())
@@ -65,7 +62,7 @@ def read_head(folder: Path) -> tuple[TrainedHead, float]:
 
 def write_head(folder: Path, head: TrainedHead, min_confidence: float, source: str, fine_tuned: bool) -> None:
     manifest = Manifest(
-        roundhouse_router=FORMAT,
+        roundhouse_router=LORA_FORMAT if is_only_adapter(folder / ENCODER) else FORMAT,
         labels=head.labels,
         uses_history=head.spec.uses_history,
         feature_means=head.spec.default_features,

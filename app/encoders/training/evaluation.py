@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from app.config import RouterConfig
-from app.encoders.router.classifier import Classifier
+from app.encoders.classifier import Classifier
 from app.encoders.router.examples import LabelledText
 from app.encoders.training.calibration import Predictions
 from app.encoders.training.example_files import canonical_label
@@ -91,7 +91,7 @@ def evaluate(
     folder: Path, examples: list[LabelledText], config: RouterConfig, description: str
 ) -> Evaluation:
     """Load a trained router as a replica would, in float32 on the device of `config`, and score it."""
-    config = config.model_copy(update={"runtime": "eager", "dtype": "float32"})
+    config = config.model_copy(update={"runtime": "eager", "dtype": "float32", "arithmetic": "exact"})
     with threadpool_limits():  # it restores the limits that a replica sets, which would slow training down
         router = Classifier("router", config, folder, torch.get_num_threads())
     info = router.info

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,8 @@ from app.encoders.micro_batches import FloatArray
 from app.encoders.models.checkpoint import load_pretrained
 from app.encoders.models.files import load_errors
 from app.encoders.models.sentence_encoder import SentenceEncoder
+from app.encoders.native.model import find_family
+from app.encoders.native.saved_modules import SavedModules
 from app.encoders.router import storage
 from app.encoders.router.dataset import RouterDataset
 from app.encoders.router.examples import LabelledText
@@ -25,12 +27,23 @@ from app.encoders.router.served_heads import mix_out_of_scope
 from app.encoders.training.calibration import Predictions, best_temperature
 from app.encoders.training.distance import fit_distance_score, label_centroids, text_distances
 from app.encoders.training.evaluation import Comparison, Evaluation, evaluate
-from app.encoders.training.fine_tuning import FineTuningArgs, fine_tune, freeze, mixed_precision
+from app.encoders.training.fine_tuning import (
+    FineTuningArgs,
+    add_lora,
+    choose_layers,
+    fine_tune,
+    freeze,
+    frozen_layers,
+    has_bfloat16,
+    mixed_precision,
+)
+from app.encoders.training.frozen_layers import remembering
 from app.encoders.training.report import TrainingReport
 from app.encoders.training.seen_texts import read_seen, text_hash, write_seen
 from app.errors import LoadError
 from app.kernels.devices import pick_device
-from app.sources import fetch
+from app.sources import fetch, is_local, resolve_revision
+from app.sources.encoder_adapters import encoder_folder, is_only_adapter
 
 NUM_FOLDS = 5
 CALIBRATION_SIZE = 500  # with more examples than this in a fold, fine-tuning holds out less, down to a tenth
@@ -42,7 +55,7 @@ class TrainingArgs:
 
     reject_rate: float  # the share of correct decisions that may be rejected
     fine_tuning: FineTuningArgs | None = None
-    bf16: bool = False
+    bf16: bool | None = None  # None: when fine-tuning on hardware that has it
 
 
 @dataclass(frozen=True)
@@ -100,7 +113,10 @@ def _train(
     examples: list[LabelledText], config: RouterConfig, folder: Path, args: TrainingArgs
 ) -> TrainingReport:
     """Train on examples that are sorted and distinct, as a dataset's are, and save the router in `folder`."""
-    source = storage.encoder_folder(fetch(config.source, config.revision))
+    source = encoder_folder(fetch(config.source, config.revision))
+    is_lora = bool(args.fine_tuning and args.fine_tuning.lora_rank)
+    if is_lora:
+        _check_takes_lora(config, source)
     with load_errors(source):
         encoder = SentenceEncoder.load(source, pick_device(config), torch.float32, config.trust_remote_code)
     data = RouterDataset.from_examples(examples, encoder, config)
@@ -115,23 +131,41 @@ def _train(
             "Train from the original encoder, or add new examples."
         )
 
-    if args.fine_tuning:  # it is too slow to repeat for each fold
+    tuning = args.fine_tuning and choose_layers(encoder, args.fine_tuning)
+    bf16 = bool(tuning and has_bfloat16(encoder.transformer.device)) if args.bf16 is None else args.bf16
+    if tuning:  # it is too slow to repeat for each fold
         folds = [max(folds, key=lambda fold: int(fold.sum()))]
         seen.update(compress(hashes, ~folds[0]))
-        training = data.subset(~folds[0])
-        freeze(encoder, args.fine_tuning.layers)  # here too, so that a wrong number fails at once
-        first_head = fit_head(training, _embed(encoder, training, args.bf16))
-        fine_tune(encoder, first_head, training, args.fine_tuning, args.bf16)
-
-    embeddings = _embed(encoder, data, args.bf16)
+        if is_lora:
+            add_lora(encoder.transformer, tuning)
+        freeze(encoder, tuning)  # here too, so that a wrong number fails at once
+    with remembering(encoder, frozen_layers(encoder, tuning) if tuning else []):
+        if tuning:
+            training = data.subset(~folds[0])
+            fine_tune(encoder, fit_head(training, _embed(encoder, training, bf16)), training, tuning, bf16)
+        embeddings = _embed(encoder, data, bool(args.bf16))  # by default in float32, as it will be served
     scores = _cross_validate(examples, data, embeddings, folds)
     head = fit_head(data, embeddings)
     held_out = _calibrate(head, label_centroids(data, embeddings), scores, args.reject_rate)
 
-    _save_encoder(encoder, source, config, folder / storage.ENCODER)
+    _save_encoder(encoder, source, config, folder / storage.ENCODER, tuning)
     write_seen(folder / storage.ENCODER, seen)
     storage.write_head(folder, head, held_out.threshold, config.source, fine_tuned=bool(args.fine_tuning))
     return TrainingReport(data, held_out, uses_distance=head.centroids is not None)
+
+
+def _check_takes_lora(config: RouterConfig, source: Path) -> None:
+    """Raise before the training, if its result could not be served."""
+    if is_only_adapter(source) or storage.is_router(source.parent):
+        raise LoadError(
+            f"--lora needs the original encoder as --source, and {config.source} is a fine-tune of it."
+        )
+    with load_errors(source):
+        saved = SavedModules.read(source)
+        find_family(saved.folder, config)
+        if saved.model_type:
+            saved.pooling()
+            saved.layers(torch.device("cpu"))
 
 
 def _embed(encoder: SentenceEncoder, data: RouterDataset, bf16: bool) -> torch.Tensor:
@@ -172,10 +206,18 @@ def _calibrate(
     return Evaluation(scores.examples, predictions, predictions.threshold(reject_rate))
 
 
-def _save_encoder(encoder: SentenceEncoder, source: Path, config: RouterConfig, folder: Path) -> None:
+def _save_encoder(
+    encoder: SentenceEncoder, source: Path, config: RouterConfig, folder: Path, args: FineTuningArgs | None
+) -> None:
     """Save the source model through sentence-transformers, with its pooling and prompts but our weights."""
     model = load_pretrained(
         SentenceTransformer, source, torch.device("cpu"), torch.float32, config.trust_remote_code
     )
+    if args and args.lora_rank:  # then only that is saved, with the name of its base
+        transformer: Any = model[0].auto_model
+        add_lora(transformer, args)
+        [lora] = transformer.peft_config.values()
+        lora.base_model_name_or_path = str(source) if is_local(config.source) else config.source
+        lora.revision = resolve_revision(config.source, config.revision)
     model[0].load_state_dict(encoder.first.state_dict())
     model.save(str(folder), create_model_card=False)

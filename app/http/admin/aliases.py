@@ -20,6 +20,7 @@ class SetAliasRequest(RequestBody):
     """The models behind an alias, each with its share of the requests."""
 
     targets: Weights
+    mix_vector_spaces: bool = False  # lets them be embedders whose vectors cannot be compared
 
 
 @router.get("/v1/aliases")
@@ -31,7 +32,7 @@ async def list_aliases(aliases: Annotated[Aliases, inject(Aliases)]) -> Json:
 @router.put("/v1/aliases/{name:path}")
 async def set_alias(name: PathName, body: SetAliasRequest, admin: AdminDep, etag: EtagQuery = None) -> Json:
     """Add an alias, or change its split. With `etag=absent`, it only adds one."""
-    change = SetAlias(name, body.targets, etag=etag)
+    change = SetAlias(name, body.targets, body.mix_vector_spaces, etag=etag)
     return Json(await admin.apply(change, {"name": name, "targets": body.targets}))
 
 

@@ -51,6 +51,7 @@ EXAMPLES = {
     "POST /tokenize": Example({"model": Slot.GENERATOR, "prompt": _QUESTION}),
     "POST /detokenize": Example({"model": Slot.GENERATOR, "tokens": [40, 41, 42]}),
     "POST /embed": Example({"model": Slot.EMBEDDER, "texts": _TEXTS}),
+    "POST /embed_sparse": Example({"model": Slot.SPARSE_EMBEDDER, "inputs": _TEXTS}),
     "POST /similarity": Example({"model": Slot.EMBEDDER, "query": _QUESTION, "documents": _TEXTS}),
     "POST /v2/embed": Example({"model": Slot.EMBEDDER, "texts": _TEXTS, "input_type": "search_document"}),
     "POST /v1/rerank": _RERANK,

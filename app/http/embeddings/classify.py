@@ -1,4 +1,4 @@
-"""`/classify`: a router's label for each text, and the model that it would route the text to."""
+"""`/classify`: a classifier's label for each text, and the model that a router would send it to."""
 
 from typing import Annotated
 
@@ -53,9 +53,13 @@ async def classify(
 ) -> Json:
     """Return each text's label, probabilities and route, without generating anything."""
     request = body.to_request(await gateway.resolve(Target(body.model, pinned)))
-    if request.history and (info := gateway.describe(request.target.model).info) and not info.uses_history:
-        raise InvalidRequest(f"Model '{body.model}' was not trained with history.", "history")
+    model = gateway.describe(request.target.model)
+    no_history = InvalidRequest(f"Model '{body.model}' was not trained with history.", "history")
+    if request.history and model.owner == request.target.model and model.info and not model.info.uses_history:
+        raise no_history
     result, decisions = await gateway.classify(request)
+    if request.history and result.ignores_history:  # of an adapter, only its replica knows
+        raise no_history
     data = [
         {
             "index": i,

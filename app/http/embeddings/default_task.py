@@ -33,7 +33,7 @@ async def _choose_task(body: dict[str, Any], gateway: Gateway) -> Task:
         return tei.TeiSimilarityRequest, tei.similarity
     if isinstance(model, str):
         target = await gateway.resolve(Target(model))
-        embeds = gateway.describe(target.model).config.kind == "embedder"
+        embeds = gateway.describe(target.model).kind == "embedder"
     else:
         embeds = bool(gateway.first_of_kind("embedder")) and not _is_batch_of_lists(inputs)
     return (tei.TeiEmbedRequest, tei.embed) if embeds else (tei.TeiPredictRequest, tei.predict)

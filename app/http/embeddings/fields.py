@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from app.errors import InvalidRequest
-from app.messages import ClassifyRequest, EmbedRequest, RerankRequest, Scores, Target
+from app.messages import ClassifyPairsRequest, ClassifyRequest, EmbedRequest, RerankRequest, Scores, Target
 from app.protocol.dialects import ENCODER_DEMANDS, ENCODER_HINTS, NO_OP_KEYS
 from app.protocol.fields import ShortString
 from app.protocol.objects import RequestBody, TruncationLength, named
@@ -60,9 +60,9 @@ class EncoderFields(RequestBody):
         cut = self._truncation()
         if cut["max_tokens"] or (cut["truncate"] and cut["truncate_left"]):
             param = "truncate_prompt_tokens" if cut["max_tokens"] else "truncation_direction"
-            message = f"A router takes no '{param}': it keeps both ends of a text. Send 'truncate': true."
+            message = f"A classifier takes no '{param}': it keeps both ends of a text. Send 'truncate': true."
             raise InvalidRequest(message, param)
-        return ClassifyRequest(target, texts, bool(cut["truncate"]), **options)
+        return ClassifyRequest(target, texts, cut["truncate"], **options)
 
 
 class EmbeddingFields(EncoderFields):
@@ -100,6 +100,10 @@ class ScoringFields(EncoderFields):
     def to_request(self, target: Target, query: str, documents: list[str]) -> RerankRequest:
         limit = self.max_tokens_per_doc or None
         return RerankRequest(target, query, documents, max_document_tokens=limit, **self._truncation())
+
+    def to_pairs_request(self, target: Target, pairs: list[tuple[str, str]]) -> ClassifyPairsRequest:
+        limit = self.max_tokens_per_doc or None
+        return ClassifyPairsRequest(target, pairs, max_document_tokens=limit, **self._truncation())
 
     def scores(self, result: Scores, as_probabilities: bool) -> list[float]:
         """Return the logits if they are asked for, and otherwise the route's own kind of score."""

@@ -1,7 +1,6 @@
 """The routes of text-embeddings-inference (TEI). Each takes an optional `model`, which TEI has no use for."""
 
 from dataclasses import replace
-from itertools import groupby
 from typing import Annotated, Any
 
 from fastapi import APIRouter
@@ -10,12 +9,13 @@ from pydantic import Field
 from app.config import EmbedderConfig, RerankerConfig
 from app.errors import InvalidRequest, ModelNotFound, ModelUnavailable
 from app.gateway.gateway import Gateway
-from app.http.embeddings.fields import EmbeddingFields, RankingFields, ScoringFields
+from app.http.embeddings.fields import EmbeddingFields, EncoderFields, RankingFields, ScoringFields
 from app.http.embeddings.models import resolve_or_first
 from app.http.embeddings.rerank import RerankingRequest, rerank
 from app.http.inputs import FingerprintHeader, GatewayDep
 from app.http.replies import Json
-from app.messages import Target
+from app.messages import SparseEmbedRequest, Target
+from app.protocol.fields import ShortString
 from app.protocol.headers import encoder_headers
 from app.protocol.objects import (
     NonEmptyList,
@@ -25,6 +25,7 @@ from app.protocol.objects import (
     WithoutKey,
     as_batch,
     by_key,
+    unsupported,
 )
 
 router = APIRouter(tags=["text-embeddings-inference"])
@@ -38,6 +39,22 @@ class TeiEmbedRequest(EmbeddingFields):
     """A request to embed one or more inputs, each a text or a list of token ids."""
 
     inputs: str | NonEmptyList[str] | TokenIds | NonEmptyList[TokenIds]
+
+
+class TeiSparseRequest(EncoderFields):
+    """A request for the sparse embeddings of one or more inputs."""
+
+    unsupported_keys = EncoderFields.unsupported_keys | unsupported(
+        "a sparse vector is neither normalised nor shortened", normalize=[False], dimensions=[]
+    )
+
+    inputs: str | NonEmptyList[str] | TokenIds | NonEmptyList[TokenIds]
+    prompt_name: ShortString | None = None
+
+    def to_request(self, target: Target) -> SparseEmbedRequest:
+        return SparseEmbedRequest(
+            target, as_batch(self.inputs), prompt_name=self.prompt_name, **self._truncation()
+        )
 
 
 class TeiSentences(RequestObject):
@@ -103,16 +120,45 @@ async def rerank_texts(
 
 @router.post("/predict")
 async def predict(body: TeiPredictRequest, gateway: GatewayDep, pinned: FingerprintHeader = None) -> Json:
-    """Return a router's labels for each text, best first, or a reranker's score for each pair of texts."""
+    """Return a classifier's labels and scores for each text or each pair of texts, best first."""
     inputs: list[Any] = [body.inputs] if isinstance(body.inputs, str) else body.inputs
     is_batch = not isinstance(inputs[0], str)
     batch: list[list[str]] = inputs if is_batch else [inputs]
     if len(set(map(len, batch))) > 1:
         raise InvalidRequest("'inputs' mixes single texts and pairs. Send them in two requests.", "inputs")
     is_pair = len(batch[0]) == 2
-    target = await resolve_or_first(gateway, "reranker" if is_pair else "router", body.model, pinned)
-    headers, predictions = await (_score_pairs if is_pair else _classify)(gateway, target, batch, body)
-    return Json(predictions if is_batch else predictions[0], headers=headers)
+    usual, other = ("reranker", "router") if is_pair else ("router", "reranker")
+    kind = usual if gateway.first_of_kind(usual) or not gateway.first_of_kind(other) else other
+    target = await resolve_or_first(gateway, kind, body.model, pinned)
+    if is_pair:
+        result = await gateway.call(
+            body.to_pairs_request(target, [(first, second) for first, second in batch])
+        )
+    else:
+        result = await gateway.call(body.to_classify_request(target, [text for [text] in batch]))
+    if (scores := result.logits if body.wants_logits else result.probs) is None:
+        message = "A router that was fitted to examples gives only probabilities. Leave 'raw_scores' out."
+        raise InvalidRequest(message, "raw_scores")
+    predictions = [
+        [{"score": float(row[i]), "label": result.labels[i]} for i in (-row).argsort(kind="stable")]
+        for row in scores
+    ]
+    return Json(predictions if is_batch else predictions[0], headers=encoder_headers(result))
+
+
+@router.post("/embed_sparse")
+async def embed_sparse(body: TeiSparseRequest, gateway: GatewayDep, pinned: FingerprintHeader = None) -> Json:
+    """Return SPLADE's weight for each token of the vocabulary that has one, for each input."""
+    target = await resolve_or_first(gateway, "embedder", body.model, pinned, sparse=True)
+    result = await gateway.call(body.to_request(target))
+    vectors = [
+        [
+            {"index": index, "value": value}
+            for index, value in zip(indices.tolist(), values.tolist(), strict=True)
+        ]
+        for indices, values in zip(result.indices, result.values, strict=True)
+    ]
+    return Json(vectors, headers=encoder_headers(result))
 
 
 @router.get("/info")
@@ -121,17 +167,19 @@ async def info(gateway: GatewayDep, model: str | None = None) -> Json:
     first = filter(None, map(gateway.first_of_kind, ("embedder", "reranker", "router")))
     if (name := model or next(first, None)) is None:
         raise ModelNotFound("This server has no embedder, reranker or router.", "model")
-    served = gateway.describe((await gateway.resolve(Target(name))).model)
+    served = gateway.describe(target := (await gateway.resolve(Target(name))).model)
     name, config = served.owner, served.config
     if config.role == "generator":
         raise InvalidRequest(f"Model '{name}' is a generator. /v1/models describes it.", "model")
+    if target != name or not config.source:
+        raise InvalidRequest(f"Model '{target}' has no weights of its own. /v1/models describes it.", "model")
     if served.info is None:
         raise ModelUnavailable(f"Model '{name}' has not been loaded yet.")
     labels = served.info.labels or ("LABEL_0",)
     classifier = {"id2label": dict(enumerate(labels)), "label2id": {x: i for i, x in enumerate(labels)}}
     model_types = {
         "embedder": {"embedding": {"pooling": served.info.pooling}},
-        "reranker": {"reranker": classifier},
+        "reranker": {"reranker" if len(labels) == 1 else "classifier": classifier},
     }
     max_inputs, truncates = _MAX_PREDICT_INPUTS, False
     if isinstance(config, EmbedderConfig | RerankerConfig):
@@ -153,33 +201,3 @@ async def info(gateway: GatewayDep, model: str | None = None) -> Json:
             "version": _TEI_VERSION,
         }
     )
-
-
-Predictions = list[list[dict[str, Any]]]  # for each input, its labels with their scores
-
-
-async def _classify(
-    gateway: Gateway, target: Target, batch: list[list[str]], body: TeiPredictRequest
-) -> tuple[dict[str, str], Predictions]:
-    result = await gateway.call(body.to_classify_request(target, [text for [text] in batch]))
-    if (scores := result.logits if body.wants_logits else result.probs) is None:
-        message = "A router that was fitted to examples gives only probabilities. Leave 'raw_scores' out."
-        raise InvalidRequest(message, "raw_scores")
-    return encoder_headers(result), [
-        [{"score": float(row[i]), "label": result.labels[i]} for i in (-row).argsort(kind="stable")]
-        for row in scores
-    ]
-
-
-async def _score_pairs(
-    gateway: Gateway, target: Target, batch: list[list[str]], body: TeiPredictRequest
-) -> tuple[dict[str, str], Predictions]:
-    """Score the pairs with one call for each run of them that shares a query."""
-    results = []
-    for query, pairs in groupby(batch, key=lambda pair: pair[0]):
-        results.append(
-            await gateway.call(body.to_request(target, query, [document for _, document in pairs]))
-        )
-        target = replace(target, fingerprint=results[0].fingerprint)  # all from the same weights
-    scores = [score for result in results for score in body.scores(result, as_probabilities=True)]
-    return encoder_headers(*results), [[{"score": score, "label": "LABEL_0"}] for score in scores]

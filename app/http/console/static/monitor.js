@@ -31,17 +31,24 @@ const metrics = () =>
     .then((response) => response.text())
     .catch(() => null);
 
+/** An encoder's adapter may be of another kind than its base, and never has its routes. */
+function asAdapter(base, name) {
+  const { kind = base.kind } = base.adapter_states[name] ?? {};
+  return base.kind === "generator" ? base : { ...base, kind, routing: null };
+}
+
 /** Every name that a request may give, with the model behind it: for an alias, its first target's. */
 function namesIn({ models, aliases, allowed_models: allowed }) {
   const names = new Map(Object.entries(models));
   for (const [alias, targets] of Object.entries(aliases)) {
     const [target] = Object.keys(targets)[0].split("@"); // without a version
     const isBase = (model) => Object.hasOwn(model.adapters, target);
-    const model = names.get(target) ?? Object.values(models).find(isBase);
+    const base = Object.values(models).find(isBase);
+    const model = names.get(target) ?? (base && asAdapter(base, target));
     names.set(alias, model ?? { kind: "generator" }); // a team's key may not see what is behind its alias
   }
   for (const model of Object.values(models)) {
-    for (const adapter of Object.keys(model.adapters)) names.set(adapter, model);
+    for (const adapter of Object.keys(model.adapters)) names.set(adapter, asAdapter(model, adapter));
   }
   return allowed ? new Map([...names].filter(([name]) => allowed.includes(name))) : names;
 }

@@ -17,10 +17,13 @@ export function editSplit({ name, isNew, weights }, aliases, { names }) {
   const showTaken = () => (taken.hidden = !etags.has(nameField.value.trim()));
   const rows = html("div", { class: "stack" }, weights.map(targetRow));
   const add = html("button", { type: "button", class: "small" }, "Add a model");
+  const mix = html("input", { type: "checkbox" });
+  const mixField = html("label", { class: "check" }, mix, "Allow embedders whose vectors cannot be compared");
   const models = [...names.keys()].filter((each) => !etags.has(each));
 
   function showShares() {
     const total = targetsIn(rows).reduce((sum, [, weight]) => sum + weight, 0);
+    mixField.hidden = targetsIn(rows).filter(([model]) => names.get(model.split("@")[0])?.kind === "embedder").length < 2;
     for (const row of rows.children) {
       const [model, weight] = targetOf(row);
       update(row.querySelector("output"), percent(model && weight > 0 ? weight / total : 0));
@@ -31,7 +34,7 @@ export function editSplit({ name, isNew, weights }, aliases, { names }) {
     const [alias, targets] = [nameField.value.trim(), targetsIn(rows)];
     if (targets.length === 0) throw new Error("Give at least one model a weight above 0.");
     if (new Map(targets).size < targets.length) throw new Error("Name each model only once.");
-    const reply = await changeAlias(alias, etags.get(alias) ?? "absent", Object.fromEntries(targets));
+    const reply = await changeAlias(alias, etags.get(alias) ?? "absent", Object.fromEntries(targets), mix.checked);
     return outcome(`Saved ${alias}. Requests for that name follow its split.`, reply);
   }
 
@@ -53,6 +56,7 @@ export function editSplit({ name, isNew, weights }, aliases, { names }) {
       models.map((value) => html("option", { value })),
     ),
     add,
+    mixField,
     html("p", { class: "muted" }, "NAME@2 is version 2 of an adapter. A weight of 0 takes a model out."),
   ];
   const onDone = () => (location.hash = "admin/aliases");
@@ -60,9 +64,9 @@ export function editSplit({ name, isNew, weights }, aliases, { names }) {
 }
 
 /** Sets an alias, or without `targets` removes it, unless it has changed since it had `etag`. */
-export function changeAlias(name, etag, targets) {
+export function changeAlias(name, etag, targets, mixes = false) {
   const path = withQuery(`v1/aliases/${encodeURIComponent(name)}`, { etag });
-  return targets ? change("PUT", path, { targets }) : change("DELETE", path);
+  return targets ? change("PUT", path, { targets, mix_vector_spaces: mixes }) : change("DELETE", path);
 }
 
 const targetRow = ([model, weight]) =>

@@ -12,7 +12,8 @@ const MODEL_CONFIG = /^(adapter_config|router|config)\.json$/;
 
 /** `entries` are the adapters and routers that exist. `entry` is the one to add a version to, if that is known. */
 export function askForUpload(entries, { models }, entry) {
-  const generators = Object.keys(models).filter((name) => models[name].kind === "generator");
+  const ofKind = (kind) => Object.keys(models).filter((name) => models[name].kind === kind);
+  const bases = ["generator", "embedder", "reranker", "router"].flatMap(ofKind);
   const [name, names] = suggesting(
     { name: "name", required: true, value: entry?.name },
     entries.map((each) => each.name),
@@ -20,7 +21,7 @@ export function askForUpload(entries, { models }, entry) {
   const base = html(
     "select",
     {},
-    generators.map((generator) => html("option", {}, generator)),
+    bases.map((model) => html("option", {}, model)),
   );
   const baseField = field("Base model", base);
   const promote = html("input", { type: "checkbox", checked: true });
@@ -30,7 +31,7 @@ export function askForUpload(entries, { models }, entry) {
   let isSent = false;
 
   const existing = () => entries.find((each) => each.name === name.value.trim());
-  const showBase = () => (baseField.hidden = Boolean(existing()) || generators.length === 0);
+  const showBase = () => (baseField.hidden = Boolean(existing()) || bases.length === 0);
   const onChoice = (chosen) => {
     files = filesToSend(chosen);
     const bytes = [...files.values()].reduce((sum, file) => sum + file.size, 0);

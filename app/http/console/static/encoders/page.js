@@ -1,4 +1,4 @@
-// The Encoders page: documents scored against a query, and a router's view of a text.
+// The Encoders page: documents scored against a query, and a classifier's view of a text.
 
 import { post } from "../api.js";
 import { byId, html } from "../dom.js";
@@ -6,7 +6,7 @@ import { counted, dotted, duration, labelName, percent } from "../widgets.js";
 import { Bench, ranking } from "./bench.js";
 
 const similarity = new Bench(byId("similarity"), ["embedder", "reranker"], compare);
-const classification = new Bench(byId("classification"), ["router"], classify);
+const classification = new Bench(byId("classification"), ["router", "classifier"], classify);
 
 export function show({ names }) {
   similarity.offer(names);

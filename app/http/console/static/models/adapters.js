@@ -19,7 +19,7 @@ export function showAdapters(snapshot) {
   draw();
 }
 
-/** A generator's adapters. One that is not in memory is shown as available if the generator can load it. */
+/** A model's adapters. One that is not in memory is shown as available if the model can load it. */
 function adaptersOf(base, model) {
   const canLoad = !["failed", "unloading", "unloaded"].includes(model.state);
   return Object.entries(model.adapter_states).map(([name, adapter]) => {

@@ -67,7 +67,7 @@ function edit(options) {
 
 function remove({ name }) {
   const { etag, config: body } = config.models[name];
-  const names = body.kind === "generator" ? "it and its adapters" : "it";
+  const names = body.kind === "remote" ? "it" : "it and its adapters";
   ask({
     title: `Remove ${name}?`,
     content: [

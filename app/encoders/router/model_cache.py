@@ -1,7 +1,7 @@
-"""Caches an encoder that runs on ONNX Runtime, so that its next start needs neither torch nor transformers.
+"""Caches a router that runs on ONNX Runtime, so that its next start needs neither torch nor transformers.
 
 Importing those takes more time and memory than the model does. An entry is a pickle of all that serving
-needs: the tokenizer, the settings, a router's fitted head, and the name and hash of the graph.
+needs: the tokenizer, the settings, the fitted head, and the name and hash of the graph.
 """
 
 import io
@@ -13,20 +13,20 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from app.config import EncoderConfig, QueueConfig, Routing
+from app.config import AdapterHostConfig, QueueConfig, RouterConfig, Routing
 from app.encoders.models.files import model_files
-from app.encoders.onnx_graph import LIBRARIES, OnnxGraph
+from app.encoders.router.onnx_graph import LIBRARIES, OnnxGraph
 from app.sources import cache_entry, fingerprint
 from app.sources.caches import load_entry, save_entry
 
 # The config's keys that do not change the model.
 _OTHER_KEYS = {"source", "revision", "device", "threads", "decision_log", "when_unavailable"}
-_OTHER_KEYS |= {*QueueConfig.model_fields, *Routing.model_fields}
+_OTHER_KEYS |= {*QueueConfig.model_fields, *Routing.model_fields, *AdapterHostConfig.model_fields}
 
 
-def can_use_onnx(config: EncoderConfig) -> bool:
+def can_use_onnx(config: RouterConfig) -> bool:
     """Whether a model runs on a CPU in float32, with no code or kernels but those of the libraries."""
-    is_plain = not (config.quantization or config.trust_remote_code or getattr(config, "factory", None))
+    is_plain = not (config.quantization or config.trust_remote_code or config.factory)
     if not (is_plain and config.runtime in ("auto", "onnx") and config.dtype in ("auto", "float32")):
         return False
     if config.device != "auto":
@@ -41,7 +41,7 @@ def can_use_onnx(config: EncoderConfig) -> bool:
 class ModelCache:
     """The cache's entry for one model. A change to its files, its config or the code gives another."""
 
-    def __init__(self, config: EncoderConfig, folder: Path) -> None:
+    def __init__(self, config: RouterConfig, folder: Path) -> None:
         self._config, self._folder = config, folder
         self._file = self._find_entry()
 
@@ -73,8 +73,8 @@ class ModelCache:
 
     def _find_entry(self) -> Path | None:
         """Return the entry's file, or None if there can be no cache."""
-        config, folder, package = self._config, self._folder, Path(__file__).parent
-        examples = [Path(path).expanduser()] if (path := getattr(config, "examples", None)) else []
+        config, folder, package = self._config, self._folder, Path(__file__).parents[1]
+        examples = [Path(path).expanduser()] if (path := config.examples) else []
         code = [*package.rglob("*.py"), *package.with_name("messages").glob("*.py")]
         with suppress(OSError, PackageNotFoundError):
             files = map(fingerprint, [model_files(folder), model_files(folder / "encoder"), examples, code])
