@@ -140,20 +140,26 @@ class ModelClient:
         }
 
     def _post(self, path: str, body: dict[str, Any], headers: dict[str, str] | None = None) -> _Response:
-        """Send a request, and retry it if the server is busy or down. Latency leaves out the waits."""
-        body = {key: value for key, value in body.items() if value is not None}
-        attempt = 0
-        while True:
-            start = time.perf_counter()
-            try:
-                with self._server.stream("POST", path, json=body, headers=headers) as response:
-                    content = response.read()
-                return _Response(json.loads(content), response.headers, time.perf_counter() - start)
-            except RemoteError as error:
-                if attempt == self._retries or not _is_retried(error):
-                    raise
-                time.sleep(_retry_wait(error, attempt))
-                attempt += 1
+        return post_with_retries(self._server, self._retries, path, body, headers)
+
+
+def post_with_retries(
+    server: Connection, retries: int, path: str, body: dict[str, Any], headers: dict[str, str] | None
+) -> _Response:
+    """Send a request, and retry it if the server is busy or down. Latency leaves out the waits."""
+    body = {key: value for key, value in body.items() if value is not None}
+    attempt = 0
+    while True:
+        start = time.perf_counter()
+        try:
+            with server.stream("POST", path, json=body, headers=headers) as response:
+                content = response.read()
+            return _Response(json.loads(content), response.headers, time.perf_counter() - start)
+        except RemoteError as error:
+            if attempt == retries or not _is_retried(error):
+                raise
+            time.sleep(_retry_wait(error, attempt))
+            attempt += 1
 
 
 def _is_retried(error: RemoteError) -> bool:

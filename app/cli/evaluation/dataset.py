@@ -63,31 +63,35 @@ def read_dataset(
 
     `system` is the system prompt of the rows that have none.
     """
-    prompts = (_column_key(prompt_column),) if prompt_column else PROMPT_COLUMNS
-    answers = (_column_key(expected_column),) if expected_column else EXPECTED_COLUMNS
+    prompts = (column_key(prompt_column),) if prompt_column else PROMPT_COLUMNS
+    answers = (column_key(expected_column),) if expected_column else EXPECTED_COLUMNS
 
     def accepts(names: list[str]) -> bool:
-        keys = list(map(_column_key, names))
+        keys = list(map(column_key, names))
         has_expected = not expected_column or answers[0] in keys
         is_unique = all(keys.count(key) <= 1 for key in (*prompts, *answers))
         return has_expected and is_unique and not set(prompts).isdisjoint(keys)
 
     usual = (prompt_column or "prompt", expected_column or "expected")
     required = f"'{usual[0]}' and '{usual[1]}' (or those given as --prompt-column and --expected-column)"
-    if os.path.isfile(path) and path.stat().st_size > MAX_FILE_MIB * 2**20:  # noqa: PTH113  (it never raises)
-        raise LoadError(f"{path} is over the limit of {MAX_FILE_MIB} MiB. Evaluate on a sample of its rows.")
+    check_size(path)
     examples = []
     with open_records(path, RecordSchema("evaluation", accepts, required, usual)) as records:
         for line, fields in islice(records, limit):
             with on_line(line):
-                row = {_column_key(name): value for name, value in fields.items()}
+                row = {column_key(name): value for name, value in fields.items()}
                 examples.append(_parse_row(line, row, prompts, answers, system, path.parent))
         if not examples:
             raise ValueError("it has no rows.")
     return examples
 
 
-def _column_key(name: str) -> str:
+def check_size(path: Path) -> None:
+    if os.path.isfile(path) and path.stat().st_size > MAX_FILE_MIB * 2**20:  # noqa: PTH113  (it never raises)
+        raise LoadError(f"{path} is over the limit of {MAX_FILE_MIB} MiB. Evaluate on a sample of its rows.")
+
+
+def column_key(name: str) -> str:
     return "_".join(name.casefold().replace("-", " ").split())
 
 
