@@ -7,6 +7,7 @@ from importlib import import_module
 # Each module has `main(parser)`. Only the chosen one is imported, as `gpu` must run without Ray.
 MODULES = {
     "compare": "compare",
+    "encoders": "encoders",
     "versus-peft": "versus_peft",
     "startup": "startup",
     "isolation": "isolation",

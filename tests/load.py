@@ -130,9 +130,10 @@ class Client(AbstractAsyncContextManager["Client"]):
 
     async def complete(self, body: Body) -> None:
         """Wait for the whole answer."""
-        async with await self._post(
-            "completions", body | {"stream": False, "stream_options": None}
-        ) as response:
+        await self.post("completions", body | {"stream": False, "stream_options": None})
+
+    async def post(self, route: str, body: Body) -> None:
+        async with await self._post(route, body) as response:
             await response.read()
 
     async def embed(self, body: Body) -> int:
