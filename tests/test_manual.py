@@ -30,7 +30,7 @@ HEADINGS = {
     types.SpeculationConfig: ["`speculation`"],
     types.StageConfig: ["A stage"],
     types.SamplingConfig: ["`sampling`"],
-    types.EmbedderConfig: [*ENCODER, "`embedder` and `reranker`", CUSTOM_MODULE],
+    types.EmbedderConfig: [*ENCODER, "`embedder` and `reranker`", "`embedder`", CUSTOM_MODULE],
     types.RerankerConfig: [*ENCODER, "`embedder` and `reranker`"],
     types.RouterConfig: [*ENCODER, "`router`", CUSTOM_MODULE],
     types.DecisionLogConfig: ["`decision_log`"],
