@@ -49,7 +49,7 @@ class FakeModelRunner:
         self.out_of_memory = lambda tokens: False
 
     def execute_model(self, inputs):
-        tokens, spans, logits_indices = inputs
+        tokens, spans, logits_indices, *_ = inputs
         prefixes, new_tokens = [], iter(tokens)
         failed = self.out_of_memory(tokens)
         for span in spans:
