@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from benchmarks import servers
 from benchmarks.inputs import ENCODER, GRANITE_MOE, VISION, random_adapters
 from benchmarks.llama_cpp import LlamaCpp
+from benchmarks.shapes import SHAPES, checkpoint
 from tests.load import Body
 from tests.servers import free_port
 
@@ -22,6 +23,10 @@ class Setup:
     slots: int = 16  # for a server that must set them aside beforehand,
     context: int = 256  # each with room for so many tokens
     needs_api: bool = False  # whether its requests ask for more than greedy tokens
+
+    @property
+    def source(self) -> str:
+        return checkpoint(self.model)
 
     @property
     def file_type(self) -> str:
@@ -65,8 +70,10 @@ class Roundhouse(Contender):
         if setup.model == ENCODER:
             return {"kind": "embedder", "source": setup.model} | int8
         adapters = random_adapters(setup.model, setup.adapters) if setup.adapters else {}
-        file = self.llama_cpp.model(setup.model, setup.gguf) if setup.gguf and self.llama_cpp else None
-        return servers.generator(str(file or setup.model), adapters, **int8)
+        file = self.llama_cpp.model(setup.source, setup.gguf) if setup.gguf and self.llama_cpp else None
+        # Random weights repeat themselves, so prompt lookup would flatter us.
+        speculation = {"speculation": False} if setup.model in SHAPES else {}
+        return servers.generator(str(file or setup.source), adapters, **int8, **speculation)
 
 
 @dataclass(frozen=True)
@@ -90,9 +97,9 @@ class LlamaServer(Contender):
 
     @contextmanager
     def serve(self, setup: Setup) -> Iterator[Endpoint]:
-        port, model = free_port(), self.llama_cpp.model(setup.model, setup.file_type)
+        port, model = free_port(), self.llama_cpp.model(setup.source, setup.file_type)
         command = [self.server, "--host", "127.0.0.1", "--port", port, "--model", model]
-        command += ["--threads", servers.CORES, "--cache-ram", 0, *self.best_options(setup)]
+        command += ["--threads", servers.CORES, "--cache-ram", 0, "--jinja", *self.best_options(setup)]
         command += ["--parallel", setup.slots, "--ctx-size", setup.slots * setup.context]
         if setup.model == VISION:
             command += ["--mmproj", self.llama_cpp.mmproj(setup.model)]
@@ -134,11 +141,11 @@ class OpenVino(Contender):
 
     def can_serve(self, setup: Setup) -> bool:
         is_plain = not setup.adapters and not setup.needs_api and setup.model not in (ENCODER, GRANITE_MOE)
-        return is_plain and setup.file_type in ("f16", "q8_0", "q4_k_m")
+        return is_plain and setup.model != "Gemma-3-1B" and setup.file_type in ("f16", "q8_0", "q4_k_m")
 
     @contextmanager
     def serve(self, setup: Setup) -> Iterator[Endpoint]:
-        port, model = free_port(), self.llama_cpp.model(setup.model, setup.file_type)
+        port, model = free_port(), self.llama_cpp.model(setup.source, setup.file_type)
         command = [self.python, Path(__file__).with_name("openvino_server.py"), model, port]
         with servers.running([*map(str, command)], port, "/") as server:
             yield Endpoint(server.url, lambda _: {}, server.memory, server.suspended)

@@ -2,7 +2,10 @@
 
 import random
 import re
+from functools import cache
 from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
 
 import torch
 from peft import LoraConfig
@@ -24,12 +27,19 @@ Shape = tuple[int, int]
 
 
 class Words:
-    """Random whole words of a model's vocabulary, one token each. No two draws are alike."""
+    """Draws prompts in a model's tokens: passages of real text, or random whole words of one token each."""
 
     def __init__(self, model: str, seed: int | str) -> None:
-        self._tokenizer = AutoTokenizer.from_pretrained(model)
-        self._tokens = [token for token in range(8000) if self._is_word(token)]
+        self._tokenizer, self._tokens, self._manual = _tokenized(model)
         self._random = random.Random(seed)
+
+    def passage(self, count: int) -> list[int]:
+        """Return a passage of Python's language reference, which every installation has."""
+        start = self._random.randrange(len(self._manual) - count)
+        return self._manual[start : start + count]
+
+    def prose(self, count: int) -> str:
+        return str(self._tokenizer.decode(self.passage(count)))
 
     def tokens(self, count: int) -> list[int]:
         return self._random.choices(self._tokens, k=count)
@@ -37,24 +47,36 @@ class Words:
     def text(self, shortest: int, longest: int) -> str:
         return str(self._tokenizer.decode(self.tokens(self._random.randint(shortest, longest)))).strip()
 
-    def _is_word(self, token: int) -> bool:
-        return re.fullmatch("([a-z]+) \\1", self._tokenizer.decode([token, token]).strip()) is not None
+
+@cache
+def _tokenized(model: str) -> tuple[Any, list[int], list[int]]:
+    """Return a model's tokenizer, its tokens that are whole words, and Python's reference in its tokens."""
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    words = [t for t in range(8000) if re.fullmatch("([a-z]+) \\1", tokenizer.decode([t, t]).strip())]
+    # Several topics quote the same paragraphs, which prompt lookup would copy.
+    paragraphs = dict.fromkeys(
+        " ".join(each.split()) for text in topics.values() for each in text.split("\n\n")
+    )
+    return tokenizer, words, tokenizer.encode("\n".join(paragraphs), verbose=False)
 
 
-def random_adapters(model: str, count: int, layers: int | None = None) -> dict[str, Path]:
-    """Rank-16 adapters in float16, by name, on all or the first `layers`. They are made once and kept."""
+def random_adapters(
+    model: str, count: int, layers: int | None = None, rank: int = RANK, dora: bool = False
+) -> dict[str, Path]:
+    """Adapters in float16, by name, on all or the first `layers`. They are made once and kept."""
     with safe_open(fetch(model) / "model.safetensors", "pt") as file:
         names = [name for name in list(file.keys()) if name.endswith("_proj.weight")]
         names = [name for name in names if layers is None or int(name.split(".")[2]) < layers]
         shapes = {name.removesuffix(".weight"): file.get_slice(name).get_shape() for name in names}
     targets = sorted({name.rpartition(".")[2] for name in shapes})
-    config = LoraConfig(r=RANK, lora_alpha=RANK, target_modules=targets, base_model_name_or_path=model)
+    config = LoraConfig(
+        r=rank, lora_alpha=rank, target_modules=targets, base_model_name_or_path=model, use_dora=dora
+    )
     config.layers_to_transform = list(range(layers)) if layers else None
 
-    matrices = {name: ((RANK, inputs), (outputs, RANK)) for name, (outputs, inputs) in shapes.items()}
-    return _save_random(
-        cache_folder("benchmarks") / model / (f"layers{layers}" if layers else ""), count, config, matrices
-    )
+    matrices = {name: ((rank, inputs), (outputs, rank)) for name, (outputs, inputs) in shapes.items()}
+    home = cache_folder("benchmarks") / model / f"layers-{layers}-rank-{rank}-dora-{dora}"
+    return _save_random(home, count, config, matrices)
 
 
 def random_expert_adapters(model: str, count: int) -> dict[str, Path]:
@@ -94,6 +116,8 @@ def _save_random(
                 for name, shapes in matrices.items()
                 for half, shape in zip("AB", shapes, strict=True)
             }
+            for name, (_, (outputs, _)) in matrices.items() if config.use_dora else ():
+                tensors[f"base_model.model.{name}.lora_magnitude_vector"] = torch.full((outputs,), 4.0).half()
             folder.mkdir(parents=True, exist_ok=True)
             save_file(tensors, folder / "adapter_model.safetensors")
             config.save_pretrained(str(folder))

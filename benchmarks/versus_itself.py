@@ -19,6 +19,7 @@ from app.sources.adapter_files import adapter_digest
 from benchmarks.architectures import expert_adapters, expert_cache, granite_against_llama
 from benchmarks.disk_cache import after_restart
 from benchmarks.inputs import ENCODER, LARGE, SMALL, Words, random_adapters
+from benchmarks.interfaces import each_way_in
 from benchmarks.power import power_limit
 from benchmarks.servers import CORES, application, generator, roundhouse
 from benchmarks.steering import steering_cost
@@ -58,6 +59,23 @@ async def many_adapters(repeats: int) -> AsyncIterator[Figures]:
             few = (await work(client, _select, words))["tokens/s"]
             many = (await work(client, lambda _: _select(next(turn) * 37 % 200), words))["tokens/s"]
             yield {"share": many / few, "200 adapters, tokens/s": many, "8 adapters, tokens/s": few}
+
+
+async def kinds_of_adapter(repeats: int) -> AsyncIterator[Figures]:
+    """16 clients over 8 adapters of each kind, as a share of the base model's throughput"""
+    words, work = Words(SMALL, 0), Generate(16, 16, adapters=8)
+    kinds = {f"rank-{rank}": random_adapters(SMALL, 8, rank=rank) for rank in (8, 16, 64)}
+    kinds["dora-16"] = random_adapters(SMALL, 8, dora=True)
+    adapters = {f"{kind}-{name}": path for kind, paths in kinds.items() for name, path in paths.items()}
+    async with _serving(base=generator(SMALL, adapters, speculation=False)) as client:
+
+        async def rate(kind: str | None) -> float:
+            figures = await work(client, lambda n: {"model": f"{kind}-lora{n}" if kind else "base"}, words)
+            return figures["tokens/s"]
+
+        for _ in range(repeats):
+            base = await rate(None)
+            yield {"base, tokens/s": base} | {kind: await rate(kind) / base for kind in kinds}
 
 
 async def thousand_adapters(repeats: int) -> AsyncIterator[Figures]:
@@ -231,6 +249,8 @@ async def overhead(repeats: int) -> AsyncIterator[Figures]:
 
 
 EXPERIMENTS: dict[str, Experiment] = {
+    "Wide: kinds of adapter": kinds_of_adapter,
+    "Wide: each way in": each_way_in,
     "200 adapters, against 8": many_adapters,
     "1,000 adapters": thousand_adapters,
     "Prefix reuse": prefix_reuse,

@@ -1,22 +1,23 @@
 """The same requests to Roundhouse and to its peers, each alone on the machine."""
 
+import sys
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import product
 
-from benchmarks.contenders import Contender, Endpoint, Setup
+from benchmarks.contenders import Contender, Endpoint, Roundhouse, Setup
 from benchmarks.image_workloads import BANNER, PHOTO, Interrupt, Look
 from benchmarks.inputs import ENCODER, GRANITE_MOE, LARGE, LARGEST, SMALL, VISION, Words
-from benchmarks.workloads import Embed, Figures, Generate
-from tests.load import Client
+from benchmarks.workloads import Converse, Embed, Figures, Generate
+from tests.load import Client, RequestFailed
 
 
 @dataclass(frozen=True)
 class Row:
     title: str
     setup: Setup
-    workload: Generate | Look | Interrupt | Embed
+    workload: Generate | Converse | Look | Interrupt | Embed
 
 
 def _row(title: str, model: str, gguf: str | None, workload: Generate) -> Row:
@@ -39,6 +40,7 @@ _SAMPLING = {
 }
 _STRINGS = {"type": "array", "items": {"type": "string", "maxLength": 12}, "minItems": 64}
 _SEEING = Setup(VISION, slots=8, context=1024, needs_api=True)
+_CHAT = Setup(GRANITE_MOE, gguf="q8_0", slots=1, context=8192, needs_api=True)
 ROWS = [
     _row("Headline: 1.7B Q4_K_M, 16 clients", LARGEST, "q4_k_m", Generate(16, 16)),
     _row("Headline: 1.7B Q4_K_M, 16 clients over 8 adapters", LARGEST, "q4_k_m", Generate(16, 16, 8)),
@@ -49,15 +51,21 @@ ROWS = [
     _row("Headline: 360M in 16 bits, 16 clients", LARGE, None, Generate(16, 16)),
     _row("Headline: 360M in 16 bits, 1 client", LARGE, None, Generate(1, 2)),
     *(
-        _row(f"1.7B {kind.upper()}, {clients} at once", LARGEST, kind, Generate(clients, clients))
-        for kind in ("q8_0", "iq4_xs")
-        for clients in (1, 4)
+        _row(
+            f"Wide: {shape}'s shape in {kind.upper()}, {clients} at once",
+            shape,
+            kind,
+            Generate(clients, clients),
+        )
+        for shape, kind in (("Qwen3-4B", "q4_k_m"), ("Qwen3.5-0.8B", "iq4_xs"), ("Gemma-3-1B", "q8_0"))
+        for clients in (1, 8)
     ),
-    _row("135M, 16 clients over 8 adapters", SMALL, None, Generate(16, 16, 8)),
-    _row("135M, a prompt of 8,000", SMALL, None, Generate(1, 1, 0, 8000)),
-    _row("135M, 16 clients that sample", SMALL, None, Generate(16, 16, 0, 16, _SAMPLING)),
-    _row("135M, 16 clients with a schema", SMALL, None, Generate(16, 16, 0, 16, {"json_schema": _STRINGS})),
-    _row("135M, 8 choices", SMALL, None, Generate(1, 2, fields={"n": 8, "temperature": 1})),
+    _row("Wide: 135M, a prompt of 8,000", SMALL, None, Generate(1, 1, 0, 8000)),
+    _row("Wide: 135M, 16 clients that sample", SMALL, None, Generate(16, 16, 0, 16, _SAMPLING)),
+    _row("Wide: 135M, 16 with a schema", SMALL, None, Generate(16, 16, 0, 16, {"json_schema": _STRINGS})),
+    _row("Wide: 135M, 8 choices", SMALL, None, Generate(1, 2, fields={"n": 8, "temperature": 1})),
+    Row("Wide: Granite MoE Q8_0, a chat of ten turns", _CHAT, Converse(10)),
+    Row("Wide: Granite MoE Q8_0, three turns with 40 tools", _CHAT, Converse(3, tools=40)),
     Row("Images: 1 client", _SEEING, Look(1, PHOTO)),
     Row("Images: 8 clients", _SEEING, Look(8, BANNER)),
     Row("Images: beside a stream", _SEEING, Interrupt()),
@@ -80,10 +88,15 @@ async def compare(
             for row in (row for row in rows if row.setup == setup):
                 results: Results = {name: [] for name in endpoints}
                 for repeat, name in product(range(repeats), endpoints):
-                    words = Words(setup.model, seed=f"{row.title} {repeat}")
+                    words = Words(setup.source, seed=f"{row.title} {repeat}")
                     others = [other for other in endpoints.values() if other is not endpoints[name]]
-                    results[name].append(await _measure_alone(row, endpoints[name], others, words))
-                yield row, results
+                    try:
+                        results[name].append(await _measure_alone(row, endpoints[name], others, words))
+                    except RequestFailed as failure:
+                        if name == Roundhouse.name:
+                            raise
+                        print(f"{name} failed on '{row.title}': {failure}", file=sys.stderr)
+                yield row, {name: figures for name, figures in results.items() if figures}
 
 
 async def _measure_alone(row: Row, endpoint: Endpoint, others: list[Endpoint], words: Words) -> Figures:

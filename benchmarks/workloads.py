@@ -1,5 +1,6 @@
 """The work that is timed. A workload gives its figures by name, the one that matters most first."""
 
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
@@ -26,7 +27,7 @@ class Generate:
     def bodies(self, select: Select, words: Words) -> list[Body]:
         choices = [index % self.adapters if self.adapters else None for index in range(self.requests)]
         fields = (self.fields | select(choice) for choice in choices)
-        return [completion(words.tokens(self.tokens_in), TOKENS_OUT, **each) for each in fields]
+        return [completion(words.passage(self.tokens_in), TOKENS_OUT, **each) for each in fields]
 
     async def warm_up(self, client: Client, select: Select, words: Words) -> None:
         await client.stream(completion(words.tokens(16), 4, **select(None)))
@@ -42,6 +43,34 @@ class Generate:
             "between chunks p50, ms": 1000 * float(np.percentile(pauses, 50)),
             "between chunks p99, ms": 1000 * float(np.percentile(pauses, 99)),
         }
+
+
+@dataclass(frozen=True)
+class Converse:
+    """One client's chat, in which each turn has 64 new tokens and gets 32."""
+
+    turns: int
+    tools: int = 0
+
+    async def warm_up(self, client: Client, select: Select, words: Words) -> None:
+        await client.stream(completion(words.tokens(16), 4, **select(None)))
+
+    async def __call__(self, client: Client, select: Select, words: Words) -> Figures:
+        tools = {"tools": [_tool(index, words) for index in range(self.tools)]} if self.tools else {}
+        messages: list[Body] = []
+        began = time.perf_counter()
+        for _ in range(self.turns):
+            messages.append({"role": "user", "content": words.prose(64)})
+            stream = await client.stream(completion(messages, 32, **tools | select(None)))
+            messages.append({"role": "assistant", "content": stream.text})
+        return {"tokens/s": 32 * self.turns / (time.perf_counter() - began)}
+
+
+def _tool(index: int, words: Words) -> Body:
+    properties = {"query": {"type": "string", "description": words.prose(8)}}
+    parameters = {"type": "object", "properties": properties, "required": ["query"]}
+    function = {"name": f"tool_{index}", "description": words.prose(16), "parameters": parameters}
+    return {"type": "function", "function": function}
 
 
 @dataclass(frozen=True)
