@@ -12,6 +12,7 @@ from typing import Any
 import psutil
 
 CUDA_CONTEXT_BYTES = 3 * 2**28  # the GPU memory that a process takes besides what torch allocates
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -46,6 +47,13 @@ def device_memory_bytes(device: str) -> int:
         with suppress(OSError, ValueError):  # without a limit, it says "max"
             limits.append(int(Path(path).read_text()))
     return min(limits)
+
+
+def keep_freed_memory() -> None:
+    """Make glibc reuse a step's activations. It would unmap them, and fault their pages in for each layer."""
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(_M_MMAP_THRESHOLD, 2**25)
+        set_option(_M_TRIM_THRESHOLD, 2**26)
 
 
 def trim_heap() -> None:

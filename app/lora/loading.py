@@ -94,6 +94,14 @@ def _read_as_peft(
     return config, tensors, TowerAdapter(folder, fields, vision) if vision else None
 
 
+def _as_dora(correction: Correction) -> Tensor | None:
+    """Return a linear layer's correction as `LoRALayerWeights.dora`, if it is no more than that."""
+    scale, bias = correction.dora_scale, correction.bias_delta
+    if scale is None or correction.replaced:
+        return None
+    return torch.stack([scale, torch.zeros_like(scale) if bias is None else bias])
+
+
 class _LoRAWeightsBuilder:
     """A builder that takes an adapter's tensors layer by layer, and packs them as `LoRAWeights`."""
 
@@ -111,9 +119,18 @@ class _LoRAWeightsBuilder:
             if base.is_optional and not self._config.targets(base.name) and not self._has_saved(base):
                 continue
             weight = self._adapted_weight(base)
-            if lora := self._lora(weight):
+            lora = self._lora(weight)
+            correction = self._correction(weight, weight.replaced_rows(), lora)
+            if (
+                lora
+                and correction
+                and self._kernels.applies_dora
+                and (dora := _as_dora(correction)) is not None
+            ):
+                lora, correction = lora._replace(dora=dora), None
+            if lora:
                 layers[base.linear_id].append(lora)
-            if correction := self._correction(weight, weight.replaced_rows(), lora):
+            if correction:
                 corrections[base.linear_id].append(correction)
         packed = self._kernels.pack_lora(layers, self._modules.num_linear_ids) if layers else None
         return LoRAWeights(packed, dict(corrections), None, None, self._parameters())

@@ -38,6 +38,7 @@ from app.kernels.interface import (
     steering_scales,
     window_spans,
 )
+from app.kernels.memory import keep_freed_memory
 from app.quantization.formats import Matrix, QuantizedTensor, StoredMatrix, WeightFormat, fuse
 from app.quantization.quantizers import INT12, round_to_nearest
 
@@ -82,6 +83,7 @@ class CpuKernels:
 
     name = "numba"
     samples_on_device = False
+    applies_dora = True
     device = torch.device("cpu")
     activation_dtype = torch.float32
     block_size = PANEL
@@ -93,6 +95,7 @@ class CpuKernels:
         kv_dtype: torch.dtype = torch.float32,
         expert_cache_bytes: int | None = None,
     ) -> None:
+        keep_freed_memory()
         self.warnings: list[str] = []
         self.kv_dtype = kv_dtype
         self.eps = rounding_eps(kv_dtype, torch.int8 if fast else torch.float32)

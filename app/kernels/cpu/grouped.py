@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from app.kernels.cpu import panels
-from app.kernels.cpu.jit import Floats, Ints, kernel, subroutine
+from app.kernels.cpu.jit import Floats, Ints, kernel, subroutine, use_widest_vectors
 from app.kernels.cpu.linear import (
     PART_ADDRESS,
     PART_FIELDS,
@@ -23,7 +23,7 @@ from app.kernels.cpu.linear import (
     Part,
     part_table,
 )
-from app.kernels.cpu.lora import SEGMENT_ROWS, add_pair
+from app.kernels.cpu.lora import SEGMENT_ROWS, adapted_parts, add_pair
 from app.kernels.cpu.quantized import product
 from app.kernels.cpu.thread_pool import parallel
 from app.kernels.cpu.tiles import PANEL
@@ -80,7 +80,8 @@ class CpuGroupedWeight:
 
 
 @subroutine
-def _copy(source: Floats, target: Floats) -> None:
+def _copy(source: NDArray[Any], target: NDArray[Any]) -> None:
+    use_widest_vectors()
     for index in range(len(source)):
         target[index] = source[index]
 
@@ -108,22 +109,31 @@ def _sort(groups: Ints, mask: Mask) -> tuple[Ints, Ints]:
 
 @parallel
 def _gather(
-    place: int,
+    token: int,
     x: Floats,
     groups: Ints,
-    order: Ints,
+    places: Ints,
     table: Ints,
     inputs: Floats,
     arranged: Floats,
     records: NDArray[np.uint8],
 ) -> None:
-    """Copy one row's input to its sorted place, and prepare it for each quantised part of its group."""
-    row = order[place]
-    _copy(x[row // (len(groups) // len(x))], inputs[place])
-    for index in range(table.shape[1]):
-        part = table[groups[row], index]
-        if part[PART_OUTPUTS] and not part[PART_ADDRESS]:
-            product.prepare(inputs[place], part[PART_PLAN:], arranged[place], records[index, place])
+    """Put one input in the sorted places of its rows, as floats and as each quantised part's record."""
+    repeats = len(groups) // len(x)
+    plan, record = table[0, 0, :0], records[0, 0]  # the last that was prepared
+    for row in range(token * repeats, (token + 1) * repeats):
+        place = places[row]
+        if place < 0:
+            continue
+        _copy(x[token, : inputs.shape[1]], inputs[place])
+        for index, part in enumerate(table[groups[row]]):
+            if not part[PART_OUTPUTS] or part[PART_ADDRESS]:
+                continue
+            if len(plan) and product.share_records(plan, part[PART_PLAN:]):
+                _copy(record, records[index, place])
+            else:
+                plan, record = part[PART_PLAN:], records[index, place]
+                product.prepare(x[token], plan, arranged[token], record)
 
 
 @parallel
@@ -202,19 +212,24 @@ def _grouped_linear(
     for segment in segments:
         adapters[segment[1] * top_k : segment[2] * top_k].fill(segment[0])
     padded = record_bytes = 0
+    needs_floats = adapted_parts(lora_table, linear_id) > 0
     for tile in tiles:
         for part in table[tile[0]]:
-            if part[PART_OUTPUTS] and not part[PART_ADDRESS]:
+            if part[PART_ADDRESS]:
+                needs_floats = True
+            elif part[PART_OUTPUTS]:
                 padded = max(padded, part[PART_PLAN + product.INPUTS])
                 record_bytes = max(record_bytes, product.record_bytes(part[PART_PLAN:]))
 
-    count = len(order)
-    inputs, outputs = np.empty((count, x.shape[1]), np.float32), np.empty((count, y.shape[1]), np.float32)
-    arranged, records = (
-        np.empty((count, padded), np.float32),
-        np.empty((table.shape[1], count, record_bytes), np.uint8),
-    )
-    _gather(thread_pool, count, (x, groups, order, table, inputs, arranged, records))
+    count, places = len(order), np.full(len(groups), -1, np.int64)
+    if not count:
+        return
+    for place, row in enumerate(order):
+        places[row] = place
+    inputs = np.empty((count, x.shape[1] * needs_floats), np.float32)
+    outputs, arranged = np.empty((count, y.shape[1]), np.float32), np.empty((len(x), padded), np.float32)
+    records = np.empty((table.shape[1], count, record_bytes), np.uint8)
+    _gather(thread_pool, len(x), (x, groups, places, table, inputs, arranged, records))
     width = panels.columns_per_task(x.shape[1], PANEL)
     _multiply(
         thread_pool, len(tiles) * -(-y.shape[1] // width), (tiles, table, inputs, records, outputs, width)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from app.kernels.cpu import panels
 from app.kernels.cpu.jit import Floats, Ints, kernel
-from app.kernels.cpu.lora import LORA_ENTRY, MAX_FUSED_PARTS, add_lora
+from app.kernels.cpu.lora import LORA_ENTRY, MAX_FUSED_PARTS, add_lora, has_dora, move_dora_rows
 from app.kernels.cpu.panels import Panels
 from app.kernels.cpu.quantized import product
 from app.kernels.cpu.quantized.product import PLAN_SIZE, QuantizedPanels
@@ -72,6 +72,10 @@ def _linear(
     lora_table: NDArray[Any],
     linear_id: int,
 ) -> None:
+    # DoRA rescales the layer's output alone, so its rows' residual waits here.
+    waiting = np.zeros((len(y) if add and has_dora(lora_table, linear_id) else 0, y.shape[1]), np.float32)
+    if len(waiting):
+        move_dora_rows(y, waiting, segments, lora_table, linear_id)
     column = 0
     for part in table:
         columns = y[:, column : column + part[PART_OUTPUTS]]
@@ -84,3 +88,5 @@ def _linear(
         for index in range(len(bias)):
             y[row, index] += bias[index]
     add_lora(thread_pool, x, y, segments, lora_table, linear_id)
+    if len(waiting):
+        move_dora_rows(waiting, y, segments, lora_table, linear_id)

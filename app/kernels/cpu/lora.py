@@ -9,17 +9,17 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 
-from app.kernels.cpu.jit import LANES, Floats, Ints, stack_array, subroutine
+from app.kernels.cpu.jit import LANES, Floats, Ints, row_at, stack_array, subroutine
 from app.kernels.cpu.panels import Panels, matmul, panel_bytes
 from app.kernels.cpu.thread_pool import parallel
 from app.kernels.cpu.tiles import PANEL, TILE_ROWS
 from app.kernels.interface import LoRALayers
 
 # One pair of LoRA matrices: their addresses and layouts, and the output columns that they add to. For a
-# grouped weight, a stride leads from one group's matrix to the next.
+# grouped weight, a stride leads from one group's matrix to the next. `dora` is an address, or 0.
 LORA_ENTRY = np.dtype(
     [(f"{matrix}{field}", np.int64) for matrix in "ab" for field in ("", "_layout", "_stride")]
-    + [(field, np.int64) for field in ("rank", "offset", "out_features")]
+    + [(field, np.int64) for field in ("rank", "offset", "out_features", "dora")]
     + [("scale", np.float32)],
     align=True,
 )
@@ -45,7 +45,10 @@ class CpuLoRA:
                 a = packed._add([pair.lora_a], LANES)
                 b = packed._add(pair.lora_b.split(RANK_STEP, dim=-1), PANEL)
                 columns, rank = pair.lora_b.shape[-2:]
-                packed.table[linear_id, part] = *a, *b, rank, pair.output_offset, columns, pair.scaling
+                if pair.dora is not None:
+                    packed.tensors.append(pair.dora.float().contiguous())
+                dora = 0 if pair.dora is None else packed.tensors[-1].data_ptr()
+                packed.table[linear_id, part] = *a, *b, rank, pair.output_offset, columns, dora, pair.scaling
         return packed
 
     def _add(self, steps: Sequence[torch.Tensor], width: int) -> tuple[int, int, int]:
@@ -83,6 +86,14 @@ def add_pair(x: Floats, y: Floats, entry: Any, group: int) -> None:
         next_b = b + panel_bytes(entry["b_layout"], rank) * ((entry["out_features"] + PANEL - 1) // PANEL)
         matmul(shrunk[:, :rank], b, entry["b_layout"], outputs, True, next_b)
         b = next_b
+    if entry["dora"]:
+        columns = entry["out_features"]
+        factors = row_at(entry["dora"], 2 * columns)[0]
+        terms = factors[columns:]
+        for row in range(len(y)):
+            output = y[row, entry["offset"] :]
+            for index in range(columns):
+                output[index] = output[index] * factors[index] + terms[index]
 
 
 @subroutine
@@ -94,9 +105,38 @@ def add_lora(
     A row of `segments` is (adapter, start row, end row), for at most SEGMENT_ROWS rows of `x`. The adapter's
     matrices for this weight are at `lora_table[adapter, linear_id]`, with an entry for each fused projection.
     """
+    parts = adapted_parts(lora_table, linear_id)
+    if parts:
+        _lora_matmul(thread_pool, len(segments) * parts, (x, y, segments, lora_table, linear_id, parts))
+
+
+@subroutine
+def adapted_parts(lora_table: NDArray[Any], linear_id: int) -> int:
+    """Return the most pairs of matrices that any adapter has for a weight."""
     parts = 0
     for adapter in range(len(lora_table)):
         while parts < lora_table.shape[2] and lora_table[adapter, linear_id, parts]["rank"]:
             parts += 1
-    if parts:
-        _lora_matmul(thread_pool, len(segments) * parts, (x, y, segments, lora_table, linear_id, parts))
+    return parts
+
+
+@subroutine
+def has_dora(lora_table: NDArray[Any], linear_id: int) -> bool:
+    addresses = 0
+    for adapter in range(len(lora_table)):
+        for part in range(lora_table.shape[2]):
+            addresses |= lora_table[adapter, linear_id, part]["dora"]
+    return addresses != 0
+
+
+@subroutine
+def move_dora_rows(
+    source: Floats, target: Floats, segments: Ints, lora_table: NDArray[Any], linear_id: int
+) -> None:
+    """Add the rows whose adapter is a DoRA to `target`, and zero them in `source`."""
+    for segment in segments:
+        if has_dora(lora_table[segment[0] : segment[0] + 1], linear_id):
+            for row in range(segment[1], segment[2]):
+                for index in range(source.shape[1]):
+                    target[row, index] += source[row, index]
+                    source[row, index] = 0

@@ -133,6 +133,12 @@ def record_bytes(plan: Ints) -> int:
 
 
 @subroutine
+def share_records(plan: Ints, other: Ints) -> bool:
+    """Return whether two weights with the same number of inputs take the same records."""
+    return bool(plan[PREPARE] == other[PREPARE] and plan[ORDER] == other[ORDER])
+
+
+@subroutine
 def prepare(x: Floats, plan: Ints, arranged: Floats, record: NDArray[np.uint8]) -> None:
     """Turn one row of inputs into its record. `arranged` is scratch space for `plan[INPUTS]` floats."""
     source = np.int64(x.ctypes.data)
