@@ -36,7 +36,7 @@ from app.sources.model_config import TOWER_WARNING
 from app.sources.steering_files import Direction
 
 # These enter fingerprints. Change one when the kernels round differently, so that cached KV blocks miss.
-_ARITHMETIC_VERSIONS = {"exact": "exact", "fast": "fast 2"}
+_ARITHMETIC_VERSIONS = {"exact": "exact 2", "fast": "fast 2"}
 # The most prompt tokens in a batch. Running streams wait while they are computed, so a CPU takes fewer.
 PREFILL_BUDGET = {"cpu": 128, "mps": 512, "cuda": 4096}
 # A batch of this many tokens is bound by compute and no longer by memory, so draft tokens would slow it.

@@ -77,24 +77,28 @@ def _to_int8(x: Floats) -> np.float32:
     return np.float32(largest / np.float32(127) if total == total else total)  # a NaN is kept in the scale
 
 
-@llvm_intrinsic(types.void(types.int64, types.float32))
-def _store_half(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-    half = ir.HalfType()
-    builder.store(builder.fptrunc(values[1], half), builder.inttoptr(values[0], half.as_pointer()))
+@llvm_intrinsic(types.uint16(types.float32))
+def _half_bits(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
+    return builder.bitcast(builder.fptrunc(values[0], ir.HalfType()), ir.IntType(16))
 
 
-def _store_value(cache: Cache, block: int, head: int, layout: int, index: int, value: np.float32) -> None:
-    """Write one element of a block. Float16 saturates, and keeps a NaN."""
+def _store_vector(x: Floats, block: NDArray[np.uint8], layout: int, first: int, step: int) -> None:
+    """Write a vector to every `step`th element of a block. Float16 saturates, and keeps a NaN."""
     if layout == _FLOAT32:
-        row_at(_address(cache, block, head), index + 1)[0, index] = value
+        floats = block[4 * first :].view(np.float32)
+        for i in range(len(x)):
+            floats[i * step] = x[i]
     elif layout == _FLOAT16:
-        value = _MAX_HALF if value > _MAX_HALF else -_MAX_HALF if value < -_MAX_HALF else value
-        _store_half(_address(cache, block, head) + 2 * index, value)
+        halves = block[2 * first :].view(np.uint16)
+        for i in range(len(x)):
+            value = _MAX_HALF if x[i] > _MAX_HALF else x[i]
+            halves[i * step] = _half_bits(-_MAX_HALF if value < -_MAX_HALF else value)
     else:
-        cache[block, head, index] = np.int8(value)
+        for i in range(len(x)):
+            block[first + i * step] = np.int8(x[i])
 
 
-_store = subroutine(_store_value, forceinline=True)
+_store = subroutine(_store_vector, forceinline=True)
 
 
 @subroutine
@@ -125,27 +129,28 @@ def _rope_and_store(
     token_info: Ints,
     block_tables: Ints,
 ) -> None:
-    """For one token and KV head: apply RoPE, write the queries to `queries`, and cache the key and value."""
+    """For a KV head and some tokens: apply RoPE, write the queries to `queries`, and cache the rest."""
     kv_heads, rows, group, dim = queries.shape
-    head, row = task // rows, task % rows
-    position, rope_row = token_info[row, POSITION], token_info[row, ROPE_ROW]
-    for index in range(group):
-        query = qkv[row, head * group + index]
-        if len(qk_norm):
-            rms_norm_in_place(query, qk_norm[0], eps)
-        apply_rope(query, cos_sin, rope_row, scale, queries[head, row, index])
+    head, first_row = task % kv_heads, task // kv_heads * PANEL
+    for row in range(first_row, min(rows, first_row + PANEL)):
+        position, rope_row = token_info[row, POSITION], token_info[row, ROPE_ROW]
+        for index in range(group):
+            query = qkv[row, head * group + index]
+            if len(qk_norm):
+                rms_norm_in_place(query, qk_norm[0], eps)
+            apply_rope(query, cos_sin, rope_row, scale, queries[head, row, index])
 
-    key, value = qkv[row, kv_heads * group + head], qkv[row, kv_heads * (group + 1) + head]
-    if len(qk_norm):
-        rms_norm_in_place(key, qk_norm[1], eps)
-    apply_rope(key, cos_sin, rope_row, 1.0, key)
-    block, slot = block_tables[token_info[row, TABLE_START] + position // PANEL], position % PANEL
-    if layout == _INT8:
-        row_at(_scales_address(keys, block, head), PANEL)[0, slot] = _to_int8(key)
-        row_at(_scales_address(values, block, head), PANEL)[0, slot] = _to_int8(value)
-    for i in range(dim):
-        _store(keys, block, head, layout, i * PANEL + slot, key[i])
-        _store(values, block, head, layout, (i // PANEL * PANEL + slot) * PANEL + i % PANEL, value[i])
+        key, value = qkv[row, kv_heads * group + head], qkv[row, kv_heads * (group + 1) + head]
+        if len(qk_norm):
+            rms_norm_in_place(key, qk_norm[1], eps)
+        apply_rope(key, cos_sin, rope_row, 1.0, key)
+        block, slot = block_tables[token_info[row, TABLE_START] + position // PANEL], position % PANEL
+        if layout == _INT8:
+            row_at(_scales_address(keys, block, head), PANEL)[0, slot] = _to_int8(key)
+            row_at(_scales_address(values, block, head), PANEL)[0, slot] = _to_int8(value)
+        _store(key, keys[block, head], layout, slot, PANEL)
+        for first in range(0, dim, PANEL):
+            _store(value[first : first + PANEL], values[block, head], layout, (first + slot) * PANEL, 1)
 
 
 @subroutine
@@ -196,6 +201,10 @@ def _attend_tile(
         blocks = block_table[start // PANEL : (start + count + PANEL - 1) // PANEL]
         # Blocks behind the window may belong to other sequences by now. Their scores are masked.
         first, last = max(0, first_key - start) // PANEL, len(blocks) - 1
+        if start + count < length:
+            following = _address(keys, block_table[(start + count) // PANEL], head)
+        else:  # this thread's next task is probably the next head
+            following = _address(keys, block_table[first_key // PANEL], head + 1)
         for i in range(first, len(blocks)):
             prefetch = (
                 _address(keys, blocks[i + 1], head) if i < last else _address(values, blocks[first], head)
@@ -217,7 +226,7 @@ def _attend_tile(
             if layout == _INT8:
                 _apply_scales(weights, _scales_address(values, blocks[i], head))
             panels = _address(values, blocks[i], head)
-            prefetch = _address(values, blocks[min(i + 1, last)], head)
+            prefetch = _address(values, blocks[i + 1], head) if i < last else following
             for column in range(0, dim, PANEL):
                 offset, features = panel_bytes(layout, column), output[:, column : column + PANEL]
                 matmul(weights, panels + offset, layout, features, True, prefetch + offset)
@@ -257,7 +266,7 @@ def paged_attention(
     queries = np.empty((kv_heads, rows, group, dim), np.float32)
     heads = qkv.reshape(rows, kv_heads * (group + 2), dim)
     operands = heads, queries, keys, values, layout, cos_sin, qk_norm, eps, scale, token_info, block_tables
-    _rope_and_store(state, kv_heads * rows, operands)
+    _rope_and_store(state, kv_heads * -(-rows // PANEL), operands)
 
     # From here on, a KV head's queries are a list of `rows * group`, cut into tiles within each span.
     tiles, count, low = np.empty((rows * group, 2), np.int64), 0, 0

@@ -73,6 +73,15 @@ class CpuMetadata:
         return self.token_info[:, POSITION]
 
 
+def _in_huge_pages(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """Return an empty tensor, which the system backs with memory only as it is first written.
+
+    Unlike torch, NumPy asks for huge pages. Attention would otherwise miss the TLB for each block.
+    """
+    memory = torch.from_numpy(np.empty(math.prod(shape) * dtype.itemsize + 64, np.uint8))
+    return memory[-memory.data_ptr() % 64 :][: len(memory) - 64].view(dtype).view(shape)
+
+
 class CpuKernels:
     """The backend for CPUs. Activations are float32, and weights stay in the format that they come in.
 
@@ -175,8 +184,7 @@ class CpuKernels:
         shapes: list[tuple[int, ...]] = [(dim, PANEL), (-(-dim // PANEL), PANEL, PANEL)]
         if dtype == torch.int8:  # with room for the scales
             shapes = [(math.prod(shape) + 4 * PANEL,) for shape in shapes]
-        # The system backs these with memory only as blocks are first written.
-        tensors = [torch.empty(num_blocks, heads, *shape, dtype=dtype) for shape in shapes]
+        tensors = [_in_huge_pages((num_blocks, heads, *shape), dtype) for shape in shapes]
         keys, values = (tensor.flatten(2).view(torch.uint8).numpy() for tensor in tensors)
         qk_norm = self.pack_vector(torch.empty(0, dim) if spec.qk_norm is None else spec.qk_norm)
         cos_sin = torch.empty(0, 0, dtype=torch.float32) if spec.cos_sin is None else spec.cos_sin

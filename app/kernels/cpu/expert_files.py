@@ -24,6 +24,7 @@ from app.kernels.cpu.weight_cache import (
     deserialize,
     entry_path,
     part_checksum,
+    prefer_huge_pages,
     save_manifest,
     serialize,
     weight_format,
@@ -33,6 +34,7 @@ from app.sources.folders import staged
 logger = logging.getLogger(__name__)
 Packer = Callable[[], list[Part]]  # reads one expert from the checkpoint, and packs it
 SUFFIX = ".experts"
+_WRITE_BYTES = 2**25  # Linux caches a file in huge pages if it is written in large pieces
 
 
 class ExpertFile:
@@ -58,7 +60,8 @@ class ExpertFile:
 
     def map_all(self) -> list[list[Part]]:
         """Map the file, and return each expert's parts. Verifying them touches every page."""
-        data = np.frombuffer(mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_COPY), np.uint8)
+        prefer_huge_pages(mapping := mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_COPY))
+        data = np.frombuffer(mapping, np.uint8)
         return [self._parts(expert, data[record["offset"] :]) for expert, record in enumerate(self._records)]
 
     def read(self, expert: int, buffer: Bytes) -> list[Part]:
@@ -117,7 +120,7 @@ def map_or_pack(
 def _save(entry: Path, packers: Sequence[Packer]) -> None:
     """Pack and write one expert at a time, because all of them may not fit in memory."""
     records = []
-    with staged(entry.with_suffix(SUFFIX)) as path, path.open("wb") as file:
+    with staged(entry.with_suffix(SUFFIX)) as path, path.open("wb", _WRITE_BYTES) as file:
         for pack in packers:
             parts, data, described = pack(), bytearray(), []
             for array, info in map(serialize, parts):

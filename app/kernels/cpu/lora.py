@@ -84,7 +84,9 @@ def add_pair(x: Floats, y: Floats, entry: Any, group: int) -> None:
                 shrunk[row, index] *= entry["scale"]
         a += panel_bytes(entry["a_layout"], x.shape[1]) * (padded // LANES)
         next_b = b + panel_bytes(entry["b_layout"], rank) * ((entry["out_features"] + PANEL - 1) // PANEL)
-        matmul(shrunk[:, :rank], b, entry["b_layout"], outputs, True, next_b)
+        for row in range(0, len(x), TILE_ROWS):  # a product this shallow waits for `y`, so go along its rows
+            rows = slice(row, row + TILE_ROWS)
+            matmul(shrunk[rows, :rank], b, entry["b_layout"], outputs[rows], True, next_b)
         b = next_b
     if entry["dora"]:
         columns = entry["out_features"]

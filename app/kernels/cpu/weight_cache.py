@@ -5,6 +5,7 @@ An entry is a `.npy` file for each part of a weight, and a manifest, which is wr
 
 import json
 import logging
+import mmap
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -106,10 +107,18 @@ def save_manifest(entry: Path, manifest: object) -> None:
         path.write_text(json.dumps(manifest))
 
 
+def prefer_huge_pages(mapping: mmap.mmap) -> None:
+    """Ask Linux to read a mapped file into huge pages, from which decoding is some percent faster."""
+    with suppress(AttributeError, OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+
+
 def _load(entry: Path, compiler: Compiler) -> list[Part]:
     parts = []
     for index, info in enumerate(json.loads(entry.with_suffix(".json").read_bytes())):
-        data = np.asarray(np.load(entry.with_suffix(f".{index}.npy"), mmap_mode="c"))
+        mapped = np.load(entry.with_suffix(f".{index}.npy"), mmap_mode="c")
+        prefer_huge_pages(mapped.base)
+        data = np.asarray(mapped)
         # This also touches every page, so that the first request does not wait for the disk.
         if info.pop("checksum") != part_checksum(data, info):
             raise ValueError(f"{entry} is damaged")
