@@ -19,7 +19,8 @@ class LlamaCpp:
         """Return a hub model as a file of one type, such as `f16` or `q4_k_m`."""
         path = _path(name, kind)
         if kind in ("f16", "q8_0"):
-            return self._convert("convert_hf_to_gguf.py", path, kind, fetch(name))
+            flags = ["--no-mtp"] if "Qwen3.5" in name else []  # or the converter insists on such a layer
+            return self._convert("convert_hf_to_gguf.py", path, kind, fetch(name), *flags)
         if not path.exists():
             quantize, draft = self.server.with_name("llama-quantize"), path.with_suffix(".part")
             _run(quantize, self.model(name, "f16"), draft, kind)

@@ -40,6 +40,7 @@ class Generate:
             "tokens/s": sum(stream.tokens for stream in streams) / seconds,
             "first token, ms": 1000 * float(np.median([stream.first_token for stream in streams])),
             "per token, ms": 1000 * float(np.median(per_token)),
+            "tokens in a chunk": sum(stream.tokens for stream in streams) / (len(pauses) + len(streams)),
             "between chunks p50, ms": 1000 * float(np.percentile(pauses, 50)),
             "between chunks p99, ms": 1000 * float(np.percentile(pauses, 99)),
         }
