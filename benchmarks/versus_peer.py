@@ -40,6 +40,7 @@ _SAMPLING = {
 }
 _STRINGS = {"type": "array", "items": {"type": "string", "maxLength": 12}, "minItems": 64}
 _SEEING = Setup(VISION, slots=8, context=1024, needs_api=True)
+_SCHEMA = {"json_schema": _STRINGS, "ignore_eos": False}  # it is too long to end early
 _CHAT = Setup(GRANITE_MOE, gguf="q8_0", slots=1, context=8192, needs_api=True)
 ROWS = [
     _row("Headline: 1.7B Q4_K_M, 16 clients", LARGEST, "q4_k_m", Generate(16, 16)),
@@ -62,7 +63,7 @@ ROWS = [
     ),
     _row("Wide: 135M, a prompt of 8,000", SMALL, None, Generate(1, 1, 0, 8000)),
     _row("Wide: 135M, 16 clients that sample", SMALL, None, Generate(16, 16, 0, 16, _SAMPLING)),
-    _row("Wide: 135M, 16 with a schema", SMALL, None, Generate(16, 16, 0, 16, {"json_schema": _STRINGS})),
+    _row("Wide: 135M, 16 with a schema", SMALL, None, Generate(16, 16, 0, 16, _SCHEMA)),
     _row("Wide: 135M, 8 choices", SMALL, None, Generate(1, 2, fields={"n": 8, "temperature": 1})),
     Row("Wide: Granite MoE Q8_0, a chat of ten turns", _CHAT, Converse(10)),
     Row("Wide: Granite MoE Q8_0, three turns with 40 tools", _CHAT, Converse(3, tools=40)),

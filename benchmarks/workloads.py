@@ -36,6 +36,8 @@ class Generate:
         streams, seconds = await closed_loop(client.stream, self.bodies(select, words), self.clients)
         pauses = [pause for stream in streams for pause in stream.pauses]
         per_token = [sum(stream.pauses) / (stream.tokens - 1) for stream in streams]
+        if "n" in self.fields:  # llama-server's usage is that of one choice
+            return {"tokens/s": self.requests * self.fields["n"] * TOKENS_OUT / seconds}
         return {
             "tokens/s": sum(stream.tokens for stream in streams) / seconds,
             "first token, ms": 1000 * float(np.median([stream.first_token for stream in streams])),

@@ -124,7 +124,7 @@ class Client(AbstractAsyncContextManager["Client"]):
                     if chunk.get("usage"):
                         stream.tokens = chunk["usage"]["completion_tokens"]
                         stream.prompt_tokens = chunk["usage"]["prompt_tokens"]
-        if body.get("ignore_eos") and stream.tokens != body["max_tokens"]:
+        if body.get("ignore_eos") and "n" not in body and stream.tokens != body["max_tokens"]:
             raise RequestFailed(f"Asked for {body['max_tokens']} tokens and got {stream.tokens}.")
         return stream
 
