@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from benchmarks import servers
-from benchmarks.inputs import ENCODER, GRANITE_MOE, VISION, random_adapters
+from benchmarks.inputs import ENCODER, VISION, random_adapters
 from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.shapes import SHAPES, checkpoint
 from tests.load import Body
@@ -125,7 +125,8 @@ class IkLlamaServer(LlamaServer):
     name = "ik_llama.cpp"
 
     def can_serve(self, setup: Setup) -> bool:
-        return not setup.adapters and setup.model not in (ENCODER, VISION)
+        # It does not read the fused projections that llama.cpp's converter writes for Qwen3.5.
+        return not setup.adapters and setup.model not in (ENCODER, VISION, "Qwen3.5-0.8B")
 
     def best_options(self, setup: Setup) -> list[str]:
         return ["--run-time-repack"] if setup.is_short else []
@@ -140,8 +141,8 @@ class OpenVino(Contender):
     name = "OpenVINO"
 
     def can_serve(self, setup: Setup) -> bool:
-        is_plain = not setup.adapters and not setup.needs_api and setup.model not in (ENCODER, GRANITE_MOE)
-        return is_plain and setup.model != "Gemma-3-1B" and setup.file_type in ("f16", "q8_0", "q4_k_m")
+        is_known = "SmolLM2" in setup.model or setup.model == "Qwen3-4B"
+        return is_known and not setup.adapters and not setup.needs_api
 
     @contextmanager
     def serve(self, setup: Setup) -> Iterator[Endpoint]:

@@ -71,8 +71,8 @@ class AttentionSpec:
         return self.num_kv_heads * self.head_dim
 
     def kv_bytes_per_token(self, dtype: torch.dtype) -> int:
-        """Return the size of a token's keys and values. In int8, each head's vector has a float32 scale."""
-        return 2 * (self.kv_size * dtype.itemsize + (4 * self.num_kv_heads if dtype == torch.int8 else 0))
+        """Return the size of a token's keys and values. In integers, each vector has a float32 scale."""
+        return 2 * (self.kv_size * dtype.itemsize + (0 if dtype.is_floating_point else 4 * self.num_kv_heads))
 
 
 DEFAULT_ATTENTION_SPEC = AttentionSpec(num_heads=4, num_kv_heads=2, head_dim=64)

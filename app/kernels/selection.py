@@ -19,10 +19,11 @@ def kernels_for(
     is_cpu, is_fast = runtime == "auto" and device.type == "cpu", config.arithmetic == "fast"
     if is_cpu and (dtype == torch.float32 or is_fast):
         from app.kernels.cpu import CpuKernels  # importing it compiles code
+        from app.kernels.cpu.kv_blocks import FAST_KV_DTYPE
 
         set_torch_threads(1)  # two pools of spinning threads would fight over the cores
         expert_cache_bytes = int(config.expert_cache_gb * 2**30) if config.expert_cache_gb else None
-        kv_dtype = kv_dtype or (torch.float16 if is_fast else torch.float32)
+        kv_dtype = kv_dtype or (FAST_KV_DTYPE if is_fast else torch.float32)
         return CpuKernels(threads, is_fast, kv_dtype, expert_cache_bytes)
     if config.expert_cache_gb:
         raise LoadError(

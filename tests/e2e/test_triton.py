@@ -15,7 +15,7 @@ def test_triton_answers_as_the_cpu_kernels_do(server, tiny):
     base, adapters = tiny
     model = {"kind": "generator", "source": base, "adapters": {"a": adapters[0], "b": adapters[1]}}
     model |= {"runtime": "triton", "dtype": "float32", "kv_cache_gb": 0.01, "context_length": 64}
-    model |= {"kv_cache_dtype": "float16"}  # as the CPU kernels have
+    model |= {"kv_cache_dtype": "float16"}  # as precise as the CPU kernels' cache
     model |= {"max_queue_wait_s": 0}  # in the interpreter, one step can take longer than the default
     options = {"name": "tiny", "ray_actor_options": {"num_gpus": 0.5 if DEVICE.type == "cuda" else 0}}
 

@@ -1,9 +1,12 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
 from app.engine.kv_cache.copiers import BlockCopier
 from app.kernels.cpu import CpuKernels
+from app.kernels.cpu.tiles import HAS_INT16
 from app.kernels.interface import Span
 from app.kernels.reference import ReferenceKernels
 from app.models.interface import ModelInput
@@ -14,7 +17,7 @@ CPU = torch.device("cpu")
 KERNELS = [
     lambda: CpuKernels(1),
     lambda: CpuKernels(1, kv_dtype=torch.float16),
-    lambda: CpuKernels(1, kv_dtype=torch.int8),
+    *(partial(CpuKernels, 1, kv_dtype=dtype) for dtype in [torch.int8] + [torch.int16] * HAS_INT16),
     lambda: ReferenceKernels(CPU, torch.float32, torch.int8),
     lambda: ReferenceKernels(CPU, torch.float32),
     lambda: ReferenceKernels(CPU, torch.bfloat16),

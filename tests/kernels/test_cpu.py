@@ -5,12 +5,15 @@ import platform
 import random
 import subprocess
 import sys
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
 from app.kernels.cpu import CpuKernels
+from app.kernels.cpu.kv_blocks import FAST_KV_DTYPE
 from app.kernels.interface import AttentionSpec, LoRALayerWeights, Span
 from app.kernels.reference import ReferenceKernels
 from app.quantization.quantizers import INT8, round_to_nearest
@@ -161,20 +164,20 @@ def test_paged_attention_over_prefill_and_decode(cpu, reference, shape):
         assert_close(fast, plain)
 
 
+def attend_in_chunks(attention, qkv, k, chunks):
+    cache, starts = k.allocate_kv_cache(attention, 19), np.cumsum([0, *chunks]).tolist()
+    spans = [Span(start, length, range(19)) for start, length in zip(starts, chunks, strict=False)]
+    inputs = (as_activations(k, chunk) for chunk in qkv.to(torch.float32).split(chunks))
+    outputs = (k.attention(x, cache, k.build_metadata([span])) for x, span in zip(inputs, spans, strict=True))
+    return torch.cat(list(map(k.to_torch, outputs)))
+
+
 @pytest.mark.parametrize(("kv_dtype", "tolerance"), [(torch.float16, 1e-3), (torch.int8, 2e-2)])
 @pytest.mark.parametrize("shape", [(9, 3, 64), (4, 2, 33, 280, False, 2.0)], ids=str)
 def test_a_narrow_kv_cache_rounds_as_the_reference_does_in_any_chunks(reference, shape, kv_dtype, tolerance):
     attention = attention_of(*shape)
     qkv = torch.randn(300, attention.q_size + 2 * attention.kv_size)
-
-    def run(k, chunks):
-        cache, starts = k.allocate_kv_cache(attention, 19), np.cumsum([0, *chunks]).tolist()
-        spans = [Span(start, length, range(19)) for start, length in zip(starts, chunks, strict=False)]
-        inputs = (as_activations(k, chunk) for chunk in qkv.split(chunks))
-        outputs = (
-            k.attention(x, cache, k.build_metadata([span])) for x, span in zip(inputs, spans, strict=True)
-        )
-        return torch.cat(list(map(k.to_torch, outputs)))
+    run = partial(attend_in_chunks, attention, qkv)
 
     ours, exact = run(CpuKernels(2, kv_dtype=kv_dtype), [300]), run(reference, [300])
     assert torch.equal(ours, run(CpuKernels(1, kv_dtype=kv_dtype), [7, 1, 291, 1]))
@@ -183,7 +186,29 @@ def test_a_narrow_kv_cache_rounds_as_the_reference_does_in_any_chunks(reference,
     assert (ours - rounded).norm() / exact.norm() < tolerance / 20
 
 
-@pytest.mark.parametrize("kv_dtype", [torch.float32, torch.float16, torch.int8])
+@pytest.mark.parametrize("shape", [(9, 3, 64), (4, 2, 33, 280, False, 2.0), (2, 1, 576, 70, True)], ids=str)
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_the_default_kv_cache_is_as_precise_as_float16_in_any_chunks(reference, shape, has_sinks):
+    attention = replace(attention_of(*shape), sinks=torch.randn(shape[0]) if has_sinks else None)
+    qkv = torch.randn(300, attention.q_size + 2 * attention.kv_size)
+    qkv[:, -attention.kv_size :] *= torch.logspace(-2, 2, 300)[torch.randperm(300), None]
+    run = partial(attend_in_chunks, attention, qkv)
+
+    ours, exact = run(CpuKernels(2, kv_dtype=FAST_KV_DTYPE), [300]), run(reference, [300])
+    assert torch.equal(ours, run(CpuKernels(1, kv_dtype=FAST_KV_DTYPE), [7, 1, 291, 1]))
+    assert ((ours - exact).norm(dim=1) / exact.norm(dim=1)).mean() < 1e-3
+
+
+@pytest.mark.parametrize("size", [0, 1e-6, 1, 6e4])
+def test_the_default_kv_cache_takes_the_largest_sums_at_any_size(size):
+    attention = AttentionSpec(1, 1, 256, scale=1e-9)
+    outputs = attend_in_chunks(
+        attention, torch.full((64, 768), size), CpuKernels(1, kv_dtype=FAST_KV_DTYPE), [64]
+    )
+    torch.testing.assert_close(outputs, torch.full((64, 256), float(size)), rtol=1e-3, atol=1e-7)
+
+
+@pytest.mark.parametrize("kv_dtype", [torch.float32, torch.float16, torch.int8, FAST_KV_DTYPE])
 def test_nan_reaches_its_own_output_and_not_the_blocks_next_user(kv_dtype):
     cpu = CpuKernels(2, kv_dtype=kv_dtype)
     cache, metadata = cpu.allocate_kv_cache(attention_of(2, 1, 8), 1), cpu.build_metadata([Span(0, 10, [0])])
@@ -191,9 +216,8 @@ def test_nan_reaches_its_own_output_and_not_the_blocks_next_user(kv_dtype):
         qkv = np.ones((10, 32), np.float32)
         qkv[:, poisoned] = np.nan
         assert np.isnan(cpu.attention(qkv, cache, metadata)).all()
-    assert np.allclose(
-        cpu.attention(np.ones((3, 32), np.float32), cache, cpu.build_metadata([Span(0, 3, [0])])), 1
-    )
+    clean = cpu.attention(np.ones((3, 32), np.float32), cache, cpu.build_metadata([Span(0, 3, [0])]))
+    assert np.allclose(clean, 1, rtol=2**-14 if kv_dtype == torch.int16 else 1e-5)  # it rounds the weights
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from app.config import GeneratorConfig
 from app.engine.loading import load_base_model
 from app.errors import LoadError
 from app.kernels.cpu import CpuKernels
+from app.kernels.cpu.tiles import HAS_INT16
 from app.kernels.interface import Span
 from app.kernels.memory import weight_nbytes
 from app.kernels.reference import ReferenceKernels
@@ -144,8 +145,9 @@ def test_each_setting_that_rounds_has_its_own_fingerprint_and_a_slow_path_says_s
     ]
     models = [start(**settings) for settings in [{}, *rounding]]
     assert len({model.fingerprint for model in models}) == len(models)
-    assert start(max_batch_tokens=8, kv_cache_dtype="float16").fingerprint == models[0].fingerprint
-    assert [model.runner.spec.kv_bytes_per_token for model in models] == [256, 512, 256, 160, 256]
+    assert start(max_batch_tokens=8).fingerprint == models[0].fingerprint
+    fast = 288 if HAS_INT16 else 256
+    assert [model.runner.spec.kv_bytes_per_token for model in models] == [fast, 512, 256, 160, fast]
 
     assert "much slower torch" in start(dtype="bfloat16", arithmetic="exact").warnings[-1]
     assert start(dtype="bfloat16").runner.spec.runtime == "numba"

@@ -1,41 +1,18 @@
-"""Paged attention on the CPU.
+"""Paged attention on the CPU, over the blocks that `kv_blocks` describes.
 
-A KV block holds PANEL tokens, laid out so that both of attention's matmuls are matmuls with panels: its keys
-are one panel, `[head_dim, tokens]`, and its values are panels of `[tokens, PANEL features]`. The query heads
-that share a KV head are rows of the same matmul, so each block is read once for the group.
-
-In int8, each token's key and value in each head have a float32 scale. A block's scales follow its panels.
+The query heads that share a KV head are rows of the same matmul, so each block is read once for the group.
 """
 
-from typing import Any, TypeAlias
-
 import numpy as np
-import torch
-from llvmlite import ir
-from numba import types
-from numpy.typing import NDArray
 
+from app.kernels.cpu import kv_blocks
 from app.kernels.cpu.elementwise import exp, rms_norm_in_place
-from app.kernels.cpu.jit import (
-    Floats,
-    Ints,
-    kernel,
-    llvm_intrinsic,
-    row_at,
-    stack_array,
-    subroutine,
-    use_widest_vectors,
-)
+from app.kernels.cpu.jit import Floats, Ints, kernel, stack_array, subroutine, use_widest_vectors
+from app.kernels.cpu.kv_blocks import INT8, INT16, MAX_WEIGHT, Cache, address
 from app.kernels.cpu.panels import matmul, panel_bytes
-from app.kernels.cpu.softmax import LOWEST, online_softmax
+from app.kernels.cpu.softmax import LOWEST, pack_shorts, scaled_softmax
 from app.kernels.cpu.thread_pool import parallel
-from app.kernels.cpu.tiles import LAYOUTS, PANEL, PanelLayout
-
-Cache: TypeAlias = NDArray[np.uint8]  # [blocks, KV heads, bytes]
-_FLOAT32, _FLOAT16, _INT8 = (
-    LAYOUTS.index(PanelLayout(t, PANEL)) for t in (torch.float32, torch.float16, torch.int8)
-)
-_MAX_HALF = np.float32(np.finfo(np.float16).max)
+from app.kernels.cpu.tiles import PANEL
 
 # Columns of `token_info`, which has a row for each token: its position, where its sequence's block table
 # starts in `block_tables`, how many tokens of its span are left, its row of `cos_sin`, and the last position
@@ -47,7 +24,11 @@ _KEY_TILE = 256  # keys scored at a time. The online softmax spans these tiles, 
 
 # Spare columns keep the rows out of each other's cache sets.
 _scores = stack_array(_QUERY_TILE * (_KEY_TILE + 16))
-_stats = stack_array(2 * _QUERY_TILE)
+_scales = stack_array(3 * _KEY_TILE)  # of a tile's keys, of its values, and ones
+
+# For each query: what `scaled_softmax` keeps, and the scale of the query if it is rounded.
+_MAXIMUM, _SUM, _LARGEST_WEIGHT, _QUERY_SCALE = range(4)
+_stats = stack_array(4 * _QUERY_TILE)
 
 
 @subroutine
@@ -63,55 +44,6 @@ def apply_rope(x: Floats, cos_sin: Floats, position: int, scale: float, out: Flo
     for i in range(half):
         a, b = low[i], high[i]
         out[i], out_high[i] = (a * cos[i] - b * sin[i]) * factor, (b * cos[i] + a * sin[i]) * factor
-
-
-@subroutine
-def _to_int8(x: Floats) -> np.float32:
-    """Round a vector to whole numbers that fit in int8, in place, and return their scale."""
-    largest = total = np.float32(0)
-    for i in range(len(x)):
-        largest, total = max(largest, abs(x[i])), total + x[i]
-    inverse = np.float32(127) / max(largest, np.float32(1e-30))
-    for i in range(len(x)):
-        x[i] = np.rint(x[i] * inverse)
-    return np.float32(largest / np.float32(127) if total == total else total)  # a NaN is kept in the scale
-
-
-@llvm_intrinsic(types.uint16(types.float32))
-def _half_bits(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
-    return builder.bitcast(builder.fptrunc(values[0], ir.HalfType()), ir.IntType(16))
-
-
-def _store_vector(x: Floats, block: NDArray[np.uint8], layout: int, first: int, step: int) -> None:
-    """Write a vector to every `step`th element of a block. Float16 saturates, and keeps a NaN."""
-    if layout == _FLOAT32:
-        floats = block[4 * first :].view(np.float32)
-        for i in range(len(x)):
-            floats[i * step] = x[i]
-    elif layout == _FLOAT16:
-        halves = block[2 * first :].view(np.uint16)
-        for i in range(len(x)):
-            value = _MAX_HALF if x[i] > _MAX_HALF else x[i]
-            halves[i * step] = _half_bits(-_MAX_HALF if value < -_MAX_HALF else value)
-    else:
-        for i in range(len(x)):
-            block[first + i * step] = np.int8(x[i])
-
-
-_store = subroutine(_store_vector, forceinline=True)
-
-
-@subroutine
-def _scales_address(cache: Cache, block: int, head: int) -> int:
-    return _address(cache, block, head) + int(cache.shape[2]) - 4 * PANEL
-
-
-@subroutine
-def _apply_scales(scores: Floats, address: int) -> None:
-    scales = row_at(address, PANEL)[0]
-    for row in range(len(scores)):
-        for i in range(scores.shape[1]):
-            scores[row, i] *= scales[i]
 
 
 @parallel
@@ -130,7 +62,7 @@ def _rope_and_store(
     block_tables: Ints,
 ) -> None:
     """For a KV head and some tokens: apply RoPE, write the queries to `queries`, and cache the rest."""
-    kv_heads, rows, group, dim = queries.shape
+    kv_heads, rows, group, _ = queries.shape
     head, first_row = task % kv_heads, task // kv_heads * PANEL
     for row in range(first_row, min(rows, first_row + PANEL)):
         position, rope_row = token_info[row, POSITION], token_info[row, ROPE_ROW]
@@ -145,22 +77,42 @@ def _rope_and_store(
             rms_norm_in_place(key, qk_norm[1], eps)
         apply_rope(key, cos_sin, rope_row, 1.0, key)
         block, slot = block_tables[token_info[row, TABLE_START] + position // PANEL], position % PANEL
-        if layout == _INT8:
-            row_at(_scales_address(keys, block, head), PANEL)[0, slot] = _to_int8(key)
-            row_at(_scales_address(values, block, head), PANEL)[0, slot] = _to_int8(value)
-        _store(key, keys[block, head], layout, slot, PANEL)
-        for first in range(0, dim, PANEL):
-            _store(value[first : first + PANEL], values[block, head], layout, (first + slot) * PANEL, 1)
+        kv_blocks.store_key(key, keys, layout, block, head, slot)
+        kv_blocks.store_value(value, values, layout, block, head, slot)
 
 
 @subroutine
-def _softcap(scores: Floats, softcap: np.float32) -> None:
-    """Compute `softcap * tanh(scores / softcap)` in place."""
+def _softcap(scores: Floats, key_scales: Floats, query_scale: np.float32, softcap: np.float32) -> None:
+    """Scale scores, and compute `softcap * tanh(scores / softcap)` in place."""
     use_widest_vectors()
-    one, slope = np.float32(1), np.float32(2) / softcap
+    one, slope = np.float32(1), np.float32(2) * query_scale / softcap
     for i in range(len(scores)):
-        exp_2x = exp(scores[i] * slope)
+        exp_2x = exp(scores[i] * key_scales[i] * slope)
         scores[i] = softcap * ((exp_2x - one) / (exp_2x + one))
+
+
+@subroutine
+def _add_values(
+    weights: Floats, values: Cache, layout: int, blocks: Ints, head: int, following: int, output: Floats
+) -> None:
+    """Add some blocks' values to `output`, with a weight for each token. `following` is read next."""
+    pair = 2 if layout == INT16 else 1  # the weights in a float's place
+    for i in range(len(blocks)):
+        own = weights[:, i * PANEL // pair : (i + 1) * PANEL // pair]
+        panels = address(values, blocks[i], head)
+        prefetch = address(values, blocks[i + 1], head) if i + 1 < len(blocks) else following
+        for column in range(0, output.shape[1], PANEL):
+            offset, features = panel_bytes(layout, column // pair), output[:, column : column + PANEL]
+            matmul(own, panels + offset, layout, features, True, prefetch + offset)
+
+
+@subroutine
+def _add_scaled(partial: Floats, factor: np.float32, output: Floats) -> None:
+    """Add a multiple of `partial` to `output`, and zero it."""
+    use_widest_vectors()
+    for i in range(len(output)):
+        output[i] += partial[i] * factor
+        partial[i] = 0
 
 
 @parallel
@@ -183,64 +135,74 @@ def _attend_tile(
     head, tile = task % len(queries), task // len(queries)
     group, dim = out.shape[2], out.shape[3]
     low, high = tiles[tile, 0], tiles[tile, 1]
-    q, output = queries[head, low:high], sums[head, low:high]
+    q, output, partial = queries[head, low:high], sums[0, head, low:high], sums[1, head, low:high]
     block_table = block_tables[token_info[low // group, TABLE_START] :]
     first_key = max(0, token_info[low // group, POSITION] + 1 - window)
     length = token_info[(high - 1) // group, LAST_KEY] + 1
 
-    scores = _scores(len(q), _KEY_TILE + 16)
-    stats = _stats(len(q), 2)
+    scores, stats, scales = _scores(len(q), _KEY_TILE + 16), _stats(len(q), 4), _scales(3, _KEY_TILE)
+    key_scales, value_scales, ones = scales[0], scales[1], scales[2]
+    scales.fill(1)
     for row in range(len(q)):
-        stats[row, 0], stats[row, 1] = LOWEST, 0
+        scale = kv_blocks.to_int16(q[row]) if layout == INT16 else np.float32(1)
+        stats[row, _MAXIMUM], stats[row, _SUM], stats[row, _QUERY_SCALE] = LOWEST, 0, scale
         if len(sinks):
-            stats[row, 0], stats[row, 1] = sinks[head * group + (low + row) % group], 1
+            sink = sinks[head * group + (low + row) % group]
+            stats[row, _MAXIMUM], stats[row, _SUM] = sink if softcap else sink / scale, 1
         output[row].fill(0)
+        partial[row].fill(0)
+    depth = (dim + 1) // 2 if layout == INT16 else dim
 
     for start in range(first_key // _KEY_TILE * _KEY_TILE, length, _KEY_TILE):
         count = min(_KEY_TILE, length - start)
         blocks = block_table[start // PANEL : (start + count + PANEL - 1) // PANEL]
         # Blocks behind the window may belong to other sequences by now. Their scores are masked.
         first, last = max(0, first_key - start) // PANEL, len(blocks) - 1
-        if start + count < length:
-            following = _address(keys, block_table[(start + count) // PANEL], head)
-        else:  # this thread's next task is probably the next head
-            following = _address(keys, block_table[first_key // PANEL], head + 1)
         for i in range(first, len(blocks)):
             prefetch = (
-                _address(keys, blocks[i + 1], head) if i < last else _address(values, blocks[first], head)
+                address(keys, blocks[i + 1], head) if i < last else address(values, blocks[first], head)
             )
             block = scores[:, i * PANEL : (i + 1) * PANEL]
-            matmul(q, _address(keys, blocks[i], head), layout, block, False, prefetch)
-            if layout == _INT8:
-                _apply_scales(block, _scales_address(keys, blocks[i], head))
+            matmul(q[:, :depth], address(keys, blocks[i], head), layout, block, False, prefetch)
+        if layout in (INT8, INT16):
+            kv_blocks.gather_scales(keys, blocks, head, first, count, key_scales)
+            kv_blocks.gather_scales(values, blocks, head, first, count, value_scales)
+
         for row in range(len(q)):
             begin = token_info[(low + row) // group, POSITION] + 1 - window - start
             end = token_info[(low + row) // group, LAST_KEY] + 1 - start
-            padded = scores[row, : len(blocks) * PANEL]
+            padded, scale, unapplied = (
+                scores[row, : len(blocks) * PANEL],
+                stats[row, _QUERY_SCALE],
+                key_scales,
+            )
             if softcap:
-                _softcap(padded, np.float32(softcap))
-            online_softmax(padded, max(0, begin), max(0, end), 1.0, stats[row], output[row])
-        for i in range(first, len(blocks)):
-            # Slots past the sequence's end hold stale values, which may be NaN: never read them.
-            weights = scores[:, i * PANEL : min(count, (i + 1) * PANEL)]
-            if layout == _INT8:
-                _apply_scales(weights, _scales_address(values, blocks[i], head))
-            panels = _address(values, blocks[i], head)
-            prefetch = _address(values, blocks[i + 1], head) if i < last else following
-            for column in range(0, dim, PANEL):
-                offset, features = panel_bytes(layout, column), output[:, column : column + PANEL]
-                matmul(weights, panels + offset, layout, features, True, prefetch + offset)
+                _softcap(padded, key_scales, scale, np.float32(softcap))
+                scale, unapplied = np.float32(1), ones
+            visible = max(0, begin), max(0, end)
+            scaled_softmax(padded, visible, scale, unapplied, value_scales, stats[row], output[row])
+            if layout == INT16:
+                pack_shorts(padded, MAX_WEIGHT / stats[row, _LARGEST_WEIGHT])
+
+        if start + count < length:
+            following = address(keys, block_table[(start + count) // PANEL], head)
+        else:  # this thread's next task is probably the next head
+            following = address(keys, block_table[first_key // PANEL], head + 1)
+        if layout == INT16:
+            pairs = scores[:, first * PANEL // 2 : (count + 1) // 2]
+            _add_values(pairs, values, layout, blocks[first:], head, following, partial)
+            for row in range(len(q)):
+                _add_scaled(partial[row], stats[row, _LARGEST_WEIGHT] / MAX_WEIGHT, output[row])
+        else:  # slots past the sequence's end hold stale values, which may be NaN: never read them
+            _add_values(
+                scores[:, first * PANEL : count], values, layout, blocks[first:], head, following, output
+            )
 
     for row in range(len(q)):
         result = out[(low + row) // group, head, (low + row) % group]
-        inverse_sum = np.float32(1) / stats[row, 1]
+        inverse_sum = np.float32(1) / stats[row, _SUM]
         for i in range(dim):
             result[i] = output[row, i] * inverse_sum
-
-
-@subroutine
-def _address(cache: Cache, block: int, head: int) -> int:
-    return int(np.int64(cache.ctypes.data) + block * cache.strides[0] + head * cache.strides[1])
 
 
 @kernel
@@ -275,7 +237,7 @@ def paged_attention(
         tiles[count, 0], tiles[count, 1] = low, high
         count, low = count + 1, high
     flat = queries.reshape(kv_heads, rows * group, dim)
-    sums, grouped = np.empty(flat.shape, np.float32), out.reshape(rows, kv_heads, group, dim)
+    sums, grouped = np.empty((2, *flat.shape), np.float32), out.reshape(rows, kv_heads, group, dim)
     arguments = (
         flat,
         sums,

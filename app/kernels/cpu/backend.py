@@ -1,6 +1,5 @@
 """The CPU backend, which packs the arguments of the Numba kernels and calls them."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,18 +9,18 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from app.kernels.cpu import elementwise, expert_files, lora, recurrent, routing, weight_cache
-from app.kernels.cpu.attention import LAST_KEY, POSITION, ROPE_ROW, Cache, paged_attention
+from app.kernels.cpu import elementwise, expert_files, kv_blocks, lora, recurrent, routing, weight_cache
+from app.kernels.cpu.attention import LAST_KEY, POSITION, ROPE_ROW, paged_attention
 from app.kernels.cpu.expert_cache import ExpertCache
 from app.kernels.cpu.grouped import CpuGroupedWeight, Groups, ResidentGroups
 from app.kernels.cpu.jit import LANES, Floats, Ints
+from app.kernels.cpu.kv_blocks import Cache
 from app.kernels.cpu.linear import CpuWeight, Part
 from app.kernels.cpu.lora import CpuLoRA
 from app.kernels.cpu.panels import Panels
 from app.kernels.cpu.quantized.product import Program, QuantizedPanels, program_for
-from app.kernels.cpu.quantized.simd import HOST
 from app.kernels.cpu.thread_pool import ThreadPool
-from app.kernels.cpu.tiles import LAYOUTS, PANEL, PanelLayout
+from app.kernels.cpu.tiles import HAS_INT16, LAYOUTS, PANEL, PanelLayout
 from app.kernels.interface import (
     NO_OVERRIDES,
     SILU,
@@ -73,15 +72,6 @@ class CpuMetadata:
         return self.token_info[:, POSITION]
 
 
-def _in_huge_pages(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """Return an empty tensor, which the system backs with memory only as it is first written.
-
-    Unlike torch, NumPy asks for huge pages. Attention would otherwise miss the TLB for each block.
-    """
-    memory = torch.from_numpy(np.empty(math.prod(shape) * dtype.itemsize + 64, np.uint8))
-    return memory[-memory.data_ptr() % 64 :][: len(memory) - 64].view(dtype).view(shape)
-
-
 class CpuKernels:
     """The backend for CPUs. Activations are float32, and weights stay in the format that they come in.
 
@@ -109,7 +99,7 @@ class CpuKernels:
         self.kv_dtype = kv_dtype
         self.eps = rounding_eps(kv_dtype, torch.int8 if fast else torch.float32)
         self._fast = fast
-        self._rounds_floats = fast and bool(HOST.instruction("multiply_add_shorts"))
+        self._rounds_floats = fast and HAS_INT16
         self._pool = ThreadPool(threads)
         self._pool_state = self._pool.state
         self._expert_cache = None if expert_cache_bytes is None else ExpertCache(expert_cache_bytes)
@@ -180,11 +170,8 @@ class CpuKernels:
         return CpuLoRA.pack(layers, num_linear_ids)
 
     def allocate_kv_cache(self, spec: AttentionSpec, num_blocks: int) -> CpuKVCache:
-        heads, dim, dtype = spec.num_kv_heads, spec.head_dim, self.kv_dtype
-        shapes: list[tuple[int, ...]] = [(dim, PANEL), (-(-dim // PANEL), PANEL, PANEL)]
-        if dtype == torch.int8:  # with room for the scales
-            shapes = [(math.prod(shape) + 4 * PANEL,) for shape in shapes]
-        tensors = [_in_huge_pages((num_blocks, heads, *shape), dtype) for shape in shapes]
+        dim, dtype = spec.head_dim, self.kv_dtype
+        tensors = kv_blocks.allocate(num_blocks, spec.num_kv_heads, dim, dtype)
         keys, values = (tensor.flatten(2).view(torch.uint8).numpy() for tensor in tensors)
         qk_norm = self.pack_vector(torch.empty(0, dim) if spec.qk_norm is None else spec.qk_norm)
         cos_sin = torch.empty(0, 0, dtype=torch.float32) if spec.cos_sin is None else spec.cos_sin

@@ -14,21 +14,26 @@ from numba import types
 from numba.core import cgutils
 
 from app.kernels.cpu.jit import F32, I32, I64, LANES, llvm_intrinsic
+from app.kernels.cpu.quantized.simd import HOST, VectorBuilder
 from app.quantization.formats import FLOAT_DTYPES
 
 PANEL = 2 * LANES  # outputs in a panel
 TILE_ROWS = 8 if LANES == 16 else 6  # as many as leave registers for the weights
+HAS_INT16 = bool(HOST.instruction("multiply_add_shorts"))
 
 
 class PanelLayout(NamedTuple):
-    """The type of a panel's weights, and how many outputs it holds."""
+    """The type of a panel's weights, and how many outputs it holds.
+
+    In int16, a row of the panel has a pair of weights for each output, and each input is such a pair too.
+    """
 
     dtype: torch.dtype
     width: int
 
     @property
     def row_bytes(self) -> int:
-        return self.width * self.dtype.itemsize
+        return self.width * (4 if self.dtype == torch.int16 else self.dtype.itemsize)
 
     @property
     def interleaved(self) -> bool:
@@ -41,7 +46,7 @@ class PanelLayout(NamedTuple):
 
 # The narrow panels are for LoRA A matrices, whose rank would leave a wide one half empty.
 LAYOUTS = [PanelLayout(dtype, width) for width in (PANEL, LANES) for dtype in FLOAT_DTYPES]
-LAYOUTS.append(PanelLayout(torch.int8, PANEL))  # for the KV cache
+LAYOUTS += [PanelLayout(dtype, PANEL) for dtype in (torch.int8, torch.int16)]  # for the KV cache
 
 _UNROLL = 4
 _FLOATS, _INTS, _BYTE = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES), ir.IntType(8)
@@ -70,31 +75,33 @@ def microkernel(context: Any, builder: ir.IRBuilder, signature: Any, values: Any
     operands = _Operands(*cgutils.unpack_tuple(builder, values[1]))
     done = builder.append_basic_block()
     switch = builder.switch(builder.add(builder.mul(code, I64(TILE_ROWS)), height), done)
-    for index, layout in enumerate(LAYOUTS):
+    for index, layout in enumerate(LAYOUTS if HAS_INT16 else LAYOUTS[:-1]):
         for rows in range(1, TILE_ROWS + 1):
             case = builder.append_basic_block()
             switch.add_case(I64(index * TILE_ROWS + rows), case)
-            builder.position_at_end(case)
-            _emit_tile(builder, layout, rows, operands)
-            builder.branch(done)
+            _emit_tile(tile := VectorBuilder(case, HOST), layout, rows, operands)
+            tile.branch(done)
     builder.position_at_end(done)
 
 
-def _emit_tile(b: ir.IRBuilder, layout: PanelLayout, rows: int, operands: _Operands) -> None:
-    fma = _declare(b, f"llvm.fmuladd.v{LANES}f32", _FLOATS, _FLOATS, _FLOATS, _FLOATS)
-    prefetch = _declare(b, "llvm.prefetch.p0", ir.VoidType(), _BYTE.as_pointer(), I32, I32, I32)
+def _emit_tile(b: VectorBuilder, layout: PanelLayout, rows: int, operands: _Operands) -> None:
+    is_int16 = layout.dtype == torch.int16
     row_bytes = layout.row_bytes
     inputs = [_at(b, operands.x, b.mul(operands.x_stride, I64(row)), F32) for row in range(rows)]
+    zeros = _INTS(None) if is_int16 else _FLOATS(None)
     accumulators = [
-        [cgutils.alloca_once_value(b, _FLOATS(None)) for _ in range(layout.width // LANES)] for _ in inputs
+        [cgutils.alloca_once_value(b, zeros) for _ in range(layout.width // LANES)] for _ in inputs
     ]
 
     def step(index: ir.Value) -> None:
         weights = _widen(b, layout, _at(b, operands.panel, b.mul(index, I64(row_bytes)), _BYTE))
         for x, totals in zip(inputs, accumulators, strict=True):
-            scalars = _broadcast(b, b.load(b.gep(x, [index])))
+            scalars = b.broadcast(b.load(b.gep(x, [index])), LANES)
             for total, weight in zip(totals, weights, strict=True):
-                b.store(b.call(fma, [scalars, weight, b.load(total)]), total)
+                sums = b.load(total)
+                b.store(
+                    b.dot_shorts(sums, scalars, weight) if is_int16 else b.fma(scalars, weight, sums), total
+                )
 
     # Most of a prefill is full tiles with nothing to prefetch, whose speed the instruction count limits.
     unrolled = I64(0)
@@ -105,11 +112,14 @@ def _emit_tile(b: ir.IRBuilder, layout: PanelLayout, rows: int, operands: _Opera
             for offset in range(_UNROLL):
                 step(b.add(index, I64(offset)))
     with cgutils.for_range(b, operands.depth, start=unrolled) as loop:
-        prefetch_at = _at(b, operands.prefetch_at, b.mul(loop.index, operands.prefetch_step), _BYTE)
-        for line in range(0, row_bytes, 64):
-            b.call(prefetch, [b.gep(prefetch_at, [I64(line)]), I32(0), I32(2), I32(1)])  # to read, into L2
+        b.prefetch(b.add(operands.prefetch_at, b.mul(loop.index, operands.prefetch_step)), row_bytes)
         step(loop.index)
 
+    if is_int16:
+        accumulators = [
+            [cgutils.alloca_once_value(b, b.sitofp(b.load(total), _FLOATS)) for total in totals]
+            for totals in accumulators
+        ]
     outputs = [
         (total, b.gep(_at(b, operands.y, b.mul(operands.y_stride, I64(row)), _FLOATS), [I64(index)]))
         for row, totals in enumerate(accumulators)
@@ -123,7 +133,7 @@ def _emit_tile(b: ir.IRBuilder, layout: PanelLayout, rows: int, operands: _Opera
 
 
 def _widen(b: ir.IRBuilder, layout: PanelLayout, row: ir.Value) -> list[ir.Value]:
-    """Load one row of a panel as vectors of float32."""
+    """Load one row of a panel as vectors of float32. Pairs of int16 stay as they are."""
 
     def load(element: ir.Type, count: int = layout.width // LANES) -> list[ir.Value]:
         vectors = b.bitcast(row, ir.VectorType(element, LANES).as_pointer())
@@ -145,12 +155,3 @@ def _widen(b: ir.IRBuilder, layout: PanelLayout, row: ir.Value) -> list[ir.Value
 
 def _at(b: ir.IRBuilder, address: ir.Value, offset: ir.Value, element: ir.Type) -> ir.Value:
     return b.bitcast(b.gep(b.inttoptr(address, _BYTE.as_pointer()), [offset]), element.as_pointer())
-
-
-def _broadcast(b: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
-    first = b.insert_element(_FLOATS(None), scalar, I32(0))
-    return b.shuffle_vector(first, _FLOATS(None), _INTS([0] * LANES))
-
-
-def _declare(b: ir.IRBuilder, name: str, returns: ir.Type, *arguments: ir.Type) -> ir.Function:
-    return cgutils.get_or_insert_function(b.module, ir.FunctionType(returns, arguments), name)

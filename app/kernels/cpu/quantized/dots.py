@@ -19,7 +19,6 @@ from app.kernels.cpu.quantized.simd import Cpu, VectorBuilder, constant
 
 SCALE, MULTIPLE, SUM, START, VALUES = range(0, 20, 4)  # the offsets of a record's fields
 _BYTE_STEP = 32  # 8-bit activations need a scale for this few inputs. One for 256 costs ten times the KL
-_ROUNDER = 1.5 * 2**23  # adding this to a float leaves the nearest integer in its low bits
 
 
 class Record(NamedTuple):
@@ -142,9 +141,7 @@ class IntegerDot(Dot):
         scale, multiple = self._choose_scale(b, b.largest_magnitude(x), block_largest)
         step_scale = b.fmul(scale, b.sitofp(multiple, F32))
         inverse = b.fdiv(F32(1), b.intrinsic("maxnum.f32", F32, step_scale, F32(1e-30)))
-        ints, rounder = ir.VectorType(I32, self.step), constant(x.type, _ROUNDER)
-        shifted = b.fma(x, b.broadcast(inverse, self.step), rounder)
-        rounded = b.sub(b.bitcast(shifted, ints), b.bitcast(rounder, ints))
+        rounded = b.round(b.fmul(x, b.broadcast(inverse, self.step)))
         return Record(
             b.fmul(scale, F32(self._unit)),
             b.mul(multiple, I32(2**16 + 1)),
@@ -281,10 +278,7 @@ class ShortDot(IntegerDot):
             yield shorts
 
     def accumulate(self, b: VectorBuilder, sums: ir.Value, weights: ir.Value, x: ir.Value) -> ir.Value:
-        operands = b.bitcast(weights, b.shorts), b.bitcast(x, b.shorts)
-        if b.cpu.instruction("dot_shorts"):
-            return b.apply("dot_shorts", b.ints, sums, *operands)
-        return b.add_in_order(sums, b.apply("multiply_add_shorts", b.ints, *operands))
+        return b.dot_shorts(sums, weights, x)
 
 
 def fastest_dot(layout: PackedLayout, cpu: Cpu) -> Dot:

@@ -109,6 +109,18 @@ class VectorBuilder(ir.IRBuilder):
     def fma(self, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
         return self.intrinsic(f"fmuladd.v{c.type.count}f32", c.type, a, b, c)
 
+    def round(self, floats: ir.Value) -> ir.Value:
+        """Return the nearest integers. Adding 1.5 * 2 ** 23 leaves them in the floats' low bits."""
+        ints, rounder = ir.VectorType(I32, floats.type.count), constant(floats.type, 1.5 * 2**23)
+        return self.sub(self.bitcast(self.fadd(floats, rounder), ints), self.bitcast(rounder, ints))
+
+    def dot_shorts(self, sums: ir.Value, first: ir.Value, second: ir.Value) -> ir.Value:
+        """Add two products of 16-bit integers to each 32-bit sum, on x86."""
+        operands = self.bitcast(first, self.shorts), self.bitcast(second, self.shorts)
+        if self.cpu.instruction("dot_shorts"):
+            return self.apply("dot_shorts", self.ints, sums, *operands)
+        return self.add_in_order(sums, self.apply("multiply_add_shorts", self.ints, *operands))
+
     def largest_magnitude(self, floats: ir.Value) -> ir.Value:
         """Return a vector's largest magnitude, or NaN if it has one: as an integer, that is the largest."""
         ints = ir.VectorType(I32, floats.type.count)
