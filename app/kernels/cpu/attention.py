@@ -151,20 +151,23 @@ def _attend_tile(
             stats[row, _MAXIMUM], stats[row, _SUM] = sink if softcap else sink / scale, 1
         output[row].fill(0)
         partial[row].fill(0)
-    depth = (dim + 1) // 2 if layout == INT16 else dim
+    depth, has_scales = (dim + 1) // 2 if layout == INT16 else dim, layout in (INT8, INT16)
 
     for start in range(first_key // _KEY_TILE * _KEY_TILE, length, _KEY_TILE):
         count = min(_KEY_TILE, length - start)
         blocks = block_table[start // PANEL : (start + count + PANEL - 1) // PANEL]
         # Blocks behind the window may belong to other sequences by now. Their scores are masked.
         first, last = max(0, first_key - start) // PANEL, len(blocks) - 1
+        if has_scales:
+            kv_blocks.prefetch_scales(keys, blocks[first:], head)
+            kv_blocks.prefetch_scales(values, blocks[first:], head)
         for i in range(first, len(blocks)):
             prefetch = (
                 address(keys, blocks[i + 1], head) if i < last else address(values, blocks[first], head)
             )
             block = scores[:, i * PANEL : (i + 1) * PANEL]
             matmul(q[:, :depth], address(keys, blocks[i], head), layout, block, False, prefetch)
-        if layout in (INT8, INT16):
+        if has_scales:
             kv_blocks.gather_scales(keys, blocks, head, first, count, key_scales)
             kv_blocks.gather_scales(values, blocks, head, first, count, value_scales)
 

@@ -17,7 +17,7 @@ from numba import types
 from numpy.typing import NDArray
 
 from app.kernels.cpu.jit import Floats, Ints, llvm_intrinsic, row_at, subroutine, use_widest_vectors
-from app.kernels.cpu.softmax import pack_shorts
+from app.kernels.cpu.softmax import pack_shorts, vector_builder
 from app.kernels.cpu.tiles import HAS_INT16, LAYOUTS, PANEL, PanelLayout
 
 Cache: TypeAlias = NDArray[np.uint8]  # [blocks, KV heads, bytes]
@@ -57,6 +57,18 @@ def address(cache: Cache, block: int, head: int) -> int:
 @subroutine
 def _scales_address(cache: Cache, block: int, head: int) -> int:
     return address(cache, block, head) + int(cache.shape[2]) - 4 * PANEL
+
+
+@llvm_intrinsic(types.void(types.int64))
+def _prefetch_scales(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+    with vector_builder(builder) as b:
+        b.prefetch(values[0], 4 * PANEL)
+
+
+@subroutine
+def prefetch_scales(cache: Cache, blocks: Ints, head: int) -> None:
+    for block in blocks:
+        _prefetch_scales(_scales_address(cache, block, head))
 
 
 @subroutine

@@ -74,7 +74,7 @@ def _emit_softmax(context: Any, builder: ir.IRBuilder, signature: Any, values: A
     It is called with `(scores, running, count, first, end, *scales), scale`, where arrays are addresses.
     """
     scores, running, count, first, end, *scales = cgutils.unpack_tuple(builder, values[0])
-    with _vector_builder(builder) as b:
+    with vector_builder(builder) as b:
         scale = b.broadcast(b.fmul(values[1], F32(math.log2(math.e))), LANES)
         earlier = b.read_broadcast(running, 0, b.floats)
         first, end = (b.broadcast(b.trunc(bound, I32), LANES) for bound in (first, end))
@@ -121,7 +121,7 @@ def _products(
 ) -> Iterator[tuple[VectorBuilder, ir.Value, ir.Value, ir.Value]]:
     """Loop over `(address, count), factor`, and yield the builder, the address, an index and its products."""
     start, count = cgutils.unpack_tuple(builder, values[0])
-    with _vector_builder(builder) as b:
+    with vector_builder(builder) as b:
         whole = b.and_(count, I64(-LANES))
         for first, end, width in ((I64(0), whole, LANES), (whole, count, 1)):
             with cgutils.for_range_slice(b, first, end, I64(width)) as (index, _):
@@ -142,7 +142,7 @@ def _pack_shorts(context: Any, builder: ir.IRBuilder, signature: Any, values: An
 
 
 @contextmanager
-def _vector_builder(builder: ir.IRBuilder) -> Iterator[VectorBuilder]:
+def vector_builder(builder: ir.IRBuilder) -> Iterator[VectorBuilder]:
     yield (b := VectorBuilder(builder.block, HOST))
     builder.position_at_end(b.block)
 
