@@ -129,7 +129,7 @@ class IkLlamaServer(LlamaServer):
         return not setup.adapters and setup.model not in (ENCODER, VISION, "Qwen3.5-0.8B")
 
     def best_options(self, setup: Setup) -> list[str]:
-        return ["--run-time-repack"] if setup.is_short else []
+        return ["--log-disable", *(["--run-time-repack"] if setup.is_short else [])]
 
 
 @dataclass(frozen=True)
