@@ -43,7 +43,7 @@ class Server:
             yield
         finally:
             signal_all(processes, signal.SIGCONT)
-            time.sleep(1)  # for it to catch up with its timers
+            time.sleep(1 if len(processes) > 1 else 0)  # for Ray to catch up with its timers
 
     def memory_gb(self) -> float:
         """The proportional set size of all its processes."""
