@@ -30,7 +30,8 @@ class Handler(BaseHTTPRequestHandler):
         total = 0
         while total < body["max_tokens"]:
             total += counts.get()
-            chunk = {"choices": [{"text": ""}], "usage": {"completion_tokens": total}}
+            usage = {"prompt_tokens": len(body["prompt"]), "completion_tokens": total}
+            chunk = {"choices": [{"text": ""}], "usage": usage}
             self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
 
 
