@@ -109,7 +109,7 @@ class Trial:
         if QUESTION["content"] not in self._render([QUESTION], tools=None):
             return "-"
         try:
-            prompt = self.model.decode(self.model.encode(ChatPrompt(chat)))
+            prompt = self.model.decode(self.model.encode(ChatPrompt(chat)).token_ids)
         except RoundhouseError:
             return "LOST"
         return "kept" if all(message["content"] in prompt for message in chat) else "LOST"

@@ -245,7 +245,9 @@ def test_they_compile_for_real_gpus(capability, shared_kb, monkeypatch):
     assert max(int(shared) for _, shared, *_ in compiled) <= shared_kb * 1024
 
 
-@pytest.mark.parametrize("name", [name for name in FORMATS if name != "int12"])
+@pytest.mark.parametrize(
+    "name", [name for name in FORMATS if name not in ("int12", "rotated int8")]
+)  # a CPU's
 def test_a_quantised_product_of_each_format(name):
     assert selfcheck.quantized_error(FORMATS[name], DEVICE, torch.float32) < 1e-5
     assert selfcheck.grouped_error(FORMATS[name], DEVICE, torch.float32) < 1e-5

@@ -4,9 +4,12 @@ import asyncio
 from dataclasses import dataclass, field, replace
 
 from app.engine.async_engine import AsyncEngine
+from app.kernels.cpu.kv_blocks import FAST_KV_DTYPE
+from app.kernels.interface import AttentionSpec
 from app.messages import AdapterFiles, GenerateRequest, SamplingParams, Target
 from app.sources.adapter_files import adapter_digest
 
+KV_TOKEN_BYTES = 2 * AttentionSpec(6, 2, 12).kv_bytes_per_token(FAST_KV_DTYPE)  # in the two layers of "base"
 NAMES = ["base", "a", "b"]
 PROMPT = list(range(100, 170))
 GREEDY = SamplingParams(temperature=0)

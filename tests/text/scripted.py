@@ -23,7 +23,7 @@ def play(model, request, script="", seed=0):
     request = replace(request, sampling=SamplingParams(temperature=2, seed=seed))
     [prompt] = process_inputs(model, request)
     child = make_engine_request(model, request, prompt, 0, PromptOutputs(), deltas.append)
-    wishes = [*model.encode(TextPrompt(script, False)), 2] if script else []
+    wishes = [*model.encode(TextPrompt(script, False)).token_ids, 2] if script else []
     tokens = child.sequence.tokens
     while True:
         logits = np.zeros(size, np.float32)

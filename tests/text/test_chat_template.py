@@ -29,11 +29,14 @@ TEMPLATES = {
 def test_every_message_reaches_the_model_in_order(model, template, roles):
     served = model(ChatTemplateConfig(template))
     messages = [{"role": role, "content": f"<{index}>"} for index, role in enumerate(roles.split())]
-    prompt = served.decode(served.encode(ChatPrompt(messages)))
+    prompt = served.decode(served.encode(ChatPrompt(messages)).token_ids)
     assert re.findall(r"<\d>", prompt) == [message["content"] for message in messages]
 
 
 def test_a_template_that_loses_nothing_gets_the_messages_unchanged(model):
     served = model(ChatTemplateConfig(TEMPLATES["any role"]))
     messages = [{"role": role, "content": "x"} for role in ("system", "system", "user", "system")]
-    assert served.decode(served.encode(ChatPrompt(messages))) == "system: x\nsystem: x\nuser: x\nsystem: x\n"
+    assert (
+        served.decode(served.encode(ChatPrompt(messages)).token_ids)
+        == "system: x\nsystem: x\nuser: x\nsystem: x\n"
+    )

@@ -14,7 +14,7 @@ from app.engine.kv_cache.manager import hash_block, hash_cache_key
 from app.engine.loading import load_base_model
 from app.engine.sequence import PrefixCacheKey
 from app.kernels.cpu import CpuKernels
-from tests.text.asking import alone, answer, request
+from tests.text.asking import KV_TOKEN_BYTES, alone, answer, request
 
 BLOCK = CpuKernels.block_size
 POOL = 8  # blocks
@@ -25,7 +25,7 @@ def replica(start, folder, tmp_path):
     def replica(adapters=(), max_gb=1):
         return start(
             adapters={name: folder / name for name in adapters},
-            kv_cache_gb=POOL * BLOCK * 192 / 2**30,
+            kv_cache_gb=POOL * BLOCK * KV_TOKEN_BYTES / 2**30,
             disk_cache={"path": str(tmp_path / "kv"), "max_gb": max_gb},
         )
 
@@ -114,7 +114,8 @@ def test_a_damaged_file_is_a_miss_and_is_written_anew(replica, tmp_path):
 
 
 def test_the_limit_takes_the_end_of_the_least_recently_used_prefix(replica, tmp_path):
-    file_size = 76 + 2 * 2 * (12 + BLOCK) * BLOCK * 2  # layers, heads, keys and padded values, tokens, bytes
+    padding = 2 * 2 * (BLOCK - 12) * 2  # of a token's values: layers, heads, features, bytes
+    file_size = 76 + (KV_TOKEN_BYTES + padding) * BLOCK
     generator = replica(max_gb=6.9 * file_size / 2**30)
 
     def kept(tokens):

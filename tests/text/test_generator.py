@@ -23,7 +23,7 @@ from app.messages import (
 )
 from app.sources import fetch
 from tests.checkpoints import SMOLLM, save_decoder
-from tests.text.asking import GREEDY, NAMES, PROMPT, Answer, alone, answer, request, together
+from tests.text.asking import GREEDY, KV_TOKEN_BYTES, NAMES, PROMPT, Answer, alone, answer, request, together
 
 
 def test_greedy_text_is_that_of_peft(start, folder):
@@ -47,7 +47,7 @@ def test_the_same_text_alone_in_a_batch_after_a_prefix_hit_and_after_preemption(
 
     assert [one.tokens for one in together(start(), requests)] == wanted
 
-    cramped = start(kv_cache_gb=512 * 192 / 2**30)
+    cramped = start(kv_cache_gb=512 * KV_TOKEN_BYTES / 2**30)
     assert [one.tokens for one in together(cramped, requests)] == wanted
     assert cramped.stats()["preemptions"] > 0
 
@@ -99,7 +99,7 @@ def test_limits(start):
 
 
 def test_the_context_is_never_larger_than_the_kv_pool(start):
-    small = 64 * 192 / 2**30
+    small = 64 * KV_TOKEN_BYTES / 2**30
     generator = start(kv_cache_gb=small)
     assert "holds 64 tokens" in generator.info.warnings[0]
     with pytest.raises(ContextLengthExceeded):

@@ -241,7 +241,7 @@ def second_turn():
 
 @pytest.mark.parametrize("template", WRITTEN)
 def test_the_second_turn_shows_tools_calls_and_results(model, template):
-    tokens = model(template).encode(second_turn())
+    tokens = model(template).encode(second_turn()).token_ids
     order = "Oslo.*snow.*Lima.*fog" if template == "llama3" else "Oslo.*Lima.*snow.*fog"
     assert re.search(f"The weather in a city.*Hello.*{order}", model(template).decode(tokens), re.DOTALL)
     assert tokens.count(2) == tokens.count(1) - 1
@@ -253,7 +253,9 @@ def test_tools_go_into_the_first_turn_of_a_template_with_no_system_role(model):
         "{{ raise_exception('alternate') if m.role != loop.cycle('user', 'assistant') }}"
         "{{ m.role }}: {{ m.content }}\n{% endfor %}"
     )
-    assert model(strict).decode(model(strict).encode(second_turn())).startswith("user: You can call")
+    assert (
+        model(strict).decode(model(strict).encode(second_turn()).token_ids).startswith("user: You can call")
+    )
 
 
 @pytest.mark.parametrize(("thinking", "temperature"), [(None, 0.6), (False, 0.7)])

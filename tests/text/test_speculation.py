@@ -13,7 +13,7 @@ from app.errors import LoadError
 from app.messages import ChatPrompt, SamplingParams
 from app.sources import fetch
 from tests.checkpoints import SMOLLM
-from tests.text.asking import GREEDY, NAMES, PROMPT, alone, request, together
+from tests.text.asking import GREEDY, KV_TOKEN_BYTES, NAMES, PROMPT, alone, request, together
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def own_draft(folder, monkeypatch):
 
 
 @pytest.mark.parametrize("sampling", [GREEDY, SamplingParams(seed=3, top_k=2, repetition_penalty=1.1)])
-@pytest.mark.parametrize("kv_cache_gb", [1.0, 192 * 384 / 2**30], ids=["roomy", "preempting"])
+@pytest.mark.parametrize("kv_cache_gb", [1.0, KV_TOKEN_BYTES * 384 / 2**30], ids=["roomy", "preempting"])
 @pytest.mark.slow
 def test_a_draft_model_leaves_a_mixed_batch_unchanged(start, own_draft, sampling, kv_cache_gb):
     requests = [request(name, PROMPT[:size], sampling, 70) for size in (20, 70) for name in NAMES]

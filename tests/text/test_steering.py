@@ -13,7 +13,7 @@ from app.errors import InvalidRequest, LoadError, ModelIdentityMismatch, ModelUn
 from app.gateway import retry
 from app.messages import Target
 from tests.steering import greedy_tokens, hooked_model, save_directions
-from tests.text.asking import PROMPT, alone, request, together
+from tests.text.asking import KV_TOKEN_BYTES, PROMPT, alone, request, together
 from tests.text.test_failover import SEEDED, Flaky, through
 
 MIX = [
@@ -57,7 +57,7 @@ def test_no_request_reads_the_kv_of_other_steering(start, steering, expected):
 
 
 def test_a_mixed_batch_with_preemption(start, steering, expected):
-    generator = start(steering=steering, kv_cache_gb=256 * 192 / 2**30, max_batch_tokens=512)
+    generator = start(steering=steering, kv_cache_gb=256 * KV_TOKEN_BYTES / 2**30, max_batch_tokens=512)
     longer = [replace(each, max_tokens=100) for each in REQUESTS]
     tokens = [one.tokens for one in together(generator, longer)]
     assert generator.stats()["preemptions"] > 0

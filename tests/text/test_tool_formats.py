@@ -122,13 +122,13 @@ def test_harmonys_channels_are_separated(model):
 
     assert (final.reasoning, final.text, choice.reasoning, choice.text) == ("Hm.", "Yes.", "Hm.", "No.")
     assert (call.reasoning, call.text, parsed(call)) == ("Hm.", "Wait.", CALLS[2:])
-    assert reasoning in harmony.decode(harmony.encode(earlier))
+    assert reasoning in harmony.decode(harmony.encode(earlier).token_ids)
 
 
 def test_a_format_that_we_cannot_read_is_kept_out_of_the_prompt_with_a_warning(model):
     yaml = "{% for c in m.tool_calls %}{{ c.function.name }} {{ c.function.arguments | length }}{% endfor %}"
     served = model(template_writing("hermes", "{{ m.content }}" + yaml + "<|im_end|>"))
-    prompt = served.decode(served.encode(asked(TOOLS).prompt))
+    prompt = served.decode(served.encode(asked(TOOLS).prompt).token_ids)
     assert "tool_format" in served.profile.warning
     assert "Tools: " not in prompt and "<tool_call>" in prompt
 

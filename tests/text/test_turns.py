@@ -51,13 +51,13 @@ def test_the_fewest_whole_turns_go_and_the_instructions_stay(served):
 
 def test_a_chat_that_fits_is_left_alone(served):
     for messages in ([RULES, *turn(0), turn(1)[0]], [RULES, turn(0, words=200)[0]]):
-        assert shortened(served, messages, None) == (served.encode(ChatPrompt(messages)), False)
+        assert shortened(served, messages, None) == (served.encode(ChatPrompt(messages)).token_ids, False)
 
 
 def test_a_long_run_of_calls_loses_its_first_steps_and_keeps_its_question(served):
     steps = [message for number in range(9) for message in step(number)]
     ids, _ = shortened(served, [RULES, *turn(0), turn(1)[0], *steps])
-    assert ids == served.encode(ChatPrompt([RULES, turn(1)[0], *steps[-4:]]))
+    assert ids == served.encode(ChatPrompt([RULES, turn(1)[0], *steps[-4:]])).token_ids
 
 
 def test_one_message_that_is_too_long_loses_its_start(served):

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from app.errors import InvalidRequest
 from app.messages import Constraint, SamplingParams, TextPrompt
 from tests.checkpoints import SMOLLM
-from tests.text.asking import PROMPT, alone, answer, request
+from tests.text.asking import KV_TOKEN_BYTES, PROMPT, alone, answer, request
 
 START, END = 1, 2  # <|im_start|> and <|im_end|>
 
@@ -111,7 +111,7 @@ def test_prompt_logprobs_are_transformers_even_after_a_prefix_hit(start, folder)
 
 
 def test_a_lower_priority_number_overtakes_when_the_kv_cache_is_short(start):
-    engine, order = start(kv_cache_gb=256 * 192 / 2**30), []
+    engine, order = start(kv_cache_gb=256 * KV_TOKEN_BYTES / 2**30), []
 
     async def ask(index, priority):
         await answer(engine, request(prompt=[100 + index] * 150, max_tokens=90, priority=priority))
