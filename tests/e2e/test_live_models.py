@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from tests.servers import MINILM, RAY_SERVE_RUN, eventually, serve_file, start_server
+from tests.servers import MINILM, RAY_SERVE_RUN, eventually, serve_file, start_server, title
 
 pytestmark = pytest.mark.slow
 
@@ -135,7 +135,10 @@ def test_a_reload_from_a_damaged_folder_leaves_the_model_serving(live, home):
 
 
 def test_adapters_and_slots_change_without_a_reload(live, home):
-    replicas = live.replicas("chat") + live.replicas("embed")
+    # Serve may still be starting, and then stopping, a last replica for the reload that failed.
+    replicas = [
+        each for each in live.replicas("chat") + live.replicas("embed") if "__init__" not in title(each)
+    ]
     body = generator(home, arithmetic="exact", adapters={"a": str(home / "models/adapter")})
     assert put(live, "chat", body).raise_for_status().json()["action"] == "updated"
     assert fingerprint(ask(live, "a")) != fingerprint(ask(live, "chat"))
@@ -144,7 +147,7 @@ def test_adapters_and_slots_change_without_a_reload(live, home):
     body = {"kind": "embedder", "source": MINILM, "deployment": {"max_ongoing_requests": 3}}
     assert put(live, "embed", body).raise_for_status().json()["action"] == "updated"
     eventually(lambda: live.http.get("/info").json()["max_concurrent_requests"] == 3)
-    assert live.replicas("chat") + live.replicas("embed") == replicas
+    eventually(lambda: live.replicas("chat") + live.replicas("embed") == replicas)
 
 
 def test_what_ray_cannot_place_or_does_not_know_is_refused_at_once(live, home):

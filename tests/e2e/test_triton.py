@@ -6,29 +6,26 @@ import pytest
 
 from tests.kernels.triton_device import DEVICE  # isort: skip (it skips the module where there is no Triton)
 
+from roundhouse import LocalClient
 from tests.servers import serve_file, start_server
 
 pytestmark = pytest.mark.slow
 
 
-def test_triton_answers_as_the_cpu_kernels_do(server, tiny):
+def test_triton_answers_as_the_cpu_kernels_do(tiny):
     base, adapters = tiny
-    model = {"kind": "generator", "source": base, "adapters": {"a": adapters[0], "b": adapters[1]}}
-    model |= {"runtime": "triton", "dtype": "float32", "kv_cache_gb": 0.01, "context_length": 64}
-    model |= {"kv_cache_dtype": "float16"}  # as precise as the CPU kernels' cache
-    model |= {"max_queue_wait_s": 0}  # in the interpreter, one step can take longer than the default
+    shared = {"source": base, "adapters": {"a": adapters[0], "b": adapters[1]}, "arithmetic": "exact"}
+    shared |= {"kv_cache_gb": 0.01, "context_length": 64}
+    # In the interpreter, one step can take longer than the default wait.
+    model = shared | {"kind": "generator", "runtime": "triton", "max_queue_wait_s": 0}
     options = {"name": "tiny", "ray_actor_options": {"num_gpus": 0.5 if DEVICE.type == "cuda" else 0}}
+    body = {"prompt": "One, two", "max_tokens": 3, "top_p": 0.9, "seed": 1}
+    bodies = [body | {"model": name, "temperature": t} for name, t in (("tiny", 0), ("a", 0), ("b", 1))]
+    with LocalClient(**shared, name="tiny", device="cpu") as cpu:
+        expected = [cpu.completions.create(**each).choices[0].text for each in bodies]
 
-    def answers(server):
-        def ask(name, temperature):
-            body = {"model": name, "prompt": "One, two", "max_tokens": 3, "top_p": 0.9, "seed": 1}
-            reply = server.http.post("/v1/completions", json=body | {"temperature": temperature})
-            return reply.raise_for_status().json()["choices"][0]["text"]
-
-        with ThreadPoolExecutor() as threads:
-            return list(threads.map(ask, ["tiny", "a", "b"], [0, 0, 1]))
-
-    with start_server(serve_file({"tiny": model}, [options])) as triton:
+    with start_server(serve_file({"tiny": model}, [options])) as triton, ThreadPoolExecutor() as threads:
         status = triton.status("tiny")
         assert (status["runtime"], status["warnings"]) == ("triton", [])
-        assert answers(triton) == answers(server)
+        replies = threads.map(lambda each: triton.http.post("/v1/completions", json=each), bodies)
+        assert [reply.raise_for_status().json()["choices"][0]["text"] for reply in replies] == expected
