@@ -39,6 +39,17 @@ def cached_tokens(rig, model, prompt):
     return reply.raise_for_status().json()["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
+def serve_from_two(rig):
+    """Wait until requests reach two replicas. The ingress learns of a new one later than the status does."""
+    rig.serve(2)
+
+    def replicas_reached():
+        start = random.choices(range(20000, 40000), k=32)  # each replica misses it once
+        return sum(cached_tokens(rig, "chat", [*start, last]) == 0 for last in range(100, 112))
+
+    eventually(lambda: replicas_reached() == 2, PATIENCE_S)
+
+
 def embed(rig, texts):
     reply = rig.http.post("/v1/embeddings", json={"model": "embed", "input": texts})
     return [item["embedding"] for item in reply.raise_for_status().json()["data"]]
@@ -92,7 +103,7 @@ def test_load_adds_a_replica_and_its_end_removes_it(rig):
 
 
 def test_a_prefix_is_found_where_it_was_cached(rig):
-    rig.serve(2)
+    serve_from_two(rig)
     for index, model in enumerate(["a", "b", *["chat"] * 4]):
         prefix = list(range(1000 * index + 100, 1000 * index + 228))
         assert cached_tokens(rig, model, [*prefix, 100]) == 0
@@ -105,7 +116,7 @@ def test_streams_outlive_a_replica_and_a_node(rig):
 
 
 def test_a_popular_adapter_spills_over_and_its_streams_finish_through_a_scale_down(rig):
-    rig.serve(2)
+    serve_from_two(rig)
     prompt, failovers = list(range(9000, 9129)), rig.total("failovers")
     cached_tokens(rig, "a", prompt)
     with ExitStack() as stack:
