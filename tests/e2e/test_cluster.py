@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 import os
+import random
 import signal
 import threading
 import time
