@@ -24,7 +24,7 @@ from app.kernels.cpu.jit import I64
 from app.kernels.cpu.quantized import emitter
 from app.kernels.cpu.quantized.dots import Dot
 from app.kernels.cpu.quantized.product import program_for
-from app.kernels.cpu.quantized.simd import HOST, VectorBuilder
+from app.kernels.cpu.simd import HOST, VectorBuilder
 from app.kernels.interface import Span
 from app.kernels.memory import weight_nbytes
 from app.kernels.selection import kernels_for

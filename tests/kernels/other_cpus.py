@@ -7,7 +7,7 @@ import numpy as np
 from llvmlite import ir
 
 from app.kernels.cpu.jit import I32, I64
-from app.kernels.cpu.quantized.simd import I16, Cpu, VectorBuilder, constant
+from app.kernels.cpu.simd import I16, Cpu, VectorBuilder, constant
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 AVX2 = "+avx2,+fma,+f16c"

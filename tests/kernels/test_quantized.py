@@ -10,7 +10,7 @@ from llvmlite import binding
 from app.kernels.cpu import CpuKernels
 from app.kernels.cpu.quantized import amx, dots, emitter, product
 from app.kernels.cpu.quantized.layout import PackedLayout
-from app.kernels.cpu.quantized.simd import HOST
+from app.kernels.cpu.simd import HOST
 from app.kernels.interface import Span
 from app.quantization.formats import QuantizedTensor, StoredMatrix, dense
 from tests.kernels.formats import FORMATS

@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils
 
 from app.kernels.cpu.jit import F32, I32, I64, LANES, Floats, llvm_intrinsic, subroutine
-from app.kernels.cpu.quantized.simd import HOST, I16, VectorBuilder, constant
+from app.kernels.cpu.simd import HOST, I16, VectorBuilder, constant
 
 LOWEST = np.float32(-1e37)  # the running maximum before any score
 _MASKED = -2e37  # a score that gets no weight even beside LOWEST

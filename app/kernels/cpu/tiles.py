@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils
 
 from app.kernels.cpu.jit import F32, I32, I64, LANES, llvm_intrinsic
-from app.kernels.cpu.quantized.simd import HOST, VectorBuilder
+from app.kernels.cpu.simd import HOST, VectorBuilder
 from app.quantization.formats import FLOAT_DTYPES
 
 PANEL = 2 * LANES  # outputs in a panel

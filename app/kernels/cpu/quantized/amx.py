@@ -12,7 +12,7 @@ from numba.core import cgutils
 from app.kernels.cpu.jit import I64
 from app.kernels.cpu.quantized.decoding import DecodedBlock, Pair
 from app.kernels.cpu.quantized.dots import VALUES, VnniDot
-from app.kernels.cpu.quantized.simd import I8, Cpu, VectorBuilder
+from app.kernels.cpu.simd import I8, Cpu, VectorBuilder
 
 AMX_ROWS = 16
 _ROW_BYTES = 64

@@ -10,7 +10,7 @@ from numba.core import cgutils
 from app.kernels.cpu.jit import F32, I64
 from app.kernels.cpu.quantized.dots import Dot
 from app.kernels.cpu.quantized.layout import UNIT_VECTORS, PackedLayout
-from app.kernels.cpu.quantized.simd import I8, I16, VectorBuilder, constant
+from app.kernels.cpu.simd import I8, I16, VectorBuilder, constant
 
 Pair = list[ir.Value]  # a vector for each half of a panel
 _ELEMENTS = {torch.int8: I8, torch.bfloat16: I16, torch.float16: ir.HalfType(), torch.float32: F32}

@@ -15,7 +15,7 @@ from llvmlite import ir
 
 from app.kernels.cpu.jit import F32, I32
 from app.kernels.cpu.quantized.layout import PackedLayout
-from app.kernels.cpu.quantized.simd import Cpu, VectorBuilder, constant
+from app.kernels.cpu.simd import Cpu, VectorBuilder, constant
 
 SCALE, MULTIPLE, SUM, START, VALUES = range(0, 20, 4)  # the offsets of a record's fields
 _BYTE_STEP = 32  # 8-bit activations need a scale for this few inputs. One for 256 costs ten times the KL

@@ -11,8 +11,8 @@ from numba.core import cgutils
 from app.kernels.cpu.jit import F32, I64
 from app.kernels.cpu.quantized.decoding import PackedBlock
 from app.kernels.cpu.quantized.dots import MULTIPLE, SCALE, START, SUM, VALUES, Dot, FloatDot
-from app.kernels.cpu.quantized.simd import Cpu, VectorBuilder
 from app.kernels.cpu.quantized.tiling import PanelProduct
+from app.kernels.cpu.simd import Cpu, VectorBuilder
 
 FUNCTIONS = ("prepare", "multiply", "unpack")
 

@@ -18,7 +18,7 @@ from app.kernels.cpu.quantized import emitter
 from app.kernels.cpu.quantized.amx import AmxDot, request_amx
 from app.kernels.cpu.quantized.dots import Dot, FloatDot, VnniDot, fastest_dot
 from app.kernels.cpu.quantized.layout import PackedLayout
-from app.kernels.cpu.quantized.simd import HOST, Cpu
+from app.kernels.cpu.simd import HOST, Cpu
 from app.kernels.cpu.thread_pool import ThreadPool, parallel
 from app.quantization.formats import QuantizedTensor, WeightFormat, rotate
 

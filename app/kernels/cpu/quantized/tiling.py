@@ -7,7 +7,7 @@ from app.kernels.cpu.jit import F32, I64
 from app.kernels.cpu.quantized.amx import AMX_ROWS, AmxDot, TileSums, configured_tiles
 from app.kernels.cpu.quantized.decoding import Block, DecodedBlock, PackedBlock, Pair
 from app.kernels.cpu.quantized.dots import SUM, VALUES, Dot
-from app.kernels.cpu.quantized.simd import VectorBuilder
+from app.kernels.cpu.simd import VectorBuilder
 
 _MAX_DECODED_BYTES = 2**19
 
