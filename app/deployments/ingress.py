@@ -59,6 +59,7 @@ class Ingress:
         self._view = RegistryView(config, snapshot.states, snapshot.catalog)
         self._view.fresh_until = time.monotonic() + STALE_AFTER_S
         self._inbox = Inbox()
+        await self._inbox.start()
         self._backends: dict[str, RayBackend] = {}
         self._gateway = Gateway(self._view, self._backends, self)
         self._update_backends()

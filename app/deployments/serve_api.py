@@ -139,6 +139,11 @@ def replica_actor(name: str) -> Any:
     return ray.get_actor(name, SERVE_NAMESPACE)
 
 
+def sockets_folder() -> str:
+    """Return the folder of this node's Unix sockets. Ray has checked that a name of 12 bytes fits there."""
+    return str(ray._private.worker.global_worker.node.get_sockets_dir_path())
+
+
 def _by_name(entries: Iterable[dict[str, Any]]) -> dict[str, dict[str, Any]]:
     return {entry["name"]: {key: entry[key] for key in entry if key != "name"} for entry in entries}
 

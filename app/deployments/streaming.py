@@ -2,21 +2,24 @@
 
 A message through Serve costs about as much CPU as a token costs the model. So a request's Serve call only
 holds its slot, and carries its cancellation and its errors. Its events go into the replica's `Outbox` for
-that ingress replica, which sends those of all requests in one actor call. There, the `Inbox` splits them.
+that ingress replica, which sends those of all requests in one message. There, the `Inbox` splits them.
+On one node the message goes through a Unix socket, and otherwise in an actor call.
 """
 
 import asyncio
 import contextvars
 import itertools
 import logging
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import ray
 from ray.exceptions import RayError
 
-from app.deployments.serve_api import replica_actor
+from app.deployments import unix_socket
+from app.deployments.serve_api import replica_actor, sockets_folder
 from app.errors import ReplicaLost, RoundhouseError
 
 logger = logging.getLogger("ray.serve")
@@ -24,10 +27,18 @@ _CONNECT_TIMEOUT_S = 1.0
 Events = list[tuple[int, Any]]  # each with the id of its stream
 
 
+class InboxAddress(NamedTuple):
+    """The two ways to an ingress replica."""
+
+    actor: str
+    node: str
+    socket: str  # on that node
+
+
 class StreamAddress(NamedTuple):
     """Where a request's events are to be sent."""
 
-    ingress: str  # the name of its actor
+    ingress: InboxAddress
     stream_id: int
 
 
@@ -37,18 +48,22 @@ class Inbox:
     current: ClassVar["Inbox"]
 
     def __init__(self) -> None:
-        self._actor = ray.get_runtime_context().get_actor_name() or ""
         self._loop = asyncio.get_running_loop()
         self._receivers: dict[int, Callable[[Any], None]] = {}
         self._stream_ids = itertools.count()
         Inbox.current = self
+
+    async def start(self) -> None:
+        socket = await unix_socket.listen(sockets_folder(), self._split)
+        context = ray.get_runtime_context()
+        self._address = InboxAddress(context.get_actor_name() or "", context.get_node_id(), socket)
 
     @contextmanager
     def open_stream(self, receive: Callable[[Any], None]) -> Iterator[StreamAddress]:
         """Yield a new address, whose events go to `receive`. After the block, they are dropped."""
         self._receivers[stream_id := next(self._stream_ids)] = receive
         try:
-            yield StreamAddress(self._actor, stream_id)
+            yield StreamAddress(self._address, stream_id)
         finally:
             del self._receivers[stream_id]
 
@@ -66,6 +81,14 @@ def _deliver(_actor: object, events: Events) -> None:
     Inbox.current.deliver(events)
 
 
+async def _connect(ingress: InboxAddress) -> Callable[[Events], Awaitable[None]]:
+    if ingress.node == ray.get_runtime_context().get_node_id():
+        with suppress(OSError):  # this replica may be in a container of its own
+            return await unix_socket.connect(ingress.socket)
+    actor = await asyncio.to_thread(replica_actor, ingress.actor)
+    return partial(actor.__ray_call__.remote, _deliver)
+
+
 def _shared_task(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
     """Start a task outside the current request, or Ray would cancel its calls together with that request."""
     return asyncio.create_task(work, context=contextvars.Context())
@@ -74,12 +97,11 @@ def _shared_task(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
 class Outbox:
     """A replica's events for one ingress replica. One message is in flight at a time, so none overtakes."""
 
-    def __init__(self, ingress: str) -> None:
+    def __init__(self, ingress: InboxAddress) -> None:
         self._events: Events = []
         self._next_message: asyncio.Future[None] = asyncio.Future()  # done once `_events` have been sent
         self._sender: asyncio.Task[None] | None = None
-        self._actor: Any = None
-        self._connecting = _shared_task(self._connect(ingress))
+        self._connecting = _shared_task(self._open(ingress))
         self.is_broken = False
 
     async def is_open(self) -> bool:
@@ -111,9 +133,9 @@ class Outbox:
         if self.is_broken:  # some events may be missing, so the ingress must resume from those that it has
             raise ReplicaLost("The replica lost its connection to the ingress.")
 
-    async def _connect(self, ingress: str) -> None:
+    async def _open(self, ingress: InboxAddress) -> None:
         try:
-            self._actor = await asyncio.to_thread(replica_actor, ingress)
+            self._transmit = await _connect(ingress)
         except (RayError, ValueError) as error:
             logger.warning("Streams go through Serve, as the ingress was not found: %r", error)
             self.is_broken = True
@@ -130,7 +152,7 @@ class Outbox:
     async def _send(self, events: Events) -> None:
         try:
             if not self.is_broken:
-                await self._actor.__ray_call__.remote(_deliver, events)
+                await self._transmit(events)
         except Exception as error:
             logger.warning("A message did not reach the ingress: %r", error)
             self.is_broken = True
@@ -140,9 +162,9 @@ class Outboxes:
     """A replica's outbox for each ingress replica that has called it."""
 
     def __init__(self) -> None:
-        self._outboxes: dict[str, Outbox] = {}
+        self._outboxes: dict[InboxAddress, Outbox] = {}
 
-    async def find(self, ingress: str) -> Outbox | None:
+    async def find(self, ingress: InboxAddress) -> Outbox | None:
         """Return the open outbox for an ingress replica, or None if there can be none for now."""
         if ingress not in self._outboxes or self._outboxes[ingress].is_broken:
             self._outboxes[ingress] = Outbox(ingress)
