@@ -17,6 +17,8 @@ from app.kernels.interface import (
 )
 from app.kernels.torch_storage import TorchGroupedWeight, TorchStorage
 
+SCAN_CHUNK = 64  # tokens of a recurrent layer that are computed together
+
 
 class TorchLayers(TorchStorage):
     """The part of the reference kernels that computes experts and recurrent layers."""
@@ -84,20 +86,41 @@ class TorchLayers(TorchStorage):
         q, k = keys.repeat_interleave(heads // spec.num_key_heads, dim=2).unbind(1)
         v = qkv[:, -heads * value_dim :].float().unflatten(1, (heads, value_dim))
         dt = F.softplus(gates[:, :heads].float() + dt_bias).clamp(spec.dt_min, spec.dt_max)
-        decay, strength = torch.exp(-rate * dt), gates[:, heads:].float().sigmoid() if spec.delta_rule else dt
+        log_decay, strength = -rate * dt, gates[:, heads:].float().sigmoid() if spec.delta_rule else dt
         if spec.delta_rule:
             q, k = (each * torch.rsqrt(each.square().sum(2, keepdim=True) + 1e-6) for each in (q, k))
             q = q * key_dim**-0.5
 
         y: Tensor = v * skip[:, None]
         for rows, matrices, slot in _runs(metadata.spans, state):
-            for row in range(rows.start, rows.stop):
-                matrices = matrices * decay[row, :, None, None]
-                update = v[row] - (k[row, :, None] @ matrices)[:, 0] if spec.delta_rule else v[row]
-                matrices += k[row, :, :, None] * (strength[row, :, None] * update)[:, None]
-                y[row] += (q[row, :, None] @ matrices)[:, 0]
+            for start in range(rows.start, rows.stop, SCAN_CHUNK):
+                chunk = slice(start, min(start + SCAN_CHUNK, rows.stop))
+                by_head = (each[chunk].transpose(0, 1) for each in (q, k, v, log_decay, strength))
+                output, matrices = _scan_chunk(matrices, spec.delta_rule, *by_head)
+                y[chunk] += output.transpose(0, 1)
             state[slot] = matrices
         return y.flatten(1).to(qkv.dtype)
+
+
+def _scan_chunk(
+    state: Tensor, delta_rule: bool, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the outputs of some tokens and the state after them. The inputs are `[heads, tokens, ...]`.
+
+    Each token decays the state and adds the outer product of its key and an update. So an output is what is
+    left of the first state, plus attention over the updates so far. Under the delta rule an update depends on
+    the earlier ones, which makes a triangular system.
+    """
+    tokens = log_decay.shape[1]
+    from_start = log_decay.cumsum(1).exp()[..., None]
+    # The decay from token j to token i. A difference of two running sums would lose small values.
+    between = log_decay[..., None].expand(-1, -1, tokens).tril(-1).cumsum(1).exp().tril()
+    updates = strength[..., None] * (v - from_start * (k @ state) if delta_rule else v)
+    if delta_rule:
+        overlaps = (strength[..., None] * between * (k @ k.mT)).tril(-1) + torch.eye(tokens, device=k.device)
+        updates = torch.linalg.solve_triangular(overlaps, updates, upper=False)
+    output = from_start * (q @ state) + (between * (q @ k.mT)) @ updates
+    return output, from_start[:, -1:] * state + (between[:, -1, :, None] * k).mT @ updates
 
 
 def _grouped_product(x: Tensor, parts: list[Tensor], ids: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ import torch
 
 from app.kernels.cpu import CpuKernels
 from app.kernels.cpu.kv_blocks import FAST_KV_DTYPE
-from app.kernels.interface import AttentionSpec, LoRALayerWeights, Span
+from app.kernels.interface import NO_STATE, AttentionSpec, LoRALayerWeights, ScanSpec, Span
 from app.kernels.reference import ReferenceKernels
 from app.quantization.quantizers import INT8, round_to_nearest
 
@@ -230,3 +230,23 @@ def test_the_same_holds_with_256_bit_vectors():
         [sys.executable, "-m", "pytest", "-q", __file__], env=os.environ | avx2, capture_output=True
     )
     assert run.returncode == 0, run.stdout.decode()
+
+
+@pytest.mark.parametrize("spec", [ScanSpec(2, True), ScanSpec(1, False)], ids=["delta rule", "Mamba-2"])
+@pytest.mark.parametrize("rate", [1e-3, 1, 1e3])
+def test_a_scan_in_chunks_equals_one_by_token_and_takes_fewer_calls_than_tokens(cpu, reference, spec, rate):
+    slots = [[NO_STATE, *[0] * 70, *[1] * 400], [2, *[3] * 129], [4, 5]]
+    spans = [Span(7 * (each[0] != NO_STATE), len(each) - 1, range(16), state_slots=each) for each in slots]
+    shapes = (600, 2 * spec.num_key_heads * 16 + 4 * 20), (600, 4 + 4 * spec.delta_rule), (6, 4, 16, 20)
+    qkv, gates, states = (torch.randn(shape) / 2 for shape in shapes)
+    parameters = torch.rand(3, 4) * torch.tensor([[rate], [1], [1]])
+
+    def run(k):
+        *inputs, state = (as_activations(k, each) for each in (qkv, 6 * gates, parameters, states))
+        return k.recurrent_scan(*inputs, state, spec, k.build_metadata(spans)), state
+
+    with torch.profiler.profile() as profile:
+        plain = run(reference)
+    for fast_output, plain_output in zip(run(cpu), plain, strict=True):
+        assert_close(fast_output, plain_output)
+    assert sum(event.name == "aten::matmul" for event in profile.events()) < len(qkv) / 4
