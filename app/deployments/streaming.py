@@ -54,7 +54,7 @@ class Inbox:
         Inbox.current = self
 
     async def start(self) -> None:
-        socket = await unix_socket.listen(sockets_folder(), self._split)
+        self._server, socket = await unix_socket.listen(sockets_folder(), self._split)
         context = ray.get_runtime_context()
         self._address = InboxAddress(context.get_actor_name() or "", context.get_node_id(), socket)
 

@@ -12,8 +12,8 @@ _LENGTH = struct.Struct("Q")
 _RECEIVED = b"."
 
 
-async def listen(folder: str, receive: Callable[[Any], None]) -> str:
-    """Pass each message that arrives to `receive`, and return the socket's path."""
+async def listen(folder: str, receive: Callable[[Any], None]) -> tuple[asyncio.Server, str]:
+    """Return a server and its socket's path. While it is kept, it passes each message to `receive`."""
 
     async def read(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(asyncio.IncompleteReadError, ConnectionError):  # the sender has ended
@@ -24,8 +24,7 @@ async def listen(folder: str, receive: Callable[[Any], None]) -> str:
 
     # Messages are pickles, so no other user may connect. Only its owner can enter a temporary folder.
     path = f"{tempfile.mkdtemp(prefix='', dir=folder)}/in"
-    await asyncio.start_unix_server(read, path)
-    return path
+    return await asyncio.start_unix_server(read, path), path
 
 
 async def connect(path: str) -> Callable[[Any], Awaitable[None]]:

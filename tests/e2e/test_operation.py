@@ -22,6 +22,13 @@ def test_every_listener_is_on_loopback(server):
     assert all(host.is_loopback for host in hosts), listeners
 
 
+def test_on_one_node_tokens_reach_the_ingress_through_its_socket(server):
+    server.chat("tiny", "Hello")
+    [ingress] = server.replicas("ingress")
+    listener, *accepted = (each for each in ingress.net_connections("unix") if each.laddr.endswith("/in"))
+    assert {each.laddr for each in accepted} == {listener.laddr}
+
+
 def test_only_the_models_load_torch(server):
     def has_torch(process):
         return any("libtorch" in mapping.path for mapping in process.memory_maps())
