@@ -4,6 +4,7 @@ import asyncio
 import shutil
 import threading
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -70,6 +71,14 @@ def test_caches_that_hold_next_to_nothing_give_the_same_answers(saved, start, mo
     engine = start(base)
     assert [each.tokens for each in together(engine, requests)] == expected
     assert engine.stats()["image_cache_bytes"] == 16 * 72 * 4  # one tile's
+
+
+def test_an_image_is_decoded_once_and_its_pixels_are_not_kept(saved, start, monkeypatch):
+    monkeypatch.setattr(inputs, "decode_image", decode := Mock(wraps=inputs.decode_image))
+    engine = start(saved("idefics3")[0])
+    together(engine, [about(seed) for seed in range(3)])
+    alone(engine, about(0, "And what else?"))
+    assert (decode.call_count, engine._base_model.image_reader._pixels.size) == (3, 0)
 
 
 @pytest.mark.parametrize("family", ["idefics3", "gemma4", "qwen3_5"])

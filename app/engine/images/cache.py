@@ -22,6 +22,10 @@ class SizedCache(Generic[Value]):
             self._entries.move_to_end(key)
             return self._entries[key][0]
 
+    def discard(self, key: bytes) -> None:
+        with self._lock:
+            self.size -= self._entries.pop(key, (None, 0))[1]
+
     def put(self, key: bytes, value: Value, size: int = 1) -> None:
         with self._lock:
             self.size += size - self._entries.pop(key, (value, 0))[1]

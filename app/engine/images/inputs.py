@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -10,12 +11,13 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import tokenizers
 from numpy.typing import NDArray
+from PIL.Image import Image
 
 from app.config import ImagesConfig
 from app.engine.images.cache import SizedCache
 from app.engine.prompt_images import PromptImages, PromptTile
 from app.errors import ContextLengthExceeded, InvalidRequest
-from app.kernels.memory import weight_nbytes
+from app.kernels.memory import trim_heap, weight_nbytes
 from app.lora.loading import TowerAdapter
 from app.messages import ChatPrompt
 from app.models.vision.files import decode_image, image_bytes, open_image
@@ -52,7 +54,8 @@ class ImageReader:
     adapter_digest: str | None = None  # if it changes the tower
     _layouts: SizedCache[ImageLayout] = field(default_factory=lambda: SizedCache(MAX_LAYOUTS))
     _pixels: SizedCache[list[Tile]] = field(default_factory=lambda: SizedCache(MAX_PIXEL_BYTES))
-    _decoding: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(MAX_DECODING))
+    # glibc keeps freed memory for each thread, so only a few threads ever decode.
+    _decoders: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(MAX_DECODING))
 
     @classmethod
     def load(
@@ -111,11 +114,17 @@ class ImageReader:
         return _Image(key, data, self._layouts.get(key) or self._process(key, data)[0])
 
     def _process(self, key: bytes, data: bytes) -> tuple[ImageLayout, list[Tile]]:
-        with self._decoding:
-            layout, tiles = self.processor(decode_image(open_image(data, self.limits.max_pixels)))
+        image = open_image(data, self.limits.max_pixels)
+        layout, tiles = self._decoders.submit(self._decode, image).result()
         self._layouts.put(key, layout)
         self._pixels.put(key, tiles, weight_nbytes(tiles))
         return layout, tiles
+
+    def _decode(self, image: Image) -> tuple[ImageLayout, list[Tile]]:
+        with closing(image):
+            processed = self.processor(decode_image(image))
+        trim_heap()
+        return processed
 
     def _tiles(self, image: _Image, positions: NDArray[np.int64]) -> list[PromptTile]:
         return [
@@ -124,7 +133,10 @@ class ImageReader:
         ]
 
     def _load(self, image: _Image, index: int) -> Tile:
-        return (self._pixels.get(image.key) or self._process(image.key, image.data)[1])[index]
+        tiles = self._pixels.get(image.key) or self._process(image.key, image.data)[1]
+        if index == len(tiles) - 1:  # the tower takes them in order
+            self._pixels.discard(image.key)
+        return tiles[index]
 
 
 def _processor_settings(files: Files) -> dict[str, Any]:
