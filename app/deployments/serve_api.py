@@ -141,7 +141,8 @@ def replica_actor(name: str) -> Any:
 
 def sockets_folder() -> str:
     """Return the folder of this node's Unix sockets. Ray has checked that a name of 12 bytes fits there."""
-    return str(ray._private.worker.global_worker.node.get_sockets_dir_path())
+    node: Any = ray._private.worker.global_worker.node
+    return str(node.get_sockets_dir_path())
 
 
 def _by_name(entries: Iterable[dict[str, Any]]) -> dict[str, dict[str, Any]]:
