@@ -19,7 +19,7 @@ class BatchJobWorker(ABC):
     """Takes lines from storage, runs them in this ingress replica, and hands their results back."""
 
     def __init__(self, gateway: Gateway) -> None:
-        self._view, self._store = gateway.view, gateway.storage.batches
+        self._view, self._store, self._records = gateway.view, gateway.storage.batches, gateway.records
         self._id = uuid.uuid4().hex
         self._running: dict[LineId, tuple[Line, asyncio.Task[LineResult]]] = {}  # until their result is saved
         self._advancing: asyncio.Task[None] | None = None
@@ -57,7 +57,7 @@ class BatchJobWorker(ABC):
     async def _exchange(self) -> None:
         results = [task.result() for _, task in self._running.values() if task.done()]
         unfinished = {key: len(line.body) for key, (line, task) in self._running.items() if not task.done()}
-        assignment = await self._store.exchange(self._id, results, unfinished)
+        assignment = await self._store.exchange(self._id, results, unfinished, self._records.unsaved_usage)
         for result in results:
             del self._running[result.id]
         for line in assignment.lines:

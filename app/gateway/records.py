@@ -33,8 +33,12 @@ class RecordBuffer:
     def has_unsaved(self) -> bool:
         return bool(self._unsaved or self._decisions)
 
+    @property
+    def unsaved_usage(self) -> dict[UsageKey, Usage]:
+        return dict(self._unsaved)
+
     def add_usage(self, caller: Caller, model: str, usage: Usage) -> None:
-        key = time.strftime("%Y-%m-%d", time.gmtime()), caller.name, model
+        key = time.strftime("%Y-%m-%d", time.gmtime()), caller.name, model, self._id
         self._totals[key] = self._unsaved[key] = self._totals.get(key, Usage()) + usage
 
     def add_decision(
@@ -60,8 +64,8 @@ class RecordBuffer:
     async def save(self) -> None:
         """Send the records to the registry. If that fails, they are kept for the next time."""
         async with self._saving:
-            if totals := dict(self._unsaved):
-                await self._registry.storage.usage.save(self._id, totals)
+            if totals := self.unsaved_usage:
+                await self._registry.storage.usage.save(totals)
                 self._unsaved = {key: now for key, now in self._unsaved.items() if now != totals.get(key)}
             if decisions := list(self._decisions):
                 await self._registry.storage.decisions.save(decisions, self._view.config.decision_log_rows)

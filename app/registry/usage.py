@@ -1,12 +1,13 @@
 """The requests and tokens of each key, model and day."""
 
+import sqlite3
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 from typing import Any
 
 from app.registry.database import Database
 
-UsageKey = tuple[str, str, str]  # the day in UTC, the key's name, and the model
+UsageKey = tuple[str, str, str, str]  # the day in UTC, the key's name, the model, and the ingress replica
 
 
 @dataclass(frozen=True)
@@ -33,16 +34,9 @@ class UsageStore:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def save(self, ingress: str, totals: Mapping[UsageKey, Usage]) -> None:
+    def save(self, totals: Mapping[UsageKey, Usage]) -> None:
         with self._database.write(is_urgent=True) as connection:
-            connection.executemany(
-                """INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
-                    requests = max(requests, excluded.requests),
-                    prompt_tokens = max(prompt_tokens, excluded.prompt_tokens),
-                    cached_tokens = max(cached_tokens, excluded.cached_tokens),
-                    completion_tokens = max(completion_tokens, excluded.completion_tokens)""",
-                [(*key, ingress, *astuple(usage)) for key, usage in totals.items()],
-            )
+            save_totals(connection, totals)
 
     def query(self, since: str, until: str, key: str | None, model: str | None) -> list[dict[str, Any]]:
         """Return a row for each day from `since` to `until`, both included, and each key and model."""
@@ -56,3 +50,14 @@ class UsageStore:
                 (since, until, key, model),
             )
             return list(map(dict, rows))
+
+
+def save_totals(connection: sqlite3.Connection, totals: Mapping[UsageKey, Usage]) -> None:
+    connection.executemany(
+        """INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
+            requests = max(requests, excluded.requests),
+            prompt_tokens = max(prompt_tokens, excluded.prompt_tokens),
+            cached_tokens = max(cached_tokens, excluded.cached_tokens),
+            completion_tokens = max(completion_tokens, excluded.completion_tokens)""",
+        [(*key, *astuple(usage)) for key, usage in totals.items()],
+    )

@@ -245,7 +245,7 @@ def test_usage_is_plotted_by_key_or_model_for_the_chosen_period(visit, gateway):
 
     totals = {(day(1), f"team{n}", "chat"): Usage(1, 100 * n, 0, 0) for n in range(1, 8)}
     totals[day(20), "team1", "sql"] = Usage(3, 1000, 40, 200)
-    gateway.registry.stores.usage.save("ingress", totals)
+    gateway.registry.stores.usage.save({(*key, "ingress"): usage for key, usage in totals.items()})
     page = visit("/#usage", "secret", admin_key="admin", viewport=PHONE)
     enter_key(page, "admin")
     title, names = page.locator("#usage h2"), page.locator("#usage tbody").first.get_by_role("rowheader")

@@ -315,7 +315,6 @@ def test_after_sigkill_a_batch_resumes_and_the_rest_is_there(live, tiny, folder,
     file = client.files.create(file=path, purpose="batch")
     batch = client.batches.create(input_file_id=file.id, endpoint="/v1/completions", completion_window="24h")
     eventually(lambda: client.batches.retrieve(batch.id).request_counts.completed >= 20)
-    live.http.get("/v1/usage").raise_for_status()
     assert client.batches.retrieve(batch.id).status == "in_progress"
     signal_all(live.processes(), signal.SIGKILL)
 
@@ -326,4 +325,4 @@ def test_after_sigkill_a_batch_resumes_and_the_rest_is_there(live, tiny, folder,
         usage = {row["key"]: row["requests"] for row in json.loads(run(server, "usage", "--json"))}
     results = [json.loads(line) for line in (tmp_path / "in.results.jsonl").read_text().splitlines()]
     assert [result["custom_id"] for result in results] == list(map(str, range(300)))
-    assert usage["asker"] == 2 and usage["team"] > 280
+    assert usage["asker"] == 2 and usage["team"] >= 300

@@ -45,6 +45,11 @@ def finish(client, batch):
     return batch, *(json_lines(client.files.content(each).content) if each else [] for each in files)
 
 
+def test_a_finished_line_is_counted_even_if_its_ingress_never_saves_again(admin):
+    finish(client := sdk(admin), start(client, b"\n".join(line(str(n)) for n in range(5))))
+    assert [row["requests"] for row in admin.registry.stores.usage.query("0", "9", None, None)] == [5]
+
+
 def test_files_are_listed_in_pages_read_back_whole_and_deleted(admin, tmp_path):
     client, content = sdk(admin), random.Random(0).randbytes(3 * 2**20 + 1)
     ids = [client.files.create(file=(f"数据 {n}.jsonl", content[n:]), purpose="batch").id for n in range(3)]

@@ -151,7 +151,7 @@ def test_a_remote_servers_refusal_is_no_usage(admin):
 def test_usage_that_is_saved_twice_or_out_of_order_counts_once(admin):
     stores, key = admin.registry.stores, ("2030-01-01", "team", "chat")
     for ingress, requests in (("a", 2), ("a", 2), ("a", 1), ("b", 5)):
-        stores.usage.save(ingress, {key: Usage(requests)})
+        stores.usage.save({(*key, ingress): Usage(requests)})
     assert [row["requests"] for row in admin.get("/v1/usage").json()["data"]] == [7]
 
 

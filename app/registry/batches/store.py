@@ -5,7 +5,7 @@ import sqlite3
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import groupby
 
@@ -14,6 +14,7 @@ from app.registry.batches.lifecycle import BatchLifecycle
 from app.registry.batches.records import IS_OPEN, Assignment, BatchJob, Line, LineId, LineResult
 from app.registry.database import Database, cursor_position
 from app.registry.files import FileStore
+from app.registry.usage import Usage, UsageKey, save_totals
 
 LEASE_S = 10.0  # an ingress replica that is silent for so long loses its lines to the others
 MAX_OPEN_BATCHES = 1000  # of one key
@@ -110,15 +111,23 @@ class BatchStore:
             with self._database.write(is_urgent=True) as connection:
                 connection.execute(f"DELETE {query}", before)
 
-    def exchange(self, ingress: str, results: list[LineResult], running: dict[LineId, int]) -> Assignment:
+    def exchange(
+        self,
+        ingress: str,
+        results: list[LineResult],
+        running: dict[LineId, int],
+        usage: Mapping[UsageKey, Usage] | None = None,
+    ) -> Assignment:
         """Save an ingress replica's results, renew its lease on the running lines, and give it more.
 
-        `running` has the size of each line that it is still at work on.
+        `running` has the size of each line that it is still at work on. Its `usage` is saved with the
+        results, so that no crash leaves a finished line uncounted.
         """
         with self._lock:
             if results:
                 with self._database.write() as connection:
                     self._save(connection, results)
+                    save_totals(connection, usage or {})
             now = time.monotonic()
             self._leases = {key: lease for key, lease in self._leases.items() if lease[0] > now}
             self._leases[ingress] = now + LEASE_S, (own := set(running))
