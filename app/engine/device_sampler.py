@@ -13,6 +13,8 @@ from app.kernels.devices import upload
 
 FLOAT32_MAX = torch.finfo(torch.float32).max
 SEARCH_BLOCK = 512
+SHORTLIST = 4096  # the likeliest tokens, which `top_p` sorts. Only a row that needs more is sorted whole.
+NOT_FINITE, PAST_SHORTLIST = -1, -2  # in place of a token
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,13 @@ def sample_on_device(logits: Tensor, by_row: Mapping[int, SamplingInput]) -> dic
     """Return a token for each row. A row that is not finite is left out, for the host sampler to report."""
     if not by_row:
         return {}
+    tokens = _tokens(logits, by_row, SHORTLIST)
+    if flat := {row: by_row[row] for row, token in tokens.items() if token == PAST_SHORTLIST}:
+        tokens |= _tokens(logits, flat, logits.shape[1])
+    return {row: token for row, token in tokens.items() if token != NOT_FINITE}
+
+
+def _tokens(logits: Tensor, by_row: Mapping[int, SamplingInput], shortlist: int) -> dict[int, int]:
     device, width, inputs = logits.device, logits.shape[1], list(by_row.values())
     scores = _rows(logits, list(by_row)).to(torch.float32, copy=True)
     if any((each.vocab_size or width) < width for each in inputs):
@@ -40,12 +49,11 @@ def sample_on_device(logits: Tensor, by_row: Mapping[int, SamplingInput]) -> dic
 
     best, tokens = scores.max(1)
     if non_greedy := [index for index, each in enumerate(inputs) if each.sampler.params.temperature]:
-        drawn = _sample(
-            _rows(scores.sub_(best[:, None]), non_greedy), [inputs[index] for index in non_greedy]
-        )
+        shifted = _rows(scores.sub_(best[:, None]), non_greedy)
+        drawn = _sample(shifted, [inputs[index] for index in non_greedy], shortlist)
         tokens[upload(non_greedy, torch.long, device)] = drawn
-    sampled = tokens.masked_fill(~(finite & best.isfinite()), -1).tolist()
-    return {row: token for row, token in zip(by_row, sampled, strict=True) if token >= 0}
+    sampled = tokens.masked_fill(~(finite & best.isfinite()), NOT_FINITE).tolist()
+    return dict(zip(by_row, sampled, strict=True))
 
 
 def _rows(matrix: Tensor, rows: list[int]) -> Tensor:
@@ -72,7 +80,7 @@ def _apply_masks(scores: Tensor, inputs: list[SamplingInput]) -> None:
         scores[rows] = scores[rows].masked_fill(~upload(allowed, torch.bool, scores.device), -torch.inf)
 
 
-def _sample(scores: Tensor, inputs: list[SamplingInput]) -> Tensor:
+def _sample(scores: Tensor, inputs: list[SamplingInput], shortlist: int) -> Tensor:
     """Apply the temperature, top-k, top-p and min-p, and sample. Each row's highest score must be 0."""
     width, params = scores.shape[1], [each.sampler.params for each in inputs]
     top_ks = [each.top_k if 0 < each.top_k < width else width for each in params]
@@ -85,18 +93,24 @@ def _sample(scores: Tensor, inputs: list[SamplingInput]) -> Tensor:
     ]
     temperature, top_k, top_p, threshold, uniform = upload(columns, torch.float64, scores.device)[..., None]
     probs = (scores / temperature.float()).exp_()  # the largest is 1
-    if limits := [k for k, each in zip(top_ks, params, strict=True) if k < width or each.top_p < 1]:
-        count = max(limits)
+    is_past, has_top_p = None, any(each.top_p < 1 for each in params)
+    limits = [
+        k if k < width else shortlist * (each.top_p < 1) for k, each in zip(top_ks, params, strict=True)
+    ]
+    if count := min(max(limits), width):
         best = (scores.topk(count) if count < width else scores.sort(descending=True)).values
         kth_score = best.gather(1, top_k.long().clamp(max=count) - 1).masked_fill_(top_k == width, -torch.inf)
         probs.masked_fill_(scores < kth_score, 0)
-        if any(each.top_p < 1 for each in params):  # any token that `best` lacks is tied with its last
+        if has_top_p:  # under `top_k`, any token that `best` lacks is tied with its last
             best_probs = (best / temperature.float()).exp_().masked_fill_(best < kth_score, 0)
-            mass = top_p * probs.sum(1, keepdim=True, dtype=torch.float64)
+            mass = top_p * probs.sum(1, keepdim=True)
             last = _search(best_probs, lambda _: mass, right=False)
             threshold = torch.where(top_p < 1, threshold.maximum(best_probs.gather(1, last)), threshold)
+            if count < width:
+                is_past = (top_p < 1) & (top_k == width) & (best_probs.sum(1, keepdim=True) < mass)
     probs.masked_fill_(probs < threshold.float(), 0)
-    return _search(probs, lambda total: uniform * total, right=True)[:, 0]
+    tokens = _search(probs, lambda total: uniform * total, right=True)
+    return (tokens if is_past is None else tokens.masked_fill_(is_past, PAST_SHORTLIST))[:, 0]
 
 
 def _search(probs: Tensor, target: Callable[[Tensor], Tensor], right: bool) -> Tensor:
@@ -106,7 +120,7 @@ def _search(probs: Tensor, target: Callable[[Tensor], Tensor], right: bool) -> T
     """
     rows, width = probs.shape
     blocks = F.pad(probs, (0, -width % SEARCH_BLOCK)).view(rows, -1, SEARCH_BLOCK)
-    bounds = F.pad(blocks.sum(2, dtype=torch.float64).cumsum(1), (1, 0))
+    bounds = F.pad(blocks.sum(2).cumsum(1, dtype=torch.float64), (1, 0))
     wanted = target(bounds[:, -1:])
     block = (torch.searchsorted(bounds, wanted, right=right) - 1).clamp_(0, blocks.shape[1] - 1)
     cdf = blocks.take_along_dim(block[..., None], 1)[:, 0].cumsum(1, dtype=torch.float64)

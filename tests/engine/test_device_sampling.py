@@ -32,8 +32,10 @@ def random_input(rng):
     )
 
 
+@pytest.mark.parametrize("shortlist", [12, 4096])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["distinct", "with ties"])
-def test_each_row_gets_its_samplers_token_whatever_the_others_ask(dtype, monkeypatch):
+def test_each_row_gets_its_samplers_token_whatever_the_others_ask(dtype, shortlist, monkeypatch):
+    monkeypatch.setattr(device_sampler, "SHORTLIST", shortlist)
     monkeypatch.setattr(device_sampler, "SEARCH_BLOCK", 16)
     torch.manual_seed(0)
     rng = random.Random(0)
@@ -47,6 +49,20 @@ def test_each_row_gets_its_samplers_token_whatever_the_others_ask(dtype, monkeyp
         }
         assert sample_on_device(logits, inputs) == alone
         assert np.array_equal(logits.float(), rows)  # logprobs are read from them afterwards
+
+
+def test_top_p_sorts_the_whole_vocabulary_only_for_a_row_that_keeps_most_of_it(monkeypatch):
+    shapes, sort = [], torch.Tensor.sort
+    monkeypatch.setattr(
+        torch.Tensor, "sort", lambda x, **options: shapes.append(x.shape) or sort(x, **options)
+    )
+    logits = torch.randn(3, 50_000, generator=torch.Generator().manual_seed(0)) * torch.tensor(
+        [[5], [1], [5]]
+    )
+    sampler = Sampler(SamplingParams(temperature=1, top_p=0.95, seed=0), 1)
+    sampled = sample_on_device(logits, dict.fromkeys(range(3), SamplingInput(sampler, [0], None)))
+    assert list(sampled.values()) == [sampler.sample(row, [0]) for row in logits.numpy()]
+    assert shapes == [(1, 50_000)]
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
