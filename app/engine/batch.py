@@ -51,6 +51,7 @@ class ScheduledBatch:
         """Pack the requests' scheduled tokens and draft tokens into one list, with a span for each."""
         self._sequences: list[ScheduledSequence] = []
         self._sampled: dict[int, int] = {}  # by row of the logits
+        self._copied: dict[range, Tensor] = {}  # rows of the logits that came to the host with those tokens
         tokens: list[int] = []
         spans: list[Span] = []
         logits_indices: list[int] = []  # into `tokens`
@@ -97,12 +98,24 @@ class ScheduledBatch:
         inputs = {}
         for scheduled in self.valid_sequences():
             request, tokens = scheduled.request, scheduled.request.sequence.tokens
-            for index, row in enumerate(scheduled.sample_rows):
+            rows = scheduled.sample_rows
+            if rows and request.needs_logits:  # sampling waits for this copy too
+                self._copied[rows] = logits[rows.start : rows.stop].to("cpu", non_blocking=True)
+            for index, row in enumerate(rows):
                 # What a grammar allows after a draft token is not known until that token is accepted.
                 history = tokens + scheduled.draft_tokens[:index] if index else tokens
                 mask = None if index else scheduled.mask
                 inputs[row] = SamplingInput(request.sampler, history, request.vocab_size, mask)
         self._sampled = sample_on_device(logits, inputs)
+
+    def can_defer(self, scheduled: ScheduledSequence) -> bool:
+        """Return whether a sequence can join the next batch before its listener has seen its new token.
+
+        That needs a token from a GPU, and no draft tokens, whose masks depend on the listener. The token that
+        ends a prefill should not wait, and the last that `max_length` allows has no next batch.
+        """
+        rows, is_last = scheduled.sample_rows, scheduled.request.sequence.num_remaining_tokens <= 1
+        return scheduled.num_tokens == len(rows) == 1 and rows[0] in self._sampled and not is_last
 
     def next_token(self, scheduled: ScheduledSequence, row: int) -> int:
         """Return the token for one of `sample_rows`. Those of the earlier rows must have been accepted."""
@@ -115,5 +128,6 @@ class ScheduledBatch:
 
     def host_logits(self, request: EngineRequest, rows: range) -> Logits:
         """Return some rows of the logits, cut to the request's vocabulary and copied from a GPU if needed."""
-        logits = self.logits.result()[rows.start : rows.stop, : request.vocab_size]
+        whole = self._copied[rows] if rows in self._copied else self.logits.result()[rows.start : rows.stop]
+        logits = whole[:, : request.vocab_size]
         return logits.cpu().float().numpy() if isinstance(logits, Tensor) else logits

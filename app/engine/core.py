@@ -13,6 +13,7 @@ from app.engine.images.encoder import ImageEncoder
 from app.engine.kv_cache.disk import DiskCache, DiskStorage
 from app.engine.model_runner import ModelRunner
 from app.engine.request import EngineRequest
+from app.engine.sampler import LogitsRow
 from app.engine.scheduler import Schedule, Scheduler
 from app.engine.sequence import Sequence
 from app.engine.speculation.speculator import Speculator
@@ -44,15 +45,27 @@ class EngineCore:
         self._speculator = speculator
         self._disk_cache = DiskCache(disk, self._kv_cache, self.wakeup) if disk else None
         self._requests: dict[Sequence, EngineRequest] = {}
+        self._deferred: dict[EngineRequest, tuple[int, LogitsRow | None]] = {}  # tokens for their listeners
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a batch is in flight, or a listener has yet to get a token."""
+        return bool(self.batches or self._deferred)
 
     def step(self, start_batches: bool = True) -> bool:
-        """Start as many batches as the model runner takes, then finish the oldest. False if none finished.
+        """Start as many batches as the model runner takes, then finish the oldest. False if it must wait.
 
-        A local model takes one batch and runs it at once. A pipeline keeps one in flight for each stage.
+        A local model takes one batch and runs it at once. A pipeline keeps one in flight for each stage. On a
+        GPU, listeners get most tokens only once the next batch has started, so that the two overlap. Such a
+        step returns without waiting for that batch, so that its caller can send their outputs.
         """
         max_in_flight = self._runner.max_in_flight if start_batches else 0
         while len(self.batches) < max_in_flight and (schedule := self._schedule()):
             self._run(schedule)
+        if self._deferred:
+            for request in list(self._deferred):
+                self._deliver_deferred(request)
+            return True
         if not self.batches or not self.batches[0].logits.done():
             return False
         batch = self.batches.popleft()
@@ -68,6 +81,7 @@ class EngineCore:
 
     def remove_request(self, request: EngineRequest) -> None:
         """Forget a request that has finished, failed or been cancelled, and free its blocks."""
+        self._deferred.pop(request, None)
         if self._requests.pop(request.sequence, None):
             if self._disk_cache:
                 self._disk_cache.remove(request.sequence)
@@ -182,6 +196,10 @@ class EngineCore:
 
         num_accepted, wants_more = 0, True
         logits = batch.host_logits(request, rows) if request.needs_logits else [None] * len(rows)
+        if batch.can_defer(scheduled):
+            sequence.tokens.append(token := batch.next_token(scheduled, rows[0]))
+            self._deferred[request] = token, logits[0]
+            return
         for row, row_logits, draft_token in zip(rows, logits, [*scheduled.draft_tokens, None], strict=False):
             sequence.tokens.append(token := batch.next_token(scheduled, row))
             wants_more = request.listener.on_token(token, row_logits)
@@ -194,6 +212,12 @@ class EngineCore:
             if self._speculator:  # its blocks stay in the prefix cache, and may hold the drafter's KV too
                 self._speculator.observe([scheduled.computed])
             self.remove_request(request)
+
+    def _deliver_deferred(self, request: EngineRequest) -> None:
+        """Give a listener its deferred token. If that is its last, its row in the next batch is ignored."""
+        with self._fail_on_error(request):
+            if not request.listener.on_token(*self._deferred.pop(request)):
+                self.remove_request(request)
 
     def _retry_or_fail(self, schedule: Schedule, error: Exception) -> None:
         """Retry a batch that ran out of memory in smaller ones. Any other error fails its requests."""
@@ -215,6 +239,10 @@ class EngineCore:
     def _fail(self, request: EngineRequest, error: Exception) -> None:
         if isinstance(error, torch.AcceleratorError):
             raise error  # every later call would fail too, so the engine stops and its replica is replaced
+        if request in self._deferred:
+            self._deliver_deferred(request)
+            if request.sequence not in self._requests:  # it had no need of the batch that failed
+                return
         self.remove_request(request)
         if not isinstance(error, RoundhouseError):
             logger.error("A generation failed", exc_info=error)

@@ -89,7 +89,7 @@ class EngineThread:
             while not self._closing:
                 self._run_commands()
                 rest_seconds = self._duty_cycle.rest_seconds(time.monotonic())
-                if rest_seconds and not self._core.batches:  # a pipeline first finishes those in flight
+                if rest_seconds and not self._core.is_busy:  # it first finishes the batches in flight
                     self._core.rest()
                     self._wait(rest_seconds)
                 elif not self._step(start_batches=not rest_seconds):

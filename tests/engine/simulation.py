@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+import torch
 
 from app.engine.core import EngineCore
 from app.engine.kv_cache import disk
@@ -47,6 +48,7 @@ class FakeModelRunner:
         self.window_kv, self.states = {}, {}  # the same, and by slot
         self.unfinished = []  # (future, logits or error), oldest first; only with several batches in flight
         self.out_of_memory = lambda tokens: False
+        self.on_gpu = False  # if so, its logits are a tensor, and it raises its errors at once
 
     def execute_model(self, inputs):
         tokens, spans, logits_indices, *_ = inputs
@@ -67,6 +69,10 @@ class FakeModelRunner:
                 if span.state_slots:
                     self.states[span.state_slots[index + 1]] = entry
         logits = ONE_HOT[[next_token(prefixes[index]) for index in logits_indices]]
+        if self.on_gpu:
+            if failed:
+                raise OutOfMemory("No memory.")
+            logits = torch.from_numpy(logits)
         self.unfinished.append((future := Future(), OutOfMemory("No memory.") if failed else logits))
         if self.max_in_flight == 1:
             self.finish_oldest()
@@ -165,20 +171,25 @@ class Listener:
 
     def __init__(self, simulation, sequence):
         self.simulation, self.sequence = simulation, sequence
+        self.heard = list(sequence.tokens)
 
     def on_start(self, cached_tokens):
         self.sequence.cached_tokens = cached_tokens
 
     def next_mask(self):
-        return None
+        assert self.heard == self.sequence.tokens, "a grammar would lag behind"
 
     def on_token(self, token, logits):
         sequence = self.sequence
-        self.simulation.check_kv(sequence, len(sequence.tokens) - 1)
-        assert token == next_token(sequence.tokens[:-1])
-        if not sequence.num_remaining_tokens:
+        on_gpu = self.simulation.runner.on_gpu  # then the next batch may have preempted it already
+        self.simulation.check_kv(sequence, sequence.num_computed_tokens if on_gpu else len(self.heard))
+        assert sequence in self.simulation.requests
+        assert token == next_token(self.heard) == logits.argmax()
+        self.heard.append(token)
+        assert self.heard == sequence.tokens
+        if is_last := not sequence.num_remaining_tokens or self.simulation.stops(self.heard):
             del self.simulation.requests[sequence]
-        return sequence.num_remaining_tokens > 0
+        return not is_last
 
     def on_error(self, error):
         """Fail the test, unless a pipeline's batch ran out of memory with only one valid token left."""
@@ -208,6 +219,7 @@ class Simulation:
         self.core = EngineCore(self.runner, self.scheduler, speculator, storage)
         self.requests = {}  # the unfinished ones by sequence, oldest first
         self.last_schedule = {}
+        self.stops = lambda tokens: False
         self._schedule, self.scheduler.schedule = self.scheduler.schedule, self._checked_schedule
 
     def add(self, tokens, fingerprint, max_length, salt=None, extra_keys=()):
@@ -252,7 +264,7 @@ class Simulation:
             if self.requests and rng.random() < 0.08:
                 self.cancel(rng.choice(list(self.requests)))
             self.step()
-        for _ in range(sum(sequence.max_length for sequence in self.requests)):
+        for _ in range((1 + self.runner.on_gpu) * sum(sequence.max_length for sequence in self.requests)):
             self.step()
         assert not self.requests
         whole_cache = Sequence([0] * num_blocks * BLOCK_SIZE, PrefixCacheKey("c"), max_length=0)

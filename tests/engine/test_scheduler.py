@@ -54,6 +54,49 @@ def test_the_same_with_batches_in_flight_that_run_out_of_memory(seed, layers):
     assert any(failures) and 0 < stats["accepted_tokens"] < stats["drafted_tokens"]
 
 
+@pytest.mark.parametrize("layers", LAYERS)
+@pytest.mark.parametrize("seed", range(20))
+def test_the_same_when_a_gpu_starts_a_batch_before_listeners_can_stop_their_sequences(
+    seed, layers, monkeypatch
+):
+    rng = random.Random(seed)
+    drafter, files = RandomDrafter(rng) if seed % 2 else None, FakeDisk(rng) if seed % 3 == 0 else None
+    monkeypatch.setattr(disk, "ThreadPoolExecutor", lambda *_: files)
+    monkeypatch.setattr(disk, "WRITE_QUEUE_BYTES", 3)
+    simulation = Simulation(rng.randint(6, 16), rng.randint(2, 20), 1, drafter, files, layers=layers)
+    simulation.runner.on_gpu = True
+    simulation.runner.out_of_memory = lambda tokens: len(tokens) > 2 and rng.random() < 0.1
+    simulation.stops = lambda tokens: rng.random() < 0.1
+    simulation.run_random_requests(rng)
+
+
+@pytest.mark.parametrize(("on_gpu", "order"), [(False, "BtBtBtBtBt"), (True, "BtBBtBtBtt")])
+def test_only_a_gpu_starts_a_batch_before_it_processes_the_last_ones_token(on_gpu, order):
+    simulation, events = Simulation(num_blocks=4, budget=16), []
+    simulation.runner.on_gpu = on_gpu
+    simulation.runner.out_of_memory = lambda tokens: events.append("B")
+    simulation.stops = lambda tokens: events.append("t")
+    finish(simulation, [1, 1], max_length=7)
+    assert "".join(events) + "t" == order  # `stops` is not asked about the last token
+
+
+@pytest.mark.parametrize("is_last", [False, True])
+def test_a_deferred_token_comes_before_the_next_batchs_error_and_may_spare_its_request_that(is_last):
+    simulation, events = Simulation(num_blocks=4, budget=16), []
+    simulation.runner.on_gpu = True
+    sequence = simulation.add([1, 1], "a", 9)
+    simulation.requests[sequence].listener.on_error = lambda _: (
+        events.append("error"),
+        simulation.requests.clear(),
+    )
+    simulation.step(), simulation.step()
+    simulation.stops = lambda tokens: events.append("token") or is_last
+    simulation.runner.out_of_memory = lambda tokens: 1 / 0
+    simulation.core.step()
+    assert events == (["token"] if is_last else ["token", "error"])
+    assert not simulation.core.is_busy and not simulation.kv_cache.num_used_blocks
+
+
 def test_a_prefix_is_reused_only_under_the_same_weights():
     simulation = Simulation(num_blocks=16, budget=100)
     for fingerprint, num_scheduled in [("a", 12), ("a", 4), ("b", 12)]:

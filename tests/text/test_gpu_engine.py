@@ -45,6 +45,28 @@ def test_tokens_sampled_on_the_device_are_those_of_the_host(start, on_device, sp
     assert (generator.stats()["accepted_tokens"] > 0) == speculation
 
 
+def test_stops_grammars_and_logprobs_are_those_of_the_host_although_the_next_batch_starts_first(
+    start, on_device
+):
+    host = start(runtime="torch")
+    plain = alone(host, request(max_tokens=12))
+    requests = [
+        request(max_tokens=12, stop_token_ids=(plain.tokens[4],)),
+        request(max_tokens=12, stop=("".join(delta.text for delta in plain.deltas[5:7]),)),
+        request("a", sampling=SAMPLED, constraint=Constraint("regex", "[a-c]{3}-[0-9]{4}", "regex")),
+        request("b", sampling=SAMPLED, max_tokens=12, logprobs=2),
+    ]
+    wanted, generator = together(host, requests), on_device(power_percent=90)
+    answers = together(generator, requests)
+    assert [answer.finish for answer in answers] == ["stop", "stop", "stop", "length"]
+    assert [(each.tokens, each.text) for each in answers] == [(each.tokens, each.text) for each in wanted]
+    assert logprobs(answers[-1]) == pytest.approx(logprobs(wanted[-1]), abs=1e-3)
+
+
+def logprobs(answer):
+    return [each.logprob for delta in answer.deltas for each in delta.logprobs][1:]
+
+
 def test_logits_come_to_the_host_only_for_logprobs_and_faults(start, on_device, monkeypatch):
     scored = request(max_tokens=3, logprobs=2, echo=True)
     wanted, generator, fetched = alone(start(arithmetic="exact"), scored), on_device(), []
@@ -52,9 +74,6 @@ def test_logits_come_to_the_host_only_for_logprobs_and_faults(start, on_device, 
     monkeypatch.setattr(ScheduledBatch, "host_logits", lambda *args: fetched.append(args) or fetch(*args))
     together(generator, mixed())
     assert not fetched
-
-    def logprobs(answer):
-        return [each.logprob for delta in answer.deltas for each in delta.logprobs][1:]
 
     answer, damaged = together(generator, [scored, request("nan")])
     assert logprobs(answer) == pytest.approx(logprobs(wanted), abs=1e-3)
