@@ -29,6 +29,12 @@ def add_url(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "If the server needs a key, set ROUNDHOUSE_API_KEY. Changes need ROUNDHOUSE_ADMIN_KEY."
 
 
+def add_columns(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--prompt-column", metavar="NAME", help="default: prompt, question, messages or another usual name")
+    add("--expected-column", metavar="NAME", help="default: expected, output, answer or another usual name")
+
+
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print all that the server says")
 

@@ -20,6 +20,7 @@ from app.cli.commands import (
     router,
     serve,
     status,
+    train_adapter,
     train_router,
     train_steering,
     usage,
@@ -31,7 +32,7 @@ from app.errors import RoundhouseError
 _COMMANDS = (
     *(serve, init, check, pull, apply, status, chat),
     *(adapter, router, alias, eval, batch, key, usage),
-    *(train_router, train_steering, write_checkpoint),
+    *(train_adapter, train_router, train_steering, write_checkpoint),
 )
 
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from app.cli.arguments import add_url, between
+from app.cli.arguments import add_columns, add_url, between
 from app.cli.terminal import escape_controls, format_table, print_note
 from app.errors import ConfigError, LoadError, RemoteError
 
@@ -35,8 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add_url(parser)
     add("--task", choices=TASKS, help="default: that of the first model")
-    add("--prompt-column", metavar="NAME", help="default: prompt, question, messages or another usual name")
-    add("--expected-column", metavar="NAME", help="default: expected, output, answer or another usual name")
+    add_columns(parser)
     add("--limit", type=positive, metavar="N", help="use only the first N rows")
     add("--system", metavar="TEXT", help="a system prompt for the rows that have none")
     add("--temperature", type=between(0, 2), default=0, help="default: %(default)s")

@@ -46,6 +46,7 @@ class ChatExample:
     expected: Message | None
     tools: list[Any] | None = None
     columns: tuple[str, ...] = ()  # those of the row that were used
+    unlearned: frozenset[int] = frozenset()  # the indexes of messages with `weight: 0`; `expected` is last
 
     @property
     def expected_text(self) -> str | None:
@@ -88,7 +89,7 @@ def read_dataset(
 
 def check_size(path: Path) -> None:
     if os.path.isfile(path) and path.stat().st_size > MAX_FILE_MIB * 2**20:  # noqa: PTH113  (it never raises)
-        raise LoadError(f"{path} is over the limit of {MAX_FILE_MIB} MiB. Evaluate on a sample of its rows.")
+        raise LoadError(f"{path} is over the limit of {MAX_FILE_MIB} MiB. Use a sample of its rows.")
 
 
 def column_key(name: str) -> str:
@@ -146,6 +147,9 @@ def _parse_row(
     images = _as_json(images) or images  # a table's cell may hold a JSON array, or one path
     messages = with_images(messages, images if isinstance(images, list) else [images], folder)
 
+    weights = [message.pop("weight", 1) for message in (*messages, expected or {})]
+    unlearned = frozenset(index for index, weight in enumerate(weights) if weight in (0, "0"))
+
     tools = [
         parse_tool(tool) for name in ("tools", "functions") for tool in _parse_array(take_extra(name), name)
     ]
@@ -153,7 +157,7 @@ def _parse_row(
         json.dumps([messages, expected, tools], ensure_ascii=False, allow_nan=False).encode()
     except ValueError:
         raise ValueError("has half of a surrogate pair or a NaN, which cannot be sent.") from None
-    return ChatExample(line, messages, expected, tools or None, tuple(used))
+    return ChatExample(line, messages, expected, tools or None, tuple(used), unlearned)
 
 
 def _parse_reply(answer: Any) -> list[Message]:

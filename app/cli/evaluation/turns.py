@@ -41,7 +41,7 @@ def is_image(part: Message) -> bool:
 
 
 def parse_chat(turns: list[Any]) -> list[Message]:
-    """Return the turns as the messages of a request, or raise a ValueError that names the bad one."""
+    """Return the turns as messages, with any `weight`, or raise a ValueError that names the bad one."""
     if not turns:
         raise ValueError("has no messages.")
     messages: list[Message] = []
@@ -102,7 +102,7 @@ def _arguments(function: dict[str, Any]) -> Any:
 def _parse_turn(turn: Message, role: str) -> Message:
     given = {key: value for key, value in turn.items() if value is not None}  # `datasets` fills in nulls
     content, calls = given.get("content", given.get("value")), given.get("tool_calls")
-    message = {key: given[key] for key in given if key not in ("from", "value", "weight", "tool_calls")}
+    message = {key: given[key] for key in given if key not in ("from", "value", "tool_calls")}
     if role == _CALL:
         if isinstance(content, str) and (reasoning := _REASONING.match(content)):
             message["reasoning_content"], content = reasoning[1].strip(), content[reasoning.end() :]

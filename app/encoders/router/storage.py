@@ -1,8 +1,6 @@
 """Reads and writes the folder of a trained router."""
 
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import safetensors.torch
@@ -12,6 +10,7 @@ from app.encoders.router.heads import TrainedHead
 from app.encoders.router.inputs import RouterInputSpec
 from app.errors import LoadError
 from app.sources.encoder_adapters import ROUTER_ENCODER, ROUTER_HEAD, ROUTER_MANIFEST, is_only_adapter
+from app.sources.output_folder import OutputFolder
 
 FORMAT = 2  # format 1 is the same, but never has a distance score
 LORA_FORMAT = 3  # the same again, with a LoRA in place of the encoder's weights
@@ -74,32 +73,10 @@ def write_head(folder: Path, head: TrainedHead, min_confidence: float, source: s
     (folder / HEAD).write_bytes(safetensors.torch.save(head.state_dict()))
 
 
-@contextmanager
-def staging_folder(out: Path) -> Iterator[Path]:
+def staging_folder(out: Path) -> AbstractContextManager[Path]:
     """Yield an empty folder, which replaces `out` if the block succeeds. A failure leaves `out` alone."""
-    out = out.expanduser().resolve()
-    try:
-        _check_no_other_files(out)
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}-") as scratch:
-            staging = Path(scratch, "new")
-            staging.mkdir()
-            yield staging
-            _check_no_other_files(out)  # again, as training takes a while
-            _replace_folder(staging, out, backup=Path(scratch, "old"))
-    except OSError as error:
-        raise LoadError(f"The router cannot be written to {out}: {error.strerror or error}.") from error
-
-
-def _check_no_other_files(out: Path) -> None:
-    names = {entry.name for entry in out.iterdir()} if out.exists() else set()
-    if names and _has_manifest(out):
-        names -= {MANIFEST, HEAD, ENCODER, REPORT, PLOT, MISTAKES, TEST_MISTAKES}
-    if names:
-        raise LoadError(
-            f"{out} holds '{min(names)}', which is no part of a trained router and would be lost. "
-            "Move it, or choose another folder."
-        )
+    names = MANIFEST, HEAD, ENCODER, REPORT, PLOT, MISTAKES, TEST_MISTAKES
+    return OutputFolder(out.expanduser().resolve(), "router", names, _has_manifest).replacing()
 
 
 def _has_manifest(folder: Path) -> bool:
@@ -109,13 +86,3 @@ def _has_manifest(folder: Path) -> bool:
     except (OSError, ValueError):
         return False
     return True
-
-
-def _replace_folder(staging: Path, out: Path, backup: Path) -> None:
-    try:
-        if out.exists():
-            out.rename(backup)
-        staging.rename(out)
-    finally:
-        if backup.exists() and not out.exists():
-            backup.rename(out)
