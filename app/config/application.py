@@ -95,6 +95,7 @@ class Config(Section):
     max_upload_mib: PositiveFloat = 4096  # of one pushed version or one file
     max_files_mib: PositiveFloat = 4096  # of all the files of one key
     share_prefix_cache: bool = False  # among team keys
+    default_tokenizer: TargetName | None = None  # for the tokenizer's routes, if a request names no model
     cors_origins: list[Annotated[str, AfterValidator(_check_origin)]] = []
     allowed_hosts: list[Annotated[str, AfterValidator(host_name)]] = []  # empty: see `SiteMiddleware`
     strict_requests: bool = False

@@ -159,6 +159,8 @@ class GeneratorConfig(AdapterHostConfig, BackendConfig):
     kv_cache_dtype: Literal["auto", "float16", "int8"] = "auto"
     expert_cache_gb: PositiveFloat | None = None  # None: all experts are in memory
     max_batch_tokens: PositiveInt | None = None
+    max_running_choices: PositiveInt = 8  # of one request, so that it cannot fill the batch
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
     power_percent: PowerPercent = 100  # the share of time that the engine may compute
     disk_cache: DiskCacheConfig | None = None
     runtime: Literal["auto", "torch", "triton"] = "auto"
