@@ -45,6 +45,13 @@ class Keys(AdminService):
         await self._gateway.records.save()
         return await self._registry.storage.usage.query(str(since), str(until), key, model)
 
+    async def recent_requests(self, name: str | None, limit: int) -> list[Reply]:
+        """Return the records of the last requests. A caller other than the admin gets only its own."""
+        await self._gateway.records.save()
+        return await self._registry.storage.requests.newest(
+            current_request().caller.visible_owner, name, limit
+        )
+
 
 def _describe(key: TeamKey) -> Reply:
     return {name: value for name, value in asdict(key).items() if name != "digest"} | {"etag": key_etag(key)}

@@ -18,11 +18,12 @@ from app.config.spec import Body
 from app.deployments import serve_api
 from app.deployments.backend import RayBackend
 from app.deployments.binding import DRAIN_S
-from app.deployments.logs import filter_serve_log
+from app.deployments.logs import filter_serve_log, wants_traces, write_to_file
 from app.deployments.ray_patches import confine_to_loopback, limit_http_servers
 from app.deployments.registry_client import POLL_TIMEOUT_S, RegistryConnection, poll_registry
 from app.deployments.streaming import Inbox
 from app.errors import ModelUnavailable, RoundhouseError
+from app.gateway import request_log
 from app.gateway.gateway import Gateway
 from app.http.application import create_app
 from app.http.batches.runner import BatchRunner
@@ -63,6 +64,15 @@ class Ingress:
         self._backends: dict[str, RayBackend] = {}
         self._gateway = Gateway(self._view, self._backends, self)
         self._update_backends()
+        write_to_file(
+            request_log.logger, f"requests_{serve.get_replica_context().replica_id.unique_id}.jsonl"
+        )
+        self._spans = None
+        if wants_traces(os.environ):
+            from app.gateway.tracing import SpanWriter  # without tracing, it is never imported
+
+            self._spans = SpanWriter()
+            self._gateway.request_log.tracer = self._spans.write
         self._refresh_lock = asyncio.Lock()  # or an older snapshot could arrive after a newer one
         self._refreshed_at = 0.0
         self._look_ups: dict[str, asyncio.Task[None]] = {}
@@ -84,7 +94,7 @@ class Ingress:
         return self._app
 
     async def __del__(self) -> None:
-        """Finish gRPC's calls and save the last usage figures. Serve awaits this once it has drained HTTP."""
+        """Finish gRPC's calls and save the last records. Serve awaits this once it has drained HTTP."""
         with suppress(AttributeError, RoundhouseError, TimeoutError):  # the constructor may have failed
             if self._grpc:
                 await self._grpc.stop(DRAIN_S)
@@ -94,6 +104,8 @@ class Ingress:
                     for task in self._tasks:
                         task.cancel()
                 await self._controller.sign_off(self._id)
+                if self._spans:
+                    await asyncio.to_thread(self._spans.close)
 
     async def refresh(self) -> None:
         wanted_at = time.monotonic()

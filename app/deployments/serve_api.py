@@ -13,6 +13,7 @@ from ray.serve._private.build_app import build_app
 from ray.serve._private.client import ServeControllerClient
 from ray.serve._private.constants import SERVE_NAMESPACE
 from ray.serve._private.deploy_utils import deploy_args_to_deployment_info, get_deploy_args
+from ray.serve._private.logging_utils import get_serve_logs_dir
 from ray.serve.config import HTTPOptions
 from ray.serve.context import _get_global_client
 from ray.serve.schema import DeploymentSchema, ServeApplicationSchema, ServeDeploySchema
@@ -137,6 +138,11 @@ def http_options() -> HTTPOptions:
 def replica_actor(name: str) -> Any:
     """Return the handle of a replica's actor. This asks the head node, and so can block."""
     return ray.get_actor(name, SERVE_NAMESPACE)
+
+
+def logs_folder() -> str:
+    """Return the folder of Serve's logs on this node."""
+    return str(get_serve_logs_dir())
 
 
 def sockets_folder() -> str:

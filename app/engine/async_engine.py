@@ -1,9 +1,11 @@
 """The engine's asynchronous front end: it takes requests on an event loop and streams their outputs."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import cast
@@ -101,12 +103,18 @@ class AsyncEngine:
 
         Closing or cancelling the generator aborts the request and frees its KV blocks.
         """
+        phases = [("adapter_load", time.monotonic())] if request.target.adapter else []
         async with self._use_model(request.target) as model:
+            phases.append(("tokenize", time.monotonic()))
             prompts = await self._process_inputs(model, request)
+            phases.append(("queue", time.monotonic()))
             parent = ParentRequest(self._core, self._outputs, model, request, prompts)
             try:
                 # The first choice starts alone, so that the others hit the prefix cache.
                 parent.submit(max_running=1)
+                started = cast(Started, await parent.next_output())
+                phases.append(("prefill", parent.scheduled_at))
+                yield replace(started, timeline=tuple((phase, time.monotonic() - at) for phase, at in phases))
                 while parent.running:
                     yield await parent.next_output()
             finally:

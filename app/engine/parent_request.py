@@ -1,6 +1,7 @@
 """A request's choices, and the way of their outputs from the engine's thread to the event loop."""
 
 import asyncio
+import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import replace
@@ -63,6 +64,7 @@ class ParentRequest:
         self._events = asyncio.Queue[OutputEvent]()
         self._outputs, self._loop = outputs, asyncio.get_running_loop()
         self._started = False
+        self.scheduled_at = 0.0  # when its first choice joined the batch
         self._cached_tokens: dict[int, int] = {}  # by choice, until its first delta reports them
         self._prompt_outputs: dict[int, PromptOutputs] = {}  # by the prompt's index
         self._prefilling: set[int] = set()  # the choices that a prompt's others wait for
@@ -117,6 +119,7 @@ class ParentRequest:
                 self._cached_tokens[event.choice] = event.cached_tokens
 
     def _send(self, event: OutputEvent) -> None:
+        self.scheduled_at = self.scheduled_at or time.monotonic()
         self._outputs.add(self._loop, self._events, event)
         # Under overload, requests start just before their queue timeout. Unless the ingress hears of the
         # start before the step, the timeout would cancel the request and waste its prefill.

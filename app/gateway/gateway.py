@@ -1,6 +1,5 @@
 """The gateway, which every protocol calls. A request's stages are: resolve, route, admit, call and meter."""
 
-import hashlib
 import math
 import time
 from collections import Counter, defaultdict
@@ -8,30 +7,25 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, M
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import cast
 
-from app.config import Config, GeneratorConfig, ModelConfig, RouterConfig, Routing, unversioned
-from app.errors import InvalidRequest, LoadError, ModelNotFound, ModelUnavailable, RoundhouseError, is_outage
+from app.config import Config, GeneratorConfig, ModelConfig, unversioned
+from app.errors import InvalidRequest, ModelNotFound, ModelUnavailable, RoundhouseError, is_outage
 from app.gateway.backend import Backend, OnStart
-from app.gateway.cache import SingleFlightCache
 from app.gateway.images import fetch_images
 from app.gateway.metering import RequestMeter, usage_of
 from app.gateway.queue import RequestQueue, Ticket
 from app.gateway.records import RecordBuffer
+from app.gateway.request_log import RequestLog
+from app.gateway.resolver import Resolver
 from app.gateway.retry import RetryPolicy, Suspects, generate_with_retry
 from app.gateway.routing import (
     Candidate,
     RouteDecision,
-    common_decision,
-    decide,
-    for_images,
-    turn_and_history,
 )
 from app.gateway.teams import TeamPolicy
 from app.messages import (
     ChatPrompt,
-    Classification,
-    ClassifyRequest,
     Delta,
     GenerateRequest,
     ModelInfo,
@@ -47,14 +41,11 @@ from app.metrics import Meter
 from app.registry.batches.records import BatchJob
 from app.registry.catalog import TeamKey
 from app.registry.context import current_request
+from app.registry.request_record import RequestRecord
 from app.registry.state import IngressReport, RegistryClient, RegistrySnapshot, RequestCounts
 from app.registry.storage import StorageClient
-from app.registry.usage import Usage
 from app.registry.view import RegistryView
 
-RequestT = TypeVar("RequestT", bound=UnaryRequest[Any])
-
-_CACHED_CLASSIFICATIONS = 4096
 _MAX_CHARACTERS_PER_TOKEN = 64  # on average, which is far beyond any language
 
 
@@ -96,7 +87,11 @@ class Gateway:
         self._backends = backends
         self._suspects = defaultdict[str, Suspects](Suspects)
         self._streams = Counter[str | None]()  # the open ones, by the deployment that they began on
-        self._classifications = SingleFlightCache[Classification](_CACHED_CLASSIFICATIONS)
+        self._resolver = resolver = Resolver(
+            view, registry, self._teams, self.meter, self.records, self._call
+        )
+        self.resolve, self.route, self.classify = resolver.resolve, resolver.route, resolver.classify
+        self.request_log = RequestLog(self.records)
 
     @property
     def config(self) -> Config:
@@ -189,7 +184,7 @@ class Gateway:
         caller, request = context.caller, self._teams.isolate(context, chosen.request)
         retry = self._retry_policy(request.target)
         queue, ticket = self.queues[retry.owner], self._ticket(name, request.priority)
-        with RequestMeter(self.meter, request.target) as meter:
+        with RequestMeter(self.meter, request, context.record, retry) as meter:
             self._check_sizes(name, request.prompts)
             if isinstance(request.prompt, ChatPrompt) and request.prompt.images:
                 request = replace(request, prompt=await self._with_image_files(name, request.prompt))
@@ -218,12 +213,12 @@ class Gateway:
     async def call(self, request: UnaryRequest[Result]) -> Result:
         """Answer a request that has a single result, and charge it to the caller."""
         is_first = await self._teams.admit(context := current_request())
-        result = await self._call(await self._to_classifier(request))
+        result = await self._call(await self._resolver.to_classifier(request), context.record)
         if usage := usage_of(result):
             self._teams.charge(context.caller, request.target.model, replace(usage, requests=int(is_first)))
         return result
 
-    async def _call(self, request: UnaryRequest[Result]) -> Result:
+    async def _call(self, request: UnaryRequest[Result], record: RequestRecord) -> Result:
         """Admit, call and meter a request that has a single result. A retry is admitted again."""
         name, retry = request.target.model, self._retry_policy(request.target)
 
@@ -232,90 +227,18 @@ class Gateway:
                 self._admit(name, self._ticket(name), (request.kind, *request.other_kinds)) as on_start,
                 retry.next_attempt(),
             ):
-                result = await retry.backend.call(replace(request, target=retry.next_target()), on_start)
+
+                def begin() -> None:
+                    on_start()
+                    record.enter("compute")
+
+                result = await retry.backend.call(replace(request, target=retry.next_target()), begin)
             yield result
 
-        with RequestMeter(self.meter, request.target) as meter:
+        with RequestMeter(self.meter, request, record, retry) as meter:
             [result] = [each async for each in retry.run(attempt)]
             meter.record_result(result)
             return result
-
-    async def resolve(self, target: Target, is_routed: bool = False) -> Target:
-        """Check that the caller may use a name and that it exists, and replace an alias by one of its models.
-
-        A key that may use a router or an alias may use whatever they choose.
-        """
-        if not is_routed:
-            current_request().caller.check_may_use(target.model)
-        if not self.view.is_servable(target.model):  # it may be newer than our view
-            await self.registry.look_up(target.model)
-        target = self.view.resolve_alias(target)
-        self.view.owner_of(target.model)  # raises ModelNotFound
-        return target
-
-    async def route(self, candidates: list[Candidate], dry_run: bool = False) -> Candidate:
-        """Pop candidates until one names a model. A router is replaced by the models of its chosen route.
-
-        The fallbacks stay in `candidates`. A dry run is not metered, and does not skip a model that is down.
-        """
-        while True:  # routers form no cycles
-            candidate = candidates.pop(0)
-            target = await self.resolve(candidate.request.target, is_routed=bool(candidate.decision))
-            await self._teams.admit(current_request())
-            request = replace(candidate.request, target=target)
-            candidate, name = replace(candidate, request=request), request.target.model
-            if candidate.has_fallback and not dry_run and self.view.is_down(name):
-                continue
-            if not (routing := self.view.routing(name)):
-                return candidate
-            decision = await self._ask_router(request, routing, dry_run)
-            if isinstance(request.prompt, ChatPrompt) and request.prompt.images:
-                decision = for_images(decision, routing, self._can_see)
-            candidates[:0] = candidate.expand(decision)
-            if not dry_run:
-                first_choice = candidates[0].request.target.model
-                self.meter.add("routes", router=name, label=decision.label or "", target=first_choice)
-
-    async def classify(self, request: ClassifyRequest) -> tuple[Classification, list[RouteDecision]]:
-        """A router's probabilities for some texts, and its decision for each, charged to the caller."""
-        await self._teams.admit(context := current_request())
-        classification, decisions = await self._classify(request, dry_run=False)
-        self._teams.charge(context.caller, request.target.model, Usage(1, classification.tokens))
-        return classification, decisions
-
-    async def _classify(
-        self, request: ClassifyRequest, dry_run: bool
-    ) -> tuple[Classification, list[RouteDecision]]:
-        """Classify and decide, and log the decisions if the router does. A single text's result is cached."""
-        context, name = current_request(), request.target.model
-        asked = await self._to_classifier(request)
-        fingerprint = self.view.fingerprint(asked.target.model)
-        # A live request must not wait for an offline request's result, as that may get no slot for long.
-        scope = self._teams.cache_scope(context.caller), context.is_offline
-        classification = await self._classifications.get(
-            key=hashlib.sha256(repr((fingerprint, scope, asked)).encode()).digest(),
-            compute=lambda: self._call(asked),
-            should_cache=lambda result: result.fingerprint == fingerprint and len(request.texts) == 1,
-        )
-        self.view.owner_of(name)  # raises ModelNotFound if it was removed meanwhile
-        routing, router = self.view.routing(name) or Routing(), self.config.routers.get(name)
-        if router and router.classifier and (unknown := routing.routes.keys() - set(classification.labels)):
-            raise LoadError(
-                f"'{name}' has a route for '{min(unknown)}', which is no label of '{router.classifier}'."
-            )
-        decisions = decide(routing, classification)
-        if router and router.decision_log and not dry_run:
-            log = partial(self.records.add_decision, context.caller, request)
-            decisions = list(map(log, request.texts, decisions))
-        return classification, decisions
-
-    async def _to_classifier(self, request: RequestT) -> RequestT:
-        """Address a request to a router's `classifier`, if its model is a router that has one."""
-        model = self.config.models.get(request.target.model)
-        if not (isinstance(model, RouterConfig) and model.classifier and request.kind != "generator"):
-            return request
-        target = await self.resolve(Target(model.classifier, request.target.fingerprint), is_routed=True)
-        return replace(request, target=target)
 
     async def tokenize(self, target: Target, prompt: Prompt) -> list[int]:
         """The token ids that `generate` would run for this prompt."""
@@ -334,46 +257,16 @@ class Gateway:
         async with self._admit(owner, ticket, kinds=(request.kind, *request.other_kinds)) as on_start:
             return await self._backends[owner].call(request, on_start)
 
-    async def _ask_router(self, request: GenerateRequest, routing: Routing, dry_run: bool) -> RouteDecision:
-        """Classify a request's prompts. Only `when_unavailable: default` lets them pass unclassified."""
-        name = request.target.model
-        if routing.default is None:
-            raise InvalidRequest(f"Router '{name}' only classifies: it has no routes.", "model")
-        turns, histories = zip(*map(turn_and_history, request.prompts), strict=True)
-        info = self.view.info(name)
-        history = "" if info and not info.uses_history else histories[0]  # for more cache hits
-        may_skip = self.config.routers[name].when_unavailable == "default"
-        try:
-            if not (may_skip and self.view.is_down(name)):
-                query = ClassifyRequest(Target(name), list(turns), True, history, request.router_features)
-                _, decisions = await self._classify(query, dry_run)
-                return common_decision(decisions)
-        except RoundhouseError as error:
-            if not (may_skip and is_outage(error)):
-                raise
-        return RouteDecision(None, 0, False, routing.default, skipped=(name,))
-
-    def _can_see(self, name: str) -> bool:
-        """Whether a name may take images. A remote model may, and so may one that has never been loaded."""
-        if weights := self.view.catalog.aliases.get(name):
-            return all(self._can_see(model) for model, weight in weights.items() if weight)
-        if routing := self.view.routing(name):
-            routes = filter(None, [*routing.routes.values(), routing.default])
-            return any(self._can_see(model) for route in routes for model in route.models)
-        if not self.view.is_servable(name):
-            return True
-        model = self.describe(name)
-        if isinstance(model.config, GeneratorConfig) and not model.config.images.max_per_request:
-            return False
-        return not model.info or model.info.takes_images is not False
-
     async def _with_image_files(self, name: str, chat: ChatPrompt) -> ChatPrompt:
         """Check and fetch the images of a chat for a local model. A remote one gets them as they came."""
         if not isinstance(config := self.describe(name).config, GeneratorConfig):
             return chat
-        if not self._can_see(name):
+        if not self._resolver.can_see(name):
             raise InvalidRequest(f"The request has an image, but model '{name}' takes text only.", "messages")
-        return await fetch_images(chat, config.images, self.config.max_request_mib)
+        (record := current_request().record).enter("fetch_images")
+        chat = await fetch_images(chat, config.images, self.config.max_request_mib)
+        record.enter("queue")
+        return chat
 
     def _ticket(self, name: str, priority: int = 0) -> Ticket:
         """The caller's claim on a slot for the model `name`."""

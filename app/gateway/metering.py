@@ -1,17 +1,20 @@
-"""The metrics and the usage of one request: its outcome, its tokens and its latency."""
+"""The metrics, the usage and the record of one call to a model: its outcome, tokens and latency."""
 
 import time
 from collections.abc import AsyncIterator, Callable
-from typing import Self
+from typing import Any, Self
 
 from app.errors import RemoteError, RoundhouseError, http_status, is_outage
-from app.messages import Delta, EncoderResult, Started, Target
+from app.gateway.retry import RetryPolicy
+from app.messages import ChatPrompt, Delta, EncoderResult, GenerateRequest, Started, UnaryRequest
 from app.metrics import Meter
 from app.registry.context import current_request
+from app.registry.request_record import RequestRecord
 from app.registry.usage import Usage
 
 REFUSED = "refused"  # an alias's outcome for a request that was itself at fault
 _REMOTE_REFUSALS = (400, 413, 422)  # a remote server's 401 or 404 is the fault of our config, not the client
+_OPERATIONS = {"embedder": "embeddings", "reranker": "rerank", "router": "classify", "generator": "tokenize"}
 
 
 def usage_of(result: object) -> Usage | None:
@@ -22,8 +25,17 @@ def usage_of(result: object) -> Usage | None:
 class RequestMeter:
     """A context manager that records one request. Its outcome is `cancelled` unless it succeeds or fails."""
 
-    def __init__(self, meter: Meter, target: Target) -> None:
-        self._meter, self._name, self._alias = meter, target.model, target.alias
+    def __init__(
+        self,
+        meter: Meter,
+        request: GenerateRequest | UnaryRequest[Any],
+        record: RequestRecord,
+        retry: RetryPolicy,
+    ) -> None:
+        self._meter, self._name, self._alias = meter, request.target.model, request.target.alias
+        self._record, self._retry = record, retry
+        record.operation, record.model = _operation_of(request), self._name
+        record.pass_through(self._name)
         self._arrival, self._outcome = time.monotonic(), "cancelled"
         self._error: Exception | None = None
         self._charge: Callable[[Usage], None] | None = None
@@ -33,12 +45,17 @@ class RequestMeter:
         self._uncounted_deltas = 0  # of a remote model, which gives its counts only at the end
 
     def __enter__(self) -> Self:
+        self._record.enter("queue")
         return self
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         failure = error if isinstance(error, Exception) else self._error
-        outcome = _outcome_of(failure) if failure else self._outcome
+        outcome = outcome_of(failure) if failure else self._outcome
         self._meter.add("requests", model=self._name, outcome=outcome)
+        record = self._record
+        record.outcome, record.version, record.retries = outcome, self._retry.version, self._retry.attempt
+        if self._outcome != "ok":
+            record.enter("reply")
         if self._alias:
             outcome = REFUSED if _is_clients_fault(failure) else outcome
             self._meter.add("alias_requests", alias=self._alias, target=self._name, outcome=outcome)
@@ -50,17 +67,23 @@ class RequestMeter:
     def record_result(self, result: object) -> None:
         """Record the success of a request that has a single result."""
         self._record_success()
+        if isinstance(result, EncoderResult):
+            self._record.fingerprint = result.fingerprint
         if usage := usage_of(result):
+            self._record.usage += usage
             self._add("prompt_tokens", usage.prompt_tokens)
 
     def record_start(self, started: Started, charge: Callable[[Usage], None]) -> None:
         """Record that a generation has a slot. From here on, `charge` gets its usage as it arises."""
-        self._charge = charge
+        self._charge, self._record.fingerprint = charge, started.fingerprint or None
+        for phase, seconds_ago in started.timeline:
+            self._record.enter(phase, seconds_ago)
         self._is_remote = self._awaits_remote = not started.fingerprint
         if not self._is_remote:
             self._count(Usage(1, started.prompt_tokens, started.cached_tokens))
 
     def record_first_token(self, first: Delta) -> None:
+        self._record.enter("decode")
         self._observe("time_to_first_token_seconds", time.monotonic() - self._arrival)
         if self._awaits_remote:
             self._awaits_remote = False
@@ -86,12 +109,15 @@ class RequestMeter:
             self._observe("time_per_token_seconds", (time.monotonic() - began) / later_tokens)
 
     def _record_success(self) -> None:
+        self._record.enter("reply")
         self._outcome, seconds = "ok", time.monotonic() - self._arrival
         self._observe("request_seconds", seconds)
         if self._alias and self._is_live:
             self._meter.observe("alias_request_seconds", seconds, alias=self._alias, target=self._name)
 
     def _count_tokens(self, delta: Delta) -> int:
+        if delta.finish_reason:
+            self._record.finish_reasons.append(delta.finish_reason)
         if totals := delta.totals:
             usage, self._uncounted_deltas = Usage(0, totals.prompt, totals.cached, totals.generated), 0
         else:
@@ -103,6 +129,7 @@ class RequestMeter:
     def _count(self, usage: Usage) -> None:
         assert self._charge
         self._charge(usage)
+        self._record.usage += usage
         self._add("generated_tokens", usage.completion_tokens)
         self._add("cached_tokens", usage.cached_tokens)
         self._add("prompt_tokens", usage.prompt_tokens)
@@ -115,7 +142,13 @@ class RequestMeter:
             self._meter.observe(family, seconds, model=self._name)
 
 
-def _outcome_of(error: Exception) -> str:
+def _operation_of(request: GenerateRequest | UnaryRequest[Any]) -> str:
+    if isinstance(request, GenerateRequest):
+        return "chat" if isinstance(request.prompt, ChatPrompt) else "text_completion"
+    return _OPERATIONS[request.kind]
+
+
+def outcome_of(error: Exception) -> str:
     """The `outcome` label of a failure. A remote server's codes are unbounded, so they share one label."""
     if isinstance(error, RemoteError):
         return "remote_error"

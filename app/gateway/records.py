@@ -10,6 +10,7 @@ from app.gateway.routing import RouteDecision
 from app.messages import ClassifyRequest
 from app.registry.decisions import LoggedDecision
 from app.registry.keys import Caller
+from app.registry.request_record import MAX_RECENT, Summary
 from app.registry.state import RegistryClient
 from app.registry.usage import Usage, UsageKey
 from app.registry.view import RegistryView
@@ -27,6 +28,7 @@ class RecordBuffer:
         self._totals: dict[UsageKey, Usage] = {}
         self._unsaved: dict[UsageKey, Usage] = {}
         self._decisions = deque[LoggedDecision](maxlen=_MAX_UNSAVED_DECISIONS)
+        self._requests = deque[tuple[str, Summary]](maxlen=MAX_RECENT)
         self._saving = asyncio.Lock()
 
     @property
@@ -40,6 +42,9 @@ class RecordBuffer:
     def add_usage(self, caller: Caller, model: str, usage: Usage) -> None:
         key = time.strftime("%Y-%m-%d", time.gmtime()), caller.name, model, self._id
         self._totals[key] = self._unsaved[key] = self._totals.get(key, Usage()) + usage
+
+    def add_request(self, caller: Caller, summary: Summary) -> None:
+        self._requests.append((caller.id, summary))
 
     def add_decision(
         self, caller: Caller, request: ClassifyRequest, text: str, decision: RouteDecision
@@ -64,6 +69,9 @@ class RecordBuffer:
     async def save(self) -> None:
         """Send the records to the registry. If that fails, they are kept for the next time."""
         async with self._saving:
+            if requests := list(self._requests):
+                self._requests.clear()  # the log has them too, so they are sent only once
+                await self._registry.storage.requests.add(requests)
             if totals := self.unsaved_usage:
                 await self._registry.storage.usage.save(totals)
                 self._unsaved = {key: now for key, now in self._unsaved.items() if now != totals.get(key)}

@@ -60,6 +60,7 @@ class RetryPolicy:
         self.owner = view.owner_of(target.model)
         self.backend = backends[self.owner]
         self.attempt = 0
+        self.version: int | None = None  # that the latest attempt asked for, if the name was pushed to
         self._requested, self._view, self._registry, self._meter = target, view, registry, meter
         self.pinned: Target | None = None  # once a stream has started
         self._adapter: AdapterFiles | None = None  # of the latest attempt
@@ -88,6 +89,8 @@ class RetryPolicy:
         has_retries_left = bool(self._backoff_s)
         target = self.pinned or self._view.with_weights(self._requested, has_retries_left)
         self._adapter = target.adapter
+        if not self.pinned:
+            self.version = self._view.catalog.version_of(target.model)
         return target
 
     def with_system_prompt(self, request: GenerateRequest) -> GenerateRequest:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 import uuid
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -12,12 +11,12 @@ from google.protobuf.message import Message
 
 from app.errors import InvalidRequest, RequestTimeout, RoundhouseError
 from app.gateway.gateway import Gateway
+from app.gateway.metering import outcome_of
 from app.grpc.errors import grpc_status
 from app.grpc.reading import Context, MessageBudget, MessageReader
 from app.grpc.wire import parse
 from app.messages import Target
-from app.protocol.headers import CLIENT_TIMEOUT_S, begin_request, loggable_id, offered_keys
-from app.protocol.ignored import ignored_headers
+from app.protocol.headers import CLIENT_TIMEOUT_S, begin_request, context_headers, loggable_id, offered_keys
 from app.registry.keys import ApiKeys
 
 logger = logging.getLogger("ray.serve")
@@ -46,7 +45,7 @@ class Call:
 
     async def send_headers(self, target: Target, headers: dict[str, str]) -> None:
         """Send the reply's headers as metadata, with the model, the request's id and what was ignored."""
-        headers = {"X-Model": target.model} | headers | ignored_headers(self.request)
+        headers = {"X-Model": target.model} | headers | context_headers(self.request)
         pairs = [(key.lower(), value) for key, value in headers.items() if value]
         await self.context.send_initial_metadata((*pairs, ("x-request-id", self.request.id)))
 
@@ -84,7 +83,7 @@ class CallRunner:
         async def answer(call: Call) -> None:
             data: bytes | None = b""
             if needs_key:
-                caller = call.request.caller = self._keys.authenticate(offered_keys(call.metadata))
+                call.request.identify(caller := self._keys.authenticate(offered_keys(call.metadata)))
                 await self._gateway.count_request()
                 data = await self._reader.read(call.context, caller.id)
             if data is None:
@@ -106,7 +105,7 @@ class CallRunner:
 
     async def _run(self, name: str, answer: Callable[[Call], Awaitable[None]], context: Context) -> None:
         call = Call(context, self._gateway.config.strict_requests)
-        code, arrival = grpc.StatusCode.CANCELLED, time.monotonic()
+        code: grpc.StatusCode | None = None
         self._open.add(ended := asyncio.get_running_loop().create_future())
         try:
             await answer(call)
@@ -116,11 +115,11 @@ class CallRunner:
                 logger.exception("gRPC %s failed.", name)
                 error = RoundhouseError("The server failed. Its log has the cause.")
             code, details, call.trailers = grpc_status(error)
+            call.request.record.outcome = outcome_of(error)
             context.set_code(code)
             context.set_details(details)
         finally:
             self._open.remove(ended)
             ended.set_result(None)
-            milliseconds = 1000 * (time.monotonic() - arrival)
-            logger.info("%s -- gRPC %s %s %.1fms", call.request.id, name, code.name, milliseconds)
+            self._gateway.request_log.finish(call.request, f"gRPC {name}", code.name if code else None)
         context.set_trailing_metadata(tuple(call.trailers.items()))

@@ -1,27 +1,26 @@
-"""Logs a line for each HTTP request."""
+"""Begins each HTTP request's context, and logs its record when it ends."""
 
-import logging
-import time
 from urllib.parse import quote
 
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from app.http.guard import BATCH_CALLER
-
-logger = logging.getLogger("ray.serve")
+from app.protocol.headers import begin_request
 
 
 class AccessLogMiddleware:
-    """Logs a request's method, path, status and duration. Serve's own line has `/` for an unknown path."""
+    """The outermost middleware, so that it also sees the requests that another one refuses."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or BATCH_CALLER in scope:
+        if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        start, status = time.monotonic(), "CANCELLED"
+        gateway, status = scope["app"].state.gateway, None
+        # Serve adds `X-Request-Id` if the client did not, and repeats it in the reply.
+        context = begin_request(Headers(scope=scope), gateway.config.strict_requests)
 
         async def send_and_note(message: Message) -> None:
             nonlocal status
@@ -31,6 +30,5 @@ class AccessLogMiddleware:
         try:
             await self._app(scope, receive, send_and_note)
         finally:
-            path, milliseconds = quote(scope["path"][:200], safe="/@:"), (time.monotonic() - start) * 1000
-            extra = {"serve_access_log": True}  # which Serve's `enable_access_log` applies to
-            logger.info("%s %s %s %.1fms", scope["method"], path, status, milliseconds, extra=extra)
+            endpoint = f"{scope['method']} {quote(scope['path'][:200], safe='/@:')}"
+            gateway.request_log.finish(context, endpoint, status)

@@ -58,6 +58,7 @@ _ROUTES = (
 )
 _EXPOSED_HEADERS = (
     "Retry-After",
+    "Server-Timing",
     "X-Decision-Id",
     "X-Ignored",
     "X-Model-Fingerprint",
@@ -108,9 +109,7 @@ def create_app(
         app.add_exception_handler(error, error_response)
     config = gateway.config
     app.add_middleware(FairShareMiddleware)
-    app.add_middleware(
-        GuardMiddleware, keys=app.state.keys, max_mib=config.max_request_mib, strict=config.strict_requests
-    )
+    app.add_middleware(GuardMiddleware, keys=app.state.keys, max_mib=config.max_request_mib)
     app.add_middleware(ConsoleMiddleware)
     app.add_middleware(SiteMiddleware, config=config, keys=app.state.keys)
     return app

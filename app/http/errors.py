@@ -7,10 +7,11 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
-from app.errors import InvalidApiKey, InvalidRequest, Overloaded, RoundhouseError, http_status
+from app.errors import InvalidApiKey, InvalidRequest, Overloaded, RemoteError, RoundhouseError, http_status
 from app.http.replies import Json
 from app.protocol.headers import retry_after
 from app.protocol.validation import invalid_body, message_of
+from app.registry.context import current_request
 
 _TEI_ROUTES = ("/", "/embed", "/embed_sparse", "/info", "/invocations", "/predict", "/rerank", "/similarity")
 _COHERE_ROUTES = ("/v1/embed", "/v1/rerank", "/v2/embed", "/v2/rerank")
@@ -52,6 +53,8 @@ def route_path(scope: Scope) -> str:
 
 async def error_response(request: Request, error: Exception) -> Json:
     status, details = describe(error)
+    record = current_request().record
+    record.outcome = "remote_error" if isinstance(error, RemoteError) else details["code"]
     headers = error.headers if isinstance(error, HTTPException) else _HEADERS.get(status)
     if isinstance(error, RoundhouseError) and (seconds := retry_after(error)):
         headers = {"Retry-After": seconds}

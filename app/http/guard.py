@@ -13,8 +13,7 @@ from app.http.admin.unknown_input import refuse_unknown_input
 from app.http.bodies import BodyReader
 from app.http.errors import error_response, route_path
 from app.http.uploads import is_upload
-from app.protocol.headers import CLIENT_TIMEOUT_S, begin_request, offered_keys
-from app.protocol.ignored import ignored_headers
+from app.protocol.headers import CLIENT_TIMEOUT_S, context_headers, offered_keys
 from app.registry.context import current_request
 from app.registry.keys import ApiKeys
 
@@ -23,32 +22,29 @@ BATCH_CALLER = "roundhouse.batch_caller"  # in the ASGI scope of a batch's line,
 
 
 class GuardMiddleware:
-    """Checks a request's key and size, cancels it when its client disconnects, and adds `X-Ignored`.
+    """Checks a request's key and size, cancels it when its client disconnects, and adds common headers.
 
     It is plain ASGI, because Starlette's BaseHTTPMiddleware hides disconnects.
     """
 
-    def __init__(self, app: ASGIApp, keys: ApiKeys, max_mib: float, strict: bool = False) -> None:
+    def __init__(self, app: ASGIApp, keys: ApiKeys, max_mib: float) -> None:
         self._app = app
         self._keys = keys
         self._bodies = BodyReader(max_mib)
-        self._strict = strict
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        request = Request(scope, receive)
-        # Serve adds `X-Request-Id` if the client did not, and repeats it in the reply.
-        context = begin_request(request.headers, self._strict)
+        request, context = Request(scope, receive), current_request()
         if route_path(scope) in OPEN_ROUTES:  # they answer at once, and read no body
             await self._app(scope, receive, send)
             return
         async with AsyncExitStack() as stack:
             try:
                 context.is_offline = BATCH_CALLER in scope
-                context.caller = scope.get(BATCH_CALLER) or self._keys.authenticate(
-                    offered_keys(request.headers)
+                context.identify(
+                    scope.get(BATCH_CALLER) or self._keys.authenticate(offered_keys(request.headers))
                 )
                 if is_upload(scope):  # its route reads the body, within limits of its own
                     await self._app(scope, receive, send)
@@ -67,7 +63,7 @@ class GuardMiddleware:
 
         async def send_with_timeout(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update(ignored_headers(current_request()))
+                MutableHeaders(scope=message).update(context_headers(current_request()))
             timer = asyncio.get_running_loop().call_later(CLIENT_TIMEOUT_S, handler.cancel)
             try:
                 await send(message)

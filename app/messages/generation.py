@@ -176,6 +176,8 @@ class Started:
     steering: str = ""  # the reply's `X-Steering` header: the directions, their hashes and their scales
     truncated: int = 0  # how many of its prompts were cut
     deployment: str | None = None  # the ingress fills this in
+    # The phases that it has entered in the replica, each with how many seconds ago.
+    timeline: tuple[tuple[str, float], ...] = field(default=(("prefill", 0),), compare=False)
 
 
 @dataclass(frozen=True)

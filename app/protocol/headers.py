@@ -7,6 +7,7 @@ from app.errors import RateLimited, RemoteError, RoundhouseError, http_status
 from app.gateway.gateway import Generation
 from app.gateway.routing import RouteDecision
 from app.messages import EncoderResult
+from app.protocol.ignored import ignored_headers
 from app.registry.context import RequestContext
 
 CLIENT_TIMEOUT_S = 60.0  # for a client that neither sends nor reads
@@ -16,9 +17,9 @@ _SESSION_HEADERS = ("x-session-id", "session-id", "session_id", "x-claude-code-s
 def begin_request(headers: Mapping[str, str], is_strict: bool) -> RequestContext:
     """Create the context of a request that has just come in, and make it the current one."""
     session = next(filter(None, map(headers.get, _SESSION_HEADERS)), None)
-    context = RequestContext(
-        loggable_id(headers.get("x-request-id", "")), session=session, is_strict=is_strict
-    )
+    trace = {name: value for name in ("traceparent", "tracestate") if (value := headers.get(name))}
+    request_id = loggable_id(headers.get("x-request-id", ""))
+    context = RequestContext(request_id, session=session, is_strict=is_strict, trace_headers=trace)
     context.activate()
     return context
 
@@ -26,6 +27,13 @@ def begin_request(headers: Mapping[str, str], is_strict: bool) -> RequestContext
 def loggable_id(request_id: str) -> str:
     """Return a client's id for its request as one short word."""
     return quote(request_id[:128], safe=":")
+
+
+def context_headers(context: RequestContext) -> dict[str, str]:
+    """Return the headers that name a request's ignored inputs, and give the phases that it has finished."""
+    phases = context.record.milliseconds().items()
+    timing = ", ".join(f"{phase};dur={milliseconds}" for phase, milliseconds in phases)
+    return ignored_headers(context) | ({"server-timing": timing} if timing else {})
 
 
 def offered_keys(headers: Mapping[str, str]) -> list[bytes]:

@@ -115,6 +115,12 @@ class Catalog:
             return self.adapters.get(name)
         return self.adapter_versions.get(target)
 
+    def version_of(self, target: str) -> int | None:
+        """The number of the version that a name stands for, or None if nothing was pushed to it."""
+        if (history := self.histories.get(name := unversioned(target))) is None:
+            return None
+        return history.current if target == name else int(target.rpartition("@")[2])
+
     def base_of(self, name: str) -> str | None:
         """The base model of the adapter `name`, even if none of its versions is current."""
         known = self.adapters.get(name) or self.histories.get(name)

@@ -4,6 +4,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from app.registry.keys import Caller
+from app.registry.request_record import RequestRecord
 
 
 @dataclass
@@ -12,11 +13,17 @@ class RequestContext:
 
     id: str = ""  # it goes on to the replica, for its log
     caller: Caller = field(default_factory=Caller)
+    is_authenticated: bool = False  # whether `caller` is known yet
     session: str | None = None  # its user or conversation. An alias gives a session's requests one target
     is_offline: bool = False  # whether it belongs to a job of the Batch API, so that nobody is waiting for it
     is_strict: bool = False  # whether an input that would be ignored is refused instead
     ignored: dict[str, None] = field(default_factory=dict)  # the names of the inputs that were ignored
     is_counted: bool = False  # towards its key's rate. A request that calls several models counts once
+    trace_headers: dict[str, str] = field(default_factory=dict)  # the caller's W3C trace context
+    record: RequestRecord = field(default_factory=RequestRecord)
+
+    def identify(self, caller: Caller) -> None:
+        self.caller, self.is_authenticated = caller, True
 
     def activate(self) -> None:
         """Make this the current request of the running task, and of the tasks that it starts."""

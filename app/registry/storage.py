@@ -16,6 +16,7 @@ from app.registry.batches.store import BatchStore
 from app.registry.database import Database
 from app.registry.decisions import DecisionStore
 from app.registry.files import FileStore
+from app.registry.request_record import RecentRequests
 from app.registry.responses import ResponseStore
 from app.registry.rpc import Client, Send, remote
 from app.registry.selections import SelectionStore
@@ -45,6 +46,7 @@ class Storage:
         self.batches = BatchStore(database, self.files, config.max_request_mib)
         self.usage, self.decisions = UsageStore(database), DecisionStore(database)
         self.selections, self.responses = SelectionStore(database), ResponseStore(config.response_store)
+        self.requests = RecentRequests()
         self._threads = ThreadPoolExecutor(32)
         self._missing_files: list[str] = []
         self._swept_at = -math.inf
@@ -124,6 +126,11 @@ class DecisionClient(Client):
     clear = remote(DecisionStore.clear)
 
 
+class RecentRequestClient(Client):
+    add = remote(RecentRequests.add)
+    newest = remote(RecentRequests.newest)
+
+
 class SelectionClient(Client):
     get = remote(SelectionStore.get)
     add = remote(SelectionStore.add)
@@ -147,5 +154,6 @@ class StorageClient:
         self.batches = BatchClient(partial(call, "batches"))
         self.usage = UsageClient(partial(call, "usage"))
         self.decisions = DecisionClient(partial(call, "decisions"))
+        self.requests = RecentRequestClient(partial(call, "requests"))
         self.selections = SelectionClient(partial(call, "selections"))
         self.responses = ResponseClient(partial(call, "responses"))

@@ -39,8 +39,8 @@ def listeners(server):
 
 def test_both_replicas_answer_on_the_http_host_with_the_latest_selection(live, client):
     def replicas_that_answered():
-        logs = live.folder.glob("ray/session_latest/logs/serve/replica_*_ingress_*.log")
-        return sum("gRPC Predict OK" in log.read_text() for log in logs)
+        logs = live.folder.glob("ray/session_latest/logs/serve/requests_*.jsonl")
+        return sum('"gRPC Predict", "status": "OK"' in log.read_text() for log in logs)
 
     assert {host.removeprefix("::ffff:") for host in listeners(live)} == {"127.0.0.1"}
     for name in ["chat", "a"] * 12:

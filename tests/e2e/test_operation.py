@@ -1,4 +1,5 @@
 import ipaddress
+import json
 from contextlib import suppress
 
 import httpx
@@ -72,7 +73,7 @@ def test_the_key_and_the_size_limit_hold(server):
 def test_one_id_follows_a_request_and_neither_its_text_nor_the_key_is_logged(server):
     def logs(pattern="*"):
         return "".join(
-            path.read_text() for path in server.folder.glob(f"ray/session_latest/logs/serve/{pattern}.log")
+            path.read_text() for path in server.folder.glob(f"ray/session_latest/logs/serve/{pattern}")
         )
 
     for name, route, field in [("tiny", "/v1/completions", "prompt"), ("embed", "/v1/embeddings", "input")]:
@@ -82,10 +83,13 @@ def test_one_id_follows_a_request_and_neither_its_text_nor_the_key_is_logged(ser
             == trace
         )
         server.http.post(route, json=body | {"stop": {"xyzzy": 1}})
-        for deployment in ("ingress", name):
-            eventually(lambda deployment=deployment, trace=trace: trace in logs(f"replica_*_{deployment}_*"))
+        for files in ("requests_*.jsonl", f"replica_*_{name}_*"):
+            eventually(lambda files=files, trace=trace: trace in logs(files))
     server.http.get("/no/such%0Aroute?xyzzy")
-    eventually(lambda: "GET /no/such%0Aroute 404" in logs("replica_*_ingress_*"))
+    eventually(lambda: '"GET /no/such%0Aroute", "status": 404' in logs("requests_*.jsonl"))
+    records = {record["id"]: record for record in map(json.loads, logs("requests_*.jsonl").splitlines())}
+    assert list(records["trace-tiny"]["ms"]) == ["receive", "queue", "tokenize", "prefill", "decode", "reply"]
+    assert list(records["trace-embed"]["ms"]) == ["receive", "queue", "compute", "reply"]
     assert not any(text in logs("replica_*") for text in ("GET / 404", "rejecting request"))
     assert not any(text in logs() + server.output for text in ("xyzzy", "Bearer secret"))
 

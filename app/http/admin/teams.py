@@ -15,6 +15,7 @@ from app.http.inputs import inject
 from app.http.replies import Json
 from app.protocol.objects import FailFastList, RequestBody
 from app.registry.changes import RevokeKey
+from app.registry.request_record import MAX_RECENT
 
 router = APIRouter(tags=["Teams"])
 _ADMIN_ONLY = [Depends(require_admin)]
@@ -66,3 +67,13 @@ async def usage(
     return Json(
         {"object": "list", "data": await keys.usage(since or date.min, until or date.max, key, model)}
     )
+
+
+@router.get("/v1/requests", dependencies=[Depends(refuse_unknown_input)])
+async def recent_requests(
+    keys: KeysDep,
+    name: Annotated[str | None, Query(description="A request's id, or a name on its route.")] = None,
+    limit: Annotated[int, Query(ge=1, le=MAX_RECENT)] = 100,
+) -> Json:
+    """List the records of the last requests to models, newest first. Only the admin sees others' keys."""
+    return Json({"object": "list", "data": await keys.recent_requests(name, limit)})
