@@ -11,6 +11,8 @@ from typing import Literal, NamedTuple, Self, TypeAlias
 import torch
 from torch import Tensor
 
+from app.quantization.grids import MAX_GRID_SCALE, grid_named
+
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 GROUP_SIZES = (128, 64, 32, 16)
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)  # FP4's levels
@@ -32,6 +34,13 @@ class WeightFormat(NamedTuple):
     # Each group was multiplied by a Hadamard matrix before it was rounded, and the kernels do the same to its
     # inputs. That spreads an outlier over its group, which can then share one scale.
     rotated: bool = False
+    # The name of a `Grid`, if each run of codes is one of its entries. A tensor then also has the field
+    # "indices", with each run's entry, and its groups' scales are odd and at most `MAX_GRID_SCALE`.
+    grid: str = ""
+
+    @classmethod
+    def on_grid(cls, name: str, group_size: int) -> Self:
+        return cls(4, group_size, block_size=256, codebook=grid_named(name).codebook, grid=name)
 
     @property
     def group_fields(self) -> dict[str, torch.dtype]:
@@ -115,6 +124,15 @@ class QuantizedTensor:
 
         fields = {name: values(each, shape[1] // form.group_size) for name, each in form.group_fields.items()}
         fields |= {name: values(each, blocks) for name, each in form.block_fields.items()}
+        if form.grid:
+            grid = grid_named(form.grid)
+
+            def integers(end: int, inputs: int) -> Tensor:
+                return torch.randint(end, (out_features, shape[1] // inputs), generator=generator)
+
+            fields["indices"] = integers(len(grid.entries), grid.run).short()
+            fields["scales"] = integers(MAX_GRID_SCALE, form.group_size).to(torch.int8) | 1
+            codes = grid.codes(fields["indices"], integers(256, 8) if grid.is_signed else None)
         return cls(form, codes, fields, in_features)
 
 

@@ -5,15 +5,17 @@ from collections.abc import Callable
 import gguf
 import numpy as np
 import torch
-from gguf.quants import IQ4_NL, Q4_K
+from gguf.quants import IQ2_XXS, IQ4_NL, Q4_K
 from numpy.typing import NDArray
 from torch import Tensor
 
 from app.quantization.formats import E2M1, Matrix, QuantizedTensor, WeightFormat, split_bits
+from app.quantization.grids import grid_named
 
 # Each function takes `[blocks, bytes]`, and returns the format, and each block's codes and fields.
 Decoded = tuple[WeightFormat, Tensor, dict[str, Tensor]]
 _IQ4_LEVELS = tuple(map(float, IQ4_NL.kvalues))
+_WITH_PARITY = torch.tensor(list(IQ2_XXS.ksigns), dtype=torch.uint8)  # seven signs determine the eighth
 
 
 def read_blocks(data: NDArray[np.uint8], type_name: str, out_features: int) -> Matrix:
@@ -106,6 +108,69 @@ def _mxfp4(blocks: Tensor) -> Decoded:
     return form, _spread(blocks[:, 1:], 4, 16), {"scales": scales}
 
 
+def _on_grid(name: str, indices: Tensor, signs: Tensor | None, halved: Tensor, unit: Tensor) -> Decoded:
+    """Finish an IQ1, IQ2 or IQ3 type. Each group's scale is `2 * halved + 1`."""
+    fields = {
+        "indices": indices.short(),
+        "scales": 2 * halved.to(torch.int8) + 1,
+        "block_scales": _half(unit),
+    }
+    form = WeightFormat.on_grid(name, 256 // halved.shape[1])
+    return form, grid_named(name).codes(indices, signs), fields
+
+
+def _bit_fields(packed: Tensor, dtype: torch.dtype, widths: list[int]) -> list[Tensor]:
+    """Read bytes as words, and return each word's fields of some widths, lowest first."""
+    words = packed.flatten().clone().view(dtype).view(len(packed), -1)
+    return [words >> sum(widths[:index]) & 2**width - 1 for index, width in enumerate(widths)]
+
+
+def _in_turn(fields: list[Tensor]) -> Tensor:
+    return torch.stack(fields, dim=2).flatten(1)
+
+
+def _xxs(name: str, unit: Tensor, indices: Tensor, words: Tensor) -> Decoded:
+    """Decode IQ2_XXS or IQ3_XXS, which have a word with each group's signs and scale."""
+    *signs, scales = _bit_fields(words, torch.int32, [7, 7, 7, 7, 4])
+    return _on_grid(name, indices, _WITH_PARITY[_in_turn(signs)], scales, unit)
+
+
+def _iq2_xxs(blocks: Tensor) -> Decoded:
+    indices, words = blocks[:, 2:].unflatten(1, (8, 2, 4)).unbind(2)
+    return _xxs("IQ2_XXS", blocks[:, :2], indices.flatten(1), words)
+
+
+def _iq2_xs(blocks: Tensor) -> Decoded:
+    unit, words, scales = blocks.split([2, 64, 8], dim=1)
+    indices, signs = _bit_fields(words, torch.int16, [9, 7])
+    return _on_grid("IQ2_XS", indices, _WITH_PARITY[signs.int()], _spread(scales, 4, 1), unit)
+
+
+def _iq2_s(blocks: Tensor) -> Decoded:
+    unit, low, signs, high, scales = blocks.split([2, 32, 32, 8, 8], dim=1)
+    return _on_grid("IQ2_S", low | _spread(high, 2, 1).short() << 8, signs, _spread(scales, 4, 1), unit)
+
+
+def _iq3_s(blocks: Tensor) -> Decoded:
+    unit, low, high, signs, scales = blocks.split([2, 64, 8, 32, 4], dim=1)
+    return _on_grid("IQ3_S", low | _spread(high, 1, 1).short() << 8, signs, _spread(scales, 4, 1), unit)
+
+
+def _iq1_s(blocks: Tensor) -> Decoded:
+    unit, low, words = blocks.split([2, 32, 16], dim=1)
+    *high, scales, is_lowered = _bit_fields(words, torch.int16, [3, 3, 3, 3, 3, 1])
+    return _on_grid(
+        "IQ1_S", low | _in_turn([each | is_lowered << 3 for each in high]) << 8, None, scales, unit
+    )
+
+
+def _iq1_m(blocks: Tensor) -> Decoded:
+    low, high, words = blocks.split([32, 16, 8], dim=1)
+    *scales, nibbles = _bit_fields(words, torch.int16, [3, 3, 3, 3, 4])
+    unit = (nibbles[:, ::2] | nibbles[:, 1::2] << 4).to(torch.uint8)
+    return _on_grid("IQ1_M", low | _spread(high, 4, 1).short() << 8, None, _in_turn(scales), unit)
+
+
 DECODERS: dict[str, Callable[[Tensor], Decoded]] = {
     "Q4_0": lambda blocks: _legacy(blocks, 4, has_offset=False),
     "Q4_1": lambda blocks: _legacy(blocks, 4, has_offset=True),
@@ -117,7 +182,16 @@ DECODERS: dict[str, Callable[[Tensor], Decoded]] = {
     "Q4_K": lambda blocks: _q4_or_q5_k(blocks, 4),
     "Q5_K": lambda blocks: _q4_or_q5_k(blocks, 5),
     "Q6_K": _q6_k,
+    "IQ1_S": _iq1_s,
+    "IQ1_M": _iq1_m,
+    "IQ2_XXS": _iq2_xxs,
+    "IQ2_XS": _iq2_xs,
+    "IQ2_S": _iq2_s,
+    "IQ3_XXS": lambda blocks: _xxs("IQ3_XXS", *blocks.split([2, 64, 32], dim=1)),
+    "IQ3_S": _iq3_s,
     "IQ4_NL": _iq4_nl,
     "IQ4_XS": _iq4_xs,
     "MXFP4": _mxfp4,
 }
+# Raise a type's version, which is otherwise 1, when its bytes come to give other numbers. These were float16.
+READER_VERSIONS = {name: 2 for name in DECODERS if name.startswith(("IQ1", "IQ2", "IQ3"))}

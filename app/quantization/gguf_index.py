@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import starmap
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 
 from app.quantization.formats import Matrix, QuantizedTensor, dense, fuse
-from app.quantization.gguf_blocks import DECODERS, read_blocks
+from app.quantization.gguf_blocks import DECODERS, READER_VERSIONS, read_blocks
 from app.sources.model_config import GGUF_INDEX
 
 
@@ -65,10 +66,19 @@ def read_index(folder: Path) -> dict[str, GgufTensor]:
     }
 
 
+def _tensors(folder: Path) -> Iterable[GgufTensor]:
+    return read_index(folder).values() if (folder / GGUF_INDEX).is_file() else ()
+
+
+def reader_versions(folder: Path) -> list[str]:
+    """Return the `READER_VERSIONS` of a checkpoint's types, which its fingerprints must include."""
+    types = {piece.type for tensor in _tensors(folder) for piece in tensor.pieces}
+    return sorted(f"{name} {READER_VERSIONS[name]}" for name in types & READER_VERSIONS.keys())
+
+
 def widening_notes(folder: Path) -> list[str]:
     """Return a note about any tensors that take more memory than they do in their file."""
-    tensors = read_index(folder).values() if (folder / GGUF_INDEX).is_file() else ()
-    counts = Counter(tensor.widened for tensor in tensors if tensor.widened)
+    counts = Counter(tensor.widened for tensor in _tensors(folder) if tensor.widened)
     return [
         f"{count} {name} tensors are held in float16, as the kernels lack that type."
         for name, count in counts.items()

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -9,10 +10,12 @@ from llvmlite import binding
 
 from app.kernels.cpu import CpuKernels
 from app.kernels.cpu.quantized import amx, dots, emitter, product
-from app.kernels.cpu.quantized.layout import PackedLayout
+from app.kernels.cpu.quantized.grid import layout_for
 from app.kernels.cpu.simd import HOST
 from app.kernels.interface import Span
 from app.quantization.formats import QuantizedTensor, StoredMatrix, dense
+from app.quantization.gguf_blocks import read_blocks
+from app.quantization.grids import MAX_GRID_SCALE, grid_named
 from tests.kernels.formats import FORMATS
 from tests.kernels.other_cpus import CPUS, emulate
 
@@ -53,9 +56,16 @@ def test_a_product_of_any_size_and_a_row_that_ignores_its_batch(name, fast):
 def test_the_largest_sums_do_not_overflow_and_nan_stays_in_its_row(name):
     form, kernels = FORMATS[name], CpuKernels(1, fast=True)
     weight = QuantizedTensor.random(form, 32, 256)
-    if not form.float_dtype:
+    if form.grid:
+        grid, indices = grid_named(form.grid), weight.fields["indices"]
+        magnitudes = torch.tensor(form.codebook).abs()[grid.entries.int()]
+        indices[:] = magnitudes.sum(1).topk(16).indices.repeat_interleave(2)[:, None]
+        signs = torch.tensor([0, 255] * 16)[:, None].expand(32, 32)
+        weight.codes[:] = grid.codes(indices, signs if grid.is_signed else None)
+        weight.fields["scales"][:] = MAX_GRID_SCALE
+    elif not form.float_dtype:
         weight.codes[:] = torch.tensor([0, 2**form.bits - 1] * 16)[:, None]
-    if form.block_size:
+    if form.block_size and not form.grid:
         weight.fields["scales"][:] = torch.tensor([-128, -128, 127, 127] * 8)[:, None]
     x = np.float32([[1], [-1], [0], [1]]) * np.ones(256, np.float32)
     x[3, 7] = np.nan
@@ -63,6 +73,23 @@ def test_the_largest_sums_do_not_overflow_and_nan_stays_in_its_row(name):
     assert error(y[:2], x[:2] @ weight.dequantize().numpy().T) < 1e-3
     assert not y[2].any()
     assert np.isnan(y[3]).all()
+
+
+@pytest.mark.parametrize("name", ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"])
+def test_a_type_on_a_grid_keeps_its_weights_in_about_the_size_of_its_file(name):
+    ggml_type, kernels = gguf.GGMLQuantizationType[name], CpuKernels(1, fast=True)
+    blocks = np.random.default_rng(0).integers(256, size=(128, gguf.GGML_QUANT_SIZES[ggml_type][1]))
+    blocks[:, -1 if name == "IQ1_M" else 1] &= 0xBF  # the top bit of the float scale's exponent
+    data = blocks.astype(np.uint8).reshape(64, -1)
+    packed, true = (
+        kernels.pack_weight(read_blocks(data.flatten(), name, 64)),
+        gguf.dequantize(data, ggml_type),
+    )
+
+    assert packed.parts[0].data.nbytes < 1.09 * data.nbytes
+    assert np.array_equal(kernels.embed(packed, range(64)), true)
+    assert error(linear(kernels, inputs(11, 512), packed), inputs(11, 512) @ true.T) < 0.02
+    assert kernels.warnings == []
 
 
 def test_every_fp8_value_is_widened_exactly():
@@ -108,13 +135,15 @@ def test_a_fast_product_that_is_wrong_gives_way_to_the_exact_one(monkeypatch):
         ("arm", "Q4_K", "sdot"),
         ("arm", "MXFP4", "sdot"),
         ("old arm", "Q5_0", "fmla"),
+        ("avx512-vnni", "IQ2_XS", "vpdpbusd"),
+        ("arm", "IQ2_XS", "sdot"),
     ],
 )
 def test_the_code_for_another_cpu_uses_its_instruction_and_is_right(monkeypatch, cpu, name, instruction):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     cpu = CPUS[cpu]
-    dot = dots.fastest_dot(PackedLayout(FORMATS[name], cpu.lanes), cpu)
+    dot = dots.fastest_dot(layout_for(FORMATS[name], cpu.lanes), cpu)
     module, machine = emitter.optimize(emitter.emit(dot, cpu), cpu)
     assert instruction in machine.emit_assembly(module)
 
@@ -128,7 +157,7 @@ def test_the_code_for_another_cpu_uses_its_instruction_and_is_right(monkeypatch,
 @pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "int8"])
 def test_amx_gives_the_bits_of_vnni(monkeypatch, name):
     cpu, optimize = CPUS["amx"], emitter.optimize
-    layout = PackedLayout(FORMATS[name], cpu.lanes)
+    layout = layout_for(FORMATS[name], cpu.lanes)
     module, machine = optimize(emitter.emit(amx.AmxDot(layout, cpu), cpu), cpu)
     assert "tdpbsud" in machine.emit_assembly(module)
 

@@ -98,7 +98,7 @@ def test_a_layer_that_does_not_add_up_is_refused(weight, change, shape, cause):
         read_layer(tensors | change, config, shape)
 
 
-@pytest.mark.parametrize("name", [*DECODERS, "IQ3_S"])
+@pytest.mark.parametrize("name", [*DECODERS, "TQ2_0"])
 def test_any_bytes_of_a_gguf_type_mean_what_they_do_to_gguf(name):
     ggml_type = gguf.GGMLQuantizationType[name]
     block_size, block_bytes = gguf.GGML_QUANT_SIZES[ggml_type]

@@ -65,11 +65,14 @@ class PackedBlock:
 
     def operands(self, group: ir.Value, unit: ir.Value) -> Iterator[Pair]:
         b, layout = self._b, self._layout
-        codes = b.add(self._group(group), I64(layout.fields_bytes(self._format.group_fields)))
-        address = b.advance(codes, unit, layout.unit_bytes)
+        first = b.add(self._group(group), I64(layout.group_fields_bytes))
+        for pair in self._codes(b.advance(first, unit, layout.unit_bytes)):
+            yield from map(list, zip(*(self._dot.operands(b, codes) for codes in pair), strict=True))
+
+    def _codes(self, unit: ir.Value) -> Iterator[Pair]:
+        """Yield the vectors of codes of the unit at an address."""
         for index in range(0, UNIT_VECTORS, 2):
-            halves = (self._dot.operands(b, _read_codes(b, layout, address, index + i)) for i in range(2))
-            yield from map(list, zip(*halves, strict=True))
+            yield [_read_codes(self._b, self._layout, unit, index + half) for half in range(2)]
 
     def _group(self, group: ir.Value) -> ir.Value:
         first = self._b.add(self._address, I64(self._layout.fields_bytes(self._format.block_fields)))

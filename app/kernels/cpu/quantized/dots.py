@@ -16,9 +16,11 @@ from llvmlite import ir
 from app.kernels.cpu.jit import F32, I32
 from app.kernels.cpu.quantized.layout import PackedLayout
 from app.kernels.cpu.simd import Cpu, VectorBuilder, constant
+from app.quantization.grids import MAX_GRID_SCALE
 
 SCALE, MULTIPLE, SUM, START, VALUES = range(0, 20, 4)  # the offsets of a record's fields
 _BYTE_STEP = 32  # 8-bit activations need a scale for this few inputs. One for 256 costs ten times the KL
+_MIN_BYTE_RANGE = 95  # with a scale for 16 inputs, this errs about a fifth more than 127 does with one for 32
 
 
 class Record(NamedTuple):
@@ -48,7 +50,7 @@ class Dot(ABC):
     @property
     def min_rows_to_decode(self) -> int | None:
         """The rows from which it pays to decode a panel once for all tiles, if it ever does."""
-        return 3 * self.tile_rows
+        return (2 if self.format.grid else 3) * self.tile_rows
 
     @abstractmethod
     def prepare(self, b: VectorBuilder, x: ir.Value, block_largest: ir.Value) -> Record:
@@ -121,7 +123,7 @@ class IntegerDot(Dot):
         self.tile_rows = 8 if cpu.lanes == 16 else 4
         self.zero, top, self._unit, self._table = self.format.zero, 2**self.format.bits - 1, 1.0, []
         if codebook := self.format.codebook:  # it becomes integers, which are exact for all but NF4 and FP4
-            is_whole = {unit: all(level % unit == 0 for level in codebook) for unit in (1.0, 0.5)}
+            is_whole = {unit: all(level % unit == 0 for level in codebook) for unit in (1.0, 0.5, 0.125)}
             self._unit = next(filter(is_whole.get, is_whole), max(map(abs, codebook)) / 127)
             levels = [round(level / self._unit) for level in codebook]
             self.zero, top = -min(levels), max(levels) - min(levels)
@@ -213,11 +215,16 @@ class ByteDot(IntegerDot):
 
     def __init__(self, layout: PackedLayout, cpu: Cpu) -> None:
         super().__init__(layout, cpu)
-        products = (2**15 - 1) // (127 * self.max_weight)  # that fit in one sum
+        products = (2**15 - 1) // (self.max_value * self.max_weight)  # that fit in one sum
         self.step = min(self.step, _BYTE_STEP, 2 * products // 16 * 16)
-        max_scale = 128 if self.format.block_size else 1
-        max_sum = self.format.block_inputs * 127 * self.max_weight * max_scale
+        max_scale = MAX_GRID_SCALE if self.format.grid else 128 if self.format.block_size else 1
+        max_sum = self.format.block_inputs * self.max_value * self.max_weight * max_scale
         self._max_multiple = min((2**15 - 1) // max_scale, (2**31 - 1) // max_sum)
+
+    @property
+    def max_value(self) -> int:
+        """IQ2's levels overflow the shortest step, which has eight products to a sum, unless this is less."""
+        return max(_MIN_BYTE_RANGE, min(127, (2**15 - 1) // (8 * self.max_weight)))
 
     def accumulate(self, b: VectorBuilder, sums: ir.Value, weights: ir.Value, x: ir.Value) -> ir.Value:
         pairs = b.apply("multiply_add_bytes", b.shorts, b.bitcast(weights, b.bytes), b.bitcast(x, b.bytes))
@@ -251,7 +258,7 @@ class ByteDot(IntegerDot):
         most = F32(self._max_multiple)
         needed = b.intrinsic("ceil.f32", F32, b.fmul(b.fdiv(largest, block_largest), most))
         multiple = b.intrinsic("maxnum.f32", F32, needed, F32(1))  # 0 / 0 gives 1 too
-        return b.fdiv(block_largest, b.fmul(most, F32(127))), b.fptosi(multiple, I32)
+        return b.fdiv(block_largest, b.fmul(most, F32(self.max_value))), b.fptosi(multiple, I32)
 
     def _start_of(self, b: VectorBuilder, rounded: ir.Value) -> ir.Value:
         halves = ([i for i in range(self.step) if i % 4 // 2 == half] for half in (0, 1))

@@ -9,8 +9,8 @@ from llvmlite import binding, ir
 from numba.core import cgutils
 
 from app.kernels.cpu.jit import F32, I64
-from app.kernels.cpu.quantized.decoding import PackedBlock
 from app.kernels.cpu.quantized.dots import MULTIPLE, SCALE, START, SUM, VALUES, Dot, FloatDot
+from app.kernels.cpu.quantized.grid import packed_block_type
 from app.kernels.cpu.quantized.tiling import PanelProduct
 from app.kernels.cpu.simd import Cpu, VectorBuilder
 
@@ -79,7 +79,8 @@ def _unpack(b: VectorBuilder, dot: Dot, panel: ir.Value, blocks: ir.Value, out: 
     layout, form = dot.layout, dot.format
     units, row_bytes = form.group_size // layout.unit_inputs, 4 * layout.width
     with cgutils.for_range(b, blocks) as loop, cgutils.for_range(b, I64(layout.groups_per_block)) as group:
-        block = PackedBlock(b, FloatDot(layout, b.cpu), b.advance(panel, loop.index, layout.block_bytes))
+        address = b.advance(panel, loop.index, layout.block_bytes)
+        block = packed_block_type(form)(b, FloatDot(layout, b.cpu), address)
         scales = block.scales()
         if form.block_size:
             scales = list(map(b.fmul, scales, block.group_scales(group.index)))

@@ -1,4 +1,4 @@
-"""The layout of a quantised weight in memory, which is the same for every format and kind of arithmetic.
+"""The layout of a quantised weight in memory, which is the same for every kind of arithmetic.
 
 A panel holds two vectors' worth of outputs. It is a series of blocks, each its fields and then its groups.
 A group is its fields, and then its codes, in units of 16 inputs. A field has a value for each output.
@@ -61,9 +61,12 @@ class PackedLayout:
         return self.format.block_inputs // self.format.group_size
 
     @property
+    def group_fields_bytes(self) -> int:
+        return self.fields_bytes(self.format.group_fields)
+
+    @property
     def group_bytes(self) -> int:
-        units = self.format.group_size // self.unit_inputs
-        return self.fields_bytes(self.format.group_fields) + units * self.unit_bytes
+        return self.group_fields_bytes + self.format.group_size // self.unit_inputs * self.unit_bytes
 
     @property
     def block_bytes(self) -> int:
@@ -79,20 +82,23 @@ class PackedLayout:
         for index, chunk in enumerate(packed.split(_CHUNK_PANELS)):
             first = index * _CHUNK_PANELS * self.width
             rows = weight[first : first + len(chunk) * self.width]
-            fields = {name: self._by_panel(values).mT.contiguous() for name, values in rows.fields.items()}
-            codes = self._planes(rows.codes).view(len(chunk), blocks * self.groups_per_block, -1)
-            groups = torch.cat([*(fields[n].view(torch.uint8) for n in self.format.group_fields), codes], 2)
-            heads = [fields[name].view(torch.uint8) for name in self.format.block_fields]
-            torch.cat([*heads, groups.view(len(chunk), blocks, -1)], dim=2, out=chunk)
+            heads = [self._by_input(rows.fields[name]).view(torch.uint8) for name in self.format.block_fields]
+            torch.cat([*heads, self._groups(rows).view(len(chunk), blocks, -1)], dim=2, out=chunk)
         return packed.numpy()
 
-    def _by_panel(self, values: Tensor) -> Tensor:
-        padded = F.pad(values, (0, 0, 0, -len(values) % self.width)).contiguous()
-        return padded.view(-1, self.width, values.shape[1])
+    def _groups(self, rows: QuantizedTensor) -> Tensor:
+        """Return `[panels, groups, group_bytes]`."""
+        fields = [self._by_input(rows.fields[name]).view(torch.uint8) for name in self.format.group_fields]
+        return torch.cat([*fields, self._planes(rows.codes).view(*fields[0].shape[:2], -1)], dim=2)
+
+    def _by_input(self, values: Tensor) -> Tensor:
+        """Turn `[outputs, columns]` into `[panels, columns, width]`."""
+        padded = F.pad(values, (0, 0, 0, -len(values) % self.width))
+        return padded.reshape(-1, self.width, values.shape[1]).mT.contiguous()
 
     def _planes(self, codes: Tensor) -> Tensor:
         """Return `[panels, units, unit_bytes]`."""
-        lanes = self._by_panel(codes).view(torch.int32).mT.contiguous()  # [panels, fours of inputs, outputs]
+        lanes = self._by_input(codes.contiguous().view(torch.int32))  # [panels, fours of inputs, outputs]
         vectors = lanes.view(codes.dtype).view(len(lanes), -1, UNIT_VECTORS, self.lane_inputs * self.lanes)
         planes = []
         for bits in self.planes:

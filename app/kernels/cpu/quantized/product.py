@@ -17,7 +17,7 @@ from app.kernels.cpu.panels import task_shape
 from app.kernels.cpu.quantized import emitter
 from app.kernels.cpu.quantized.amx import AmxDot, request_amx
 from app.kernels.cpu.quantized.dots import Dot, FloatDot, VnniDot, fastest_dot
-from app.kernels.cpu.quantized.layout import PackedLayout
+from app.kernels.cpu.quantized.grid import layout_for
 from app.kernels.cpu.simd import HOST, Cpu
 from app.kernels.cpu.thread_pool import ThreadPool, parallel
 from app.quantization.formats import QuantizedTensor, WeightFormat, rotate
@@ -46,7 +46,7 @@ class Program(NamedTuple):
 @cache
 def program_for(form: WeightFormat, fast: bool) -> Program:
     """Return a format's functions for this CPU, once they have passed a self-check."""
-    dot = (fastest_dot if fast else FloatDot)(PackedLayout(form, HOST.lanes), HOST)
+    dot = (fastest_dot if fast else FloatDot)(layout_for(form, HOST.lanes), HOST)
     program = Program.compile(dot, HOST)
     if (error := relative_error(program)) <= _MAX_ERROR:
         return _with_amx(program) if isinstance(dot, VnniDot) and request_amx(HOST) else program

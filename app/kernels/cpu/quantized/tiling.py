@@ -5,8 +5,9 @@ from numba.core import cgutils
 
 from app.kernels.cpu.jit import F32, I64
 from app.kernels.cpu.quantized.amx import AMX_ROWS, AmxDot, TileSums, configured_tiles
-from app.kernels.cpu.quantized.decoding import Block, DecodedBlock, PackedBlock, Pair
+from app.kernels.cpu.quantized.decoding import Block, DecodedBlock, Pair
 from app.kernels.cpu.quantized.dots import SUM, VALUES, Dot
+from app.kernels.cpu.quantized.grid import packed_block_type
 from app.kernels.cpu.simd import VectorBuilder
 
 _MAX_DECODED_BYTES = 2**19
@@ -19,6 +20,7 @@ class PanelProduct:
         self._b, self._dot, self._layout = b, dot, dot.layout
         self._records, self._record_stride, self._rows, self._panel, self._blocks = arguments[:5]
         self._y, self._y_stride, self._columns, self._add = arguments[5:]
+        self._packed = packed_block_type(dot.format)
         self._steps = dot.format.group_size // dot.step  # in a group
         self._group_bytes = -(-dot.layout.block_bytes // dot.layout.groups_per_block)
         self._done = cgutils.alloca_once_value(b, I64(0))  # rows
@@ -30,7 +32,7 @@ class PanelProduct:
         if self._dot.min_rows_to_decode:
             self._decoded_tiles(self._dot.min_rows_to_decode)
         for height in sorted({self._dot.tile_rows, 4, 2, 1}, reverse=True):
-            self._tiles(height, PackedBlock, self._panel, height)
+            self._tiles(height, self._packed, self._panel, height)
 
     def _decoded_tiles(self, min_rows: int) -> None:
         b, dot = self._b, self._dot
@@ -39,7 +41,7 @@ class PanelProduct:
         with b.if_then(b.and_(fits, b.icmp_signed(">=", self._rows, I64(min_rows)))):
             decoded = b.reserve(nbytes)
             with cgutils.for_range(b, self._blocks) as loop:
-                packed = PackedBlock(b, dot, b.advance(self._panel, loop.index, self._layout.block_bytes))
+                packed = self._packed(b, dot, b.advance(self._panel, loop.index, self._layout.block_bytes))
                 DecodedBlock(b, dot, b.advance(decoded, loop.index, DecodedBlock.nbytes(dot))).fill(packed)
             if isinstance(dot, AmxDot):
                 with configured_tiles(b, dot):
