@@ -56,6 +56,9 @@ def save_weights(folder, architecture="llama", dtype=torch.float32, seed=0, **ov
         p for name, p in model.named_parameters() if p.ndim == 1 or name.endswith("_bias")
     ] + buffers:
         vector.data += 0.2 * torch.randn_like(vector)  # biases of 0 and norms of 1 would hide mistakes
+    for name, table in model.named_buffers():
+        if name.endswith("tid2eid"):
+            table.copy_(torch.rand(len(table), model.config.n_routed_experts).topk(table.shape[1]).indices)
     model.to(dtype).save_pretrained(folder)
     return folder
 
@@ -63,8 +66,10 @@ def save_weights(folder, architecture="llama", dtype=torch.float32, seed=0, **ov
 def save_adapter(folder, base, seed=0, vocab_size=None, saving=None, **options):
     """A random adapter that is strong enough to change the text. `saving` is for `save_pretrained`."""
     torch.manual_seed(seed)
-    config = LoraConfig(**{"r": 8, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | options)
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    if model.config.model_type == "deepseek_v4":  # PEFT can run LoRA on this module only as on a parameter
+        options = {"exclude_modules": ["o_a_proj"]} | options
+    config = LoraConfig(**{"r": 8, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | options)
     if vocab_size:
         model.resize_token_embeddings(vocab_size, mean_resizing=False)
     model = get_peft_model(model, config)

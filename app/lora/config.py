@@ -77,6 +77,7 @@ class PeftAdapterConfig:
         self.residual_init: str | None = init if init in _RESIDUAL_INITS else None
         linear = [each.name for each in modules.projections if not each.is_optional or each.name in saved]
         linear += [each.name for each in modules.latent_projections]
+        linear += [each.name for each in modules.grouped_projections]
         if str(peft.target_modules).lower() == "all-linear":
             # PEFT saves the names instead. Other trainers write this, whichever kinds of layer they trained.
             kinds = {re.sub(r"\.\d+\\", r".\\d+\\", re.escape(name)) for name in saved}

@@ -14,7 +14,13 @@ from app.errors import LoadError
 from app.kernels.interface import LoRALayerWeights
 from app.lora.config import PeftAdapterConfig
 from app.lora.tensors import AdapterTensors
-from app.models.interface import EXPERT_MODULES, ExpertsInfo, LatentProjection, NamedModules
+from app.models.interface import (
+    EXPERT_MODULES,
+    ExpertsInfo,
+    GroupedProjection,
+    LatentProjection,
+    NamedModules,
+)
 
 Pairs = Iterator[tuple[int, LoRALayerWeights]]  # each with the linear id of its weight
 _GRANITE_MODULES = {"gate_up_proj": "input_linear", "down_proj": "output_linear"}  # in transformers 4
@@ -27,11 +33,13 @@ def read_grouped(
     reader, layers = _GroupedReader(config, tensors), dict[int, list[LoRALayerWeights]]()
     layouts = reader.stacks, reader.expert_modules, reader.tinker_stacks
     sources = [read(experts) for read in layouts for experts in modules.experts]
-    for pairs in (*sources, *map(reader.latent_projection, modules.latent_projections)):
+    sources += map(reader.latent_projection, modules.latent_projections)
+    sources += map(reader.grouped_projection, modules.grouped_projections)
+    for pairs in sources:
         for linear_id, pair in pairs:
             layers.setdefault(linear_id, []).append(pair)
     if layers and config.residual_init:
-        raise LoadError(f"{config.path} has `{config.residual_init}` on experts or a latent projection.")
+        raise LoadError(f"{config.path} has `{config.residual_init}` on experts or a projection by heads.")
     return layers
 
 
@@ -96,6 +104,14 @@ class _GroupedReader:
             keys, values = b.unflatten(0, (latent.num_heads, -1)).split(sizes, dim=1)
             yield latent.key_id, LoRALayerWeights(keys.mT, a.T[None], scaling, 0)
             yield latent.value_id, LoRALayerWeights(a[None], values, scaling, 0)
+
+    def grouped_projection(self, layer: GroupedProjection) -> Pairs:
+        """Split the pair as its weight is split. All groups share A."""
+        if self._config.targets(layer.name):
+            outputs, scaling = len(layer.linear_ids) * layer.out_features, self._config.scaling(layer.name)
+            a, b = self._pair(layer.name, self._config.rank(layer.name), outputs, layer.in_features)
+            for linear_id, rows in zip(layer.linear_ids, b.split(layer.out_features), strict=True):
+                yield linear_id, LoRALayerWeights(a, rows, scaling, 0)
 
     def _pair(self, module: str, rank: int, outputs: int, inputs: int) -> tuple[Tensor, Tensor]:
         take = self._tensors.take

@@ -73,6 +73,8 @@ def load_adapter(folder: Path, decoder: Decoder) -> LoRAAdapter:
 def pack_adapter(config: PeftAdapterConfig, tensors: AdapterTensors, model: Adaptable) -> LoRAAdapter:
     """Pack an adapter's tensors for a model's kernels. One that the model has no use for is a `LoadError`."""
     embedding, lm_head = read_embeddings(config, tensors, model)
+    if embedding.size > embedding.base.out_features and not model.modules.can_add_tokens:
+        raise LoadError(f"{tensors.source} adds tokens, but this model has fixed experts for each token.")
     weights = _LoRAWeightsBuilder(config, tensors, *model).build(embedding, lm_head)
     tensors.check_all_used(model.modules.in_other_stages | model.modules.unused)
     return LoRAAdapter(weights, config.base_model_name, lm_head.size, weight_nbytes(weights), config.warnings)

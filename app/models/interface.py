@@ -119,6 +119,15 @@ class LatentProjection(NamedTuple):
     value_id: int
 
 
+class GroupedProjection(NamedTuple):
+    """A linear layer whose inputs and outputs are in groups that do not mix, held as a weight for each."""
+
+    name: str
+    in_features: int  # of one group
+    out_features: int
+    linear_ids: list[int]
+
+
 @dataclass(frozen=True)
 class NamedModules:
     """The modules and parameters that an adapter may change, under the names that transformers gives them."""
@@ -131,14 +140,17 @@ class NamedModules:
     shared_parameters: frozenset[str] = frozenset()  # those that cannot differ between the rows of a batch
     experts: tuple[ExpertsInfo, ...] = ()
     latent_projections: tuple[LatentProjection, ...] = ()
+    grouped_projections: tuple[GroupedProjection, ...] = ()
     unused: frozenset[str] = frozenset()  # modules that take no part in the computation
     in_other_stages: frozenset[str] = frozenset()  # modules that other pipeline stages hold
     has_vision_tower: bool = False  # one that we run, whose modules are listed apart from these
+    can_add_tokens: bool = True  # false if a table that adapters cannot change has a row for each token
 
     @property
     def num_linear_ids(self) -> int:
         ids = [projection.linear_id for projection in self.projections]
         ids += [each.down_id for each in self.experts] + [each.value_id for each in self.latent_projections]
+        ids += [each.linear_ids[-1] for each in self.grouped_projections]
         return 1 + max(ids, default=0)
 
 
@@ -158,7 +170,7 @@ class Decoder(Protocol):
     attention_specs: list[AttentionSpec]  # of each layer that has a KV cache
     state_bytes: int = 0  # of one sequence's recurrent state
     num_parameters: int  # that a step reads, so without an untied embedding
-    kv_caches: list[KVCache]  # once allocated, for each of `attention_specs`
+    kv_caches: list[KVCache]  # once allocated, for each layer of ordinary attention
     states: list[Tensor]  # once allocated, each with the slot as its first dimension
     modules: NamedModules
     layer_indices: range  # of the layers that it holds
@@ -176,6 +188,10 @@ class Decoder(Protocol):
 
         With `num_window_blocks`, sliding-window layers get that many, which `Span.window_table` addresses.
         """
+
+    def kv_block_views(self) -> list[list[Tensor]]:
+        """Return `Kernels.kv_block_views` of the cache of each of `attention_specs`."""
+        return list(map(self.kernels.kv_block_views, self.kv_caches))
 
     def forward_on_device(self, inputs: ModelInput) -> Activations:
         """Run one step, and return the logits of the rows that are wanted.

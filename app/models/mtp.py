@@ -14,13 +14,15 @@ from app.models.layers.batch import ForwardBatch, RMSNorm
 from app.models.layers.block import Sublayer
 from app.models.layers.loader import ModuleLoader
 
-# DeepSeek saves it as a further layer. These give Qwen's tensors the same names.
-_QWEN_NAMES = {
+# DeepSeek-V3 saves it as a further layer. These give Qwen's tensors, and then V4's, the same names.
+_NAMES = {
     "fc": "eh_proj.",
     "pre_fc_norm_embedding": "enorm.",
     "pre_fc_norm_hidden": "hnorm.",
     "norm": "shared_head.norm.",
     r"layers\.0": "",
+    r"0\.norm": "shared_head.norm.",
+    "0": "",
 }
 
 
@@ -42,6 +44,7 @@ class MtpLayer:
     hnorm: RMSNorm
     eh_proj: PackedWeight
     sublayers: list[Sublayer]
+    merge_streams: Sublayer | None  # with hyper-connections, its hidden states are the unmerged streams
     norm: RMSNorm
     num_parameters: int
     target_hidden_states: Activations = None  # those of every row of the model's latest step
@@ -53,13 +56,19 @@ class MtpLayer:
         source: Path,
         index: int,
         load_layer: Callable[[ModuleLoader, int], list[Sublayer]],
+        load_merge: Callable[[ModuleLoader], Sublayer | None],
     ) -> Self:
         """Load the layer from the model's own folder, or from another folder or file. It takes no LoRA."""
         tensors = load.tensors
         if source != tensors.source:
             tensors = tensors.beside(source)
         prefix = f"model.layers.{index}."
-        tensors.rename([(rf"^(model\.)?mtp\.{old}\.", prefix + new) for old, new in _QWEN_NAMES.items()])
+        tensors.rename([(rf"^(model\.)?mtp\.{old}\.", prefix + new) for old, new in _NAMES.items()])
+        if f"{prefix}e_proj.weight" in tensors:
+            halves = [f"{prefix}e_proj.weight", f"{prefix}h_proj.weight"]
+            tensors.join_inputs(f"{prefix}eh_proj.weight", halves, load.hidden_size, load.hidden_size)
+        elif tensors is not load.tensors:  # llama.cpp's file of this layer has it where the model's would be
+            tensors.rename([(r"^model\.(?=hc_head\.)", prefix)])
         if f"{prefix}eh_proj.weight" not in tensors:
             raise LoadError(f"`speculation.mtp` is set, but {source} has no multi-token-prediction layer.")
         load.skip(prefix + "embed_tokens", prefix + "shared_head.head")  # copies of the model's own
@@ -72,6 +81,7 @@ class MtpLayer:
             load.norm("hnorm"),
             load.linear(2 * load.hidden_size, {"eh_proj": load.hidden_size}),
             load_layer(load, index),
+            load_merge(load),
             load.norm("shared_head.norm"),
             load.inventory.num_parameters - before,
         )
@@ -79,8 +89,16 @@ class MtpLayer:
     def __call__(
         self, embeddings: Activations, hidden_states: Activations, batch: ForwardBatch
     ) -> Activations:
-        """Return the hidden states from which the LM head predicts the token after each embedded one."""
+        """Return the hidden states that predict the token after each embedded one."""
+        width = len(self.enorm.weight.saved)  # of one stream
         both = batch.kernels.concat(
-            batch.rms_norm(embeddings, self.enorm), batch.rms_norm(hidden_states, self.hnorm)
+            batch.rms_norm(embeddings, self.enorm).reshape(-1, width),
+            batch.rms_norm(hidden_states, self.hnorm).reshape(-1, width),
         )
-        return batch.rms_norm(batch.run(self.sublayers, batch.linear(both, self.eh_proj)), self.norm)
+        y = batch.run(self.sublayers, batch.linear(both, self.eh_proj).reshape(hidden_states.shape))
+        return y if self.merge_streams else batch.rms_norm(y, self.norm)
+
+    def for_lm_head(self, hidden_states: Activations, batch: ForwardBatch) -> Activations:
+        if self.merge_streams:
+            return batch.rms_norm(self.merge_streams(hidden_states, batch), self.norm)
+        return hidden_states

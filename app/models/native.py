@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,7 +16,7 @@ from app.models import rope
 from app.models.checkpoint import max_model_len, text_config, vision_config
 from app.models.interface import Decoder, LoadOptions, ModelInput, NamedModules, Projection
 from app.models.layers.batch import ForwardBatch
-from app.models.layers.block import Residual, Sublayer, with_hooks
+from app.models.layers.block import Sublayer, with_hooks
 from app.models.layers.loader import Inventory, ModuleLoader
 from app.models.layers.mlp import MixtureOfExperts
 from app.models.mtp import MtpLayer, mtp_modules
@@ -61,17 +61,17 @@ class NativeDecoder(Decoder):
         self.layer_indices, self._layers = layers, self.layers(load / "model", layers)
         self.add_hooks({}, num_directions=0)
         self._norm = (load / "model").norm(self.final_norm) if self.is_last else None
+        self._merge_streams = self.merge_streams(load / "model") if self.is_last else None
         ties = any(getattr(each, "tie_word_embeddings", False) for each in (config, self.config))
         self.modules = self._named_modules(self._load_embeddings(tensors, ties), layers)
         self.num_parameters = inventory.num_parameters + self.is_last * self.modules.lm_head.num_parameters
-        self.mtp = (
-            MtpLayer.load(load, options.mtp, config.num_hidden_layers, self.layer) if options.mtp else None
-        )
+        self.mtp = options.mtp and MtpLayer.load(load, options.mtp, total, self.layer, self.merge_streams)
         tensors.check_all_used([*self.modules.in_other_stages, *inventory.unused, *mtp_modules(self.config)])
 
         self.attention_specs = [attention.spec for attention in inventory.attention]
+        self.attention_specs += [cache.spec for cache in inventory.entries]
         self.state_bytes = sum(state.nbytes for state in inventory.states)
-        modules = (each.module for each in self._sublayers if isinstance(each, Residual))
+        modules = (getattr(each, "module", None) for each in self._sublayers)
         for mixture, following in pairwise(each for each in modules if isinstance(each, MixtureOfExperts)):
             mixture.following = following
 
@@ -84,6 +84,13 @@ class NativeDecoder(Decoder):
 
     def layers(self, load: ModuleLoader, indices: range) -> dict[int, list[Sublayer]]:
         return {index: self.layer(load / f"layers.{index}", index) for index in indices}
+
+    def merge_streams(self, load: ModuleLoader) -> Sublayer | None:
+        """Load what makes one residual stream of several before the final norm, in a model that has them."""
+        return None
+
+    def with_hooks(self, layer: list[Sublayer], index: int, hooks: Hooks) -> list[Sublayer]:
+        return with_hooks(layer, index, hooks)
 
     def layer_type(self, index: int) -> str:
         types = getattr(self.config, "layer_types", None) or ()
@@ -99,6 +106,10 @@ class NativeDecoder(Decoder):
         """Whether the layers need nothing but the hidden states and the batch metadata."""
         return True
 
+    @property
+    def can_add_tokens(self) -> bool:
+        return True
+
     def embed(self, token_ids: Sequence[int], batch: ForwardBatch) -> Activations:
         return batch.embed(self.modules.embedding, token_ids)
 
@@ -106,9 +117,8 @@ class NativeDecoder(Decoder):
         return batch.logits(hidden_states, self.modules.lm_head)
 
     def add_hooks(self, hooks: Hooks, num_directions: int) -> None:
-        self._sublayers = [
-            sublayer for index, layer in self._layers.items() for sublayer in with_hooks(layer, index, hooks)
-        ]
+        layers = (self.with_hooks(layer, index, hooks) for index, layer in self._layers.items())
+        self._sublayers = list(chain.from_iterable(layers))
         self._num_directions = num_directions
 
     def allocate_kv_cache(
@@ -122,6 +132,8 @@ class NativeDecoder(Decoder):
             attention.kv_cache = k.allocate_kv_cache(
                 spec, (spec.sliding_window and num_window_blocks) or num_blocks
             )
+        for entries in self._inventory.entries:
+            entries.allocate(k, num_blocks)
         for state in self._inventory.states:
             state.allocate(k, num_states)
         self.kv_caches = [attention.kv_cache for attention in self._inventory.attention]
@@ -131,9 +143,18 @@ class NativeDecoder(Decoder):
         sizes = self.config.hidden_size, max_model_len, self._num_directions
         self._graphs = k.capture_graphs(run, *sizes) if self.fits_cuda_graphs else None
 
+    def kv_block_views(self) -> list[list[torch.Tensor]]:
+        return super().kv_block_views() + [[cache.blocks] for cache in self._inventory.entries]
+
     def forward_on_device(self, inputs: ModelInput, hidden_states: Activations | None = None) -> Activations:
         """Run one step. A stage that is not the last returns all rows' `hidden_states` for the next one."""
-        batch = ForwardBatch(self.kernels, inputs.spans, inputs.logits_indices, images=inputs.images)
+        batch = ForwardBatch(
+            self.kernels,
+            inputs.spans,
+            inputs.logits_indices,
+            images=inputs.images,
+            token_ids=inputs.token_ids,
+        )
         x = batch.with_images(self.embed(inputs.token_ids, batch)) if hidden_states is None else hidden_states
         if self._graphs and not (batch.corrections or batch.images):
             x = self._graphs(x, batch.metadata)  # the same layers, which a GPU replays as a CUDA graph
@@ -141,15 +162,15 @@ class NativeDecoder(Decoder):
             x = batch.run(self._sublayers, x)
         if self._norm is None:
             return x
-        x = batch.rms_norm(x, self._norm)
+        normed = batch.rms_norm(self._merge_streams(x, batch) if self._merge_streams else x, self._norm)
         if self.mtp:
-            self.mtp.target_hidden_states = x
-        return self.logits(self.kernels.gather_rows(x, inputs.logits_indices), batch)
+            self.mtp.target_hidden_states = x if self._merge_streams else normed
+        return self.logits(self.kernels.gather_rows(normed, inputs.logits_indices), batch)
 
     def _named_modules(self, embeddings: tuple[Projection, Projection, bool], layers: range) -> NamedModules:
         others = [f"model.layers.{i}" for i in range(self.config.num_hidden_layers) if i not in layers]
         others += [] if self.is_first else ["model.embed_tokens"]
-        others += [] if self.is_last else [f"model.{self.final_norm}", "lm_head"]
+        others += [] if self.is_last else [f"model.{self.final_norm}", "model.hc_head", "lm_head"]
         loaded = self._inventory
         return NamedModules(
             *embeddings,
@@ -158,9 +179,11 @@ class NativeDecoder(Decoder):
             shared_parameters=frozenset(loaded.shared_parameters),
             experts=tuple(loaded.experts),
             latent_projections=tuple(loaded.latent_projections),
+            grouped_projections=tuple(loaded.grouped_projections),
             unused=frozenset(loaded.unused),
             in_other_stages=frozenset(others),
             has_vision_tower=self._has_vision_tower,
+            can_add_tokens=self.can_add_tokens,
         )
 
     def _load_embeddings(self, tensors: CheckpointTensors, tied: bool) -> tuple[Projection, Projection, bool]:

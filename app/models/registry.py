@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 from app.kernels.interface import Kernels
 from app.models.checkpoint import read_config, text_config
 from app.models.families.deepseek import DeepseekV3Model
+from app.models.families.deepseek_v4 import DeepseekV4Model
 from app.models.families.gemma3 import Gemma3Model
 from app.models.families.gemma4 import Gemma4Model
 from app.models.families.gpt_oss import GptOssModel
@@ -26,6 +27,7 @@ from app.models.native import NativeDecoder
 
 NATIVE_MODELS: dict[str, type[NativeDecoder]] = {
     "deepseek_v3": DeepseekV3Model,
+    "deepseek_v4": DeepseekV4Model,
     "gemma3_text": Gemma3Model,
     "gemma4_text": Gemma4Model,
     "gpt_oss": GptOssModel,

@@ -3,6 +3,7 @@
 import json
 import re
 import zipfile
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
@@ -68,6 +69,13 @@ class NamedTensors:
     def take(self, name: str, *shape: int) -> Tensor:
         """Remove and return a tensor, which must have this shape and a floating-point type."""
         return self._read_floats(name, self._pop(name), shape)
+
+    def take_indices(self, name: str, count: int, *shape: int) -> Tensor:
+        """Remove and return a tensor of this shape, whose values must be integers below `count`."""
+        table = self._pop(name)()
+        if table.shape != shape or table.is_floating_point() or not 0 <= table.min() <= table.max() < count:
+            raise LoadError(f"{name} in {self.source} is not {list(shape)} integers from 0 to {count - 1}.")
+        return table.to(torch.long, copy=True)
 
     def check_all_used(self, except_in: Iterable[str]) -> None:
         """Raise if a tensor was not taken, unless it is in one of some modules."""
@@ -169,6 +177,11 @@ class CheckpointTensors(NamedTensors):
             self._readers = {re.sub(pattern, new, name): read for name, read in self._readers.items()}
             self._quantized = {re.sub(pattern, new, name): read for name, read in self._quantized.items()}
 
+    def join_inputs(self, name: str, parts: Sequence[str], *shape: int) -> None:
+        """Replace some matrices of one shape by one that reads all their inputs, and sums their outputs."""
+        readers = [self.take_matrix(part, *shape) for part in parts]
+        self._readers[name] = lambda: torch.cat([dense(read()) for read in readers], dim=1)
+
     def transpose_if(self, name: str, *shape: int) -> None:
         """Transpose a stack of matrices if it was saved in this shape and they are not square."""
         if (read := self._readers.get(name)) and shape[-1] != shape[-2] and read().shape == shape:
@@ -224,16 +237,13 @@ class CheckpointTensors(NamedTensors):
             raise LoadError(f"Cannot read the quantised {name} in {self.source}: {error}.") from error
 
     def _gather_quantized_layers(self) -> None:
+        ordered = sorted(self._readers)
         marked = [
-            name.removesuffix(mark)
-            for name in self._readers
-            for mark in _QUANTIZED_MARKS
-            if name.endswith(mark)
+            name.removesuffix(mark) for name in ordered for mark in _QUANTIZED_MARKS if name.endswith(mark)
         ]
-        for module in marked:
-            names = [
-                name for name in self._readers if name.startswith(f"{module}.") and name != f"{module}.bias"
-            ]
+        for module in dict.fromkeys(marked):
+            own = ordered[bisect_left(ordered, f"{module}.") : bisect_left(ordered, f"{module}/")]
+            names = [name for name in own if name in self._readers and name != f"{module}.bias"]
             readers = {name.removeprefix(f"{module}."): self._readers.pop(name) for name in names}
             self._quantized[f"{module}.weight"] = partial(_read_layer, readers, self.matrices.saved_as)
 

@@ -25,7 +25,10 @@ FILES = {
     "org/mirrored": {"config.json": b"{}", "model.safetensors": b"weights", "training_args.bin": b"other"},
     "org/t5": {"config.json": b'{"is_encoder_decoder": true}', "model.safetensors": b"t5"},
     "org/jamba": {"config.json": b'{"model_type": "jamba"}', "model.safetensors": b"jamba"},
-    "org/v4": {"config.json": b'{"model_type": "deepseek_v4"}', "model.safetensors": b"v4"},
+    "org/v4": {
+        "config.json": b'{"model_type": "deepseek_v4", "scoring_func": "softmax"}',
+        "model.safetensors": b"v4",
+    },
 }
 
 

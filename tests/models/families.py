@@ -66,6 +66,27 @@ LATENT = {
     "num_experts_per_tok": 3,
     "moe_intermediate_size": 21,
 }
+COMPRESSED = {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"],
+    "mlp_layer_types": ["hash_moe", "hash_moe", "moe"],
+    "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 19},
+    "sliding_window": 9,
+    "num_key_value_heads": 1,
+    "head_dim": 20,
+    "partial_rotary_factor": 0.4,
+    "q_lora_rank": 18,
+    "o_groups": 2,
+    "o_lora_rank": 11,
+    "index_n_heads": 35,  # with few heads, scores would tie at zero
+    "index_head_dim": 10,
+    "index_topk": 5,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "intermediate_size": 21,
+    "moe_intermediate_size": 21,
+    "swiglu_limit": 2.0,
+}
 LFM2 = {"layer_types": ["conv", "full_attention"], "conv_bias": True}
 
 FAMILIES = {  # the `model_type`, and how the config differs from `SHAPE`
@@ -112,6 +133,7 @@ FAMILIES = {  # the `model_type`, and how the config differs from `SHAPE`
         LATENT | {"q_lora_rank": 18, "rope_parameters": YARN | {"mscale_all_dim": 1.0, "mscale": 1.0}},
     ),
     "deepseek with plain queries": ("deepseek_v3", LATENT | {"q_lora_rank": None, "rope_interleave": False}),
+    "deepseek v4": ("deepseek_v4", COMPRESSED | {"rope_parameters": YARN}),
     "lfm2": ("lfm2", LFM2 | {"block_multiple_of": 8}),
     "lfm2 with experts": ("lfm2_moe", LFM2 | EXPERTS | {"num_dense_layers": 1}),
 }

@@ -25,7 +25,13 @@ def every_linear_layer(base):
     """The options of an adapter on all linear layers, experts and routers."""
     model = AutoModelForCausalLM.from_pretrained(base)
     linear = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear]
-    suffixes = ("experts.gate_up_proj", "experts.down_proj", ".gate.weight", "router.weight")
+    suffixes = (
+        "experts.gate_up_proj",
+        "experts.down_proj",
+        ".gate.weight",
+        "router.weight",
+        "o_a_proj.weight",
+    )
     stacks = [name for name, _ in model.named_parameters() if name.endswith(suffixes)]
     return {
         "target_modules": [name for name in linear if name != "lm_head"],
@@ -76,6 +82,7 @@ def test_a_row_does_not_depend_on_its_batch_or_its_chunks(bases, family):
         ("mixtral", {"modules_to_save": ["gate"], "target_modules": ["q_proj"]}),
         ("gpt-oss", {"modules_to_save": ["router"], "target_modules": ["q_proj"], "bias": "lora_only"}),
         ("deepseek", {"target_modules": ["kv_b_proj"], "r": 70, "lora_alpha": 16, "use_rslora": True}),
+        ("deepseek v4", {"modules_to_save": ["kv_norm", "input_layernorm"], "use_dora": True}),
     ],
 )
 def test_other_features_of_peft(tmp_path, bases, kernels, family, options):
@@ -89,7 +96,8 @@ def test_an_adapter_that_trains_a_recurrence_is_refused(tmp_path, bases):
 
 
 @pytest.mark.parametrize(
-    "family", ["gemma4 with experts", "qwen3-next", "gpt-oss", "deepseek", "granite with mamba"]
+    "family",
+    ["gemma4 with experts", "qwen3-next", "gpt-oss", "deepseek", "deepseek v4", "granite with mamba"],
 )
 def test_half_precision_stays_close(bases, family):
     [ours] = run_together(

@@ -83,9 +83,8 @@ class MtpDrafter(Drafter):
     def _likeliest(self, hidden_states: Activations, loras: list[LoRAHandle | None]) -> list[int | None]:
         """Return each row's most likely token, or None if it is unsure. Added tokens are never drafted."""
         batch = ForwardBatch(self._kernels, [Span(0, 1, [0], lora) for lora in loras], range(len(loras)))
-        logits = self._kernels.to_torch(self._decoder.logits(hidden_states, batch))[
-            :, : self._decoder.vocab_size
-        ]
+        logits = self._decoder.logits(self._layer.for_lm_head(hidden_states, batch), batch)
+        logits = self._kernels.to_torch(logits)[:, : self._decoder.vocab_size]
         probabilities, tokens = logits.float().softmax(dim=1).max(dim=1)
         pairs = zip(probabilities.tolist(), tokens.tolist(), strict=True)
         return [token if probability >= MIN_PROBABILITY else None for probability, token in pairs]

@@ -75,11 +75,12 @@ class ForwardBatch:
         logits_indices: Sequence[int],
         metadata: BatchMetadata | None = None,
         images: ImageBatch | None = None,
+        token_ids: Sequence[int] = (),
     ) -> None:
         if images and images.last_keys is not None:
             images = images._replace(last_keys=images.last_keys.to(kernels.device))
-        self.images = images
-        self.kernels, self._spans, self._logits_indices = kernels, spans, logits_indices
+        self.images, self.token_ids = images, token_ids
+        self.kernels, self.spans, self._logits_indices = kernels, spans, logits_indices
         # The kernels get only the packed A and B matrices of each span's `LoRAWeights`.
         self.metadata = metadata or kernels.build_metadata(
             [replace(span, lora=span.lora and span.lora.packed_lora) for span in spans]
@@ -189,7 +190,7 @@ class ForwardBatch:
         ]
         y = k.attention(qkv, kv_cache, self.metadata, qk_norm.packed, overrides)
         for rows, inputs, norms in reruns:
-            ends = zip(self._spans, accumulate(span.length for span in self._spans), strict=True)
+            ends = zip(self.spans, accumulate(span.length for span in self.spans), strict=True)
             spans = [replace(span, lora=None) for span, end in ends if rows.start < end <= rows.stop]
             packed, metadata = k.pack_vector(torch.stack(norms)), k.build_metadata(spans)
             y[rows] = k.attention(k.from_torch(inputs), kv_cache, metadata, packed, overrides.of_rows(rows))

@@ -2,19 +2,21 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from app.kernels.compressed import EntrySpec
 from app.kernels.interface import AttentionSpec, GroupedWeight, Kernels, PackedWeight
 from app.models.expert_tensors import take_experts
-from app.models.interface import ExpertsInfo, LatentProjection, Projection
+from app.models.interface import ExpertsInfo, GroupedProjection, LatentProjection, Projection
 from app.models.layers.batch import Parameter, QKNorm, RMSNorm
-from app.models.layers.caches import PagedAttention, RecurrentState
+from app.models.layers.caches import PagedAttention, PagedEntries, RecurrentState
 from app.models.rope import Rope
 from app.models.tensors import CheckpointTensors
-from app.quantization.formats import dense
+from app.quantization.formats import Matrix, dense
 
 
 @dataclass
@@ -24,10 +26,12 @@ class Inventory:
     projections: list[Projection] = field(default_factory=list)
     experts: list[ExpertsInfo] = field(default_factory=list)
     latent_projections: list[LatentProjection] = field(default_factory=list)
+    grouped_projections: list[GroupedProjection] = field(default_factory=list)
     parameters: dict[str, Tensor] = field(default_factory=dict)
     shared_parameters: set[str] = field(default_factory=set)
     unused: set[str] = field(default_factory=set)  # modules that a checkpoint may have, and no step runs
     attention: list[PagedAttention] = field(default_factory=list)
+    entries: list[PagedEntries] = field(default_factory=list)
     states: list[RecurrentState] = field(default_factory=list)
     num_parameters: int = 0  # that one token reads
     num_linear_ids: int = 1
@@ -94,6 +98,22 @@ class ModuleLoader:
         keys, values = weight.unflatten(0, (num_heads, -1)).split([key_dim, value_dim], dim=1)
         return self.kernels.pack_grouped(keys.mT, ids[0]), self.kernels.pack_grouped(values, ids[1])
 
+    def grouped_projection(self, name: str, num_groups: int, inputs: int, outputs: int) -> list[PackedWeight]:
+        """Load a linear layer that has `outputs` rows for each group of `inputs`, as a weight for each."""
+        name, ids = self.prefix + name, [self._new_linear_id() for _ in range(num_groups)]
+        self.inventory.grouped_projections.append(GroupedProjection(name, inputs, outputs, ids))
+        self.inventory.num_parameters += num_groups * inputs * outputs
+        read_all = cache(self.tensors.take_matrix(f"{name}.weight", num_groups * outputs, inputs))
+
+        def read(group: int) -> Matrix:
+            return read_all()[group * outputs : (group + 1) * outputs]
+
+        stored = self.tensors.matrices.stored
+        return [
+            self.kernels.load_weight([stored(f"{name}.{group}", inputs, partial(read, group))], None, own_id)
+            for group, own_id in enumerate(ids)
+        ]
+
     def table(self, name: str, rows: int, width: int) -> PackedWeight:
         """Load an embedding that adapters cannot change."""
         name = self.prefix + name
@@ -129,6 +149,10 @@ class ModuleLoader:
         self.inventory.parameters[name] = saved.to(self.kernels.device, torch.float32, copy=True)
         return self.inventory.parameters[name]
 
+    def indices(self, name: str, count: int, *shape: int) -> Tensor:
+        """Load a table of indices into `count` things."""
+        return self.tensors.take_indices(self.prefix + name, count, *shape).to(self.kernels.device)
+
     def skip(self, *modules: str) -> None:
         """Allow tensors for modules that take no part in the computation."""
         self.inventory.unused.update(self.prefix + module for module in modules)
@@ -138,6 +162,11 @@ class ModuleLoader:
     ) -> PagedAttention:
         self.inventory.attention.append(PagedAttention(replace(spec, eps=self.eps), rope, qk_norm))
         return self.inventory.attention[-1]
+
+    def entries(self, dim: int, ratio: int) -> PagedEntries:
+        spec = EntrySpec(1, 1, dim, ratio=ratio, block_size=self.kernels.block_size)
+        self.inventory.entries.append(PagedEntries(spec))
+        return self.inventory.entries[-1]
 
     def state(self, *shape: int) -> RecurrentState:
         self.inventory.states.append(RecurrentState(shape))

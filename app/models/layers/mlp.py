@@ -1,5 +1,6 @@
 """The MLP of a dense model, and the mixture of experts that takes its place in a sparse one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -73,7 +74,7 @@ class Experts:
 class MixtureOfExperts:
     """A router, its experts, and in some models an MLP that all tokens share."""
 
-    router: Router
+    router: Callable[[Activations, ForwardBatch], tuple[Activations, Activations]]  # such as a `Router`
     experts: Experts
     shared: Module | None = None
     following: "MixtureOfExperts | None" = None  # that of the next layer
