@@ -60,6 +60,11 @@ class Subcommands:
         return parser
 
 
+def absolute_path(text: str | Path) -> Path:
+    """An argparse type for a path, which may begin with a `~` that no shell has expanded."""
+    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111  (Path.expanduser can raise)
+
+
 def between(low: float, high: float, kind: type[float] = float) -> Callable[[str], float]:
     """Return an argparse type for a number from `low` to `high`, inclusive."""
 

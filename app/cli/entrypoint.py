@@ -10,6 +10,7 @@ from app.cli.commands import (
     adapter,
     alias,
     apply,
+    backup,
     batch,
     chat,
     check,
@@ -17,6 +18,7 @@ from app.cli.commands import (
     init,
     key,
     pull,
+    restore,
     router,
     serve,
     status,
@@ -32,6 +34,7 @@ from app.errors import RoundhouseError
 _COMMANDS = (
     *(serve, init, check, pull, apply, status, chat),
     *(adapter, router, alias, eval, batch, key, usage),
+    *(backup, restore),
     *(train_adapter, train_router, train_steering, write_checkpoint),
 )
 

@@ -18,7 +18,11 @@ logger = logging.getLogger("ray.serve")
 SERVER_ID = "ROUNDHOUSE_SERVER_ID"
 _LOCK_FILE = "server.lock"
 _FOLDERS = ("files", "uploads", "versions")
-_FILES = ("registry.json", "state.db", "state.db-journal", RESERVE_FILE, WRITE_LOCK, _LOCK_FILE)
+JSON_FILES = ("alias_figures.json", "registry.json")  # each is replaced whole, and never edited
+SAVED = ("state.db", *JSON_FILES, "files", "versions")  # what a backup holds
+JOURNAL = "state.db-journal"
+RESTORING = "restore.unfinished"  # it exists while a restore moves files
+_OURS = {*SAVED, *_FOLDERS, JOURNAL, RESERVE_FILE, RESTORING, WRITE_LOCK, _LOCK_FILE}
 
 
 def data_folder() -> Path:
@@ -36,21 +40,38 @@ def default_state_dir(origin: str, application: str) -> Path:
     return data_folder() / f"{Path(origin).stem[:50]}-{digest}" / application
 
 
+def foreign_names(folder: Path) -> list[str]:
+    """Return the names in a `state_dir` that are neither the server's nor those of its temporary files."""
+    names = {path.name for path in folder.iterdir()} - _OURS
+    return sorted(name for name in names if not name.startswith("unfinished-"))
+
+
+def check_holds_state(folder: Path) -> None:
+    """Raise unless a server has used this folder, and its state is whole."""
+    if not any((folder / name).exists() for name in SAVED):
+        raise LoadError(f"{folder} is no `state_dir`. A server prints its own as it starts.")
+    _check_not_half_restored(folder)
+
+
 class StateDirLock:
     """Holds a `state_dir` for one server, until it is closed or its process ends.
 
     The lock is shared, because a server's old and new registry can overlap. The file names that server.
     """
 
-    def __init__(self, folder: Path, server: str) -> None:
+    def __init__(self, folder: Path, server: str, is_restoring: bool = False) -> None:
         self._descriptor: int | None = None
+        if not is_restoring:
+            _check_not_half_restored(folder)
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             _make_private(folder)
             holder = self._acquire(folder / _LOCK_FILE, server)
         except OSError as error:  # the models can still be served, and each change reports its own failure
-            logger.warning("Cannot write to the `state_dir` %s: %s.", folder, error.strerror)
             self.close()
+            if is_restoring:
+                raise
+            logger.warning("Cannot write to the `state_dir` %s: %s.", folder, error.strerror)
             return
         if holder != server:
             self.close()
@@ -74,12 +95,19 @@ class StateDirLock:
         return os.pread(descriptor, 4096, 0).decode(errors="replace")
 
 
+def _check_not_half_restored(folder: Path) -> None:
+    if os.path.exists(folder / RESTORING):  # noqa: PTH110  (it never raises)
+        raise LoadError(
+            f"A restore into {folder} has not finished. Run `roundhouse restore` again, with --replace."
+        )
+
+
 def _make_private(folder: Path) -> None:
     """Close what the server stores to other users, and the folder too unless it also holds other things."""
     for name in _FOLDERS:
         (folder / name).mkdir(mode=0o700, exist_ok=True)
     present = {path.name for path in folder.iterdir()}
-    ours = present & {*_FOLDERS, *_FILES}
+    ours = present & _OURS
     for path in (folder / name for name in ours):
         try:
             _close_to_others(path)

@@ -15,12 +15,17 @@ _MIN_CACHED_AGE_NS = 2 * 10**9
 
 def fingerprint(files: Iterable[Path], *settings: object) -> str:
     """Return a hash of the files' content, not their location, and of the `repr` of any settings."""
-    return _combine(sorted(files), settings)
+    return _combine(map(_digest, sorted(files)), settings)
 
 
 def fingerprint_by_name(files: Mapping[str, Path], *settings: object) -> str:
     """Return the fingerprint of some files and of their names in a model's folder, wherever they lie."""
-    return _combine([files[name] for name in sorted(files, key=Path)], (sorted(files), *settings))
+    return fingerprint_of_hashes({name: _digest(path) for name, path in files.items()}, *settings)
+
+
+def fingerprint_of_hashes(hashes: Mapping[str, bytes], *settings: object) -> str:
+    """Return `fingerprint_by_name` of the files that have these SHA-256 hashes."""
+    return _combine([hashes[name] for name in sorted(hashes, key=Path)], (sorted(hashes), *settings))
 
 
 def steered_fingerprint(weights: str, digests: Mapping[str, str], scales: Mapping[str, float]) -> str:
@@ -34,11 +39,8 @@ def stat_signature(status: os.stat_result) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _combine(files: list[Path], settings: tuple[object, ...]) -> str:
-    digest = hashlib.sha256(repr(settings).encode())
-    for path in files:
-        digest.update(_digest(path))
-    return digest.hexdigest()[:32]
+def _combine(hashes: Iterable[bytes], settings: tuple[object, ...]) -> str:
+    return hashlib.sha256(repr(settings).encode() + b"".join(hashes)).hexdigest()[:32]
 
 
 def _digest(path: Path) -> bytes:

@@ -1,13 +1,12 @@
 """`roundhouse train-adapter`: trains a generator's LoRA adapter on prompts and answers."""
 
 import argparse
-import os
 import shlex
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from app.cli.arguments import add_columns, add_url, between, connect
+from app.cli.arguments import absolute_path, add_columns, add_url, between, connect
 from app.cli.commands import adapter
 from app.cli.terminal import format_table, print_line, print_note
 from app.errors import ConfigError, RoundhouseError
@@ -89,11 +88,11 @@ def run(arguments: argparse.Namespace) -> None:
 
     from app.training.trainer import AdapterSettings, train_adapter
 
-    source = str(_absolute(arguments.source)) if is_local(arguments.source) else arguments.source
+    source = str(absolute_path(arguments.source)) if is_local(arguments.source) else arguments.source
     base = GeneratorConfig(source=source, revision=arguments.revision, device=arguments.device)
     names = "batch_size", "epochs", "learning_rate", "layers", "max_length", "seed", "start"
     settings = AdapterSettings(arguments.rank or RANK, **{name: getattr(arguments, name) for name in names})
-    out = _absolute(arguments.out).resolve()
+    out = absolute_path(arguments.out).resolve()
     _print_scores(train_adapter(rows, held_out, base, out, settings, print_note), arguments)
     print_line(f"Saved the adapter and its loss plot in {arguments.out}.")
     _push(arguments, out)
@@ -151,7 +150,3 @@ def _push(arguments: argparse.Namespace, out: Path) -> None:
         adapter.run(parser.parse_args([*words, f"--url={arguments.url}"]))
     except RoundhouseError as error:
         raise ConfigError(f"{error.message} The adapter is saved, so try again with {command}.") from None
-
-
-def _absolute(path: str | Path) -> Path:
-    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111  (Path.expanduser can raise)
