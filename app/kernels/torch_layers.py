@@ -1,12 +1,15 @@
 """Experts and recurrent layers in plain torch. They are a part of the reference kernels."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from app.kernels.devices import upload
 from app.kernels.interface import (
     NO_STATE,
     BatchMetadata,
@@ -66,6 +69,10 @@ class TorchLayers(TorchStorage):
         self, x: Tensor, weights: Tensor, state: Tensor, metadata: BatchMetadata, silu: bool
     ) -> Tensor:
         y = torch.empty_like(x, dtype=torch.float32)
+        if single := _single_tokens(metadata.spans, state):
+            inputs = torch.cat([single.before, x[single.rows, None].float()], dim=1)
+            y[single.rows] = (inputs * weights[:-1]).sum(1) + weights[-1]
+            state[single.slots] = inputs[:, 1:]
         for rows, history, slot in _runs(metadata.spans, state):
             inputs = torch.cat([history, x[rows].float()])
             y[rows] = (inputs.unfold(0, len(weights) - 1, 1) * weights[:-1].T).sum(2) + weights[-1]
@@ -92,6 +99,10 @@ class TorchLayers(TorchStorage):
             q = q * key_dim**-0.5
 
         y: Tensor = v * skip[:, None]
+        if single := _single_tokens(metadata.spans, state):
+            own = (each[single.rows] for each in (q, k, v, log_decay, strength))
+            output, state[single.slots] = _scan_token(single.before, spec.delta_rule, *own)
+            y.index_add_(0, single.rows, output)
         for rows, matrices, slot in _runs(metadata.spans, state):
             for start in range(rows.start, rows.stop, SCAN_CHUNK):
                 chunk = slice(start, min(start + SCAN_CHUNK, rows.stop))
@@ -100,6 +111,16 @@ class TorchLayers(TorchStorage):
                 y[chunk] += output.transpose(0, 1)
             state[slot] = matrices
         return y.flatten(1).to(qkv.dtype)
+
+
+def _scan_token(
+    state: Tensor, delta_rule: bool, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return one token's output for each of some sequences, and `state`, which it updates in place."""
+    state *= log_decay.exp()[..., None, None]
+    q, k, v = q[..., None, :], k[..., None, :], v[..., None, :]  # [sequences, heads, 1, features]
+    state.addcmul_(k.mT, strength[..., None, None] * (v - k @ state if delta_rule else v))
+    return (q @ state)[..., 0, :], state
 
 
 def _scan_chunk(
@@ -125,21 +146,40 @@ def _scan_chunk(
 
 def _grouped_product(x: Tensor, parts: list[Tensor], ids: Tensor) -> Tensor:
     """Compute `grouped_linear` without the bias and LoRA."""
-    y = x.new_empty(ids.numel(), sum(part.shape[1] for part in parts))
-    for group in set(ids.flatten().tolist()):
-        (rows,) = torch.where(ids.flatten() == group)
-        inputs = x[rows // (len(y) // len(x))]
-        y[rows] = torch.cat([F.linear(inputs, part[group]) for part in parts], dim=1)
-    return y
+    groups, order = ids.flatten().sort(stable=True)
+    counts = Counter(groups.tolist())
+    by_group = zip(counts, x[order // (len(order) // len(x))].split(list(counts.values())), strict=True)
+    products = [torch.cat([F.linear(rows, part[group]) for part in parts], dim=1) for group, rows in by_group]
+    return torch.cat(products)[order.argsort()]
+
+
+class _SingleTokens(NamedTuple):
+    """The spans of one token, which are computed together."""
+
+    rows: Tensor
+    before: Tensor  # a copy of their states
+    slots: Tensor  # to leave their states in
+
+
+def _single_tokens(spans: Sequence[Span], state: Tensor) -> _SingleTokens | None:
+    ends = accumulate(span.length for span in spans)
+    found = [(end - 1, *span.state_slots) for span, end in zip(spans, ends, strict=True) if span.length == 1]
+    if not found:
+        return None
+    rows, sources, slots = upload(found, torch.long, state.device).unbind(1)
+    before = state[sources]
+    if any(source == NO_STATE for _, source, _ in found):
+        before[sources == NO_STATE] = 0
+    return _SingleTokens(rows, before, slots)
 
 
 def _runs(spans: Sequence[Span], state: Tensor) -> Iterator[tuple[slice, Tensor, int]]:
-    """Yield each run of rows that end in the same slot: the rows, the state before them, and that slot."""
+    """Yield each run of a longer span's rows that end in one slot: the rows, the state before, the slot."""
     first_row = 0
     for span in spans:
         slots = span.state_slots
         ends = [end for end in range(1, span.length) if slots[end] != slots[end + 1]]
-        for start, end in pairwise([0, *ends, span.length]):
+        for start, end in pairwise([0, *ends, span.length]) if span.length > 1 else ():
             before = torch.zeros_like(state[0]) if slots[start] == NO_STATE else state[slots[start]]
             yield slice(first_row + start, first_row + end), before, slots[end]
         first_row += span.length
