@@ -14,7 +14,7 @@ from app.engine.engine_thread import EngineThread
 from app.engine.images.encoder import ImageEncoder
 from app.engine.kv_cache.disk import DiskStorage
 from app.engine.kv_cache.sizing import kv_cache_gb, plan_cache
-from app.engine.model_runner import DecoderSpec, LocalModelRunner, ModelRunner
+from app.engine.model_runner import DecoderSpec, LocalModelRunner, ModelRunner, checkpoint_kernels
 from app.engine.pipeline.executor import StageExecutor, ThreadStageExecutor
 from app.engine.pipeline.runner import PipelineModelRunner
 from app.engine.scheduler import Scheduler
@@ -25,8 +25,7 @@ from app.engine.speculation.speculator import Speculator
 from app.engine.steering import load_directions
 from app.errors import LoadError
 from app.kernels.interface import NO_STATE, Kernels, Span
-from app.kernels.selection import kernels_for
-from app.models.checkpoint import attention_spec, checkpoint_fingerprint, read_config, vision_config
+from app.models.checkpoint import checkpoint_fingerprint, vision_config
 from app.models.interface import Decoder, LoadOptions, ModelInput
 from app.models.native import NativeDecoder
 from app.models.registry import load_decoder
@@ -41,6 +40,7 @@ _ARITHMETIC_VERSIONS = {"exact": "exact 2", "fast": "fast 2"}
 PREFILL_BUDGET = {"cpu": 128, "mps": 512, "cuda": 4096}
 # A batch of this many tokens is bound by compute and no longer by memory, so draft tokens would slow it.
 FULL_BATCH = {"cpu": 16, "mps": 32, "cuda": 128}
+WARM_UP_TOKENS = (48, 272)  # on a GPU, prompts of these lengths take other kernels than one token does
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def load_base_model(
     if config.pipeline_stages:
         executor = executor or ThreadStageExecutor(config, folder, threads)
         return _initialize(config, folder, PipelineModelRunner(config, folder, executor), directions)
-    kernels = kernels_for(config, threads, attention_spec(read_config(folder)))
+    kernels = checkpoint_kernels(config, folder, threads)
     options = LoadOptions.from_config(config)
     decoder = load_decoder(folder, kernels, options._replace(mtp=_mtp_source(config.mtp, folder)))
     draft = _load_draft_model(draft_folder, folder, kernels, options) if draft_folder else None
@@ -163,12 +163,19 @@ def _default_speculation(config: GeneratorConfig, spec: DecoderSpec) -> Speculat
 def _warm_up(
     runner: ModelRunner, context_length: int, *pool_sizes: int, num_directions: int = 0
 ) -> list[str]:
-    """Allocate the caches and run one token, which compiles the kernels. Return their warnings."""
-    warnings = runner.allocate_kv_cache(context_length, *pool_sizes)
-    span = Span(0, 1, [0], state_slots=[NO_STATE, 0] if runner.spec.state_bytes else [])
-    runner.execute_model(ModelInput([0], [span], [0])).result()
+    """Allocate the caches and run a few steps, which compiles the kernels. Return their warnings."""
+    warnings, spec = runner.allocate_kv_cache(context_length, *pool_sizes), runner.spec
+
+    def run(length: int, steering: list[float]) -> None:
+        slots = [NO_STATE, *[0] * length] if spec.state_bytes else []
+        span = Span(0, length, [0] * -(-length // spec.block_size), state_slots=slots, steering=steering)
+        runner.execute_model(ModelInput([0] * length, [span], [0])).result()
+
+    run(1, [])
     if num_directions:
-        runner.execute_model(ModelInput([0], [replace(span, steering=[0.0] * num_directions)], [0])).result()
+        run(1, [0.0] * num_directions)
+    for length in WARM_UP_TOKENS if "cuda" in spec.devices else ():
+        run(min(length, context_length), [])
     return warnings
 
 

@@ -7,9 +7,13 @@ from typing import Any, Protocol, Self
 
 from torch import Tensor
 
+from app.config import GeneratorConfig
+from app.kernels.interface import Kernels
 from app.kernels.memory import available_gpu_bytes, device_memory_bytes
+from app.kernels.selection import kernels_for
 from app.lora.loading import LoRAAdapter, load_adapter
 from app.messages import AdapterFiles
+from app.models.checkpoint import attention_spec, read_config
 from app.models.interface import Decoder, Logits, ModelInput
 from app.models.steering import steering_hooks
 from app.quantization.formats import dtype_name
@@ -56,6 +60,12 @@ class DecoderSpec:
             device_memory_bytes(kernels.device.type),
             available_gpu_bytes() if kernels.device.type == "cuda" else None,
         )
+
+
+def checkpoint_kernels(config: GeneratorConfig, folder: Path, threads: int) -> Kernels:
+    """Return the kernels for the model in a folder, in a dtype that it does not overflow."""
+    model_config = read_config(folder)
+    return kernels_for(config, threads, attention_spec(model_config), model_config.model_type)
 
 
 def add_steering(decoder: Decoder, directions: list[Direction]) -> None:

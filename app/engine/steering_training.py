@@ -8,13 +8,12 @@ import numpy as np
 import torch
 
 from app.config import GeneratorConfig
+from app.engine.model_runner import checkpoint_kernels
 from app.engine.steering import direction_shape
 from app.errors import InvalidRequest, LoadError
 from app.kernels.devices import pick_device
 from app.kernels.interface import NO_STATE, Activations, BatchMetadata, Span
-from app.kernels.selection import kernels_for
 from app.messages import ChatPrompt, TextPrompt
-from app.models.checkpoint import attention_spec, read_config
 from app.models.interface import LoadOptions, ModelInput
 from app.models.registry import load_decoder
 from app.sources.steering_files import Direction, Site, Vectors
@@ -28,7 +27,7 @@ class ActivationRecorder:
         threads = config.threads or torch.get_num_threads()
         if pick_device(config).type == "cpu":  # a direction is a small difference, which rounding would blur
             config = config.model_copy(update={"arithmetic": "exact"})
-        kernels = kernels_for(config, threads, attention_spec(read_config(folder)))
+        kernels = checkpoint_kernels(config, folder, threads)
         self._decoder = decoder = load_decoder(folder, kernels, LoadOptions.from_config(config))
         self._tokenizer = TokenizerLoader(folder, decoder.vocab_size).base
         self._latest = np.zeros(direction_shape(folder), np.float32)

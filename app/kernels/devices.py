@@ -23,14 +23,22 @@ def pick_device(config: BackendConfig) -> torch.device:
     return torch.device(config.device)
 
 
-def pick_dtype(config: BackendConfig, device: torch.device) -> torch.dtype:
+def overflows_float16(model_type: str) -> bool:
+    """Return whether the trained models of an architecture have activations beyond float16's range."""
+    return "gemma" in model_type or "t5" in model_type
+
+
+def pick_dtype(config: BackendConfig, device: torch.device, model_type: str = "") -> torch.dtype:
     """Return the dtype of activations. Most CPUs only emulate half precision, so they default to float32."""
     if config.dtype != "auto":
         return {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}[config.dtype]
     if device.type == "cpu" or config.arithmetic == "exact":
         return torch.float32
-    native_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if native_bf16 else torch.float16
+    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.bfloat16
+    if not overflows_float16(model_type):
+        return torch.float16
+    return torch.bfloat16 if device.type == "mps" else torch.float32
 
 
 def set_torch_threads(count: int) -> None:
@@ -42,4 +50,5 @@ def set_torch_threads(count: int) -> None:
 def upload(values: ArrayLike, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Copy values to the device through pinned memory, so that the copy does not wait for a busy GPU."""
     host = torch.from_numpy(np.asarray(values)).to(dtype)
-    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device)
+    host = host.pin_memory() if device.type == "cuda" else host
+    return host.to(device, non_blocking=device.type != "mps")  # MPS could read it after it is freed

@@ -10,11 +10,11 @@ from app.kernels.reference import ReferenceKernels
 
 
 def kernels_for(
-    config: GeneratorConfig, threads: int, spec: AttentionSpec = DEFAULT_ATTENTION_SPEC
+    config: GeneratorConfig, threads: int, spec: AttentionSpec = DEFAULT_ATTENTION_SPEC, model_type: str = ""
 ) -> Kernels:
     """Return the fastest backend that the config allows. Triton must first pass a self-check on `spec`."""
     device, runtime = pick_device(config), config.runtime
-    dtype = pick_dtype(config, device)
+    dtype = pick_dtype(config, device, model_type)
     kv_dtype = None if config.kv_cache_dtype == "auto" else getattr(torch, config.kv_cache_dtype)
     is_cpu, is_fast = runtime == "auto" and device.type == "cpu", config.arithmetic == "fast"
     if is_cpu and (dtype == torch.float32 or is_fast):

@@ -7,9 +7,7 @@ from transformers import PreTrainedConfig
 
 from app.config import EncoderConfig
 from app.encoders.models.files import module_folders
-from app.kernels.devices import pick_dtype
-
-_OVERFLOW_FLOAT16 = ("gemma", "t5")  # in their `model_type`
+from app.kernels.devices import overflows_float16, pick_dtype
 
 
 def pick_encoder_dtype(config: EncoderConfig, device: torch.device, folder: Path) -> torch.dtype:
@@ -20,4 +18,4 @@ def pick_encoder_dtype(config: EncoderConfig, device: torch.device, folder: Path
     if getattr(config, "factory", None):
         return torch.float32
     model_type = PreTrainedConfig.get_config_dict(module_folders(folder)[0])[0].get("model_type", "")
-    return torch.float32 if any(name in model_type for name in _OVERFLOW_FLOAT16) else torch.float16
+    return torch.float32 if overflows_float16(model_type) else torch.float16

@@ -36,7 +36,7 @@ def _load_tower(
     is_compiled = config.runtime == "auto" and pick_device(config).type == "cpu"
     plain = {"quantization": None, "expert_cache_gb": None, "kv_cache_dtype": "auto"}
     plain |= {"runtime": "auto" if is_compiled else "torch"}
-    kernels = kernels_for(config.model_copy(update=plain), threads)
+    kernels = kernels_for(config.model_copy(update=plain), threads, model_type=model_config.model_type)
     tower = VisionTower(model_config, tower_folder(folder), kernels)
     if checkpoint_fingerprint(folder) != fingerprint:
         raise LoadError(
