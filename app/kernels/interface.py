@@ -57,6 +57,8 @@ class AttentionSpec:
     scale: float | None = None  # of the scores, if it is not 1 / sqrt(head_dim)
     softcap: float | None = None  # a score becomes `softcap * tanh(score / softcap)`
     sinks: torch.Tensor | None = None  # [num_heads]: a score that joins each softmax, and has no value
+    # Whether the rotated keys serve as values, which `qkv` then lacks. See `Kernels.shares_kv`.
+    values_are_keys: bool = False
 
     @property
     def softmax_scale(self) -> float:
@@ -70,9 +72,15 @@ class AttentionSpec:
     def kv_size(self) -> int:
         return self.num_kv_heads * self.head_dim
 
+    @property
+    def kv_parts(self) -> int:
+        """How many vectors a token caches in each KV head."""
+        return 1 if self.values_are_keys else 2
+
     def kv_bytes_per_token(self, dtype: torch.dtype) -> int:
         """Return the size of a token's keys and values. In integers, each vector has a float32 scale."""
-        return 2 * (self.kv_size * dtype.itemsize + (0 if dtype.is_floating_point else 4 * self.num_kv_heads))
+        scales = 0 if dtype.is_floating_point else 4 * self.num_kv_heads
+        return self.kv_parts * (self.kv_size * dtype.itemsize + scales)
 
 
 DEFAULT_ATTENTION_SPEC = AttentionSpec(num_heads=4, num_kv_heads=2, head_dim=64)
@@ -192,6 +200,7 @@ class Kernels(Protocol):
     block_size: int  # tokens in a KV block
     samples_on_device: bool  # whether sampling there is faster than copying the logits to the host
     applies_dora: bool  # whether `linear` applies `LoRALayerWeights.dora`, or else needs a correction
+    shares_kv: bool  # whether it supports `AttentionSpec.values_are_keys`
     streams_experts: bool  # whether it reads experts from disk as they are chosen
     warnings: list[str]  # reasons why it is slower than it should be
 
@@ -280,6 +289,7 @@ class Kernels(Protocol):
         """Apply the matrices that `ids`, of `[rows, k]`, chooses, with each row's LoRA.
 
         The result has `rows * k` rows. So may `x`, or else it has one for all of a row's `k` matrices.
+        The same `ids` may serve several weights with as many groups, and must not change in between.
         """
 
     def weighted_sum(self, y: Activations, weights: Activations, residual: Activations | None) -> Activations:

@@ -15,6 +15,7 @@ from app.kernels.interface import (
     AttentionSpec,
     LayerStack,
     LoRALayers,
+    LoRALayerWeights,
     Span,
     TokenOverrides,
     lora_segments,
@@ -41,11 +42,12 @@ class ReferenceKernels(TorchLayers):
     samples_on_device = False
 
     def pack_lora(self, layers: LoRALayers, num_linear_ids: int) -> LoRALayers:
-        pack = self.pack_vector
-        return {
-            linear_id: [pair._replace(lora_a=pack(pair.lora_a), lora_b=pack(pair.lora_b)) for pair in pairs]
-            for linear_id, pairs in layers.items()
-        }
+        def pack(pair: LoRALayerWeights) -> LoRALayerWeights:
+            a, b = self.pack_vector(pair.lora_a), self.pack_vector(pair.lora_b)
+            dora = None if pair.dora is None else pair.dora.to(self.device, torch.float32)
+            return pair._replace(lora_a=a, lora_b=b, dora=dora)
+
+        return {linear_id: list(map(pack, pairs)) for linear_id, pairs in layers.items()}
 
     def capture_graphs(
         self, layers: LayerStack, hidden_size: int, max_model_len: int, num_directions: int = 0
@@ -69,6 +71,8 @@ class ReferenceKernels(TorchLayers):
             for pair in lora.get(weight.linear_id, ()):
                 columns = slice(pair.output_offset, pair.output_offset + len(pair.lora_b))
                 y[start:end, columns] += x[start:end] @ pair.lora_a.T @ pair.lora_b.T * pair.scaling
+                if pair.dora is not None:
+                    y[start:end, columns].mul_(pair.dora[0]).add_(pair.dora[1])
         return y if residual is None else residual.add_(y)
 
     def glu(self, gate_up: Tensor, activation: Activation = SILU) -> Tensor:
@@ -128,7 +132,8 @@ def _attention(
         )
         blocks = torch.tensor(span.block_table)[:, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE)
         slots = blocks.flatten()[first_key : span.start + span.length].to(qkv.device)
-        keys, values = (_store_and_read(cache, i, new[rows], slots) for i, new in enumerate((k, v)))
+        keys = _store_and_read(cache, 0, k[rows], slots)
+        values = keys if spec.values_are_keys else _store_and_read(cache, 1, v[rows], slots)
         mask = torch.arange(first_key, first_key + len(slots), device=qkv.device) <= last_keys[rows, None]
         if window:
             mask = mask.triu(span.start - first_key - window + 1)

@@ -40,10 +40,10 @@ class TorchKVCache(NamedTuple):
 
     spec: AttentionSpec
     keys: Tensor  # [slots, num_kv_heads, head_dim]
-    values: Tensor
+    values: Tensor  # the same tensor, if the spec's `values_are_keys`
     qk_norm: Tensor | None
     cos_sin: Tensor | None
-    scales: Tensor | None  # [slots, num_kv_heads, 2]: in int8, those of each key and value
+    scales: Tensor | None  # [slots, num_kv_heads, kv_parts]: in int8, those of each key and value
     sinks: Tensor | None
 
 
@@ -51,7 +51,8 @@ class TorchStorage:
     """The part of `Kernels` that only stores and copies tensors. Weights get the activations' dtype."""
 
     block_size = BLOCK_SIZE
-    applies_dora = streams_experts = False
+    applies_dora = shares_kv = True
+    streams_experts = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype, kv_dtype: torch.dtype | None = None) -> None:
         self.device = device
@@ -101,17 +102,19 @@ class TorchStorage:
         self.warnings += [warning] * (warning not in self.warnings)
 
     def allocate_kv_cache(self, spec: AttentionSpec, num_blocks: int) -> TorchKVCache:
-        shape = (2, num_blocks * self.block_size, spec.num_kv_heads, spec.head_dim)
-        keys, values = torch.empty(shape, device=self.device, dtype=self.kv_dtype)
+        shape = num_blocks * self.block_size, spec.num_kv_heads
+        parts = torch.empty(spec.kv_parts, *shape, spec.head_dim, device=self.device, dtype=self.kv_dtype)
         qk_norm = None if spec.qk_norm is None else self.pack_vector(spec.qk_norm)
         cos_sin = None if spec.cos_sin is None else spec.cos_sin.to(self.device)
-        scales = keys.new_empty(*shape[1:3], 2, dtype=torch.float32) if self.kv_dtype == torch.int8 else None
+        has_scales = self.kv_dtype == torch.int8
+        scales = parts.new_empty(*shape, spec.kv_parts, dtype=torch.float32) if has_scales else None
         sinks = None if spec.sinks is None else spec.sinks.to(self.device, torch.float32)
-        return TorchKVCache(spec, keys, values, qk_norm, cos_sin, scales, sinks)
+        return TorchKVCache(spec, parts[0], parts[-1], qk_norm, cos_sin, scales, sinks)
 
     def kv_block_views(self, cache: TorchKVCache) -> list[Tensor]:
         scales = [] if cache.scales is None else [cache.scales.view(self.kv_dtype)]
-        return [slots.unflatten(0, (-1, self.block_size)) for slots in (cache.keys, cache.values, *scales)]
+        parts = [cache.keys, cache.values][: cache.spec.kv_parts]
+        return [slots.unflatten(0, (-1, self.block_size)) for slots in parts + scales]
 
     def embed(self, weight: TorchWeight, token_ids: Sequence[int]) -> Tensor:
         return self.gather_rows(weight.data, token_ids)

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from app.engine.kv_cache.copiers import BlockCopier
+from app.engine.model_runner import DecoderSpec
 from app.kernels.cpu import CpuKernels
 from app.kernels.cpu.tiles import HAS_INT16
 from app.kernels.interface import Span
@@ -12,6 +13,7 @@ from app.kernels.reference import ReferenceKernels
 from app.models.interface import ModelInput
 from app.models.registry import load_decoder
 from tests.checkpoints import save_weights
+from tests.models.families import save_family
 
 CPU = torch.device("cpu")
 KERNELS = [
@@ -47,3 +49,21 @@ def test_a_copied_block_has_all_its_kv_no_stale_memory_and_a_distinct_layout(tmp
         )
         assert np.array_equal(computed, restored)
     assert len(layouts) == len(KERNELS)
+
+
+@pytest.mark.parametrize("kv_dtype", [torch.float32, torch.int8])
+def test_latents_are_cached_once_and_never_read_from_the_files_of_a_cache_that_has_them_twice(
+    tmp_path, kv_dtype
+):
+    folder, logits, copiers = save_family(tmp_path, "deepseek"), [], []
+    for shares_kv in (True, False):
+        kernels = ReferenceKernels(CPU, torch.float32, kv_dtype)
+        kernels.shares_kv = shares_kv
+        decoder = load_decoder(folder, kernels)
+        decoder.allocate_kv_cache(16, num_blocks=1)
+        logits.append(decoder.forward(ModelInput(range(16), [Span(0, 16, [0])], [15])))
+        copiers.append(BlockCopier(decoder))
+        assert copiers[-1].nbytes == 16 * DecoderSpec.from_decoder(decoder).kv_bytes_per_token
+    once, twice = copiers
+    assert 2 * once.nbytes == twice.nbytes and once.layout != twice.layout
+    np.testing.assert_allclose(*logits, atol=0.3 if kv_dtype == torch.int8 else 1e-5)

@@ -8,10 +8,13 @@ from functools import partial
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from tests.kernels.triton_device import DEVICE, DTYPES  # isort: skip (it skips the module where there is no Triton)
 
 from app.config import GeneratorConfig
+from app.engine.model_runner import checkpoint_kernels
+from app.kernels import selection
 from app.kernels.cuda import CudaKernels, attention, graphs, selfcheck
 from app.kernels.cuda.metadata import BUCKETS, CudaMetadata, max_table_size
 from app.kernels.cuda.quantized import CudaMatrix
@@ -66,11 +69,9 @@ def test_every_kernel_passes_the_self_check(dtype):
     ids=str,
 )
 def test_paged_attention_over_prefill_draft_tokens_and_decode(cuda, reference, shape):
-    shape = attention_of(*shape)
+    shape = replace(attention_of(*shape), values_are_keys=shape[0] == 3)
     steps = [(100, 1, 31), (1, 1, 2), (45, 20, 1), (1, 1, 1)]  # rows of three sequences
-    inputs = [
-        torch.randn(sum(step), (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_dim) for step in steps
-    ]
+    inputs = [torch.randn(sum(step), shape.q_size + shape.kv_parts * shape.kv_size) for step in steps]
     blocks = random.Random(0).sample(range(30), 30)
 
     def run(k):
@@ -91,11 +92,12 @@ def pair(rank, dtype, column, columns, inputs=150):
     return LoRALayerWeights(a.to(dtype), b.to(dtype), 0.7, column)
 
 
+@pytest.mark.parametrize("dora", [None, torch.rand(2, 220) + 0.5], ids=["LoRA", "with DoRA"])
 @pytest.mark.parametrize("longest", [2, 40], ids=["decode", "prefill"])
-def test_adapters_of_mixed_rank_type_and_target(cuda, reference, longest):
+def test_adapters_of_mixed_rank_type_and_target(cuda, reference, longest, dora):
     fused = [
         pair(1, torch.float32, 0, 45),
-        pair(16, torch.float16, 45, 220),
+        pair(16, torch.float16, 45, 220)._replace(dora=dora),
         pair(9, torch.bfloat16, 265, 35),
     ]
     adapters = [{1: fused}, {1: [pair(70, torch.bfloat16, 265, 35)]}, {2: [pair(4, torch.float32, 0, 300)]}]
@@ -161,8 +163,9 @@ def test_graphs_serve_later_adapters_and_their_padding_touches_nothing(cuda, ref
             stored.fill_(7)
     layers[cuda]._x.fill_(torch.nan)
 
-    for position, rank in enumerate([0, 4, 256, 257]):  # no graph has room for the last
-        x, pairs = torch.randn(3, 32), {1: [pair(rank or 1, torch.float32, 0, 64, inputs=32)]}
+    for position, rank in enumerate([0, 4, 5, 256, 257]):  # no graph has room for the last
+        dora = torch.rand(2, 64) if rank == 5 else None
+        x, pairs = torch.randn(3, 32), {1: [pair(rank or 1, torch.float32, 0, 64, 32)._replace(dora=dora)]}
 
         def run(k, x=x, pairs=pairs, position=position, rank=rank):
             lora = k.pack_lora(pairs, num_linear_ids=2) if rank else None
@@ -171,8 +174,8 @@ def test_graphs_serve_later_adapters_and_their_padding_touches_nothing(cuda, ref
 
         assert_close(run(cuda), run(reference))
     assert_close(caches[cuda].keys, caches[reference].keys)
-    assert len(captures) == 2 * len(BUCKETS)
-    assert sorted(filter(None, captures)) == [1, 2]
+    assert len(captures) == 3 * len(BUCKETS)
+    assert sorted(filter(None, captures)) == [1, 1, 2]
 
 
 def test_a_graph_reads_each_steps_scales_and_another_serves_unsteered_steps(cuda, reference, captures):
@@ -187,7 +190,7 @@ def test_a_graph_reads_each_steps_scales_and_another_serves_unsteered_steps(cuda
     for steering in [(1, 0), (), (-2, 0.5)], [(), (0, 3), ()], [(), (), ()]:
         x, spans = torch.randn(3, 32), [Span(0, 1, [0], steering=scales) for scales in steering]
         assert_close(*(layers[k](k.pack_vector(x), k.build_metadata(spans)) for k in (cuda, reference)))
-    assert len(captures) == 4 * len(BUCKETS)
+    assert len(captures) == 6 * len(BUCKETS)
     assert sorted(filter(None, captures)) == [1, 2]
 
 
@@ -289,9 +292,10 @@ def test_a_router_that_gives_nan_chooses_real_experts_and_passes_it_on(cuda):
 )
 def test_recurrent_layers_leave_their_state_in_every_slot_that_is_asked_for(cuda, reference, spec):
     slots = [[NO_STATE, 0, 0, 1, 1, 1], [2, 2, 3, 4], [5, 6]]  # a snapshot, draft tokens and a cached prefix
+    slots += [[NO_STATE, 7], [8, 8]]
     spans = [Span(7 * (each[0] != NO_STATE), len(each) - 1, [0], state_slots=each) for each in slots]
     width = 2 * spec.num_key_heads * 6 + 4 * 20
-    shapes = (9, width), (9, 4 + 4 * spec.delta_rule), (4, width), (3, 4), (8, 2, width), (8, 4, 6, 20)
+    shapes = (11, width), (11, 4 + 4 * spec.delta_rule), (4, width), (3, 4), (9, 2, width), (9, 4, 6, 20)
     tensors = [torch.randn(shape) for shape in shapes]
 
     def run(k):
@@ -330,3 +334,20 @@ def test_a_quantised_product_that_disagrees_falls_back_to_floats(cuda, monkeypat
 def test_a_narrow_kv_cache_passes_the_self_check(kv_dtype):
     errors = selfcheck.errors(CudaKernels(DEVICE, torch.float32, kv_dtype), SMALL, intermediate_size=16)
     assert max(errors.values()) < selfcheck.tolerance(kv_dtype) / 2, errors
+
+
+@pytest.mark.parametrize(
+    ("device", "has_bfloat16", "gemma", "llama"),
+    [
+        ("cuda", True, torch.bfloat16, torch.bfloat16),
+        ("cuda", False, torch.float32, torch.float16),
+        ("mps", False, torch.bfloat16, torch.float16),
+    ],
+)
+def test_gemma_never_defaults_to_float16(tmp_path, monkeypatch, device, has_bfloat16, gemma, llama):
+    monkeypatch.setattr(selection, "pick_device", lambda _: torch.device(device))
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: has_bfloat16)
+    config = GeneratorConfig(source="unused", runtime="torch")
+    for model_type, dtype in {"gemma2": gemma, "gemma3": gemma, "gemma4_text": gemma, "llama": llama}.items():
+        AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+        assert checkpoint_kernels(config, tmp_path, 1).activation_dtype == dtype

@@ -54,6 +54,7 @@ def paged_attention(
             window=min(spec.sliding_window or NO_WINDOW, NO_WINDOW),
             SOFTCAP=spec.softcap,
             KV_HEADS=spec.num_kv_heads,
+            KV_PARTS=spec.kv_parts,
             GROUP=group,
             DIM=spec.head_dim,
             PADDED=padded,
@@ -102,6 +103,7 @@ def _attend(
     window: int,
     SOFTCAP: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    KV_PARTS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     PADDED: tl.constexpr,
@@ -164,7 +166,7 @@ def _attend(
                 scores = tl.dot(of_queries, tl.trans(of_keys), scores, input_precision="ieee")
         scores *= scale * LOG2_E
         if kv_scales is not None:
-            own_scales = kv_scales + 2 * (slot * KV_HEADS + kv_head)
+            own_scales = kv_scales + KV_PARTS * (slot * KV_HEADS + kv_head)
             scores *= tl.load(own_scales, key < end, 0.0)[None, :]
         if SOFTCAP is not None:
             scores = SOFTCAP * LOG2_E * (2 * tl.sigmoid(scores * (2 / (SOFTCAP * LOG2_E))) - 1)
@@ -177,7 +179,7 @@ def _attend(
         rescale, weights = tl.exp2(row_max - new_max), tl.exp2(scores - new_max[:, None])
         value = tl.load(values + cached + dim[None, :], written, 0).to(query.dtype)
         if kv_scales is not None:
-            value = (value * tl.load(own_scales + 1, key < end, 0.0)[:, None]).to(query.dtype)
+            value = (value * tl.load(own_scales + KV_PARTS - 1, key < end, 0.0)[:, None]).to(query.dtype)
         acc = tl.dot(weights.to(value.dtype), value, acc * rescale[:, None], input_precision="ieee")
         row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
 
@@ -229,7 +231,7 @@ def rotate_and_store(
     spec, padded = cache.spec, triton.next_power_of_2(cache.spec.head_dim)
     heads = min(16, max(1, ROTATED_VALUES // padded))
     queries = qkv.new_empty(len(qkv), spec.num_heads, spec.head_dim)
-    _rotate_and_store[len(qkv), triton.cdiv(spec.num_heads + 2 * spec.num_kv_heads, heads)](
+    _rotate_and_store[len(qkv), triton.cdiv(spec.num_heads + spec.kv_parts * spec.num_kv_heads, heads)](
         *(
             qkv,
             queries,
@@ -243,6 +245,7 @@ def rotate_and_store(
         ),
         HEADS=spec.num_heads,
         KV_HEADS=spec.num_kv_heads,
+        KV_PARTS=spec.kv_parts,
         DIM=spec.head_dim,
         ROTARY=spec.head_dim if cache.cos_sin is None else cache.cos_sin.shape[1],
         ROPE_BY_ROW=cos_sin is not None,
@@ -265,6 +268,7 @@ def _rotate_and_store(
     eps: float,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    KV_PARTS: tl.constexpr,
     DIM: tl.constexpr,
     ROTARY: tl.constexpr,
     ROPE_BY_ROW: tl.constexpr,
@@ -275,14 +279,15 @@ def _rotate_and_store(
     position, slot = tl.load(rows + 4 * row), tl.load(rows + 4 * row + 1)
     if slot < 0:
         return
-    # The heads of a row: its queries, then its keys, then its values.
+    # The heads of a row: its queries, then its keys, then its values if it has any.
+    ALL_HEADS: tl.constexpr = HEADS + KV_PARTS * KV_HEADS
     head = (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
     dim = tl.arange(0, PADDED)[None, :]
     partner = (dim + ROTARY // 2) % ROTARY  # the feature that RoPE pairs it with
-    inside = (head < HEADS + 2 * KV_HEADS) & (dim < DIM)
+    inside = (head < ALL_HEADS) & (dim < DIM)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
 
-    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM
+    source = qkv + (row * ALL_HEADS + head) * DIM
     raw = tl.load(source + dim, inside, 0.0)
     x, other = raw.to(tl.float32), tl.load(source + partner, inside, 0.0).to(tl.float32)
     if qk_norm is not None:
@@ -302,8 +307,8 @@ def _rotate_and_store(
         kv_scale = tl.max(tl.abs(x), 1, keep_dims=True) / 127 + 0 * tl.sum(
             x, 1, keep_dims=True
         )  # keeps a NaN
-        kv_head, is_cached = (head - HEADS) % KV_HEADS, ~is_query & (head < HEADS + 2 * KV_HEADS)
-        tl.store(kv_scales + 2 * (slot * KV_HEADS + kv_head) + is_value.to(tl.int32), kv_scale, is_cached)
+        own_scales = kv_scales + KV_PARTS * (slot * KV_HEADS + (head - HEADS) % KV_HEADS)
+        tl.store(own_scales + is_value.to(tl.int32), kv_scale, ~is_query & (head < ALL_HEADS))
         x = tl.floor(x / tl.maximum(kv_scale, 1e-30) + 0.5)
     elif keys.dtype.element_ty == tl.float16:
         x = tl.where(x > 65504, 65504, tl.where(x < -65504, -65504, x))

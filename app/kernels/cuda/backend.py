@@ -69,6 +69,7 @@ class CudaKernels(TorchStorage):
 
     name = "triton"
     samples_on_device = True
+    _sorted: tuple[Tensor, GroupTiles] | None = None  # the latest ids, which a layer's two products share
 
     def _pack(self, parts: list[Matrix], bias: Tensor | None, linear_id: int) -> PackedWeight:
         formats = [part.format for part in parts if isinstance(part, QuantizedTensor)]
@@ -140,6 +141,8 @@ class CudaKernels(TorchStorage):
     ) -> Tensor:
         if not (weight.linear_id and metadata.rank):
             return _base_product(x, weight, residual)
+        if metadata.has_dora and residual is not None:  # DoRA rescales the layer's output alone
+            return residual.add_(self.linear(x, weight, metadata))
         with self._beside_next_kernels() as join:
             shrunk = lora.shrink(x, weight.linear_id, metadata)
         y = _base_product(x, weight, residual)
@@ -170,7 +173,9 @@ class CudaKernels(TorchStorage):
     def grouped_linear(
         self, x: Tensor, weight: TorchGroupedWeight, ids: Tensor, metadata: CudaMetadata
     ) -> Tensor:
-        tiles = GroupTiles.from_ids(ids, weight.num_groups)
+        if self._sorted is None or self._sorted[0] is not ids:
+            self._sorted = ids, GroupTiles.from_ids(ids, weight.num_groups)
+        _, tiles = self._sorted
         parts = [
             CudaMatrix(p.flatten(0, 1), x.shape[1]) if isinstance(p, Tensor) else p for p in weight.parts
         ]

@@ -1,4 +1,4 @@
-"""Captures a decoder's layers as CUDA graphs: for each bucket, with and without LoRA and steering."""
+"""Captures a decoder's layers as CUDA graphs: for each bucket, kind of adapter, and steering or none."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,6 +13,7 @@ from app.kernels.interface import Activations, LayerStack
 
 WARM_UP_ROWS = (1, 48, 272)  # steps of prefill are not captured, but their kernels are compiled
 MAX_RANK = 256  # the highest LoRA rank that a graph has scratch memory for
+ADAPTER_KINDS = ((MAX_RANK, True), (MAX_RANK, False), (0, False))  # the rank, and whether any is a DoRA
 
 Launch = Callable[[], object]
 
@@ -38,27 +39,25 @@ class CudaGraphRunner:
         self._table = torch.zeros(max_table_size(max_model_len), device=device, dtype=torch.long)
         self._window_table = torch.zeros_like(self._table)
         self._scales = torch.zeros(BUCKETS[-1], num_directions, device=device, dtype=torch.float32)
-        self._replays: dict[tuple[int | None, bool, bool], Launch] = {}  # by bucket, LoRA and steering
+        self._replays: dict[tuple[int | None, bool, bool, bool], Launch] = {}  # by `_graph_key`
 
-        for rows in WARM_UP_ROWS if device.type == "cuda" else ():
-            layers(
-                self._x.new_zeros(rows, hidden_size),
-                CudaMetadata.dummy(rows, MAX_RANK, device, is_prefill=True),
-            )
+        for rows, has_dora in product(WARM_UP_ROWS, (False, True)) if device.type == "cuda" else ():
+            dummy = CudaMetadata.dummy(rows, MAX_RANK, has_dora, device, is_prefill=True)
+            layers(self._x.new_zeros(rows, hidden_size), dummy)
         capture = graph_capturer(device)
         for bucket in reversed(BUCKETS):  # the smaller ones then fit the memory that the largest took
-            for rank, is_steered in product((MAX_RANK, 0), (True, False) if num_directions else (False,)):
-                dummy = CudaMetadata.dummy(bucket, rank, device)
+            for kind, is_steered in product(ADAPTER_KINDS, (True, False) if num_directions else (False,)):
+                dummy = CudaMetadata.dummy(bucket, *kind, device)
                 metadata = replace(
                     dummy.copy_to(self._table),
                     windowed=dummy.copy_to(self._window_table),
                     steering=self._scales[:bucket] if is_steered else None,
                 )
                 launch = partial(_run_in_place, layers, self._x[:bucket], metadata)
-                self._replays[bucket, bool(rank), is_steered] = capture(launch)
+                self._replays[_graph_key(metadata)] = capture(launch)
 
     def __call__(self, x: Activations, metadata: CudaMetadata) -> Activations:
-        replay = self._replays.get((metadata.bucket, bool(metadata.rank), metadata.steering is not None))
+        replay = self._replays.get(_graph_key(metadata))
         if replay is None or metadata.rank > MAX_RANK:
             return self._layers(x, metadata)
         self._x[: len(x)] = x
@@ -69,6 +68,10 @@ class CudaGraphRunner:
             self._scales[: len(x)] = metadata.steering
         replay()
         return x.copy_(self._x[: len(x)])
+
+
+def _graph_key(metadata: CudaMetadata) -> tuple[int | None, bool, bool, bool]:
+    return metadata.bucket, bool(metadata.rank), metadata.has_dora, metadata.steering is not None
 
 
 def _run_in_place(layers: LayerStack, x: Activations, metadata: CudaMetadata) -> None:

@@ -19,7 +19,8 @@ from app.kernels.interface import LoRALayers
 RANK_TILE = tl.constexpr(16)  # ranks are padded to it
 PAIRS = tl.constexpr(3)  # the most pairs of A and B matrices in one fused weight
 # The fields of a pair in `CudaLoRA.table`. A stride leads from one group's matrix to the next.
-A, B, A_STRIDE, B_STRIDE, TILES, COLUMN, COLUMNS, SCALE, FIELDS = map(tl.constexpr, range(9))
+# `DORA` is the address of `LoRALayerWeights.dora` in float32, or 0.
+A, B, A_STRIDE, B_STRIDE, TILES, COLUMN, COLUMNS, SCALE, DORA, FIELDS = map(tl.constexpr, range(10))
 
 
 class LoRATiling(NamedTuple):
@@ -48,11 +49,16 @@ class CudaLoRA:
     address: int  # of `table`
     rank: int
     has_groups: bool  # whether it changes a grouped weight
+    doras: list[Tensor]  # which `table` points to as well
+
+    @property
+    def has_dora(self) -> bool:
+        return bool(self.doras)
 
 
 def pack(layers: LoRALayers, num_linear_ids: int, device: torch.device, dtype: torch.dtype) -> CudaLoRA:
     tile, table = RANK_TILE.value, torch.zeros(num_linear_ids, PAIRS.value, FIELDS.value, dtype=torch.long)
-    parts, size = [torch.empty(0, dtype=dtype)], 0
+    parts, size, doras = [torch.empty(0, dtype=dtype)], 0, []
     for linear_id, pairs in layers.items():
         for index, pair in enumerate(pairs):
             columns, rank = pair.lora_b.shape[-2:]
@@ -62,7 +68,11 @@ def pack(layers: LoRALayers, num_linear_ids: int, device: torch.device, dtype: t
             strides = (each[0].numel() * (len(each) > 1) for each in (a, b))
             [scale] = struct.unpack("i", struct.pack("f", pair.scaling))
             fields = [size, size + a.numel(), *strides, b.shape[1], pair.output_offset, columns, scale]
-            table[linear_id, index] = torch.tensor(fields)
+            if pair.dora is not None:
+                doras.append(pair.dora.to(device, torch.float32).contiguous())
+            table[linear_id, index] = torch.tensor(
+                [*fields, 0 if pair.dora is None else doras[-1].data_ptr()]
+            )
             parts += [a.flatten(), b.flatten()]
             size += a.numel() + b.numel()
     weights, rank = torch.cat(parts).to(device), tile * int(table[..., TILES.value].max())
@@ -70,7 +80,7 @@ def pack(layers: LoRALayers, num_linear_ids: int, device: torch.device, dtype: t
     table[..., : A_STRIDE.value] += weights.data_ptr()
     table = table.to(device)
     has_groups = any(pairs[0].lora_a.ndim == 3 for pairs in layers.values())
-    return CudaLoRA(weights, table, table.data_ptr(), rank, has_groups)
+    return CudaLoRA(weights, table, table.data_ptr(), rank, has_groups, doras)
 
 
 def shrink(x: Tensor, linear_id: int, metadata: CudaMetadata, ids: Tensor | None = None) -> Tensor:
@@ -89,7 +99,9 @@ def expand(
 ) -> None:
     """Multiply by each row's B, and add to `y`. Splits are summed in a fixed order, so the result repeats."""
     count, tiling, step = _launch(linear_id, metadata, ids)
-    _expand[count, triton.cdiv(y.shape[1], tiling.outputs)](y, shrunk, *step, y.shape[1], tiling.outputs)
+    _expand[count, triton.cdiv(y.shape[1], tiling.outputs)](
+        y, shrunk, *step, y.shape[1], tiling.outputs, metadata.has_dora and ids is None
+    )
 
 
 def _launch(
@@ -170,6 +182,7 @@ def _expand(
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
+    HAS_DORA: tl.constexpr,
 ) -> None:
     first_row, count, pairs, group = _segment(entries, ids, CHOICES, linear_id)
     if count == 0:
@@ -181,6 +194,7 @@ def _expand(
     base = tl.load(target, mask, 0.0)
 
     acc = tl.zeros([ROWS, BLOCK], tl.float32)
+    factor, term = tl.full([BLOCK], 1.0, tl.float32), tl.zeros([BLOCK], tl.float32)
     for index in range(PAIRS):
         pair = pairs + index * FIELDS
         start, columns = tl.load(pair + COLUMN).to(tl.int32), tl.load(pair + COLUMNS).to(tl.int32)
@@ -196,4 +210,13 @@ def _expand(
                     b + (tile * columns + column) * RANK_TILE + rank, (column >= 0) & (column < columns), 0.0
                 )
                 acc = tl.dot(shrunk.to(weights.dtype), tl.trans(weights), acc, input_precision="ieee")
-    tl.store(target, base.to(tl.float32) + acc, mask)
+            if HAS_DORA:
+                address = tl.load(pair + DORA)
+                dora = address.to(buffer.dtype) + (output - start)
+                is_own = (address != 0) & (output >= start) & (output < start + columns)
+                factor *= tl.load(dora, is_own, 1.0)
+                term += tl.load(dora + columns, is_own, 0.0)
+    total = base.to(tl.float32) + acc
+    if HAS_DORA:
+        total = total * factor[None, :] + term[None, :]
+    tl.store(target, total, mask)

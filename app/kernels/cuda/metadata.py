@@ -43,6 +43,7 @@ class CudaMetadata:
     rank: int  # the highest among the adapters, or 0 for none
     bucket: int | None  # if set, all sections but `prefill_tiles` are padded to it
     has_grouped_lora: bool = True  # whether an adapter may change a grouped weight
+    has_dora: bool = False
     windowed: "CudaMetadata | None" = None  # for sliding-window layers, if they have their own block tables
     steering: Tensor | None = None  # see `steering_scales`; it is not part of `table`
 
@@ -83,22 +84,25 @@ class CudaMetadata:
             rank=max((lora.rank for lora, _, _ in adapters), default=0),
             bucket=bucket,
             has_grouped_lora=any(lora.has_groups for lora, _, _ in adapters),
+            has_dora=any(lora.has_dora for lora, _, _ in adapters),
             windowed=cls.from_spans(windowed, device) if windowed else None,
             steering=None if scales is None else upload(scales, torch.float32, device),
         )
 
     @classmethod
-    def dummy(cls, num_rows: int, rank: int, device: torch.device, is_prefill: bool = False) -> Self:
+    def dummy(
+        cls, num_rows: int, rank: int, has_dora: bool, device: torch.device, is_prefill: bool = False
+    ) -> Self:
         """Return metadata that is all padding. It launches a real step's kernels, which write nothing."""
         tiles = [PAD_TILE] * num_rows
         tensors = _upload([[PAD_ROW] * num_rows, tiles, tiles, tiles * is_prefill, tiles], [0], device)
-        return cls(*tensors, rank, None if is_prefill else num_rows)
+        return cls(*tensors, rank, None if is_prefill else num_rows, has_dora=has_dora)
 
     def copy_to(self, buffer: Tensor) -> Self:
         """Copy the table into a CUDA graph's fixed buffer, and return metadata that views the buffer."""
         buffer[: len(self.table)] = self.table
         sections = (self.rows, self.spans, self.decode_tiles, self.prefill_tiles, self.segments)
-        return type(self)(*_with_views(buffer, sections), self.rank, self.bucket)
+        return type(self)(*_with_views(buffer, sections), self.rank, self.bucket, has_dora=self.has_dora)
 
 
 def max_table_size(max_model_len: int) -> int:

@@ -32,7 +32,7 @@ STEPS = (((0, 70), (0, 1), (0, 18)), ((70, 1), (1, 1), (18, 1)))  # the start an
 MAX_MODEL_LEN = 80
 NUM_EXPERTS = 3
 ROUTING = RoutingSpec(3, sigmoid=True, scale=2.0, num_groups=4, top_groups=2)
-WIDE_HEADS = AttentionSpec(2, 1, 272)
+WIDE_HEADS = AttentionSpec(2, 1, 272, values_are_keys=True)  # as in latent attention
 BLOCK_TABLES = ([7, 2, 5, 0, 3], [1], [6, 4])
 STEERING = ((0.5, -2.0), (), (0.0, 1.0))  # each span's scales for two directions
 
@@ -147,10 +147,13 @@ def _outputs(
         "routing": torch.cat(k.select_experts(k.pack_vector(random(rows, 12)), ROUTING, floats(12)), dim=1),
     }
     in_both_phases("adapters", width, lambda x, metadata: k.linear(x, weight, metadata))
+    dora = k.pack_lora({1: [pair(8, 8, width)._replace(dora=random(2, width - 8).float())]}, num_linear_ids=3)
+    with_dora = k.build_metadata(_spans(STEPS[1], [dora, None, loras[2]]))
+    outputs["DoRA"] = k.linear(x, weight, with_dora, k.pack_vector(random(rows, qkv_width)))
     in_both_phases("experts", width, mixture)
     for name, attention in _variants(spec, random).items():
         kv_cache = k.allocate_kv_cache(attention, sum(map(len, BLOCK_TABLES)))
-        features = attention.q_size + 2 * attention.kv_size
+        features = attention.q_size + attention.kv_parts * attention.kv_size
         in_both_phases(name, features, partial(attend, kv_cache))
     taps, history = floats(5, 24), floats(len(loras), 3, 24)
     in_both_phases("convolution", 24, lambda x, metadata: k.causal_conv(x, taps, history, metadata, True))

@@ -24,7 +24,7 @@ class LatentAttention:
 
     The matrix that would expand a latent is absorbed: one half maps each head's query into the latent
     space, and the other maps its output back. In between it is attention with a single KV head, whose key
-    and value are both the token's RoPE features followed by its latent.
+    and value are both the token's RoPE features followed by its latent. Kernels that can cache that once do.
     """
 
     in_proj: PackedWeight  # gives the queries or their own latent, then the latent, then the RoPE features
@@ -52,7 +52,7 @@ class LatentAttention:
         queries = k.concat(*self._rope_halves(queries), absorbed).reshape(len(x), -1)
         latent = batch.rms_norm(k.concat(compressed[:, :-rope_dim]), self.kv_norm)
         kv = k.concat(*self._rope_halves(compressed), latent)
-        y = self.attend(k.concat(queries, kv, kv), batch).reshape(-1, spec.head_dim)
+        y = self.attend(k.concat(queries, *[kv] * spec.kv_parts), batch).reshape(-1, spec.head_dim)
         y = k.grouped_linear(k.concat(y[:, rope_dim:]), self.absorb_values, heads, batch.metadata)
         return batch.linear(y.reshape(len(x), -1), self.o_proj, residual)
 
@@ -76,6 +76,7 @@ class DeepseekV3Model(LlamaModel):
                 load.linear(q_rank, {"q_b_proj": q_size}),
             )
         scale = config.qk_head_dim**-0.5 * _yarn_mscale(config.rope_parameters) ** 2
+        spec = AttentionSpec(heads, 1, rope_dim + rank, scale=scale, values_are_keys=self.kernels.shares_kv)
         return LatentAttention(
             load.linear(hidden, queries | {"kv_a_proj_with_mqa": rank + rope_dim}, self.has_bias),
             q_expansion,
@@ -83,9 +84,7 @@ class DeepseekV3Model(LlamaModel):
             *load.latent_projection("kv_b_proj", heads, config.qk_nope_head_dim, config.v_head_dim, rank),
             rope_dim,
             config.rope_interleave,
-            load.attention(
-                AttentionSpec(heads, 1, rope_dim + rank, scale=scale), Rope.from_config(config, rope_dim)
-            ),
+            load.attention(spec, Rope.from_config(config, rope_dim)),
             load.linear(heads * config.v_head_dim, {"o_proj": hidden}, self.has_bias),
         )
 
