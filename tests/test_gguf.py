@@ -20,6 +20,7 @@ from app.kernels.interface import Span
 from app.messages import TextPrompt
 from app.models.checkpoint import checkpoint_fingerprint
 from app.models.interface import ModelInput
+from app.quantization.gguf_blocks import READER_VERSIONS
 from app.sources.gguf.header import GgufHeader
 from app.sources.gguf.tokenizer import model_tokenizer
 from app.text.loading import TokenizerLoader
@@ -311,6 +312,20 @@ def test_a_quantised_file_may_move_or_change(tmp_path, llama):
 
     assert checkpoint_fingerprint(sources.fetch(str(moved))) == fingerprint
     assert checkpoint_fingerprint(sources.fetch(str(file))) != fingerprint
+
+
+def test_a_type_that_is_read_anew_changes_the_fingerprint_and_is_packed_again(tmp_path, llama, monkeypatch):
+    folder = sources.fetch(str(save_gguf(tmp_path / "m.gguf", llama, "llama", quantised=True)))
+
+    def identities():
+        load(folder, CpuKernels(1))
+        return checkpoint_fingerprint(folder), len(list(sources.cache_folder("weights").iterdir()))
+
+    before = identities()
+    monkeypatch.setitem(READER_VERSIONS, "Q4_0", 2)  # which the file lacks
+    assert identities() == before
+    monkeypatch.setitem(READER_VERSIONS, "Q8_0", 2)
+    assert all(new != old for new, old in zip(identities(), before, strict=True))
 
 
 @pytest.mark.parametrize(

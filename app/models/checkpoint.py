@@ -10,6 +10,7 @@ from app.errors import LoadError
 from app.kernels.interface import DEFAULT_ATTENTION_SPEC, AttentionSpec
 from app.models.rope import rope_settings
 from app.models.vision_families import VISION_FAMILIES, vision_family
+from app.quantization.gguf_index import reader_versions
 from app.sources import fingerprint
 from app.sources.model_config import (
     GGUF_INDEX,
@@ -98,4 +99,4 @@ def checkpoint_fingerprint(folder: Path, *settings: object) -> str:
     """Return a hash of the config, the weights and any `settings` that change the model's output."""
     if (tower := tower_folder(folder)) != folder:
         settings = (*settings, checkpoint_fingerprint(tower))
-    return fingerprint([folder / "config.json", *weight_files(folder)], *settings)
+    return fingerprint([folder / "config.json", *weight_files(folder)], *settings, *reader_versions(folder))

@@ -18,7 +18,7 @@ from app.models.checkpoint import weight_files
 from app.models.interface import LoadOptions
 from app.quantization.checkpoints import Shape, read_layer
 from app.quantization.formats import FLOAT_DTYPES, Matrix, StoredMatrix, dense
-from app.quantization.gguf_index import read_index
+from app.quantization.gguf_index import read_index, reader_versions
 from app.quantization.quantizers import Quantizer, quantizer_for
 from app.sources import fingerprint
 
@@ -111,7 +111,8 @@ class MatrixSource:
         self._quantization = quantization
         self._num_layers = (config.get("text_config") or config).get("num_hidden_layers", 0)
         is_cached = quantization or self.saved_as or options.streams_experts or options.may_round_floats
-        self._key = fingerprint([folder / "config.json", *files], quantization) if is_cached else None
+        settings = quantization, *reader_versions(folder)
+        self._key = fingerprint([folder / "config.json", *files], *settings) if is_cached else None
 
     def quantizer(self, name: str, in_features: int) -> Quantizer | None:
         """Return what rounds the weight of the module `name`, if the config's `quantization` is set."""
