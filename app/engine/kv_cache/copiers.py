@@ -35,7 +35,7 @@ class BlockCopier(_Copier):
 
     def __init__(self, decoder: Decoder) -> None:
         kernels, specs = decoder.kernels, decoder.attention_specs
-        layers = [kernels.kv_block_views(cache) for cache in decoder.kv_caches]
+        layers = decoder.kv_block_views()
         super().__init__(
             [view for views in layers for view in views], f"{kernels.name} {kernels.device.type}"
         )
