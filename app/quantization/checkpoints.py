@@ -94,6 +94,9 @@ def _compressed_tensors(tensors: Tensors, config: Config, shape: Shape) -> Quant
 
 
 def _fp8(tensors: Tensors, config: Config, shape: Shape) -> QuantizedTensor:
+    if tensors["weight"].dtype == torch.int8 and tensors["weight"].shape[1] * 2 == shape[1]:  # MXFP4 experts
+        tensors["weight"] = tensors["weight"].view(torch.uint8)
+        return _compressed_tensors(tensors, config, shape)
     scales = tensors.pop("weight_scale_inv" if "weight_scale_inv" in tensors else "weight_scale")
     return _from_fp8(tensors.pop("weight"), scales, config.get("weight_block_size"), shape)
 
