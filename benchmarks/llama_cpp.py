@@ -5,6 +5,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import gguf
+import numpy as np
 import torch
 
 from app.sources import cache_folder, fetch
@@ -23,7 +25,12 @@ class LlamaCpp:
             return self._convert("convert_hf_to_gguf.py", path, kind, fetch(name), *flags)
         if not path.exists():
             quantize, draft = self.server.with_name("llama-quantize"), path.with_suffix(".part")
-            _run(quantize, self.model(name, "f16"), draft, kind)
+            if kind.startswith(("iq1", "iq2", "iq3")):  # a flat importance matrix is enough for timing
+                original = self.model(name, "q8_0")
+                importance = _write_flat_importance(original, _path(name, "importance"))
+                _run(quantize, "--allow-requantize", "--imatrix", importance, original, draft, kind)
+            else:
+                _run(quantize, self.model(name, "f16"), draft, kind)
             draft.rename(path)
         return path
 
@@ -47,6 +54,25 @@ class LlamaCpp:
 
 def _path(name: str, kind: str) -> Path:
     return cache_folder("benchmarks") / f"{Path(name).name}-{kind}.gguf"
+
+
+def _write_flat_importance(model: Path, path: Path) -> Path:
+    """Write an importance matrix in which all inputs of a model's layers matter alike."""
+    writer = gguf.GGUFWriter(path, "imatrix")
+    writer.add_type("imatrix")
+    writer.add_array("imatrix.datasets", ["flat"])
+    writer.add_uint32("imatrix.chunk_count", 1)
+    writer.add_uint32("imatrix.chunk_size", 1)
+    for tensor in gguf.GGUFReader(model).tensors:
+        if tensor.name.startswith("blk.") and len(tensor.shape) > 1:
+            experts = int(tensor.shape[2:].prod())
+            writer.add_tensor(f"{tensor.name}.in_sum2", np.ones((experts, int(tensor.shape[0])), np.float32))
+            writer.add_tensor(f"{tensor.name}.counts", np.ones((experts, 1), np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
 
 
 def _run(*command: Path | str) -> None:

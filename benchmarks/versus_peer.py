@@ -61,6 +61,8 @@ ROWS = [
         for shape, kind in (("Qwen3-4B", "q4_k_m"), ("Qwen3.5-0.8B", "iq4_xs"), ("Gemma-3-1B", "q8_0"))
         for clients in (1, 8)
     ),
+    _row("Wide: Granite MoE IQ2_XXS, 1 client", GRANITE_MOE, "iq2_xxs", Generate(1, 2)),
+    _row("Wide: Granite MoE IQ2_XXS, 8 clients", GRANITE_MOE, "iq2_xxs", Generate(8, 8)),
     _row("Wide: 135M, a prompt of 8,000", SMALL, None, Generate(1, 1, 0, 8000)),
     _row("Wide: 135M, 16 clients that sample", SMALL, None, Generate(16, 16, 0, 16, _SAMPLING)),
     _row("Wide: 135M, 16 with a schema", SMALL, None, Generate(16, 16, 0, 16, _SCHEMA)),
