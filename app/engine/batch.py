@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from app.engine.device_sampler import SamplingInput, sample_on_device
-from app.engine.images.batch import image_batch
+from app.engine.images.batch import image_batch, with_rope_offset
 from app.engine.kv_cache.manager import KVCacheManager
 from app.engine.model_runner import LogitsFuture, ModelRunner
 from app.engine.request import EngineRequest
@@ -59,7 +59,7 @@ class ScheduledBatch:
             sequence, draft = request.sequence, drafts.get(request.sequence, [])
             num_tokens, first_row = schedule[sequence], len(tokens)
             num_samples = 1 + len(draft) if num_tokens == sequence.num_pending_tokens else 0
-            span = kv_cache.next_span(sequence, num_tokens, len(draft))
+            span = with_rope_offset(request, kv_cache.next_span(sequence, num_tokens, len(draft)))
             spans.append(span)
             tokens += sequence.tokens[span.start : span.start + num_tokens] + draft
 

@@ -142,6 +142,7 @@ class Span:
     # The slot of the recurrent state before the first token, and then the slot to leave it in after each.
     state_slots: Sequence[int] = ()
     steering: Sequence[float] = ()  # its scale for each of the model's directions; empty if it is not steered
+    rope_offset: int = 0  # is added to its positions for RoPE. An image may take fewer positions than tokens.
 
 
 class TokenOverrides(NamedTuple):
@@ -159,7 +160,8 @@ NO_OVERRIDES = TokenOverrides()
 
 def window_spans(spans: Sequence[Span]) -> list[Span]:
     """Return the spans as sliding-window layers see them, or none if those have no tables of their own."""
-    return [Span(span.start, span.length, span.window_table) for span in spans if span.window_table]
+    windowed = (span for span in spans if span.window_table)
+    return [Span(s.start, s.length, s.window_table, rope_offset=s.rope_offset) for s in windowed]
 
 
 def steering_scales(spans: Sequence[Span]) -> NDArray[np.float32] | None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -32,6 +33,7 @@ class ReferenceMetadata(NamedTuple):
     spans: Sequence[Span]
     segments: list[tuple[LoRALayers, int, int]]
     positions: Tensor
+    rope_positions: Tensor
     steering: Tensor | None  # see `steering_scales`
 
 
@@ -57,8 +59,10 @@ class ReferenceKernels(TorchLayers):
     def build_metadata(self, spans: Sequence[Span]) -> ReferenceMetadata:
         scales = steering_scales(spans)
         steering = None if scales is None else upload(scales, torch.float32, self.device)
-        positions = torch.cat([torch.arange(span.start, span.start + span.length) for span in spans])
-        return ReferenceMetadata(spans, list(lora_segments(spans)), positions.to(self.device), steering)
+        rows = np.concatenate([np.arange(span.start, span.start + span.length) for span in spans])
+        offsets = np.repeat([span.rope_offset for span in spans], [span.length for span in spans])
+        positions, rope_positions = upload(np.stack([rows, rows + offsets]), torch.long, self.device)
+        return ReferenceMetadata(spans, list(lora_segments(spans)), positions, rope_positions, steering)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return _rms_norm(x, weight, eps)
@@ -119,7 +123,7 @@ def _attention(
     if (norms := cache.qk_norm if qk_norm is None else qk_norm) is not None:
         q, k = _rms_norm(q, norms[0], spec.eps), _rms_norm(k, norms[1], spec.eps)
     if cache.cos_sin is not None:
-        cos_sin = cache.cos_sin[metadata.positions] if overrides.cos_sin is None else overrides.cos_sin
+        cos_sin = cache.cos_sin[metadata.rope_positions] if overrides.cos_sin is None else overrides.cos_sin
         cos_sin = cos_sin[:, None].to(qkv)
         q, k = apply_rope(q, cos_sin), apply_rope(k, cos_sin)
 

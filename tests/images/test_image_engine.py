@@ -10,6 +10,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from app.engine.images import encoder, inputs
+from app.engine.model_runner import LocalModelRunner
 from app.errors import ContextLengthExceeded, InvalidRequest, LoadError
 from app.messages import Attempt, Progress, Target, TokenizeRequest
 from app.models.vision.tower import VisionTower
@@ -42,6 +43,21 @@ def test_a_second_question_reuses_an_image_and_another_image_shares_nothing(save
         alone(fresh, each).tokens for each in (about(0, "Why?"), about(1))
     ]
     assert other.tokens != first.tokens
+
+
+def test_decoding_after_an_image_needs_nothing_that_a_cuda_graph_lacks(saved, start, monkeypatch):
+    engine, steps, execute = (
+        start(saved("qwen3_vl")[0], speculation=False),
+        [],
+        LocalModelRunner.execute_model,
+    )
+    monkeypatch.setattr(
+        LocalModelRunner, "execute_model", lambda *args: steps.append(args[1]) or execute(*args)
+    )
+    alone(engine, about(0))
+    prefill, *decodes = steps
+    assert prefill.images and len(decodes) == 5
+    assert all(step.images is None and step.spans[0].rope_offset < 0 for step in decodes)
 
 
 def test_the_tokens_of_an_image_without_the_image_share_nothing(saved, start):

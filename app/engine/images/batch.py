@@ -1,5 +1,7 @@
 """Gathers what a batch's images add to the model's inputs."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -7,6 +9,15 @@ from numpy.typing import NDArray
 from app.engine.request import EngineRequest
 from app.kernels.interface import Span
 from app.models.interface import ImageBatch
+
+
+def with_rope_offset(request: EngineRequest, span: Span) -> Span:
+    """Give a span of text after an image its `rope_offset`, so that it needs no `ImageBatch`."""
+    if not request.images or request.images.rope_positions is None:
+        return span
+    positions = np.arange(span.start, span.start + span.length)
+    offsets = _extend(request.images.rope_positions, positions) - positions
+    return replace(span, rope_offset=int(offsets[0, 0]))
 
 
 def image_batch(requests: list[EngineRequest], spans: list[Span]) -> ImageBatch | None:
@@ -30,10 +41,11 @@ def image_batch(requests: list[EngineRequest], spans: list[Span]) -> ImageBatch 
                 features.append(image.features[tokens])
                 if image.is_bidirectional:
                     last_keys[tile_rows] = image.end - 1
+    offsets = np.repeat([span.rope_offset for span in spans], [span.length for span in spans])
     batch = ImageBatch(
         rows,
         torch.cat(features) if rows else None,
-        torch.from_numpy(rope_positions) if (rope_positions != positions).any() else None,
+        torch.from_numpy(rope_positions) if (rope_positions != positions + offsets).any() else None,
         torch.from_numpy(last_keys) if (last_keys != positions).any() else None,
     )
     return batch if rows or batch.rope_positions is not None else None

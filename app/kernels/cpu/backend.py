@@ -195,8 +195,10 @@ class CpuKernels:
         token_info: list[tuple[int, ...]] = []
         block_tables: list[int] = []
         for span in spans:
-            end = span.start + span.length
-            token_info += [(at, len(block_tables), end - at, at, at) for at in range(span.start, end)]
+            end, offset = span.start + span.length, span.rope_offset
+            token_info += [
+                (at, len(block_tables), end - at, at + offset, at) for at in range(span.start, end)
+            ]
             block_tables += span.block_table
         adapters = list(lora_segments(spans))
         segments = [

@@ -32,8 +32,8 @@ class CudaMetadata:
     """
 
     table: Tensor
-    # The position, the slot in the KV cache, the slot to leave the recurrent state in if there is one, and
-    # the address of the adapter's `CudaLoRA.table` if there is one.
+    # The position for RoPE, the slot in the KV cache, the slot to leave any recurrent state in, and the
+    # address of the adapter's `CudaLoRA.table` if there is one.
     rows: Tensor
     spans: Tensor  # first row, row count, slot of the recurrent state before them, padding
     decode_tiles: Tensor  # first row, row count, position, start of its block table
@@ -122,8 +122,8 @@ def _rows(span: Span) -> list[Entry]:
     # A state is saved only after the last of the rows that would leave it in one slot.
     saved = [-1 if slot == later else slot for slot, later in pairwise([*span.state_slots[1:], NO_STATE])]
     return [
-        (position, table[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE, slot, address)
-        for position, slot in enumerate(saved or [-1] * span.length, span.start)
+        (at + span.rope_offset, table[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE, slot, address)
+        for at, slot in enumerate(saved or [-1] * span.length, span.start)
     ]
 
 

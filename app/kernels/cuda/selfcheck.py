@@ -173,7 +173,14 @@ def _outputs(
 
 def _spans(step: Sequence[tuple[int, int]], loras: list[LoRAHandle]) -> list[Span]:
     return [
-        Span(start, length, BLOCK_TABLES[i], loras[i], state_slots=[i if start else NO_STATE, *[i] * length])
+        Span(
+            start,
+            length,
+            BLOCK_TABLES[i],
+            loras[i],
+            state_slots=[i if start else NO_STATE, *[i] * length],
+            rope_offset=-(start // 4),
+        )
         for i, (start, length) in enumerate(step)
     ]
 
