@@ -42,12 +42,12 @@ class Keys(AdminService):
             if key not in (None, caller.name):
                 raise Forbidden(f"The key '{caller.name}' may see only its own usage.", "key")
             key = caller.name
-        await self._gateway.records.save()
+        await self._save_records()
         return await self._registry.storage.usage.query(str(since), str(until), key, model)
 
     async def recent_requests(self, name: str | None, limit: int) -> list[Reply]:
         """Return the records of the last requests. A caller other than the admin gets only its own."""
-        await self._gateway.records.save()
+        await self._save_records()
         return await self._registry.storage.requests.newest(
             current_request().caller.visible_owner, name, limit
         )

@@ -1,7 +1,9 @@
 """The base class of the admin services."""
 
+from contextlib import suppress
 from typing import Any
 
+from app.errors import ModelUnavailable
 from app.gateway.gateway import Gateway
 from app.registry.changes import Change
 from app.registry.keys import STALE_AFTER_S
@@ -19,6 +21,11 @@ class AdminService:
         """Make a change that the registry checks by itself, and return `reply` with its outcome."""
         await self._registry.change(change)
         return self._changed(reply)
+
+    async def _save_records(self) -> None:
+        """Save this ingress replica's records before they are read. A full disk must not prevent the read."""
+        with suppress(ModelUnavailable):
+            await self._gateway.records.save()
 
     def _changed(self, reply: Reply, *warnings: str | None) -> Reply:
         """Add to the reply to a change its warnings, and how many ingress replicas may not have it yet."""

@@ -12,6 +12,7 @@ from app.cli.commands import (
     apply,
     backup,
     batch,
+    capture,
     chat,
     check,
     eval,
@@ -33,7 +34,7 @@ from app.errors import RoundhouseError
 
 _COMMANDS = (
     *(serve, init, check, pull, apply, status, chat),
-    *(adapter, router, alias, eval, batch, key, usage),
+    *(adapter, router, alias, eval, capture, batch, key, usage),
     *(backup, restore),
     *(train_adapter, train_router, train_steering, write_checkpoint),
 )

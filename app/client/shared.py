@@ -11,7 +11,7 @@ from app.config import QueueConfig, parse_config
 from app.config.document import BUILDER, invalid, read_document
 from app.errors import ConfigError
 
-_SERVER_ONLY_KEYS = {*QueueConfig.model_fields, "pipeline_stages"}
+_SERVER_ONLY_KEYS = {*QueueConfig.model_fields, "pipeline_stages", "capture"}
 _lock = threading.Lock()
 _shared: dict[int, tuple[LocalClient, object]] = {}  # by process, with the arguments that made it
 

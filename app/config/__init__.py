@@ -28,6 +28,7 @@ from app.config.base import (
     nearest,
     unversioned,
 )
+from app.config.capture import CaptureConfig, CaptureLimits
 from app.config.encoders import CustomModuleConfig, EmbedderConfig, EncoderConfig, InputLimits, RerankerConfig
 from app.config.generator import (
     DiskCacheConfig,
@@ -41,7 +42,6 @@ from app.config.generator import (
     name_layers,
 )
 from app.config.router import (
-    DecisionLogConfig,
     RouteConfig,
     RouteParams,
     RouterConfig,
@@ -60,9 +60,10 @@ __all__ = [
     "AdapterConfig",
     "AdapterHostConfig",
     "BackendConfig",
+    "CaptureConfig",
+    "CaptureLimits",
     "Config",
     "CustomModuleConfig",
-    "DecisionLogConfig",
     "DiskCacheConfig",
     "EmbedderConfig",
     "EncoderConfig",

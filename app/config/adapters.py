@@ -5,6 +5,12 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, PositiveFloat, PositiveInt
 
 from app.config.base import Name, Section, Source, SteeringScales, SystemPrompt
+from app.config.capture import CaptureConfig
+
+
+def _expand_capture(value: Any) -> Any:
+    """Accept `true`, and `false`, which unlike None overrides the base model's setting."""
+    return {"rate": int(value)} if isinstance(value, bool) else value
 
 
 class AdapterConfig(Section):
@@ -15,6 +21,7 @@ class AdapterConfig(Section):
     max_concurrent_requests: PositiveInt | None = None
     steering: SteeringScales = {}
     ignore_base_mismatch: bool = False  # serves it although its config names another base model
+    capture: Annotated[CaptureConfig | None, BeforeValidator(_expand_capture)] = None  # None: as its base
 
 
 def expand_source(value: Any) -> Any:

@@ -99,6 +99,7 @@ class Config(Section):
     cors_origins: list[Annotated[str, AfterValidator(_check_origin)]] = []
     allowed_hosts: list[Annotated[str, AfterValidator(host_name)]] = []  # empty: see `SiteMiddleware`
     strict_requests: bool = False
+    store_completions: bool = True  # whether a chat completion's `store: true` is followed
     response_store: Annotated[ResponseStoreConfig | None, BeforeValidator(expand_switch)] = (
         ResponseStoreConfig()
     )
@@ -119,11 +120,6 @@ class Config(Section):
     @property
     def routers(self) -> dict[str, RouterConfig]:
         return {name: model for name, model in self.models.items() if isinstance(model, RouterConfig)}
-
-    @property
-    def decision_log_rows(self) -> dict[str, int]:
-        """The `max_rows` of each router that logs its decisions."""
-        return {name: each.decision_log.max_rows for name, each in self.routers.items() if each.decision_log}
 
     @property
     def references(self) -> list[tuple[str, str]]:

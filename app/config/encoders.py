@@ -21,9 +21,9 @@ class EncoderConfig(AdapterHostConfig, BackendConfig):
     @model_validator(mode="after")
     def _check_adapters(self) -> Self:
         for name, adapter in self.adapters.items():
-            if adapter.system_prompt or adapter.steering:
+            if adapter.system_prompt or adapter.steering or adapter.capture:
                 raise ValueError(
-                    f"'{name}' has a 'system_prompt' or 'steering', which only a generator takes"
+                    f"'{name}' has a 'system_prompt', 'steering' or 'capture', which only a generator takes"
                 )
         return self
 

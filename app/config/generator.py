@@ -28,6 +28,7 @@ from app.config.base import (
     expand_switch,
     unversioned,
 )
+from app.config.capture import CaptureSwitch
 
 MAX_STAGES = 64
 PowerPercent = Annotated[int, Field(ge=1, le=100)]
@@ -171,6 +172,7 @@ class GeneratorConfig(AdapterHostConfig, BackendConfig):
     tool_format: ToolFormat | None = None  # None: as the chat template writes calls
     sampling: SamplingConfig = SamplingConfig()
     thinking_sampling: SamplingConfig = SamplingConfig()
+    capture: CaptureSwitch = None  # for its adapters too
 
     @model_validator(mode="after")
     def _check_pipeline_features(self) -> Self:
@@ -234,6 +236,7 @@ class RemoteConfig(QueueConfig):
     api_key_env: Source | None = None  # the environment variable that holds the API key
     dialect: Literal["vllm", "openai"] = "vllm"  # whose reasoning parameters the server takes
     timeout_s: PositiveFloat = 120  # the longest wait for more of a response
+    capture: CaptureSwitch = None
 
     @property
     def source(self) -> str:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from app.config.base import SamplingConfig, Section, Source, SteeringScales, TargetName, expand_switch
+from app.config.capture import CaptureLimits
 from app.config.encoders import CustomModuleConfig
 
 
@@ -64,12 +65,6 @@ class Routing(Section):
         return {name for route in self.all_routes for name in route.models}
 
 
-class DecisionLogConfig(Section):
-    """How many of a router's decisions are kept for labelling."""
-
-    max_rows: PositiveInt = 10_000  # without a label, and as many again with one
-
-
 class RouterConfig(CustomModuleConfig, Routing):
     """A text classifier whose label chooses the model that answers a request."""
 
@@ -81,7 +76,7 @@ class RouterConfig(CustomModuleConfig, Routing):
     features: NonNegativeInt = 0  # how many numeric features a factory module takes
     runtime: Literal["auto", "eager", "onnx", "compiled"] = "auto"  # type: ignore[assignment]
     buckets: Annotated[list[PositiveInt], Field(min_length=1)] = [16, 32, 64, 128, 256]
-    decision_log: Annotated[DecisionLogConfig | None, BeforeValidator(expand_switch)] = None
+    decision_log: Annotated[CaptureLimits | None, BeforeValidator(expand_switch)] = None
     when_unavailable: Literal["wait", "default"] = "wait"  # `default`: skip the router, and take that route
 
     @property

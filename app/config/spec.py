@@ -19,7 +19,7 @@ HIDDEN = "(as in the server's config)"
 SCALING_KEYS = ("num_replicas", "autoscaling_config", "max_ongoing_requests", "max_queued_requests")
 # The keys of a model that a change can set without loading it again.
 _NO_RELOAD = {*QueueConfig.model_fields, "adapter_dir", "adapter_roots", "preload", "power_percent"}
-_NO_RELOAD |= {"default", "min_confidence", "classifier", "decision_log", "when_unavailable"}
+_NO_RELOAD |= {"default", "min_confidence", "classifier", "decision_log", "capture", "when_unavailable"}
 _MODEL: TypeAdapter[ModelConfig] = TypeAdapter(Annotated[ModelConfig, Field(discriminator="kind")])
 
 

@@ -12,6 +12,7 @@ from typing import cast
 from app.config import Config, GeneratorConfig, ModelConfig, unversioned
 from app.errors import InvalidRequest, ModelNotFound, ModelUnavailable, RoundhouseError, is_outage
 from app.gateway.backend import Backend, OnStart
+from app.gateway.capture import ChatCapture
 from app.gateway.images import fetch_images
 from app.gateway.metering import RequestMeter, usage_of
 from app.gateway.queue import RequestQueue, Ticket
@@ -57,6 +58,7 @@ class Generation:
     decision: RouteDecision | None  # set if a router sent the request there
     started: Started
     deltas: AsyncIterator[Delta]
+    capture: ChatCapture | None = None  # set if its answer will be kept
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ class Gateway:
 
     def __init__(self, view: RegistryView, backends: Mapping[str, Backend], registry: RegistryClient) -> None:
         self.view, self.registry = view, registry
-        self.meter, self.records = Meter(), RecordBuffer(registry, view)
+        self.meter, self.records = Meter(), RecordBuffer(registry)
         self._teams = TeamPolicy(view, self.records)
         self.queues: dict[str, RequestQueue] = {}
         self._update_queues()
@@ -199,7 +201,9 @@ class Gateway:
                 with self._keeping(started.deployment):
                     meter.record_first_token(first := await anext(rest))
                     deltas = meter.record_deltas(first, rest, partial(self._teams.check_not_revoked, caller))
-                    yield Generation(request, chosen.decision, started, deltas)
+                    if capture := ChatCapture.begin(request, self.view):
+                        deltas = capture.collect(deltas, self.records.add_capture)
+                    yield Generation(request, chosen.decision, started, deltas, capture)
 
     @contextmanager
     def _keeping(self, deployment: str | None) -> Iterator[None]:

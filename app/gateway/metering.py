@@ -76,6 +76,7 @@ class RequestMeter:
     def record_start(self, started: Started, charge: Callable[[Usage], None]) -> None:
         """Record that a generation has a slot. From here on, `charge` gets its usage as it arises."""
         self._charge, self._record.fingerprint = charge, started.fingerprint or None
+        self._record.version = self._retry.version
         for phase, seconds_ago in started.timeline:
             self._record.enter(phase, seconds_ago)
         self._is_remote = self._awaits_remote = not started.fingerprint

@@ -1,39 +1,34 @@
-"""Collects usage and routers' decisions in memory, so that no request waits for the database."""
+"""Collects usage, captures and requests' records in memory, so that no request waits for the database."""
 
 import asyncio
 import time
 import uuid
 from collections import deque
-from dataclasses import replace
 
-from app.gateway.routing import RouteDecision
-from app.messages import ClassifyRequest
-from app.registry.decisions import LoggedDecision
+from app.registry.captures import Capture
 from app.registry.keys import Caller
 from app.registry.request_record import MAX_RECENT, Summary
 from app.registry.state import RegistryClient
 from app.registry.usage import Usage, UsageKey
-from app.registry.view import RegistryView
 
-_MAX_UNSAVED_DECISIONS = 4096  # while the registry is away, the oldest are dropped
-MAX_LOGGED_CHARACTERS = 4000  # more than a router's longest input holds
+_MAX_UNSAVED_CAPTURES, _MAX_UNSAVED_BYTES = 16_384, 256 * 2**20  # beyond these, the oldest are dropped
 
 
 class RecordBuffer:
-    """One ingress replica's usage and decisions that are not saved yet. Saving is idempotent."""
+    """One ingress replica's records that are not saved yet. Saving is idempotent."""
 
-    def __init__(self, registry: RegistryClient, view: RegistryView) -> None:
-        self._view = view
+    def __init__(self, registry: RegistryClient) -> None:
         self._registry, self._id = registry, uuid.uuid4().hex
         self._totals: dict[UsageKey, Usage] = {}
         self._unsaved: dict[UsageKey, Usage] = {}
-        self._decisions = deque[LoggedDecision](maxlen=_MAX_UNSAVED_DECISIONS)
+        self._captures: dict[str, Capture] = {}  # by id, oldest first
+        self._capture_bytes = 0
         self._requests = deque[tuple[str, Summary]](maxlen=MAX_RECENT)
         self._saving = asyncio.Lock()
 
     @property
     def has_unsaved(self) -> bool:
-        return bool(self._unsaved or self._decisions)
+        return bool(self._unsaved or self._captures)
 
     @property
     def unsaved_usage(self) -> dict[UsageKey, Usage]:
@@ -46,25 +41,15 @@ class RecordBuffer:
     def add_request(self, caller: Caller, summary: Summary) -> None:
         self._requests.append((caller.id, summary))
 
-    def add_decision(
-        self, caller: Caller, request: ClassifyRequest, text: str, decision: RouteDecision
-    ) -> RouteDecision:
-        """Log the decision for one of a request's texts, and return it with its id."""
-        logged = LoggedDecision(
-            id=f"dec_{uuid.uuid4().hex}",
-            owner=caller.id,
-            router=request.target.model,
-            created=int(time.time()),
-            text=text[:MAX_LOGGED_CHARACTERS],
-            history=request.history[-MAX_LOGGED_CHARACTERS:],
-            features=request.features,
-            label=decision.label or "",
-            confidence=decision.confidence,
-            model=decision.route.model if decision.route else None,
-            fell_back=not decision.confident,
-        )
-        self._decisions.append(logged)
-        return replace(decision, id=logged.id)
+    def add_capture(self, capture: Capture) -> None:
+        self._captures[capture.id] = capture
+        self._capture_bytes += capture.bytes
+        while self._capture_bytes > _MAX_UNSAVED_BYTES or len(self._captures) > _MAX_UNSAVED_CAPTURES:
+            self._forget(next(iter(self._captures)))
+
+    def _forget(self, capture_id: str) -> None:
+        if capture := self._captures.pop(capture_id, None):
+            self._capture_bytes -= capture.bytes
 
     async def save(self) -> None:
         """Send the records to the registry. If that fails, they are kept for the next time."""
@@ -75,8 +60,7 @@ class RecordBuffer:
             if totals := self.unsaved_usage:
                 await self._registry.storage.usage.save(totals)
                 self._unsaved = {key: now for key, now in self._unsaved.items() if now != totals.get(key)}
-            if decisions := list(self._decisions):
-                await self._registry.storage.decisions.save(decisions, self._view.config.decision_log_rows)
-                saved = {decision.id for decision in decisions}
-                while self._decisions and self._decisions[0].id in saved:
-                    self._decisions.popleft()
+            if captures := list(self._captures.values()):
+                await self._registry.storage.captures.save(captures)
+                for capture in captures:
+                    self._forget(capture.id)

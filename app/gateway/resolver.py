@@ -3,12 +3,12 @@
 import hashlib
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypeVar
 
 from app.config import GeneratorConfig, RouterConfig, Routing
 from app.errors import InvalidRequest, LoadError, RoundhouseError, is_outage
 from app.gateway.cache import SingleFlightCache
+from app.gateway.capture import capture_decision
 from app.gateway.records import RecordBuffer
 from app.gateway.routing import (
     Candidate,
@@ -171,6 +171,9 @@ class Resolver:
             )
         decisions = decide(routing, classification)
         if router and router.decision_log and not dry_run:
-            log = partial(self._records.add_decision, context.caller, request)
-            decisions = list(map(log, request.texts, decisions))
+            for index, (text, decision) in enumerate(zip(request.texts, decisions, strict=True)):
+                self._records.add_capture(
+                    capture := capture_decision(request, text, decision, router.decision_log)
+                )
+                decisions[index] = replace(decision, id=capture.id)
         return classification, decisions

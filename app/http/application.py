@@ -28,7 +28,7 @@ from app.http.fair_share import FairShareMiddleware
 from app.http.guard import GuardMiddleware
 from app.http.openai import models as openai_models
 from app.http.openai import routes as openai
-from app.http.openai import tokenize
+from app.http.openai import stored, tokenize
 from app.http.responses import routes as responses
 from app.http.sites import SiteMiddleware
 from app.registry.keys import ApiKeys
@@ -36,6 +36,7 @@ from app.registry.keys import ApiKeys
 _ROUTES = (
     openai,
     responses,
+    stored,
     openai_embeddings,
     openai_models,
     anthropic,
@@ -59,6 +60,7 @@ _ROUTES = (
 _EXPOSED_HEADERS = (
     "Retry-After",
     "Server-Timing",
+    "X-Capture-Id",
     "X-Decision-Id",
     "X-Ignored",
     "X-Model-Fingerprint",

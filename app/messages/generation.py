@@ -135,6 +135,8 @@ class GenerateRequest:
     drops_old_turns: bool = False  # whether a chat that is too long is shortened rather than refused
     router_features: tuple[float, ...] = ()
     steering: dict[str, float] | None = None  # the scale of each direction, by name; None: the defaults
+    store: bool = False  # whether the chat and its answer are kept, with `metadata`
+    metadata: dict[str, Any] = field(default_factory=dict)
     # These are vLLM's parameters of the same names.
     priority: int = 0  # lower is sooner
     min_tokens: int = 0
@@ -187,6 +189,7 @@ class ToolCallDelta:
     index: int
     arguments: str  # JSON, once all pieces are joined
     name: str | None = None
+    id: str | None = None  # of a call that is captured. A protocol gives the others theirs
 
 
 @dataclass(frozen=True)

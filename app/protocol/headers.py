@@ -74,7 +74,9 @@ def model_headers(
 def generation_headers(generation: Generation) -> dict[str, str]:
     started = generation.started
     headers = model_headers(started.fingerprint, generation.decision, started.truncated)
-    return headers | ({"X-Steering": started.steering} if started.steering else {})
+    capture_id = generation.capture and generation.capture.id
+    others = {"X-Steering": started.steering, "X-Capture-Id": capture_id}
+    return headers | {name: value for name, value in others.items() if value}
 
 
 def encoder_headers(*results: EncoderResult) -> dict[str, str]:

@@ -61,5 +61,5 @@ def join_tool_calls(pieces: Iterable[ToolCallDelta]) -> dict[int, dict[str, Any]
         if first.name is None:
             calls[index] = {"function": {"arguments": arguments}}
         else:
-            calls[index] = tool_call(random_id("call_"), first.name, arguments)
+            calls[index] = tool_call(first.id or random_id("call_"), first.name, arguments)
     return calls

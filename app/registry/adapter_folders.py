@@ -105,12 +105,12 @@ class DiscoveredAdapters:
 
     def __init__(self, hosts: AdapterHosts, previous: Self | None) -> None:
         self._declared = {
-            # Steering stays with the name, whatever its version.
+            # Steering and capture stay with the name, whatever its version.
             name: AdapterEntry(
                 base,
                 origin="config",
                 revision=revisions.get(entry.source),
-                **entry.model_dump(exclude={"steering"}),
+                **entry.model_dump(exclude={"steering", "capture"}),
             )
             for base, (host, revisions) in hosts.items()
             for name, entry in host.adapters.items()

@@ -11,10 +11,30 @@ from pathlib import Path
 from app.errors import InvalidRequest, LoadError, ModelUnavailable
 from app.registry.disk_space import DiskSpace
 
-FORMAT = 1  # SQLite's `user_version`
+FORMAT = 2  # SQLite's `user_version`
 WRITE_LOCK = "write.lock"
 _BUSY_TIMEOUT_S = 20
 
+_CAPTURE_TABLE = (
+    # The large columns come last, so that a search does not read them.
+    """CREATE TABLE captures (
+        position INTEGER PRIMARY KEY, id TEXT UNIQUE, kind TEXT, name TEXT, owner TEXT, created INTEGER,
+        bytes INTEGER, tags TEXT, feedback TEXT, input TEXT, output TEXT
+    )""",
+    "CREATE INDEX captures_by_name ON captures (kind, name, feedback IS NULL, owner, position, bytes)",
+)
+# Format 1 had a table of routers' decisions in the place of `captures`.
+_DECISIONS_AS_CAPTURES = """SELECT
+    position, id, 'decision' AS kind, router AS name, owner, created,
+    length(CAST(text || history || features AS BLOB)) AS bytes, '{}' AS tags,
+    CASE WHEN feedback IS NOT NULL THEN json_object('label', feedback) END AS feedback,
+    json_object('text', text, 'history', history, 'features', json(features)) AS input,
+    json_object(
+        'label', label, 'confidence', json(quote(confidence)), 'model', model,
+        'fell_back', json(CASE WHEN fell_back THEN 'true' ELSE 'false' END)
+    ) AS output
+    FROM decisions"""
+_MIGRATION = (*_CAPTURE_TABLE, f"INSERT INTO captures {_DECISIONS_AS_CAPTURES}", "DROP TABLE decisions")
 _TABLES = (
     "CREATE TABLE catalog (id INTEGER PRIMARY KEY, revision TEXT NOT NULL, state TEXT NOT NULL)",
     """CREATE TABLE usage (
@@ -22,12 +42,7 @@ _TABLES = (
         requests INTEGER, prompt_tokens INTEGER, cached_tokens INTEGER, completion_tokens INTEGER,
         PRIMARY KEY (day, key, model, ingress)
     ) WITHOUT ROWID""",
-    """CREATE TABLE decisions (
-        position INTEGER PRIMARY KEY, id TEXT UNIQUE, owner TEXT, router TEXT, created INTEGER,
-        text TEXT, history TEXT, features TEXT, label TEXT, confidence REAL, model TEXT, fell_back INTEGER,
-        feedback TEXT
-    )""",
-    "CREATE INDEX decisions_by_router ON decisions (router, feedback IS NULL)",
+    *_CAPTURE_TABLE,
     """CREATE TABLE files (
         position INTEGER PRIMARY KEY, id TEXT UNIQUE, owner TEXT, filename TEXT, purpose TEXT,
         bytes INTEGER, created_at INTEGER, expires_at INTEGER
@@ -46,7 +61,7 @@ _TABLES = (
 
 
 class Database:
-    """Opens transactions on `state.db`, from any thread or process. The first write creates the file.
+    """Opens transactions on `state.db`, from any thread or process. The first write creates or migrates it.
 
     It keeps SQLite's rollback journal, because a write-ahead log does not work on shared storage.
     """
@@ -62,11 +77,14 @@ class Database:
         try:
             if os.path.isfile(self.path):  # noqa: PTH113  (it never raises)
                 with self._connect(self.path) as connection:
-                    if self._has_tables(connection):
+                    connection.execute("BEGIN")  # so that no migration comes between this check and the reads
+                    if found := self._format(connection):
+                        if found < FORMAT:
+                            connection.execute(f"CREATE TEMP VIEW captures AS {_DECISIONS_AS_CAPTURES}")
                         yield connection
                         return
             with self._connect(":memory:") as connection:
-                _create_tables(connection)
+                _set_up(connection, _TABLES)
                 yield connection
         except sqlite3.Error as error:
             raise LoadError(f"Cannot read {self.path}, which was left as it is: {error}.") from error
@@ -85,11 +103,12 @@ class Database:
             if not self.path.exists():
                 self.path.touch(mode=0o600)
             with self._connect(self.path) as connection:
-                if not self._has_tables(connection):
+                if not self._format(connection):
                     connection.execute("PRAGMA auto_vacuum = FULL")  # a finished batch gives its space back
+                connection.execute("PRAGMA secure_delete = FAST")  # so that deleted text leaves the file
                 connection.execute("BEGIN IMMEDIATE")
-                if not self._has_tables(connection):
-                    _create_tables(connection)
+                if (found := self._format(connection)) < FORMAT:
+                    _set_up(connection, _MIGRATION if found else _TABLES)
                 yield connection
                 connection.execute("COMMIT")
 
@@ -124,14 +143,15 @@ class Database:
         connection.row_factory = sqlite3.Row
         return closing(connection)
 
-    def _has_tables(self, connection: sqlite3.Connection) -> bool:
+    def _format(self, connection: sqlite3.Connection) -> int:
+        """Return the file's format, or 0 if it has no tables yet."""
         [found] = connection.execute("PRAGMA user_version").fetchone()
-        if found not in (0, FORMAT):
+        if not 0 <= found <= FORMAT:
             raise LoadError(
                 f"{self.path} has format {found}, from a later release, and was left as it is. "
                 f"This release reads format {FORMAT}."
             )
-        return bool(found)
+        return int(found)
 
 
 def cursor_position(connection: sqlite3.Connection, table: str, cursor: str | None, param: str) -> int | None:
@@ -145,6 +165,6 @@ def cursor_position(connection: sqlite3.Connection, table: str, cursor: str | No
     )
 
 
-def _create_tables(connection: sqlite3.Connection) -> None:
-    for statement in (*_TABLES, f"PRAGMA user_version = {FORMAT}"):
+def _set_up(connection: sqlite3.Connection, statements: tuple[str, ...]) -> None:
+    for statement in (*statements, f"PRAGMA user_version = {FORMAT}"):
         connection.execute(statement)

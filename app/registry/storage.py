@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from app.config import Config
 from app.errors import Forbidden, RoundhouseError
 from app.registry.batches.store import BatchStore
+from app.registry.captures import CaptureStore
 from app.registry.database import Database
-from app.registry.decisions import DecisionStore
 from app.registry.files import FileStore
 from app.registry.request_record import RecentRequests
 from app.registry.responses import ResponseStore
@@ -26,7 +26,7 @@ from app.registry.versions import VersionFiles
 
 SWEEP_PERIOD_S = 60.0
 # These calls save something that a user expects to last. Every version, file and batch begins as an upload.
-_MUST_LAST = {("uploads", "write"), ("files", "write_upload"), ("decisions", "set_feedback")}
+_MUST_LAST = {("uploads", "write"), ("files", "write_upload"), ("captures", "set_feedback")}
 
 
 class StorageReport(NamedTuple):
@@ -44,7 +44,7 @@ class Storage:
         self.uploads, self.versions = UploadStore(database, config.max_upload_mib), VersionFiles(database)
         self.files = FileStore(database, self.uploads, config.max_files_mib)
         self.batches = BatchStore(database, self.files, config.max_request_mib)
-        self.usage, self.decisions = UsageStore(database), DecisionStore(database)
+        self.usage, self.captures = UsageStore(database), CaptureStore(database)
         self.selections, self.responses = SelectionStore(database), ResponseStore(config.response_store)
         self.requests = RecentRequests()
         self._threads = ThreadPoolExecutor(32)
@@ -118,12 +118,12 @@ class UsageClient(Client):
     query = remote(UsageStore.query)
 
 
-class DecisionClient(Client):
-    save = remote(DecisionStore.save)
-    set_feedback = remote(DecisionStore.set_feedback)
-    newest = remote(DecisionStore.newest)
-    labelled = remote(DecisionStore.labelled)
-    clear = remote(DecisionStore.clear)
+class CaptureClient(Client):
+    save = remote(CaptureStore.save)
+    page = remote(CaptureStore.page)
+    set_feedback = remote(CaptureStore.set_feedback)
+    set_metadata = remote(CaptureStore.set_metadata)
+    delete = remote(CaptureStore.delete)
 
 
 class RecentRequestClient(Client):
@@ -153,7 +153,7 @@ class StorageClient:
         self.files = FileClient(partial(call, "files"))
         self.batches = BatchClient(partial(call, "batches"))
         self.usage = UsageClient(partial(call, "usage"))
-        self.decisions = DecisionClient(partial(call, "decisions"))
+        self.captures = CaptureClient(partial(call, "captures"))
         self.requests = RecentRequestClient(partial(call, "requests"))
         self.selections = SelectionClient(partial(call, "selections"))
         self.responses = ResponseClient(partial(call, "responses"))

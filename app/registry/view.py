@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TypeVar
 
-from app.config import Config, Routing, unversioned
+from app.config import CaptureConfig, Config, Routing, unversioned
 from app.errors import LoadError, ModelNotFound
 from app.messages import ChatPrompt, ModelInfo, Target
 from app.registry.catalog import AliasWeights, Catalog
@@ -133,6 +133,13 @@ class RegistryView:
     def routing(self, name: str) -> Routing | None:
         """A router's routes and threshold, or None if `name` is not a router."""
         return self.catalog.routing.get(name) or self.config.routers.get(name)
+
+    def capture_settings(self, name: str) -> CaptureConfig | None:
+        """The `capture` of a model or an adapter. An adapter that sets none has its base's."""
+        name = unversioned(name)
+        model = self.config.models.get(self.catalog.base_of(name) or name)
+        adapter = getattr(model, "adapters", {}).get(name)
+        return (adapter and adapter.capture) or getattr(model, "capture", None)
 
     def is_down(self, name: str) -> bool:
         """Whether a model has no ready replica, other than because it is scaling up from zero."""

@@ -1,14 +1,13 @@
 """Translates a generate request into the body of an OpenAI request."""
 
 import hashlib
-import json
 from dataclasses import asdict
 from typing import Any
 
 from app.config import RemoteConfig
 from app.errors import InvalidRequest
-from app.messages import EFFORT_BUDGETS, ChatPrompt, Constraint, GenerateRequest, ImageInput, TextPrompt
-from app.messages.images import split_content
+from app.messages import EFFORT_BUDGETS, ChatPrompt, Constraint, GenerateRequest, TextPrompt
+from app.messages.openai_form import non_empty, openai_message, openai_tools
 
 Body = dict[str, Any]
 _VLLM_PARAMETERS = (
@@ -32,7 +31,7 @@ def translate(request: GenerateRequest, config: RemoteConfig) -> tuple[str, Body
             raise InvalidRequest(f"A remote model cannot return '{name}'. Ask its server directly.", name)
     body = {key: value for key, value in asdict(request.sampling).items() if key not in request.unset}
     body |= {"model": config.model, "stream": True, "stream_options": {"include_usage": True}}
-    body |= _non_empty(stop=request.stop, n=request.n > 1 and request.n) | _constraint_fields(
+    body |= non_empty(stop=request.stop, n=request.n > 1 and request.n) | _constraint_fields(
         request.constraint
     )
     body |= {
@@ -44,16 +43,16 @@ def translate(request: GenerateRequest, config: RemoteConfig) -> tuple[str, Body
         route, body = "chat/completions", body | _chat_fields(request, request.prompt, config)
     else:
         prompts = [prompt.text if isinstance(prompt, TextPrompt) else prompt for prompt in request.prompts]
-        route, body = "completions", body | _non_empty(echo=request.echo)
+        route, body = "completions", body | non_empty(echo=request.echo)
         body |= {"prompt": prompts if len(prompts) > 1 else prompts[0], "logprobs": request.logprobs}
         body["max_tokens"] = request.max_tokens
         if isinstance(first := request.prompts[0], TextPrompt):  # a request's prompts share their options
-            body |= _non_empty(suffix=first.suffix)
+            body |= non_empty(suffix=first.suffix)
             body["add_special_tokens"] = None if first.add_special_tokens else False
     if config.dialect == "vllm":
         # A client's salt may be a secret or a user's name. Its hash separates caches just as well.
         salt = request.cache_salt and hashlib.sha256(f"cache_salt:{request.cache_salt}".encode()).hexdigest()
-        body |= _non_empty(steering=request.steering, cache_salt=salt)
+        body |= non_empty(steering=request.steering, cache_salt=salt)
     else:
         body |= {"priority": None, "truncation_side": None}  # by themselves, they change no answer
         _check_openai_takes(request, body)
@@ -81,11 +80,11 @@ def _chat_fields(request: GenerateRequest, chat: ChatPrompt, config: RemoteConfi
     if chat.tools:
         choice = request.tool_choice
         tools = [tool for tool in chat.tools if not choice.names or tool.name in choice.names]
-        body["tools"] = [{"type": "function", "function": _non_empty(**asdict(tool))} for tool in tools]
+        body["tools"] = openai_tools(tools)
         body |= {"tool_choice": choice.mode, "parallel_tool_calls": None if choice.parallel else False}
     if config.dialect == "vllm":
         body |= {"max_tokens": request.max_tokens, "thinking_token_budget": request.thinking_budget}
-        return body | _non_empty(
+        return body | non_empty(
             chat_template_kwargs=chat.template_kwargs, reasoning_effort=chat.reasoning_effort
         )
     if chat.template_kwargs.keys() - {"enable_thinking"}:
@@ -104,23 +103,12 @@ def _reasoning_effort(budget: int | None) -> str:
 
 
 def _message(message: dict[str, Any], chat: ChatPrompt, config: RemoteConfig) -> Body:
-    calls = [
-        call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
-        for call in message.get("tool_calls", ())
-    ]
-    reasoning = config.dialect == "vllm" and message.get("reasoning_content")
-    plain = {key: value for key, value in message.items() if key not in ("tool_calls", "reasoning_content")}
-    parts = split_content(message["content"], chat.images) if chat.images else []
-    if any(isinstance(part, ImageInput) for part in parts):
-        plain["content"] = list(map(_content_part, parts))
+    written = openai_message(message, chat.images)
+    reasoning = written.pop("reasoning_content", None)
     # Newer versions of vLLM read only `reasoning`, and other servers only `reasoning_content`.
-    return plain | _non_empty(tool_calls=calls, reasoning_content=reasoning, reasoning=reasoning)
-
-
-def _content_part(part: str | ImageInput) -> Body:
-    if isinstance(part, str):
-        return {"type": "text", "text": part}
-    return {"type": "image_url", "image_url": _non_empty(url=part.url, detail=part.detail)}
+    return written | (
+        non_empty(reasoning_content=reasoning, reasoning=reasoning) if config.dialect == "vllm" else {}
+    )
 
 
 def _constraint_fields(constraint: Constraint | None) -> Body:
@@ -132,8 +120,3 @@ def _constraint_fields(constraint: Constraint | None) -> Body:
         return {"response_format": {"type": "json_object"}}
     schema = {"name": "answer", "schema": constraint.value, "strict": constraint.strict}
     return {"response_format": {"type": "json_schema", "json_schema": schema}}
-
-
-def _non_empty(**fields: Any) -> Body:
-    """Return the fields that are not empty, zero or false."""
-    return {key: value for key, value in fields.items() if value}

@@ -158,7 +158,7 @@ def test_large_text_on_a_phone_breaks_no_word_of_a_control_or_a_heading(visit):
         }).map(String)
     )"""
 
-    for name in ("Models", "Encoders", "Usage", "Chat"):
+    for name in ("Models", "Encoders", "Requests", "Usage", "Chat"):
         page.get_by_role("link", name=name).click()
         expect(page.locator(f"#{name.lower()}")).to_be_visible()
         assert page.locator("button, a, label, h2, dt, th").evaluate_all(broken_words) == []

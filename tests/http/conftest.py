@@ -59,6 +59,7 @@ class ScriptedBackend:
             yield event
 
     async def call(self, request, on_start):
+        on_start()
         return getattr(self, type(request).__name__.removesuffix("Request").lower())(request)
 
     def tokenize(self, request):

@@ -212,7 +212,7 @@ def test_out_of_scope_has_many_spellings_and_blank_is_none_of_them(admin):
     for spelling in ("Out of scope", " OUT-OF-SCOPE. ", "None of these", ""):
         assert label(admin, decision, spelling).json()["label"] == "out_of_scope"
 
-    admin.registry.stores.decisions.set_feedback(None, decision, "Out of scope", {})  # as released
+    admin.registry.stores.captures.set_feedback(decision, {"label": "Out of scope"}, None)  # as released
     assert json_lines(admin.get("/v1/decisions/export").content) == [{"text": "Hi", "label": ""}]
     states = admin.registry.gateway.view.states
     states["auto"] = replace(states["auto"], info=replace(states["auto"].info, labels=("out of scope",)))

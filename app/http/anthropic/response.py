@@ -7,7 +7,6 @@ from app.gateway.gateway import Generation
 from app.http.errors import describe_as_anthropic
 from app.http.generation.blocks import BlockWriter, OutputBlock
 from app.http.generation.response import Events, JsonDict, server_sent_event
-from app.protocol.outputs import random_id
 
 _STOP_REASONS = {None: None, "stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 # For each kind of block: the type of its deltas, and the key that holds their text.
@@ -23,7 +22,7 @@ class MessagesWriter(BlockWriter):
 
     def __init__(self, generation: Generation, shows_reasoning: bool) -> None:
         super().__init__(generation)
-        self._id = random_id("msg_")
+        self._id = f"msg_{self.id_suffix}"
         self._shows_reasoning = shows_reasoning
 
     def current_response(self) -> JsonDict:

@@ -1,6 +1,6 @@
 """The example request of each operation in `/docs`. `openapi` adds them to the document."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from app.admin.examples import Slot
@@ -27,6 +27,7 @@ _TEXTS = ["A roundhouse is a shed for locomotives.", "Our office is closed on pu
 _RERANK = Example({"model": Slot.RERANKER, "query": _QUESTION, "documents": _TEXTS})
 _RESPONSE = Example(parameters={"response_id": NEW_ID}, setup="POST /v1/responses")
 _CHAT = {"model": Slot.CHAT_MODEL, "messages": _MESSAGES, "max_tokens": 32}
+_COMPLETION = Example(parameters={"completion_id": NEW_ID}, setup="POST /v1/chat/completions")
 _FILE = Example(parameters={"file_id": NEW_ID}, setup="POST /v1/files")
 _BATCH = Example(parameters={"batch_id": NEW_ID}, setup="POST /v1/batches")
 _SAME_VERSION = "The example names the version that is current now, so it changes nothing."
@@ -37,7 +38,16 @@ _ROUTER_VERSION = Example({"version": Slot.ROUTER_VERSION}, {"name": Slot.PUSHED
 
 # An operation without a body or a required parameter needs no entry. A test checks that all others have one.
 EXAMPLES = {
-    "POST /v1/chat/completions": Example(_CHAT),
+    "POST /v1/chat/completions": Example(
+        _CHAT | {"store": True}, note="The example is stored, for the examples under Capture."
+    ),
+    "DELETE /v1/chat/completions": Example(parameters={"model": f"{_NAME}-alias"}),
+    "GET /v1/chat/completions/export": Example(parameters={"model": Slot.CHAT_MODEL}),
+    "GET /v1/chat/completions/{completion_id}": _COMPLETION,
+    "POST /v1/chat/completions/{completion_id}": replace(_COMPLETION, body={"metadata": {"topic": "rail"}}),
+    "DELETE /v1/chat/completions/{completion_id}": _COMPLETION,
+    "GET /v1/chat/completions/{completion_id}/messages": _COMPLETION,
+    "POST /v1/chat/completions/{completion_id}/feedback": replace(_COMPLETION, body={"rating": "bad"}),
     "POST /v1/completions": Example(
         {"model": Slot.CHAT_MODEL, "prompt": "A roundhouse is", "max_tokens": 32}
     ),

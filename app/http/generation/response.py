@@ -1,6 +1,7 @@
 """Writes a generation as an HTTP response: one JSON object, or a stream of server-sent events."""
 
 import asyncio
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
@@ -11,12 +12,13 @@ from fastapi import Response
 from fastapi.responses import StreamingResponse
 
 from app.errors import RoundhouseError
+from app.gateway.capture import COMPLETION_PREFIX
 from app.gateway.gateway import Generation
 from app.http.replies import Json
 from app.messages import Delta
 from app.protocol.headers import generation_headers
 from app.protocol.ignored import ignore
-from app.protocol.outputs import UsageCounter, is_large
+from app.protocol.outputs import UsageCounter, is_large, random_id
 
 JsonDict = dict[str, Any]
 Events = Iterator[bytes]
@@ -41,6 +43,12 @@ class ResponseWriter(ABC):
         for name in generation.started.ignored:
             ignore(name, "the model's grammar cannot enforce it")
         self.usage = UsageCounter(generation.started.prompt_tokens, generation.started.cached_tokens)
+        capture = generation.capture
+        if generation.request.store and not capture:
+            ignore("store", "`store_completions` is off, or the chat is too large")
+        # The reply's id, after its protocol's prefix, finds its capture.
+        self.id_suffix = capture.id.removeprefix(COMPLETION_PREFIX) if capture else random_id("")
+        self.created = capture.created if capture else int(time.time())
 
     @abstractmethod
     async def full_response(self, deltas: list[Delta]) -> JsonDict:

@@ -1,12 +1,12 @@
 """Writes chat completions and text completions, whole or in chunks."""
 
 import asyncio
-import time
 from abc import abstractmethod
 from collections import defaultdict
 from itertools import groupby
 
 from app.errors import RoundhouseError
+from app.gateway.capture import COMPLETION_PREFIX
 from app.gateway.gateway import Generation
 from app.http.errors import describe
 from app.http.generation.response import (
@@ -17,9 +17,10 @@ from app.http.generation.response import (
     without_reasoning,
 )
 from app.messages import Delta
+from app.messages.openai_form import non_empty
 from app.protocol.openai.logprobs import CompletionLogprobs, chat_logprobs, prompt_logprobs
 from app.protocol.openai.request import BaseCompletionRequest, ChatCompletionRequest, CompletionRequest
-from app.protocol.outputs import is_large, join_tool_calls, merge_deltas, random_id
+from app.protocol.outputs import is_large, join_tool_calls, merge_deltas
 
 
 class BaseCompletionWriter(ResponseWriter):
@@ -35,8 +36,8 @@ class BaseCompletionWriter(ResponseWriter):
         self._continuous_usage = self._include_usage and body.stream_options.continuous_usage_stats
         self._choice_indexes = range(len(generation.request.prompts) * generation.request.n)
         self._common_fields = {
-            "id": random_id(self.id_prefix),
-            "created": int(time.time()),
+            "id": self.id_prefix + self.id_suffix,
+            "created": self.created,
             "model": generation.request.target.model,
             "system_fingerprint": generation.started.fingerprint or None,
         }
@@ -122,7 +123,7 @@ class CompletionWriter(BaseCompletionWriter):
 class ChatCompletionWriter(BaseCompletionWriter):
     """Writes a chat completion."""
 
-    id_prefix = "chatcmpl-"
+    id_prefix = COMPLETION_PREFIX
     response_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
     def __init__(self, generation: Generation, body: ChatCompletionRequest) -> None:
@@ -141,15 +142,15 @@ class ChatCompletionWriter(BaseCompletionWriter):
         calls = join_tool_calls(delta.calls)
         is_stream = self.generation.request.stream
         if self._uses_functions:
-            call_fields = _non_empty(function_call=calls.get(0, {}).get("function"))
+            call_fields = non_empty(function_call=calls.get(0, {}).get("function"))
         else:
             listed = [{"index": index, **call} if is_stream else call for index, call in calls.items()]
-            call_fields = _non_empty(tool_calls=listed)
+            call_fields = non_empty(tool_calls=listed)
         if is_stream:
-            fields = _non_empty(reasoning_content=delta.reasoning, content=delta.text) | call_fields
+            fields = non_empty(reasoning_content=delta.reasoning, content=delta.text) | call_fields
             return {"delta": fields or {"content": ""}}
         message: JsonDict = {"role": "assistant", "content": delta.text or (None if calls else "")}
-        return {"message": message | _non_empty(reasoning_content=delta.reasoning) | call_fields}
+        return {"message": message | non_empty(reasoning_content=delta.reasoning) | call_fields}
 
     def logprobs(self, delta: Delta) -> JsonDict:
         return chat_logprobs(delta.logprobs)
@@ -164,10 +165,6 @@ class ChatCompletionWriter(BaseCompletionWriter):
 
 
 def _prompt_fields(delta: Delta) -> JsonDict:
-    return _non_empty(
+    return non_empty(
         prompt_token_ids=delta.prompt_token_ids, prompt_logprobs=prompt_logprobs(delta.prompt_logprobs)
     )
-
-
-def _non_empty(**fields: object) -> JsonDict:
-    return {name: value for name, value in fields.items() if value}

@@ -12,7 +12,6 @@ from app.http.generation.blocks import BlockWriter, OutputBlock
 from app.http.generation.response import Events, JsonDict, server_sent_event, without_reasoning
 from app.http.responses.request import ResponsesRequest
 from app.http.responses.tools import CUSTOM_INPUT
-from app.protocol.outputs import random_id
 
 _ID_PREFIXES = {"reasoning": "rs_", "text": "msg_", "call": "fc_"}
 _CONTENT_TYPES = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
@@ -40,9 +39,9 @@ class ResponsesWriter(BlockWriter):
         sampling = generation.started.sampling or generation.request.sampling
         self._event_count = count()
         self._common_fields = body.echoed_fields() | {
-            "id": random_id("resp_"),
+            "id": f"resp_{self.id_suffix}",
             "object": "response",
-            "created_at": int(time.time()),
+            "created_at": self.created,
             "model": generation.request.target.model,
             "max_output_tokens": generation.request.max_tokens,
             "store": save is not None,

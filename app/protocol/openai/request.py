@@ -2,13 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt
+from pydantic import AfterValidator, Field, NonNegativeInt
 
 from app.errors import InvalidRequest
 from app.messages import ChatPrompt, GenerateRequest, Prompt, TextPrompt
 from app.protocol.chat import BaseChatRequest, ChatPromptFields
 from app.protocol.dialects import CHAT_DEMANDS, GENERATION_DEMANDS
-from app.protocol.fields import MessageList, ToolList
+from app.protocol.fields import JsonObject, MessageList, ToolList
 from app.protocol.generation import MAX_TOKENS_NAMES, BaseGenerationRequest
 from app.protocol.objects import NonEmptyList, RequestObject, T, TokenIds, as_batch, named
 from app.protocol.openai.messages import ChatAssistantMessage, ChatMessage, to_messages
@@ -16,9 +16,19 @@ from app.protocol.openai.tools import ChatNamedFunction, ChatToolChoice, ChatToo
 from app.protocol.tools import FunctionDefinition, resolve_tool_choice, unique_tools
 
 MAX_CHOICES = 128
+_MAX_METADATA_CHARACTERS = 2**16
 
 NumLogprobs = Annotated[int, Field(ge=0, le=20)]
 Batch = Annotated[NonEmptyList[T], Field(max_length=MAX_CHOICES)]
+
+
+def _check_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
+    if len(str(metadata)) > _MAX_METADATA_CHARACTERS:
+        raise ValueError(f"It is over the limit of {_MAX_METADATA_CHARACTERS:,} characters")
+    return metadata
+
+
+Metadata = Annotated[JsonObject, AfterValidator(_check_metadata)]
 
 
 class StreamOptions(RequestObject):
@@ -81,6 +91,8 @@ class ChatCompletionRequest(BaseCompletionRequest, BaseChatRequest, ChatTemplate
     function_call: Literal["auto", "none"] | ChatNamedFunction | None = None  # the older `tool_choice`
     logprobs: bool = False
     top_logprobs: NumLogprobs = 0
+    store: Annotated[bool, Field(description="Keeps the chat and its answer for this key.")] = False
+    metadata: Metadata = Field(default={})
 
     @property
     def uses_functions(self) -> bool:
@@ -93,7 +105,9 @@ class ChatCompletionRequest(BaseCompletionRequest, BaseChatRequest, ChatTemplate
         chat, parallel = self.to_chat(self.messages), self.parallel_tool_calls and not self.uses_functions
         choice = resolve_tool_choice(self.function_call or self.tool_choice, parallel, chat.tools)
         logprobs = self.top_logprobs if self.logprobs else None
-        return self._build_chat_request(chat, fingerprint, choice, logprobs=logprobs)
+        return self._build_chat_request(
+            chat, fingerprint, choice, logprobs=logprobs, store=self.store, metadata=self.metadata
+        )
 
 
 class CompletionRequest(BaseCompletionRequest):

@@ -7,6 +7,7 @@ import * as encoders from "./encoders/page.js";
 import { currentKey, forgetKey } from "./key.js";
 import * as models from "./models/page.js";
 import { watch } from "./monitor.js";
+import * as requests from "./requests/page.js";
 import { forgetAll } from "./storage.js";
 import * as usage from "./usage/page.js";
 
@@ -22,7 +23,8 @@ function navigate() {
   document.title = `${current.textContent} · Roundhouse`;
   document.querySelector("main").scrollTop = 0;
   admin.navigate();
-  if (latest) [models, usage, admin].forEach((page) => page.show(latest)); // they ask the server only while they are shown
+  // These ask the server only while they are shown.
+  if (latest) [models, requests, usage, admin].forEach((page) => page.show(latest));
 }
 
 function showConnection(error, stopping) {
@@ -54,5 +56,5 @@ navigate();
 for await (const { snapshot, error } of watch()) {
   showConnection(error, snapshot?.stopping);
   latest = snapshot ?? latest;
-  if (snapshot) [models, chat, encoders, usage, admin].forEach((page) => page.show(snapshot));
+  if (snapshot) [models, chat, encoders, requests, usage, admin].forEach((page) => page.show(snapshot));
 }
