@@ -22,7 +22,8 @@ KINDS = {
     "/predict": "router",
 }
 ADMIN_TAGS = {"Admin", "Models", "Versions", "Teams"}
-NEED_AN_ID = ("/v1/batches", "/v1/feedback")  # of something that exists, so no generated request is valid
+# These name something that must exist, so no generated request is valid.
+NEED_AN_ID = ("/v1/batches", "/v1/feedback", "/v1/chat/completions/")
 LENGTHS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 CONSTRAINTS = (
     "response_format",
@@ -82,7 +83,7 @@ def fuzz(target, headers, models, examples, seed=0):
                 statuses[path][_send(http, path, _reconciled(path, body))] += 1
             for body in _bodies(api[path]["POST"], "NEGATIVE", names, examples // 4 + 1, seed):
                 _send(http, path, body)
-    return {path: counts for path, counts in statuses.items() if path not in NEED_AN_ID}
+    return {path: counts for path, counts in statuses.items() if not path.startswith(NEED_AN_ID)}
 
 
 def _is_for_clients(methods):

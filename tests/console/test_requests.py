@@ -21,7 +21,7 @@ def test_recent_requests_show_their_route_and_can_be_searched(visit):
     routes = page.locator("#recent-list [data-heading=Route]")
     expect(routes).to_contain_text(["chat", "auto → sql"])
     assert fits(page)
-    page.get_by_label("Find").fill("auto")
+    page.get_by_placeholder("A request id or a model").fill("auto")
     expect(routes).to_have_count(1)
 
 
