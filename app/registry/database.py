@@ -97,7 +97,7 @@ class Database:
         """
         with (
             self.write_errors(),
-            self._write_lock(),
+            self.write_lock(),
             self.space.lend_reserve() if is_urgent else nullcontext(),
         ):
             if not self.path.exists():
@@ -116,11 +116,11 @@ class Database:
         """Set room aside for urgent writes, once there is a database."""
         with suppress(OSError):
             if self.path.exists():
-                with self._write_lock():
+                with self.write_lock():
                     self.space.fill_reserve()
 
     @contextmanager
-    def _write_lock(self) -> Iterator[None]:
+    def write_lock(self) -> Iterator[None]:
         """Wait for other threads and processes. SQLite's writers poll for its lock, so one could starve."""
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         (path := self.folder / WRITE_LOCK).touch(mode=0o600)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from app.config import Config
 from app.errors import Forbidden, RoundhouseError
+from app.registry.backups.store import BackupStore
 from app.registry.batches.store import BatchStore
 from app.registry.captures import CaptureStore
 from app.registry.database import Database
@@ -42,6 +43,7 @@ class Storage:
     def __init__(self, config: Config, state_dir: Path, not_lasting: str | None = None) -> None:
         self._database = database = Database(state_dir.absolute())
         self.uploads, self.versions = UploadStore(database, config.max_upload_mib), VersionFiles(database)
+        self.backups = BackupStore(database)
         self.files = FileStore(database, self.uploads, config.max_files_mib)
         self.batches = BatchStore(database, self.files, config.max_request_mib)
         self.usage, self.captures = UsageStore(database), CaptureStore(database)
@@ -79,7 +81,7 @@ class Storage:
             self._swept_at = time.monotonic()
             with suppress(RoundhouseError):  # a request will report a database that cannot be used
                 self._missing_files = self.files.missing()
-            for store in (self.files, self.batches, self.uploads):
+            for store in (self.files, self.batches, self.backups, self.uploads):
                 with suppress(RoundhouseError):
                     store.sweep()
 
@@ -93,6 +95,11 @@ class UploadClient(Client):
 class VersionClient(Client):
     sizes = remote(VersionFiles.sizes)
     read = remote(VersionFiles.read)
+
+
+class BackupClient(Client):
+    read = remote(BackupStore.read)
+    discard = remote(BackupStore.discard)
 
 
 class FileClient(Client):
@@ -150,6 +157,7 @@ class StorageClient:
     def __init__(self, call: Send) -> None:
         self.uploads = UploadClient(partial(call, "uploads"))
         self.versions = VersionClient(partial(call, "versions"))
+        self.backups = BackupClient(partial(call, "backups"))
         self.files = FileClient(partial(call, "files"))
         self.batches = BatchClient(partial(call, "batches"))
         self.usage = UsageClient(partial(call, "usage"))

@@ -17,7 +17,7 @@ import pytest
 
 from app.cli.commands import backup, restore
 from app.errors import LoadError, RoundhouseError
-from app.registry.backups import archive
+from app.registry.backups import archive, store
 from app.registry.backups.store import backup_chunks
 from app.registry.database import Database
 from app.registry.state_dir import SAVED, StateDirLock, default_state_dir
@@ -105,6 +105,24 @@ def test_every_backup_is_whole_amid_pushes_and_deletions(admin, saved):
             if changes.done():
                 break
         changes.result()
+
+
+def test_the_route_needs_the_admin_key_and_leaves_nothing_behind(admin, saved):
+    assert admin.get("/v1/backup", headers=bearer(saved)).status_code == 401
+    Path("b.tar").write_bytes(admin.get("/v1/backup").content)
+    run(restore, "b.tar --state-dir other")
+    assert contents("other") == contents("state")
+    assert not list(Path("state/uploads").iterdir())
+
+
+def test_an_abandoned_download_is_swept(admin, saved, monkeypatch):
+    backups = admin.registry.stores.backups
+    assert backups.read("id", is_first=True)
+    monkeypatch.setattr(store, "_ABANDONED_AFTER_S", -1)
+    backups.sweep()
+    assert not list(Path("state/uploads").iterdir())
+    with pytest.raises(RoundhouseError, match="cut short"):
+        backups.read("id", is_first=False)
 
 
 def test_damage_on_the_server_is_reported_and_replaces_no_backup(admin, saved, capsys):

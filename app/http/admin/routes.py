@@ -1,13 +1,16 @@
-"""The routes that load adapters and change settings. Each answers once every replica has it."""
+"""The routes for adapters, settings and backups. A change is answered once every replica has it."""
 
 from typing import Annotated, Any, ClassVar
 
-from fastapi import APIRouter, Depends
+from fastapi import APIRouter, Depends, Response
+from fastapi.responses import StreamingResponse
 from pydantic import Field, PositiveInt
 
+from app.admin.backups import Backups
 from app.config import Name, PowerPercent, SystemPrompt
 from app.http.admin.inputs import ModelsDep, PathName, RolloutDep
 from app.http.guard import require_admin
+from app.http.inputs import inject
 from app.http.replies import Json
 from app.protocol.objects import RequestBody
 from app.registry.changes import SetRouting, UnregisterAdapter
@@ -84,3 +87,10 @@ async def set_power(name: PathName, body: SetPowerRequest, models: ModelsDep) ->
 async def reset_power(name: PathName, models: ModelsDep) -> Json:
     """Go back to the config's `power_percent`."""
     return Json(await models.set_power(name, None))
+
+
+@router.get("/v1/backup", response_class=Response)
+async def take_backup(backups: Annotated[Backups, inject(Backups)]) -> Response:
+    """Return all saved state as a tar file, which `roundhouse restore` reads."""
+    headers = {"Cache-Control": "no-store", "Content-Disposition": 'attachment; filename="backup.tar"'}
+    return StreamingResponse(await backups.take(), headers=headers, media_type="application/x-tar")

@@ -33,7 +33,7 @@ def take_snapshot(database: Database, folder: Path) -> StateSnapshot:
     source, copy = database.folder, Database(folder)
     with database.write_errors():
         folder.mkdir(mode=0o700, parents=True)
-        with database._write_lock():
+        with database.write_lock():
             if database.path.exists():
                 database.space.check_room(database.path.stat().st_size)
                 with closing(sqlite3.connect(database.path)) as connection:
