@@ -40,6 +40,7 @@ class CudaMetadata:
     prefill_tiles: Tensor  # the same, for up to CHUNK_ROWS of a prompt
     segments: Tensor  # first row, row count, address of the adapter's table, padding
     block_tables: Tensor
+    num_rows: int  # that the layers get, which outside a graph is without the padding
     rank: int  # the highest among the adapters, or 0 for none
     bucket: int | None  # if set, all sections but `prefill_tiles` are padded to it
     has_grouped_lora: bool = True  # whether an adapter may change a grouped weight
@@ -49,7 +50,7 @@ class CudaMetadata:
 
     @property
     def positions(self) -> Tensor:
-        return self.rows[:, 0]
+        return self.rows[: self.num_rows, 0]
 
     @classmethod
     def from_spans(cls, spans: Sequence[Span], device: torch.device) -> Self:
@@ -81,6 +82,7 @@ class CudaMetadata:
         windowed, scales = window_spans(spans), steering_scales(spans)
         return cls(
             *tensors,
+            num_rows=sum(span.length for span in spans),
             rank=max((lora.rank for lora, _, _ in adapters), default=0),
             bucket=bucket,
             has_grouped_lora=any(lora.has_groups for lora, _, _ in adapters),
@@ -96,13 +98,14 @@ class CudaMetadata:
         """Return metadata that is all padding. It launches a real step's kernels, which write nothing."""
         tiles = [PAD_TILE] * num_rows
         tensors = _upload([[PAD_ROW] * num_rows, tiles, tiles, tiles * is_prefill, tiles], [0], device)
-        return cls(*tensors, rank, None if is_prefill else num_rows, has_dora=has_dora)
+        return cls(*tensors, num_rows, rank, None if is_prefill else num_rows, has_dora=has_dora)
 
     def copy_to(self, buffer: Tensor) -> Self:
         """Copy the table into a CUDA graph's fixed buffer, and return metadata that views the buffer."""
         buffer[: len(self.table)] = self.table
         sections = (self.rows, self.spans, self.decode_tiles, self.prefill_tiles, self.segments)
-        return type(self)(*_with_views(buffer, sections), self.rank, self.bucket, has_dora=self.has_dora)
+        views = _with_views(buffer, sections)
+        return type(self)(*views, self.num_rows, self.rank, self.bucket, has_dora=self.has_dora)
 
 
 def max_table_size(max_model_len: int) -> int:
