@@ -9,6 +9,7 @@ from app.errors import LoadError
 GGUF_INDEX = "gguf_index.json"  # in a converted folder, it says where the quantised tensors are
 TOWER_FOLDER = "roundhouse-tower"  # in a converted folder, it has the weights of an `mmproj` file
 TOWER_WARNING = "roundhouse-tower.txt"  # or else this says why that file cannot be used
+ONLY_MTP_LAYER = "only_mtp_layer"  # a key in the config of a converted file that has nothing else
 _QUANT_METHODS = ("awq", "bitsandbytes", "compressed-tensors", "fbgemm_fp8", "fp8", "gguf", "gptq", "mxfp4")
 _ROTATION_KEYS = ("transform_config", "rotation")
 # The remote code of these models is only a copy of what transformers has, shipped for its old versions.
@@ -21,6 +22,8 @@ def check_generator_config(path: Path) -> None:
         config: dict[str, Any] = dict(json.loads(path.read_bytes()))
     except (OSError, TypeError, ValueError):
         return  # transformers will say what is wrong with it
+    if config.get(ONLY_MTP_LAYER):
+        raise LoadError("This file has only a multi-token-prediction layer. Name it in `speculation.mtp`.")
     if quantization := config.get("quantization_config"):
         _check_quantization(quantization)
     has_code = "AutoModelForCausalLM" in (config.get("auto_map") or {})

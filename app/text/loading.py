@@ -19,6 +19,7 @@ from app.config import SamplingConfig
 from app.errors import LoadError
 from app.sources.digests import fingerprint_by_name
 from app.sources.tokenizer_files import CHATS_GET_SPECIAL_TOKENS, GENERATION_CONFIG, Files, tokenizer_files
+from app.text.builtin_templates import BUILTIN_TEMPLATES
 from app.text.chat_template import ChatTemplateConfig
 from app.text.saved_tokenizer import SavedTokenizer
 from app.text.tokenizer import Tokenizer
@@ -62,7 +63,10 @@ class TokenizerLoader:
             text for token, text in vocabulary.special_tokens.items() if token >= vocab_size
         )
         bare = ChatTemplateConfig(
-            named_tokens=named_tokens, tool_format=tool_format, control_tokens=untrained
+            BUILTIN_TEMPLATES.get(config.get("model_type", "")),
+            named_tokens=named_tokens,
+            tool_format=tool_format,
+            control_tokens=untrained,
         )
         eos_tokens = _eos_tokens(
             vocabulary, named_tokens, config, config.get("text_config"), self._generation

@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from transformers import GPT2Tokenizer
 
 from tests.gguf_files import VOCABULARY
+from tests.models import deepseek_v4
 from tests.models.families import FAMILIES, YARN, save_family
 from tests.models.parity import expected
 
@@ -80,13 +81,26 @@ def make_exact_in_q8_0(path):
     save_file(tensors, path, {"format": "pt"})
 
 
-def record(family, scratch):
-    base = save_family(scratch / "base", family, **SMALL | MODELS[family])
-    make_exact_in_q8_0(base / "model.safetensors")
+def save_tokenizer(folder):
     vocabulary = {token: index for index, token in enumerate(VOCABULARY)}
     GPT2Tokenizer(
         vocabulary, [("h", "i")], unk_token=None, bos_token="<s>", eos_token="</s>"
-    ).save_pretrained(base)
+    ).save_pretrained(folder)
+
+
+def record_deepseek_v4(base):
+    """The converter reads only the publisher's layout, and writes the MTP layer to a file of its own."""
+    deepseek_v4.save_published(base, deepseek_v4.SMALLEST, fp8=False)
+    save_tokenizer(base)
+    convert(base, FOLDER / "deepseek-v4.gguf", pre="joyai-llm")
+    convert(base, FOLDER / "deepseek-v4-mtp.gguf", pre="joyai-llm", mtp_only=True)
+    return deepseek_v4.expected_with_mtp(base, deepseek_v4.LONG_TOKENS)[:, deepseek_v4.LONG_ROWS]
+
+
+def record(family, scratch):
+    base = save_family(scratch / "base", family, **SMALL | MODELS[family])
+    make_exact_in_q8_0(base / "model.safetensors")
+    save_tokenizer(base)
     logits = expected(base, None)[ROWS]
 
     config = json.loads((base / "config.json").read_text())
@@ -99,15 +113,16 @@ def record(family, scratch):
     return logits
 
 
-def convert(base, path):
+def convert(base, path, pre="gpt-2", mtp_only=False):
     import gguf
     from conversion import get_model_class
     from conversion.base import TextModel
 
     architecture = json.loads((base / "config.json").read_text())["architectures"][0]
     converter = get_model_class(architecture)
-    converter.no_mtp, converter.set_vocab = True, TextModel._set_vocab_gpt2
-    TextModel.get_vocab_base_pre = lambda *_: "gpt-2"  # it knows real vocabularies by their hashes
+    converter.no_mtp, converter.mtp_only = not mtp_only, mtp_only
+    converter.set_vocab = TextModel._set_vocab_gpt2
+    TextModel.get_vocab_base_pre = lambda *_: pre  # it knows real vocabularies by their hashes
     converter(base, gguf.LlamaFileType.MOSTLY_Q8_0, path, model_name="random").write()
 
 
@@ -119,6 +134,8 @@ def main(source):
     for family in MODELS:
         with tempfile.TemporaryDirectory() as scratch:
             logits[family] = record(family, Path(scratch))
+    with tempfile.TemporaryDirectory() as scratch:
+        logits["deepseek v4"] = record_deepseek_v4(Path(scratch))
     save_file(logits, FOLDER / "logits.safetensors")
 
 

@@ -13,7 +13,7 @@ from tests.models.parity import expected
 from tests.text.asking import PROMPT, alone, request, together
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
-FAMILIES = [*RECURRENT, "gemma4", "gpt-oss", "mixtral"]  # the last has a window in every layer
+FAMILIES = [*RECURRENT, "deepseek v4", "gemma4", "gpt-oss", "mixtral"]  # the last has a window in every layer
 NEW_TOKENS = 40
 # Room for two prompts, but not for both outputs. The block size is 16 with AVX2, and 32 with AVX-512.
 TIGHT_CACHE_BYTES = {"qwen3.5": {16: 140_000, 32: 150_000}, "gpt-oss": {16: 56_000, 32: 76_000}}
@@ -85,7 +85,7 @@ def test_after_preemption_and_after_a_failover(start, models, family):
     )
 
 
-@pytest.mark.parametrize("family", ["granite with mamba", "gpt-oss"])
+@pytest.mark.parametrize("family", ["granite with mamba", "gpt-oss", "deepseek v4"])
 def test_split_into_pipeline_stages(start, models, family):
     model = models(family)
     model.check(

@@ -21,7 +21,8 @@ _HARMLESS = re.compile(
     r"|ssm\.(conv_kernel|inner_size|state_size|time_step_rank|group_count)"
 )
 _SLIDING_PERIODS = {"gemma2": 2, "gemma3": 6, "gpt-oss": 2}  # every so many layers, one has full attention
-_SOFTMAX, _SIGMOID = 1, 2
+_SOFTMAX, _SIGMOID, _SQRT_SOFTPLUS = 1, 2, 4
+_GATING = {"deepseek2": _SIGMOID, "lfm2moe": _SIGMOID, "deepseek4": _SQRT_SOFTPLUS}
 
 
 def model_config(header: GgufHeader) -> PreTrainedConfig:
@@ -33,6 +34,8 @@ def model_config(header: GgufHeader) -> PreTrainedConfig:
         raise ValueError(f"its architecture '{header.architecture}' is not one of {', '.join(ARCHITECTURES)}")
     if not header.tokenizer("tokens"):
         raise ValueError("it has no vocabulary")
+    if not any(".nextn." in name for name in header.tensors):  # ds4's files count a layer that they lack
+        header.metadata.pop("deepseek4.nextn_predict_layers", None)
     config: PreTrainedConfig = AutoConfig.for_model(
         vocab_size=len(header.tokenizer("tokens")),
         bos_token_id=header.tokenizer("bos_token_id"),
@@ -75,16 +78,17 @@ def _assumed_settings(header: GgufHeader, config: PreTrainedConfig) -> dict[str,
         "attention.value_length_swa": [sliding_dim],
         "attention.sliding_window_pattern": [is_sliding, _SLIDING_PERIODS.get(architecture)],
         "attention.temperature_length": [header.get("rope.scaling.original_context_length")],
-        "embedding_length_out": [config.hidden_size],
+        "embedding_length_out": [config.hidden_size * getattr(config, "hc_mult", 1)],
         "attention.rope_pattern": [[True] * header.num_layers],
         "rope.dimension_count": [head_dim],
         "rope.dimension_count_swa": [sliding_dim],
         "rope.freq_base_swa": [header.get("rope.freq_base", 10_000.0)],
         "rope.scaling.attn_factor": [1.0],
-        "expert_gating_func": [0, _SIGMOID if architecture in ("deepseek2", "lfm2moe") else _SOFTMAX],
+        "expert_gating_func": [0, _GATING.get(architecture, _SOFTMAX)],
         "expert_group_count": [0, 1],
         "expert_group_used_count": [0, 1],
         "expert_weights_scale": [0.0, 1.0],
+        "expert_weights_norm": [architecture == "deepseek4"],
         "hidden_activation": [getattr(config, "hidden_activation", "silu")],
         # Granite's files turn RoPE off with this. In others it is only a remark.
         "rope.scaling.finetuned": [True] if architecture.startswith("granite") else [True, False],

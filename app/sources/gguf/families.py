@@ -10,6 +10,30 @@ from app.sources.gguf.header import Fields, GgufHeader
 
 # YaRN's settings, by their names in a file.
 _YARN_KEYS = {"yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow", "yarn_truncate": "truncate"}
+_DEEPSEEK_V4_KEYS = {
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "qk_rope_head_dim": "rope.dimension_count",
+    "q_lora_rank": "attention.q_lora_rank",
+    "o_groups": "attention.output_group_count",
+    "o_lora_rank": "attention.output_lora_rank",
+    "sliding_window": "attention.sliding_window",
+    "compress_ratios": "attention.compress_ratios",
+    "compress_rope_theta": "attention.compress_rope_freq_base",
+    "index_n_heads": "attention.indexer.head_count",
+    "index_head_dim": "attention.indexer.key_length",
+    "index_topk": "attention.indexer.top_k",
+    "hc_mult": "hyper_connection.count",
+    "hc_sinkhorn_iters": "hyper_connection.sinkhorn_iterations",
+    "hc_eps": "hyper_connection.epsilon",
+    "num_hash_layers": "hash_layer_count",
+    "n_routed_experts": "expert_count",
+    "n_shared_experts": "expert_shared_count",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "routed_scaling_factor": "expert_weights_scale",
+}
 
 
 def _gpt2(header: GgufHeader) -> Fields:
@@ -249,6 +273,23 @@ def _deepseek(header: GgufHeader) -> Fields:
     }
 
 
+def _deepseek_v4(header: GgufHeader) -> Fields:
+    limits = set(header.by_layer("swiglu_clamp_exp"))
+    if header.get("swiglu_clamp_shexp"):
+        limits.update(header.by_layer("swiglu_clamp_shexp"))
+    if len(limits) > 1:
+        raise ValueError("its experts have several limits for their activations")
+    if ratios := set(header.by_layer("attention.compress_ratios")) - {0, 4, 128}:
+        raise ValueError(f"it has a layer that compresses by {min(ratios)}, and not by 4 or 128")
+    rope = _rope(header)
+    return {name: header[key] for name, key in _DEEPSEEK_V4_KEYS.items()} | {
+        "model_type": "deepseek_v4",
+        "rope_theta": rope["rope_theta"],
+        "rope_parameters": rope,
+        "swiglu_limit": limits.pop(),
+    }
+
+
 def _lfm2(header: GgufHeader) -> Fields:
     return _llama_like(header) | {
         "layer_types": _layer_types(header, "conv"),
@@ -291,6 +332,7 @@ ARCHITECTURES: dict[str, Callable[[GgufHeader], Fields]] = {
     "gpt2": _gpt2,
     "gpt-oss": _gpt_oss,
     "deepseek2": _deepseek,
+    "deepseek4": _deepseek_v4,
     "lfm2": _lfm2,
     "lfm2moe": _lfm2_moe,
 }

@@ -13,7 +13,7 @@ import gguf
 import torch
 from gguf import LlamaFileType
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from app.sources.gguf import mmproj
 from app.sources.gguf.config import model_config
@@ -21,7 +21,7 @@ from app.sources.gguf.header import ROPE_TENSORS, GgufHeader
 from app.sources.gguf.tensors import GgufMatrix, transformers_tensors, undo_rope_order
 from app.sources.gguf.tokenizer import model_tokenizer
 from app.sources.gguf.tokens import generation_config
-from app.sources.model_config import GGUF_INDEX, TOWER_WARNING
+from app.sources.model_config import GGUF_INDEX, ONLY_MTP_LAYER, TOWER_WARNING
 from app.sources.tokenizer_files import GENERATION_CONFIG
 
 # A model of these types, which transformers may have to run, is checked against transformers' own modules.
@@ -33,30 +33,55 @@ _DTYPES = {LlamaFileType.ALL_F32: torch.float32, LlamaFileType.MOSTLY_BF16: torc
 def convert(files: list[Path], folder: Path, mmproj_file: Path | None = None) -> None:
     """Convert a model, which may be split over several files, and any vision tower."""
     header = GgufHeader(*files)
-    config, generation = model_config(header), generation_config(header)
-    matrices = {
+    if header.architecture == "deepseek4_mtp_support":
+        _convert_mtp_layer(files, folder)
+        return
+    config, generation, matrices = model_config(header), generation_config(header), _matrices(files)
+    is_plain = config.model_type in _NAMED_BY_TRANSFORMERS
+    tensors = dict(
+        _plain_tensors(matrices, header, config) if is_plain else transformers_tensors(matrices, config)
+    )
+    if mmproj_file:
+        _add_tower(mmproj_file, header, config, folder)
+    dtype = _DTYPES.get(header.metadata.get("general.file_type", -1), torch.float16)
+    _save(config, tensors, files, folder, dtype if is_plain else None)
+    (folder / GENERATION_CONFIG).write_text(json.dumps(generation))
+    model_tokenizer(header).save_pretrained(folder)
+
+
+def _convert_mtp_layer(files: list[Path], folder: Path) -> None:
+    """Convert ds4's file of DeepSeek-V4's MTP layer, which has no tokenizer and almost no settings."""
+    matrices = {name.replace("mtp.", "blk.", 1): matrix for name, matrix in _matrices(files).items()}
+    num_experts = len(matrices["blk.0.ffn_gate_inp.weight"])
+    config = AutoConfig.for_model("deepseek_v4", n_routed_experts=num_experts, **{ONLY_MTP_LAYER: True})
+    tensors = transformers_tensors(matrices, config)
+    _save(config, {name.replace("model.layers.", "mtp."): each for name, each in tensors}, files, folder)
+
+
+def _matrices(files: list[Path]) -> dict[str, GgufMatrix]:
+    return {
         tensor.name: GgufMatrix.of(tensor, _link_name(number))
         for number, file in enumerate(files)
         for tensor in gguf.GGUFReader(file).tensors
         if tensor.name not in ROPE_TENSORS
     }
-    is_plain = config.model_type in _NAMED_BY_TRANSFORMERS
-    tensors = dict(
-        _plain_tensors(matrices, header, config) if is_plain else transformers_tensors(matrices, config)
-    )
+
+
+def _save(
+    config: PreTrainedConfig,
+    tensors: dict[str, GgufMatrix | torch.Tensor],
+    files: list[Path],
+    folder: Path,
+    dtype: torch.dtype | None = None,
+) -> None:
+    """Write a config and its tensors. If none is quantised, they all get any `dtype`."""
     floats = {name: each.contiguous() for name, each in tensors.items() if isinstance(each, torch.Tensor)}
     index = {name: each.index_entry() for name, each in tensors.items() if isinstance(each, GgufMatrix)}
-
-    if mmproj_file:
-        _add_tower(mmproj_file, header, config, folder)
     if index:
         config.quantization_config = {"quant_method": "gguf"}
-    elif is_plain:
-        dtype = _DTYPES.get(header.metadata.get("general.file_type", -1), torch.float16)
+    elif dtype:
         floats = {name: tensor.to(dtype) for name, tensor in floats.items()}
     config.save_pretrained(folder)
-    (folder / GENERATION_CONFIG).write_text(json.dumps(generation))
-    model_tokenizer(header).save_pretrained(folder)
     save_file(floats, folder / "model.safetensors", {"format": "pt"})
     if index:
         (folder / GGUF_INDEX).write_text(json.dumps(index))

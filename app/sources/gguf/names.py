@@ -10,6 +10,7 @@ _OUTSIDE_LAYERS = {
     "per_layer_token_embd": "model.embed_tokens_per_layer",
     "per_layer_model_proj": "model.per_layer_model_projection",
     "per_layer_proj_norm": "model.per_layer_projection_norm",
+    **{f"output_hc_{x}.weight": f"model.hc_head.hc_{x}" for x in ("fn", "base", "scale")},
 }
 # Each key is a module, or a whole tensor's name. These are the usual names, and each family's follow.
 _USUAL = {
@@ -30,10 +31,28 @@ _USUAL = {
     **{f"nextn.{x}": x for x in ("eh_proj", "enorm", "hnorm", "embed_tokens")},
     **{f"nextn.shared_head_{x}": f"shared_head.{x}" for x in ("norm", "head")},
 }
+_DEEPSEEK = {
+    "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
+    **{f"ffn_{x}_shexp": f"mlp.shared_experts.{x}_proj" for x in ("gate", "up", "down")},
+}
+_COMPRESSOR = {"kv": "kv_proj", "gate": "gate_proj", "norm": "kv_norm", "ape.weight": "position_bias"}
 _BY_MODEL_TYPE = {
-    "deepseek_v3": {
-        "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
-        **{f"ffn_{x}_shexp": f"mlp.shared_experts.{x}_proj" for x in ("gate", "up", "down")},
+    "deepseek_v3": _DEEPSEEK,
+    "deepseek_v4": {
+        **_DEEPSEEK,
+        "attn_q_a_norm": "self_attn.q_a_norm",
+        "attn_kv": "self_attn.kv_proj",
+        "attn_kv_a_norm": "self_attn.kv_norm",
+        **{f"attn_output_{x}": f"self_attn.o_{x}_proj" for x in "ab"},
+        **{f"attn_compressor_{x}": f"self_attn.compressor.{y}" for x, y in _COMPRESSOR.items()},
+        **{f"indexer_compressor_{x}": f"self_attn.compressor.indexer.{y}" for x, y in _COMPRESSOR.items()},
+        "indexer.attn_q_b": "self_attn.compressor.indexer.q_b_proj",
+        "indexer.proj": "self_attn.compressor.indexer.scorer.weights_proj",
+        "ffn_gate_tid2eid.weight": "mlp.gate.tid2eid",
+        **{f"hc_{x}_{y}.weight": f"{x}_hc.{y}" for x in ("attn", "ffn") for y in ("fn", "base", "scale")},
+        # These are in ds4's file of the MTP layer.
+        **{f"hc_head_{x}.weight": f"hc_head.hc_{x}" for x in ("fn", "base", "scale")},
+        **{x: x for x in ("e_proj", "h_proj", "enorm", "hnorm", "norm")},
     },
     "gemma4_text": {
         "ffn_norm": "pre_feedforward_layernorm",

@@ -22,6 +22,7 @@ FLOAT_TYPES = {
     GGMLQuantizationType.F16: torch.float16,
     GGMLQuantizationType.BF16: torch.bfloat16,
 }
+_PLAIN_TYPES = FLOAT_TYPES | {GGMLQuantizationType.I32: torch.int32}
 # In these families, llama.cpp's RoPE pairs adjacent features, and transformers' pairs a head's two halves.
 _INTERLEAVED_ROPE = re.compile("llama|mistral|mixtral|ministral3|smollm3|granite.*")
 _DELTA_NET = re.compile("qwen3_next|qwen3_5.*")
@@ -36,8 +37,8 @@ class _Rows(NamedTuple):
     data: NDArray[np.uint8]  # [rows, bytes]
 
     def floats(self) -> torch.Tensor:
-        if self.type in FLOAT_TYPES:
-            return torch.from_numpy(np.array(self.data)).view(FLOAT_TYPES[self.type])
+        if self.type in _PLAIN_TYPES:
+            return torch.from_numpy(np.array(self.data)).view(_PLAIN_TYPES[self.type])
         return torch.from_numpy(gguf.dequantize(self.data, self.type))
 
 
@@ -74,7 +75,7 @@ class GgufMatrix:
 
     @property
     def is_quantized(self) -> bool:
-        return any(piece.type not in FLOAT_TYPES for piece in self.pieces)
+        return any(piece.type not in _PLAIN_TYPES for piece in self.pieces)
 
     def floats(self) -> torch.Tensor:
         values = torch.cat([piece.floats() for piece in self.pieces])
@@ -125,6 +126,8 @@ def _restore_floats(name: str, values: torch.Tensor, config: Any) -> torch.Tenso
         return values[:, None]
     if name.endswith("shared_expert_gate.weight"):
         return values.view(1, -1)
+    if name.endswith(("position_bias", "tid2eid")):
+        return values
     if name.endswith("A_log"):
         return values.flatten().float().neg().log()
     if name.endswith("norm.weight") and _DELTA_NET.fullmatch(config.model_type) and "linear_attn" not in name:

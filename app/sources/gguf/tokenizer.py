@@ -53,6 +53,7 @@ _SPLITS = {  # applied in order, each to the pieces of the one before
     ),
     "default": (r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}"),
 }
+_SPLITS["joyai-llm"] = _SPLITS["deepseek-v3"]  # the name in DeepSeek-V4's files
 # These start a text with a BOS, unless the file says otherwise.
 _ADDS_BOS = {
     *("llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1"),
