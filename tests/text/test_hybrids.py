@@ -17,6 +17,7 @@ FAMILIES = [*RECURRENT, "deepseek v4", "gemma4", "gpt-oss", "mixtral"]  # the la
 NEW_TOKENS = 40
 # Room for two prompts, but not for both outputs. The block size is 16 with AVX2, and 32 with AVX-512.
 TIGHT_CACHE_BYTES = {"qwen3.5": {16: 140_000, 32: 150_000}, "gpt-oss": {16: 56_000, 32: 76_000}}
+TIGHT_CACHE_BYTES["deepseek v4"] = {16: 70_000, 32: 74_000}
 
 
 class Model:

@@ -1,7 +1,7 @@
 """DeepSeek-V4: compressed attention, hyper-connections, and experts that in the first layers are fixed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, cast
 
@@ -76,7 +76,9 @@ class SharedVectorAttention:
         if isinstance(self.attend, CompressedAttention):
             y = self.attend(q, kv[:, 0], x, latent, batch)
         else:
-            y = self.attend(k.from_torch(torch.cat([q, kv, kv], dim=1).flatten(1)), batch)
+            y = self.attend(
+                k.from_torch(torch.cat([q, *[kv] * self.attend.spec.kv_parts], dim=1).flatten(1)), batch
+            )
         groups = self.rope(y, dim, batch, undo=True).flatten(1).chunk(len(self.o_a_proj), dim=1)
         parts = map(batch.linear, map(k.from_torch, groups), self.o_a_proj)
         return batch.linear(k.concat(*parts), self.o_b_proj, residual)
@@ -179,7 +181,7 @@ class DeepseekV4Model(NativeDecoder):
             )
         else:
             spec = AttentionSpec(heads, 1, dim, sliding_window=config.sliding_window, sinks=sinks)
-            attend = load.attention(spec, None)
+            attend = load.attention(replace(spec, values_are_keys=self.kernels.shares_kv), None)
         return SharedVectorAttention(
             load.linear(load.hidden_size, {"q_a_proj": rank, "kv_proj": dim}),
             load.norm("q_a_norm", rank),
