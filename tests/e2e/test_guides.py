@@ -74,5 +74,5 @@ def test_the_tutorial(tmp_path):
 
 def test_the_guide_from_training_to_rollback(tmp_path):
     follow("docs/releasing.md", tmp_path)
-    assert "select" in (tmp_path / "build/releasing/eval-report.html").read_text()
+    assert "extraction" in (tmp_path / "build/releasing/eval-report.html").read_text()
     assert len(list(tmp_path.glob("build/releasing/state/versions/*"))) == 2
