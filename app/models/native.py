@@ -24,6 +24,8 @@ from app.models.steering import Hooks
 from app.models.tensors import CheckpointTensors, Renames
 from app.quantization.formats import Matrix, dense
 
+PER_LAYER_INPUTS = "per_layer_inputs"
+
 
 class NativeDecoder(Decoder):
     """A model that runs wholly on our kernels. A subclass for each family says what a `layer` consists of.
@@ -103,8 +105,13 @@ class NativeDecoder(Decoder):
 
     @property
     def fits_cuda_graphs(self) -> bool:
-        """Whether the layers need nothing but the hidden states and the batch metadata."""
+        """Whether the layers need nothing but the hidden states, per-layer inputs and the batch metadata."""
         return True
+
+    @property
+    def per_layer_inputs_size(self) -> int:
+        """The width of the `PER_LAYER_INPUTS` that `embed` leaves in `ForwardBatch.shared`, if it does."""
+        return 0
 
     @property
     def can_add_tokens(self) -> bool:
@@ -139,8 +146,8 @@ class NativeDecoder(Decoder):
         self.kv_caches = [attention.kv_cache for attention in self._inventory.attention]
         self.states = [k.to_torch(state.slots) for state in self._inventory.states]
         # A bound method would form a reference cycle, which keeps a dropped model's weights in memory.
-        run = partial(_run_plain_lora, k, self._sublayers)
-        sizes = self.config.hidden_size, max_model_len, self._num_directions
+        run = partial(_run_plain_lora, k, self._sublayers, self.per_layer_inputs_size)
+        sizes = self.config.hidden_size + self.per_layer_inputs_size, max_model_len, self._num_directions
         self._graphs = k.capture_graphs(run, *sizes) if self.fits_cuda_graphs else None
 
     def kv_block_views(self) -> list[list[torch.Tensor]]:
@@ -156,10 +163,13 @@ class NativeDecoder(Decoder):
             token_ids=inputs.token_ids,
         )
         x = batch.with_images(self.embed(inputs.token_ids, batch)) if hidden_states is None else hidden_states
-        if self._graphs and not (batch.corrections or batch.images):
-            x = self._graphs(x, batch.metadata)  # the same layers, which a GPU replays as a CUDA graph
-        else:
+        if not self._graphs or batch.corrections or batch.images:
             x = batch.run(self._sublayers, x)
+        elif size := self.per_layer_inputs_size:
+            both = self._graphs(self.kernels.concat(x, batch.shared[PER_LAYER_INPUTS]), batch.metadata)
+            x = self.kernels.concat(both[:, :-size])
+        else:
+            x = self._graphs(x, batch.metadata)  # the same layers, which a GPU replays as a CUDA graph
         if self._norm is None:
             return x
         normed = batch.rms_norm(self._merge_streams(x, batch) if self._merge_streams else x, self._norm)
@@ -206,7 +216,15 @@ class NativeDecoder(Decoder):
 
 
 def _run_plain_lora(
-    k: Kernels, sublayers: list[Sublayer], x: Activations, metadata: BatchMetadata
+    k: Kernels, sublayers: list[Sublayer], inputs_size: int, x: Activations, metadata: BatchMetadata
 ) -> Activations:
-    """Run the layers for a batch whose adapters are plain LoRA. A CUDA graph can capture this."""
-    return ForwardBatch(k, spans=[], logits_indices=[], metadata=metadata).run(sublayers, x)
+    """Run the layers for a batch whose adapters are plain LoRA. A CUDA graph can capture this.
+
+    A graph has one input, so any per-layer inputs are the last `inputs_size` columns of `x` and the result.
+    """
+    batch = ForwardBatch(k, spans=[], logits_indices=[], metadata=metadata)
+    if not inputs_size:
+        return batch.run(sublayers, x)
+    batch.shared[PER_LAYER_INPUTS] = x[:, -inputs_size:]
+    x[:, :-inputs_size] = batch.run(sublayers, k.concat(x[:, :-inputs_size]))
+    return x

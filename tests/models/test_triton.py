@@ -46,7 +46,7 @@ def test_experts_sinks_recurrence_and_latent_attention(tmp_path, monkeypatch, fa
 
 
 @pytest.mark.parametrize(
-    "family", ["granite with mamba", "lfm2 with experts", "gemma4 with experts", "ministral3"]
+    "family", ["granite with mamba", "lfm2 with experts", "gemma4", "gemma4 with experts", "ministral3"]
 )
 def test_other_families_decode_through_graphs(tmp_path, monkeypatch, family):
     monkeypatch.setattr(attention, "TARGET_PROGRAMS", 4)

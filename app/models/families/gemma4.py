@@ -11,6 +11,7 @@ from app.models.layers.block import Module, Sublayer
 from app.models.layers.caches import PagedAttention
 from app.models.layers.loader import ModuleLoader
 from app.models.layers.mlp import Experts, GatedMLP, Router
+from app.models.native import PER_LAYER_INPUTS
 
 
 @dataclass(frozen=True)
@@ -86,13 +87,13 @@ class MLPWithExperts:
 class PerLayerInput:
     """A sublayer that adds this layer's own embedding of the token, gated by the hidden state."""
 
-    layer: int
+    columns: slice  # its own among the per-layer inputs
     gate: PackedWeight
     projection: PackedWeight
     post_norm: RMSNorm
 
     def __call__(self, x: Activations, batch: ForwardBatch) -> Activations:
-        k, own = batch.kernels, batch.shared["per_layer_inputs"][:, self.layer]
+        k, own = batch.kernels, batch.shared[PER_LAYER_INPUTS][:, self.columns]
         gated = k.glu(k.concat(batch.linear(x, self.gate), own), GELU_TANH)
         x += batch.rms_norm(batch.linear(gated, self.projection), self.post_norm)
         return x
@@ -114,14 +115,14 @@ class Gemma4Model(Gemma3Model):
     norm_offset = 0.0
 
     @property
-    def fits_cuda_graphs(self) -> bool:
-        return not self.config.hidden_size_per_layer_input
+    def per_layer_inputs_size(self) -> int:
+        return int(self.config.num_hidden_layers * (self.config.hidden_size_per_layer_input or 0))
 
     def layers(self, load: ModuleLoader, indices: range) -> dict[int, list[Sublayer]]:
         config = self.config
         self._kv_sources: dict[str, Gemma4Attention] = {}  # by layer type
         if size := config.hidden_size_per_layer_input:
-            width = config.num_hidden_layers * size
+            width = self.per_layer_inputs_size
             self._per_layer_table = load.table(
                 "embed_tokens_per_layer", config.vocab_size_per_layer_input, width
             )
@@ -137,8 +138,8 @@ class Gemma4Model(Gemma3Model):
                 known[row] = config.pad_token_id or 0
             looked_up = self.kernels.embed(self._per_layer_table, known) * size**0.5
             projected = batch.linear(x, self._per_layer_projection) * config.hidden_size**-0.5
-            inputs = (batch.rms_norm(projected, self._per_layer_norm) + looked_up) * 0.5**0.5
-            batch.shared["per_layer_inputs"] = inputs.reshape(len(x), -1, size)
+            inputs = batch.rms_norm(projected, self._per_layer_norm) + looked_up
+            batch.shared[PER_LAYER_INPUTS] = inputs * 0.5**0.5
         return x
 
     def layer(self, load: ModuleLoader, index: int) -> list[Sublayer]:
@@ -148,7 +149,8 @@ class Gemma4Model(Gemma3Model):
         if size := self.config.hidden_size_per_layer_input:
             gate = load.linear(load.hidden_size, {"per_layer_input_gate": size})
             projection = load.linear(size, {"per_layer_projection": load.hidden_size})
-            sublayers.append(PerLayerInput(index, gate, projection, load.norm("post_per_layer_input_norm")))
+            columns, norm = slice(index * size, (index + 1) * size), load.norm("post_per_layer_input_norm")
+            sublayers.append(PerLayerInput(columns, gate, projection, norm))
         return [*sublayers, LayerScale(load.parameter("layer_scalar", 1))]
 
     def attention(self, load: ModuleLoader, index: int) -> Module:
