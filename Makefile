@@ -53,9 +53,9 @@ $(NODE_MODULES): tests/clients/package.json
 	cd tests/clients && npm install --no-package-lock --no-audit --no-fund --ignore-scripts
 	@touch $@
 
-# One test runs lm-evaluation-harness. Beside Ray, its pandas and pyarrow would make every replica larger.
+# Some tests run lm-evaluation-harness and TRL. Beside Ray, their pandas and pyarrow would make every replica larger.
 $(HARNESS): $(INSTALLED)
-	$(BIN)/pip install --quiet --constraint constraints.txt --prefix $@ 'lm_eval[api]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --prefix $@ 'lm_eval[api]' trl
 	@touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt

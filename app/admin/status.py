@@ -86,6 +86,7 @@ class Status(AdminService):
             "origin": "live" if name in view.catalog.live_models else "config",
             "pending": "loading" if state.is_changing else None,
             "state": state.phase,
+            "paused": bool(state.pause),
             "replicas": state.replicas,
             "running": running,
             "queued": queued,

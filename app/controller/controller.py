@@ -21,7 +21,16 @@ from app.messages import AdapterFiles, Result
 from app.metrics import Meter, MetricSamples
 from app.registry.alias_figures import AliasFigures
 from app.registry.catalog import AdapterEntry, Version
-from app.registry.changes import AddVersion, Change, RevokeKey, SetLoaded, SetModel, SetPower, SetVersion
+from app.registry.changes import (
+    AddVersion,
+    Change,
+    RevokeKey,
+    SetLoaded,
+    SetModel,
+    SetPower,
+    SetVersion,
+    UnsavedChange,
+)
 from app.registry.models import ConfiguredModels
 from app.registry.rpc import Client, remote
 from app.registry.state import UNAVAILABLE_PHASES, IngressReport, ModelPlan, RegistrySnapshot
@@ -144,7 +153,8 @@ class Controller:
 
     async def change(self, ingress: str, change: Change) -> None:
         """Apply a change, and wait until the replicas that it affects have it. The caller polls next."""
-        if self._not_lasting and not isinstance(change, RevokeKey):  # a key from before can always be revoked
+        # A key from before can always be revoked.
+        if self._not_lasting and not isinstance(change, RevokeKey | UnsavedChange):
             raise Forbidden(self._not_lasting)
         if model := self._model_changed_by(change):
             await self._change_model(model, change)

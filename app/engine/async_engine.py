@@ -35,6 +35,7 @@ from app.messages import (
     Started,
     Target,
     TokenizeRequest,
+    TokenizerInfoRequest,
     UnaryRequest,
 )
 from app.sources.adapter_files import adapter_fingerprint
@@ -121,13 +122,16 @@ class AsyncEngine:
                 parent.abort()
 
     async def call(self, request: UnaryRequest[Result]) -> Result:
-        """Tokenize, detokenize or load an adapter. Using a target's model is what loads its adapter."""
+        """Ask the tokenizer, or load an adapter. Using a target's model is what loads its adapter."""
         async with self._use_model(request.target) as model:
             if isinstance(request, TokenizeRequest):
                 tokenize = partial(model.tokenize, request.prompt, request.cache_salt)
                 return cast(Result, await self._on_thread(tokenize, _is_slow(request.prompt)))
             if isinstance(request, DetokenizeRequest):
                 return cast(Result, await asyncio.to_thread(model.decode, request.tokens))
+            if isinstance(request, TokenizerInfoRequest):
+                config = model.tokenizer.config
+                return cast(Result, config.named_tokens | {"chat_template": config.default})
             assert isinstance(request, LoadAdapterRequest)
             return cast(Result, model.fingerprint)
 

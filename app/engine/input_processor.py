@@ -21,6 +21,7 @@ from app.text.grammar import CompiledGrammars, compile_grammars
 from app.text.output_format import OutputSpec
 from app.text.output_parser import OutputParser
 from app.text.output_processor import (
+    LogitsProcessor,
     LogprobsCalculator,
     OutputEvent,
     OutputProcessor,
@@ -37,6 +38,7 @@ STREAM_INTERVAL_S = 0.005  # the shortest time between a stream's deltas
 OVERLOADED_INTERVAL_S = 0.08  # fewer chunks leave more of the CPU to the model
 NON_STREAMING_INTERVAL_S = 2.0  # these deltas only let the request resume if the replica is lost
 MAX_PROMPT_LOGPROBS = 2**21  # in a response, with the alternatives and over all choices
+MAX_OUTPUT_LOGPROBS = 2**24  # likewise, if every choice reaches its `max_tokens`
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,7 @@ def process_inputs(model: ServedModel, request: GenerateRequest) -> list[Tokeniz
                 images,
             )
         )
-    _check_prompt_logprobs(request, sum(len(prompt.token_ids) for prompt in prompts))
+    _check_logprob_counts(request, prompts)
     return prompts
 
 
@@ -135,6 +137,10 @@ def make_engine_request(
         },
     )
     unshown = () if request.include_stop_str_in_output else stops.special_in_stops.values()
+    params, prompt_length = prompt.sampling_params, len(prompt.token_ids)
+    if params.seed is not None:
+        params = replace(params, seed=params.seed + choice % request.n)
+    sampler = Sampler(params, prompt_length)
     processor = OutputProcessor(
         choice=choice,
         prompt=about_prompt,
@@ -145,13 +151,11 @@ def make_engine_request(
         logprobs=_calculator(model, request.logprobs),
         stream_interval=_stream_interval(request),
         send=send,
+        process_logits=_logits_processor(model, sampler, prompt.token_ids),
     )
     output_ids = progress.tokens if progress else []
     processor.replay(output_ids)
 
-    params, prompt_length = prompt.sampling_params, len(prompt.token_ids)
-    if params.seed is not None:
-        params = replace(params, seed=params.seed + choice % request.n)
     sequence = Sequence(
         prompt.token_ids + output_ids,
         PrefixCacheKey(model.fingerprint, request.cache_salt, prompt.steering.extra_keys),
@@ -162,8 +166,14 @@ def make_engine_request(
         priority=request.priority,
         images=_image_spans(prompt.images) if prompt.images else (),
     )
-    sampler, needs_logits = Sampler(params, prompt_length), request.logprobs is not None
+    needs_logits = request.logprobs is not None
     return EngineRequest(sequence, sampler, processor, vocabulary.size, needs_logits, prompt.images)
+
+
+def _logits_processor(model: ServedModel, sampler: Sampler, prompt: list[int]) -> LogitsProcessor | None:
+    if model.config.logprobs_mode == "raw_logprobs":
+        return None
+    return lambda logits, output, mask, token: sampler.processed_logits(logits, prompt + output, mask, token)
 
 
 def _image_spans(images: PromptImages) -> tuple[ImageSpan, ...]:
@@ -225,16 +235,23 @@ def prompt_outputs(model: ServedModel, request: GenerateRequest, prompt: Tokeniz
     )
 
 
-def _check_prompt_logprobs(request: GenerateRequest, num_tokens: int) -> None:
-    asked = {
-        "logprobs": request.logprobs if request.echo else None,
-        "prompt_logprobs": request.prompt_logprobs,
-    }
-    for param, num_top in asked.items():
-        if num_top is not None and (total := num_tokens * (1 + num_top) * request.n) > MAX_PROMPT_LOGPROBS:
+def _check_logprob_counts(request: GenerateRequest, prompts: list[TokenizedPrompt]) -> None:
+    of_prompts = "prompt tokens", sum(len(prompt.token_ids) for prompt in prompts), MAX_PROMPT_LOGPROBS
+    of_outputs = (
+        "output tokens at 'max_tokens'",
+        sum(each.max_tokens for each in prompts),
+        MAX_OUTPUT_LOGPROBS,
+    )
+    asked = [
+        ("logprobs", request.logprobs if request.echo else None, *of_prompts),
+        ("prompt_logprobs", request.prompt_logprobs, *of_prompts),
+        ("logprobs", request.logprobs, *of_outputs),
+    ]
+    for param, num_top, kind, num_tokens, limit in asked:
+        if num_top is not None and (total := num_tokens * (1 + num_top) * request.n) > limit:
             raise InvalidRequest(
-                f"The response would have {total:,} logprobs of prompt tokens, and the limit is "
-                f"{MAX_PROMPT_LOGPROBS:,}. Lower '{param}' or 'n', or send fewer prompts.",
+                f"The response would have {total:,} logprobs of {kind}, and the limit is "
+                f"{limit:,}. Lower '{param}' or 'n', or send fewer prompts.",
                 param,
             )
 

@@ -14,8 +14,6 @@ from app.errors import RoundhouseError
 from app.messages import Delta, GenerateRequest, Started
 from app.text.output_processor import ChoiceScheduled, OutputEvent, PromptOutputs
 
-MAX_RUNNING_CHOICES = 8  # of one request, so that it cannot fill the batch
-
 
 class StepOutputs:
     """Collects a step's events on the engine's thread, so that each event loop gets them all at once."""
@@ -98,7 +96,7 @@ class ParentRequest:
                 self._prefilling.discard(event.choice)
                 if event.finish_reason:
                     del self.running[event.choice]
-                self.submit(MAX_RUNNING_CHOICES)
+                self.submit(self._model.config.max_running_choices)
                 cached = self._cached_tokens.pop(event.choice, 0)
                 return replace(event, cached_tokens=cached) if cached else event
             if not self._started:

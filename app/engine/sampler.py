@@ -47,6 +47,27 @@ class Sampler:
         candidates = np.flatnonzero(mask)
         return int(candidates[self._sample_index(scores[candidates], len(tokens))])
 
+    def processed_logits(
+        self, logits: LogitsRow, tokens: list[int], mask: TokenMask | None, sampled: int
+    ) -> NDArray[np.floating]:
+        """Return logits whose softmax is the distribution that `sampled` was drawn from, after `tokens`.
+
+        As in vLLM, a greedy token's have the penalties and the mask, but no temperature or cutoff.
+        """
+        params, scores = self.params, self._apply_penalties(logits, tokens).astype(np.float64)
+        if mask is not None:
+            scores[~mask] = -np.inf
+        if params.temperature == 0:
+            return scores
+        with np.errstate(over="ignore"):
+            scaled: NDArray[np.floating] = (scores - scores.max()) / max(params.temperature, 1e-30)
+        if params.top_k or params.top_p < 1 or params.min_p:
+            _, candidates = self._candidates(scores)
+            is_cut = np.ones(len(scores), bool)
+            is_cut[candidates] = is_cut[sampled] = False  # rounding may have moved the cutoff past it
+            scaled[is_cut] = -np.inf
+        return scaled
+
     def uniform(self, position: int) -> float:
         """Return the random number in [0, 1) that picks the token at a position."""
         return np.random.default_rng([self._seed, position]).random()
@@ -82,10 +103,16 @@ class Sampler:
         return scores.clip(-1e300, 1e300)
 
     def _sample_index(self, scores: NDArray[np.floating], position: int) -> int:
-        """Apply the temperature, top-k, top-p and min-p, in that order, and sample by the inverse CDF."""
-        params = self.params
-        if params.temperature == 0:
+        """Sample by the inverse CDF."""
+        if self.params.temperature == 0:
             return int(scores.argmax())
+        probs, candidates = self._candidates(scores)
+        cdf = probs[candidates].cumsum(dtype=np.float64)
+        return int(candidates[cdf.searchsorted(self.uniform(position) * cdf[-1], side="right")])
+
+    def _candidates(self, scores: NDArray[np.floating]) -> tuple[NDArray[np.floating], NDArray[np.intp]]:
+        """Apply the temperature, top-k, top-p and min-p in turn. Returns weights, and the indices left."""
+        params = self.params
         with np.errstate(over="ignore"):
             probs = np.exp((scores - scores.max()) / max(params.temperature, 1e-30))  # the largest is 1
         threshold = max(params.min_p, 1e-30)
@@ -93,9 +120,7 @@ class Sampler:
             probs[scores < np.partition(scores, -params.top_k)[-params.top_k]] = 0
         if params.top_p < 1:
             threshold = max(threshold, _top_p_threshold(probs, params.top_p))
-        candidates = np.flatnonzero(probs >= threshold)
-        cdf = probs[candidates].cumsum(dtype=np.float64)
-        return int(candidates[cdf.searchsorted(self.uniform(position) * cdf[-1], side="right")])
+        return probs, np.flatnonzero(probs >= threshold)
 
 
 def _top_p_threshold(probs: NDArray[np.floating], top_p: float) -> float:

@@ -4,7 +4,7 @@ A free slot goes to the key that holds the fewest. Among that key's requests, it
 `priority`, then to the adapter that holds the fewest, and then to the oldest. Whoever has at least two more
 than another gives way: in a full queue, the newest request of such a key or adapter is refused, and such a
 key's generation pauses once the other has waited a second. Offline requests get only slots that no live
-request wants.
+request wants. While the model is paused, no generation gets a slot and no request times out.
 """
 
 import asyncio
@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 
 from app.config import GeneratorConfig, QueueConfig, name_layers
 from app.errors import ModelNotFound, ModelUnavailable, Overloaded, QueueTimeout, RoundhouseError
+from app.registry.catalog import PauseMode
 from app.registry.state import UNAVAILABLE_PHASES, ModelState
 
 PAUSE_AFTER_S = 1.0  # a slot often comes free by itself, and a paused generation must be prefilled again
@@ -35,6 +36,7 @@ class Ticket:
     is_offline: bool = False  # it belongs to a batch job
     arrival: float = field(default_factory=time.monotonic)
     has_slot: asyncio.Event = field(default_factory=asyncio.Event)
+    is_generation: bool = False  # other requests, such as an adapter's trial load, pass a pause
     is_started: bool = False  # a replica has begun it since it got its slot
     timeout: asyncio.Timeout | None = None  # until it first starts
     rejection: RoundhouseError | None = None  # set if it lost its place
@@ -98,6 +100,10 @@ class RequestQueue:
         return len(self._admitted.all) - self.queued
 
     @property
+    def pause(self) -> PauseMode | None:
+        return self._state.pause
+
+    @property
     def missing_layers(self) -> tuple[str, ...]:
         """The layers of a pipeline that no stage has loaded: all of them, until a replica reports."""
         stages = self.config.pipeline_stages if isinstance(self.config, GeneratorConfig) else []
@@ -125,7 +131,7 @@ class RequestQueue:
             self._admitted.add(ticket)
         try:
             async with asyncio.timeout_at(self._deadline(ticket)) as ticket.timeout:
-                await self.acquire(ticket)
+                await self._acquire(ticket)
                 yield
         except TimeoutError:
             raise ticket.rejection or self._timeout_error() from None
@@ -133,7 +139,13 @@ class RequestQueue:
             self._remove(ticket)
 
     async def acquire(self, ticket: Ticket) -> None:
-        """Wait until an admitted request holds a slot."""
+        """Wait until an admitted request holds a slot in which it may generate."""
+        ticket.is_generation = True
+        if self.pause:
+            self.release(ticket)
+        await self._acquire(ticket)
+
+    async def _acquire(self, ticket: Ticket) -> None:
         if not ticket.has_slot.is_set():
             self._waiting.add(ticket)
             self._dispatch()
@@ -194,6 +206,8 @@ class RequestQueue:
         return self._offline if ticket.is_offline else self._live
 
     def _may_run(self, ticket: Ticket) -> bool:
+        if self.pause and ticket.is_generation:
+            return False
         if ticket.is_offline:
             return self._offline_room(ticket) > 0
         return self._live.by_model[ticket.model] < ticket.limit
@@ -259,6 +273,8 @@ class RequestQueue:
         """The name and the seconds of the timeout that applies now. None is no limit."""
         if self._state.phase in UNAVAILABLE_PHASES:
             return "unavailable", 0
+        if self.pause:  # which has a time limit of its own
+            return "paused", None
         if self._state.phase == "ready":
             return "max_queue_wait_s", self.config.max_queue_wait_s or None
         return "cold_start_timeout_s", self.config.cold_start_timeout_s or None

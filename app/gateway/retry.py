@@ -1,6 +1,7 @@
 """The retry policy: what happens when a replica is lost, or has other weights than a request expects."""
 
 import asyncio
+import copy
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
@@ -62,6 +63,9 @@ class RetryPolicy:
         self.attempt = 0
         self.version: int | None = None  # that the latest attempt asked for, if the name was pushed to
         self._requested, self._view, self._registry, self._meter = target, view, registry, meter
+        adapter = view.catalog.adapter(target.model)
+        is_loaded_by_name = adapter and adapter.origin == "route" and not target.alias
+        self._view_at_arrival = copy.copy(view) if is_loaded_by_name else view
         self.pinned: Target | None = None  # once a stream has started
         self._adapter: AdapterFiles | None = None  # of the latest attempt
         self._backoff_s = list(_MISMATCH_BACKOFF_S[:1] if target.fingerprint else _MISMATCH_BACKOFF_S)
@@ -87,7 +91,7 @@ class RetryPolicy:
         an adapter's content and a fingerprint that the client pinned are always checked.
         """
         has_retries_left = bool(self._backoff_s)
-        target = self.pinned or self._view.with_weights(self._requested, has_retries_left)
+        target = self.pinned or self._target_view.with_weights(self._requested, has_retries_left)
         self._adapter = target.adapter
         if not self.pinned:
             self.version = self._view.catalog.version_of(target.model)
@@ -95,7 +99,18 @@ class RetryPolicy:
 
     def with_system_prompt(self, request: GenerateRequest) -> GenerateRequest:
         """Add the system prompt of the adapter's version that `next_target` gives at this moment."""
-        return replace(request, prompt=self._view.with_system_prompt(self._requested.model, request.prompt))
+        prompt = self._target_view.with_system_prompt(self._requested.model, request.prompt)
+        return replace(request, prompt=prompt)
+
+    def cache_salt(self, request: GenerateRequest) -> str | None:
+        """Return the request's salt, joined with the model's if its prefix cache has been reset."""
+        salt = self._view.catalog.cache_salts.get(self.owner)
+        return f"{salt}:{request.cache_salt or ''}" if salt else request.cache_salt
+
+    @property
+    def _target_view(self) -> RegistryView:
+        """The view that has the target. A trainer unloads a policy while requests for it still wait."""
+        return self._view if self._view.is_servable(self._requested.model) else self._view_at_arrival
 
     def pin(self, target: Target, started: Started) -> None:
         """Record the weights and steering that a stream has started on. It goes on with those, or ends."""
@@ -195,7 +210,11 @@ def generate_with_retry(
         is_overloaded = bool(queue.queued) or (may_pause and not request.stream)
         state = Attempt(retry.attempt, dict(progress), is_overloaded)
         sent = replace(
-            prompted, stream=request.stream or may_pause, target=retry.next_target(), attempt=state
+            prompted,
+            stream=request.stream or may_pause,
+            target=retry.next_target(),
+            cache_salt=retry.cache_salt(request),
+            attempt=state,
         )
         try:
             async with retry.next_attempt(), aclosing(retry.backend.generate(sent, release)) as events:
@@ -213,9 +232,11 @@ def generate_with_retry(
                         retry.record_progress()
                     yield delta
                     is_resumable = started.fingerprint and not delta.finish_reason
-                    if may_pause and is_resumable and queue.should_pause(ticket):
+                    if is_resumable and queue.pause == "abort":
+                        raise ModelUnavailable(f"Model '{retry.owner}' was paused with mode=abort.")
+                    if is_resumable and (queue.pause == "keep" or (may_pause and queue.should_pause(ticket))):
                         release()
-                        raise StreamPaused("Another request needs the slot.")
+                        raise StreamPaused("The model is paused, or another request needs the slot.")
         except _RETRYABLE as error:
             if sum(choice.finished for choice in progress.values()) == len(request.prompts) * request.n:
                 return

@@ -12,7 +12,7 @@ from app.admin.examples import ExampleValues
 from app.errors import RoundhouseError
 from app.gateway.gateway import Gateway
 from app.http.access_log import AccessLogMiddleware
-from app.http.admin import aliases, decisions, status, teams, versions
+from app.http.admin import aliases, decisions, status, teams, trainers, versions
 from app.http.admin import models as admin_models
 from app.http.admin import routes as admin
 from app.http.anthropic import routes as anthropic
@@ -55,6 +55,7 @@ _ROUTES = (
     aliases,
     admin,
     admin_models,
+    trainers,
     markdown,
 )
 _EXPOSED_HEADERS = (

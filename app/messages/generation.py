@@ -149,6 +149,7 @@ class GenerateRequest:
     truncation_side: Literal["left", "right"] = "left"  # the side that is cut off
     prompt_logprobs: int | None = None
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     attempt: Attempt = field(default_factory=Attempt)  # set by the gateway; all the rest is the client's
 
     @property
@@ -265,6 +266,13 @@ class DetokenizeRequest(UnaryRequest[str]):
 
     kind = "generator"
     tokens: list[int]
+
+
+@dataclass(frozen=True)
+class TokenizerInfoRequest(UnaryRequest[dict[str, Any]]):
+    """A request for a model's chat template and named tokens, such as `eos_token`."""
+
+    kind = "generator"
 
 
 @dataclass(frozen=True)

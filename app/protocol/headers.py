@@ -1,5 +1,6 @@
 """The headers of a call and of its reply. gRPC has the same ones, as metadata."""
 
+import base64
 from collections.abc import Mapping
 from urllib.parse import quote
 
@@ -40,7 +41,16 @@ def offered_keys(headers: Mapping[str, str]) -> list[bytes]:
     """Return the API keys in a request's headers."""
     scheme, _, token = headers.get("authorization", "").partition(" ")
     offered = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-    return [key.strip().encode("latin-1") for key in offered]
+    keys = [key.strip().encode("latin-1") for key in offered]
+    return [*keys, _basic_password(token)] if scheme.lower() == "basic" else keys
+
+
+def _basic_password(token: str) -> bytes:
+    """Return the password of HTTP Basic credentials, which a client takes from its URL or a netrc file."""
+    try:
+        return base64.b64decode(token).partition(b":")[2]
+    except ValueError:
+        return b""
 
 
 def retry_after(error: RoundhouseError) -> str | None:

@@ -12,6 +12,7 @@ from app.messages import AdapterFiles, BaseIdentity
 from app.sources.encoder_adapters import AdapterKind
 
 AliasWeights = dict[str, float]  # each target's share of an alias's requests
+PauseMode = Literal["abort", "wait", "keep"]  # whether running generations fail, finish or are held
 ORIGINAL = 0  # the number of the version that was not pushed: the config's, a folder's or a route's
 
 
@@ -103,6 +104,8 @@ class Catalog:
     adapter_versions: dict[str, AdapterEntry] = field(default_factory=dict)  # of those, by `name@number`
     keys: dict[str, TeamKey] = field(default_factory=dict)  # by digest
     power_percents: dict[str, int] = field(default_factory=dict)  # of every generator
+    pauses: dict[str, PauseMode] = field(default_factory=dict)  # by generator
+    cache_salts: dict[str, str] = field(default_factory=dict)  # by generator, since its prefix cache's reset
     config: Config | None = None  # the server's, with the live changes to its models
     specs: dict[str, ModelSpec] = field(default_factory=dict)  # of those models
     live_models: frozenset[str] = frozenset()  # the names whose model is not as the config file has it

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from app.config.spec import ModelSpec
-from app.registry.catalog import AdapterEntry, AliasWeights, TeamKey, Version
+from app.registry.catalog import AdapterEntry, AliasWeights, PauseMode, TeamKey, Version
 
 
 @dataclass(frozen=True)
@@ -107,6 +107,22 @@ class SetPower:
 
 
 @dataclass(frozen=True)
+class SetPause:
+    """A change that pauses or resumes some generators."""
+
+    generators: tuple[str, ...]
+    mode: PauseMode | None  # None resumes them
+    timeout_s: float = 0  # after which they resume by themselves
+
+
+@dataclass(frozen=True)
+class ResetPrefixCache:
+    """A change that makes later requests miss all that some generators have cached."""
+
+    generators: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class AddKey:
     """A change that adds a team's key."""
 
@@ -121,6 +137,7 @@ class RevokeKey(Conditional):
 
 
 VersionChange = AddVersion | SetVersion | IgnoreBaseMismatch | PruneVersions
+UnsavedChange = SetPause | ResetPrefixCache  # a restart of the registry undoes these
 Change = (
     RegisterAdapter
     | UnregisterAdapter
@@ -130,6 +147,7 @@ Change = (
     | SetLoaded
     | SetRouting
     | SetPower
+    | UnsavedChange
     | AddKey
     | RevokeKey
 )

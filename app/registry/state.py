@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol
 from app.config.spec import Body
 from app.messages import AdapterState, ModelInfo
 from app.metrics import MetricSamples
-from app.registry.catalog import AdapterEntry, Catalog, Version
+from app.registry.catalog import AdapterEntry, Catalog, PauseMode, Version
 from app.registry.changes import Change, SetModel
 from app.registry.storage import StorageClient
 
@@ -36,6 +36,7 @@ class ModelState:
     deployment: str | None = None  # the one that takes new requests, if any does
     deployments: frozenset[str] = frozenset()  # all that exist, with those that only finish their streams
     is_changing: bool = False  # another deployment is loading to take over
+    pause: PauseMode | None = None  # an ingress replica adds this from its catalog
 
 
 @dataclass(frozen=True)

@@ -22,12 +22,15 @@ from app.registry.changes import (
     RegisterAdapter,
     SetLoaded,
     SetModel,
+    SetPause,
     SetVersion,
+    UnsavedChange,
     VersionChange,
 )
 from app.registry.database import Database
 from app.registry.editing import StateEditor
 from app.registry.models import ConfiguredModels, ServedModels
+from app.registry.pauses import Pauses
 from app.registry.publishing import build_catalog
 from app.registry.references import check_dependencies
 from app.registry.saved_state import SavedState, saved_revision
@@ -46,6 +49,8 @@ class CatalogStore:
         self.versions = VersionStore(self._database)
         self._overtaken: list[str] = []  # warnings about the live changes that the config has replaced
         self._other_warnings: tuple[str, ...] = ()
+        self._pauses = Pauses()
+        self._cache_salts: dict[str, str] = {}
         self._swept_at = -math.inf
         self._lock = threading.Lock()
         with self._database.read() as connection:
@@ -126,6 +131,9 @@ class CatalogStore:
     def apply(self, change: Change) -> None:
         """Save a change to disk and publish it. If this raises, nothing has changed."""
         with self._lock:
+            if isinstance(change, UnsavedChange):
+                self._apply_unsaved(change)
+                return
             with self._database.write(is_urgent=True) as connection:
                 if self._read_saved_if_changed(connection):
                     self._publish()
@@ -142,6 +150,13 @@ class CatalogStore:
             self._revision, self._saved, self._models = revision, saved, models
             self._publish()
             self.versions.delete(dropped)
+
+    def _apply_unsaved(self, change: UnsavedChange) -> None:
+        if isinstance(change, SetPause):
+            self._pauses.apply(change)
+        else:
+            self._cache_salts |= dict.fromkeys(change.generators, uuid.uuid4().hex)
+        self._publish()
 
     def _edit(self, change: Change) -> SavedState:
         return StateEditor(self._models, self.catalog, self._saved).apply(change)
@@ -188,7 +203,13 @@ class CatalogStore:
     def _publish(self) -> None:
         self.versions.in_use = self._saved.digests
         catalog = build_catalog(self._models, self._saved, self.versions)
-        warnings = (*self._other_warnings, *self._overtaken, *catalog.warnings)
-        catalog = replace(catalog, version=self.catalog.version, warnings=warnings)
+        warnings = (*self._other_warnings, *self._overtaken, *self._pauses.warnings(), *catalog.warnings)
+        catalog = replace(
+            catalog,
+            version=self.catalog.version,
+            warnings=warnings,
+            pauses=self._pauses.modes(),
+            cache_salts=dict(self._cache_salts),
+        )
         if catalog != self.catalog or not catalog.version:
             self.catalog = replace(catalog, version=uuid.uuid4().hex)

@@ -40,7 +40,8 @@ class RegistryView:
         self.unconfirmed_replicas, self.not_lasting = snapshot.unconfirmed_replicas, snapshot.not_lasting
         self._peer_counts = [peer.counts for peer in snapshot.peers.values()]
         self.config, states = self.catalog.config or self.config, self.states | snapshot.states
-        self.states = {name: states[name] for name in self.config.models}
+        pauses = {} if self.draining else self.catalog.pauses  # so that the held requests can finish
+        self.states = {name: replace(states[name], pause=pauses.get(name)) for name in self.config.models}
 
     @property
     def is_stale(self) -> bool:

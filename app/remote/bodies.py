@@ -26,7 +26,7 @@ _VLLM_PARAMETERS = (
 
 def translate(request: GenerateRequest, config: RemoteConfig) -> tuple[str, Body]:
     """Return the route and the body. It sends only what the client set, so the server's defaults apply."""
-    for name in ("prompt_logprobs", "return_token_ids"):
+    for name in ("prompt_logprobs", "return_token_ids", "return_tokens_as_token_ids"):
         if getattr(request, name) is not getattr(GenerateRequest, name):
             raise InvalidRequest(f"A remote model cannot return '{name}'. Ask its server directly.", name)
     body = {key: value for key, value in asdict(request.sampling).items() if key not in request.unset}

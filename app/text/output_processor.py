@@ -4,6 +4,7 @@ import pickle
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,17 +26,21 @@ class ChoiceScheduled:
 
 
 OutputEvent = ChoiceScheduled | Delta | RoundhouseError
+# From a token's logits, the output before it, its mask and itself, to the logits that it was sampled from.
+LogitsProcessor = Callable[
+    [NDArray[np.float32], list[int], NDArray[np.bool_] | None, int], NDArray[np.floating]
+]
 
 
 @dataclass(frozen=True)
 class LogprobsCalculator:
-    """Computes logprobs from the model's raw logits: before bias, penalties, temperature and grammar."""
+    """Computes a token's logprob, and those of its likeliest alternatives, from a row of logits."""
 
     token_bytes: Sequence[bytes]
     num_top_logprobs: int
     with_ranks: bool = False
 
-    def compute(self, token: int, logits: NDArray[np.float32] | None) -> Logprob:
+    def compute(self, token: int, logits: NDArray[Any] | None) -> Logprob:
         """Return a token's logprob and the top ones in its place. A prompt's first token has no logits."""
         if logits is None:
             return Logprob(self.token_bytes[token], None, token_id=token)
@@ -132,8 +137,10 @@ class OutputProcessor:
     logprobs: LogprobsCalculator | None
     stream_interval: float  # the least seconds between deltas, after the first
     send: Callable[[OutputEvent], object]
+    process_logits: LogitsProcessor | None = None  # None: logprobs are of the raw logits
 
-    _num_output_tokens: int = 0
+    _output_tokens: list[int] = field(default_factory=list)
+    _mask: NDArray[np.bool_] | None = None  # of the next token
     _num_reasoning_tokens: int = 0
     _num_reasoning_tokens_sent: int = 0
     _unsent_tokens: list[int] = field(default_factory=list)
@@ -145,31 +152,34 @@ class OutputProcessor:
 
     def on_prompt_logits(self, position: int, logits: Logits) -> None:
         """Compute prompt logprobs from the logits of the prefill chunk that starts at `position`."""
-        for scorer in self.prompt.scorers if not self._num_output_tokens else ():
+        for scorer in self.prompt.scorers if not self._output_tokens else ():
             scorer.add(position, logits)
 
     def next_mask(self) -> NDArray[np.bool_] | None:
         """Return the mask of tokens that may be sampled next, or None if any may."""
         self._enforce_reasoning_budget()
-        return self.masker.next_mask()
+        self._mask = self.masker.next_mask()
+        return self._mask
 
     def on_token(self, token: int, logits: NDArray[np.float32] | None) -> bool:
         """Process a sampled token, and return whether another is wanted."""
-        if not self._num_output_tokens and (about_prompt := self.prompt.delta(self.choice)):
+        if not self._output_tokens and (about_prompt := self.prompt.delta(self.choice)):
             self.send(about_prompt)
         if self.stops.max_tokens == 0:
             return self._finish("length")
 
+        if self.logprobs and logits is not None:
+            process = self.process_logits
+            scores = process(logits, self._output_tokens, self._mask, token) if process else logits
+            self._unsent_logprobs.append(self.logprobs.compute(token, scores))
         self._unsent_tokens.append(token)
         self._advance(token)
-        if self.logprobs:
-            self._unsent_logprobs.append(self.logprobs.compute(token, logits))
 
         if token in self.stops.eos_tokens or token in self.stops.stop_tokens:
             return self._finish("stop")
         if self.parser.stop_checker.stopped or self.masker.is_terminated:
             return self._finish("stop")
-        if self._num_output_tokens == self.stops.max_tokens:
+        if len(self._output_tokens) == self.stops.max_tokens:
             return self._finish("length")
         if self._sent_at is None or time.monotonic() - self._sent_at >= self.stream_interval:
             self._send_delta(None)
@@ -192,9 +202,9 @@ class OutputProcessor:
 
     def _advance(self, token: int) -> None:
         """Count a token, and pass it to the grammar, the detokenizer and the parser."""
-        self._num_output_tokens += 1
+        self._output_tokens.append(token)
         self._num_reasoning_tokens += self.parser.in_reasoning
-        self.parser.checks_stops = self._num_output_tokens >= self.stops.min_tokens
+        self.parser.checks_stops = len(self._output_tokens) >= self.stops.min_tokens
         if token in self.stops.eos_tokens or token in self.stops.stop_tokens:
             self.parser.push(self.detokenizer.push(token) if self.stops.shows_stop_token else "")
             return

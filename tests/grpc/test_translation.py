@@ -169,7 +169,7 @@ def test_logprobs_are_openais(client, chat):
         ({"Temperature": 3}, "'Temperature': Input should be less than or equal to 2"),
         ({"TopP": float("nan")}, "'TopP': Input should be a finite number"),
         ({"Penalty": -1}, "'Penalty'"),
-        ({"TopLogprobs": 21}, "'TopLogprobs'"),
+        ({"TopLogprobs": 257}, "'TopLogprobs'"),
         ({"StopPrompts": ["x"] * 65}, "'StopPrompts'"),
         ({"LogitBias": '{"a": 1}'}, "'LogitBias.a'"),
         ({"Messages": [{"role": "robot"}]}, "'Messages.0.role': Input should be one of"),

@@ -69,6 +69,9 @@ class ScriptedBackend:
     def detokenize(self, request):
         return "Hello"
 
+    def tokenizerinfo(self, request):
+        return {"eos_token": "</s>", "chat_template": None}
+
     def embed(self, request):
         self.requests.append(request)
         return Embeddings("def", np.tile(np.float32([0.6, 0.8]), (len(request.inputs), 1)), 7, 0)

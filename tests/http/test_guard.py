@@ -13,6 +13,9 @@ from app.registry.keys import ApiKeys
         ("/v1/models", "Bearer wrong", 401),
         ("/v1/models", "Bearer sécret", 401),
         ("/v1/models", "Basic secret", 401),
+        ("/v1/models", "Basic sécret", 401),
+        ("/v1/models", "Basic c2VjcmV0Og==", 401),  # secret:
+        ("/v1/models", "Basic bWU6c2VjcmV0", 200),  # me:secret
         ("/status", "", 401),
         ("/v1/models", "bearer secret", 200),
         ("/health", "", 200),

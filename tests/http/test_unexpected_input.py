@@ -96,7 +96,7 @@ def test_schema_keywords_that_the_engine_passes_over_follow_the_same_rule(connec
             "as a function",
         ),
         (RESPONSES, {"tools": [{"type": "web_search"}], "tool_choice": "required"}, "that the client runs"),
-        ("/v1/completions", {"prompt": ["a"] * 129}, "at most 128 items"),
+        ("/v1/completions", {"prompt": ["a"] * 2049}, "at most 2048 items"),
     ],
 )
 def test_a_demand_or_a_misspelling_is_refused_with_its_real_cause(client, route, body, cause):

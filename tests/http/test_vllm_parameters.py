@@ -66,3 +66,23 @@ def test_a_loop_of_legacy_functions(openai_sdk, backend):
     assert backend.requests[0].tool_choice == ToolChoice("required", ("f",), parallel=False)
     call, answer = backend.requests[2].prompt.messages
     assert (answer["role"], answer["tool_call_id"]) == ("tool", call["tool_calls"][0]["id"])
+
+
+def test_logprobs_can_name_tokens_by_their_ids(chat, client, backend):
+    same_text = Logprob(b"a", -1.0, token_id=3), Logprob(b"a", -2.0, token_id=9)
+    backend.events[1:] = [Delta("a", [9], "stop", logprobs=(Logprob(b"a", -2.0, same_text, 9),))]
+    body = {"model": "chat", "prompt": "a", "logprobs": 100, "return_tokens_as_token_ids": True}
+    text = client.post("/v1/completions", json=body).json()["choices"][0]["logprobs"]
+    assert (text["tokens"], text["top_logprobs"]) == (["token_id:9"], [{"token_id:3": -1, "token_id:9": -2}])
+
+    reply = chat(logprobs=True, top_logprobs=100, return_tokens_as_token_ids=True)
+    [entry] = reply.json()["choices"][0]["logprobs"]["content"]
+    names = [each["token"] for each in (entry, *entry["top_logprobs"])]
+    assert names == ["token_id:9", "token_id:3", "token_id:9"]
+
+
+def test_only_the_config_chooses_a_tokenizer_for_a_request_without_a_model(connect, backend):
+    refused = connect().post("/tokenize", json={"prompt": "a"})
+    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "model")
+    assert connect(default_tokenizer="sql").post("/tokenize", json={"prompt": "a"}).is_success
+    assert backend.requests[0][0].model == "sql"

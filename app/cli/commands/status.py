@@ -50,6 +50,7 @@ def _row(name: str, fields: dict[str, Any]) -> list[str]:
 def _warnings(status: dict[str, Any]) -> Iterator[str]:
     for name, model in status["models"].items():
         notes = [(name, text) for text in [model.get("load_error"), *(model.get("warnings") or [])]]
+        notes += [(name, "A trainer has paused it, so generations wait.")] if model.get("paused") else []
         notes += [(key, adapter["note"]) for key, adapter in model.get("adapter_states", {}).items()]
         yield from (f"{subject}: {text}" for subject, text in notes if text)
     yield from status.get("warnings", [])

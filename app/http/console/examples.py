@@ -59,6 +59,7 @@ EXAMPLES = {
     "POST /v1/messages": Example(_CHAT),
     "POST /v1/messages/count_tokens": Example({"model": Slot.GENERATOR, "messages": _MESSAGES}),
     "POST /tokenize": Example({"model": Slot.GENERATOR, "prompt": _QUESTION}),
+    "GET /tokenizer_info": Example(parameters={"model": Slot.GENERATOR}),
     "POST /detokenize": Example({"model": Slot.GENERATOR, "tokens": [40, 41, 42]}),
     "POST /embed": Example({"model": Slot.EMBEDDER, "texts": _TEXTS}),
     "POST /embed_sparse": Example({"model": Slot.SPARSE_EMBEDDER, "inputs": _TEXTS}),
@@ -140,6 +141,10 @@ EXAMPLES = {
     ),
     "DELETE /v1/generators/{name}/power": Example(
         parameters={"name": Slot.GENERATOR}, note="**The example resets a real generator's limit.**"
+    ),
+    "POST /pause": Example(
+        parameters={"model": Slot.GENERATOR, "mode": "keep", "clear_cache": False, "timeout_s": 1},
+        note="**The example pauses a real generator** for a second.",
     ),
     "PUT /v1/models/{name}": Example(
         {"kind": "remote", "base_url": "http://localhost:8001/v1", "model": "example"},

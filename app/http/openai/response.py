@@ -34,6 +34,7 @@ class BaseCompletionWriter(ResponseWriter):
         super().__init__(generation)
         self._include_usage = body.stream_options.include_usage
         self._continuous_usage = self._include_usage and body.stream_options.continuous_usage_stats
+        self._tokens_as_ids = body.return_tokens_as_token_ids
         self._choice_indexes = range(len(generation.request.prompts) * generation.request.n)
         self._common_fields = {
             "id": self.id_prefix + self.id_suffix,
@@ -117,7 +118,7 @@ class CompletionWriter(BaseCompletionWriter):
         return {"text": delta.text} | _prompt_fields(delta)
 
     def logprobs(self, delta: Delta) -> JsonDict:
-        return self._logprobs[delta.choice].format(delta.logprobs)
+        return self._logprobs[delta.choice].format(delta.logprobs, self._tokens_as_ids)
 
 
 class ChatCompletionWriter(BaseCompletionWriter):
@@ -153,7 +154,7 @@ class ChatCompletionWriter(BaseCompletionWriter):
         return {"message": message | non_empty(reasoning_content=delta.reasoning) | call_fields}
 
     def logprobs(self, delta: Delta) -> JsonDict:
-        return chat_logprobs(delta.logprobs)
+        return chat_logprobs(delta.logprobs, self._tokens_as_ids)
 
     def _envelope(self, object_type: str, deltas: list[Delta]) -> JsonDict:
         """Add the fields about the prompt, which a chat has once and not in each choice."""

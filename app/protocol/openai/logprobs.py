@@ -9,9 +9,14 @@ from app.messages import Logprob
 MIN_LOGPROB = -9999.0  # JSON has no infinity
 
 
-def chat_logprobs(entries: Sequence[Logprob]) -> dict[str, Any]:
-    """Return the `logprobs` object of a chat completion's choice."""
-    content = [_chat_entry(entry) | {"top_logprobs": list(map(_chat_entry, entry.top))} for entry in entries]
+def chat_logprobs(entries: Sequence[Logprob], as_ids: bool = False) -> dict[str, Any]:
+    """Return the `logprobs` object of a chat completion's choice. `as_ids` names each token by its id."""
+
+    def describe(entry: Logprob) -> dict[str, Any]:
+        token = _token_name(entry, as_ids)
+        return {"token": token, "bytes": list(entry.token), "logprob": _clamp(entry.logprob)}
+
+    content = [describe(entry) | {"top_logprobs": list(map(describe, entry.top))} for entry in entries]
     return {"content": content, "refusal": None}
 
 
@@ -38,12 +43,12 @@ class CompletionLogprobs:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._num_characters = 0
 
-    def format(self, entries: Sequence[Logprob]) -> dict[str, Any]:
+    def format(self, entries: Sequence[Logprob], as_ids: bool = False) -> dict[str, Any]:
         entries = list(entries)  # packed ones are unpacked once
         return {
-            "tokens": [_token_text(entry.token) for entry in entries],
+            "tokens": [_token_name(entry, as_ids) for entry in entries],
             "token_logprobs": [_clamp(entry.logprob) for entry in entries],
-            "top_logprobs": [_top_logprobs(entry) for entry in entries],
+            "top_logprobs": [_top_logprobs(entry, as_ids) for entry in entries],
             "text_offset": [self._next_offset(entry.token) for entry in entries],
         }
 
@@ -53,18 +58,18 @@ class CompletionLogprobs:
         return offset
 
 
-def _chat_entry(entry: Logprob) -> dict[str, Any]:
-    return {"token": _token_text(entry.token), "bytes": list(entry.token), "logprob": _clamp(entry.logprob)}
-
-
-def _top_logprobs(entry: Logprob) -> dict[str, float | None] | None:
+def _top_logprobs(entry: Logprob, as_ids: bool) -> dict[str, float | None] | None:
     """Return the most likely tokens, and the sampled one even if it is not among them."""
     if entry.logprob is None:
         return None
     alternatives: dict[str, float | None] = {}
     for option in (*entry.top, entry):  # of two tokens with the same text, keep the more likely
-        alternatives.setdefault(_token_text(option.token), _clamp(option.logprob))
+        alternatives.setdefault(_token_name(option, as_ids), _clamp(option.logprob))
     return alternatives
+
+
+def _token_name(entry: Logprob, as_ids: bool) -> str:
+    return f"token_id:{entry.token_id}" if as_ids else _token_text(entry.token)
 
 
 def _token_text(token: bytes) -> str:

@@ -15,10 +15,11 @@ from app.protocol.openai.messages import ChatAssistantMessage, ChatMessage, to_m
 from app.protocol.openai.tools import ChatNamedFunction, ChatToolChoice, ChatTools
 from app.protocol.tools import FunctionDefinition, resolve_tool_choice, unique_tools
 
-MAX_CHOICES = 128
 _MAX_METADATA_CHARACTERS = 2**16
+MAX_CHOICES = 2048
+MAX_TOP_LOGPROBS = 256
 
-NumLogprobs = Annotated[int, Field(ge=0, le=20)]
+NumLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Batch = Annotated[NonEmptyList[T], Field(max_length=MAX_CHOICES)]
 
 
@@ -47,11 +48,16 @@ class BaseCompletionRequest(BaseGenerationRequest):
     stream_options: StreamOptions = StreamOptions()
     prompt_logprobs: NumLogprobs | None = None
     return_token_ids: Annotated[bool, named("return_token_ids", "return_tokens")] = False
+    return_tokens_as_token_ids: bool = False
 
     def _build_request(
         self, prompt: Prompt | tuple[Prompt, ...], fingerprint: str | None, **options: Any
     ) -> GenerateRequest:
-        options |= {"prompt_logprobs": self.prompt_logprobs, "return_token_ids": self.return_token_ids}
+        options |= {
+            "prompt_logprobs": self.prompt_logprobs,
+            "return_token_ids": self.return_token_ids,
+            "return_tokens_as_token_ids": self.return_tokens_as_token_ids,
+        }
         return super()._build_request(prompt, fingerprint, n=self.n, **options)
 
 
