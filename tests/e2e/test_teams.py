@@ -16,6 +16,7 @@ import pytest
 from cluster.local import signal_all
 from tests.checkpoints import save_adapter, save_decoder
 from tests.cli.running import refusal, roundhouse
+from tests.otlp import receiving
 from tests.servers import MINILM, eventually, serve_file, start_server
 
 pytestmark = pytest.mark.slow
@@ -53,8 +54,15 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def live(tiny, folder):
-    with start_server(config(tiny, folder, 2), api_key="old", ROUNDHOUSE_ADMIN_KEY="admin") as server:
+def receiver():
+    with receiving() as receiver:
+        yield receiver
+
+
+@pytest.fixture(scope="module")
+def live(tiny, folder, receiver):
+    variables = {"ROUNDHOUSE_ADMIN_KEY": "admin"} | receiver.variables
+    with start_server(config(tiny, folder, 2), api_key="old", **variables) as server:
         server.http.headers["Authorization"] = "Bearer admin"
         eventually(lambda: server.http.get("/status").json()["ingress_replicas"] == 2)
         yield server
@@ -302,6 +310,27 @@ def test_endless_batch_lines_yield_to_live_requests(live, tmp_path):
     result = command(live, "batch", tmp_path / "in.jsonl", "--cancel", batch.id, ROUNDHOUSE_ADMIN_KEY="old")
     assert (result.returncode, "200 failed" in result.stderr) == (3, True)
     eventually(lambda: not live.status("tiny")["engine"]["running"])
+
+
+def test_every_ingress_finds_a_stored_chat_and_its_record_and_trace(live, receiver, tmp_path):
+    key = new_key(live, "storer")
+    replies = [ask(live, "own", key, store=True).raise_for_status() for _ in range(6)]
+    for reply in replies:
+        path = f"/v1/chat/completions/{reply.json()['id']}/feedback"
+        live.http.post(path, json={"correction": "Hi."}).raise_for_status()
+    as_team = {"ROUNDHOUSE_ADMIN_KEY": "", "ROUNDHOUSE_API_KEY": key}
+    assert "Wrote 6 examples" in run(live, "capture", "export", "own", str(tmp_path / "a.jsonl"), **as_team)
+    assert "Deleted 6 chats" in run(live, "capture", "clear", "own", **as_team)
+
+    query = {"name": replies[0].headers["X-Request-Id"]}
+    eventually(lambda: live.http.get("/v1/requests", params=query).json()["data"])
+    [record] = live.http.get("/v1/requests", params=query).json()["data"]
+    assert (record["key"], record["fingerprint"]) == ("storer", replies[0].json()["system_fingerprint"])
+    assert {"queue", "adapter_load", "tokenize", "prefill", "decode"} < record["ms"].keys()
+    assert f"prefill;dur={record['ms']['prefill']}" in replies[0].headers["Server-Timing"]
+    eventually(
+        lambda: ("chat own", record["trace_id"]) in [(s.name, s.trace_id.hex()) for s in receiver.spans]
+    )
 
 
 def test_after_sigkill_a_batch_resumes_and_the_rest_is_there(live, tiny, folder, tmp_path):

@@ -1,20 +1,15 @@
 """The record of each request: in `/v1/requests`, the log, `Server-Timing` and OpenTelemetry's spans."""
 
 import json
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
-import grpc
 import pytest
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 
 from app.deployments.logs import wants_traces
 from app.errors import ModelFault
 from app.gateway import request_log
 from app.gateway.tracing import SpanWriter
 from app.messages import Delta, Started
+from tests.otlp import receiving
 from tests.registry.in_process import adapter_files, bearer, zipped
 from tests.registry.test_teams import chat, new_key
 
@@ -87,45 +82,21 @@ def test_the_log_has_a_line_for_every_request_and_no_prompt(admin, caplog, monke
 
 
 @pytest.fixture(params=["http/protobuf", "grpc"])
-def exports(request, monkeypatch):
-    """The requests that an OTLP receiver on loopback has got."""
-    received = []
-
-    class OverHttp(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers["Content-Length"]))
-            received.append(otlp.ExportTraceServiceRequest.FromString(body))
-            self.send_response(200 if self.path == "/v1/traces" else 404)
-            self.end_headers()
-
-    class OverGrpc(otlp_grpc.TraceServiceServicer):
-        def Export(self, export, _context):
-            received.append(export)
-            return otlp.ExportTraceServiceResponse()
-
-    if request.param == "grpc":
-        otlp_grpc.add_TraceServiceServicer_to_server(OverGrpc(), server := grpc.server(ThreadPoolExecutor(1)))
-        port = server.add_insecure_port("127.0.0.1:0")
-        server.start()
-        request.addfinalizer(lambda: server.stop(0))
-    else:
-        port = (server := HTTPServer(("127.0.0.1", 0), OverHttp)).server_port
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        request.addfinalizer(server.shutdown)
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{port}")
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", request.param)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    return received
+def receiver(request, monkeypatch):
+    with receiving(request.param) as receiver:
+        for name, value in receiver.variables.items():
+            monkeypatch.setenv(name, value)
+        yield receiver
 
 
-def test_spans_continue_the_callers_trace_and_hold_no_prompt(admin, exports):
+def test_spans_continue_the_callers_trace_and_hold_no_prompt(admin, receiver):
     admin.registry.gateway.request_log.tracer = (writer := SpanWriter()).write
     chat(admin, {"traceparent": f"00-{TRACE}-{PARENT}-01"}, messages=SECRET)
     chat(admin, {"traceparent": f"00-{TRACE}-{PARENT}-00"})  # not sampled
     chat(admin, {"traceparent": "nonsense"}, model="missing")
     writer.close()
+    exports, spans = receiver.exports, receiver.spans
     assert "xyzzy" not in str(exports) and "roundhouse" in str(exports[0].resource_spans[0].resource)
-    spans = [span for export in exports for span in export.resource_spans[0].scope_spans[0].spans]
     *children, root = (span for span in spans if span.trace_id.hex() == TRACE)
     assert (root.name, root.parent_span_id.hex()) == ("chat chat", PARENT)
     assert [span.name for span in children] == ["receive", "queue", "prefill", "decode", "reply"]
