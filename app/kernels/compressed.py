@@ -5,9 +5,9 @@ They take tensors on any backend. Each works on the whole batch at once, and non
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -20,10 +20,13 @@ from app.kernels.compressed_layout import (
     EntryLists,
     entries_per_block,
 )
-from app.kernels.interface import AttentionSpec
+from app.kernels.interface import AttentionSpec, BatchMetadata, Kernels, Span
 
 MAX_HEAD_DIM = 512
-_MAX_GATHERED = 2**26  # values that are copied out of a cache at a time
+MAX_SCRATCH = 2**26  # values, beyond which a step's rows are taken in chunks
+
+Layout: TypeAlias = Any  # see `CompressedKernels.layout`
+Chosen: TypeAlias = Any  # see `CompressedKernels.select`
 
 
 def entry_dtype(kv_dtype: torch.dtype) -> torch.dtype:
@@ -46,6 +49,14 @@ class EntrySpec(AttentionSpec):
         return math.ceil(self.per_block * self.head_dim * entry_dtype(dtype).itemsize / self.block_size)
 
 
+class EntryCache(NamedTuple):
+    """An allocated cache of entries."""
+
+    entries: Tensor  # [slots, head_dim]
+    ratio: int
+    max_count: int  # of one sequence
+
+
 class StreamGates(NamedTuple):
     """The parameters of a hyper-connection, from which each row gets the gates of its streams.
 
@@ -63,7 +74,13 @@ class StreamGates(NamedTuple):
 
 
 class CompressedKernels:
-    """The definition of these kernels, which also runs them on a GPU."""
+    """The definition of these kernels, which runs on any device."""
+
+    fits_cuda_graphs = False
+
+    def layout(self, kernels: Kernels, spans: Sequence[Span], metadata: BatchMetadata) -> Layout:
+        """Compute once per step where its rows find earlier tokens."""
+        return CompressedLayout(spans, kernels.block_size, kernels.device)
 
     def read_streams(self, x: Tensor, parameters: StreamGates) -> tuple[Tensor, Tensor]:
         """Return a weighted sum of the streams that lie side by side in each row, and the row's gates."""
@@ -73,9 +90,7 @@ class CompressedKernels:
         reads, writes = logits[:, : 2 * count].sigmoid().tensor_split([count], dim=1)
         gates = [reads + eps]
         if len(weight) > count:
-            mixing = logits[:, 2 * count :].unflatten(1, (count, count)).softmax(2) + eps
-            for dim in [1, *[2, 1] * (steps - 1)]:  # Sinkhorn's steps towards a doubly stochastic matrix
-                mixing = mixing / (mixing.sum(dim, keepdim=True) + eps)
+            mixing = self._sinkhorn(logits[:, 2 * count :].unflatten(1, (count, count)), steps, eps)
             gates += [2 * writes, mixing.flatten(1)]
         total = (gates[0][..., None] * x.unflatten(1, (count, -1))).sum(1)
         return total.to(x.dtype), torch.cat(gates, dim=1)
@@ -86,7 +101,7 @@ class CompressedKernels:
         sources = torch.cat([y, x], dim=1).view(len(x), 1 + count, -1)
         return (gates[:, count:].reshape(-1, 1 + count, count).mT.to(x.dtype) @ sources).flatten(1)
 
-    def compress(self, x: Tensor, ring: Tensor, bias: Tensor, layout: CompressedLayout) -> Tensor:
+    def compress(self, x: Tensor, ring: Tensor, bias: Tensor, layout: Layout) -> Tensor:
         """Pool each group that is complete, into the row of its last token. Other rows are zero.
 
         A row of `x` has values and then their gates, to which `bias` is added by the place in the group. Each
@@ -108,14 +123,15 @@ class CompressedKernels:
         pooled = (gates.mT.contiguous().softmax(2) * values.mT.contiguous()).sum(2)
         return x.new_zeros(len(x), pooled.shape[1]).index_copy_(0, last_rows, pooled.to(x.dtype))
 
-    def store(self, x: Tensor, entries: Tensor, ratio: int, layout: CompressedLayout) -> None:
+    def store(self, x: Tensor, cache: EntryCache, layout: Layout) -> None:
         """Write the rows that complete a group to the cache."""
-        groups = layout.groups(ratio)
-        entries.index_copy_(0, groups.slots, x[groups.last_rows].to(entries.dtype))
+        groups = layout.groups(cache.ratio)
+        cache.entries.index_copy_(0, groups.slots, x[groups.last_rows].to(cache.entries.dtype))
 
-    def select(self, q: Tensor, weights: Tensor, keys: Tensor, visible: EntryLists, top_k: int) -> EntryLists:
+    def select(self, q: Tensor, weights: Tensor, keys: EntryCache, top_k: int, layout: Layout) -> Chosen:
         """Return each row's `top_k` entries, oldest first, by their sums of `weights * relu(q @ key)`."""
-        scores = self._index_scores(q, weights, keys, visible)
+        visible = layout.groups(keys.ratio).visible
+        scores = self._index_scores(q, weights, keys.entries, visible)
         best = scores.topk(min(top_k, scores.shape[1]), sorted=False).indices.sort().values
         rows = torch.arange(len(q), device=q.device)
         return EntryLists(visible.slots[visible.lists[:, None], best], rows, visible.counts.clamp(max=top_k))
@@ -125,15 +141,27 @@ class CompressedKernels:
         q: Tensor,
         kv: Tensor,
         ring: Tensor,
-        entries: Tensor,
-        chosen: EntryLists,
+        cache: EntryCache,
+        chosen: Chosen | None,
         sinks: Tensor,
-        layout: CompressedLayout,
+        layout: Layout,
     ) -> Tensor:
-        """Attend to the latest tokens and to some entries. Each is the key and the value of all heads."""
-        y = self._attend(q, kv, ring, entries, chosen, sinks, layout)
+        """Attend to the latest tokens, and to all entries or to those chosen from a cache of that ratio.
+
+        Each is the key and the value of all heads.
+        """
+        y = self._attend(
+            q, kv, ring, cache.entries, chosen or layout.groups(cache.ratio).visible, sinks, layout
+        )
         _remember(kv, ring, layout)
         return y
+
+    def _sinkhorn(self, logits: Tensor, steps: int, eps: float) -> Tensor:
+        """Take the softmax of each matrix's rows, and bring it near to a doubly stochastic one."""
+        mixing = logits.softmax(2) + eps
+        for dim in [1, *[2, 1] * (steps - 1)]:
+            mixing = mixing / (mixing.sum(dim, keepdim=True) + eps)
+        return mixing
 
     def _index_scores(self, q: Tensor, weights: Tensor, keys: Tensor, visible: EntryLists) -> Tensor:
         parts = []
@@ -168,7 +196,7 @@ class CompressedKernels:
 
 def _chunks(q: Tensor, num_keys: int) -> Iterator[Tensor]:
     """Split the indices of the rows, so that scratch memory has a bound."""
-    yield from torch.arange(len(q), device=q.device).split(max(1, _MAX_GATHERED // (num_keys * q.shape[2])))
+    yield from torch.arange(len(q), device=q.device).split(max(1, MAX_SCRATCH // (num_keys * q.shape[2])))
 
 
 def _listed(entries: Tensor, lists: EntryLists, rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -110,8 +110,13 @@ class NativeDecoder(Decoder):
 
     @property
     def per_layer_inputs_size(self) -> int:
-        """The width of the `PER_LAYER_INPUTS` that `embed` leaves in `ForwardBatch.shared`, if it does."""
+        """The width of the `PER_LAYER_INPUTS` that `embed` or `share_tokens` leaves in the batch, if any."""
         return 0
+
+    @property
+    def residual_size(self) -> int:
+        """The width of the hidden states between layers."""
+        return int(self.config.hidden_size)
 
     @property
     def can_add_tokens(self) -> bool:
@@ -119,6 +124,9 @@ class NativeDecoder(Decoder):
 
     def embed(self, token_ids: Sequence[int], batch: ForwardBatch) -> Activations:
         return batch.embed(self.modules.embedding, token_ids)
+
+    def share_tokens(self, token_ids: Sequence[int], batch: ForwardBatch) -> None:
+        """Leave in `batch.shared` what the layers of any pipeline stage need to know of the tokens."""
 
     def logits(self, hidden_states: Activations, batch: ForwardBatch) -> Activations:
         return batch.logits(hidden_states, self.modules.lm_head)
@@ -140,14 +148,14 @@ class NativeDecoder(Decoder):
                 spec, (spec.sliding_window and num_window_blocks) or num_blocks
             )
         for entries in self._inventory.entries:
-            entries.allocate(k, num_blocks)
+            entries.allocate(k, num_blocks, max_model_len)
         for state in self._inventory.states:
             state.allocate(k, num_states)
         self.kv_caches = [attention.kv_cache for attention in self._inventory.attention]
         self.states = [k.to_torch(state.slots) for state in self._inventory.states]
         # A bound method would form a reference cycle, which keeps a dropped model's weights in memory.
         run = partial(_run_plain_lora, k, self._sublayers, self.per_layer_inputs_size)
-        sizes = self.config.hidden_size + self.per_layer_inputs_size, max_model_len, self._num_directions
+        sizes = self.residual_size + self.per_layer_inputs_size, max_model_len, self._num_directions
         self._graphs = k.capture_graphs(run, *sizes) if self.fits_cuda_graphs else None
 
     def kv_block_views(self) -> list[list[torch.Tensor]]:
@@ -155,14 +163,9 @@ class NativeDecoder(Decoder):
 
     def forward_on_device(self, inputs: ModelInput, hidden_states: Activations | None = None) -> Activations:
         """Run one step. A stage that is not the last returns all rows' `hidden_states` for the next one."""
-        batch = ForwardBatch(
-            self.kernels,
-            inputs.spans,
-            inputs.logits_indices,
-            images=inputs.images,
-            token_ids=inputs.token_ids,
-        )
+        batch = ForwardBatch(self.kernels, inputs.spans, inputs.logits_indices, images=inputs.images)
         x = batch.with_images(self.embed(inputs.token_ids, batch)) if hidden_states is None else hidden_states
+        self.share_tokens(inputs.token_ids, batch)
         if not self._graphs or batch.corrections or batch.images:
             x = batch.run(self._sublayers, x)
         elif size := self.per_layer_inputs_size:

@@ -6,8 +6,6 @@ import torch
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from app.kernels.devices import upload
-
 # Dynamic RoPE changes with the sequence's length. So does LongRoPE, but `max_model_len` ends before that.
 _STATIC_TYPES = ("default", "linear", "llama3", "longrope", "proportional", "yarn")
 
@@ -32,10 +30,7 @@ class Rope(NamedTuple):
         return cls(tuple(inv_freq.tolist()), scale)
 
     def cos_sin(self, max_model_len: int) -> torch.Tensor:
-        return self.cos_sin_at(torch.arange(max_model_len))
-
-    def cos_sin_at(self, positions: torch.Tensor) -> torch.Tensor:
-        angles = positions[:, None] * upload(self.inv_freq, torch.float32, positions.device)
+        angles = torch.arange(max_model_len)[:, None] * torch.tensor(self.inv_freq, dtype=torch.float32)
         return torch.cat([angles.cos(), angles.sin()], dim=1) * self.scale
 
     def with_axes(self, config: PreTrainedConfig, default: list[int]) -> Self:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from app.kernels import compressed
-from app.kernels.compressed import CompressedKernels
+from app.kernels.compressed import CompressedKernels, EntryCache
 from app.kernels.compressed_layout import CompressedLayout
 from app.kernels.cpu import CpuKernels
 from app.kernels.cpu.compressed import CpuCompressedKernels
@@ -13,7 +13,7 @@ from app.kernels.interface import NO_STATE, Span
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_they_choose_and_read_the_same_entries_and_nothing_stale(monkeypatch, dtype):
-    monkeypatch.setattr(compressed, "_MAX_GATHERED", 2**18)
+    monkeypatch.setattr(compressed, "MAX_SCRATCH", 2**18)
     torch.manual_seed(0)
     spans = [
         Span(1500, 3, range(94, 0, -1), None, (), [1, 1, 2, 2]),
@@ -28,7 +28,11 @@ def test_they_choose_and_read_the_same_entries_and_nothing_stale(monkeypatch, dt
 
     outputs = []
     for kernels in (CompressedKernels(), CpuCompressedKernels(CpuKernels(2))):
-        chosen = kernels.select(index_q, weights, keys.to(dtype), layout.groups(4).visible, top_k=100)
+        chosen = kernels.select(index_q, weights, EntryCache(keys.to(dtype), 4, 384), 100, layout)
         assert chosen.counts.tolist() == [100, 100, 100, 0, 0, 0, 1, 1, 1]
-        outputs.append(kernels.attention(q, kv, ring.clone(), entries.to(dtype), chosen, sinks, layout))
+        outputs.append(
+            kernels.attention(
+                q, kv, ring.clone(), EntryCache(entries.to(dtype), 4, 384), chosen, sinks, layout
+            )
+        )
     torch.testing.assert_close(*outputs, atol=1e-5, rtol=1e-4)

@@ -110,7 +110,7 @@ def test_no_slow_cliff(saved, monkeypatch, family, quantization):
             decode_step(gpu, runner, kv_cache, loras, count)
             for loras, count in [([None, lora, dora], 9), ([None, dora, *many], 64)]
         )
-        assert few.replays == full.replays == (family != "deepseek v4")  # which has no graphs
+        assert few.replays == full.replays == 1
         assert few.waits == full.waits == 1
         assert full.launches.total() <= few.launches.total(), full.launches - few.launches
         assert not quantization or few.launches["_multiply"] >= 4
@@ -123,7 +123,7 @@ def test_no_slow_cliff(saved, monkeypatch, family, quantization):
         eager = [Span(9, 1, [0], replace(lora, parameters={"model.norm.weight": torch.ones(72)}))] * 3
         assert forward(gpu, decoder, eager).replays == 0  # its metadata is padded, and its rows are not
         assert long.launches.total() <= short.launches.total(), long.launches - short.launches
-        if family == "deepseek v4":  # it scores all compressed entries, in pieces of a bounded size
+        if family == "deepseek v4":  # it keeps a score for each compressed entry, in chunks of a bounded size
             return
         assert long.allocated < 11 * short.allocated
         assert late.allocated - short.allocated < 2 * 8 * 512  # only the two block tables are longer

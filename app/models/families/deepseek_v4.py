@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from app.kernels.compressed import MAX_HEAD_DIM, CompressedKernels, StreamGates
+from app.kernels.compressed_selection import HeadSizes, compressed_kernels_for
 from app.kernels.devices import upload
 from app.kernels.interface import Activation, Activations, AttentionSpec, PackedWeight
 from app.models.layers.batch import ForwardBatch, RMSNorm
@@ -19,10 +21,11 @@ from app.models.layers.compression import CompressedAttention, Compressor, Index
 from app.models.layers.hyper_connections import HyperHead, HyperResidual, streams_with_hooks
 from app.models.layers.loader import ModuleLoader
 from app.models.layers.mlp import Experts, GatedMLP, MixtureOfExperts
-from app.models.native import NativeDecoder
+from app.models.native import PER_LAYER_INPUTS, NativeDecoder
 from app.models.rope import Rope
 from app.models.steering import Hooks
 
+_ID_BYTES = 8  # a token's id reaches the layers as these, because activations of any type hold a byte exactly
 # From the names in DeepSeek's checkpoints to those of transformers' modules.
 _RENAMES = (
     (r"(?<!_hc)\.scale$", ".weight_scale"),
@@ -99,7 +102,8 @@ class SqrtSoftplusRouter:
         # Unlike torch's softplus, this rounds a value alike wherever it lies in the batch.
         scores = F.logsigmoid(-k.to_torch(batch.linear(x, self.weight)).float()).neg_().sqrt_()
         if self.table is not None:
-            ids = self.table[upload(batch.token_ids, torch.long, k.device)]
+            id_bytes = k.to_torch(batch.shared[PER_LAYER_INPUTS]).to(torch.uint8).contiguous()
+            ids = self.table[id_bytes.view(torch.long)[:, 0]]
         else:
             assert self.score_bias is not None
             ids = (scores + self.score_bias).topk(self.top_k).indices
@@ -119,7 +123,15 @@ class DeepseekV4Model(NativeDecoder):
 
     @property
     def fits_cuda_graphs(self) -> bool:
-        return False
+        return self._compressed.fits_cuda_graphs
+
+    @property
+    def residual_size(self) -> int:
+        return int(self.config.hc_mult * self.config.hidden_size)
+
+    @property
+    def per_layer_inputs_size(self) -> int:
+        return _ID_BYTES
 
     @property
     def can_add_tokens(self) -> bool:
@@ -127,14 +139,18 @@ class DeepseekV4Model(NativeDecoder):
 
     @cached_property
     def _compressed(self) -> CompressedKernels:
-        if self.kernels.name != "numba":
-            return CompressedKernels()
-        from app.kernels.cpu.compressed import CpuCompressedKernels  # importing it compiles code
-
-        return CpuCompressedKernels(cast(Any, self.kernels))
+        config = self.config
+        sizes = HeadSizes(
+            config.num_attention_heads, config.head_dim, config.index_n_heads, config.index_head_dim
+        )
+        return compressed_kernels_for(self.kernels, sizes)
 
     def embed(self, token_ids: Sequence[int], batch: ForwardBatch) -> Activations:
         return self.kernels.concat(*[super().embed(token_ids, batch)] * self.config.hc_mult)
+
+    def share_tokens(self, token_ids: Sequence[int], batch: ForwardBatch) -> None:
+        k, id_bytes = self.kernels, np.array(token_ids, np.int64)[:, None].view(np.uint8)
+        batch.shared[PER_LAYER_INPUTS] = k.from_torch(upload(id_bytes, k.activation_dtype, k.device))
 
     def layer(self, load: ModuleLoader, index: int) -> list[Sublayer]:
         def around(module: Module, gates: str, norm: str) -> Sublayer:
@@ -169,7 +185,9 @@ class DeepseekV4Model(NativeDecoder):
         config, kind, groups = self.config, self.layer_type(index), self.config.o_groups
         heads, dim, rank = config.num_attention_heads, config.head_dim, config.q_lora_rank
         sinks, ratio = load.constant("sinks", heads), config.compress_rates.get(kind)
-        rope = Rope.from_config(config, dim, "compress" if ratio else "main")
+        rope = TrailingRope.of(
+            Rope.from_config(config, dim, "compress" if ratio else "main"), self.kernels.device
+        )
         attend: PagedAttention | CompressedAttention
         if ratio:
             is_sparse, own = kind == "compressed_sparse_attention", load / "compressor"
@@ -188,19 +206,19 @@ class DeepseekV4Model(NativeDecoder):
             load.linear(rank, {"q_b_proj": heads * dim}),
             load.unit_norm(dim),
             load.norm("kv_norm", dim),
-            TrailingRope(rope),
+            rope,
             attend,
             load.grouped_projection("o_a_proj", groups, heads * dim // groups, config.o_lora_rank),
             load.linear(groups * config.o_lora_rank, {"o_b_proj": load.hidden_size}),
         )
 
-    def _indexer(self, load: ModuleLoader, ratio: int, rope: Rope) -> Indexer:
+    def _indexer(self, load: ModuleLoader, ratio: int, rope: TrailingRope) -> Indexer:
         config, heads, dim = self.config, self.config.index_n_heads, self.config.index_head_dim
         return Indexer(
             Compressor.load(load, self._compressed, dim, ratio, True, rope),
             load.linear(config.q_lora_rank, {"q_b_proj": heads * dim}),
             load.linear(load.hidden_size, {"scorer.weights_proj": heads}),
-            TrailingRope(rope),
+            rope,
             config.index_topk,
         )
 

@@ -75,11 +75,10 @@ class ForwardBatch:
         logits_indices: Sequence[int],
         metadata: BatchMetadata | None = None,
         images: ImageBatch | None = None,
-        token_ids: Sequence[int] = (),
     ) -> None:
         if images and images.last_keys is not None:
             images = images._replace(last_keys=images.last_keys.to(kernels.device))
-        self.images, self.token_ids = images, token_ids
+        self.images = images
         self.kernels, self.spans, self._logits_indices = kernels, spans, logits_indices
         # The kernels get only the packed A and B matrices of each span's `LoRAWeights`.
         self.metadata = metadata or kernels.build_metadata(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from app.kernels.compressed import EntrySpec, entry_dtype
+from app.kernels.compressed import EntryCache, EntrySpec, entry_dtype
 from app.kernels.interface import NO_OVERRIDES, Activations, AttentionSpec, Kernels, KVCache, TokenOverrides
 from app.models.interface import ImageBatch
 from app.models.layers.batch import ForwardBatch, QKNorm
@@ -42,10 +42,10 @@ class PagedEntries:
     """The paged cache of compressed attention, which has one vector for each group of tokens."""
 
     spec: EntrySpec
-    entries: torch.Tensor = field(init=False)  # [slots, head_dim]
+    cache: EntryCache = field(init=False)
     blocks: torch.Tensor = field(init=False)  # the same memory by block, in the type of other KV blocks
 
-    def allocate(self, kernels: Kernels, num_blocks: int) -> None:
+    def allocate(self, kernels: Kernels, num_blocks: int, max_model_len: int) -> None:
         """Allocate zeros, because a block is saved to disk whole even if no group ends in it."""
         dtype = entry_dtype(kernels.kv_dtype)
         shape = num_blocks * self.spec.per_block, self.spec.head_dim * dtype.itemsize
@@ -53,7 +53,8 @@ class PagedEntries:
             memory = torch.from_numpy(np.zeros(shape, np.uint8))
         else:
             memory = torch.zeros(shape, dtype=torch.uint8, device=kernels.device)
-        self.entries, self.blocks = memory.view(dtype), memory.view(num_blocks, -1).view(kernels.kv_dtype)
+        self.cache = EntryCache(memory.view(dtype), self.spec.ratio, -(-max_model_len // self.spec.ratio))
+        self.blocks = memory.view(num_blocks, -1).view(kernels.kv_dtype)
 
 
 @dataclass
