@@ -1,9 +1,12 @@
 """Compiles, for a GPU that is not there, the very variants of the kernels that real shapes launch.
 
-For each it prints the name and the bytes of shared memory.
+For each it prints the name, the bytes of shared memory and of spilled registers, and the model's dtype.
 """
 
+import re
+import subprocess
 import sys
+import tempfile
 from types import SimpleNamespace
 
 import torch
@@ -19,7 +22,17 @@ SHAPES = [
     (torch.float16, AttentionSpec(14, 2, 64), 4864),  # Qwen2.5-0.5B
     (torch.float32, AttentionSpec(4, 1, 256), 6912),  # Gemma 3: the widest heads, in the widest type
 ]
-WITHOUT_BFLOAT16 = [(torch.float16, shape, intermediate_size) for _, shape, intermediate_size in SHAPES]
+WITHOUT_BFLOAT16 = [(torch.float16, *SHAPES[0][1:]), *SHAPES[1:]]
+
+
+def spilled_bytes(kernel):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
+    return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
 def main(capability):
@@ -33,19 +46,21 @@ def main(capability):
     def only_compile(self, *args, warmup, **options):
         kernel = launch(self, *args, warmup=True, **options)
         assert kernel.asm["cubin"]
-        compiled[kernel.hash] = kernel
+        compiled[kernel.hash] = kernel, dtype
 
     triton.JITFunction.run = only_compile
     for dtype, shape, intermediate_size in SHAPES if capability >= 80 else WITHOUT_BFLOAT16:
         selfcheck.errors(CudaKernels(torch.device("cpu"), dtype), shape, intermediate_size)
     dtype, shape, intermediate_size = SHAPES[1]
-    for name in {75: ["Q8_0"], 80: ["AWQ", "NF4"], 90: ["Q4_K"]}[capability]:  # each takes seconds
+    for name in {75: ["Q8_0"], 80: ["AWQ", "NF4"], 89: ["FP8"], 90: ["Q4_K"], 100: ["Q4_K"]}[
+        capability
+    ]:  # each takes seconds
         selfcheck.quantized_error(FORMATS[name], torch.device("cpu"), dtype)
     if capability == 90:
         selfcheck.grouped_error(FORMATS["MXFP4"], torch.device("cpu"), dtype)
         selfcheck.errors(CudaKernels(torch.device("cpu"), dtype, torch.int8), shape, intermediate_size)
-    for kernel in compiled.values():
-        print(kernel.name, kernel.metadata.shared)
+    for kernel, dtype in compiled.values():
+        print(kernel.name, kernel.metadata.shared, spilled_bytes(kernel), dtype)
 
 
 if __name__ == "__main__":

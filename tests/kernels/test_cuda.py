@@ -128,7 +128,7 @@ def test_adapters_of_mixed_rank_type_and_target(cuda, reference, longest, dora):
 def test_a_decode_step_is_padded_to_the_next_bucket(lengths, bucket):
     metadata = CudaMetadata.from_spans([Span(1000 - length, length, range(70)) for length in lengths], DEVICE)
     assert metadata.bucket == bucket
-    assert int((metadata.rows[:, 1] >= 0).sum()) == sum(lengths)
+    assert int((metadata.rows[:, 1] >= 0).sum()) == len(metadata.positions) == sum(lengths)
     assert int(metadata.decode_tiles[:, 1].sum() + metadata.prefill_tiles[:, 1].sum()) == sum(lengths)
     if bucket:
         assert len(metadata.rows) == len(metadata.decode_tiles) == len(metadata.segments) == bucket
@@ -246,6 +246,8 @@ def test_they_compile_for_real_gpus(capability, shared_kb, monkeypatch):
     }
     assert {name for name, *_ in compiled} == names
     assert max(int(shared) for _, shared, *_ in compiled) <= shared_kb * 1024
+    spilling = [name for name, _, spilled, dtype in compiled if int(spilled) and dtype != "torch.float32"]
+    assert not spilling or capability == "75"  # where Triton uses no tensor cores
 
 
 @pytest.mark.parametrize(
