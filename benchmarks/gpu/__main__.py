@@ -1,4 +1,4 @@
-"""Checks the kernels, the generator, the embedder and the router on random weights, and times them.
+"""Checks and times the kernels, generators, images, embedders and routers on random weights.
 
 It exits with 1 if one of them disagrees with its reference or has fallen back from its fast path.
 """
@@ -27,10 +27,12 @@ def main(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--seed", type=int, default=secrets.randbits(31), help="default: a new one")
     parser.add_argument("--out", type=Path, metavar="FILE", help="where to save the results as JSON")
+    parser.add_argument("--table", type=Path, metavar="FILE", help="where to save the speeds as Markdown")
     arguments = parser.parse_args()
     arguments.shapes = arguments.shapes or (REAL if arguments.device == "cuda" else ["tiny"])
-    if arguments.out and not arguments.out.parent.is_dir():
-        parser.error(f"there is no folder {arguments.out.parent}")
+    for file in filter(None, [arguments.out, arguments.table]):
+        if file.is_dir() or not file.parent.is_dir():
+            parser.error(f"{file} is not a file in a folder that exists")
     with tempfile.TemporaryDirectory() as scratch:
         sys.exit(0 if run_suite(arguments, scratch) else 1)
 

@@ -7,9 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from app.config import GeneratorConfig
 from app.engine.engine_thread import STEP_TIMEOUT_S
 from app.engine.loading import load_base_model
 from app.engine.request import EngineRequest
@@ -75,16 +73,9 @@ class Answer:
 
 
 class Driver:
-    def __init__(self, model: Decoder, runtime: str) -> None:
-        setting = model.setting
-        config = GeneratorConfig(
-            source=str(model.folder),
-            runtime=runtime,
-            arithmetic="exact" if setting.dtype == torch.float32 else "fast",
-            context_length=setting.work.context,
-            **setting.placement,
-        )
-        base = load_base_model(config, model.folder, setting.threads)
+    def __init__(self, model: Decoder, runtime: str | None = None) -> None:
+        config = model.setting.generator_config(model.folder, runtime)
+        base = load_base_model(config, model.folder, model.setting.threads)
         self.model = model
         self.spec = base.runner.spec
         self.warnings = base.warnings

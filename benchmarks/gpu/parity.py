@@ -44,13 +44,13 @@ class Transcript:
         cases["later adapter"] = run("late", "narrow")
         return cls(model, cases, run("late", None, "narrow", needs_logits=False))
 
-    def against_driver(self, reference: Driver) -> Iterator[Check]:
+    def against_driver(self, reference: Driver, label: str = "runtime torch") -> Iterator[Check]:
         for name in ADAPTERS:
             reference.load(name)
         for case, answers in self.cases.items():
             requests = [answer.request._replace(forced=answer.tokens) for answer in answers]
             theirs = [np.stack(answer.logits) for answer in reference.run(requests, needs_logits=True)]
-            yield from self._compare(case, "runtime torch", theirs)
+            yield from self._compare(case, label, theirs)
 
     def against_oracle(self, oracle: Oracle) -> Iterator[Check]:
         dtype = self.model.setting.dtype

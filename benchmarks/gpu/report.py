@@ -1,7 +1,9 @@
-"""A run's results: a table that grows as they come, and JSON."""
+"""A run's results: a list that grows as they come, JSON, and Markdown tables for the manual."""
 
 import json
 import platform
+import time
+from collections import defaultdict
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -16,9 +18,9 @@ LIBRARIES = ("torch", "transformers", "peft", "sentence-transformers")
 
 
 class Report:
-    def __init__(self, setting: Setting, seed: int, out: Path | None) -> None:
+    def __init__(self, setting: Setting, seed: int, out: Path | None, table: Path | None) -> None:
         self.failures: list[str] = []
-        self._out = out
+        self._out, self._table, self._began = out, table, time.monotonic()
         self._on_gpu = setting.on_gpu
         self._rows: list[dict[str, Any]] = []
         libraries = (*LIBRARIES, "triton") if setting.runtime == "triton" else LIBRARIES
@@ -33,8 +35,8 @@ class Report:
             print("This is a rehearsal on the CPU: its timings mean nothing, and no target is judged.")
         self._save()
 
-    def begin(self, shape: str, has_targets: bool) -> None:
-        self._shape, self._judged = shape, has_targets and self._on_gpu
+    def begin(self, shape: str) -> None:
+        self._shape = shape
         print(f"\n{shape:66}{'measured':32}wanted", flush=True)
 
     def add(self, result: Result) -> None:
@@ -44,7 +46,7 @@ class Report:
             if not result.passed:
                 self.failures.append(f"{self._shape}, {result.name}: {cells[0]}")
         else:
-            met = result.median >= result.target if result.target and self._judged else None
+            met = result.median >= result.target if result.target and self._on_gpu else None
             wanted = f">= {result.target:g}" if result.target else ""
             cells = _spread(result), wanted, {True: "met", False: "missed", None: ""}[met]
             row |= {"median": result.median, "met": met}
@@ -53,8 +55,9 @@ class Report:
         self._save()
 
     def end(self) -> None:
-        checks = sum("passed" in row for row in self._rows)
-        print(f"\n{checks - len(self.failures)} of {checks} checks passed.")
+        print(f"\n{self._markdown()}")
+        checks, minutes = sum("passed" in row for row in self._rows), (time.monotonic() - self._began) / 60
+        print(f"{checks - len(self.failures)} of {checks} checks passed, in {minutes:.1f} minutes.")
         for failure in self.failures:
             print(f"FAILED: {failure}")
         self._save(finished=True)
@@ -64,6 +67,26 @@ class Report:
         if self._out:
             outcome = {"passed": finished and not self.failures, "results": self._rows}
             self._out.write_text(json.dumps(self._about | outcome, indent=2) + "\n")
+        if self._table:
+            self._table.write_text(self._markdown())
+
+    def _markdown(self) -> str:
+        """Return the method, and for each engine a table of medians with a row for each shape."""
+        tables = defaultdict[str, dict[str, dict[str, str]]](dict)
+        for row in self._rows:
+            if row.get("column"):
+                engine = row["name"].partition(":")[0]
+                tables[engine].setdefault(row["shape"], {})[row["column"]] = _text(row["median"])
+        versions = ", ".join(map(" ".join, self._about["versions"].items()))
+        lines = [f"Medians of `python -m benchmarks gpu` on {self._about['hardware']}, with {versions}."]
+        lines += [] if self._on_gpu else ["This was a rehearsal on the CPU, so they mean nothing."]
+        lines += [f"{len(self.failures)} checks failed."] if self.failures else []
+        for engine, shapes in tables.items():
+            columns = list(dict.fromkeys(column for cells in shapes.values() for column in cells))
+            rows = [[engine.capitalize(), *columns], ["---"] * (1 + len(columns))]
+            rows += [[shape, *(cells.get(each, "") for each in columns)] for shape, cells in shapes.items()]
+            lines += ["", *(f"| {' | '.join(row)} |" for row in rows)]
+        return "\n".join(lines) + "\n"
 
 
 def _spread(figure: Figure) -> str:
@@ -74,4 +97,4 @@ def _spread(figure: Figure) -> str:
 def _text(value: float | str) -> str:
     if isinstance(value, str):
         return value
-    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

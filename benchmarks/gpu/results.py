@@ -34,6 +34,7 @@ class Figure:
     name: str
     runs: list[float]
     target: float | None = None  # the least that is hoped for
+    column: str | None = None  # its heading in the table for the manual, if it is in that
 
     @property
     def median(self) -> float:

@@ -45,7 +45,11 @@ def examine(fields: dict[str, Any], folder: Path, setting: Setting) -> Iterator[
     for name, router in {runtime: fast, "eager": eager}.items():
         speeds = rates(setting.work.sequences, partial(_classify, router), draw, setting)
         yield (
-            figure := Figure(f"router: {name}, one text of {BUCKETS[0]} tokens at a time, texts/s", speeds)
+            figure := Figure(
+                f"router: {name}, one text of {BUCKETS[0]} tokens at a time, texts/s",
+                speeds,
+                column=f"Single texts/s, {name}",
+            )
         )
         medians[name] = figure.median
     yield Figure(f"router: {runtime} over eager", [medians[runtime] / medians["eager"]], target=2)

@@ -3,9 +3,11 @@
 import gc
 import random
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
+from app.config import GeneratorConfig
 from app.quantization.formats import dtype_name
 
 
@@ -13,7 +15,8 @@ from app.quantization.formats import dtype_name
 class Workload:
     checked_prompts: tuple[int, ...]  # their lengths, on both sides of a KV block's end
     checked_tokens: int
-    context: int
+    long_prompt: int
+    image_side: int  # in pixels
     sequences: int
     adapters: int
     tokens_in: int
@@ -29,7 +32,8 @@ WORKLOADS = {
     "cuda": Workload(
         checked_prompts=(1, 15, 64, 129, 700, 4500),
         checked_tokens=20,
-        context=8192,
+        long_prompt=8000,
+        image_side=896,
         sequences=64,
         adapters=32,
         tokens_in=128,
@@ -43,7 +47,8 @@ WORKLOADS = {
     "cpu": Workload(
         checked_prompts=(2, 5, 15),
         checked_tokens=3,
-        context=32,
+        long_prompt=20,
+        image_side=64,
         sequences=2,
         adapters=2,
         tokens_in=3,
@@ -76,6 +81,21 @@ class Setting:
     def placement(self) -> dict[str, str]:
         """The keys that every backend's config has."""
         return {"device": self.device.type, "dtype": dtype_name(self.dtype)}
+
+    def generator_config(self, folder: Path, runtime: str | None = None) -> GeneratorConfig:
+        """Return a generator's config, which on a GPU is the default unless another dtype was asked for."""
+        runtime = runtime or self.runtime
+        return GeneratorConfig(
+            source=str(folder),
+            runtime="auto" if self.on_gpu and runtime == "triton" else runtime,
+            arithmetic="exact" if self.dtype == torch.float32 else "fast",
+            **self.placement,
+        )
+
+    @property
+    def fast_runtime(self) -> str:
+        """The runtime that a generator should report."""
+        return "triton" if self.on_gpu or self.runtime == "triton" else "numba"
 
     def release(self) -> None:
         """Give back the memory of models that are done with, so that only one need fit the GPU."""

@@ -6,13 +6,19 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Shape:
-    """The fields of a transformers config, for a decoder, an encoder or both."""
+    """The fields of a transformers config, for any of a decoder, a model that takes images and an encoder."""
 
     decoder: dict[str, Any] | None = None
+    multimodal: dict[str, Any] | None = None
     encoder: dict[str, Any] | None = None
     has_targets: bool = False
     # Whether any two runs in half precision differ widely, as when rounding changes a token's experts.
     amplifies_rounding: bool = False
+
+    @property
+    def bandwidth_target(self) -> float | None:
+        """The share of the bandwidth's limit that one stream should reach. A small dense model has none."""
+        return 0.7 if self.has_targets else 0.5 if self.amplifies_rounding else None
 
 
 SHAPES = {
@@ -103,6 +109,29 @@ SHAPES = {
         },
         amplifies_rounding=True,
     ),
+    "qwen3-vl-2b": Shape(
+        multimodal={
+            "model_type": "qwen3_vl",
+            "tie_word_embeddings": True,
+            "text_config": {
+                "vocab_size": 151936,
+                "hidden_size": 2048,
+                "intermediate_size": 6144,
+                "num_hidden_layers": 28,
+                "num_attention_heads": 16,
+                "num_key_value_heads": 8,
+                "max_position_embeddings": 8192,
+                "rope_parameters": {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20]},
+            },
+            "vision_config": {
+                "depth": 24,
+                "hidden_size": 1024,
+                "intermediate_size": 4096,
+                "out_hidden_size": 2048,
+                "deepstack_visual_indexes": [5, 11, 17],
+            },
+        }
+    ),
     "bert-base": Shape(
         encoder={
             "model_type": "bert",
@@ -123,6 +152,28 @@ SHAPES = {
             "num_hidden_layers": 2,
             "num_attention_heads": 2,
             "num_key_value_heads": 1,
+        },
+        multimodal={
+            "model_type": "qwen3_vl",
+            "text_config": {
+                "vocab_size": 288,
+                "hidden_size": 32,
+                "intermediate_size": 48,
+                "num_hidden_layers": 2,
+                "num_attention_heads": 2,
+                "num_key_value_heads": 1,
+                "head_dim": 16,
+                "max_position_embeddings": 128,
+                "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]},
+            },
+            "vision_config": {
+                "depth": 2,
+                "hidden_size": 16,
+                "intermediate_size": 24,
+                "num_heads": 2,
+                "out_hidden_size": 32,
+                "deepstack_visual_indexes": [0],
+            },
         },
         encoder={
             "model_type": "bert",

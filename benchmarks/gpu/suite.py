@@ -16,7 +16,7 @@ from app.config import BackendConfig
 from app.encoders.models.files import describe_error
 from app.kernels.devices import pick_dtype
 from app.kernels.memory import limit_gpu_memory
-from benchmarks.gpu import embedder, generator, kernels, router
+from benchmarks.gpu import embedder, generator, images, kernels, router
 from benchmarks.gpu.report import Report
 from benchmarks.gpu.results import Check, Result
 from benchmarks.gpu.setting import Setting
@@ -25,7 +25,9 @@ from benchmarks.gpu.shapes import SHAPES, Shape
 Part = Callable[[dict[str, Any], Path, Setting], Iterator[Result]]
 
 
-def run(shapes: list[str], device: str, dtype: str, runtime: str, seed: int, out: Path | None) -> bool:
+def run(
+    shapes: list[str], device: str, dtype: str, runtime: str, seed: int, out: Path | None, table: Path | None
+) -> bool:
     """Whether every check passed."""
     logging.disable_progress_bar()
     torch.manual_seed(seed)
@@ -33,9 +35,9 @@ def run(shapes: list[str], device: str, dtype: str, runtime: str, seed: int, out
     limit_gpu_memory(1)  # as a replica with a whole GPU does
     arithmetic = pick_dtype(BackendConfig(source="random", dtype=dtype), place)
     setting = Setting(place, arithmetic, runtime, torch.get_num_threads(), random.Random(seed))
-    report = Report(setting, seed, out)
+    report = Report(setting, seed, out, table)
     for name in shapes:
-        report.begin(name, SHAPES[name].has_targets)
+        report.begin(name)
         for label, part, fields in _parts(SHAPES[name], setting):
             is_float16 = fields is SHAPES[name].encoder and setting.on_gpu and dtype == "auto"  # the default
             own = replace(setting, dtype=torch.float16) if is_float16 else setting
@@ -48,11 +50,13 @@ def run(shapes: list[str], device: str, dtype: str, runtime: str, seed: int, out
 
 def _parts(shape: Shape, setting: Setting) -> Iterator[tuple[str, Part, dict[str, Any]]]:
     if shape.decoder:
-        if setting.on_gpu or setting.runtime == "triton":
+        if setting.fast_runtime == "triton":
             yield "kernels", kernels.examine, shape.decoder
             if shape.has_targets or not setting.on_gpu:
                 yield "quantised products", kernels.time_products, shape.decoder
         yield "generator", partial(generator.examine, shape), shape.decoder
+    if shape.multimodal:
+        yield "images", images.examine, shape.multimodal
     if shape.encoder:
         yield "embedder", embedder.examine, shape.encoder
         yield "router", router.examine, shape.encoder

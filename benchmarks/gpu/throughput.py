@@ -1,4 +1,4 @@
-"""The generator's speed: a batch over many adapters, and one sequence alone."""
+"""The generator's speed: a batch over many adapters, one sequence alone, and a long prompt."""
 
 from collections.abc import Iterator
 from itertools import cycle, islice
@@ -6,6 +6,7 @@ from itertools import cycle, islice
 from benchmarks.gpu.driver import Driver, Request
 from benchmarks.gpu.oracle import Oracle
 from benchmarks.gpu.results import Figure
+from benchmarks.gpu.shapes import Shape
 from benchmarks.gpu.timing import bandwidth, rates, timed
 from benchmarks.gpu.weights import Decoder
 
@@ -13,7 +14,8 @@ RANK = 16
 
 
 class Race:
-    def __init__(self, model: Decoder) -> None:
+    def __init__(self, model: Decoder, shape: Shape) -> None:
+        self._shape = shape
         self._model, self._setting, self._work = model, model.setting, model.setting.work
         self._tokens = self._work.sequences * self._work.tokens_out
         self.adapters = [f"lora{index}" for index in range(self._work.adapters)]
@@ -26,12 +28,23 @@ class Race:
             driver.load(name)
         batch = f"{work.sequences} sequences, {work.tokens_in} in and {work.tokens_out} out"
         bare = rates(self._tokens, driver.run, lambda: self._batch([None], work.tokens_out), setting)
-        yield (base := Figure(f"generator: {batch}, tokens/s", bare))
+        yield (base := Figure(f"generator: {batch}, tokens/s", bare, column=f"{work.sequences} sequences"))
         mixed = rates(self._tokens, driver.run, lambda: self._batch(self.adapters, work.tokens_out), setting)
-        self._mixed = Figure(f"generator: the same over {work.adapters} adapters, tokens/s", mixed)
+        over = f"over {work.adapters} adapters"
+        self._mixed = Figure(f"generator: the same {over}, tokens/s", mixed, column=over.capitalize())
         yield self._mixed
-        yield Figure("generator: adapters over base only", [self._mixed.median / base.median], target=0.9)
+        yield Figure(
+            "generator: adapters over base only", [self._mixed.median / base.median], self._target(0.9)
+        )
         yield from self._alone(driver)
+        prompts = rates(1, driver.run, lambda: [Request(self._model.prompt(work.long_prompt), 1)], setting)
+        label = f"{work.long_prompt:,}-token prompt, ms"
+        yield Figure(f"generator: {label}", [1000 / rate for rate in prompts], column=label)
+
+    def in_four_bits(self, driver: Driver) -> Iterator[Figure]:
+        """Time the same shape with quantised weights, after `ours`."""
+        yield (alone := self._decoding(driver, "One sequence in 4 bits", None))
+        yield Figure("generator: 4 bits over floats", [alone.median / self._floats.median], self._target(1))
 
     def peft(self, oracle: Oracle) -> Iterator[Figure]:
         """After `ours`."""
@@ -44,16 +57,21 @@ class Race:
 
     def _alone(self, driver: Driver) -> Iterator[Figure]:
         """A step must read every weight once, so bandwidth sets the least time that it can take."""
-        work = self._work
         yield (memory := Figure("memory bandwidth, GB/s", [rate / 1e9 for rate in bandwidth(self._setting)]))
         limit = 1e9 * memory.median / (driver.spec.num_parameters * self._setting.dtype.itemsize)
-        for label, adapter in {"base model": None, "adapter": self.adapters[0]}.items():
-            requests = self._batch([adapter], work.tokens_out)[: 1 + work.repeats]
-            _, *speeds = (1 / driver.run([request])[0].per_step for request in requests)  # one warms up
-            yield (alone := Figure(f"generator: one sequence, {label}, decoded tokens/s", speeds))
-            yield Figure(
-                "generator: that as a share of the bandwidth's limit", [alone.median / limit], target=0.7
-            )
+        self._floats = self._decoding(driver, "One sequence", None)
+        for alone in self._floats, self._decoding(driver, "With an adapter", self.adapters[0]):
+            yield alone
+            share, target = alone.median / limit, self._shape.bandwidth_target
+            yield Figure("generator: that as a share of the bandwidth's limit", [share], target)
+
+    def _decoding(self, driver: Driver, label: str, adapter: str | None) -> Figure:
+        requests = self._batch([adapter], self._work.tokens_out)[: 1 + self._work.repeats]
+        _, *speeds = (1 / driver.run([request])[0].per_step for request in requests)  # one warms up
+        return Figure(f"generator: {label.lower()}, decoded tokens/s", speeds, column=label)
+
+    def _target(self, ratio: float) -> float | None:
+        return ratio if self._shape.has_targets else None
 
     def _batch(self, adapters: list[str] | list[None], length: int) -> list[Request]:
         names = islice(cycle(adapters), self._work.sequences)
