@@ -18,13 +18,14 @@ from app.models.interface import Decoder, LoadOptions, ModelInput, NamedModules,
 from app.models.layers.batch import ForwardBatch
 from app.models.layers.block import Sublayer, with_hooks
 from app.models.layers.loader import Inventory, ModuleLoader
-from app.models.layers.mlp import MixtureOfExperts
+from app.models.layers.mlp import MixtureOfExperts, treats_rows_alone
 from app.models.mtp import MtpLayer, mtp_modules
 from app.models.steering import Hooks
 from app.models.tensors import CheckpointTensors, Renames
 from app.quantization.formats import Matrix, dense
 
 PER_LAYER_INPUTS = "per_layer_inputs"
+_MIN_SKIPPED_ROWS = 8  # fewer would not pay for a second batch's metadata
 
 
 class NativeDecoder(Decoder):
@@ -166,6 +167,8 @@ class NativeDecoder(Decoder):
         batch = ForwardBatch(self.kernels, inputs.spans, inputs.logits_indices, images=inputs.images)
         x = batch.with_images(self.embed(inputs.token_ids, batch)) if hidden_states is None else hidden_states
         self.share_tokens(inputs.token_ids, batch)
+        if self._may_skip_rows(inputs, batch):
+            return self._logits_skipping_rows(x, inputs.logits_indices, batch)
         if not self._graphs or batch.corrections or batch.images:
             x = batch.run(self._sublayers, x)
         elif size := self.per_layer_inputs_size:
@@ -179,6 +182,27 @@ class NativeDecoder(Decoder):
         if self.mtp:
             self.mtp.target_hidden_states = x if self._merge_streams else normed
         return self.logits(self.kernels.gather_rows(normed, inputs.logits_indices), batch)
+
+    def _may_skip_rows(self, inputs: ModelInput, batch: ForwardBatch) -> bool:
+        """Whether the last MLP may leave out the rows that need no logits, which is most of a prompt."""
+        return (
+            batch.num_tokens - len(inputs.logits_indices) >= _MIN_SKIPPED_ROWS
+            and self.kernels.name == "numba"  # elsewhere, a row's rounding would depend on the rest
+            and self.is_last
+            and not (self.mtp or self._merge_streams)
+            and treats_rows_alone(self._sublayers[-1])
+        )
+
+    def _logits_skipping_rows(
+        self, x: Activations, indices: Sequence[int], batch: ForwardBatch
+    ) -> Activations:
+        assert self._norm
+        *earlier, last = self._sublayers
+        x = self.kernels.gather_rows(batch.run(earlier, x), indices)
+        if indices:
+            batch = batch.of_logits_rows()
+            x = batch.rms_norm(last(x, batch), self._norm)
+        return self.logits(x, batch)
 
     def _named_modules(self, embeddings: tuple[Projection, Projection, bool], layers: range) -> NamedModules:
         others = [f"model.layers.{i}" for i in range(self.config.num_hidden_layers) if i not in layers]

@@ -10,8 +10,10 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from app.errors import LoadError
 from app.kernels.cpu import CpuKernels
+from app.kernels.interface import NO_STATE, Span
 from app.kernels.reference import ReferenceKernels
 from app.lora.loading import load_adapter
+from app.models.interface import ModelInput
 from app.models.native import NativeDecoder
 from app.sources import fetch
 from tests.checkpoints import save_adapter
@@ -67,6 +69,22 @@ def test_a_row_does_not_depend_on_its_batch_or_its_chunks(bases, family):
     [alone] = run_together(decoder, [None], [TOKENS], cuts=range(46))
     beside = run_together(decoder, [None] * 3, [TOKENS[::-1], TOKENS, TOKENS[1:] + TOKENS[:1]])
     assert torch.equal(alone, beside[1])
+
+
+@pytest.mark.parametrize("family", ["granite 4", "mixtral", "gpt-oss", "qwen3.5", "gemma4"])
+def test_a_rows_logits_do_not_depend_on_which_others_are_wanted(tmp_path, bases, family):
+    decoder = load(base := bases(family), CpuKernels(2, fast=True))
+    plain = save_adapter(tmp_path / "plain", base, **every_linear_layer(base))
+    corrected = save_adapter(tmp_path / "corrected", base, seed=1, modules_to_save=["norm", "lm_head"])
+    loras = [load_adapter(each, decoder).lora if each else None for each in (plain, None, corrected, plain)]
+    spans = [Span(0, 12, [i], lora, state_slots=[NO_STATE, *[i] * 12]) for i, lora in enumerate(loras)]
+
+    def logits(rows):
+        return decoder.forward_on_device(ModelInput(TOKENS[:12] * 4, spans, rows))
+
+    rows = [10, 11, 35, 47]  # the second sequence is in the middle of its prompt
+    assert (logits(rows) == logits(range(48))[rows]).all()
+    assert len(logits([])) == 0
 
 
 @pytest.mark.parametrize(

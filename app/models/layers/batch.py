@@ -7,7 +7,7 @@ then corrected in place, so it neither slows down the other rows nor changes the
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple, Self
 
 import torch
@@ -110,6 +110,16 @@ class ForwardBatch:
         for sublayer in sublayers:
             x = sublayer(x, self)
         return x
+
+    def of_logits_rows(self) -> "ForwardBatch":
+        """Return the batch of only the rows at `logits_indices`, for layers that treat each row alone."""
+        ends = accumulate((span.length for span in self.spans), initial=0)
+        counts = [
+            end - start for start, end in pairwise(bisect_left(self._logits_indices, row) for row in ends)
+        ]
+        kept = zip(self.spans, counts, strict=True)
+        spans = [replace(span, length=count, state_slots=()) for span, count in kept if count]
+        return ForwardBatch(self.kernels, spans, range(len(self._logits_indices)))
 
     def embed(self, embedding: Projection, token_ids: Sequence[int]) -> Activations:
         k = self.kernels

@@ -6,7 +6,7 @@ from typing import Self
 
 from app.kernels.interface import SILU, Activation, Activations, GroupedWeight, PackedWeight, RoutingSpec
 from app.models.layers.batch import ForwardBatch
-from app.models.layers.block import Module
+from app.models.layers.block import Module, Residual, Sublayer
 from app.models.layers.loader import ModuleLoader
 
 
@@ -98,3 +98,10 @@ class MixtureOfExperts:
         if self.following:
             likely, _ = self.following.router(x, batch)
             self.following.experts.prefetch(likely[:, : (likely.shape[1] + 1) // 2], batch)
+
+
+def treats_rows_alone(sublayer: Sublayer) -> bool:
+    """Return whether a sublayer is known to need nothing of a row but its hidden states and its adapter."""
+    module = sublayer.module if isinstance(sublayer, Residual) else None
+    is_routed_by_value = isinstance(module, MixtureOfExperts) and isinstance(module.router, Router)
+    return is_routed_by_value or isinstance(module, GatedMLP)
