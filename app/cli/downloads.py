@@ -11,8 +11,9 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from app import sources
 from app.cli.config_file import ConfigFile
 from app.cli.resources import Requirements, deployment_requirements
-from app.config import GeneratorConfig, ModelConfig
+from app.config import BackendConfig, GeneratorConfig, ModelConfig
 from app.errors import LoadError, RoundhouseError
+from app.models.memory import check_fits
 from app.models.preflight import check_before_download
 from app.sources.revisions import wanted_revisions
 
@@ -26,7 +27,7 @@ class Download:
 
 
 def download_for_startup(file: ConfigFile) -> None:
-    """Download the models that start with a replica.
+    """Download the models that start with a replica, unless they cannot fit this machine.
 
     A model that starts asleep is only looked up, because it may never be requested.
     """
@@ -37,17 +38,24 @@ def download_for_startup(file: ConfigFile) -> None:
                 continue
             with as_load_error(name):
                 if requirements[name].replicas:
-                    download(model)
+                    download(model, requirements[name])
                 else:
                     for source, revision in wanted_revisions(model).items():
                         sources.resolve_revision(source, revision)
 
 
-def download(model: ModelConfig) -> dict[str, Download]:
+def download(model: ModelConfig, to_run_here: Requirements | None = None) -> dict[str, Download]:
     """Download every source of a model, and return the results by source."""
+    commits = {
+        each: sources.resolve_revision(each, wanted) for each, wanted in wanted_revisions(model).items()
+    }
+    if to_run_here and isinstance(model, BackendConfig) and model.source:
+        gpus = to_run_here.stage_gpus(model)
+        # Asking a GPU for its size imports torch. With nothing to download, the replica can do that.
+        if not (any(gpus.values()) and sources.is_downloaded(model.source, commits[model.source])):
+            check_fits(model, commits, gpus)
     downloads = {}
-    for source, revision in wanted_revisions(model).items():
-        commit = sources.resolve_revision(source, revision)
+    for source, commit in commits.items():
         if isinstance(model, GeneratorConfig) and source in (model.source, model.draft_model):
             with disable_progress_bars():
                 check_before_download(source, commit)

@@ -13,7 +13,7 @@ from ray._private.resource_and_label_spec import ResourceAndLabelSpec
 from ray.serve.schema import ServeApplicationSchema
 
 from app.cli.config_file import ConfigFile
-from app.config import INGRESS, REGISTRY, Config
+from app.config import INGRESS, REGISTRY, BackendConfig, Config
 from app.deployments.binding import Resources, bundles_of, default_resources, initial_replicas
 from app.errors import ConfigError
 
@@ -41,6 +41,12 @@ class Requirements:
         for bundle in self.bundles:
             total.update(bundle)
         return dict(total)
+
+    def stage_gpus(self, model: BackendConfig) -> dict[int, float]:
+        """Return each pipeline stage's share of a GPU. A model that is not split is stage 0."""
+        count = len(getattr(model, "pipeline_stages", ()))
+        bundles = self.bundles[1 : count + 1] if count else self.bundles[:1]
+        return {stage: bundle.get("GPU", 0) for stage, bundle in enumerate(bundles)}
 
 
 def deployment_requirements(app: ServeApplicationSchema, config: Config) -> dict[str, Requirements]:

@@ -22,6 +22,7 @@ from app.kernels.devices import IN_USERS_PROCESS
 from app.messages import Delta, GenerateRequest, Result, Started, UnaryRequest
 from app.metrics import MetricSamples
 from app.models.checkpoint import read_config
+from app.models.memory import check_fits
 from app.models.preflight import check_before_download
 from app.models.registry import native_class
 from app.registry.catalog import AdapterEntry
@@ -46,6 +47,8 @@ class ModelFolders:
     def fetch(cls, config: Config) -> Self:
         [model] = config.generators.values()
         check_before_download(model.source, model.revision)
+        stages = range(len(model.pipeline_stages) or 1)
+        check_fits(model, {}, dict.fromkeys(stages, float(torch.cuda.is_available())))
         draft = sources.fetch(model.draft_model) if model.draft_model else None
         return cls(sources.fetch(model.source, model.revision), draft)
 

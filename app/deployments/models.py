@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 from app.config import EmbedderConfig, GeneratorConfig, RemoteConfig, RerankerConfig, RouterConfig
 from app.controller.reports import ReplicaReport
 from app.deployments.replica import ConfigT, ModelReplica, UnaryStream
+from app.deployments.resources import gpu_share
 from app.deployments.streaming import Outboxes, StreamAddress
 from app.errors import RoundhouseError
 from app.kernels.memory import return_memory
@@ -28,6 +29,7 @@ from app.messages import (
     TrialLoadRequest,
     UnaryRequest,
 )
+from app.models.memory import check_fits
 from app.models.preflight import check_before_download
 from app.remote.model import RemoteModel
 from app.sources import fetch_file
@@ -80,15 +82,18 @@ class GeneratorReplica(GeneratingReplica[GeneratorConfig, "AsyncEngine"]):
     """A replica of a base model and its LoRA adapters."""
 
     def load(self) -> "AsyncEngine":
-        check_before_download(
-            self.config.source, self.spec.revisions.get(self.config.source, self.config.revision)
-        )
+        check_before_download(self.config.source, self.source_revision)
+        check_fits(self.config, self.spec.revisions, {0: gpu_share()})
         folder = self.fetch(self.config.source, self.config.revision)
         draft = self.fetch(self.config.draft_model) if self.config.draft_model else None
 
         from app.engine.async_engine import AsyncEngine
 
         return AsyncEngine(self.name, self.fetch_steering(), folder, self.cores, draft)
+
+    @property
+    def source_revision(self) -> str | None:
+        return self.spec.revisions.get(self.config.source, self.config.revision)
 
     def fetch_steering(self) -> GeneratorConfig:
         """Return the config with the hub's steering files replaced by their copies at the pinned commits."""
@@ -150,6 +155,7 @@ class EncoderReplica(ModelReplica[EmbedderConfig | RerankerConfig | RouterConfig
     def load(self) -> AnyEncoder:
         if self.spec.pushed_folder:
             return self._load_pushed(self.spec.pushed_folder)
+        check_fits(self.config, self.spec.revisions, {0: gpu_share()})
         config, folder = self.config, self.fetch(self.config.source, self.config.revision)
         if isinstance(config, EmbedderConfig):
             from app.encoders.embedder import Embedder

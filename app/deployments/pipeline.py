@@ -9,6 +9,7 @@ from app.deployments.models import GeneratorReplica
 from app.deployments.stages import RayStageActors
 from app.errors import ReplicaLost
 from app.messages import AdapterFiles
+from app.models.preflight import check_before_download
 
 if TYPE_CHECKING:
     from app.engine.async_engine import AsyncEngine
@@ -22,6 +23,9 @@ class PipelineReplica(GeneratorReplica):
     _actors: RayStageActors | None = None
 
     def load(self) -> "AsyncEngine":
+        assert self._actors
+        check_before_download(self.config.source, self.source_revision)
+        self._actors.check_fit()
         folder = self.fetch(self.config.source, self.config.revision)
 
         from app.engine.async_engine import AsyncEngine
@@ -29,8 +33,7 @@ class PipelineReplica(GeneratorReplica):
         return AsyncEngine(self.name, self.fetch_steering(), folder, self.cores, executor=self._actors)
 
     async def _load(self, adapters: list[AdapterFiles]) -> ReplicaReport:
-        source = self.config.source
-        self._actors = RayStageActors(self.config, self.spec.revisions.get(source, self.config.revision))
+        self._actors = RayStageActors(self.config, self.source_revision)
         report = await super()._load(adapters)
         if report.error:
             self._actors.close()

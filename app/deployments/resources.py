@@ -28,8 +28,13 @@ def claim_resources(threads: int | None) -> int:
     # torch's idle threads should bridge the gap to its next operation, but then leave the cores to others.
     os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     if gpus:
-        limit_gpu_memory(context.get_assigned_resources()["GPU"])
+        limit_gpu_memory(gpu_share())
     return threads
+
+
+def gpu_share() -> float:
+    """Return the GPUs that Ray gave this process."""
+    return float(ray.get_runtime_context().get_assigned_resources().get("GPU", 0))
 
 
 def check_gpu() -> None:

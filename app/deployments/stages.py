@@ -15,8 +15,9 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from app import sources
 from app.config import REGISTRY, GeneratorConfig, name_layers
 from app.deployments.downloads import download_from_registry, start_loop
-from app.deployments.resources import check_gpu, claim_resources, node_suffix
+from app.deployments.resources import check_gpu, claim_resources, gpu_share, node_suffix
 from app.errors import LoadError, ReplicaLost
+from app.models.memory import check_fits
 
 if TYPE_CHECKING:
     from app.engine.pipeline.stage import StageInfo, StageInput, StageOutput
@@ -54,6 +55,13 @@ class StageActor:
         from app.engine.pipeline.stage import PipelineStage  # now, while the replica imports torch as well
 
         self._build = PipelineStage
+
+    def check_fit(self, index: int) -> None:
+        self._name = f"Stage {index + 1} of {len(self._config.pipeline_stages)}"
+        try:
+            check_fits(self._config, {self._config.source: self._revision}, {index: gpu_share()})
+        except LoadError as error:
+            raise self._with_location(error) from None
 
     def load(self, layers: range) -> "StageInfo":
         self._name = f"The stage of layers {name_layers(layers)}"
@@ -97,6 +105,14 @@ class RayStageActors:
     def missing(self) -> tuple[str, ...]:
         """The layers of the stages that are still loading."""
         return tuple(layers for layers, load in list(self._loads.items()) if not load.done())
+
+    def check_fit(self) -> None:
+        """Raise a `LoadError` if a stage's weights cannot fit the node that it was placed on."""
+        checks = [
+            self._wrap_future(actor.check_fit.remote(index)) for index, actor in enumerate(self._actors)
+        ]
+        for check in checks:
+            check.result()
 
     def watch(self, on_loss: Callable[[ReplicaLost], None]) -> None:
         """Call `on_loss` when a stage dies, before any other caller learns of it."""

@@ -25,6 +25,14 @@ def limit_gpu_memory(share: float) -> None:
         torch.cuda.set_per_process_memory_fraction(max(0.0, min(share, 1) - CUDA_CONTEXT_BYTES / total))
 
 
+def gpu_share_bytes(share: float) -> int | None:
+    """Return what `limit_gpu_memory` would leave of the largest GPU here, or None if there is none."""
+    import torch
+
+    sizes = [torch.cuda.get_device_properties(i).total_memory for i in range(torch.cuda.device_count())]
+    return max(0, int(min(share, 1) * max(sizes)) - CUDA_CONTEXT_BYTES) if sizes else None
+
+
 def available_gpu_bytes() -> int | None:
     """Return what is left under `limit_gpu_memory`, or None if no limit is set, as in a user's program."""
     import torch

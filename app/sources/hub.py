@@ -1,18 +1,24 @@
 """Calls the Hugging Face Hub, and turns each failure into a one-line LoadError with a cause and a remedy."""
 
 import errno
+import io
 import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from http import HTTPStatus
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import httpx2
 import huggingface_hub
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    filter_repo_objects,
+    hf_raise_for_status,
+)
 
 from app.errors import LoadError
 
@@ -23,6 +29,7 @@ _ALLOW_PATTERNS = ["*.safetensors", "*.json", "*.jinja", "*.txt", "*.model", "*.
 _ALLOW_PATTERNS += ["model_head.pkl"]  # SetFit's
 _IGNORE_PATTERNS = ["onnx/*", "openvino/*", "original/*", "checkpoint-*", "consolidated*"]
 _WEIGHT_SUFFIXES = (".safetensors", ".bin")
+_READ_BYTES = 2**20  # at a time, of a file that is not downloaded
 
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
@@ -33,6 +40,57 @@ class _HubApi(huggingface_hub.HfApi):
     def repo_info(self, *args: Any, **options: Any) -> Any:
         options["timeout"] = constants.HF_HUB_ETAG_TIMEOUT
         return super().repo_info(*args, **options)
+
+
+class _RemoteFile(io.RawIOBase):
+    """A file on the hub, of which only the ranges that are read are sent."""
+
+    def __init__(self, repo: str, file: str, revision: str | None) -> None:
+        self._repo, self._file, self._revision, self._position = repo, file, revision, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            with _hub_errors(self._repo, self._revision, self._file):
+                data = self._read_range(self._position, self._position + len(buffer))
+        except LoadError as error:
+            if isinstance(error.__cause__, errors.RemoteEntryNotFoundError):
+                raise FileNotFoundError(errno.ENOENT, error.message, self._file) from None
+            raise
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def _read_range(self, start: int, end: int) -> bytearray:
+        url = huggingface_hub.hf_hub_url(self._repo, self._file, revision=self._revision)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        data, session = bytearray(), huggingface_hub.get_session()
+        with session.stream("GET", url, headers=headers, timeout=constants.HF_HUB_ETAG_TIMEOUT) as response:
+            if response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                return data
+            hf_raise_for_status(response)
+            skipped = (
+                0 if response.status_code == HTTPStatus.PARTIAL_CONTENT else start
+            )  # a mirror may send all
+            for chunk in response.iter_bytes():
+                data += chunk
+                if len(data) >= skipped + end - start:
+                    break
+        return data[skipped : skipped + end - start]
+
+
+def open_file(repo: str, file: str, revision: str | None, cached_only: bool = False) -> BinaryIO:
+    """Open a file to read from its start, without downloading it. A missing one is a `FileNotFoundError`."""
+    _check_not_paths(file, revision or "")
+    with _hub_errors(repo, revision, file):
+        path = huggingface_hub.try_to_load_from_cache(repo, file, revision=revision)
+    if isinstance(path, str):
+        return Path(path).open("rb")
+    if cached_only:
+        raise FileNotFoundError(errno.ENOENT, "Not in the cache", file)
+    return io.BufferedReader(_RemoteFile(repo, file, revision), _READ_BYTES)
 
 
 def resolve(repo: str, revision: str | None) -> str:

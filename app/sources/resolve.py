@@ -3,6 +3,7 @@
 import os
 import re
 from pathlib import Path, PurePosixPath
+from typing import BinaryIO
 
 from app.errors import LoadError
 from app.messages import AdapterFiles
@@ -105,6 +106,21 @@ def fetch_config(source: str, revision: str | None) -> Path | None:
     return path.parent if path.is_file() else None
 
 
+def open_file(source: str, revision: str | None, name: str = "", cached_only: bool = False) -> BinaryIO:
+    """Open a source that is a file, or else its file `name`. Nothing is downloaded but what is read."""
+    if is_local(source):
+        return (local_path(source) / name).open("rb")
+    repo, file = _split(source)
+    return hub.open_file(repo, file or name, revision, cached_only)
+
+
+def gguf_parts(source: str) -> list[str]:
+    """Return the sources of all parts of a split GGUF file, or else `source` alone."""
+    if found := _GGUF_PART.fullmatch(source):
+        return [f"{found[1]}-{part:05}-of-{found[2]}.gguf" for part in range(1, int(found[2]) + 1)]
+    return [source]
+
+
 def _is_file(source: str) -> bool:
     return is_gguf(source) or (":" in source and source.endswith(".f32"))
 
@@ -117,9 +133,7 @@ def _split(source: str) -> tuple[str, str]:
 
 def _paths(source: str, revision: str | None, cached_only: bool = False) -> list[Path]:
     """Return a source's folder, or its GGUF file and that file's other parts."""
-    parts = [source]
-    if found := _GGUF_PART.fullmatch(source):
-        parts = [f"{found[1]}-{part:05}-of-{found[2]}.gguf" for part in range(1, int(found[2]) + 1)]
+    parts = gguf_parts(source)
     if is_local(source):
         return list(map(local_path, parts))
     return [hub.download(*_split(part), revision, cached_only) for part in parts]

@@ -1,4 +1,4 @@
-"""`roundhouse check`: validates a config."""
+"""`roundhouse check`: validates a config, and estimates the memory of its models."""
 
 import argparse
 
@@ -10,10 +10,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    """Validate a config without starting anything."""
+    """Validate a config and estimate its models' memory, without starting or downloading anything."""
     from app.cli.config_file import read_config_file
+    from app.cli.estimates import print_estimates
 
     file = read_config_file(arguments.config)
+    print_estimates(file)
     for warning in file.warnings:
         print(warning)
     models = [name for app in file.models.values() for name in app.owners]

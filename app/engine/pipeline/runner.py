@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain, count, pairwise
+from itertools import chain, count
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -23,6 +23,7 @@ from app.messages import AdapterFiles
 from app.models.checkpoint import checkpoint_fingerprint, read_config, text_config
 from app.models.interface import ModelInput
 from app.models.registry import NATIVE_MODELS, native_class
+from app.models.stages import stage_layers
 from app.sources.steering_files import Direction
 
 
@@ -121,14 +122,12 @@ def _split_layers(model: PreTrainedConfig, stages: list[StageConfig]) -> list[ra
     if getattr(model, "hidden_size_per_layer_input", 0) or getattr(model, "num_kv_shared_layers", 0):
         raise LoadError("`pipeline_stages` cannot split shared KV or per-layer embeddings.")
     total: int = model.num_hidden_layers
-    if given := [stage.span for stage in stages if stage.span]:
-        if (last := given[-1][-1]) != total - 1:
-            raise LoadError(f"`pipeline_stages` ends at layer {last}, but this model's last is {total - 1}.")
-        return given
+    split = stage_layers(stages, total)
+    if (last := split[-1].stop - 1) != total - 1:
+        raise LoadError(f"`pipeline_stages` ends at layer {last}, but this model's last is {total - 1}.")
     if len(stages) > total:
         raise LoadError(f"`pipeline_stages` has {len(stages)} stages, and this model only {total} layers.")
-    bounds = [total * index // len(stages) for index in range(len(stages) + 1)]
-    return [range(start, end) for start, end in pairwise(bounds)]
+    return split
 
 
 def _merge_specs(by_layers: dict[str, DecoderSpec]) -> DecoderSpec:
