@@ -1,13 +1,18 @@
 """What the engine does only on a GPU: drawing tokens there, and living with its faults."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+from app.engine import loading
 from app.engine.batch import ScheduledBatch
-from app.engine.model_runner import LocalModelRunner
+from app.engine.model_runner import DecoderSpec, LocalModelRunner
 from app.errors import ModelFault, ReplicaLost
 from app.kernels.reference import ReferenceKernels
 from app.messages import Constraint, SamplingParams
+from tests.checkpoints import add_tokenizer
+from tests.models.families import save_family
 from tests.text.asking import NAMES, PROMPT, alone, request, together
 
 SAMPLED = SamplingParams(temperature=0.9, top_p=0.9, top_k=40, repetition_penalty=1.2, seed=5)
@@ -78,6 +83,18 @@ def test_logits_come_to_the_host_only_for_logprobs_and_faults(start, on_device, 
     answer, damaged = together(generator, [scored, request("nan")])
     assert logprobs(answer) == pytest.approx(logprobs(wanted), abs=1e-3)
     assert isinstance(damaged, ModelFault) and "not finite" in damaged.message
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "gemma4", "deepseek v4"])
+def test_a_gpu_compiles_prefill_as_it_loads_and_keeps_nothing_of_that(tmp_path, start, monkeypatch, family):
+    base, sizes = add_tokenizer(save_family(tmp_path, family, vocab_size=49152)), []
+    config = {"runtime": "torch", "context_length": 200, "kv_cache_gb": 0.01}
+    wanted, describe = alone(start(base, {}, **config), request(max_tokens=3)), DecoderSpec.from_decoder
+    monkeypatch.setattr(DecoderSpec, "from_decoder", lambda each: replace(describe(each), devices=("cuda",)))
+    fail_steps(monkeypatch, None, lambda tokens: sizes.append(len(tokens)))
+    generator = start(base, {}, **config)
+    assert sizes == [1, loading.WARM_UP_TOKENS[0], 200]
+    assert alone(generator, request(max_tokens=3)) == wanted
 
 
 def fail_steps(monkeypatch, error, when):
