@@ -12,11 +12,13 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.pytorch_utils import Conv1D
 
 from app.errors import ConfigError, LoadError
+from app.lora.config import read_fields
 from app.models.checkpoint import read_config, vision_config
 from app.models.interface import LoadOptions
 from app.models.tensors import NOT_FOR_TEXT, CheckpointTensors
 from app.models.transformers.weights import load_weights
 from app.quantization.formats import dense
+from app.sources.adapter_files import CONFIG, INTERLEAVED_ROPE
 
 _IN_LAYER = re.compile(r"(\D*)\.(\d+)\.(\D+)")
 # Adapting an expert's router is unstable, and Mamba's kernels read the weight of `out_proj` directly.
@@ -72,6 +74,10 @@ def with_new_adapter(model: Any, rank: int, num_layers: int | None) -> Any:
 
 def with_saved_adapter(model: Any, folder: Path) -> Any:
     """Load an adapter to train further. All of its tensors must fit the model."""
+    if read_fields(folder / CONFIG).get(INTERLEAVED_ROPE):  # PEFT would take its rows in the wrong order
+        raise LoadError(
+            "This GGUF adapter cannot be trained further. Name the PEFT folder that it was made from."
+        )
     try:
         adapted = PeftModel.from_pretrained(model, folder, is_trainable=True)
         report = adapted.load_adapter(folder, "default", is_trainable=True)  # only this reports

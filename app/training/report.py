@@ -1,6 +1,7 @@
 """The record of a training run, which is saved with its adapter, and its loss plot."""
 
 from pathlib import Path
+from typing import Self
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -9,24 +10,29 @@ from pydantic import BaseModel
 
 from app.training.forward import Score
 
+FORMAT = 1
 RECORD, PLOT = "training.json", "loss.svg"
 
 
 class TrainingRecord(BaseModel):
     """The content of `training.json`."""
 
-    roundhouse_training: int = 1  # the format's version
+    roundhouse_training: int = FORMAT  # the format's version
     source: str
     settings: dict[str, int | float | str | None]
     num_rows: int
     num_held_out: int
     losses: list[float]  # of each step's batch
     held_out: dict[int, Score]  # by the number of steps before it, from 0
+    tokenizer_files: list[str]  # those that were copied from the adapter that the run began with
 
-    @staticmethod
-    def is_in(folder: Path) -> bool:
-        """Return whether a folder has a record, and not another program's file of the same name."""
-        return (folder / RECORD).is_file() and b'"roundhouse_training"' in (folder / RECORD).read_bytes()
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        """Return a folder's record, or None if it has none or another program's file of the same name."""
+        try:
+            return cls.model_validate_json((folder / RECORD).read_bytes())
+        except (OSError, ValueError):
+            return None
 
     def save(self, folder: Path) -> None:
         (folder / RECORD).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")

@@ -117,6 +117,8 @@ class ChatEncoder:
             return self.tokenizer.encode(chat, self.max_length), []
         if self._images is None:
             raise InvalidRequest("It has an image, but this model takes text only.", "messages")
+        if not all(image.is_inline for image in chat.shown_images()):
+            raise InvalidRequest("Training fetches no image. Download it, and give its path.", "messages")
         token_ids, images = self._images.encode(chat, self.tokenizer, self.max_length, None)
         return token_ids, images.tiles
 

@@ -21,7 +21,7 @@ from app.models.preflight import check_before_download
 from app.sources import adapter_files
 from app.sources.base_identity import identify, is_named_base
 from app.sources.output_folder import OutputFolder
-from app.sources.tokenizer_files import Files, tokenizer_files
+from app.sources.tokenizer_files import Files
 from app.training.checkpoints import Checkpoints
 from app.training.forward import MICRO_BATCH_TOKENS, AnswerScorer, Score
 from app.training.model import load_base, with_new_adapter, with_saved_adapter
@@ -57,8 +57,9 @@ def train_adapter(
 ) -> TrainingRecord:
     """Train an adapter into `out`. After an interruption, the same call resumes from the last checkpoint."""
     own = {adapter_files.CONFIG, adapter_files.WEIGHTS[0], RECORD, PLOT}
-    own |= {name.partition("/")[0] for name in tokenizer_files(out)}
-    output = OutputFolder(out, "adapter", own, TrainingRecord.is_in)
+    if earlier := TrainingRecord.read(out):
+        own |= {name.partition("/")[0] for name in earlier.tokenizer_files}
+    output = OutputFolder(out, "adapter", own, lambda _: earlier is not None)
     output.check()
     device = pick_device(base)
     check_before_download(base.source, base.revision)
@@ -91,6 +92,7 @@ def train_adapter(
             num_held_out=len(held_out),
             losses=[entry["loss"] for entry in history if "loss" in entry],
             held_out={entry["step"]: Score(**entry["held_out"]) for entry in history if "held_out" in entry},
+            tokenizer_files=list(own_tokenizer),
         )
         with output.replacing() as staging:
             _save(model, base, own_tokenizer, staging)

@@ -16,6 +16,7 @@ from app.cli.evaluation.runner import run_examples
 from app.cli.training_rows import read_rows
 from app.client import LocalClient
 from app.errors import RoundhouseError
+from app.sources.adapter_files import INTERLEAVED_ROPE
 from app.training import checkpoints
 from app.training.forward import AnswerScorer
 from tests.checkpoints import save_adapter, save_decoder
@@ -117,6 +118,20 @@ def test_an_adapter_is_trained_further_in_place_and_keeps_its_template(train, ba
     assert (tmp_path / "out/chat_template.jinja").read_text() == template
 
 
+def test_a_file_that_the_user_added_to_the_output_is_not_lost(train, tmp_path):
+    train()
+    (tmp_path / "out/chat_template.jinja").write_text("mine")
+    with pytest.raises(RoundhouseError, match=r"holds 'chat_template\.jinja'"):
+        train()
+
+
+def test_an_adapter_that_peft_would_misread_is_not_trained_further(train, base, tmp_path):
+    config = save_adapter(tmp_path / "converted", base) / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {INTERLEAVED_ROPE: True}))
+    with pytest.raises(RoundhouseError, match="GGUF adapter cannot be trained further"):
+        train("--from converted")
+
+
 def test_a_later_file_corrects_the_first_and_is_never_held_out(tmp_path):
     (first := tmp_path / "a.csv").write_text(ROWS + "Is 0 even?,yes\nNo answer,\n")
     (later := tmp_path / "b.jsonl").write_text('{"prompt": "Is 1 even?", "answer": "Never"}')
@@ -126,6 +141,13 @@ def test_a_later_file_corrects_the_first_and_is_never_held_out(tmp_path):
     assert [each.chat.messages[1]["content"] for each in rows if "1" in each.chat.messages[0]["content"]] == [
         "Never"
     ]
+
+
+def test_a_messages_unknown_key_is_passed_over_as_the_server_does(tmp_path):
+    messages = [{"role": "user", "content": "Hi", "source": "web"}, {"role": "assistant", "content": "Yes?"}]
+    (path := tmp_path / "a.jsonl").write_text(json.dumps({"messages": messages}))
+    [row], _ = read_rows([path], None, None, read_dataset)
+    assert row.chat.messages[0] == {"role": "user", "content": "Hi"}
 
 
 def test_a_row_that_is_too_long_is_left_out_and_named(train, tmp_path, capsys):
@@ -144,6 +166,7 @@ def test_a_row_that_is_too_long_is_left_out_and_named(train, tmp_path, capsys):
         ("--out .", ROWS, "holds 'rows.csv', which is no part of a trained adapter"),
         ("--out rows.csv", ROWS, "cannot be written"),
         ("--from out --rank 4", ROWS, "keeps its shape"),
+        ("--push a+b", ROWS, "cannot be a name"),
         ("--no-promote", ROWS, "need --push"),
         ("", f'prompt,image,expected\nHi,"{vision.data_url(vision.noise(2, 2))}",Yes', "line 2 .* text only"),
     ],

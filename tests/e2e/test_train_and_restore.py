@@ -3,7 +3,7 @@
 import pytest
 
 from tests.cli.running import refusal, roundhouse
-from tests.servers import serve_file, start_server
+from tests.servers import eventually, serve_file, start_server
 
 pytestmark = pytest.mark.slow
 
@@ -32,6 +32,10 @@ def test_a_trained_adapter_outlasts_its_server_in_a_backup(tiny, tmp_path):
             0,
             "",
         )  # so a backup leaves out nothing that a server keeps
+        server.openai.files.create(file=("large.jsonl", bytes(2**25)), purpose="batch")
+        with server.http.stream("GET", "/v1/backup", headers={"Authorization": "Bearer admin"}) as left:
+            assert left.status_code == 200
+        eventually(lambda: not list((tmp_path / "first/uploads").iterdir()))
         assert "Another server" in refusal(run("restore", "state.tar", "--state-dir", "first", "--replace"))
 
     assert "Pushed versions: 1." in run("restore", "state.tar", "--state-dir", "second").stdout

@@ -1,6 +1,7 @@
 """`roundhouse train-adapter`: trains a generator's LoRA adapter on prompts and answers."""
 
 import argparse
+import re
 import shlex
 from functools import partial
 from pathlib import Path
@@ -109,8 +110,20 @@ def _check_options(arguments: argparse.Namespace) -> None:
 
 
 def _prepare_push(arguments: argparse.Namespace) -> None:
-    """Find a wrong address or key before a long run, and train with the system prompt that will be served."""
-    for entry in connect(arguments).request("GET", "/v1/adapters")["data"]:
+    """Find what would refuse the push before a long run, and train with the system prompt that is served."""
+    from app.config import NAME_PATTERN, NAME_RULE
+
+    if not re.fullmatch(NAME_PATTERN, arguments.push):
+        raise ConfigError(f"'{arguments.push}' cannot be a name. A name has {NAME_RULE}.")
+    models = (server := connect(arguments)).status()["models"]
+    generators = [name for name, model in models.items() if model["kind"] == "generator"]
+    if arguments.push in models:
+        raise ConfigError(f"'{arguments.push}' is one of the server's models. Give the adapter another name.")
+    if not generators or arguments.base_model not in (None, *generators):
+        raise ConfigError(
+            f"The adapter needs one of the server's generators: {', '.join(generators) or 'none'}."
+        )
+    for entry in server.request("GET", "/v1/adapters")["data"]:
         current = [each for each in entry["versions"] if each["version"] == entry["current"]]
         if entry["name"] == arguments.push and arguments.system is None and current:
             arguments.system = current[0].get("system_prompt")

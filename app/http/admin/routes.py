@@ -1,5 +1,6 @@
 """The routes for adapters, settings and backups. A change is answered once every replica has it."""
 
+from collections.abc import AsyncIterator
 from typing import Annotated, Any, ClassVar
 
 from fastapi import APIRouter, Depends, Response
@@ -89,8 +90,14 @@ async def reset_power(name: PathName, models: ModelsDep) -> Json:
     return Json(await models.set_power(name, None))
 
 
+async def _backup(backups: Annotated[Backups, inject(Backups)]) -> AsyncIterator[AsyncIterator[bytes]]:
+    """A FastAPI dependency that holds a backup until its reply has ended, or its client has left."""
+    async with backups.take() as pieces:
+        yield pieces
+
+
 @router.get("/v1/backup", response_class=Response)
-async def take_backup(backups: Annotated[Backups, inject(Backups)]) -> Response:
+async def take_backup(pieces: Annotated[AsyncIterator[bytes], Depends(_backup)]) -> Response:
     """Return all saved state as a tar file, which `roundhouse restore` reads."""
     headers = {"Cache-Control": "no-store", "Content-Disposition": 'attachment; filename="backup.tar"'}
-    return StreamingResponse(await backups.take(), headers=headers, media_type="application/x-tar")
+    return StreamingResponse(pieces, headers=headers, media_type="application/x-tar")

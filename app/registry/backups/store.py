@@ -1,9 +1,10 @@
 """Takes backups, and hands them out in pieces."""
 
+import threading
 import time
 import uuid
 from collections.abc import Generator
-from contextlib import suppress
+from dataclasses import dataclass, field
 
 from app.errors import ModelUnavailable
 from app.registry.backups.archive import archive_chunks
@@ -30,31 +31,36 @@ def backup_chunks(database: Database) -> Generator[bytes, None, None]:
         uploads.discard(name)
 
 
+@dataclass
+class _Download:
+    chunks: Generator[bytes, None, None]
+    read_at: float = field(default_factory=time.monotonic)
+    lock: threading.Lock = field(default_factory=threading.Lock)  # its client may leave during a read
+
+
 class BackupStore:
     """Holds the backups that clients are downloading."""
 
     def __init__(self, database: Database) -> None:
-        self._database = database
-        self._open: dict[str, tuple[Generator[bytes, None, None], float]] = {}  # with their last reads' times
+        self._database, self._downloads = database, dict[str, _Download]()
 
     def read(self, backup: str, is_first: bool) -> bytes:
         """Return the next piece of a backup, which is empty at its end. The caller chooses its id."""
         if is_first:
-            chunks = backup_chunks(self._database)
-        elif held := self._open.pop(backup, None):
-            chunks, _ = held
-        else:
+            self._downloads[backup] = _Download(backup_chunks(self._database))
+        if (download := self._downloads.get(backup)) is None:
             raise ModelUnavailable("The backup was cut short by a restart or a long pause. Try again.")
-        if chunk := next(chunks, b""):
-            self._open[backup] = chunks, time.monotonic()
-        return chunk
+        with download.lock:
+            download.read_at = time.monotonic()
+            return next(download.chunks, b"")
 
     def discard(self, backup: str) -> None:
-        with suppress(KeyError):
-            self._open.pop(backup)[0].close()
+        if download := self._downloads.pop(backup, None):
+            with download.lock:
+                download.chunks.close()
 
     def sweep(self) -> None:
         """Discard the backups that nobody reads any more."""
-        for backup, (_, read_at) in list(self._open.items()):
-            if time.monotonic() - read_at > _ABANDONED_AFTER_S:
+        for backup, download in list(self._downloads.items()):
+            if not download.lock.locked() and time.monotonic() - download.read_at > _ABANDONED_AFTER_S:
                 self.discard(backup)
