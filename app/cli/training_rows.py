@@ -68,7 +68,7 @@ def _to_row(path: Path, example: ChatExample) -> _Row | None:
     """Parse an example as the server parses a request. Return None if it has no answer to learn."""
     place, messages = f"{path}, line {example.line}", [*example.messages, *filter(None, [example.expected])]
     try:
-        body = {"model": "base", "messages": messages, "tools": example.tools or []}
+        body = {"model": "base", "messages": messages} | example.prompt_fields
         request = validate_body(ChatCompletionRequest, body)
         chat = request.to_chat(request.messages)
     except InvalidRequest as error:
@@ -82,7 +82,7 @@ def _to_row(path: Path, example: ChatExample) -> _Row | None:
     )
     if not answers:
         return None
-    prompt = json.dumps([messages[: answers[-1]], example.tools], sort_keys=True)
+    prompt = json.dumps([messages[: answers[-1]], example.prompt_fields], sort_keys=True)
     return _Row(hashlib.sha256(prompt.encode()).digest(), TrainingChat(place, chat, answers))
 
 

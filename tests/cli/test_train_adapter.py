@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shutil
 import signal
 
 import pytest
@@ -68,6 +69,19 @@ def test_the_held_out_scores_are_those_of_eval(train, base, tmp_path, capsys):
     assert "trained     66.7%" in capsys.readouterr().out
     assert sorted(each.name for each in tmp_path.iterdir()) == ["out", "rows.csv", "test.csv"]
     assert "<svg" in (tmp_path / "out/loss.svg").read_text()
+
+
+def test_a_rows_template_variables_reach_the_trainer_and_eval(train, base, tmp_path):
+    template = shutil.copytree(base, tmp_path / "base") / "chat_template.jinja"
+    template.write_text("{{ mood }}" + template.read_text())
+    row = {"prompt": "Hi", "expected": "Go away"}
+    (tmp_path / "plain.jsonl").write_text(json.dumps(row))
+    (test := tmp_path / "test.jsonl").write_text(
+        json.dumps(row | {"chat_template_kwargs": {"mood": "Cross"}})
+    )
+    plain, cross = (train(f"--test {name}.jsonl", source=template.parent) for name in ("plain", "test"))
+    loss = evaluated(template.parent, tmp_path / "out", test)[0].loss
+    assert cross["held_out"]["0"]["loss"] == pytest.approx(loss, abs=1e-3) != plain["held_out"]["0"]["loss"]
 
 
 @pytest.mark.parametrize("family", ["gemma3", "gemma4", "idefics3", "mistral3", "qwen3_vl"])

@@ -91,7 +91,7 @@ class ModelClient:
         return "remote" in kinds.values() or self._server.status().get("allowed_models") is not None
 
     def _generate(self, example: ChatExample, sampling: dict[str, Any]) -> Answer:
-        body = {"model": self.name, "messages": example.messages, "tools": example.tools}
+        body = {"model": self.name, "messages": example.messages} | example.prompt_fields
         try:
             reply = self._post("/v1/chat/completions", body | sampling | self._local_options)
         except RemoteError as error:
@@ -111,7 +111,7 @@ class ModelClient:
     def _with_loss(self, answer: Answer, example: ChatExample, whole_chat: list[Message]) -> Answer:
         """Score the tokens that the expected message adds to the prompt, on the weights that answered."""
         model, pin = {"model": answer.served_by}, {"X-Model-Fingerprint": str(answer.fingerprint)}
-        chat: dict[str, Any] = model | {"tools": example.tools}
+        chat: dict[str, Any] = model | example.prompt_fields
         prompt = self._post("/tokenize", chat | {"messages": example.messages}, pin).body["tokens"]
         chat |= {"messages": whole_chat, "add_generation_prompt": False}
         whole = self._post("/tokenize", chat, pin).body["tokens"]

@@ -47,6 +47,13 @@ class ChatExample:
     tools: list[Any] | None = None
     columns: tuple[str, ...] = ()  # those of the row that were used
     unlearned: frozenset[int] = frozenset()  # the indexes of messages with `weight: 0`; `expected` is last
+    template_kwargs: dict[str, Any] | None = None
+
+    @property
+    def prompt_fields(self) -> dict[str, Any]:
+        """The fields of a request, other than its messages, that shape its prompt."""
+        fields = {"tools": self.tools, "chat_template_kwargs": self.template_kwargs}
+        return {name: value for name, value in fields.items() if value}
 
     @property
     def expected_text(self) -> str | None:
@@ -153,11 +160,13 @@ def _parse_row(
     tools = [
         parse_tool(tool) for name in ("tools", "functions") for tool in _parse_array(take_extra(name), name)
     ]
+    if not isinstance(kwargs := _as_json(take_extra("chat_template_kwargs") or {}), dict):
+        raise ValueError("should have a JSON object in 'chat_template_kwargs'.")
     try:
-        json.dumps([messages, expected, tools], ensure_ascii=False, allow_nan=False).encode()
+        json.dumps([messages, expected, tools, kwargs], ensure_ascii=False, allow_nan=False).encode()
     except ValueError:
         raise ValueError("has half of a surrogate pair or a NaN, which cannot be sent.") from None
-    return ChatExample(line, messages, expected, tools or None, tuple(used), unlearned)
+    return ChatExample(line, messages, expected, tools or None, tuple(used), unlearned, kwargs or None)
 
 
 def _parse_reply(answer: Any) -> list[Message]:
