@@ -36,7 +36,7 @@ class LoRALayerWeights(NamedTuple):
     lora_b: torch.Tensor  # [out_features, rank]
     scaling: float
     output_offset: int  # the layer's first column among the outputs of a fused weight
-    # [2, out_features]: DoRA's factor for each output, and a term that is then added. See `applies_dora`.
+    # [2, out_features]: DoRA's factor for each output, and a term that is then added.
     dora: torch.Tensor | None = None
 
 
@@ -201,7 +201,6 @@ class Kernels(Protocol):
     eps: float  # the relative error with which it rounds activations, keys or values
     block_size: int  # tokens in a KV block
     samples_on_device: bool  # whether sampling there is faster than copying the logits to the host
-    applies_dora: bool  # whether `linear` applies `LoRALayerWeights.dora`, or else needs a correction
     shares_kv: bool  # whether it supports `AttentionSpec.values_are_keys`
     streams_experts: bool  # whether it reads experts from disk as they are chosen
     warnings: list[str]  # reasons why it is slower than it should be

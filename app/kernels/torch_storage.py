@@ -51,7 +51,7 @@ class TorchStorage:
     """The part of `Kernels` that only stores and copies tensors. Weights get the activations' dtype."""
 
     block_size = BLOCK_SIZE
-    applies_dora = shares_kv = True
+    shares_kv = True
     streams_experts = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype, kv_dtype: torch.dtype | None = None) -> None:

@@ -123,12 +123,7 @@ class _LoRAWeightsBuilder:
             weight = self._adapted_weight(base)
             lora = self._lora(weight)
             correction = self._correction(weight, weight.replaced_rows(), lora)
-            if (
-                lora
-                and correction
-                and self._kernels.applies_dora
-                and (dora := _as_dora(correction)) is not None
-            ):
+            if lora and correction and (dora := _as_dora(correction)) is not None:
                 lora, correction = lora._replace(dora=dora), None
             if lora:
                 layers[base.linear_id].append(lora)

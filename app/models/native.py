@@ -68,7 +68,9 @@ class NativeDecoder(Decoder):
         ties = any(getattr(each, "tie_word_embeddings", False) for each in (config, self.config))
         self.modules = self._named_modules(self._load_embeddings(tensors, ties), layers)
         self.num_parameters = inventory.num_parameters + self.is_last * self.modules.lm_head.num_parameters
-        self.mtp = options.mtp and MtpLayer.load(load, options.mtp, total, self.layer, self.merge_streams)
+        self.mtp = (
+            MtpLayer.load(load, options.mtp, total, self.layer, self.merge_streams) if options.mtp else None
+        )
         tensors.check_all_used([*self.modules.in_other_stages, *inventory.unused, *mtp_modules(self.config)])
 
         self.attention_specs = [attention.spec for attention in inventory.attention]

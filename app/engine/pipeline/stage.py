@@ -11,14 +11,13 @@ from numpy.typing import NDArray
 
 from app import sources
 from app.config import GeneratorConfig
-from app.engine.model_runner import DecoderSpec, add_steering
+from app.engine.model_runner import DecoderSpec, add_steering, checkpoint_kernels
 from app.errors import ModelFault, OutOfMemory, RoundhouseError
 from app.kernels.interface import Span
 from app.kernels.memory import trim_heap, weight_nbytes
-from app.kernels.selection import kernels_for
 from app.lora.loading import LoRAAdapter, load_adapter
 from app.messages import AdapterFiles
-from app.models.checkpoint import attention_spec, checkpoint_fingerprint, read_config
+from app.models.checkpoint import checkpoint_fingerprint
 from app.models.interface import LoadOptions, ModelInput
 from app.models.lora_weights import LoRAWeights
 from app.models.registry import load_native_decoder
@@ -52,7 +51,7 @@ class PipelineStage:
     """A worker that runs a range of a model's layers. Its methods may be called on many threads at once."""
 
     def __init__(self, config: GeneratorConfig, folder: Path, layers: range, threads: int) -> None:
-        kernels = kernels_for(config, threads, attention_spec(read_config(folder)))
+        kernels = checkpoint_kernels(config, folder, threads)
         self._decoder = decoder = load_native_decoder(
             folder, kernels, layers, LoadOptions.from_config(config)
         )

@@ -82,7 +82,6 @@ class CpuKernels:
 
     name = "numba"
     samples_on_device = False
-    applies_dora = True
     shares_kv = False  # its two products need keys and values in different layouts
     device = torch.device("cpu")
     activation_dtype = torch.float32
