@@ -115,4 +115,6 @@ def _example(capture: StoredCapture) -> Reply | None:
         return None
     system = [{"role": "system", "content": chat["system"]}] if "system" in chat else []
     options = non_empty(tools=chat.get("tools"), chat_template_kwargs=chat.get("chat_template_kwargs"))
+    # An earlier answer is only context. It has a row of its own, in which it may be corrected or left out.
+    messages = [each | {"weight": 0} if each["role"] == "assistant" else each for each in messages]
     return {"messages": [*system, *messages, answer]} | options

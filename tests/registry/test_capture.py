@@ -154,6 +154,13 @@ def test_an_export_has_corrections_and_no_bad_or_cut_off_answer(admin, tmp_path)
     assert admin.delete(ROUTE, params={"model": "chat", "reviewed": False}).json()["deleted"] == 2
 
 
+def test_an_export_teaches_no_earlier_answer_of_a_chat(admin, tmp_path):
+    turns = [("user", "Hi"), ("assistant", "Wrong"), ("user", "Try again")]
+    chat(admin, None, store=True, messages=[{"role": role, "content": text} for role, text in turns])
+    (file := tmp_path / "traffic.jsonl").write_bytes(admin.get(f"{ROUTE}/export?model=chat").content)
+    assert [each.unlearned for each in read_dataset(file)] == [{1}]
+
+
 def test_tool_calls_keep_their_ids_and_can_be_corrected(admin):
     pieces = ToolCallDelta(0, '{"city": ', "weather"), ToolCallDelta(0, '"Rome"}')
     admin.backend.events = [Started("abc", 5, 2), Delta("", [1], calls=pieces[:1])]
