@@ -9,7 +9,7 @@ applications:
         base:
           kind: generator
           source: HuggingFaceTB/SmolLM2-135M-Instruct
-          adapter_roots: [./build] # holds the trainer's output_dir
+          adapter_roots: [./build] # must exist, and holds the trainer's output_dir
           logprobs_mode: processed_logprobs
           max_running_choices: 64
           max_queue_wait_s: 0
