@@ -104,6 +104,8 @@ def test_a_pause_holds_every_replica_and_ends_without_its_trainer(live, tiny):
             live.http.post("/pause", params=keep | {"timeout_s": 0.1}, headers=ADMIN)
         assert [each.result() for each in streams] == [200] * 6
     eventually(lambda: "resumed by itself" in str(live.http.get("/status").json()["warnings"]))
+    [log] = live.folder.glob("ray/session_latest/logs/serve/replica_*_registry_*.log")
+    eventually(lambda: "resumed by itself" in log.read_text())
 
 
 def test_the_tokenizers_info_is_that_of_transformers(live, tiny):
