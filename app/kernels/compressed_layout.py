@@ -41,7 +41,7 @@ class EntryLists(NamedTuple):
     counts: Tensor
 
 
-class Groups(NamedTuple):
+class TokenGroups(NamedTuple):
     """The groups of tokens that a step completes, and the entries of all groups so far."""
 
     last_rows: Tensor
@@ -80,7 +80,7 @@ def _ring_update(spans: Sequence[Span], device: torch.device, size: int) -> Ring
 
 def _groups(
     spans: Sequence[Span], rows: np.ndarray, block_size: int, device: torch.device, ratio: int
-) -> Groups:
+) -> TokenGroups:
     counts, remainders = np.divmod(rows[:, POSITION] + 1, ratio)
     slots = np.zeros((len(spans), max(1, counts.max())), np.int64)
     for own, span in zip(slots, spans, strict=True):
@@ -91,4 +91,4 @@ def _groups(
     new_slots = slots[rows[last_rows, SPAN], counts[last_rows] - 1]
     send = partial(upload, dtype=torch.long, device=device)
     visible = EntryLists(send(slots), send(rows[:, SPAN].copy()), send(counts))
-    return Groups(send(last_rows), send(new_slots), visible)
+    return TokenGroups(send(last_rows), send(new_slots), visible)
