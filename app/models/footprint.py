@@ -116,6 +116,11 @@ class Footprint:
 
     def kv_bytes_per_token(self, config: GeneratorConfig, on_gpu: bool) -> int:
         """Return a token's keys and values if every attention layer keeps them, or 0 if that is not known."""
+        if (
+            self.config.get("model_type") == "deepseek_v4"
+            or self.config.get("gguf_architecture") == "deepseek4"
+        ):
+            return 0  # it compresses most of them
         bits = {"int8": 8, "float16": 16}.get(config.kv_cache_dtype) or _Backend.of(config, on_gpu).kv_bits
         try:
             return 2 * self._key_size() * bits // 8
