@@ -45,6 +45,10 @@ class CaptureService(AdminService):
         is_admin = current_request().caller.is_admin
         await self._registry.storage.captures.set_feedback(capture.id, feedback, None if is_admin else limits)
 
+    async def _clear(self, query: CaptureQuery) -> int:
+        """Delete captures, and return how many. On a full disk, the first pass makes room for the unsaved."""
+        return sum([await (await self._store()).delete(query) for _ in range(2)])
+
     async def _export(
         self, query: CaptureQuery, to_row: Callable[[StoredCapture], Reply | None]
     ) -> AsyncIterator[bytes]:

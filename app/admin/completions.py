@@ -8,7 +8,6 @@ from app.admin.service import Reply
 from app.config import CaptureConfig
 from app.errors import ModelNotFound
 from app.gateway.capture import COMPLETION_PREFIX
-from app.messages.openai_form import non_empty
 from app.registry.captures import CaptureQuery, StoredCapture
 from app.registry.context import current_request
 
@@ -59,7 +58,7 @@ class Completions(CaptureService):
         return capture.id
 
     async def clear(self, query: CaptureQuery) -> int:
-        return await (await self._store()).delete(self._own(query))
+        return await self._clear(self._own(query))
 
     async def export(self, query: CaptureQuery) -> AsyncIterator[bytes]:
         """Return the completions that can be learnt from, as JSON Lines."""
@@ -114,7 +113,7 @@ def _example(capture: StoredCapture) -> Reply | None:
     if not any(message["role"] == "user" for message in messages):
         return None
     system = [{"role": "system", "content": chat["system"]}] if "system" in chat else []
-    options = non_empty(tools=chat.get("tools"), chat_template_kwargs=chat.get("chat_template_kwargs"))
+    options = {key: chat[key] for key in ("tools", "chat_template_kwargs", "reasoning_effort") if key in chat}
     # An earlier answer is only context. It has a row of its own, in which it may be corrected or left out.
     messages = [each | {"weight": 0} if each["role"] == "assistant" else each for each in messages]
     return {"messages": [*system, *messages, answer]} | options

@@ -46,10 +46,7 @@ class Decisions(CaptureService):
 
     async def clear(self, router: str | None) -> Reply:
         name = self._choose_router(router)
-        return {
-            "router": name,
-            "deleted": await (await self._store()).delete(CaptureQuery(self.kind, name=name)),
-        }
+        return {"router": name, "deleted": await self._clear(CaptureQuery(self.kind, name=name))}
 
     def _choose_router(self, name: str | None) -> str:
         """Return `name`, or the only router that has a log."""

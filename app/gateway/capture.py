@@ -1,16 +1,19 @@
 """Captures routers' decisions and chats, where the config or a request's `store` asks for that."""
 
+import base64
 import json
+import mimetypes
 import random
 import time
 import uuid
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
+from urllib.parse import urlsplit
 
 from app.config import CaptureConfig, CaptureLimits, unversioned
 from app.gateway.routing import RouteDecision
-from app.messages import ChatPrompt, ClassifyRequest, Delta, GenerateRequest
+from app.messages import ChatPrompt, ClassifyRequest, Delta, GenerateRequest, ImageInput
 from app.messages.openai_form import JsonDict, non_empty, openai_message, openai_tools
 from app.registry.captures import Capture
 from app.registry.context import current_request
@@ -56,12 +59,14 @@ class ChatCapture:
         ):
             return None
         prompted = view.with_system_prompt(name, chat)
+        images = {marker: _inline(image) for marker, image in chat.images.items()}
         prompt = _json(
             non_empty(
                 system=prompted is not chat and prompted.messages[0]["content"],
-                messages=[openai_message(message, chat.images) for message in chat.messages],
+                messages=[openai_message(message, images) for message in chat.messages],
                 tools=openai_tools(chat.tools),
                 chat_template_kwargs=chat.template_kwargs,
+                reasoning_effort=chat.reasoning_effort,
                 continue_final_message=chat.continue_final_message,
             )
         )
@@ -74,16 +79,15 @@ class ChatCapture:
         self, deltas: AsyncIterator[Delta], keep: Callable[[Capture], None]
     ) -> AsyncIterator[Delta]:
         """Pass the deltas on, and `keep` the capture at the last. Tool calls get their ids here."""
-        choices = defaultdict[int, list[Delta]](list)
+        choices, unfinished = defaultdict[int, list[Delta]](list), self._n
         async for delta in deltas:
             if delta.calls:
                 calls = (replace(call, id=f"call_{uuid.uuid4().hex}") for call in delta.calls)
                 delta = replace(delta, calls=tuple(calls))
-            choices[delta.choice].append(delta)
-            if (
-                delta.finish_reason
-                and sum(bool(each[-1].finish_reason) for each in choices.values()) == self._n
-            ):
+            # A stream's logprobs are many times its text, and would otherwise be freed once they are sent.
+            choices[delta.choice].append(replace(delta, logprobs=()) if delta.logprobs else delta)
+            unfinished -= bool(delta.finish_reason)
+            if delta.finish_reason and not unfinished:
                 keep(self._finish([_choice(index, choices[index]) for index in sorted(choices)]))
             yield delta
 
@@ -109,6 +113,14 @@ class ChatCapture:
         return Capture(self.id, "completion", *origin, self._prompt, _json(answer), self._limits, tags)
 
 
+def _inline(image: ImageInput) -> ImageInput:
+    """Return a fetched image as a `data:` URL, because its address may expire and training fetches none."""
+    if image.fetched is None:
+        return image
+    media_type = mimetypes.guess_type(urlsplit(image.url).path)[0] or "application/octet-stream"
+    return ImageInput(f"data:{media_type};base64,{base64.b64encode(image.fetched).decode()}", image.detail)
+
+
 def _choice(index: int, deltas: list[Delta]) -> JsonDict:
     calls: dict[int, JsonDict] = {}
     for piece in (piece for delta in deltas for piece in delta.calls):
@@ -121,4 +133,5 @@ def _choice(index: int, deltas: list[Delta]) -> JsonDict:
 
 
 def _json(value: JsonDict) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    """Return JSON that can be saved, although a remote model's answer may hold half of a surrogate pair."""
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace").decode()

@@ -5,7 +5,7 @@ import time
 import uuid
 from collections import deque
 
-from app.registry.captures import Capture
+from app.registry.captures import Capture, in_batches
 from app.registry.keys import Caller
 from app.registry.request_record import MAX_RECENT, Summary
 from app.registry.state import RegistryClient
@@ -42,6 +42,8 @@ class RecordBuffer:
         self._requests.append((caller.id, summary))
 
     def add_capture(self, capture: Capture) -> None:
+        if capture.limits.is_exceeded(1, capture.bytes):  # it would push out all of its key's others
+            return
         self._captures[capture.id] = capture
         self._capture_bytes += capture.bytes
         while self._capture_bytes > _MAX_UNSAVED_BYTES or len(self._captures) > _MAX_UNSAVED_CAPTURES:
@@ -60,7 +62,7 @@ class RecordBuffer:
             if totals := self.unsaved_usage:
                 await self._registry.storage.usage.save(totals)
                 self._unsaved = {key: now for key, now in self._unsaved.items() if now != totals.get(key)}
-            if captures := list(self._captures.values()):
+            for captures in in_batches(list(self._captures.values()), lambda capture: capture.bytes):
                 await self._registry.storage.captures.save(captures)
                 for capture in captures:
                     self._forget(capture.id)

@@ -2,15 +2,19 @@
 
 import json
 import sqlite3
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from app.config import CaptureLimits
-from app.errors import InvalidRequest
+from app.errors import InvalidRequest, NotFound
 from app.registry.database import Database, cursor_position
 
 CaptureKind = Literal["decision", "completion"]
+T = TypeVar("T")
+# A transaction's journal is larger than what it deletes, and must fit in a full disk's reserve.
+_BATCH_ROWS, _BATCH_BYTES = 500, 4 * 2**20
 _PAGE_BYTES = 8 * 2**20  # a page ends with the capture that takes it past this
 # With the `+`, SQLite walks the table in order, and does not sort whole captures that it found by the index.
 _MATCHES = """+kind = :kind AND owner = coalesce(:owner, owner)
@@ -115,9 +119,14 @@ class CaptureStore:
     def set_feedback(
         self, capture_id: str, feedback: dict[str, Any] | None, limits: CaptureLimits | None
     ) -> None:
-        """Give a capture feedback, or take it back. Without `limits`, any number may have some."""
+        """Give a capture feedback, change it, or take it back. Without `limits`, any number may have some."""
         text = feedback and json.dumps(feedback)
         with self._database.write() as connection:
+            earlier = connection.execute(
+                "SELECT feedback FROM captures WHERE id = ?", (capture_id,)
+            ).fetchone()
+            if earlier is None:
+                raise NotFound(f"{capture_id!r} has just been dropped or deleted.")
             connection.execute(
                 """UPDATE captures SET feedback = :text,
                     bytes = bytes - coalesce(length(feedback), 0) + coalesce(length(:text), 0)
@@ -129,24 +138,48 @@ class CaptureStore:
                 AND (kind, name) = (SELECT kind, name FROM captures WHERE id = ?)""",
                 (capture_id,),
             ).fetchone()
-            if feedback and limits and limits.is_exceeded(rows, size):
+            is_new, is_longer = not earlier[0], len(text or "") > len(earlier[0] or "")
+            if feedback and limits and limits.is_exceeded(rows if is_new else 0, size if is_longer else 0):
                 raise InvalidRequest(
                     f"'{name}' has as much feedback as its `max_rows` or `max_mib` allows. "
                     "Export it and clear it, or raise the limit."
                 )
 
     def set_metadata(self, capture_id: str, metadata: dict[str, Any]) -> None:
+        tags = "json_set(tags, '$.metadata', json(:metadata))"
         with self._database.write() as connection:
             connection.execute(
-                "UPDATE captures SET tags = json_set(tags, '$.metadata', json(?)) WHERE id = ?",
-                (json.dumps(metadata), capture_id),
+                f"""UPDATE captures SET tags = {tags},
+                    bytes = bytes - length(CAST(tags AS BLOB)) + length(CAST({tags} AS BLOB))
+                WHERE id = :id""",
+                {"metadata": json.dumps(metadata, ensure_ascii=False), "id": capture_id},
             )
 
     def delete(self, query: CaptureQuery) -> int:
         """Delete captures with their feedback, and return how many there were."""
-        condition, values = query.where()
-        with self._database.write(is_urgent=True) as connection:
-            return connection.execute(f"DELETE FROM captures WHERE {condition}", values).rowcount
+        (condition, values), deleted = query.where(), 0
+        with self._database.read() as connection:
+            found = connection.execute(f"SELECT id, bytes FROM captures WHERE {condition}", values).fetchall()
+        for batch in in_batches(found, lambda row: row["bytes"]):
+            with self._database.write(is_urgent=True) as connection:
+                deleted += connection.executemany(  # one may have got feedback meanwhile
+                    f"DELETE FROM captures WHERE id = :id AND {_MATCHES}",
+                    [values | {"id": row["id"]} for row in batch],
+                ).rowcount
+        return deleted
+
+
+def in_batches(captures: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    """Yield captures in order, in as many at a time as one transaction should write or delete."""
+    batch, size = list[T](), 0
+    for capture in captures:
+        size += size_of(capture)
+        if batch and (size > _BATCH_BYTES or len(batch) == _BATCH_ROWS):
+            yield batch
+            batch, size = [], size_of(capture)
+        batch.append(capture)
+    if batch:
+        yield batch
 
 
 def _evict(connection: sqlite3.Connection, kind: str, name: str, limits: CaptureLimits) -> None:

@@ -30,7 +30,7 @@ _DECISIONS_AS_CAPTURES = """SELECT
     CASE WHEN feedback IS NOT NULL THEN json_object('label', feedback) END AS feedback,
     json_object('text', text, 'history', history, 'features', json(features)) AS input,
     json_object(
-        'label', label, 'confidence', json(quote(confidence)), 'model', model,
+        'label', label, 'confidence', json(lower(quote(confidence))), 'model', model,
         'fell_back', json(CASE WHEN fell_back THEN 'true' ELSE 'false' END)
     ) AS output
     FROM decisions"""

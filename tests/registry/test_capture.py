@@ -3,17 +3,21 @@
 import shutil
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import openai
 import pytest
 
 from app.cli.evaluation.dataset import read_dataset
+from app.config import CaptureLimits
+from app.errors import NotFound
 from app.messages import Delta, Started, ToolCallDelta
-from app.registry.captures import CaptureQuery, CaptureStore
+from app.registry.captures import Capture, CaptureQuery, CaptureStore
 from app.registry.database import FORMAT, Database
 from tests.registry.in_process import MODELS, adapter_files, json_lines, serving, zipped
 from tests.registry.test_batches import sdk
+from tests.registry.test_full_disk import Disk
 from tests.registry.test_teams import chat, new_key
 
 ROUTE = "/v1/chat/completions"
@@ -134,6 +138,73 @@ def test_a_flood_drops_its_own_oldest_and_never_what_has_feedback(tmp_path, limi
         assert [rate(*each).status_code for each in tries] == [200, 200, 400, 200]
 
 
+def test_a_key_can_change_its_feedback_at_the_limit(tmp_path):
+    with capturing(tmp_path, {"max_rows": 1}) as admin:
+        key = new_key(admin)
+        for text in "ab":
+            path = f"{ROUTE}/{say(admin, text, key)}/feedback"
+            admin.post(path, json={"rating": "good"}).raise_for_status()
+        assert admin.post(path, json={"rating": "bad", "correction": "Hi"}, headers=key).status_code == 200
+        with pytest.raises(NotFound):
+            admin.registry.stores.captures.set_feedback("dropped", {"rating": "good"}, None)
+
+
+def test_metadata_that_is_set_later_counts_towards_max_mib(tmp_path):
+    with capturing(tmp_path, {"max_mib": 0.01}) as admin:
+        admin.post(f"{ROUTE}/{say(admin, 'a')}", json={"metadata": {"k": "x" * 20_000}}).raise_for_status()
+        say(admin, "b")
+        assert previews(admin) == ["b"]
+
+
+def test_an_odd_answer_harms_no_other_capture(tmp_path):
+    with capturing(tmp_path, {"max_mib": 0.01}) as admin:
+        say(admin, "first")
+        for text in ("x" * 20_000, "half of \ud83d"):  # the second can come from a remote model
+            admin.backend.events = [Started("abc", 5, 2), Delta("", [1], "stop", reasoning=text)]
+            say(admin, text[:4], include_reasoning=False)
+        assert previews(admin) == ["first", "half"]
+
+
+def test_chats_that_waited_for_a_full_disk_are_cleared_too(tmp_path, monkeypatch):
+    disk = Disk(tmp_path, monkeypatch)
+    with capturing(tmp_path, True) as admin:
+        for letter in "abcdef":
+            say(admin, letter * 500_000)
+        assert len(previews(admin)) == 6
+        admin.registry.scan()  # which sets the reserve aside
+        disk.fill()
+        say(admin, "unsaved")
+        assert admin.delete(ROUTE, params={"model": "chat"}).json()["deleted"] == 7
+        assert previews(admin) == []
+
+
+def test_clearing_needs_no_larger_journal_than_a_full_disks_reserve(tmp_path, monkeypatch):
+    store = CaptureStore(database := Database(tmp_path))
+    blank = Capture("", "completion", "", "api", 7, f'"{"x" * 20_000}"', "{}", CaptureLimits())
+    store.save([replace(blank, id=str(index), name="ab"[index % 2]) for index in range(1600)])
+
+    def connect(path, connect=Database._connect):
+        (opened := connect(path)).thing.execute("PRAGMA journal_mode = PERSIST")
+        return opened
+
+    monkeypatch.setattr(database, "_connect", connect)
+    assert store.delete(CaptureQuery("completion", name="a")) == 800
+    assert (tmp_path / "state.db-journal").stat().st_size < 16 * 2**20
+    assert {each.name for each in store.page(CaptureQuery("completion"), 100)[0]} == {"b"}
+
+
+def test_an_export_has_the_fetched_image_and_the_reasoning_effort(admin, monkeypatch):
+    async def fetch(chat, *_):
+        return replace(chat, images={key: replace(each, fetched=b"PNG") for key, each in chat.images.items()})
+
+    monkeypatch.setattr("app.gateway.gateway.fetch_images", fetch)
+    image = {"type": "image_url", "image_url": {"url": "https://images.example/cat.png?expires=1"}}
+    say(admin, [image], store=True, reasoning_effort="low")
+    [row] = exported(admin)
+    assert row["messages"][0]["content"] == [image | {"image_url": {"url": "data:image/png;base64,UE5H"}}]
+    assert row["reasoning_effort"] == "low"
+
+
 def test_an_export_has_corrections_and_no_bad_or_cut_off_answer(admin, tmp_path):
     def review(completion, **feedback):
         return admin.post(f"{ROUTE}/{completion}/feedback", json=feedback)
@@ -187,6 +258,9 @@ def test_format_1s_decisions_read_the_same_before_and_after_their_migration(tmp_
         row = 'A "b"\n数据', "Before", "[0.1, 2.0]", "", 0.1 + 0.2, None, 1, "new"
         old.execute(
             "INSERT INTO decisions VALUES (NULL, 'dec_1', 'api', 'auto', 7, ?, ?, ?, ?, ?, ?, ?, ?)", row
+        )
+        old.execute(  # SQLite saves a NaN as NULL
+            "INSERT INTO decisions VALUES (0, '0', 'api', 'auto', 7, 'a', '', '[]', '', NULL, '', 1, NULL)"
         )
         [count] = old.execute("SELECT count(*) FROM decisions").fetchone()
     store = CaptureStore(database := Database(tmp_path))
