@@ -10,6 +10,7 @@ import openai
 import pytest
 
 from app.cli.evaluation.dataset import read_dataset
+from app.cli.training_rows import read_rows
 from app.config import CaptureLimits
 from app.errors import NotFound
 from app.messages import Delta, Started, ToolCallDelta
@@ -77,6 +78,20 @@ def test_openais_sdk_stores_lists_updates_and_deletes(admin, tmp_path):
         completions.retrieve(reply.id)
     admin.delete("/v1/decisions").raise_for_status()
     assert b"xyzzy" not in (tmp_path / "state/state.db").read_bytes()
+
+
+@pytest.mark.parametrize("metadata", [[], "text", {"long": "x" * 70_000}])
+def test_no_chat_is_refused_for_its_metadata(admin, metadata):
+    plain, stored = (chat(admin, None, metadata=metadata, store=store) for store in (False, True))
+    assert (plain.status_code, plain.headers.get("X-Ignored")) == (200, None)
+    assert (stored.status_code, stored.headers["X-Ignored"]) == (200, "metadata")
+    assert [each.metadata for each in sdk(admin).chat.completions.list()] == [{}]
+
+
+def test_metadata_that_is_no_text_is_found_by_its_json(admin):
+    say(admin, "Hi", store=True, metadata={"user": 7, "is_test": True})
+    [found] = sdk(admin).chat.completions.list(metadata={"user": "7"})
+    assert found.metadata == {"user": "7", "is_test": "true"}
 
 
 def test_a_key_reaches_only_its_own_and_the_admin_all(admin):
@@ -193,7 +208,7 @@ def test_clearing_needs_no_larger_journal_than_a_full_disks_reserve(tmp_path, mo
     assert {each.name for each in store.page(CaptureQuery("completion"), 100)[0]} == {"b"}
 
 
-def test_an_export_has_the_fetched_image_and_the_reasoning_effort(admin, monkeypatch):
+def test_an_export_has_the_fetched_image_and_the_reasoning_effort(admin, monkeypatch, tmp_path):
     async def fetch(chat, *_):
         return replace(chat, images={key: replace(each, fetched=b"PNG") for key, each in chat.images.items()})
 
@@ -202,7 +217,9 @@ def test_an_export_has_the_fetched_image_and_the_reasoning_effort(admin, monkeyp
     say(admin, [image], store=True, reasoning_effort="low")
     [row] = exported(admin)
     assert row["messages"][0]["content"] == [image | {"image_url": {"url": "data:image/png;base64,UE5H"}}]
-    assert row["reasoning_effort"] == "low"
+    (file := tmp_path / "traffic.jsonl").write_bytes(admin.get(f"{ROUTE}/export?model=chat").content)
+    [trained], _ = read_rows([file], None, 0, read_dataset)
+    assert trained.chat.reasoning_effort == "low"
 
 
 def test_an_export_has_corrections_and_no_bad_or_cut_off_answer(admin, tmp_path):

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from app.cli.evaluation.images import with_images
 from app.cli.evaluation.turns import (
@@ -18,6 +18,7 @@ from app.cli.evaluation.turns import (
     parse_tool,
 )
 from app.errors import LoadError
+from app.protocol.reasoning import ReasoningEffort
 from app.sources.records import RecordSchema, on_line, open_records
 
 MAX_FILE_MIB = 512
@@ -48,11 +49,13 @@ class ChatExample:
     columns: tuple[str, ...] = ()  # those of the row that were used
     unlearned: frozenset[int] = frozenset()  # the indexes of messages with `weight: 0`; `expected` is last
     template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
 
     @property
     def prompt_fields(self) -> dict[str, Any]:
         """The fields of a request, other than its messages, that shape its prompt."""
-        fields = {"tools": self.tools, "chat_template_kwargs": self.template_kwargs}
+        fields: dict[str, Any] = {"tools": self.tools, "chat_template_kwargs": self.template_kwargs}
+        fields |= {"reasoning_effort": self.reasoning_effort}
         return {name: value for name, value in fields.items() if value}
 
     @property
@@ -166,7 +169,11 @@ def _parse_row(
         json.dumps([messages, expected, tools, kwargs], ensure_ascii=False, allow_nan=False).encode()
     except ValueError:
         raise ValueError("has half of a surrogate pair or a NaN, which cannot be sent.") from None
-    return ChatExample(line, messages, expected, tools or None, tuple(used), unlearned, kwargs or None)
+    effort = as_text(take_extra("reasoning_effort")).strip().casefold()
+    if effort and effort not in get_args(ReasoningEffort):
+        raise ValueError(f"should have one of {', '.join(get_args(ReasoningEffort))} in 'reasoning_effort'.")
+    options = kwargs or None, effort or None
+    return ChatExample(line, messages, expected, tools or None, tuple(used), unlearned, *options)
 
 
 def _parse_reply(answer: Any) -> list[Message]:

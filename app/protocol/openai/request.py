@@ -1,8 +1,10 @@
 """OpenAI's chat and text completion requests, and their translation into a GenerateRequest."""
 
+import json
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, NonNegativeInt
+from pydantic import AfterValidator, Field, NonNegativeInt, ValidationError, ValidationInfo, WrapValidator
 
 from app.errors import InvalidRequest
 from app.messages import ChatPrompt, GenerateRequest, Prompt, TextPrompt
@@ -10,6 +12,7 @@ from app.protocol.chat import BaseChatRequest, ChatPromptFields
 from app.protocol.dialects import CHAT_DEMANDS, GENERATION_DEMANDS
 from app.protocol.fields import JsonObject, MessageList, ToolList
 from app.protocol.generation import MAX_TOKENS_NAMES, BaseGenerationRequest
+from app.protocol.ignored import ignore
 from app.protocol.objects import NonEmptyList, RequestObject, T, TokenIds, as_batch, named
 from app.protocol.openai.messages import ChatAssistantMessage, ChatMessage, to_messages
 from app.protocol.openai.tools import ChatNamedFunction, ChatToolChoice, ChatTools
@@ -24,9 +27,20 @@ Batch = Annotated[NonEmptyList[T], Field(max_length=MAX_CHOICES)]
 
 
 def _check_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Return metadata whose values are all text, as OpenAI's clients and the listing's filter expect."""
     if len(str(metadata)) > _MAX_METADATA_CHARACTERS:
         raise ValueError(f"It is over the limit of {_MAX_METADATA_CHARACTERS:,} characters")
-    return metadata
+    return {key: each if isinstance(each, str) else json.dumps(each) for key, each in metadata.items()}
+
+
+def _drop_unfit_metadata(metadata: Any, validate: Callable[[Any], Any], info: ValidationInfo) -> Any:
+    """Refuse no chat for its metadata, which cannot change the answer."""
+    try:
+        return validate(metadata)
+    except ValidationError:
+        if info.data.get("store"):
+            ignore("metadata", f"it is no object of at most {_MAX_METADATA_CHARACTERS:,} characters")
+        return {}
 
 
 Metadata = Annotated[JsonObject, AfterValidator(_check_metadata)]
@@ -98,7 +112,7 @@ class ChatCompletionRequest(BaseCompletionRequest, BaseChatRequest, ChatTemplate
     logprobs: bool = False
     top_logprobs: NumLogprobs = 0
     store: Annotated[bool, Field(description="Keeps the chat and its answer for this key.")] = False
-    metadata: Metadata = Field(default={})
+    metadata: Annotated[Metadata, WrapValidator(_drop_unfit_metadata)] = Field(default={})
 
     @property
     def uses_functions(self) -> bool:
