@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from benchmarks import servers
 from benchmarks.inputs import ENCODER, VISION, random_adapters
 from benchmarks.llama_cpp import LlamaCpp
-from benchmarks.shapes import SHAPES, checkpoint
+from benchmarks.shapes import SHAPES, checkpoint, quantized_checkpoint
 from tests.load import Body
 from tests.servers import free_port
 
@@ -23,6 +23,7 @@ class Setup:
     slots: int = 16  # for a server that must set them aside beforehand,
     context: int = 256  # each with room for so many tokens
     needs_api: bool = False  # whether its requests ask for more than greedy tokens
+    own_format: str | None = None  # one that no peer reads, which Roundhouse takes in place of `gguf`
 
     @property
     def source(self) -> str:
@@ -71,9 +72,12 @@ class Roundhouse(Contender):
             return {"kind": "embedder", "source": setup.model} | int8
         adapters = random_adapters(setup.model, setup.adapters) if setup.adapters else {}
         file = self.llama_cpp.model(setup.source, setup.gguf) if setup.gguf and self.llama_cpp else None
+        source = (
+            quantized_checkpoint(setup.model, setup.own_format) if setup.own_format else file or setup.source
+        )
         # Random weights repeat themselves, so prompt lookup would flatter us.
         speculation = {"speculation": False} if setup.model in SHAPES else {}
-        return servers.generator(str(file or setup.source), adapters, **int8, **speculation)
+        return servers.generator(str(source), adapters, **int8, **speculation)
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,18 @@
 """Models with random weights, in the shapes of families that people serve, with a third of their layers."""
 
 import json
+import shutil
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from app.sources import cache_folder
 from benchmarks.inputs import SMALL
+from tests.quantization.libraries import bitsandbytes_4bit
 
 _KEYS = (
     "model_type",
@@ -44,6 +48,34 @@ def checkpoint(model: str) -> str:
         torch.manual_seed(0)
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     return str(folder)
+
+
+def quantized_checkpoint(shape: str, method: str) -> str:
+    """Return the folder of one of `SHAPES` with its projections in `awq` or `nf4`."""
+    source, folder = Path(checkpoint(shape)), cache_folder("benchmarks") / f"{shape}-{method}"
+    if not (folder / "model.safetensors").exists():
+        shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
+        tensors = load_file(source / "model.safetensors")
+        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+            own, settings = {"awq": _random_awq, "nf4": _nf4}[method](tensors.pop(name))
+            tensors |= {name.removesuffix("weight") + key: tensor for key, tensor in own.items()}
+        config = json.loads((source / "config.json").read_bytes()) | {"quantization_config": settings}
+        (folder / "config.json").write_text(json.dumps(config))
+        save_file(tensors, folder / "model.safetensors")
+    return str(folder)
+
+
+def _nf4(weight: torch.Tensor) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    tensors, settings, _ = bitsandbytes_4bit(weight, quant_type="nf4", blocksize=64)
+    return tensors, settings
+
+
+def _random_awq(weight: torch.Tensor) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    """Return random codes in groups of 128, which take as long as calibrated ones."""
+    (outputs, inputs), codes = weight.shape, partial(torch.randint, -(2**31), 2**31, dtype=torch.int32)
+    tensors = {"qweight": codes((inputs, outputs // 8)), "qzeros": codes((inputs // 128, outputs // 8))}
+    scales = torch.full((inputs // 128, outputs), 0.003, dtype=torch.float16)
+    return tensors | {"scales": scales}, {"quant_method": "awq", "version": "gemm"}
 
 
 def _save_tokenizer(folder: Path, size: int) -> None:

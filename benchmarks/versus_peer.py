@@ -3,7 +3,7 @@
 import sys
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 from benchmarks.contenders import Contender, Endpoint, Roundhouse, Setup
@@ -20,14 +20,14 @@ class Row:
     workload: Generate | Converse | Look | Interrupt | Embed
 
 
-def _row(title: str, model: str, gguf: str | None, workload: Generate) -> Row:
+def _row(title: str, model: str, gguf: str | None, workload: Generate, own_format: str | None = None) -> Row:
     """Return a row whose servers have one slot for each sequence, which is what suits the peers best."""
     slots, context = (
         workload.clients * workload.fields.get("n", 1),
         -(-(workload.tokens_in + 65) // 256) * 256,
     )
     setup = Setup(model, workload.adapters, False, gguf, slots, context, bool(workload.fields))
-    return Row(title, setup, workload)
+    return Row(title, replace(setup, own_format=own_format), workload)
 
 
 _SAMPLING = {
@@ -59,6 +59,17 @@ ROWS = [
             Generate(clients, clients),
         )
         for shape, kind in (("Qwen3-4B", "q4_k_m"), ("Qwen3.5-0.8B", "iq4_xs"), ("Gemma-3-1B", "q8_0"))
+        for clients in (1, 8)
+    ),
+    *(
+        _row(
+            f"Wide: Qwen3-4B's shape in {own.upper()} against Q4_K_M, {clients} at once",
+            "Qwen3-4B",
+            "q4_k_m",
+            Generate(clients, clients),
+            own,
+        )
+        for own in ("awq", "nf4")
         for clients in (1, 8)
     ),
     _row("Wide: Granite MoE IQ2_XXS, 1 client", GRANITE_MOE, "iq2_xxs", Generate(1, 2)),

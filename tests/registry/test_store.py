@@ -269,12 +269,14 @@ def test_the_first_change_moves_all_of_a_released_registry_json(start, tmp_path)
     assert differences(json.loads(released), saved | {"format": 1}) == []
 
 
-@pytest.mark.parametrize(("is_later", "cause"), [(True, "format 2, from a later"), (False, "not a database")])
+@pytest.mark.parametrize(
+    ("is_later", "cause"), [(True, "format 99, from a later"), (False, "not a database")]
+)
 def test_a_database_that_cannot_be_read_is_left_alone(start, tmp_path, is_later, cause):
     start().apply(SetLoaded("chat", False))
     path = tmp_path / "state/state.db"
     if is_later:
-        sqlite3.connect(path, isolation_level=None).execute("PRAGMA user_version = 2")
+        sqlite3.connect(path, isolation_level=None).execute("PRAGMA user_version = 99")
     else:
         path.write_text("damaged " * 999)
     content = path.read_bytes()
