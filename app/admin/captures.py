@@ -60,6 +60,6 @@ class CaptureService(AdminService):
                 yield b"".join(pydantic_core.to_json(row) + b"\n" for row in map(to_row, page) if row)
                 if not has_more:
                     return
-                page, has_more = await store.page(query, _EXPORT_PAGE, page[-1].position, True)
+                page, has_more = await store.page(query, _EXPORT_PAGE, page[-1].cursor, True)
 
         return lines(*await store.page(query, _EXPORT_PAGE, None, True))

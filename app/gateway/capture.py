@@ -4,6 +4,7 @@ import base64
 import json
 import mimetypes
 import random
+import secrets
 import time
 import uuid
 from collections import defaultdict
@@ -44,7 +45,8 @@ class ChatCapture:
     """Collects one chat's answer as it passes. Only an answer that reaches its end is kept."""
 
     def __init__(self, request: GenerateRequest, prompt: str, limits: CaptureLimits) -> None:
-        self.id, self.created = COMPLETION_PREFIX + uuid.uuid4().hex, int(time.time())
+        now = time.time_ns()
+        self.id, self.created = f"{COMPLETION_PREFIX}{now:016x}{secrets.token_hex(8)}", now // 10**9
         self._name, self._n, self._metadata = request.target.model, request.n, request.metadata
         self._prompt, self._limits, self._context = prompt, limits, current_request()
 

@@ -95,6 +95,8 @@ class Footprint:
             holds = "floats"
         elif "gguf_architecture" in self.config and not re.fullmatch(r"I\d+", tensor.type):
             holds, bits = ("codes", bits) if KEPT_GGUF_TYPES.fullmatch(tensor.type) else ("floats", 16)
+        elif tensor.type == "I8" and self.config.get("expert_dtype") == "fp4":  # two to a byte
+            holds, values, bits = "codes", 2 * values, 4
         elif tensor.type.startswith(("F8", "I8")):
             holds = "codes"
         elif tensor.type in ("I32", "U8") and "quantization_config" in self.config:  # several to an element
@@ -121,9 +123,11 @@ class Footprint:
             or self.config.get("gguf_architecture") == "deepseek4"
         ):
             return 0  # it compresses most of them
-        bits = {"int8": 8, "float16": 16}.get(config.kv_cache_dtype) or _Backend.of(config, on_gpu).kv_bits
+        backend = _Backend.of(config, on_gpu)
+        bits = {"int8": 8, "float16": 16}.get(config.kv_cache_dtype) or backend.kv_bits
+        copies = 1 if self.config.get("kv_lora_rank") and backend.name != "numba" else 2
         try:
-            return 2 * self._key_size() * bits // 8
+            return copies * self._key_size() * bits // 8
         except (KeyError, TypeError, ZeroDivisionError):  # its config has other keys
             return 0
 

@@ -48,7 +48,7 @@ class Capture:
 class StoredCapture(NamedTuple):
     """A capture as it is read back, with its JSON parsed."""
 
-    position: int
+    cursor: str | int
     id: str
     name: str
     created: int
@@ -95,16 +95,18 @@ class CaptureStore:
     def page(
         self, query: CaptureQuery, limit: int, after: str | int | None = None, oldest_first: bool = False
     ) -> tuple[list[StoredCapture], bool]:
-        """Return the captures that follow the one with this id or position, and whether there are more."""
+        """Return the captures after the one with this id or `cursor`, and whether there are more.
+
+        Completions' ids sort by time, so their listing can go on after one that has been deleted.
+        """
         (condition, values), (beyond, order) = query.where(), (">", "ASC") if oldest_first else ("<", "DESC")
+        key = "id" if query.kind == "completion" else "position"
         with self._database.read() as connection:
-            if isinstance(after, str):
-                after = cursor_position(
-                    connection, "captures", after, "before" if query.kind == "decision" else "after"
-                )
-            start = "" if after is None else f"AND position {beyond} :after"
+            if key == "position" and isinstance(after, str):
+                after = cursor_position(connection, "captures", after, "before")
+            start = "" if after is None else f"AND {key} {beyond} :after"
             rows = connection.execute(
-                f"SELECT * FROM captures WHERE {condition} {start} ORDER BY position {order}",
+                f"SELECT {key} AS cursor, * FROM captures WHERE {condition} {start} ORDER BY {key} {order}",
                 values | {"after": after},
             )
             page: list[StoredCapture] = []
@@ -203,4 +205,4 @@ def _evict(connection: sqlite3.Connection, kind: str, name: str, limits: Capture
 
 def _parse(row: sqlite3.Row) -> StoredCapture:
     parts = (json.loads(row[key] or "null") for key in ("tags", "input", "output", "feedback"))
-    return StoredCapture(row["position"], row["id"], row["name"], row["created"], *parts)
+    return StoredCapture(row["cursor"], row["id"], row["name"], row["created"], *parts)

@@ -4,13 +4,12 @@ import json
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from app.errors import LoadError
-from app.sources.resolve import gguf_parts, is_gguf, open_file
+from app.sources.resolve import gguf_parts, is_downloaded, is_gguf, open_file
 
 MAX_HEADER_BYTES, _MAX_JSON_BYTES = 2**28, 2**25
 _WEIGHTS = "model.safetensors"
@@ -40,9 +39,8 @@ def read_tensor_table(source: str, revision: str | None) -> TensorTable:
     """Read the table of a folder, a hub model or a GGUF file, or raise a `LoadError`."""
     try:
         if not is_gguf(source):
-            with suppress(FileNotFoundError):  # a downloaded model needs no network
-                return _read_safetensors(partial(open_file, source, revision, cached_only=True))
-            return _read_safetensors(partial(open_file, source, revision))
+            is_cached = is_downloaded(source, revision)  # it then needs no network
+            return _read_safetensors(partial(open_file, source, revision, cached_only=is_cached))
         from app.sources.gguf.table import read_gguf_table  # a router's process is better off without gguf
 
         tables = []

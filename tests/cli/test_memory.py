@@ -12,13 +12,13 @@ from app.errors import LoadError
 from app.kernels.memory import weight_nbytes
 from app.kernels.selection import kernels_for
 from app.models import memory
-from app.models.footprint import KEPT_GGUF_TYPES
+from app.models.footprint import KEPT_GGUF_TYPES, Footprint
 from app.models.interface import LoadOptions
 from app.models.memory import MemoryPlan, check_fits
 from app.models.registry import load_decoder
 from app.quantization.gguf_blocks import DECODERS
 from app.sources import fetch
-from app.sources.tensor_table import read_tensor_table
+from app.sources.tensor_table import TensorEntry, TensorTable, read_tensor_table
 from tests.checkpoints import save_weights
 from tests.cli.running import refusal, roundhouse, stand_in
 from tests.gguf_files import VOCABULARY, save_gguf
@@ -174,3 +174,12 @@ def test_check_warns_of_a_hub_model_that_serve_refuses_before_any_download(tmp_p
     assert valid.endswith("is valid. It serves: huge, other")
     assert refusal(served).startswith("'huge' failed to load: Its weights need at least 262,144 GB, and this")
     assert not list(tmp_path.glob("hub/**/*.safetensors"))
+
+
+def test_fp4_experts_count_as_two_values_in_a_byte():
+    experts = TensorEntry("layers.0.ffn.experts.0.w1.weight", [1024, 512], "I8", 2**19)
+    footprint = Footprint(TensorTable({"expert_dtype": "fp4", "num_hidden_layers": 1}, [experts]), True)
+    saved, rounded = (GeneratorConfig(source="a/b", quantization=each) for each in (None, "int4"))
+    assert (
+        footprint.weight_bytes(saved, on_gpu=False) == 2**19 <= footprint.weight_bytes(rounded, on_gpu=False)
+    )

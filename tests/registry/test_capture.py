@@ -94,6 +94,11 @@ def test_metadata_that_is_no_text_is_found_by_its_json(admin):
     assert found.metadata == {"user": "7", "is_test": "true"}
 
 
+def test_a_listing_goes_on_after_a_chat_that_was_deleted(admin):
+    ids, completions = [say(admin, str(n), store=True) for n in range(5)], sdk(admin).chat.completions
+    assert [completions.delete(each.id).id for each in completions.list(limit=2)] == ids
+
+
 def test_a_key_reaches_only_its_own_and_the_admin_all(admin):
     one, two = new_key(admin, "one"), new_key(admin, "two")
     path = f"{ROUTE}/{say(admin, 'Mine', one, store=True)}"

@@ -23,8 +23,12 @@ def run(arguments: argparse.Namespace) -> None:
     for app, config in file.applications:
         for name, model in config.models.items():
             if not isinstance(model, RemoteConfig):
+                requirements = deployment_requirements(app, config)[name]
+                is_for_gpu = any(requirements.stage_gpus(model).values())  # which this machine may lack
                 with as_load_error(name):
-                    pulled.append((name, model, download(model), deployment_requirements(app, config)[name]))
+                    pulled.append(
+                        (name, model, download(model, None if is_for_gpu else requirements), requirements)
+                    )
 
     disable_progress_bars()  # the bars shown while weights load are only noise
     from app.cli.warmup import warm_up  # it imports torch

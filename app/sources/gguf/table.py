@@ -48,7 +48,10 @@ class _HeaderReader:
         if _CODES[kind].strip():
             return self.numbers(_CODES[kind], count)
         for _ in range(count):
-            self.value(kind)
+            if kind == GGUFValueType.STRING:
+                self.bytes(self.integer(8))
+            else:
+                self.value(kind)
         return None
 
 
