@@ -11,6 +11,7 @@ from app.kernels.cpu.quantized.grid import packed_block_type
 from app.kernels.cpu.simd import VectorBuilder
 
 _MAX_DECODED_BYTES = 2**19
+_NEAR_PREFETCH_BYTES = 2560
 
 
 class PanelProduct:
@@ -24,8 +25,20 @@ class PanelProduct:
         self._steps = dot.format.group_size // dot.step  # in a group
         self._group_bytes = -(-dot.layout.block_bytes // dot.layout.groups_per_block)
         self._done = cgutils.alloca_once_value(b, I64(0))  # rows
-        next_panel = b.advance(self._panel, self._blocks, dot.layout.block_bytes)
-        self._prefetch_at = cgutils.alloca_once_value(b, next_panel)
+        self._prefetch_at = cgutils.alloca_once_value(b, self._first_prefetch())
+
+    def _first_prefetch(self) -> ir.Value:
+        """Return where prefetching begins, which is the next panel unless one small tile reads this one.
+
+        Such a tile reads memory up to 14% faster with AVX2 if it prefetches just ahead of itself. That does
+        not hold for codes of over eight bits, and has not been measured with AVX-512.
+        """
+        b, layout = self._b, self._layout
+        next_panel = b.advance(self._panel, self._blocks, layout.block_bytes)
+        if layout.lanes != 8 or layout.format.bits > 8:
+            return next_panel
+        is_small = b.icmp_signed("<=", self._rows, I64(2))
+        return b.select(is_small, b.add(self._panel, I64(_NEAR_PREFETCH_BYTES)), next_panel)
 
     def write(self) -> None:
         """Multiply all rows, in the tallest tiles that fit."""
@@ -55,7 +68,7 @@ class PanelProduct:
         count = b.udiv(b.sub(self._rows, first), I64(height))
         block_records = dot.format.block_inputs // dot.step * dot.record_bytes
         with cgutils.for_range(b, count) as tile:
-            # Each tile prefetches its rows' share of the next panel.
+            # Each tile prefetches its rows' share of a panel's bytes.
             share = b.udiv(b.add(I64(self._group_bytes * height - 1), self._rows), self._rows)
             prefetch = share, -(-self._group_bytes * height // min_rows)
             rows = [b.add(b.advance(first, tile.index, height), I64(row)) for row in range(height)]
