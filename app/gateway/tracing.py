@@ -26,7 +26,7 @@ _MAX_QUEUED_SPANS = 16_384  # the SDK's 2,048 would hold under a second of small
 
 
 class SpanWriter:
-    """Turns a finished record into a server span, with a child for each phase.
+    """Turns a finished record into a server span. A generation's has a child for each phase.
 
     The provider is not the global one, so that neither Ray nor FastAPI starts tracing through it.
     """
@@ -51,6 +51,7 @@ class SpanWriter:
             "gen_ai.provider.name": "roundhouse",
             "gen_ai.request.model": requested,
         } | {name: summary[key] for key, name in _ATTRIBUTES.items() if key in summary}
+        attributes |= {f"roundhouse.ms.{phase}": spent for phase, spent in summary["ms"].items()}
         span = self._tracer.start_span(
             f"{operation} {requested}" if record.model else operation,  # an unknown name can be any text
             propagate.extract(context.trace_headers),
@@ -64,8 +65,9 @@ class SpanWriter:
             span.set_attribute("error.type", record.outcome or "_OTHER")
             span.set_status(trace.StatusCode.ERROR)
         parent = trace.set_span_in_context(span)
-        for (phase, start), (_, end) in pairwise(record.timeline):
-            self._tracer.start_span(phase, parent, start_time=nanoseconds(start)).end(nanoseconds(end))
+        if operation in ("chat", "text_completion"):  # children would cost a short embedding 2% of its time
+            for (phase, start), (_, end) in pairwise(record.timeline):
+                self._tracer.start_span(phase, parent, start_time=nanoseconds(start)).end(nanoseconds(end))
         span.end(nanoseconds(record.timeline[-1][1]))
         return trace.format_trace_id(span.get_span_context().trace_id)
 
