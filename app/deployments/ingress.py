@@ -5,7 +5,8 @@ import gc
 import logging
 import os
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from contextvars import Context
 from typing import Any
 
@@ -112,9 +113,10 @@ class Ingress:
         async with self._refresh_lock:
             if self._refreshed_at > wanted_at:  # one poll serves all who were waiting when it was sent
                 return
-            report, samples = self._gateway.report(), self._gateway.meter.flush()
             asked_at = time.monotonic()
-            self._gateway.update(await self._controller.snapshot(self._id, report, samples))
+            with self._sending_metrics() as samples:
+                snapshot = await self._controller.snapshot(self._id, self._gateway.report(), samples)
+            self._gateway.update(snapshot)
             self._refreshed_at, self._view.fresh_until = asked_at, asked_at + STALE_AFTER_S
             self._update_backends()
 
@@ -160,7 +162,18 @@ class Ingress:
         await self.refresh()
 
     async def metrics(self) -> MetricSamples:
-        return await self._controller.metrics(self._gateway.meter.flush())
+        with self._sending_metrics() as samples:
+            return await self._controller.metrics(samples)
+
+    @contextmanager
+    def _sending_metrics(self) -> Iterator[MetricSamples]:
+        """Yield the new samples. If the registry is away, they are kept for the next call."""
+        samples = self._gateway.meter.flush()
+        try:
+            yield samples
+        except ModelUnavailable:
+            self._gateway.meter.merge(samples)
+            raise
 
     async def _look_up(self, name: str) -> None:
         try:

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 def live(tiny):
     chat = {"kind": "generator", "source": tiny[0], "threads": 1, "kv_cache_gb": 0.1, "max_queue_wait_s": 200}
     models = {
-        "chat": chat | {"adapters": {"a": tiny[1][0]}},
+        "chat": chat | {"adapters": {"a": tiny[1][0]}, "speculation": False},  # a stream must outlast a kill
         "rank": {"kind": "reranker", "source": "cross-encoder/ms-marco-MiniLM-L6-v2"},
     }
     document = serve_file(models, [{"name": "ingress", "num_replicas": 2}], grpc_port=free_port())
@@ -72,18 +72,20 @@ def test_a_selection_outlives_the_registry(live, client):
     client.LoadModel(Model="a")
     live.replicas("registry")[0].kill()
     assert client.Predict(Prompt="Hi", Tokens=1, ModelIdentity="a").tokens == 1
+    assert client.Predict(Prompt="Hi", Tokens=1, ModelIdentity="chat").tokens == 1
     eventually(answers, timeout=120, pause=0.5)
     assert client.headers["x-model"] == "a"
+    eventually(lambda: 'requests_total{model="chat",outcome="ok"}' in live.http.get("/metrics").text)
 
 
 def test_a_stream_outlives_its_generator(live, client):
-    chat, options = client.using(model="chat"), {"Prompt": "Hi", "Tokens": 600, "IgnoreEOS": True}
+    chat, options = client.using(model="chat"), {"Prompt": "Hi", "Tokens": 1500, "IgnoreEOS": True}
     [generator] = live.replicas("chat")
     with chat.open("PredictStream", timeout=400, **options) as stream:
         replies = [next(stream)]
         generator.kill()
         replies += stream
-    assert replies[-1].tokens == 600
+    assert replies[-1].tokens == 1500
     assert b"".join(reply.message for reply in replies) == chat.Predict(**options).message
     eventually(lambda: 'roundhouse_failovers_total{model="chat"}' in live.http.get("/metrics").text)
 
