@@ -6,7 +6,6 @@ import mimetypes
 import random
 import secrets
 import time
-import uuid
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
@@ -16,6 +15,7 @@ from app.config import CaptureConfig, CaptureLimits, unversioned
 from app.gateway.routing import RouteDecision
 from app.messages import ChatPrompt, ClassifyRequest, Delta, GenerateRequest, ImageInput
 from app.messages.openai_form import JsonDict, non_empty, openai_message, openai_tools
+from app.messages.outputs import join_tool_calls, merge_deltas, random_id
 from app.registry.captures import Capture
 from app.registry.context import current_request
 from app.registry.view import RegistryView
@@ -38,7 +38,7 @@ def capture_decision(
         "fell_back": not decision.confident,
     }
     origin = request.target.model, current_request().caller.id, int(time.time())
-    return Capture(f"dec_{uuid.uuid4().hex}", "decision", *origin, _json(given), _json(decided), limits)
+    return Capture(random_id("dec_"), "decision", *origin, _json(given), _json(decided), limits)
 
 
 class ChatCapture:
@@ -84,13 +84,13 @@ class ChatCapture:
         choices, unfinished = defaultdict[int, list[Delta]](list), self._n
         async for delta in deltas:
             if delta.calls:
-                calls = (replace(call, id=f"call_{uuid.uuid4().hex}") for call in delta.calls)
+                calls = (replace(call, id=random_id("call_")) for call in delta.calls)
                 delta = replace(delta, calls=tuple(calls))
             # A stream's logprobs are many times its text, and would otherwise be freed once they are sent.
             choices[delta.choice].append(replace(delta, logprobs=()) if delta.logprobs else delta)
             unfinished -= bool(delta.finish_reason)
             if delta.finish_reason and not unfinished:
-                keep(self._finish([_choice(index, choices[index]) for index in sorted(choices)]))
+                keep(self._finish([_choice(merge_deltas(choices[index])) for index in sorted(choices)]))
             yield delta
 
     def _finish(self, choices: list[JsonDict]) -> Capture:
@@ -123,15 +123,11 @@ def _inline(image: ImageInput) -> ImageInput:
     return ImageInput(f"data:{media_type};base64,{base64.b64encode(image.fetched).decode()}", image.detail)
 
 
-def _choice(index: int, deltas: list[Delta]) -> JsonDict:
-    calls: dict[int, JsonDict] = {}
-    for piece in (piece for delta in deltas for piece in delta.calls):
-        begun = {"id": piece.id, "type": "function", "function": {"name": piece.name, "arguments": ""}}
-        calls.setdefault(piece.index, begun)["function"]["arguments"] += piece.arguments
-    text, reasoning = "".join(each.text for each in deltas), "".join(each.reasoning for each in deltas)
-    message = {"role": "assistant", "content": text or (None if calls else "")}
-    extras = non_empty(reasoning_content=reasoning, tool_calls=list(calls.values()))
-    return {"index": index, "message": message | extras, "finish_reason": deltas[-1].finish_reason}
+def _choice(delta: Delta) -> JsonDict:
+    calls = list(join_tool_calls(delta.calls).values())
+    message = {"role": "assistant", "content": delta.text or (None if calls else "")}
+    extras = non_empty(reasoning_content=delta.reasoning, tool_calls=calls)
+    return {"index": delta.choice, "message": message | extras, "finish_reason": delta.finish_reason}
 
 
 def _json(value: JsonDict) -> str:

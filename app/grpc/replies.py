@@ -9,10 +9,10 @@ from app.gateway.gateway import Generation
 from app.grpc.backend_pb2 import ChatDelta, Reply, ToolCallDelta
 from app.grpc.calls import Call
 from app.messages import Delta
+from app.messages.outputs import UsageCounter, is_large, join_tool_calls, merge_deltas
 from app.protocol.headers import generation_headers
 from app.protocol.ignored import ignore
 from app.protocol.openai.logprobs import chat_logprobs
-from app.protocol.outputs import UsageCounter, is_large, join_tool_calls, merge_deltas
 
 
 class ReplyWriter:

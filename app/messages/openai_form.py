@@ -25,6 +25,11 @@ def openai_message(message: JsonDict, images: Mapping[str, ImageInput]) -> JsonD
     return written
 
 
+def tool_call(call_id: str, name: str, arguments: dict[str, Any] | str) -> dict[str, Any]:
+    """Return a tool call in OpenAI's form. Chat templates take `arguments` as a dict, and clients as JSON."""
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
 def openai_tools(tools: Iterable[Tool]) -> list[JsonDict]:
     return [{"type": "function", "function": non_empty(**asdict(tool))} for tool in tools]
 

@@ -58,11 +58,6 @@ def content_parts(content: str | Sequence[HasText | ImagePart]) -> list[str | Im
     return parts
 
 
-def tool_call(call_id: str, name: str, arguments: dict[str, Any] | str) -> dict[str, Any]:
-    """Return a tool call in OpenAI's form. Chat templates take `arguments` as a dict, and clients as JSON."""
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
 @dataclass
 class Message:
     """A chat message, or a part of one, in a form that does not depend on the protocol."""

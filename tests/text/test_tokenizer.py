@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from app.errors import InvalidRequest, LoadError
 from app.messages import ChatPrompt, TextPrompt, Tool
-from app.protocol.conversation import tool_call
+from app.messages.openai_form import tool_call
 from app.sources import fetch
 from app.text.chat_template import ChatTemplateConfig
 from app.text.loading import TokenizerLoader

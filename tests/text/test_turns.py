@@ -7,7 +7,7 @@ import pytest
 from app.engine.input_processor import process_inputs
 from app.errors import ContextLengthExceeded
 from app.messages import ChatPrompt
-from app.protocol.conversation import tool_call
+from app.messages.openai_form import tool_call
 from app.text.chat_template import ChatTemplateConfig
 from tests.text.asking import request
 

@@ -5,7 +5,8 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from app.messages import ImageInput
-from app.protocol.conversation import ImagePart, Message, content_parts, tool_call
+from app.messages.openai_form import tool_call
+from app.protocol.conversation import ImagePart, Message, content_parts
 from app.protocol.fields import ContentParts, JsonObject, ShortString, ToolName, drop_hosted_items
 from app.protocol.objects import RequestObject
 

@@ -9,7 +9,7 @@ from typing import Literal
 from app.gateway.gateway import Generation
 from app.http.generation.response import Events, JsonDict, ResponseWriter
 from app.messages import Delta
-from app.protocol.outputs import random_id
+from app.messages.outputs import random_id
 
 BlockKind = Literal["reasoning", "text", "call"]
 

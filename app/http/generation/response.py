@@ -16,9 +16,9 @@ from app.gateway.capture import COMPLETION_PREFIX
 from app.gateway.gateway import Generation
 from app.http.replies import Json
 from app.messages import Delta
+from app.messages.outputs import UsageCounter, is_large, random_id
 from app.protocol.headers import generation_headers
 from app.protocol.ignored import ignore
-from app.protocol.outputs import UsageCounter, is_large, random_id
 
 JsonDict = dict[str, Any]
 Events = Iterator[bytes]

@@ -18,9 +18,9 @@ from app.http.generation.response import (
 )
 from app.messages import Delta
 from app.messages.openai_form import non_empty
+from app.messages.outputs import is_large, join_tool_calls, merge_deltas
 from app.protocol.openai.logprobs import CompletionLogprobs, chat_logprobs, prompt_logprobs
 from app.protocol.openai.request import BaseCompletionRequest, ChatCompletionRequest, CompletionRequest
-from app.protocol.outputs import is_large, join_tool_calls, merge_deltas
 
 
 class BaseCompletionWriter(ResponseWriter):

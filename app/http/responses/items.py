@@ -6,7 +6,8 @@ from pydantic import BeforeValidator, Field
 
 from app.http.responses.tools import CUSTOM_INPUT, function_name
 from app.messages import ImageInput
-from app.protocol.conversation import ImagePart, Message, RefusalPart, content_parts, join_text, tool_call
+from app.messages.openai_form import tool_call
+from app.protocol.conversation import ImagePart, Message, RefusalPart, content_parts, join_text
 from app.protocol.fields import (
     CallArguments,
     ContentParts,

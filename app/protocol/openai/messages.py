@@ -7,7 +7,8 @@ from pydantic import BeforeValidator, Field
 
 from app.errors import InvalidRequest
 from app.messages import ImageInput
-from app.protocol.conversation import ImagePart, Message, RefusalPart, content_parts, tool_call
+from app.messages.openai_form import tool_call
+from app.protocol.conversation import ImagePart, Message, RefusalPart, content_parts
 from app.protocol.fields import (
     MAX_TOOLS,
     TEXT_ONLY,

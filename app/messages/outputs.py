@@ -6,8 +6,8 @@ from dataclasses import astuple, dataclass, replace
 from itertools import groupby
 from typing import Any
 
-from app.messages import Delta, ToolCallDelta
-from app.protocol.conversation import tool_call
+from app.messages.generation import Delta, ToolCallDelta
+from app.messages.openai_form import tool_call
 
 
 def random_id(prefix: str) -> str:
